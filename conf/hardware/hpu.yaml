@@ -1,0 +1,2 @@
+_target_: launcher.hardware.HPU
+lazy: false

@@ -1,0 +1,25 @@
+app_name: launcher
+header: ""
+footer: ""
+template: |-
+  Train a PyTorch recipe under any precision, strategy and hardware, here or on SLURM.
+
+    python -m launcher [OVERRIDES]            train; for example strategy=colossalai precision=16
+    python -m launcher -m precision=32,16     sweep
+    python -m launcher status [DIR] [--json]  DIR is a run or a sweep; by default, the latest
+    python -m launcher logs [DIR] [-f] [--rank N]
+    python -m launcher cancel [DIR]
+    python -m launcher resume [DIR] [OVERRIDES]
+    python -m launcher report [DIR]           write report.html and summary.csv
+    python -m launcher verify [OVERRIDES]     does my recipe train the same under every strategy?
+    python -m launcher prepare [OVERRIDES]    fetch and tokenise now
+    python -m launcher init DIR               write a starter project
+
+  Choose one option of each group, as in strategy=fsdp:
+
+  $APP_CONFIG_GROUPS
+
+  Override any key, as in train.steps=100:
+
+  $CONFIG
+  --hydra-help lists Hydra's own flags, such as --cfg job and --config-dir.

@@ -1,0 +1,7 @@
+_target_: launcher.loggers.WandB
+project: launcher
+entity: null
+name: null
+group: null
+tags: null
+mode: null

@@ -1,0 +1,2 @@
+_target_: launcher.precision.HalfPrecision
+dtype: float16

@@ -1,0 +1,2 @@
+_target_: launcher.precision.HalfPrecision
+dtype: bfloat16

@@ -1,0 +1,2 @@
+_target_: launcher.precision.MixedPrecision
+dtype: bfloat16

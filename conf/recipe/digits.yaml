@@ -1,0 +1,3 @@
+_target_: launcher.recipes.digits.Digits
+width: 32
+held_out: 0.2

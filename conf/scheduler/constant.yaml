@@ -1,0 +1,2 @@
+_target_: launcher.schedules.Constant
+warmup: linear

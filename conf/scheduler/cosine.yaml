@@ -1,0 +1,3 @@
+_target_: launcher.schedules.Cosine
+warmup: linear
+final_ratio: 0.0

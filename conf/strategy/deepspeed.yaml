@@ -1,0 +1,3 @@
+_target_: launcher.strategies.deepspeed.DeepSpeed
+precision_plugin:
+  _target_: launcher.strategies.deepspeed.DeepSpeedPrecision

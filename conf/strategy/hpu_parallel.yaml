@@ -1,0 +1,3 @@
+defaults: [ddp, _self_]
+_target_: launcher.strategies.HPUParallel
+find_unused_parameters: true

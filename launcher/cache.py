@@ -1,0 +1,46 @@
+"""A place for what `Recipe.prepare` makes, shared between runs. Recipes may use this."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+__all__ = ["cached"]
+
+
+def cached(name: str, inputs: list[object], build: Callable[[Path], None]) -> Path:
+    """The folder that `build` fills from `inputs`. It is built once, and appears whole.
+
+    A `Path` among the inputs stands for that file as it is now.
+    """
+    digest = hashlib.sha256(repr([_identity(item) for item in inputs]).encode()).hexdigest()
+    folder = _root() / f"{name}-{digest[:20]}"
+    if folder.is_dir():
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=folder.parent))
+    try:
+        build(draft)
+        try:
+            draft.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # otherwise another job of the sweep was quicker
+                raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return folder
+
+
+def _identity(item: object) -> object:
+    if not isinstance(item, Path):
+        return item
+    status = item.stat()
+    return str(item.resolve()), status.st_size, status.st_mtime_ns
+
+
+def _root() -> Path:
+    if chosen := os.environ.get("LAUNCHER_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "launcher"

@@ -1,0 +1,61 @@
+"""What a completed run leaves besides its checkpoint. Both are made from that checkpoint."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from launcher.checkpoints.reader import Reader
+from launcher.checkpoints.tensorfile import Entry, write_tensors
+from launcher.data.seeding import derive, seed_host
+from launcher.files import write_json
+from launcher.recipe import Recipe
+from launcher.training.learner import build_model
+from launcher.training.weights import named_tensors, take_initial_values
+
+FILE_BYTES = 5 * 10**9
+
+
+def write_weights(reader: Reader, folder: Path, file_bytes: int = FILE_BYTES) -> None:
+    """model.safetensors, with every name that `load_state_dict` asks for."""
+    files: list[dict[str, Entry]] = [{}]
+    total = used = 0
+    for name, key in reader.state_keys().items():
+        entry = Entry(reader.dtype(key), reader.shape(key), partial(reader.parts, key))
+        if files[-1] and used + entry.nbytes > file_bytes:
+            files.append({})
+            used = 0
+        files[-1][name] = entry
+        used += entry.nbytes
+        total += entry.nbytes
+
+    if len(files) == 1:
+        write_tensors(folder / "model.safetensors", files[0])
+        return
+    weight_map = {}
+    for number, entries in enumerate(files, start=1):
+        file = f"model-{number:05d}-of-{len(files):05d}.safetensors"
+        write_tensors(folder / file, entries)
+        weight_map |= dict.fromkeys(entries, file)
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    write_json(folder / "model.safetensors.index.json", index)
+    (folder / "model.safetensors").unlink(missing_ok=True)  # from before a resume in fp32
+
+
+@torch.no_grad()
+def _plain_model(recipe: Recipe, seed: int, reader: Reader) -> torch.nn.Module:
+    model = build_model(recipe, seed)
+    initial = take_initial_values(recipe, model, seed, torch.float32)
+    tensors, keys = named_tensors(model), reader.state_keys()
+    for name, value in initial:  # a buffer that is not persistent has only its initial value
+        tensors[name].data = reader.read(keys[name]) if name in keys else value
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.float()
+    return model.eval()
+
+
+def export_model(recipe: Recipe, seed: int, reader: Reader, folder: Path) -> None:
+    model = _plain_model(recipe, seed, reader)
+    seed_host(derive(seed, "export"))
+    recipe.export(model, folder)

@@ -1,0 +1,87 @@
+"""Read any run of any tensor of a checkpoint, whichever ranks wrote its pieces."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from launcher.checkpoints.manifest import Manifest
+from launcher.errors import Refusal
+
+# Mapped pages count as this process's memory until their file is closed.
+_MAPPED_BYTES = 32 << 20
+
+
+class Reader:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        self.tensors: dict[str, Any] = manifest["tensors"]
+        self._files: dict[str, Any] = {}
+        self._mapped = 0
+
+    def shape(self, key: str) -> list[int]:
+        return list(self.tensors[key]["shape"])
+
+    def dtype(self, key: str) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.tensors[key]["dtype"])
+        return dtype
+
+    def parts(self, key: str, start: int = 0, size: int | None = None) -> Iterator[Tensor]:
+        """Flat tensors that together are `size` elements from `start`; by default, all."""
+        end = math.prod(self.shape(key)) if size is None else start + size
+        for piece in self.tensors[key]["pieces"]:
+            low, high = max(start, piece["start"]), min(end, piece["start"] + piece["size"])
+            if low < high:
+                whole = self._tensor(piece["file"], piece.get("key", key)).reshape(-1)
+                yield whole[low - piece["start"] : high - piece["start"]]
+
+    def read_into(self, target: Tensor, key: str, start: int = 0) -> None:
+        """Fill the contiguous `target` with the elements from `start` on."""
+        flat, done = target.detach().view(-1), 0
+        for part in self.parts(key, start, len(flat)):
+            flat[done : done + len(part)].copy_(part)
+            done += len(part)
+        assert done == len(flat), f"{key} lacks elements"
+
+    def read(self, key: str) -> Tensor:
+        tensor = torch.empty(self.shape(key), dtype=self.dtype(key))
+        self.read_into(tensor, key)
+        return tensor
+
+    def state_keys(self) -> dict[str, str]:
+        """For each name in the model's `state_dict`, the key that holds its value."""
+        keys = {
+            key.partition("/")[2]: key
+            for key in self.tensors
+            if key.startswith(("weights/", "buffers/"))
+        }
+        return keys | {alias: keys[name] for alias, name in self.manifest["aliases"].items()}
+
+    def _tensor(self, file: str, key: str) -> Tensor:
+        if self._mapped > _MAPPED_BYTES:
+            self._files, self._mapped = {}, 0
+        if file not in self._files:
+            self._files[file] = safe_open(self.folder / file, "pt")
+        tensor: Tensor = self._files[file].get_tensor(key)
+        self._mapped += tensor.nbytes
+        return tensor
+
+
+def read_plain_file(path: Path) -> Reader:
+    """A file of named weights, such as a run's model.safetensors, seen as a checkpoint."""
+    try:
+        file = safe_open(path, "pt")
+    except SafetensorError as error:
+        raise Refusal(f"{path} is not a whole safetensors file ({error}).") from None
+    tensors = {}
+    for name in file.keys():  # noqa: SIM118 (it is not a mapping)
+        shape = file.get_slice(name).get_shape()
+        piece = {"file": path.name, "key": name, "start": 0, "size": math.prod(shape)}
+        dtype = str(file.get_tensor(name).dtype).removeprefix("torch.")
+        tensors[f"weights/{name}"] = {"shape": shape, "dtype": dtype, "pieces": [piece]}
+    return Reader(path.parent, {"tensors": tensors, "aliases": {}})

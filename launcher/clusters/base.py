@@ -1,0 +1,27 @@
+from pathlib import Path
+
+from launcher.runs.display import Display
+from launcher.runs.plan import Plan
+
+
+class Cluster:
+    runs_here = True  # on the machine where the command was typed
+    wait = True  # whether `launch` returns only once the jobs have ended
+
+    def check(self, plan: Plan) -> None:
+        """Refuse settings that are wrong in themselves."""
+
+    def hardware(self) -> str | None:
+        """What hardware=auto means there; None, if it is what this machine has."""
+        return None
+
+    def check_resources(self, plan: Plan, devices_here: int | None) -> None:
+        """Refuse what does not fit, now that the hardware is known."""
+
+    def describe(self, plans: list[Plan], folder: Path) -> str:
+        """What `launch` would submit, for a dry run."""
+        return ""
+
+    def launch(self, plans: list[Plan], folder: Path, display: Display) -> None:
+        """Start the queued runs of `folder`, which is a sweep or the only run."""
+        raise NotImplementedError

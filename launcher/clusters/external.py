@@ -1,0 +1,148 @@
+"""Run as one of the tasks that the user's own srun or torchrun has started.
+
+Every task has the same command line. Rank 0 plans the run and tells the others its folder.
+"""
+
+import json
+import os
+import shutil
+import time
+import uuid
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from launcher import signals
+from launcher.clusters.base import Cluster
+from launcher.clusters.local import supervise
+from launcher.clusters.ranks import Ranks
+from launcher.errors import Exit, Refusal
+from launcher.files import wait_for, write_json
+from launcher.runs.display import Display
+from launcher.runs.place import Place
+from launcher.runs.plan import Plan
+
+_PATIENCE_SECONDS = 900
+_LAST_NUMBERED_STEP = 0xFFFFFFF0  # above it are the batch script and salloc's shell
+
+
+@dataclass
+class Outside:
+    name: str
+    rank: int
+    size: int
+    local_rank: int
+    nodes: int
+    _told: bool = False
+
+    def place(self, attempt: str) -> Place:
+        return Place(attempt, self.rank, self.size, self.local_rank, self.size // self.nodes)
+
+    def tell(self, message: dict[str, Any]) -> None:
+        """On rank 0: send the others the one message that they wait for, and see that they have it."""
+        if self._told or self.size == 1:
+            return
+        self._told = True
+        if self.name == "torchrun":
+            store, key = _agent_store()
+            store.set(key, json.dumps(message))
+            store.wait([f"{key}/{rank}" for rank in range(1, self.size)])
+            return
+        folder = _meeting_folder()
+        folder.mkdir(exist_ok=True)
+        try:
+            write_json(folder / "message", message)
+            for rank in range(1, self.size):
+                wait_for(folder / f"read-by-{rank}", _PATIENCE_SECONDS)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _listen(self) -> Any:
+        if self.name == "torchrun":
+            store, key = _agent_store()
+            text = store.get(key)
+            store.set(f"{key}/{self.rank}", "")
+        else:
+            _meeting_folder().mkdir(exist_ok=True)
+            text = wait_for(_meeting_folder() / "message", _PATIENCE_SECONDS)
+            (_meeting_folder() / f"read-by-{self.rank}").touch()
+        return json.loads(text)
+
+    def follow(self) -> Exit:
+        """The whole life of a task other than rank 0, which does all the printing."""
+        message = self._listen()
+        if "folder" not in message:
+            return Exit.OK  # any other status would have rank 0 killed before it has said why
+        received = signals.note()
+        ranks = Ranks(Plan.load(Path(message["folder"])), [self.place(message["attempt"])])
+        status = wait_passing_signals(ranks, received)
+        return Exit.OK if status == Exit.STOPPED else status
+
+
+def wait_passing_signals(ranks: Ranks, received: list[int]) -> Exit:
+    while (status := ranks.poll()) is None:
+        if received:
+            ranks.ask_to_stop()
+        time.sleep(0.1)
+    return status
+
+
+@cache
+def find_outside() -> Outside | None:
+    get = os.environ.get
+    if get("TORCHELASTIC_RUN_ID") is not None:
+        rank, size, local_rank, local_size = (
+            int(os.environ[name])
+            for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        )
+        return Outside("torchrun", rank, size, local_rank, size // local_size)
+    is_task = get("SLURM_STEP_NUM_TASKS") and int(get("SLURM_STEP_ID", 0)) < _LAST_NUMBERED_STEP
+    if is_task and not get("SLURM_PTY_PORT"):  # `srun --pty bash` is a shell, not a rank
+        names = ("PROCID", "STEP_NUM_TASKS", "LOCALID", "STEP_NUM_NODES")
+        return Outside("srun", *(int(os.environ[f"SLURM_{name}"]) for name in names))
+    return None
+
+
+def _meeting_folder() -> Path:
+    parts = (
+        os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT")
+    )
+    return Path(f".launcher-{'.'.join(parts)}").absolute()
+
+
+@cache
+def _agent_store() -> tuple[Any, str]:
+    from torch.distributed import rendezvous
+
+    store, _, _ = next(rendezvous("env://", timeout=timedelta(seconds=_PATIENCE_SECONDS)))
+    return store, f"launcher/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+
+
+class External(Cluster):
+    def __init__(self, outside: Outside, chosen: Cluster) -> None:
+        self.outside = outside
+        self.chosen = chosen
+
+    def check(self, plan: Plan) -> None:
+        outside = self.outside
+        if not self.chosen.runs_here:
+            raise Refusal(
+                f"{plan.choice('cluster')} would submit a new job from inside {outside.name}.\n"
+                f"Use cluster=local to train in these tasks, or leave {outside.name} out."
+            )
+        if (outside.size, outside.nodes) != (plan.world_size, plan.nodes):
+            raise Refusal(
+                f"{outside.name} started {outside.size} task(s) on {outside.nodes} node(s), but "
+                f"hardware.nodes={plan.nodes} and hardware.devices={plan.devices} make "
+                f"{plan.world_size}.\nUse hardware.nodes={outside.nodes} hardware.devices="
+                f"{outside.size // outside.nodes}, or change what {outside.name} asks for."
+            )
+
+    def launch(self, plans: list[Plan], folder: Path, display: Display) -> None:
+        (plan,) = plans
+        attempt = uuid.uuid4().hex
+        plan.run.update(job_id=os.environ.get("SLURM_JOB_ID"))
+        self.outside.tell({"folder": plan.folder, "attempt": attempt})
+        supervise(plans, lambda plan, _: Ranks(plan, [self.outside.place(attempt)]), 1, display)

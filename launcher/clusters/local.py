@@ -1,0 +1,92 @@
+import signal
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from launcher import signals
+from launcher.clusters.base import Cluster
+from launcher.clusters.ranks import Ranks
+from launcher.errors import Refusal, Unsupported
+from launcher.runs.display import Display
+from launcher.runs.place import Place
+from launcher.runs.plan import Plan
+from launcher.values import Count
+
+_POLL_SECONDS = 0.02
+_SHOW_SECONDS = 0.25
+
+
+class Local(Cluster):
+    """Runs on this machine: `parallel` jobs of a sweep at once, each on devices of its own."""
+
+    def __init__(self, parallel: Count = 1, wait: bool = True) -> None:
+        self.parallel = parallel
+        self._asked_not_to_wait = not wait
+
+    def check(self, plan: Plan) -> None:
+        if plan.nodes > 1:
+            raise Unsupported(
+                f"hardware.nodes={plan.nodes}, but {plan.choice('cluster')} is this one machine.\n"
+                "Use cluster=slurm, or hardware.devices for more ranks here."
+            )
+        if self._asked_not_to_wait:
+            plan.notice(f"cluster.wait=false does not apply to {plan.choice('cluster')}.")
+
+    def check_resources(self, plan: Plan, devices_here: int | None) -> None:
+        if devices_here is not None and self.parallel * plan.devices > devices_here:
+            raise Refusal(
+                f"cluster.parallel={self.parallel} jobs of hardware.devices={plan.devices} need "
+                f"more than this machine's {devices_here} devices.\n"
+                f"Use cluster.parallel={devices_here // plan.devices}."
+            )
+
+    def launch(self, plans: list[Plan], folder: Path, display: Display) -> None:
+        lanes, width = min(self.parallel, len(plans)), max(plan.devices for plan in plans)
+
+        def start(plan: Plan, lane: int) -> Ranks:
+            attempt, size = uuid.uuid4().hex, plan.devices
+            places = [Place(attempt, r, size, r, size, lane * width, lanes) for r in range(size)]
+            return Ranks(plan, places)
+
+        supervise(plans, start, lanes, display)
+
+
+def supervise(
+    plans: list[Plan], start: Callable[[Plan, int], Ranks], lanes: int, display: Display
+) -> None:
+    """Run the plans in turn. A stop signal is passed on; a second Ctrl-C ends them at once."""
+    waiting = deque(plans)
+    running: dict[int, Ranks] = {}
+    shown, passed_on = 0.0, False
+    with signals.noting() as received:
+        try:
+            while (running or (waiting and not received)) and received.count(signal.SIGINT) < 2:
+                while waiting and not received and len(running) < lanes:
+                    plan, lane = waiting.popleft(), min(set(range(lanes)) - set(running))
+                    if plan.run.read()["state"] == "queued":  # not cancelled meanwhile
+                        running[lane] = start(plan, lane)
+                if received and not passed_on:
+                    passed_on = True
+                    display.say("saving, then stopping; a second Ctrl-C ends at once")
+                    for ranks in running.values():
+                        ranks.ask_to_stop()
+                time.sleep(_POLL_SECONDS)
+                is_time = time.monotonic() > shown + _SHOW_SECONDS
+                for lane, ranks in list(running.items()):
+                    if ranks.poll() is not None:
+                        del running[lane]
+                    elif not is_time:
+                        continue
+                    shown, record = time.monotonic(), ranks.plan.run.read()
+                    if record.get("cancel_requested"):
+                        ranks.ask_to_stop()
+                    display.show(ranks.plan.run, record, over=lane not in running)
+        finally:
+            for ranks in running.values():
+                ranks.kill()
+                ranks.plan.run.end("stopped", reason="ended at once, without a last checkpoint")
+                display.show(ranks.plan.run, ranks.plan.run.read(), over=True)
+            for plan in waiting:
+                plan.run.end(plan.state_before or "stopped", reason="not started")

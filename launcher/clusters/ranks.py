@@ -1,0 +1,138 @@
+"""Start a run's ranks on this machine, and see that they end together."""
+
+import atexit
+import json
+import os
+import signal
+import sys
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import NoReturn
+
+from launcher import signals
+from launcher.errors import Exit
+from launcher.runs.place import Place
+from launcher.runs.plan import Plan
+from launcher.training.watchdog import timeout_message
+from launcher.training.worker import leave, work
+
+_TIME_TO_DUMP_STACKS = 0.5
+
+
+class Ranks:
+    def __init__(self, plan: Plan, places: list[Place]) -> None:
+        self.plan = plan
+        self._pids = {place.rank: _start(plan, place) for place in places}
+        self._statuses: dict[int, int] = {}
+
+    def signal(self, number: int) -> None:
+        for rank, pid in self._pids.items():
+            if rank not in self._statuses:
+                os.kill(pid, number)
+
+    def ask_to_stop(self) -> None:
+        self.signal(signal.SIGUSR2)
+
+    def poll(self) -> Exit | None:
+        """How the ranks ended, once all have. When one fails, the others are killed."""
+        for rank, pid in self._pids.items():
+            if rank not in self._statuses and (status := _reap(pid, wait=False)) is not None:
+                self._statuses[rank] = status
+        failed = {r: s for r, s in self._statuses.items() if s not in (Exit.OK, Exit.STOPPED)}
+        if failed:
+            return self._fail(failed)
+        if len(self._statuses) < len(self._pids):
+            return None
+        if 0 in self._pids:  # it records the end before it exits, unless the recipe exits for it
+            self.plan.run.end("failed", error="the ranks exited before the run was over.")
+        return Exit(max(self._statuses.values()))
+
+    def kill(self) -> None:
+        self.signal(signal.SIGKILL)
+        for rank, pid in self._pids.items():
+            if rank not in self._statuses:
+                self._statuses[rank] = _reap(pid, wait=True) or 0
+
+    def _fail(self, failed: dict[int, int]) -> Exit:
+        run = self.plan.run
+        # A rank that was killed could record nothing, and the errors of others follow from that.
+        # An abort is no such proof: it is how gloo and NCCL take the loss of a peer.
+        silent = [r for r, status in failed.items() if status not in (*Exit, -signal.SIGABRT)]
+        rank = (silent or list(failed))[0]
+        frozen = timeout_message(self.plan.train.timeout)
+        timed_out = failed[rank] == Exit.FAILED and "\nTimeout (" in _tail(run.log(rank))
+        error = frozen if timed_out else _death(rank, failed[rank])
+        try:
+            run.end("failed", error=error, failed_rank=rank)
+            if silent:
+                with run.editing() as record:
+                    if record["state"] == "failed":
+                        record.update(error=error, failed_rank=rank, traceback=None)
+            if run.read()["error"] == frozen:
+                self.signal(signals.DUMP_STACK)
+                self.signal(signal.SIGCONT)
+                time.sleep(_TIME_TO_DUMP_STACKS)
+        finally:
+            self.kill()
+        return Exit.REFUSED if failed[rank] == Exit.REFUSED else Exit.FAILED
+
+
+def _death(rank: int, status: int) -> str:
+    if status >= 0:
+        return f"rank {rank} exited with status {status}."
+    hint = " That often means that it ran out of memory." if status == -signal.SIGKILL else ""
+    return f"rank {rank} was killed by {signal.Signals(-status).name}.{hint}"
+
+
+def _tail(path: Path, size: int = 1 << 15) -> str:
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - size))
+        return "\n" + file.read().decode(errors="replace")
+    return ""
+
+
+def _reap(pid: int, wait: bool) -> int | None:
+    """The rank's exit status, if it has ended. Whatever it started is ended with it."""
+    done, status = os.waitpid(pid, 0 if wait else os.WNOHANG)
+    if not done:
+        return None
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(status)
+
+
+def _start(plan: Plan, place: Place) -> int:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    with signals.blocked():  # until the rank can take them
+        if pid := os.fork():
+            return pid
+        _become_rank(plan, place)
+
+
+def _become_rank(plan: Plan, place: Place) -> NoReturn:
+    status: int = Exit.FAILED
+    try:
+        os.setpgid(0, 0)  # out of the terminal's reach: its parent passes Ctrl-C on
+        signals.die_with_parent()
+        log = os.open(plan.run.log(place.rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        sys.stdout, sys.stderr = (
+            os.fdopen(fd, "w", 1, "utf-8", "backslashreplace", closefd=False) for fd in (1, 2)
+        )
+        # Libraries read the environment as they load, which only a new interpreter does again.
+        if "torch" in sys.modules and (plan.environment or not plan.forkable):
+            arguments = ["-m", "launcher.training.worker", plan.folder, json.dumps(asdict(place))]
+            environment = {**os.environ, **plan.environment}
+            os.execve(sys.executable, [sys.executable, "-u", *arguments], environment)
+        atexit._clear()  # those are the parent's
+        status = work(plan, place)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        leave(status)

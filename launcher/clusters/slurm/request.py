@@ -1,0 +1,170 @@
+"""The cluster.* settings, as the options of one sbatch request."""
+
+import re
+import shlex
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.errors import Refusal, Unsupported
+from launcher.runs.plan import Plan
+from launcher.values import Count, Natural
+
+Text = str | None
+Lines = list[str] | str | None
+
+_PLAIN = (
+    *("time", "partition", "account", "qos", "constraint", "reservation", "exclude", "nodelist"),
+    *("exclusive", "comment", "mail_type", "mail_user", "mem", "mem_per_cpu", "mem_per_gpu"),
+)
+_MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")
+_FROM_HARDWARE = r"nodes|ntasks.*|tasks_per_node|gpus.*"
+_OURS = r"array|output|error|open_mode|signal|wrap|chdir|(no_)?requeue|wait|parsable"
+
+
+@dataclass
+class Request:
+    """Its fields are the cluster.* keys."""
+
+    time: Text = None
+    partition: Text = None
+    account: Text = None
+    qos: Text = None
+    constraint: Text = None
+    reservation: Text = None
+    exclude: Text = None
+    nodelist: Text = None
+    exclusive: bool | str | None = None
+    job_name: Text = None
+    comment: Text = None
+    mail_type: Text = None
+    mail_user: Text = None
+    mem: Text = None
+    mem_per_cpu: Text = None
+    mem_per_gpu: Text = None
+    cpus_per_task: Count | None = None
+    gpu_type: Text = None
+    array_throttle: Count | None = None
+    signal_seconds: Count | None = None
+    max_requeues: Natural = 20
+    setup: Lines = None
+    srun_args: Lines = None
+    container: Lines = None
+    python: Text = None
+    extra: dict[str, Any] | None = None
+
+    def check_settings(self) -> None:
+        limit = self.seconds()
+        if limit and self.signal_seconds and self.signal_seconds >= limit:
+            raise Refusal(
+                f"cluster.signal_seconds={self.signal_seconds} would stop the job as it starts, "
+                f"with cluster.time={self.time}.\nLower the first, or raise the second."
+            )
+        memory = [key for key in _MEMORY if getattr(self, key) is not None]
+        for key in memory:
+            if not re.fullmatch(r"(?i)\d+([KMGT]B?)?", getattr(self, key)):
+                raise Refusal(
+                    f"cluster.{key}={getattr(self, key)} is not a size that SLURM reads.\n"
+                    "Write a whole number with K, M, G or T, such as 64G."
+                )
+        if len(memory) > 1:
+            raise Refusal(f"cluster.{memory[0]} and cluster.{memory[1]} are both set.\nKeep one.")
+        for key, value in self._extra().items():
+            self._check_extra(key, value)
+        texts = {
+            **{k: getattr(self, k) for k in (*_PLAIN, "job_name", "gpu_type")},
+            **self._extra(),
+        }
+        for key, value in texts.items():
+            if re.search(r"[\0-\x1f]", str(value)):
+                raise Refusal(
+                    f"cluster's {key} has a line break or a control character.\nRemove it."
+                )
+        self.command(), self.srun_arguments()  # noqa: B018 (they refuse unbalanced quotes)
+
+    def _check_extra(self, key: str, value: Any) -> None:
+        name = f"cluster.extra.{key}"
+        if not re.fullmatch(r"[a-z][a-z0-9_]+", key) or isinstance(value, dict | list):
+            raise Refusal(f"{name} must be the long name of an sbatch option, with one value.")
+        if re.fullmatch(_FROM_HARDWARE, key) or (key == "gres" and "gpu" in str(value)):
+            raise Refusal(
+                f"{name} would contradict the hardware settings.\n"
+                "Use hardware.nodes, hardware.devices, hardware=cuda and cluster.gpu_type."
+            )
+        if re.fullmatch(_OURS, key):
+            raise Refusal(f"{name} is set by the launcher itself.\nRemove it.")
+        if hasattr(Request, key):
+            raise Refusal(f"{name} has a key of its own.\nUse cluster.{key}.")
+
+    def _extra(self) -> dict[str, Any]:
+        return {str(k).lstrip("-").replace("-", "_"): v for k, v in (self.extra or {}).items()}
+
+    def seconds(self) -> int | None:
+        """The time limit; None if there is none, or if the partition decides."""
+        if self.time is None or self.time.upper() in ("UNLIMITED", "INFINITE"):
+            return None
+        match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", self.time)
+        if not match:
+            raise Refusal(
+                f"cluster.time={self.time} is not a time that SLURM reads.\n"
+                "Write minutes, HH:MM:SS or D-HH:MM:SS, such as 90, 12:00:00 or 2-00:00:00."
+            )
+        parts = [int(part) for part in match[2].split(":")]
+        units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+        seconds = int(match[1] or 0) * 86400 + sum(
+            p * u for p, u in zip(parts, units, strict=False)
+        )
+        return -(-seconds // 60) * 60 or None  # SLURM rounds up to minutes, and 0 is no limit
+
+    def warning_seconds(self) -> int:
+        """A tenth of the limit, within bounds that leave a short job time to train."""
+        limit = self.seconds()
+        return self.signal_seconds or (min(max(limit // 10, 15), 300) if limit else 120)
+
+    def options(self, plan: Plan) -> dict[str, Any]:
+        options = {key: getattr(self, key) for key in _PLAIN}
+        options |= {
+            "job_name": self.job_name or plan.choices["recipe"],
+            "nodes": plan.nodes,
+            "ntasks_per_node": plan.devices,
+            "cpus_per_task": self.cpus(plan),
+            "signal": f"USR2@{self.warning_seconds()}",
+            "requeue": True,
+        }
+        if plan.resource == "gpu":
+            options["gpus_per_node"] = ":".join(filter(None, [self.gpu_type, str(plan.devices)]))
+        elif self.gpu_type or self.mem_per_gpu:
+            raise Unsupported(
+                f"cluster.{'gpu_type' if self.gpu_type else 'mem_per_gpu'} is set, but "
+                f"{plan.choice('hardware')} asks for no GPU.\nUse hardware=cuda, or set it to null."
+            )
+        elif plan.resource:
+            options["gres"] = f"{plan.resource}:{plan.devices}"
+        options |= self._extra()
+        # sbatch takes a backslash as an escape even between quotes.
+        return {
+            key: value.replace("\\", "\\\\") if isinstance(value, str) else value
+            for key, value in options.items()
+            if value is not None and value is not False
+        }
+
+    def cpus(self, plan: Plan) -> int:
+        return self.cpus_per_task or (plan.config["hardware"]["threads"] or 1) + plan.train.workers
+
+    def setup_lines(self) -> list[str]:
+        return [self.setup] if isinstance(self.setup, str) else list(self.setup or [])
+
+    def srun_arguments(self) -> list[str]:
+        return _words("srun_args", self.srun_args)
+
+    def command(self) -> str:
+        """What starts Python in each task."""
+        default = "python" if self.container else sys.executable
+        return shlex.join([*_words("container", self.container), self.python or default])
+
+
+def _words(key: str, value: Lines) -> list[str]:
+    try:
+        return shlex.split(value) if isinstance(value, str) else list(value or [])
+    except ValueError as error:
+        raise Refusal(f"cluster.{key} cannot be split into words: {error}.\nGive a list.") from None

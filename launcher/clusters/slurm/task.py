@@ -1,0 +1,103 @@
+"""What each task of a submitted job runs: one rank, and on rank 0 the decision to requeue."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from launcher import signals
+from launcher.clusters.external import wait_passing_signals
+from launcher.clusters.ranks import Ranks
+from launcher.clusters.slurm import queue
+from launcher.clusters.slurm.request import Request
+from launcher.errors import Exit, Failure, labelled
+from launcher.runs.place import Place
+from launcher.runs.plan import Plan
+
+
+def run_task(folder: str) -> NoReturn:
+    # In place of submitit's handlers, which act on rank 0 alone and ignore SIGTERM.
+    received = signals.note()
+    plan = Plan.load(Path(folder))
+    plan.from_snapshot = True
+    task = _Task(plan)
+    if not task.begin():
+        sys.exit(Exit.OK if plan.run.read()["state"] == "completed" else Exit.FAILED)
+    status = wait_passing_signals(Ranks(plan, [task.place]), received)
+    if status == Exit.STOPPED:
+        if task.place.rank:
+            sys.exit(Exit.OK)  # any other status would have rank 0 killed before it requeues
+        task.after_stop(warned=signal.SIGUSR2 in received)
+    elif status != Exit.OK:
+        print(labelled("error", plan.run.read()["error"]), file=sys.stderr)
+    sys.exit(status)
+
+
+class _Task:
+    def __init__(self, plan: Plan) -> None:
+        get = os.environ.get
+        self.plan = plan
+        # Not SLURM_JOB_ID for a task of an array: the last task's is that of the whole array.
+        array = get("SLURM_ARRAY_JOB_ID")
+        self.job_id = (
+            f"{array}_{get('SLURM_ARRAY_TASK_ID')}" if array else os.environ["SLURM_JOB_ID"]
+        )
+        self.restarts = int(get("SLURM_RESTART_COUNT", 0))
+        cap = plan.config["cluster"]["max_requeues"]
+        self.cap = Request.max_requeues if cap is None else cap
+        rank, size, local_rank = (
+            int(os.environ[f"SLURM_{name}"]) for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID")
+        )
+        self.place = Place(f"{self.job_id}.{self.restarts}", rank, size, local_rank, plan.devices)
+
+    def begin(self) -> bool:
+        """Open this attempt in the record, whichever rank comes first. False if it is not to run."""
+        with self.plan.run.editing() as record:
+            is_over = record["state"] == "completed" or record.get("cancel_requested")
+            if record.get("attempt") != self.place.attempt and not is_over:
+                record.update(attempt=self.place.attempt, state="queued", reason=None)
+                record.update(error=None, traceback=None, refused=False)
+                record["restarts"] += bool(self.restarts)
+        if self.restarts:
+            self.plan.state_before = None  # the resume has got under way
+        if is_over:
+            self.plan.run.end("cancelled")
+        elif self.restarts > self.cap:
+            self.plan.run.end("failed", error=self._at_cap())
+        elif self.place.size != self.plan.world_size:
+            self.plan.run.end(
+                "failed",
+                error=f"srun started {self.place.size} tasks, but hardware.nodes and "
+                f"hardware.devices make {self.plan.world_size}.\nCheck cluster.srun_args.",
+            )
+        else:
+            return True
+        return False
+
+    def after_stop(self, warned: bool) -> None:
+        """The run has saved. Find out why it was stopped, and requeue it unless a person did that."""
+        run, job = self.plan.run, queue.details(self.job_id)
+        preempted = job.get("PreemptTime", "None") != "None"
+        out_of_time = job.get("Reason") == "TimeLimit"
+        still_running = job.get("JobState", "RUNNING") == "RUNNING"
+        if run.read()["state"] != "stopped":
+            return
+        if int(job.get("Restarts", 0)) > self.restarts:
+            run.update(state="queued", reason="SLURM has requeued it")
+        elif not (still_running or preempted or out_of_time):
+            run.update(state="cancelled")
+        elif not (warned or preempted or out_of_time):
+            run.update(reason="it was sent a signal to stop")
+        elif self.restarts >= self.cap:
+            run.update(reason=self._at_cap())
+        else:
+            # Before the order, which may be the end of this process.
+            run.update(state="queued", reason="preempted" if preempted else "time limit")
+            try:
+                queue.requeue(self.job_id)
+            except Failure as error:
+                run.update(state="stopped", reason=str(error))
+
+    def _at_cap(self) -> str:
+        return f"it has used its cluster.max_requeues={self.cap}; `resume` submits it again."

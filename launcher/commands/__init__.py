@@ -1,0 +1,37 @@
+"""The command line. Each command is a module, imported only when it is used."""
+
+import importlib
+import os
+import signal
+import sys
+
+from launcher import __version__
+from launcher.errors import Exit, Failure, Refusal, labelled, suggest
+
+COMMANDS = ("status", "logs", "cancel", "resume", "report", "verify", "prepare", "init")
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if argv is None else argv
+    try:
+        return _dispatch(arguments)
+    except (Refusal, Failure) as error:
+        print(labelled("error", error), file=sys.stderr)
+        return Exit.REFUSED if isinstance(error, Refusal) else Exit.FAILED
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `logs | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _dispatch(arguments: list[str]) -> int:
+    first = arguments[0] if arguments else ""
+    if "--version" in arguments:
+        print(f"launcher {__version__}")
+        return Exit.OK
+    if first.isalpha() and first not in COMMANDS:
+        raise Refusal(f"{first} is neither a command nor key=value.\n{suggest(first, COMMANDS)}")
+    name, rest = (first, arguments[1:]) if first in COMMANDS else ("train", arguments)
+    status: int = importlib.import_module(f"{__name__}.{name}").main(rest)
+    return status

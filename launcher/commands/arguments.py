@@ -1,0 +1,13 @@
+from argparse import ArgumentParser
+
+
+def parser_for(command: str, description: str | None, *, folder: bool = False) -> ArgumentParser:
+    parser = ArgumentParser(f"python -m launcher {command}", description=description)
+    if folder:
+        parser.add_argument("dir", nargs="?", help="a run or a sweep; by default, the latest")
+    return parser
+
+
+def add_overrides(parser: ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", help="key=value, as for training")
+    parser.add_argument("--config-dir", "-cd", help="another folder of config groups")

@@ -1,0 +1,33 @@
+"""Show the state, progress and latest metrics of a run or a sweep."""
+
+import json
+
+from launcher.clusters import liveness
+from launcher.commands.arguments import parser_for
+from launcher.errors import Exit
+from launcher.runs import table
+from launcher.runs.display import describe_failure, headline, shown_path
+from launcher.runs.outputs import find, is_sweep
+
+
+def main(argv: list[str]) -> int:
+    parser = parser_for("status", __doc__, folder=True)
+    parser.add_argument("--json", action="store_true", help="print a list of the runs' records")
+    args = parser.parse_args(argv)
+    folder, runs = find(args.dir)
+    records = liveness.observe(runs)
+    if args.json:
+        print(
+            json.dumps([{"folder": str(r.path), **x} for r, x in zip(runs, records, strict=True)])
+        )
+        return Exit.OK
+
+    rows = table.summary(folder, runs, records)
+    for row, record in zip(rows, records, strict=True):
+        row["step"] = f"{record['step']}/{record.get('last_step', '?')}"
+        row.update(job=record["job_id"], restarts=record["restarts"], note=row.pop("note"))
+    print(shown_path(folder) + ("" if is_sweep(folder) else f": {headline(records[0])}"))
+    print(table.as_text(rows))
+    if not is_sweep(folder) and records[0]["error"]:
+        print("\n" + table.printable(describe_failure(runs[0], records[0])))
+    return Exit.OK

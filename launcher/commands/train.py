@@ -1,0 +1,70 @@
+"""The default command: one run, or a sweep with -m."""
+
+from argparse import ArgumentParser, Namespace
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from hydra._internal.utils import get_args_parser
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from launcher.commands.launch import checked, conclude, launch, on_rank_zero
+from launcher.config.compose import Composer, explained, resolve
+from launcher.config.planning import draft_plan
+from launcher.errors import Exit, Refusal
+from launcher.runs.outputs import claim
+
+
+def main(argv: list[str]) -> int:
+    parser = get_args_parser()
+    parser.prog = "python -m launcher"
+    parser.usage = "%(prog)s [-m] [OVERRIDES], or %(prog)s --help"
+    args = parser.parse_intermixed_args(argv)
+    if args.config_path or args.experimental_rerun:
+        raise Refusal(
+            "--config-path and --experimental-rerun are not supported.\n"
+            "Use --config-dir for your own options, and `resume` to continue a run."
+        )
+    composer = Composer(args.config_dir, args.config_name)
+    if _answer_question(composer, parser, args):
+        return Exit.OK
+    return on_rank_zero(lambda: _train(composer, args.overrides, args.multirun))
+
+
+def _answer_question(composer: Composer, parser: ArgumentParser, args: Namespace) -> bool:
+    hydra, name = composer.hydra, composer.config_name
+    with explained():
+        if args.help:
+            hydra.app_help(name, parser, args)
+        elif args.hydra_help:
+            hydra.hydra_help(name, parser, args)
+        elif args.cfg:
+            hydra.show_cfg(name, args.overrides, args.cfg, args.package, args.resolve)
+        elif args.info:
+            hydra.show_info(args.info, name, args.overrides)
+        elif args.shell_completion:
+            hydra.shell_completion(name, args.overrides)
+        else:
+            return False
+    return True
+
+
+def _train(composer: Composer, overrides: list[str], multirun: bool) -> Exit:
+    multirun = multirun or "hydra.mode=MULTIRUN" in overrides
+    config = None if multirun else composer.compose(overrides)
+    if config is None or config.hydra.mode == RunMode.MULTIRUN:
+        from launcher.commands.sweep import sweep
+
+        config = composer.compose(overrides, RunMode.MULTIRUN)
+        with _claim(config.hydra.sweep) as folder:
+            return sweep(composer, config, folder)
+    with _claim(config.hydra.run) as folder:
+        plans = checked([draft_plan(resolve(config, folder), folder)], folder)
+        return conclude(folder) if launch(plans, folder) else Exit.OK
+
+
+def _claim(node: DictConfig) -> AbstractContextManager[Path]:
+    """A folder that is named after the time may be renamed, if another run has the same second."""
+    with explained():
+        timed = "${now:" in str(OmegaConf.to_container(node))
+        return claim(Path(str(node.dir)), may_rename=timed)

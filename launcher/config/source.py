@@ -1,0 +1,84 @@
+"""How Hydra reads our YAML files and the user's."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+from omegaconf._utils import get_yaml_loader
+from omegaconf.errors import OmegaConfBaseException
+
+from launcher.errors import Refusal
+from launcher.text import check_size, read_config, too_deep
+
+SCHEME = "launcher"
+PACKAGED = "main"
+
+
+class YamlSource(FileConfigSource):
+    """Unlike Hydra's own, it takes any Unicode encoding, `precision: 16`, and `time: 12:00:00`."""
+
+    @staticmethod
+    def scheme() -> str:
+        return SCHEME
+
+    def is_config(self, config_path: str) -> bool:
+        # A config.yaml of the user's belongs to some other program.
+        is_primary = self._normalize_file_name(config_path) == "config.yaml"
+        return super().is_config(config_path) and (self.provider == PACKAGED or not is_primary)
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        text, content = _read(path, path.stat().st_mtime_ns)
+        header = self._get_header_dict(text)
+        if config_path.startswith("experiment/") and header.get("package") is None:
+            header["package"] = "_global_"
+        try:
+            config = OmegaConf.create(content)
+        except OmegaConfBaseException as error:
+            raise Refusal(f"{path}: {error}") from None
+        return ConfigResult(self.provider, f"{SCHEME}://{self.path}", config, header)
+
+
+class _Loader(get_yaml_loader()):  # type: ignore[misc]
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        """YAML 1.1 reads 12:00:00 in base 60, and 010 in base 8. Both stay as they were typed."""
+        text = node.value
+        if ":" in text or (len(text) > 1 and text.isdigit() and text.startswith("0")):
+            return text
+        is_int = node.tag.endswith("int")
+        return self.construct_yaml_int(node) if is_int else self.construct_yaml_float(node)
+
+
+for _kind in ("int", "float"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_number)
+
+
+@cache
+def _read(path: Path, modified: int) -> tuple[str, dict[str, Any]]:
+    text = read_config(path)
+    try:
+        content = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise Refusal(f"{path}, line {line}: it is not valid YAML ({error.problem}).") from None
+    except yaml.YAMLError as error:
+        raise Refusal(f"{path} is not valid YAML: {error}") from None
+    except RecursionError:
+        raise too_deep(path) from None
+    content = {} if content is None else content
+    if not isinstance(content, dict):
+        raise Refusal(f"{path} must hold `key: value` lines, with a space after each colon.")
+    check_size(path, content)
+    if isinstance(content.get("defaults"), list):
+        content["defaults"] = [_options_as_text(entry) for entry in content["defaults"]]
+    return text, content
+
+
+def _options_as_text(entry: Any) -> Any:
+    if isinstance(entry, dict):
+        return {group: _options_as_text(option) for group, option in entry.items()}
+    return str(entry) if type(entry) is int else entry

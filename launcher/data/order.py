@@ -1,0 +1,80 @@
+"""The order of the samples, and how a global batch is cut between ranks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from launcher.data.seeding import derive
+
+_ROUNDS = 8
+_BLOCK = 1 << 12
+
+
+@dataclass(frozen=True)
+class Position:
+    """The next sample to train on. A batch never spans two epochs."""
+
+    epoch: int = 0
+    offset: int = 0
+
+
+class Permutation:
+    """A seeded shuffle of `range(size)` that is computed piece by piece, and never stored.
+
+    A Feistel network permutes the next power of four; values past `size` go through it again.
+    """
+
+    def __init__(self, size: int, seed: int) -> None:
+        self.size = size
+        self._half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
+        self._keys = [np.uint64(derive(seed, turn)) for turn in range(_ROUNDS)]
+        self._start = 0
+        self._block: NDArray[np.int64] = np.empty(0, np.int64)
+
+    def __getitem__(self, part: slice) -> NDArray[np.int64]:
+        start, stop = part.start, part.stop
+        if not self._start <= start <= stop <= self._start + len(self._block):
+            end = min(self.size, max(stop, start + _BLOCK))
+            self._start, self._block = start, self._compute(start, end)
+        return self._block[start - self._start : stop - self._start]
+
+    def _compute(self, start: int, stop: int) -> NDArray[np.int64]:
+        values = self._scramble(np.arange(start, stop, dtype=np.uint64))
+        while (outside := values >= self.size).any():
+            values[outside] = self._scramble(values[outside])
+        return values.astype(np.int64)
+
+    def _scramble(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        mask = (np.uint64(1) << self._half) - np.uint64(1)
+        left, right = values >> self._half, values & mask
+        for key in self._keys:
+            mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+            left, right = right, left ^ (mixed >> (np.uint64(64) - self._half))
+        return (left << self._half) | right
+
+
+@dataclass(frozen=True)
+class Split:
+    batch_size: int
+    micro_batch_size: int | None
+    rank: int
+    ranks: int
+
+    def micro_batches(self, size: int) -> list[range]:
+        """This rank's micro-batches of a global batch of `size` samples, as places in it.
+
+        Where `micro_batch_size` binds, the cuts do not depend on the number of ranks, so neither
+        does dropout or BatchNorm.
+        """
+        most = self.micro_batch_size
+        if most is None or most > -(-self.batch_size // self.ranks):
+            share = self._share(size)
+            return [share] if share else []
+        return [range(i * most, min(size, (i + 1) * most)) for i in self._share(-(-size // most))]
+
+    def _share(self, count: int) -> range:
+        each, extra = divmod(count, self.ranks)
+        start = self.rank * each + min(self.rank, extra)
+        return range(start, start + each + (self.rank < extra))

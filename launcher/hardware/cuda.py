@@ -1,0 +1,66 @@
+import os
+from typing import Any
+
+import torch
+
+from launcher.errors import Unsupported
+from launcher.hardware.base import Hardware
+from launcher.runs.place import Place
+
+
+class CUDA(Hardware):
+    name = "cuda"
+    device_type = "cuda"
+    backend = "nccl"
+    resource = "gpu"
+    forkable = False  # a child cannot use CUDA if any import has touched it in the parent
+    pins_memory = True
+
+    def __init__(self, tf32: bool = False, **common: Any) -> None:
+        super().__init__(**common)
+        self.tf32 = tf32
+
+    def count(self) -> int:
+        return self.devices if _sees_only_its_own() else torch.cuda.device_count()
+
+    def check_machine(self, dtype: torch.dtype) -> None:
+        super().check_machine(dtype)
+        if torch.cuda.get_device_capability()[0] >= 8:
+            return
+        gpu = torch.cuda.get_device_name()
+        if dtype == torch.bfloat16:
+            raise Unsupported(f"{gpu} has no bf16: that came with Ampere.\nUse precision=16.")
+        if self.tf32:
+            raise Unsupported(
+                f"{gpu} has no TF32: that came with Ampere.\nUse hardware.tf32=false."
+            )
+
+    def environment(self, place: Place) -> dict[str, str | None]:
+        return {**super().environment(place), "LOCAL_RANK": str(_index(place))}
+
+    def setup(self, place: Place) -> None:
+        self.device = torch.device("cuda", _index(place))
+        torch.cuda.set_device(self.device)
+        # cuDNN uses TF32 unless told not to, which would make precision=32 less than fp32.
+        torch.backends.cuda.matmul.allow_tf32 = self.tf32
+        torch.backends.cudnn.allow_tf32 = self.tf32
+
+    def seed(self, seed: int) -> None:
+        torch.cuda.manual_seed(seed)
+
+    def move(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cpu and tensor.layout == torch.strided:
+            tensor = tensor.contiguous().pin_memory()
+        return tensor.to(self.device, non_blocking=True)
+
+    def peak_memory(self) -> int:
+        return torch.cuda.max_memory_allocated(self.device)
+
+
+def _sees_only_its_own() -> bool:
+    """`srun --gpus-per-task=1` shows each task one GPU, as number 0."""
+    return "SLURM_GPUS_PER_TASK" in os.environ and torch.cuda.device_count() == 1
+
+
+def _index(place: Place) -> int:
+    return 0 if _sees_only_its_own() else place.device_index

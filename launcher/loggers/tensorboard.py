@@ -1,0 +1,24 @@
+from pathlib import Path
+from typing import Any
+
+from launcher.loggers.base import Logger
+from launcher.plugins import require
+
+
+class TensorBoard(Logger):
+    def check(self) -> None:
+        require("logger=tensorboard", "tensorboard")
+
+    def open(self, folder: Path, config: dict[str, Any], step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Purging hides the steps that were logged after the checkpoint, and now run again.
+        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+
+    def log(self, row: dict[str, Any]) -> None:
+        for name, value in row.items():
+            if name != "step" and value is not None:
+                self._writer.add_scalar(name, float(value), row["step"])
+
+    def close(self) -> None:
+        self._writer.close()

@@ -1,0 +1,59 @@
+"""Reach the tensors in a batch, however it is nested."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+
+def map_tensors(
+    function: Callable[[Tensor], Any], value: Any, other: Callable[[Any], Any] | None = None
+) -> Any:
+    """A copy of the containers in `value`, with `function` applied to each tensor.
+
+    `other` is applied to every leaf that is not a tensor.
+    """
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return function(item)
+        if isinstance(item, PackedSequence):  # its batch sizes must stay on the CPU
+            data, sizes, *orders = item
+            return PackedSequence(visit(data), sizes, *map(visit, orders))
+        if isinstance(item, tuple) and hasattr(item, "_fields"):
+            return type(item)(*map(visit, item))
+        if isinstance(item, list | tuple):
+            return type(item)([visit(member) for member in item])
+        if isinstance(item, MutableMapping):
+            result = copy.copy(item)
+            for key, member in item.items():
+                result[key] = visit(member)
+            return result
+        if isinstance(item, Mapping):
+            return {key: visit(member) for key, member in item.items()}
+        if names := _attributes(item):
+            result = copy.copy(item)
+            for name in names:
+                object.__setattr__(result, name, visit(getattr(item, name)))  # frozen ones too
+            return result
+        return other(item) if other else item
+
+    return visit(value)
+
+
+def _attributes(item: Any) -> list[str]:
+    if isinstance(item, SimpleNamespace):
+        return list(vars(item))
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        return [field.name for field in dataclasses.fields(item)]
+    return []
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found

@@ -1,0 +1,90 @@
+"""The class that users subclass."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping
+    from pathlib import Path
+
+    from torch import Tensor, nn
+    from torch.utils.data import Dataset
+
+
+class Recipe(ABC):
+    """What to learn. A recipe never mentions devices, ranks, precision or engines.
+
+    A subclass need not call `super().__init__()`.
+    """
+
+    step: int = 0
+    """The current step, counted from 1."""
+
+    @abstractmethod
+    def model(self) -> nn.Module:
+        """Build the model, on the CPU or on the meta device."""
+
+    @abstractmethod
+    def train_data(self) -> Dataset[Any]:
+        """An indexed or an iterable data set, whole: the launcher splits it between ranks."""
+
+    @abstractmethod
+    def loss(self, model: Any, batch: Any) -> Tensor | Mapping[str, Tensor]:
+        """The mean loss over `batch`, or named means of which one is called "loss"."""
+
+    def eval_data(self) -> Dataset[Any] | None:
+        return None
+
+    def weight(self, batch: Any) -> float:
+        """How many items the means of `loss` are over. Unless overridden, the batch's samples.
+
+        It gets the batch on the CPU. A batch of weight 0 is left out of training.
+        """
+        raise NotImplementedError
+
+    def collate(self, samples: list[Any]) -> Any:
+        from torch.utils.data import default_collate
+
+        return default_collate(samples)
+
+    def predict(self, model: Any, batch: Any) -> Any:
+        """Tensors with one row a sample, in any nesting, which are gathered for `score`."""
+        raise NotImplementedError
+
+    def score(self, predictions: Any) -> Mapping[str, float]:
+        """Metrics that are not means, from what `predict` gave for every evaluation sample."""
+        raise NotImplementedError
+
+    def check(self) -> None:  # noqa: B027
+        """Raise `Refusal` for bad arguments. It runs before any job starts, so keep it quick."""
+
+    def prepare(self) -> None:  # noqa: B027
+        """Download or tokenise. It runs first, on rank 0 alone, outside `train.timeout`."""
+
+    def parameter_groups(self, model: Any) -> Iterable[Any]:
+        """Parameters or groups of them, as a torch optimizer takes them."""
+        return list(model.parameters())
+
+    def blocks(self, model: Any) -> Iterable[nn.Module]:
+        """The units of sharding and of activation checkpointing."""
+        from launcher.training.blocks import find_blocks
+
+        return find_blocks(model)
+
+    def init_weights(self, module: nn.Module) -> None:
+        """Initialise one module of a model built on the meta device, children first."""
+        for name in ("reset_parameters", "_reset_parameters"):
+            if reset := getattr(module, name, None):
+                reset()
+                return
+
+    def export(self, model: Any, folder: Path) -> None:  # noqa: B027
+        """Write what else the run should leave. It gets the plain trained model, on rank 0."""
+
+
+def defines(recipe: Recipe | type[Recipe], method: str) -> bool:
+    """Whether a recipe has its own version of an optional method."""
+    own = getattr(recipe, method)
+    return getattr(own, "__func__", own) is not getattr(Recipe, method)

@@ -1,0 +1,173 @@
+"""What a person sees while runs go on. All of it comes from their records."""
+
+import os
+import shlex
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import labelled
+from launcher.runs.folder import Record, RunFolder
+from launcher.runs.table import cell, printable
+
+_LINES_A_RUN = 10
+_LONGEST_SILENCE = 60.0
+
+
+def shown_path(path: Path) -> str:
+    here = Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+
+def command_for(command: str, folder: Path) -> str:
+    return f"python -m launcher {command} {shlex.quote(shown_path(folder))}"
+
+
+def headline(record: Record) -> str:
+    ranks = record["world_size"]
+    choices = " ".join(f"{group}={record[group]}" for group in ("recipe", "strategy", "precision"))
+    return f"{choices} hardware={record['hardware']}, {ranks} rank{'s' * (ranks > 1)}"
+
+
+def describe_failure(run: RunFolder, record: Record) -> str:
+    rank = record.get("failed_rank")
+    parts = [record.get("traceback") or labelled("error", record["error"])]
+    if rank is not None and not record.get("refused"):
+        parts.append(f"rank {rank}'s log: {shown_path(run.log(rank))}")
+    elif rank is None and (log := run.slurm_log(record)):
+        parts.append(f"SLURM's log: {shown_path(log)}")
+    return "\n".join(part.rstrip() for part in parts)
+
+
+@dataclass
+class _Seen:
+    """What has been shown of one run."""
+
+    introduced: bool = False
+    reason: str | None = None
+    step: int = 0
+    evaluation: dict[str, Any] = field(default_factory=dict)
+    printed_at: float = field(default_factory=time.monotonic)
+    origin: tuple[float, int] | None = None  # a time and a step to measure the speed from
+    bar: Any = None
+
+
+class Display:
+    """Progress bars on a terminal, and plain lines elsewhere."""
+
+    def __init__(self, labels: dict[Path, str]) -> None:
+        self._labels = labels  # empty for a run on its own
+        self._seen: dict[Path, _Seen] = {}
+        self._notices: set[str] = set()
+        self._on_terminal = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+        self._bars: Any = None
+
+    def say(self, text: str, *, error: bool = False) -> None:
+        if self._bars:
+            self._bars.console.out(printable(text), highlight=False)
+        else:
+            print(printable(text), file=sys.stderr if error else sys.stdout, flush=True)
+
+    def notices(self, notices: list[str]) -> None:
+        for notice in notices:
+            if notice not in self._notices:
+                self._notices.add(notice)
+                self.say(notice if notice.startswith("warning") else labelled("notice", notice))
+
+    def show(self, run: RunFolder, record: Record, *, over: bool) -> None:
+        seen = self._seen.setdefault(run.path, _Seen())
+        name = self._labels.get(run.path)
+        prefix = f"[{name}] " if name else ""
+        self.notices(record.get("notices", []))
+        if record["state"] == "queued" and record.get("reason") not in (None, seen.reason):
+            seen.reason, seen.origin = record["reason"], None
+            self.say(f"{prefix}queued: {seen.reason}")
+        if record.get("compute_dtype") and not seen.introduced:
+            seen.introduced, seen.step = True, record["first_step"]
+            start = f", from step {seen.step}" if seen.step else ""
+            self.say(
+                f"{prefix}{record['parameters']:,} parameters; computing in "
+                f"{record['compute_dtype']} on {record['master_dtype']} master weights{start}"
+            )
+        if over:
+            self._end(run, record, seen, prefix)
+        elif seen.introduced and record["state"] == "running":
+            self._progress(record, seen, prefix)
+
+    def _progress(self, record: Record, seen: _Seen, prefix: str) -> None:
+        now, step, last = time.monotonic(), record["step"], record["last_step"]
+        seen.origin = seen.origin or (now, step)
+        began, first = seen.origin
+        left = (
+            f", {_clock((now - began) / (step - first) * (last - step))} left"
+            if step > first
+            else ""
+        )
+        text = f"step {step}/{last}, loss {cell(record['metrics'].get('loss')) or '-'}{left}"
+        evaluation = _evaluation(record)
+        if evaluation != seen.evaluation and step < last:
+            seen.evaluation = evaluation
+            self.say(prefix + _pairs(evaluation))
+        if self._on_terminal:
+            self._draw(seen, prefix, text, step, last)
+        elif step > seen.step:
+            crossed = step * _LINES_A_RUN // last > seen.step * _LINES_A_RUN // last
+            if crossed or now - seen.printed_at > _LONGEST_SILENCE:
+                seen.step, seen.printed_at = step, now
+                self.say(prefix + text)
+
+    def _draw(self, seen: _Seen, prefix: str, text: str, step: int, last: int) -> None:
+        if self._bars is None:
+            from rich.progress import BarColumn, Progress, TextColumn
+
+            # No thread of its own, and the streams left alone: ranks are forked from here.
+            self._bars = Progress(
+                TextColumn("{task.description}", markup=False),
+                BarColumn(bar_width=30),
+                TextColumn("{task.fields[text]}", markup=False),
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._bars.start()
+        if seen.bar is None:
+            seen.bar = self._bars.add_task(printable(prefix.strip()), text=text)
+        self._bars.update(seen.bar, completed=step, total=last, text=text, refresh=True)
+
+    def _end(self, run: RunFolder, record: Record, seen: _Seen, prefix: str) -> None:
+        if seen.bar is not None:
+            self._bars.remove_task(seen.bar)
+            if not self._bars.tasks:
+                self.close()
+        if record["state"] == "failed" or record.get("refused"):
+            heading = f"{prefix}failed\n" if prefix else ""
+            self.say(heading + describe_failure(run, record), error=True)
+            return
+        results = _pairs({"loss": record["metrics"].get("loss"), **_evaluation(record)})
+        details = [results, record.get("reason")]
+        if skipped := record["step"] - record["updates"]:
+            details.append(f"{skipped} skipped")
+        text = f"{prefix}{record['state']} at step {record['step']}"
+        self.say(", ".join([text, *filter(None, details)]))
+
+    def close(self) -> None:
+        if self._bars:
+            self._bars.stop()
+            self._bars = None
+
+
+def _evaluation(record: Record) -> dict[str, Any]:
+    return {name: value for name, value in record["metrics"].items() if name.startswith("eval_")}
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {cell(value)}" for name, value in values.items() if value is not None)
+
+
+def _clock(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours}:{minute:02d}:{second:02d}" if hours else f"{minute}:{second:02d}"

@@ -1,0 +1,69 @@
+"""metrics.jsonl: one JSON object a line, in the order of their steps."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+Row = dict[str, Any]
+
+
+def finite_or_none(row: Row) -> Row:
+    return {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in row.items()
+    }
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    if path.exists():
+        with path.open("rb") as file:
+            yield from filter(None, map(_parse, file))
+
+
+def _parse(line: bytes) -> Row | None:
+    """None for a line that a crash left unfinished."""
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if line.endswith(b"\n") and isinstance(row, dict) and "step" in row else None
+
+
+class MetricsFile:
+    def __init__(self, path: Path, step: int) -> None:
+        """Open it to go on after `step`. Later rows are dropped, as those steps will run again."""
+        self._file = path.open("ab+")
+        self.last_row: Row | None = None
+        keep = 0
+        for end, line in _backwards(self._file):
+            if (row := _parse(line)) and row["step"] <= step:
+                keep, self.last_row = end, row
+                break
+        self._file.truncate(keep)
+
+    def append(self, row: Row) -> None:
+        self._file.write(json.dumps(row).encode() + b"\n")
+        self._file.flush()
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _backwards(file: IO[bytes], block: int = 1 << 16) -> Iterator[tuple[int, bytes]]:
+    """Each line from the last to the first, with the offset at which it ends."""
+    position = end = file.seek(0, os.SEEK_END)
+    partial = b""
+    while position:
+        size = min(block, position)
+        position = file.seek(position - size)
+        lines = (file.read(size) + partial).splitlines(keepends=True)
+        partial = lines.pop(0) if position else b""
+        for line in reversed(lines):
+            yield end, line
+            end -= len(line)

@@ -1,0 +1,100 @@
+"""Claim a new folder for a run or a sweep, and find existing ones."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from launcher.errors import Refusal
+from launcher.files import write_json
+from launcher.runs.folder import FORMAT, RunFolder
+
+_SWEEP = "sweep.json"
+_RESULTS = ("run.json", _SWEEP, "metrics.jsonl", "checkpoints", "model.safetensors")
+
+
+@contextmanager
+def claim(wanted: Path, *, may_rename: bool) -> Iterator[Path]:
+    """Take a folder that no other run has. It is given back if nothing is recorded in it."""
+    wanted = wanted.expanduser().absolute()
+    new_parents = [parent for parent in wanted.parents if not parent.exists()]
+    for number in itertools.count(1):
+        folder = wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}")
+        existed = folder.exists()
+        if _take(folder):
+            break
+        if not may_rename:
+            raise Refusal(
+                f"{folder} already holds a run, and a new one would overwrite its results.\n"
+                f"Choose another folder, or continue it: python -m launcher resume {folder}"
+            )
+    try:
+        yield folder
+    finally:
+        if not any((folder / name).exists() for name in _RESULTS):
+            with suppress(OSError):
+                for empty in (folder / ".launcher", *([] if existed else [folder, *new_parents])):
+                    empty.rmdir()
+
+
+def _take(folder: Path) -> bool:
+    if any((folder / name).exists() for name in _RESULTS):
+        return False
+    try:
+        (folder / ".launcher").mkdir(parents=True)
+    except FileExistsError:
+        return False
+    except OSError as error:
+        raise Refusal(
+            f"{folder} cannot be created: {error.strerror}.\n"
+            "Choose another place with hydra.run.dir=DIR, or hydra.sweep.dir=DIR for a sweep."
+        ) from None
+    return True
+
+
+def record_sweep(folder: Path, jobs: list[Path]) -> None:
+    names = [str(job.relative_to(folder)) for job in jobs]
+    write_json(folder / _SWEEP, {"format": FORMAT, "jobs": names})
+
+
+def is_sweep(folder: Path) -> bool:
+    return (folder / _SWEEP).is_file()
+
+
+def find(name: str | None) -> tuple[Path, list[RunFolder]]:
+    """The folder called `name`, or the latest under outputs/, and the runs in it."""
+    folder = Path(name).expanduser().absolute() if name else _latest()
+    if is_sweep(folder):
+        jobs = [
+            RunFolder(folder / job) for job in json.loads((folder / _SWEEP).read_text())["jobs"]
+        ]
+        if kept := [job for job in jobs if job.record.exists()]:
+            return folder, kept
+    if (folder / "run.json").is_file():
+        return folder, [RunFolder(folder)]
+    problem = "holds no run or sweep" if folder.is_dir() else "does not exist"
+    raise Refusal(f"{folder} {problem}.\nGive the folder that was printed when the run started.")
+
+
+def _latest() -> Path:
+    outputs = Path("outputs").absolute()
+    days = sorted(outputs.glob("[0-9][0-9][0-9][0-9]-*"), reverse=True)
+    found = [folder for folder in outputs.glob("*") if _holds_results(folder)]
+    for day in days:
+        if runs := [folder for folder in day.glob("*") if _holds_results(folder)]:
+            found += runs
+            break
+    if not found:
+        raise Refusal(f"there is no run under {outputs}.\nGive the folder of a run or a sweep.")
+    return max(found, key=_started)
+
+
+def _holds_results(folder: Path) -> bool:
+    return is_sweep(folder) or (folder / "run.json").is_file()
+
+
+def _started(folder: Path) -> tuple[float, str]:
+    # These two are written when a job is planned, and not as it goes on.
+    marker = folder / (_SWEEP if is_sweep(folder) else ".launcher/plan.json")
+    return (marker if marker.exists() else folder).stat().st_mtime, folder.name

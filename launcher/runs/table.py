@@ -1,0 +1,102 @@
+"""One row for each run: what varied, and what came of it."""
+
+import csv
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+from launcher.runs.folder import Record, RunFolder
+
+Row = dict[str, Any]
+
+
+def varied(records: list[Record]) -> list[dict[str, str]]:
+    """For each run, its values of the keys that differ between the runs."""
+    settings = [dict(map(_setting, record.get("overrides", []))) for record in records]
+    keys = dict.fromkeys(key for setting in settings for key in setting)
+    keys = {key: None for key in keys if len({setting.get(key) for setting in settings}) > 1}
+    return [{key: setting.get(key, "") for key in keys} for setting in settings]
+
+
+def _setting(override: str) -> tuple[str, str]:
+    key, _, value = override.partition("=")
+    quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    return key.lstrip("+"), value[1:-1].replace("\\" + value[0], value[0]) if quoted else value
+
+
+def label(values: dict[str, str]) -> str:
+    return " ".join(f"{key}={value}" for key, value in values.items())
+
+
+def summary(folder: Path, runs: list[RunFolder], records: list[Record]) -> list[Row]:
+    rows = []
+    for run, values, record in zip(runs, varied(records), records, strict=True):
+        metrics, memory = record["metrics"], record.get("peak_memory")
+        memory = memory or metrics.get("peak_memory")
+        rows.append(
+            {
+                "run": folder.name if run.path == folder else str(run.path.relative_to(folder)),
+                **values,
+                "state": record["state"],
+                "step": record["step"],
+                "loss": metrics.get("loss"),
+                **{key: value for key, value in metrics.items() if key.startswith("eval_")},
+                "skipped": record["step"] - record["updates"],
+                "samples_per_s": record.get("samples_per_s"),
+                "peak_memory_mb": memory and round(memory / 1e6),
+                "note": note(record),
+            }
+        )
+    return rows
+
+
+def note(record: Record) -> str:
+    """Why a run waits, stopped or failed, in one line."""
+    text = record.get("error") or record.get("reason") or ""
+    return str(text).partition("\n")[0]
+
+
+def columns(rows: list[Row]) -> list[str]:
+    """Those in which any row has a value, each where it first stood among its neighbours."""
+    order: list[str] = []
+    for keys in dict.fromkeys(tuple(row) for row in rows):
+        for position, key in enumerate(keys):
+            if key not in order:
+                order.insert(order.index(keys[position - 1]) + 1 if position else 0, key)
+    return [key for key in order if any(row.get(key) not in (None, "") for row in rows)]
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, float):
+        if abs(value) >= 1000:
+            return f"{value:.0f}" if abs(value) < 1e9 else f"{value:.2e}"
+        return f"{value:#.4g}"
+    return "" if value is None else str(value)
+
+
+def as_text(rows: list[Row]) -> str:
+    names = columns(rows)
+    lines = [names, *([printable(cell(row.get(name))) for name in names] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def printable(text: str) -> str:
+    """Without the control characters that a terminal would obey."""
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def as_csv(rows: list[Row]) -> str:
+    names, output = columns(rows), io.StringIO()
+    table = [names, *([row.get(name) for name in names] for row in rows)]
+    csv.writer(output).writerows([_inert(value) for value in line] for line in table)
+    return output.getvalue()
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value):
+        is_number = re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", value)
+        return value if is_number else f"'{value}"
+    return value

@@ -1,0 +1,137 @@
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from launcher.hardware import Hardware
+from launcher.precision import Precision
+from launcher.runs.plan import Plan
+from launcher.strategies.gradients import sum_of_squares
+from launcher.strategies.shard import Shard
+from launcher.world import World
+
+Clip = Callable[[Optimizer, float], None]
+"""Unscales and clips the gradients that an optimizer holds, given their global, scaled norm."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a strategy is given to wrap."""
+
+    plan: Plan
+    world: World
+    objective: nn.Module  # holds the model; calling it computes the loss
+    parameters: dict[str, nn.Parameter]  # under the recipe's own names
+    blocks: Sequence[nn.Module]
+    make_optimizer: Callable[[Mapping[str, Tensor]], Optimizer]  # given a tensor for each name
+
+
+class Strategy:
+    """The base class works as it is, on one device."""
+
+    needs_process_group = False  # even with one rank
+    compiles_blocks = False  # whether train.compile takes each block alone, or the whole loss
+    rehearses = False  # whether a process runs one filler before its first real micro-batch
+
+    world: World
+    module: nn.Module
+    optimizer: Optimizer  # the torch optimizer, inside any wrapper of an engine's
+    parameters: dict[str, nn.Parameter]
+
+    def __init__(self, hardware: Hardware, precision: Precision) -> None:
+        self.hardware = hardware
+        self.precision = precision
+
+    # What it supports
+
+    def check(self, plan: Plan) -> None:
+        """Raise `Unsupported` for what this strategy cannot run. It must not import an engine."""
+
+    @property
+    def master_dtype(self) -> torch.dtype:
+        """The dtype of the weights that the optimizer steps."""
+        return self.precision.weight_dtype
+
+    @property
+    def working_dtype(self) -> torch.dtype:
+        """The dtype in which the model's own parameters rest."""
+        return self.precision.weight_dtype
+
+    def plugins(self) -> dict[str, object]:
+        return {"strategy": self, "precision": self.precision, "hardware": self.hardware}
+
+    # Wrapping
+
+    def import_engine(self) -> None:
+        """Import what `wrap` needs. That can be slow, so it is outside `train.timeout`."""
+
+    def setup(self, job: Setup) -> None:
+        self.world = job.world
+        self.parameters = job.parameters
+        self.module, self.optimizer = self.wrap(job)
+
+    def wrap(self, job: Setup) -> tuple[nn.Module, Optimizer]:
+        """Place the model. Its weights are written afterwards, through the shards."""
+        return job.objective.to(job.world.device), job.make_optimizer(job.parameters)
+
+    def place_buffer(self, buffer: Tensor) -> Tensor:
+        return buffer.to(self.world.device)
+
+    def teardown(self) -> None:
+        """Let go of what the engine holds."""
+
+    # One step
+
+    def micro_batch_context(self, last: bool) -> AbstractContextManager[Any]:
+        """Entered around one forward and backward pass."""
+        return nullcontext()
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """After the last one of a step, the gradients must be the mean over ranks of their sums."""
+        loss.backward()
+
+    def gradients(self) -> list[Tensor]:
+        return [
+            p.grad for g in self.optimizer.param_groups for p in g["params"] if p.grad is not None
+        ]
+
+    def grad_norm(self) -> float:
+        """The norm of the whole gradient, still scaled, and the same on every rank."""
+        return math.sqrt(sum_of_squares(self.gradients(), self.world.device).item())
+
+    def step(self, clip: Clip) -> float:
+        """Clip and step if the gradient's norm is finite, clear the gradient, return the norm."""
+        norm = self.grad_norm()
+        if math.isfinite(norm):
+            clip(self.optimizer, norm)
+            self.optimizer.step()
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+        return norm
+
+    def evaluate(self, call: Callable[[nn.Module], None]) -> None:
+        """Run `call` on the model, with gradients off."""
+        self.module(call)
+
+    def settle(self) -> None:
+        """Bring the weights to rest, before and after an evaluation and before a checkpoint."""
+
+    # State
+
+    def shards(self) -> list[Shard]:
+        """This rank's part of the master weights, frozen ones included."""
+        return [Shard.whole(name, parameter) for name, parameter in self.parameters.items()]
+
+    def working_shards(self) -> list[Shard]:
+        """Copies of the weights, which are written along with the masters and never saved."""
+        return []
+
+    def replica(self) -> tuple[int, int]:
+        """This rank's number among those that hold the same shards, and how many they are."""
+        return self.world.rank, self.world.size

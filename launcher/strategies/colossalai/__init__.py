@@ -1,0 +1,6 @@
+"""ColossalAI, through its Booster. Importing this package does not import the engine."""
+
+from launcher.strategies.colossalai.precision import ColossalAIPrecision
+from launcher.strategies.colossalai.strategy import ColossalAI, Gemini
+
+__all__ = ["ColossalAI", "ColossalAIPrecision", "Gemini"]

@@ -1,0 +1,212 @@
+"""Every use of ColossalAI's private names. The strategy checks the version first."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from launcher.strategies.base import Setup
+from launcher.strategies.colossalai.loading import import_booster
+from launcher.strategies.shard import Shard, padded_run
+
+import_booster()
+
+from colossalai.accelerator import CpuAccelerator, set_accelerator  # noqa: E402
+from colossalai.booster import Booster  # noqa: E402
+from colossalai.booster.plugin import GeminiPlugin, LowLevelZeroPlugin  # noqa: E402
+from colossalai.zero.gemini import gemini_optimizer  # noqa: E402
+from colossalai.zero.gemini.chunk import Chunk  # noqa: E402
+
+
+class Boosted(ABC):
+    """A model and its optimizer inside a Booster."""
+
+    def __init__(self, job: Setup, optimizer: object, plugin: Callable[[], Any]) -> None:
+        if job.world.device.type == "cpu":
+            _use_cpu_as_device()
+        else:
+            set_accelerator("cuda")
+        self.parameters = job.parameters
+        self.rank = job.world.rank
+        self.booster = Booster(plugin=plugin())
+        self.module, self.optimizer, *_ = self.booster.boost(job.objective, optimizer)
+
+    @abstractmethod
+    def gradients(self) -> list[Tensor]:
+        """This rank's part of the reduced gradient."""
+
+    @abstractmethod
+    def step(self, prepare: Callable[[], None]) -> None:
+        """Step, calling `prepare` once the master weights have their fp32 gradients."""
+
+    @abstractmethod
+    def clear(self) -> None: ...
+
+    @abstractmethod
+    def masters(self) -> list[Shard]: ...
+
+    @abstractmethod
+    def working_copies(self) -> list[Shard]: ...
+
+
+class BoostedZero(Boosted):
+    def __init__(self, job: Setup, optimizer: Optimizer, **arguments: Any) -> None:
+        overlap = job.world.device.type == "cuda"
+        super().__init__(
+            job,
+            optimizer,
+            lambda: LowLevelZeroPlugin(
+                overlap_communication=overlap, cast_inputs=False, **arguments
+            ),
+        )
+        zero = self.optimizer
+        # The launcher has the norm and has looked for overflow; the engine need not do it again.
+        zero.mixed_precision_mixin = None
+        zero._compute_grad_norm = lambda **_: 0.0
+        zero._unscale_and_clip_grads = lambda *_: self._prepare()
+        if job.plan.train.micro_batches(job.world.size) > 1:
+            add = zero._add_grad  # it would sum the micro-batches in half precision
+            zero._add_grad = lambda gradient, *where: add(gradient.float(), *where)
+
+    def gradients(self) -> list[Tensor]:
+        (store,) = self.optimizer.pg_to_grad_store.values()
+        groups = range(self.optimizer.num_param_groups)
+        return [grad for group in groups for grad in store.get_working_grads_by_group_id(group)]
+
+    def step(self, prepare: Callable[[], None]) -> None:
+        self._prepare = prepare
+        self.optimizer.step()
+
+    def clear(self) -> None:
+        self.optimizer.zero_grad()
+
+    def masters(self) -> list[Shard]:
+        shards = []
+        for name, parameter in self.parameters.items():
+            if parameter.requires_grad:
+                master = self.optimizer.working_to_master_param[id(parameter)]
+                start, size = padded_run(parameter.numel(), master.numel(), self.rank)
+                shards.append(Shard(name, start, size, master))
+        return shards
+
+    def working_copies(self) -> list[Shard]:
+        return [Shard.whole(name, parameter) for name, parameter in self.parameters.items()]
+
+
+class _GeminiInner:
+    """Lets Gemini drive a torch optimizer, where it expects one of its own compiled ones."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self.param_groups = optimizer.param_groups
+        self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
+        self.zero_grad = optimizer.zero_grad
+        self.prepare: Callable[[], None] = lambda: None
+
+    def step(self, div_scale: float) -> None:
+        for group in self.param_groups:
+            for master in group["params"]:
+                master.grad = master.grad.float()
+        self.prepare()
+        self.optimizer.step()
+
+
+gemini_optimizer._AVAIL_OPTIM_LIST.add(_GeminiInner)
+
+
+class BoostedGemini(Boosted):
+    def __init__(
+        self, job: Setup, optimizer: Optimizer, chunk_size: int, offload: bool, **arguments: Any
+    ) -> None:
+        ranks, on_gpu = job.world.size, job.world.device.type == "cuda"
+        # Chunks that stay gathered would count accumulated gradients once for each rank.
+        chunks = {ranks: {"chunk_size": -(-chunk_size // ranks) * ranks, "keep_gathered": False}}
+        self._inner = _GeminiInner(optimizer)
+        self._order = [id(p) for group in optimizer.param_groups for p in group["params"]]
+        super().__init__(
+            job,
+            self._inner,
+            lambda: GeminiPlugin(
+                chunk_config_dict=chunks,
+                enable_gradient_accumulation=True,
+                enable_async_reduce=on_gpu,
+                offload_optim_frac=float(offload),
+                **arguments,
+            ),
+        )
+        self._chunks = self.module.chunk_manager
+
+    def gradients(self) -> list[Tensor]:
+        chunks = [chunk.grad_chunk for chunk in self._chunks.get_chunks(self.module.fp16_params)]
+        return [chunk.payload[: chunk.valid_end].to(self._device) for chunk in chunks]
+
+    @property
+    def _device(self) -> torch.device:
+        device: torch.device = self._chunks.overflow_counter.device
+        return device
+
+    def step(self, prepare: Callable[[], None]) -> None:
+        self._inner.prepare = prepare
+        self.optimizer.step()
+
+    def clear(self) -> None:
+        self.optimizer.zero_grad()
+        # The engine forgets this after an overflow, and adds to the infinite gradient for ever.
+        self._chunks.accumulating_grads = False
+
+    def masters(self) -> list[Shard]:
+        stepped = {self._order[i]: p for i, p in self.optimizer.id_to_fake_params.items()}
+        return [
+            self._shard(name, parameter, master=True, stepped_as=stepped.get(id(parameter)))
+            for name, parameter in self.parameters.items()
+            if parameter.requires_grad
+        ]
+
+    def working_copies(self) -> list[Shard]:
+        return [
+            self._shard(name, p, master=False) if p.requires_grad else Shard.whole(name, p)
+            for name, p in self.parameters.items()
+        ]
+
+    def _shard(
+        self, name: str, parameter: Tensor, master: bool, stepped_as: Tensor | None = None
+    ) -> Shard:
+        chunk = self._chunks.get_chunk(parameter)
+        place = chunk.tensors_info[parameter]
+        begin = max(place.offset, chunk.shard_begin)
+        size = max(0, min(place.end, chunk.shard_end) - begin)
+        storage = (chunk.paired_chunk if master else chunk).payload
+        storage = storage[begin - chunk.shard_begin :][:size]
+        return Shard(name, begin - place.offset, size, storage, 0, stepped_as)
+
+
+class _CpuAsDevice(CpuAccelerator):  # type: ignore[misc]
+    """The engine takes "cpu" to mean offloaded, and wants streams of its compute device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._name = "cuda"
+
+    def device_count(self) -> int:
+        return 1
+
+    def Stream(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+    def current_stream(self, device: Any = None) -> None:
+        return None
+
+    def stream(self, stream: Any) -> Any:
+        return nullcontext()
+
+
+def _use_cpu_as_device() -> None:
+    set_accelerator(_CpuAsDevice())
+    # Gemini's shards must stay where it computes, which here is also where it would offload to.
+    Chunk.shard_device = property(lambda _: torch.device("meta"), lambda *_: None)
+    Chunk.shard_move = lambda *_, **__: None

@@ -1,0 +1,31 @@
+"""Import ColossalAI without the libraries that it needs only for LoRA and GaLore."""
+
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+_OPTIONAL = (
+    *("peft", "peft.utils", "peft.utils.other", "peft.utils.save_and_load"),
+    *("bitsandbytes", "bitsandbytes.optim", "bitsandbytes.optim.optimizer"),
+    "galore_torch",
+)
+
+
+class _Placeholder(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if not name[0].isalpha():
+            raise AttributeError(name)
+        return type(name, (), {})
+
+
+def import_booster() -> None:
+    """They may be absent. If present they take ten seconds, and one may try a download."""
+    loaded = {name.partition(".")[0] for name in _OPTIONAL if name in sys.modules}
+    stand_ins = [name for name in _OPTIONAL if name.partition(".")[0] not in loaded]
+    sys.modules.update({name: _Placeholder(name) for name in stand_ins})
+    try:
+        importlib.import_module("colossalai.booster.plugin")
+    finally:
+        for name in stand_ins:
+            del sys.modules[name]

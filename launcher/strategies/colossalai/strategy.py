@@ -1,0 +1,127 @@
+import importlib
+import math
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from launcher.errors import Refusal, Unsupported
+from launcher.plugins import installed_version
+from launcher.runs.plan import Plan
+from launcher.strategies.base import Clip, Setup
+from launcher.strategies.colossalai.precision import ColossalAIPrecision
+from launcher.strategies.engine import (
+    EngineStrategy,
+    masters_for_frozen,
+    notice_half_sums,
+    refuse_compile,
+)
+from launcher.strategies.gradients import sum_of_squares
+from launcher.strategies.shard import Shard
+from launcher.values import Count
+
+if TYPE_CHECKING:
+    from launcher.strategies.colossalai.internals import Boosted
+
+_VERSION = "0.5.0"
+
+
+class _BoosterStrategy(EngineStrategy):
+    engine_precision: ColossalAIPrecision
+
+    def __init__(self, offload: bool = False, **plugins: Any) -> None:
+        super().__init__(**plugins)
+        self.offload = offload
+
+    def check(self, plan: Plan) -> None:
+        if (version := installed_version("colossalai")) != _VERSION:
+            raise Refusal(
+                f"{plan.choice('strategy')} needs colossalai {_VERSION}, and "
+                f"{version or 'none'} is installed.\nTo keep your torch, run: pip install --no-deps "
+                f"colossalai=={_VERSION} && pip install psutil einops"
+            )
+        super().check(plan)
+
+    @property
+    def working_dtype(self) -> torch.dtype:
+        return self.precision.compute_dtype
+
+    def import_engine(self) -> None:
+        importlib.import_module("launcher.strategies.colossalai.internals")
+
+    def boost(self, job: Setup, optimizer: Optimizer) -> "Boosted":
+        raise NotImplementedError
+
+    def wrap(self, job: Setup) -> tuple[nn.Module, Optimizer]:
+        self._frozen = masters_for_frozen(job)
+        optimizer = job.make_optimizer(job.parameters)
+        self._engine = self.boost(job, optimizer)
+        return self._engine.module, optimizer
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self.require_gradients(loss)
+        self.engine_precision.backward(self._engine.booster, loss, self._engine.optimizer)
+
+    def gradients(self) -> list[Tensor]:
+        return self._engine.gradients()
+
+    def grad_norm(self) -> float:
+        return math.sqrt(self.world.sum(sum_of_squares(self.gradients(), self.world.device)).item())
+
+    def step(self, clip: Clip) -> float:
+        # The engine's clip_grad_by_norm does not clip, and under bf16 it does not look for NaN.
+        norm = self.grad_norm()
+        if math.isfinite(norm):
+            self._engine.step(lambda: clip(self.optimizer, norm))
+        self._engine.clear()
+        return norm
+
+    def shards(self) -> list[Shard]:
+        return [*self._engine.masters(), *self._frozen]
+
+    def working_shards(self) -> list[Shard]:
+        return self._engine.working_copies()
+
+
+class ColossalAI(_BoosterStrategy):
+    """ZeRO: stage 1 shards the optimizer's state, and stage 2 the gradients too."""
+
+    def __init__(self, stage: Literal[1, 2] = 2, **options: Any) -> None:
+        super().__init__(**options)
+        self.stage = stage
+
+    def boost(self, job: Setup, optimizer: Optimizer) -> "Boosted":
+        from launcher.strategies.colossalai.internals import BoostedZero
+
+        arguments = self.engine_precision.plugin_arguments()
+        return BoostedZero(job, optimizer, stage=self.stage, cpu_offload=self.offload, **arguments)
+
+
+class Gemini(_BoosterStrategy):
+    """The weights are sharded too, in chunks of `chunk_size` elements or more."""
+
+    def __init__(self, chunk_size: Count | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        self.chunk_size = chunk_size
+
+    def check(self, plan: Plan) -> None:
+        who = plan.choice("strategy")
+        if self.precision.compute_dtype == torch.float32:
+            raise Unsupported(
+                f"{who} cannot run {plan.choice('precision')}: Gemini keeps its working weights in "
+                "half precision.\nUse precision=16 or precision=bf16, or strategy=colossalai."
+            )
+        super().check(plan)
+        refuse_compile(plan, who, "strategy=colossalai")
+        if self.precision.compute_dtype == torch.bfloat16:
+            notice_half_sums(plan, "strategy=colossalai")
+
+    def boost(self, job: Setup, optimizer: Optimizer) -> "Boosted":
+        from launcher.strategies.colossalai.internals import BoostedGemini
+
+        sizes = [p.numel() for p in job.parameters.values() if p.requires_grad]
+        # Gemini's own choice, 32 M elements, would hold a small model in one chunk.
+        size = max(*sizes, self.chunk_size or min(sum(sizes) // 8, 1 << 25))
+        arguments = self.engine_precision.plugin_arguments()
+        return BoostedGemini(job, optimizer, size, self.offload, **arguments)

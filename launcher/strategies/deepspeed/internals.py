@@ -1,0 +1,128 @@
+"""Every use of DeepSpeed's private names. The strategy checks the version first."""
+
+import copy
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.accelerator import set_accelerator
+from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+
+from launcher.strategies.base import Setup
+from launcher.strategies.deepspeed.reconcile import stage_of
+from launcher.strategies.shard import Shard, padded_run
+
+
+class _PlainCpu(CPU_Accelerator):  # type: ignore[misc]
+    """Runs fp16 on any processor, and compiles nothing."""
+
+    def is_fp16_supported(self) -> bool:
+        return True
+
+    def create_op_builder(self, name: str) -> Any:
+        return None if name == "ShareMemCommBuilder" else super().create_op_builder(name)
+
+
+class Engine:
+    def __init__(self, job: Setup, config: dict[str, Any], dtype: torch.dtype) -> None:
+        if job.world.device.type == "cpu":
+            set_accelerator(_PlainCpu())
+        deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
+        self.parameters = job.parameters
+        self.rank = job.world.rank
+        self.stage = stage_of(config)
+        config = _pinned(config, job, dtype)
+
+        # At stage 0 the engine is told of fp32 only, and insists on seeing it as it starts.
+        if self.stage == 0:
+            _cast(job, torch.float32)
+        if self.stage == 3:
+            # Left to itself, the engine moves the whole model to the device before sharding it.
+            offload = config["zero_optimization"].get("offload_param", {})
+            deepspeed.zero.Init(
+                module=job.objective,
+                config_dict_or_path=config,
+                dtype=dtype,
+                remote_device="cpu" if offload.get("device") == "cpu" else None,
+                pin_memory=offload.get("pin_memory", False),
+            )
+        else:
+            job.objective.to(job.world.device)
+        self.module, self.zero, *_ = deepspeed.initialize(
+            model=job.objective, optimizer=job.make_optimizer(job.parameters), config=config
+        )
+        if self.stage == 0:
+            _cast(job, dtype)
+        # ZeRO builds Adagrad anew, so the optimizer that it steps may not be the one it was given.
+        self.inner_optimizer = self.zero.optimizer if self.stage else self.zero
+
+    def zero_norm(self) -> float:
+        return float(self.zero._global_grad_norm)
+
+    def release_gathered(self) -> None:
+        if self.stage == 3:
+            self.zero._partition_all_parameters()
+
+    def masters(self) -> list[Shard]:
+        shards = []
+        for name, parameter in self.parameters.items():
+            if not parameter.requires_grad:
+                continue
+            if self.stage == 3:
+                group, offset, _ = self.zero.grad_position[self.zero.get_param_id(parameter)]
+                flat = self.zero.fp32_partitioned_groups_flat[group]
+                shards.append(Shard(name, *self._run(parameter), flat, offset))
+            elif mapping := parameter._hp_mapping:  # type: ignore[attr-defined]
+                flat = self.zero.single_partition_of_fp32_groups[mapping.param_group_index]
+                inside, outside = mapping.lp_fragment_address, mapping.hp_fragment_address
+                shards.append(Shard(name, inside.start, inside.numel, flat, outside.start))
+        return shards
+
+    def working_copies(self) -> list[Shard]:
+        parameters: dict[str, Any] = self.parameters
+        if self.stage == 3:
+            return [Shard(name, *self._run(p), p.ds_tensor) for name, p in parameters.items()]
+        return [Shard.whole(name, p) for name, p in parameters.items()]
+
+    def _run(self, parameter: Any) -> tuple[int, int]:
+        return padded_run(parameter.ds_numel, parameter.partition_numel(), self.rank)
+
+
+def _cast(job: Setup, dtype: torch.dtype) -> None:
+    for parameter in job.parameters.values():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
+
+
+def _pinned(config: dict[str, Any], job: Setup, dtype: torch.dtype) -> dict[str, Any]:
+    """The reconciled config, with all that the launcher does itself turned off in the engine."""
+    config = copy.deepcopy(config)
+    slots = config["gradient_accumulation_steps"]
+    config.update(
+        # The engine only counts with this, and insists that it divides.
+        train_batch_size=config["train_micro_batch_size_per_gpu"] * slots * job.world.size,
+        managed_gradient_accumulation=False,
+        gradient_clipping=0,
+        zero_allow_untested_optimizer=True,
+        zero_force_ds_cpu_optimizer=False,  # its own would need a compiler
+    )
+    zero = config["zero_optimization"]
+    zero.setdefault("overlap_comm", job.world.device.type == "cuda")
+
+    sizes = [parameter.numel() for parameter in job.parameters.values()]
+    # Hugging Face derives these from the square of the hidden size; a typical matrix is as large.
+    matrices = sorted(p.numel() for p in job.parameters.values() if p.ndim > 1) or sizes
+    square = matrices[len(matrices) // 2]
+    automatic = {
+        "reduce_bucket_size": square,
+        "stage3_prefetch_bucket_size": int(0.9 * square),
+        "stage3_param_persistence_threshold": 10 * int(square**0.5),
+    }
+    zero.update({key: size for key, size in automatic.items() if zero.get(key) == "auto"})
+    # The engine allocates the bucket whole: 500 M elements by default, whatever the model's size.
+    zero["reduce_bucket_size"] = min(zero.get("reduce_bucket_size", 5 * 10**7), sum(sizes))
+
+    # At stage 1 this setting would swap ZeRO's optimizer for another, with a layout of its own.
+    if slots > 1 and zero["stage"] > 1 and dtype != torch.float32:
+        config.setdefault("data_types", {})["grad_accum_dtype"] = "fp32"
+    return config

@@ -1,0 +1,121 @@
+import importlib
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from launcher.plugins import require
+from launcher.runs.plan import Plan
+from launcher.strategies.base import Clip, Setup, Strategy
+from launcher.strategies.deepspeed.precision import DeepSpeedPrecision
+from launcher.strategies.deepspeed.reconcile import reconcile, stage_of
+from launcher.strategies.deepspeed.source import load
+from launcher.strategies.engine import (
+    EngineStrategy,
+    masters_for_frozen,
+    notice_half_sums,
+    refuse_compile,
+)
+from launcher.strategies.shard import Shard
+
+_SAVED_AS = "deepspeed.json"
+
+
+class DeepSpeed(EngineStrategy):
+    """`config` is a DeepSpeed JSON file or mapping, which `check` reconciles with the run."""
+
+    engine_precision: DeepSpeedPrecision
+
+    def __init__(
+        self,
+        stage: Literal[0, 1, 2, 3] | None = None,
+        offload: bool | None = None,
+        config: str | dict[str, Any] | None = None,
+        **plugins: Any,
+    ) -> None:
+        super().__init__(**plugins)
+        self.asked_stage = stage
+        self.offload = offload
+        self.config = config
+
+    def check(self, plan: Plan) -> None:
+        require(plan.choice("strategy"), "deepspeed", ">=0.20.3,<0.21")
+        source, given = load(self.config, plan.notice)
+        config = reconcile(source, given, plan, self.precision, self.asked_stage, self.offload)
+        # The job must not depend on a file that may be edited while it waits in the queue.
+        plan.files[_SAVED_AS] = plan.config["strategy"]["config"] = self.config = config
+        super().check(plan)
+        if self.stage == 3:
+            refuse_compile(plan, "strategy=deepspeed at stage 3", "strategy.stage=2")
+        if self.master_dtype != self.precision.weight_dtype:
+            plan.notice(
+                f"DeepSpeed keeps fp32 master weights under {plan.choice('precision')} too."
+            )
+        if self.stage == 1 and self.precision.compute_dtype == torch.bfloat16:
+            notice_half_sums(plan, "strategy.stage=2")
+
+    @property
+    def stage(self) -> int:
+        assert isinstance(self.config, dict), "check() comes first"
+        return stage_of(self.config)
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.stage > 0
+
+    @property
+    def master_dtype(self) -> torch.dtype:
+        return self.engine_precision.master_dtype(self.stage)
+
+    @property
+    def working_dtype(self) -> torch.dtype:
+        return self.engine_precision.working_dtype(self.stage)
+
+    def import_engine(self) -> None:
+        importlib.import_module("launcher.strategies.deepspeed.internals")
+
+    def wrap(self, job: Setup) -> tuple[nn.Module, Optimizer]:
+        from launcher.strategies.deepspeed import internals
+
+        assert isinstance(self.config, dict)
+        self._frozen = masters_for_frozen(job) if self.is_sharded else []
+        config = {**self.config, **self.engine_precision.config(self.stage)}
+        self._engine = internals.Engine(job, config, self.working_dtype)
+        return self._engine.module, self._engine.inner_optimizer
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self.require_gradients(loss)
+        self.engine_precision.backward(self.module, loss)
+
+    def step(self, clip: Clip) -> float:
+        # The engine finishes reducing inside its step, so the norm is first known in this hook.
+        # ZeRO calls it for each group of parameters, or not at all if the gradient is not finite.
+        norm = math.inf
+
+        def prepare(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+            nonlocal norm
+            norm = self._engine.zero_norm() if self.is_sharded else self.grad_norm()
+            if math.isfinite(norm):
+                clip(optimizer, norm)
+            else:
+                optimizer.zero_grad()
+
+        with self.optimizer.register_step_pre_hook(prepare):
+            self.engine_precision.step(self.module)
+        return norm
+
+    def settle(self) -> None:
+        self._engine.release_gathered()
+
+    def shards(self) -> list[Shard]:
+        if self.is_sharded:
+            return [*self._engine.masters(), *self._frozen]
+        return Strategy.shards(self)
+
+    def working_shards(self) -> list[Shard]:
+        return self._engine.working_copies() if self.is_sharded else []
+
+    def teardown(self) -> None:
+        self._engine.module.destroy()

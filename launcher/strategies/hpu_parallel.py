@@ -1,0 +1,21 @@
+from typing import Any
+
+from launcher.errors import Unsupported
+from launcher.hardware import HPU
+from launcher.runs.plan import Plan
+from launcher.strategies.ddp import DDP
+
+
+class HPUParallel(DDP):
+    """DDP on Intel Gaudi. The backend, the step markers and the environment are in `HPU`."""
+
+    def __init__(self, find_unused_parameters: bool = True, **options: Any) -> None:
+        super().__init__(find_unused_parameters, **options)
+
+    def check(self, plan: Plan) -> None:
+        if not isinstance(self.hardware, HPU):
+            raise Unsupported(
+                f"{plan.choice('strategy')} runs on an Intel Gaudi, and the hardware is "
+                f"{self.hardware.name}.\nUse hardware=hpu on a machine with one, or strategy=ddp."
+            )
+        super().check(plan)

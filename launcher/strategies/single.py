@@ -1,0 +1,12 @@
+from launcher.errors import Unsupported
+from launcher.runs.plan import Plan
+from launcher.strategies.base import Strategy
+
+
+class SingleDevice(Strategy):
+    def check(self, plan: Plan) -> None:
+        if plan.world_size > 1:
+            raise Unsupported(
+                f"{plan.choice('strategy')} runs one rank, but hardware.devices={plan.devices} and "
+                f"hardware.nodes={plan.nodes} make {plan.world_size}.\nUse strategy=ddp."
+            )

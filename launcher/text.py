@@ -1,0 +1,147 @@
+"""Read text as people save it: any Unicode encoding, any line ends. Recipes may use this too."""
+
+import codecs
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from launcher import limits
+from launcher.errors import Refusal, nearest
+
+__all__ = ["existing_file", "read_chunks", "read_json_lines", "read_lines"]
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_CHUNK_BYTES = 1 << 20
+
+
+def existing_file(key: str, name: str | Path) -> Path:
+    """The file that the config key `key` names, or a refusal that suggests a similar name."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    if path.exists():
+        raise Refusal(f"{key}={name} is not a regular file.\nGive the path of one file.")
+    neighbours = [item.name for item in path.parent.iterdir()] if path.parent.is_dir() else []
+    match = nearest(path.name, neighbours)
+    fix = f"Did you mean {path.parent / match}?" if match else f"It was sought from {Path.cwd()}."
+    raise Refusal(f"{key}={name}: there is no such file.\n{fix}")
+
+
+def read_chunks(path: Path) -> Iterator[str]:
+    """A file's text in pieces of bounded size, with every line ending in a line feed."""
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise Refusal(f"{path} cannot be read: {error.strerror}.") from None
+    with file:
+        data = file.read(_CHUNK_BYTES)
+        encoding = _encoding(data)
+        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
+        line = 1
+        while True:
+            try:
+                text = decoder.decode(data, final=not data)
+            except UnicodeDecodeError as error:
+                line += error.object[: error.start].count(b"\n")
+                raise _not_text(path, line, f"byte {error.object[error.start]:#04x}") from None
+            if "\0" in text:
+                raise _not_text(path, line + text.count("\n", 0, text.index("\0")), "a NUL")
+            line += text.count("\n")
+            if text:
+                yield text
+            if not data:
+                return
+            data = file.read(_CHUNK_BYTES)
+
+
+def _encoding(start: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if start.startswith(mark):
+            return encoding
+    # UTF-16 without its mark: Latin letters have a zero in every other byte.
+    even, odd = start[0:512:2], start[1:512:2]
+    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
+        if zeros.count(0) > len(zeros) / 2 and 0 not in letters:
+            return encoding
+    return "utf-8-sig"
+
+
+def _not_text(path: Path, line: int, what: str) -> Refusal:
+    return Refusal(
+        f"{path}, line {line}: {what} is not UTF-8 or UTF-16 text.\n"
+        "Save the file as UTF-8; for a Windows file: iconv -f cp1252 -t utf-8"
+    )
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line with its number, counted from 1, and without its ending."""
+    number, rest = 0, ""
+    for chunk in read_chunks(path):
+        *lines, rest = (rest + chunk).split("\n")
+        if len(lines[0] if lines else rest) > limits.LINE_CHARACTERS:
+            raise Refusal(
+                f"{path}, line {number + 1}: it is over the limit of "
+                f"{limits.LINE_CHARACTERS:,} characters.\nPut one record on each line."
+            )
+        yield from enumerate(lines, number + 1)
+        number += len(lines)
+    if rest:
+        yield number + 1, rest
+
+
+def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object of a JSON Lines file, with its line number. Blank lines are passed over."""
+    for number, line in read_lines(path):
+        # Files that were joined with `cat` have a byte-order mark at each seam.
+        if not (line := line.lstrip("\ufeff").strip()):
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            cause = f"{error.msg} at column {error.colno}" if hasattr(error, "colno") else error  # type: ignore[union-attr]
+            raise Refusal(
+                f"{path}, line {number}: it is not JSON ({cause}).\n"
+                "JSON Lines has one whole object on each line."
+            ) from None
+        if not isinstance(record, dict):
+            raise Refusal(
+                f"{path}, line {number}: it is not a JSON object.\n"
+                'Write one object a line, such as {"text": "..."}.'
+            )
+        yield number, record
+
+
+def read_config(path: Path) -> str:
+    if path.stat().st_size > limits.CONFIG_BYTES:
+        raise Refusal(
+            f"{path} is over the limit of {limits.CONFIG_BYTES:,} bytes for a config file.\n"
+            "Keep data in a file of its own, and give its path in the config."
+        )
+    return "".join(read_chunks(path))
+
+
+def check_size(source: object, value: Any) -> None:
+    """Refuse a config that is nested too deeply or, through YAML aliases, far too large."""
+    pending = [(value, 0)]
+    for _ in range(limits.CONFIG_VALUES):
+        if not pending:
+            return
+        value, depth = pending.pop()
+        if depth > limits.CONFIG_DEPTH:
+            raise too_deep(source)
+        if isinstance(value, dict | list):
+            items = value.values() if isinstance(value, dict) else value
+            pending.extend((item, depth + 1) for item in items)
+    raise Refusal(f"{source} is over the limit of {limits.CONFIG_VALUES:,} values in a config.")
+
+
+def too_deep(source: object) -> Refusal:
+    return Refusal(f"{source} is nested deeper than the limit of {limits.CONFIG_DEPTH} levels.")

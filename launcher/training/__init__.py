@@ -1,0 +1,1 @@
+"""What runs on each rank. Start with loop.py, then update.py."""

@@ -1,0 +1,43 @@
+"""Weighted means over micro-batches and ranks."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from launcher.world import World
+
+_MOST_PENDING = 256
+
+
+class Means:
+    """Values stay on the device until they are wanted, since reading one makes the host wait."""
+
+    def __init__(self) -> None:
+        self._pending: list[tuple[Mapping[str, Tensor], float]] = []
+        self._sums: dict[str, tuple[float, float]] = {}
+
+    def add(self, means: Mapping[str, Tensor], weight: float) -> None:
+        if weight:  # the mean of nothing may be NaN
+            self._pending.append(({name: mean.detach() for name, mean in means.items()}, weight))
+        if len(self._pending) >= _MOST_PENDING:
+            self._read()
+
+    def _read(self) -> None:
+        for means, weight in self._pending:
+            for name, mean in means.items():
+                total, weights = self._sums.get(name, (0.0, 0.0))
+                self._sums[name] = (total + mean.item() * weight, weights + weight)
+        self._pending.clear()
+
+    def across(self, world: World) -> dict[str, float]:
+        """The means over every rank. All ranks must call it."""
+        self._read()
+        parts = defaultdict(list)
+        for sums in world.gather(self._sums):
+            for name, part in sums.items():
+                parts[name].append(part)
+        return {
+            name: sum(total for total, _ in each) / sum(weight for _, weight in each)
+            for name, each in parts.items()
+        }

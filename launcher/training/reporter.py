@@ -1,0 +1,163 @@
+"""Turn what happens in the loop into metrics rows, logger calls and the run's record."""
+
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.checkpoints.progress import Progress
+from launcher.loggers import Logger
+from launcher.plugins import bind
+from launcher.runs.metrics import MetricsFile, Row, finite_or_none
+from launcher.runs.plan import Plan
+from launcher.runs.table import cell
+from launcher.training.learner import Learner
+from launcher.training.update import Outcome
+
+_RECORD_SECONDS = 0.5
+_NOT_PRINTED = ("items_per_s", "data_wait", "peak_memory")
+
+
+@dataclass
+class _Window:
+    """The steps since the last row."""
+
+    began: float
+    samples: int = 0
+    items: float = 0.0
+    waited: float = 0.0
+
+
+class Reporter:
+    """Every rank has one, since a row's means are over all of them. Only rank 0 writes."""
+
+    def __init__(self, plan: Plan, learner: Learner, progress: Progress, last_step: int) -> None:
+        self._learner = learner
+        self._every = plan.train.log_every
+        self._last_step = last_step
+        self._window = _Window(time.perf_counter())
+        self._samples, self._seconds = 0, 0.0
+        self._writer = _Writer(plan, progress) if learner.world.rank == 0 else None
+        self._progress = progress
+        last_row = learner.world.broadcast(self._writer and self._writer.metrics.last_row) or {}
+        progress.evaluated = last_row.get("step") == progress.step and "eval_loss" in last_row
+
+    def waited(self, seconds: float) -> None:
+        self._window.waited += seconds
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """Time spent here does not count against the training speed."""
+        began = time.perf_counter()
+        yield
+        self._window.began += time.perf_counter() - began
+
+    def step(self, progress: Progress, outcome: Outcome, samples: int, items: float) -> None:
+        window, step = self._window, progress.step
+        window.samples += samples
+        window.items += items
+        if step % self._every and step not in (1, self._last_step) and not outcome.skipped:
+            return
+        means = outcome.means.across(self._learner.world)
+        now = time.perf_counter()
+        seconds, self._window = now - window.began, _Window(now)
+        if self._writer is None:
+            return
+        self._samples += window.samples
+        self._seconds += seconds
+        row = {
+            "step": step,
+            "loss": means.get("loss"),
+            "grad_norm": outcome.grad_norm,
+            "lr": outcome.lr,
+            "loss_scale": outcome.loss_scale,
+            "skipped": outcome.skipped,
+            "samples_per_s": window.samples / seconds,
+            "items_per_s": window.items / seconds,
+            "data_wait": window.waited / seconds,
+            "peak_memory": self._learner.hardware.peak_memory(),
+        }
+        # A recipe's metric cannot take the place of ours, nor pass for an evaluation's.
+        for name in means.keys() - {"loss"}:
+            row[f"train_{name}" if name in row or name.startswith("eval_") else name] = means[name]
+        fields: dict[str, Any] = {"samples_per_s": self._samples / self._seconds}
+        if dtype := self._learner.compute_dtype:
+            fields["compute_dtype"] = str(dtype).removeprefix("torch.")
+        self._writer.write(row, fields)
+
+    def evaluation(self, progress: Progress, metrics: dict[str, float]) -> None:
+        if self._writer:
+            self._writer.write({"step": progress.step, **metrics}, {})
+
+    def sync(self) -> None:
+        if self._writer:
+            self._writer.metrics.sync()
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+
+class _Writer:
+    def __init__(self, plan: Plan, progress: Progress) -> None:
+        self._plan = plan
+        self._progress = progress
+        self._fields: dict[str, Any] = {}
+        self.metrics = MetricsFile(plan.run.metrics, progress.step)
+        self._logger: Logger | None = bind("logger", plan.config["logger"])()
+        self._tell_logger(lambda logger: logger.open(plan.run.path, plan.asked, progress.step))
+        self._save_record()
+        # Replacing run.json can take milliseconds on a shared disk, so the loop does not wait.
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._keep_record, daemon=True)
+        self._thread.start()
+
+    def write(self, row: Row, fields: dict[str, Any]) -> None:
+        row = finite_or_none(row)
+        self.metrics.append(row)
+        print(", ".join(f"{name} {cell(row[name])}" for name in row if name not in _NOT_PRINTED))
+        self._progress.metrics = {**self._progress.metrics, **row}
+        self._fields = {**self._fields, **fields}
+        self._tell_logger(lambda logger: logger.log(row))
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        self._tell_logger(lambda logger: logger.close())
+        with suppress(OSError):  # a full disk has been reported by now, with its cause
+            self._save_record()
+            self.metrics.close()
+
+    def _tell_logger(self, call: Callable[[Logger], None]) -> None:
+        try:
+            if self._logger:
+                call(self._logger)
+        except Exception as error:
+            traceback.print_exc()
+            self._logger = None
+            self._plan.notice(
+                f"{self._plan.choice('logger')} failed and is now off ({error!r}). "
+                "Training goes on, and metrics.jsonl is complete."
+            )
+
+    def _keep_record(self) -> None:
+        written = None
+        while not self._closing.wait(_RECORD_SECONDS):
+            state = (self._progress.step, self._progress.metrics, len(self._plan.notices))
+            if state != written:
+                written = state
+                with suppress(OSError):
+                    self._save_record()
+
+    def _save_record(self) -> None:
+        progress = self._progress
+        self._plan.run.update(
+            step=progress.step,
+            updates=progress.updates,
+            metrics={name: value for name, value in progress.metrics.items() if name != "step"},
+            notices=list(self._plan.notices),
+            **self._fields,
+        )

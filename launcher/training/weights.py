@@ -1,0 +1,91 @@
+"""A model's initial weights, kept apart from it so that no engine rounds them on the way in."""
+
+import copy
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from launcher.data.seeding import derive, seed_host
+from launcher.errors import Refusal, some
+from launcher.recipe import Recipe
+from launcher.training.blocks import children_first, inner_first
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def take_initial_values(
+    recipe: Recipe, model: nn.Module, seed: int, dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    """Each parameter's and buffer's first value, to be written once the model has been placed.
+
+    Parameters on the meta device are given memory of `dtype` that nothing has touched, which
+    costs nothing until it is written, and their values are made later, one block at a time.
+    """
+    tensors = named_tensors(model)
+    ready = {name: tensor.detach() for name, tensor in tensors.items() if not tensor.is_meta}
+    skeleton = copy.deepcopy(model) if len(ready) < len(tensors) else None
+    for tensor in tensors.values():
+        if tensor.is_meta:
+            is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+            _replace(tensor, torch.empty(tensor.shape, dtype=dtype if is_weight else tensor.dtype))
+
+    def values() -> Iterator[tuple[str, Tensor]]:
+        while ready:
+            yield ready.popitem()
+        if skeleton is not None:
+            yield from _initialise(recipe, skeleton, seed)
+
+    return values()
+
+
+def _initialise(recipe: Recipe, skeleton: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
+    waiting = {name: t for name, t in named_tensors(skeleton).items() if t.is_meta}
+    everything = dict(waiting)
+    modules = children_first(skeleton)
+    for unit in [*inner_first(skeleton, recipe.blocks(skeleton)), skeleton]:
+        inside, held = set(unit.modules()), {id(t) for t in named_tensors(unit).values()}
+        tensors = {name: waiting.pop(name) for name in list(waiting) if id(waiting[name]) in held}
+        for tensor in tensors.values():
+            blank = torch.nan if tensor.is_floating_point() else 0
+            _replace(tensor, torch.full(tensor.shape, blank, dtype=tensor.dtype))
+        elsewhere = {name: t for name, t in everything.items() if name not in tensors}
+        for name, module in modules:
+            if module in inside:
+                seed_host(derive(seed, "init_weights", name))
+                _call(recipe.init_weights, name, module, elsewhere)
+        modules = [(name, module) for name, module in modules if module not in inside]
+
+        made = named_tensors(skeleton)  # the recipe may have assigned new tensors
+        if blanks := [name for name in tensors if made[name].is_meta or made[name].isnan().any()]:
+            raise Refusal(
+                f"{some(blanks)} were built on the meta device, and nothing gave them values.\n"
+                "Fill them in the recipe's init_weights(module)."
+            )
+        for name in tensors:
+            yield name, made[name].detach()
+            made[name].data = torch.empty(0, dtype=made[name].dtype)
+
+
+def _call(
+    initialise: Callable[[nn.Module], None], name: str, module: nn.Module, absent: dict[str, Tensor]
+) -> None:
+    own = {id(tensor) for tensor in module.parameters(recurse=False)}  # those are tied weights
+    below = {id(tensor) for tensor in module.parameters()} - own
+    versions = {key: tensor._version for key, tensor in absent.items() if id(tensor) in below}
+    with torch.no_grad():
+        initialise(module)
+    if touched := [key for key, version in versions.items() if absent[key]._version != version]:
+        raise Refusal(
+            f"init_weights({name or 'the model'}) wrote to {some(touched)}, in a block that is "
+            "not in memory then.\nInitialise those when init_weights is given their own block."
+        )
+
+
+def _replace(tensor: Tensor, data: Tensor) -> None:
+    """Change a tensor's device in place, so that weights that are tied stay so."""
+    if isinstance(tensor, nn.Parameter):
+        data = nn.Parameter(data, tensor.requires_grad)
+    torch.utils.swap_tensors(tensor, data)

@@ -1,0 +1,105 @@
+"""The entry point of a rank: `python -m launcher.training.worker FOLDER PLACE`.
+
+It imports torch only once stop signals are safe and the plan's environment is set.
+"""
+
+import atexit
+import faulthandler
+import gc
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NoReturn
+
+from launcher import signals
+from launcher.errors import Exit, Failure, Refusal, labelled
+from launcher.runs.folder import ACTIVE
+from launcher.runs.place import Place
+from launcher.runs.plan import Plan
+from launcher.training.watchdog import Watchdog
+from launcher.warmup import import_torch
+
+
+def work(plan: Plan, place: Place) -> Exit:
+    """Run one rank in this process, and record how the run ended."""
+    signals.die_with_parent()
+    faulthandler.enable(sys.stderr)
+    faulthandler.register(signals.DUMP_STACK, sys.stderr)
+    os.environ.update(plan.environment)
+    plan.enter()
+    # An error is recorded before anything is let go, which would make other ranks fail too.
+    held = ExitStack()
+    received = signals.note()
+    try:
+        state = _run(plan, place, held, lambda: bool(received))
+    except BaseException as error:
+        return _record_error(plan, place, error)
+    held.close()
+    return Exit.OK if state == "completed" else Exit.STOPPED
+
+
+def _run(plan: Plan, place: Place, held: ExitStack, stop_asked: Callable[[], bool]) -> str:
+    if place.rank == 0:
+        if not held.enter_context(plan.run.training()):
+            plan.notice("this file system has no locks, so nothing keeps a second run out of it.")
+        with plan.run.editing() as record:
+            if record["state"] in ACTIVE:
+                record["state"] = "running"
+    watchdog = Watchdog(plan.run, place.rank, plan.train.timeout)
+    held.enter_context(watchdog.watching())
+
+    with watchdog.paused():
+        import_torch()
+        from launcher.assembly import build_strategy
+        from launcher.training.job import train
+        from launcher.training.rendezvous import process_group
+        from launcher.world import World
+
+    strategy = build_strategy(plan)
+    hardware = strategy.hardware
+    hardware.check_machine(strategy.precision.compute_dtype)
+    held.enter_context(hardware.activate(place))
+    with watchdog.paused():
+        strategy.import_engine()
+    if place.size > 1 or strategy.needs_process_group:
+        held.enter_context(process_group(hardware.backend, place, plan.run.private))
+    world = World(place.rank, place.size, hardware.device)
+    state = train(plan, strategy, world, watchdog, stop_asked)
+    if place.rank == 0:
+        plan.run.end(state)
+    world.barrier()  # srun and torchrun end every rank once one has left with status 75
+    return state
+
+
+def _record_error(plan: Plan, place: Place, error: BaseException) -> Exit:
+    explained = isinstance(error, Refusal | Failure)
+    trace = None if explained else "".join(traceback.format_exception(error))
+    message = str(error) if explained else f"{type(error).__name__}: {error}"
+    refused = isinstance(error, Refusal)
+    try:
+        # A resume that is refused leaves the run as it was.
+        state = (plan.state_before if refused else None) or "failed"
+        plan.run.end(state, error=message, traceback=trace, failed_rank=place.rank, refused=refused)
+    finally:
+        print(trace or labelled("error", message), file=sys.stderr, flush=True)
+    return Exit.REFUSED if refused else Exit.FAILED
+
+
+def leave(status: int) -> NoReturn:
+    """Exit without finalising Python, which can wait for ever on a rank that has died."""
+    try:
+        if status in (Exit.OK, Exit.STOPPED):
+            gc.collect()  # closes the files that a recipe has left open
+            atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
+
+
+if __name__ == "__main__":
+    leave(work(Plan.load(Path(sys.argv[1])), Place(**json.loads(sys.argv[2]))))

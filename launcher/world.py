@@ -1,0 +1,66 @@
+"""The ranks of a run, and the few messages that the launcher itself passes between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    """With one rank, no method needs a process group."""
+
+    rank: int
+    size: int
+    device: torch.device
+
+    def barrier(self) -> None:
+        # Reading the sum makes the host wait too, on every backend.
+        self.sum(torch.zeros(1, device=self.device)).item()
+
+    def sum(self, tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+        if self.size > 1:
+            tensor = tensor.to(self.device)
+            dist.all_reduce(tensor, group=group)
+        return tensor
+
+    def gather_numbers(self, numbers: Sequence[float]) -> list[Sequence[float]]:
+        """Every rank's numbers, rounded to fp32, in one message."""
+        if self.size == 1:
+            return [numbers]
+        mine = torch.tensor(numbers, dtype=torch.float32, device=self.device)
+        table = mine.new_empty(self.size, len(numbers))
+        dist.all_gather(list(table), mine)
+        return table.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        if self.size == 1:
+            return value
+        box = [value]
+        dist.broadcast_object_list(box, source, device=self.device)
+        return box[0]
+
+    def overwrite(self, tensors: Sequence[Tensor], source: int = 0) -> None:
+        """Give `tensors` the values that they have on rank `source`, in one message."""
+        if self.size == 1 or not tensors:
+            return
+        pieces = [t.detach().to(self.device).reshape(-1).view(torch.uint8) for t in tensors]
+        message = torch.cat(pieces)
+        dist.broadcast(message, source)
+        if self.rank != source:
+            for tensor, piece in zip(tensors, message.split(list(map(len, pieces))), strict=True):
+                # Cloning aligns the bytes for their dtype.
+                tensor.detach().copy_(piece.clone().view(tensor.dtype).view(tensor.shape))

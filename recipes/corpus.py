@@ -1,0 +1,54 @@
+"""Text for the language-model recipes, and token files that are read without being loaded."""
+
+import os
+import sys
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from launcher.text import read_chunks
+
+IGNORED = -100  # the target that cross_entropy leaves out
+
+
+def text_chunks(path: Path | None) -> Iterator[str]:
+    """A file's text; without one, the documentation that ships inside Python."""
+    if path is not None:
+        yield from read_chunks(path)
+        return
+    from pydoc_data.topics import topics
+
+    for name in sorted(topics):
+        yield topics[name]
+
+
+def identity(path: Path | None) -> object:
+    """What the text depends on, for the cache."""
+    return path or sys.version
+
+
+class TokenFile:
+    """Read piece by piece. A memory map would count every page touched as the rank's memory."""
+
+    def __init__(self, path: Path, dtype: str) -> None:
+        self._dtype = np.dtype(dtype)
+        self._length = path.stat().st_size // self._dtype.itemsize
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, start: int, end: int) -> Tensor:
+        size = self._dtype.itemsize
+        data = os.pread(self._descriptor, (end - start) * size, start * size)
+        return torch.from_numpy(np.frombuffer(data, self._dtype).astype(np.int64))
+
+
+def spread(numbers: range, most: int | None) -> range:
+    """At most `most` of the numbers, evenly spaced."""
+    return numbers[:: -(-len(numbers) // most)] if most and numbers else numbers
