@@ -2,8 +2,8 @@ _target_: launcher.recipes.char_lm.CharLM
 text: null  # the documentation that ships inside Python
 layers: 2
 heads: 4
-width: 128
-context: 64
+width: 96
+context: 32
 dropout: 0.0
 held_out: 0.1
 eval_characters: 200000

@@ -1,0 +1,2 @@
+_target_: gaudi_on_cpu.GaudiOnCPU
+lazy: true

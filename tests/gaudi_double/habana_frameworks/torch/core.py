@@ -1,0 +1,7 @@
+from habana_frameworks import record
+
+record("import core")
+
+
+def mark_step():
+    record("mark_step")

@@ -1,0 +1,6 @@
+def device_count():
+    return 8
+
+
+def max_memory_allocated():
+    return 1

@@ -1,0 +1,2 @@
+def manual_seed(seed):
+    pass

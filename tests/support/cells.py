@@ -1,0 +1,96 @@
+"""Every way of executing a run that the installed plugins accept.
+
+They are found, not listed: a new YAML file in conf/strategy joins the contract suite by existing.
+"""
+
+import itertools
+from dataclasses import dataclass, replace
+from functools import cache
+
+import pytest
+import torch
+
+from launcher.config.planning import check_plan
+from launcher.errors import Refusal
+from tests.support.plain import TOLERANCE
+from tests.support.ranks import plan_for
+from tests.support.server import ROOT
+
+STRATEGIES = sorted(path.stem for path in (ROOT / "conf" / "strategy").glob("*.yaml"))
+
+
+@dataclass(frozen=True)
+class Cell:
+    strategy: str
+    precision: str
+    stage: int | None = None
+    offload: bool = False
+    hardware: str = "cpu"
+
+    def overrides(self):
+        chosen = [f"{name}={getattr(self, name)}" for name in ("strategy", "precision", "hardware")]
+        chosen += [] if self.stage is None else [f"strategy.stage={self.stage}"]
+        chosen += ["strategy.offload=true"] * self.offload
+        return chosen + ["precision.initial_scale=256"] * self.is_fp16
+
+    @property
+    def is_fp16(self):
+        return self.precision.startswith("16")
+
+    @property
+    def tolerance(self):
+        return TOLERANCE[self.precision]
+
+    def __str__(self):
+        stage = "" if self.stage is None else self.stage
+        hardware = "" if self.hardware == "cpu" else f"-{self.hardware}"
+        return f"{self.strategy}{stage}{'-offload' * self.offload}-{self.precision}{hardware}"
+
+
+@cache
+def accepts(cell, ranks=1):
+    try:
+        plan = plan_for(*cell.overrides(), f"hardware.devices={ranks}", "optimizer=sgd")
+    except Refusal:
+        return False
+    return not any("does not apply" in notice for notice in plan.notices)
+
+
+@cache
+def cells(hardware="cpu"):
+    found = []
+    for strategy in STRATEGIES:
+        for kind in (hardware, "gaudi_double") if hardware == "cpu" else (hardware,):
+            stages = [s for s in range(4) if accepts(Cell(strategy, "16", s, hardware=kind))]
+            ways = [(precision, False) for precision in TOLERANCE] + [("32", True), ("16", True)]
+            options = [
+                Cell(strategy, precision, stage, offload, kind)
+                for stage, (precision, offload) in itertools.product(stages or [None], ways)
+            ]
+            if taken := list(filter(accepts, options)):
+                found += taken
+                break
+    return found
+
+
+def one_of_each(*precisions):
+    """A filter that keeps, for each strategy and stage, the first of `precisions` that it takes."""
+
+    def keep(cell):
+        first = next(filter(accepts, (replace(cell, precision=p) for p in precisions)), None)
+        return cell == first and not cell.offload
+
+    return keep
+
+
+def over(ranks, keep=lambda cell: True):
+    """Parametrise a test over `cell` and `ranks`: on the CPU, and on CUDA where there is one."""
+    gpus = torch.cuda.device_count()
+    chosen = [
+        pytest.param(cell, count, id=f"{cell}-x{count}", marks=marks)
+        for hardware, marks in [("cpu", [])] + [("cuda", [pytest.mark.gpu])] * bool(gpus)
+        for count in ranks
+        for cell in cells(hardware)
+        if keep(cell) and (hardware == "cpu" or count <= gpus) and accepts(cell, min(count, 2))
+    ]
+    return pytest.mark.parametrize(("cell", "ranks"), chosen)

@@ -1,0 +1,14 @@
+import gc
+import importlib
+
+from launcher.plugins import installed_version
+from launcher.warmup import import_torch
+
+import_torch()
+for module in ("commands.train", "commands.resume", "config.plugin_checks", "training.job"):
+    importlib.import_module(f"launcher.{module}")
+for engine in ("deepspeed", "colossalai"):
+    if installed_version(engine):
+        importlib.import_module(f"launcher.strategies.{engine}.internals")
+importlib.import_module("tests.recipes")
+gc.freeze()

@@ -1,0 +1,175 @@
+"""Real ranks with a real process group, kept alive from one case to the next."""
+
+import copy
+import itertools
+import multiprocessing.connection
+import os
+import tempfile
+import traceback
+from functools import cache, reduce
+from operator import getitem
+from pathlib import Path
+
+from launcher.config.compose import Composer, resolve
+from launcher.config.overrides import GROUPS, key_of, parse
+from launcher.config.planning import check_plan, draft_plan
+from launcher.errors import Failure, Refusal
+from launcher.runs.place import Place
+from launcher.runs.plan import Plan
+from tests.support.results import Run
+from tests.support.server import CONF, processes, use_gaudi_double
+
+PATIENCE = 240
+
+
+@cache
+def composer():
+    return Composer(str(CONF))
+
+
+@cache
+def _composed(*overrides):
+    return resolve(composer().compose(list(overrides)), Path())
+
+
+def plan_for(*overrides, folder=Path("/nonexistent")):
+    """Each option is composed once, and spliced in: Hydra would take most of a case's time."""
+    job = copy.deepcopy(_composed())
+    for override in overrides:
+        if (group := key_of(override)) in GROUPS:
+            option = _composed(override)
+            job.config[group] = copy.deepcopy(option.config[group])
+            job.choices[group] = option.choices[group]
+    for override in overrides:
+        *path, key = key_of(override).split(".")
+        if path or key not in GROUPS:
+            reduce(getitem, path, job.config)[key] = parse(override).value()
+    plan = draft_plan(job, folder)
+    if plan.choices["hardware"] == "gaudi_double":
+        use_gaudi_double()
+    check_plan(plan)
+    return plan
+
+
+def _serve(connection, place, folder, hardware_name):
+    from launcher.hardware import CPU, CUDA
+    from launcher.training.rendezvous import process_group
+
+    log = os.open(folder / f"rank-{place.rank}.log", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    use_gaudi_double()
+    hardware = {"cpu": CPU, "cuda": CUDA}[hardware_name]()
+    with hardware.activate(place), process_group(hardware.backend, place, folder):
+        while True:
+            function, arguments = connection.recv()
+            try:
+                connection.send((function(place, *arguments), None))
+            except (Refusal, Failure) as error:
+                connection.send((None, error))
+            except Exception:
+                connection.send((None, RuntimeError(traceback.format_exc())))
+
+
+class Pool:
+    def __init__(self, size, hardware):
+        self.folder = tempfile.TemporaryDirectory()
+        self.connections, self.processes = [], []
+        for rank in range(size):
+            ours, theirs = processes.Pipe()
+            place = Place("pool", rank, size, rank, size)
+            process = processes.Process(
+                target=_serve, args=(theirs, place, Path(self.folder.name), hardware)
+            )
+            process.start()
+            self.connections.append(ours)
+            self.processes.append(process)
+
+    def call(self, function, arguments):
+        for connection in self.connections:
+            connection.send((function, arguments))
+        results = {}
+        while waiting := [c for c in self.connections if c not in results]:
+            ready = multiprocessing.connection.wait(waiting, PATIENCE)
+            assert ready, "the ranks hang"
+            for connection in ready:
+                results[connection], error = connection.recv()
+                if error:
+                    raise error
+        return [results[connection] for connection in self.connections]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.folder.cleanup()
+
+
+class Pools:
+    def __init__(self):
+        self.pools = {}
+
+    def call(self, size, function, *arguments, hardware="cpu"):
+        """`function(place, *arguments)` on every rank. The first error is raised here."""
+        key = (size, hardware)
+        if key not in self.pools:
+            self.pools[key] = Pool(*key)
+        try:
+            return self.pools[key].call(function, arguments)
+        except BaseException:
+            self.pools.pop(key).close()  # its other ranks may be stuck in a collective
+            raise
+
+    def close(self):
+        for pool in self.pools.values():
+            pool.close()
+
+
+def _train(place, folder, stop_after, measure):
+    from launcher.assembly import build_strategy
+    from launcher.training.job import train
+    from launcher.training.watchdog import Watchdog
+    from launcher.world import World
+
+    plan = Plan.load(folder)
+    strategy = build_strategy(plan)
+    asked, measured = itertools.count(), []
+    if measure:
+        step = strategy.step
+
+        def measuring_step(clip):
+            norm = step(clip)
+            measured.append(measure(strategy))
+            return norm
+
+        strategy.step = measuring_step
+
+    def stop_asked():
+        return place.rank == place.size - 1 and next(asked) == stop_after
+
+    with strategy.hardware.activate(place):
+        world = World(place.rank, place.size, strategy.hardware.device)
+        state = train(plan, strategy, world, Watchdog(plan.run, place.rank, None), stop_asked)
+    if place.rank == 0:
+        plan.run.end(state)
+    return measured
+
+
+class Trainer:
+    def __init__(self, pools, folder):
+        self.pools = pools
+        self.folders = (folder / f"run-{number}" for number in itertools.count())
+
+    def __call__(self, *overrides, ranks=1, nodes=1, resume=None, stop_after=None, measure=None):
+        """`stop_after` is how many times the last rank declines to stop before it asks to."""
+        folder = resume.path if resume else next(self.folders)
+        layout = [f"hardware.devices={ranks // nodes}", f"hardware.nodes={nodes}"]
+        if nodes > 1:  # the nodes are only a way of grouping the ranks here
+            layout += ["cluster=slurm", "dry_run=true"]
+        plan = plan_for("hardware=cpu", "train.log_every=1", *layout, *overrides, folder=folder)
+        plan.run.create()
+        plan.save()
+        hardware = "cuda" if plan.choices["hardware"] == "cuda" else "cpu"
+        run = Run(folder)
+        run.measured = self.pools.call(ranks, _train, folder, stop_after, measure, hardware=hardware)
+        return run
