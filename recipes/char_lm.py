@@ -75,7 +75,8 @@ class CharLM(Recipe):
         if self._cut <= self.context:
             raise Refusal(
                 f"{self.text} leaves {self._cut} characters to train on, and one window takes "
-                f"{self.context + 1}.\nUse a longer text, or lower recipe.context or recipe.held_out."
+                f"{self.context + 1}.\n"
+                "Use a longer text, or lower recipe.context or recipe.held_out."
             )
 
     @cached_property

@@ -160,7 +160,8 @@ class CausalLM(Recipe):
             if not all(isinstance(record.get(key), str) for key in keys):
                 raise Refusal(
                     f"{path}, line {line}: it needs {' and '.join(keys)} as text, and has "
-                    f'{", ".join(record) or "no keys"}.\nEach line has "text", or "prompt" and "completion".'
+                    f"{', '.join(record) or 'no keys'}.\n"
+                    'Each line has "text", or "prompt" and "completion".'
                 )
             if keys == ("text",):
                 yield from self._windows(self._encode(record["text"], first=True) + end)

@@ -88,7 +88,11 @@ class Tangle(Recipe):
     def parameter_groups(self, model):
         return [
             {"params": [p for p in model.parameters() if p.ndim > 1]},
-            {"params": [p for p in model.parameters() if p.ndim <= 1], "lr": 0.05, "weight_decay": 0},
+            {
+                "params": [p for p in model.parameters() if p.ndim <= 1],
+                "lr": 0.05,
+                "weight_decay": 0,
+            },
         ]
 
     def samples(self, count, seed):

@@ -32,7 +32,7 @@ def write_weights(reader: Reader, folder: Path, file_bytes: int = FILE_BYTES) ->
     if len(files) == 1:
         write_tensors(folder / "model.safetensors", files[0])
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, entries in enumerate(files, start=1):
         file = f"model-{number:05d}-of-{len(files):05d}.safetensors"
         write_tensors(folder / file, entries)

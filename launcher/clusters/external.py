@@ -41,7 +41,7 @@ class Outside:
         return Place(attempt, self.rank, self.size, self.local_rank, self.size // self.nodes)
 
     def tell(self, message: dict[str, Any]) -> None:
-        """On rank 0: send the others the one message that they wait for, and see that they have it."""
+        """On rank 0: send the one message that the others wait for, and see that they have it."""
         if self._told or self.size == 1:
             return
         self._told = True
@@ -101,7 +101,8 @@ def find_outside() -> Outside | None:
     is_task = get("SLURM_STEP_NUM_TASKS") and int(get("SLURM_STEP_ID", 0)) < _LAST_NUMBERED_STEP
     if is_task and not get("SLURM_PTY_PORT"):  # `srun --pty bash` is a shell, not a rank
         names = ("PROCID", "STEP_NUM_TASKS", "LOCALID", "STEP_NUM_NODES")
-        return Outside("srun", *(int(os.environ[f"SLURM_{name}"]) for name in names))
+        rank, size, local_rank, nodes = (int(os.environ[f"SLURM_{name}"]) for name in names)
+        return Outside("srun", rank, size, local_rank, nodes)
     return None
 
 
@@ -114,7 +115,7 @@ def _meeting_folder() -> Path:
 
 @cache
 def _agent_store() -> tuple[Any, str]:
-    from torch.distributed import rendezvous
+    from torch.distributed.rendezvous import rendezvous
 
     store, _, _ = next(rendezvous("env://", timeout=timedelta(seconds=_PATIENCE_SECONDS)))
     return store, f"launcher/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"

@@ -18,7 +18,7 @@ _SILENCE_WITHOUT_LOCKS = 600
 def ownership(folder: Path) -> Iterator[Path]:
     """A lock that lasts as long as this command. A run that names it is alive while it is held."""
     path = folder / ".launcher" / f"owner-{uuid.uuid4().hex[:12]}.lock"
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with locked(path, patience=1):
             yield path

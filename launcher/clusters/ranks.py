@@ -108,9 +108,9 @@ def _start(plan: Plan, place: Place) -> int:
     sys.stdout.flush()
     sys.stderr.flush()
     with signals.blocked():  # until the rank can take them
-        if pid := os.fork():
-            return pid
-        _become_rank(plan, place)
+        if not (pid := os.fork()):
+            _become_rank(plan, place)
+    return pid
 
 
 def _become_rank(plan: Plan, place: Place) -> NoReturn:

@@ -62,8 +62,8 @@ def checked(plans: list[Plan], folder: Path) -> list[Plan]:
         raise Refusal("a sweep cannot mix clusters.\nRun one sweep for each.")
     if isinstance(clusters[0], External) and len(kept) > 1:
         raise Refusal(
-            f"a sweep cannot run inside {clusters[0].outside.name}, whose tasks are one job's ranks.\n"
-            "Use -m with cluster=slurm, which submits a job for each."
+            f"a sweep cannot run inside {clusters[0].outside.name}, whose tasks are one job's "
+            "ranks.\nUse -m with cluster=slurm, which submits a job for each."
         )
     return kept
 

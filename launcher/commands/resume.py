@@ -37,7 +37,7 @@ def _resume(name: str | None, overrides: list[str], config_dir: str | None) -> E
     ]
     if not chosen and (alive := [record for record in records if record["alive"]]):
         raise Refusal(
-            f"{shown_path(folder)} is still {'in the queue' if alive[0]['job_id'] else 'running'}.\n"
+            f"{shown_path(folder)} is still {alive[0]['state']}.\n"
             f"Wait for it, or stop it first: {command_for('cancel', folder)}"
         )
     if not chosen:

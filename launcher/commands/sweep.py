@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
@@ -80,8 +81,9 @@ class _Search:
             if settings.get("max_failure_rate") == 0:  # Optuna's default ends at the first failure
                 settings.max_failure_rate = 1.0
         context = HydraContext(self.jobs.composer.loader, Callbacks(config))
+        run_batch: Any = self._run_batch  # ClusterLauncher calls it with a whole batch
         sweeper = Plugins.instance().instantiate_sweeper(
-            hydra_context=context, task_function=self._run_batch, config=config
+            hydra_context=context, task_function=run_batch, config=config
         )
         try:
             sweeper.sweep(self.jobs.typed)
@@ -140,9 +142,8 @@ class _Search:
         varied = table.varied([{"overrides": plan.overrides} for plan in self.started])
         best = min(self.losses, key=self.losses.__getitem__)
         values = varied[[plan.run.path for plan in self.started].index(best)]
-        print(
-            f"best: job {best.name}, eval_loss {table.cell(self.losses[best])}, {table.label(values)}"
-        )
+        loss = table.cell(self.losses[best])
+        print(f"best: job {best.name}, eval_loss {loss}, {table.label(values)}")
 
 
 def _as_hydra_result(outcome: float | Exception) -> JobReturn:

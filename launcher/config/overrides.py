@@ -101,6 +101,7 @@ def _values(override: Override) -> int:
         )
     sweep = override._value
     if isinstance(sweep, RangeSweep):
+        assert sweep.start is not None and sweep.stop is not None
         count = (sweep.stop - sweep.start) / sweep.step if sweep.step else math.inf
         if not math.isfinite(count):
             raise Refusal(

@@ -18,15 +18,14 @@ from launcher.settings import SECTIONS, SHARED_KEYS
 
 # A new option of these groups keeps the shared keys, such as hardware.devices and optimizer.lr.
 _KEEP_SHARED = ("hardware", "optimizer", "scheduler", "precision")
+_FIXED = ("experiment", "checkpoint.load", "checkpoint.init_from")
 
 
 class Resumption:
     def __init__(self, composer: Composer, overrides: list[str]) -> None:
         self.overrides = overrides
         for key in map(key_of, overrides):
-            if key in ("experiment", "checkpoint.load", "checkpoint.init_from") or key.startswith(
-                "hydra"
-            ):
+            if key in _FIXED or key.startswith("hydra"):
                 raise Refusal(
                     f"resume cannot change {key}: the run goes on in its own folder.\n"
                     "Start a new run instead, with checkpoint.load=DIR."
@@ -55,9 +54,9 @@ class Resumption:
             if group in _KEEP_SHARED:
                 node |= {k: v for k in SHARED_KEYS[group] if is_set(v := config[group].get(k))}
             config[group], choices[group] = node, choice
-        if "train.steps" in (keys := [value.key_or_group for value in self._values]):
-            if "train.epochs" not in keys:
-                config["train"]["epochs"] = None  # which would otherwise still decide the length
+        keys = [value.key_or_group for value in self._values]
+        if "train.steps" in keys and "train.epochs" not in keys:
+            config["train"]["epochs"] = None  # which would otherwise still decide the length
         with explained():
             merged = OmegaConf.create(config)
             OmegaConf.set_struct(merged, True)

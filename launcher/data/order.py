@@ -52,7 +52,8 @@ class Permutation:
             mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
             mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
             left, right = right, left ^ (mixed >> (np.uint64(64) - self._half))
-        return (left << self._half) | right
+        scrambled: NDArray[np.uint64] = (left << self._half) | right
+        return scrambled
 
 
 @dataclass(frozen=True)

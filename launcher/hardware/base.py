@@ -46,7 +46,8 @@ class Hardware:
         if count == 0:
             raise Refusal(
                 f"hardware={self.name}: this machine has no such device that torch "
-                f"{torch.__version__} can use.\nUse hardware=cpu, or cluster=slurm to run elsewhere."
+                f"{torch.__version__} can use.\n"
+                "Use hardware=cpu, or cluster=slurm to run elsewhere."
             )
         if count is not None and self.devices > count:
             raise Refusal(

@@ -31,6 +31,7 @@ class Plan:
     forkable: bool = True  # whether a rank may be forked from a process that has torch
     resource: str | None = None  # what SLURM calls the devices
     from_snapshot: bool = False  # whether the user's modules come from a copy, and not from `cwd`
+    training_only: bool = False  # no evaluation and no export, for `verify`
     state_before: str | None = None  # on a resume, the state that a refusal puts back
     restarts_before: int = 0  # on a resume, to notice another that came between
 

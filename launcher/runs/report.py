@@ -31,7 +31,8 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .3em .8em; text-align: left; border-bottom: 1px solid #8884; }
 .failed { color: #d03030; }
 .legend { list-style: none; padding: 0; display: flex; flex-wrap: wrap; gap: .2em 1.5em; }
-.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)); gap: 1.5em; }
+.charts { display: grid; gap: 1.5em; }
+.charts { grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)); }
 figure { margin: 0; }
 figcaption { font-weight: 600; }
 svg { fill: none; stroke-width: 1.6; stroke-linejoin: round; }

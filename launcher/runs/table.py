@@ -89,7 +89,7 @@ def printable(text: str) -> str:
 
 def as_csv(rows: list[Row]) -> str:
     names, output = columns(rows), io.StringIO()
-    table = [names, *([row.get(name) for name in names] for row in rows)]
+    table: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
     csv.writer(output).writerows([_inert(value) for value in line] for line in table)
     return output.getvalue()
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -82,7 +83,7 @@ class DDP(Strategy):
             static_graph=self.static_graph,
             gradient_as_bucket_view=True,
         )
-        if hook := self.comm_hook or (self.model_averaging_period and _keep_local):
+        if hook := self.comm_hook or (_keep_local if self.model_averaging_period else None):
             if self.comm_wrapper:
                 hook = self.comm_wrapper(hook)
             if isinstance(hook, partial):  # DDP logs the hook's name
@@ -118,8 +119,8 @@ class DDP(Strategy):
 
     def evaluate(self, call: Callable[[nn.Module], None]) -> None:
         # Not through DDP, which would take the pass for the first of a static graph.
-        is_wrapped = isinstance(self.module, DistributedDataParallel)
-        (self.module.module if is_wrapped else self.module)(call)
+        module = self.module
+        (module.module if isinstance(module, DistributedDataParallel) else module)(call)
 
     def _check_unused(self, names: list[str]) -> None:
         fix = "set strategy.find_unused_parameters=true"
@@ -158,7 +159,7 @@ class DDP(Strategy):
         self._steps_apart = 0
 
 
-def _keep_local(state: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def _keep_local(state: object, bucket: GradBucket) -> torch.futures.Future[Tensor]:
     """Local SGD: gradients stay on their rank, and only the weights are ever averaged."""
     result: torch.futures.Future[Tensor] = torch.futures.Future()
     result.set_result(bucket.buffer())

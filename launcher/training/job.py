@@ -50,7 +50,7 @@ def train(
         last_step = _last_step(settings, source, progress.step, progress.position)
     saver.last_step = last_step = world.broadcast(last_step)
     progress.check_length(last_step, plan)
-    evaluation = eval_source and Evaluation(learner, eval_source, settings.workers)
+    evaluation = Evaluation(learner, eval_source, settings.workers) if eval_source else None
     schedule = start_schedule(
         plan.config["scheduler"], strategy.optimizer, progress.updates, last_step
     )
@@ -81,7 +81,7 @@ def train(
     with watchdog.paused():
         if world.rank == 0:
             plan.run.update(peak_memory=peak)
-        if world.rank == 0 and finished:
+        if world.rank == 0 and finished and not plan.training_only:
             write_weights(saver.latest(), plan.run.path)
             if defines(recipe, "export"):
                 recipe.step = progress.step
@@ -104,7 +104,7 @@ def open_sources(plan: Plan, recipe: Recipe, world: World) -> tuple[Source, Sour
     if isinstance(source, IterableSource) and settings.workers > 1:
         plan.notice("an iterable data set is read in order, by one of the train.workers.")
     seed_host(derive(seed, "data"))
-    held_out = recipe.eval_data()
+    held_out = None if plan.training_only else recipe.eval_data()
     if held_out is None:
         return source, None
     return source, open_source(recipe, "eval_data", held_out, split, seed, shuffle=False)

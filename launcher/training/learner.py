@@ -86,7 +86,7 @@ class Learner:
         elif not blocks:
             raise Refusal(
                 "train.compile=true compiles block by block under this strategy, and no block was "
-                "found.\nKeep the layers in an nn.ModuleList, or name them in the recipe's blocks()."
+                "found.\nKeep the layers in an nn.ModuleList, or name them in blocks()."
             )
         else:
             for block in blocks:
@@ -167,7 +167,8 @@ def build_model(recipe: Recipe, seed: int) -> nn.Module:
     for name, module in model.named_modules():
         if getattr(module, "sparse", False) is True:
             raise Refusal(
-                f"{name} has sparse gradients, which cannot be clipped or sharded.\nUse sparse=False."
+                f"{name} has sparse gradients, which cannot be clipped or sharded.\n"
+                "Use sparse=False."
             )
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             raise Refusal(

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, TCPStore
 
 from launcher.files import wait_for, write_json
 from launcher.runs.place import Place
@@ -19,7 +20,7 @@ _PATIENCE = datetime.timedelta(days=7)
 
 @contextmanager
 def process_group(backend: str, place: Place, folder: Path) -> Iterator[None]:
-    store = _meet(place, folder) if place.size > 1 else dist.HashStore()
+    store = _meet(place, folder) if place.size > 1 else HashStore()
     dist.init_process_group(
         backend, store=store, rank=place.rank, world_size=place.size, timeout=_PATIENCE
     )
@@ -27,12 +28,12 @@ def process_group(backend: str, place: Place, folder: Path) -> Iterator[None]:
     dist.destroy_process_group()
 
 
-def _meet(place: Place, folder: Path) -> dist.Store:
+def _meet(place: Place, folder: Path) -> TCPStore:
     """The system picks the port, so no other run can have it."""
     card = folder / f"rendezvous-{place.attempt}.json"
     if place.rank:
         host, port = json.loads(wait_for(card))
-        return dist.TCPStore(host, port, place.size, timeout=_PATIENCE)
+        return TCPStore(host, port, place.size, timeout=_PATIENCE)
     host = "127.0.0.1" if place.size == place.local_size else _node_name()
     # Given no socket, the store would listen on every interface even on one machine.
     listener = socket.create_server(
@@ -40,7 +41,7 @@ def _meet(place: Place, folder: Path) -> dist.Store:
     )
     port = listener.getsockname()[1]
     write_json(card, [host, port])
-    store = dist.TCPStore(
+    store = TCPStore(
         host, port, place.size, True, timeout=_PATIENCE, master_listen_fd=listener.detach()
     )
     card.unlink()

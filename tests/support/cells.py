@@ -10,7 +10,6 @@ from functools import cache
 import pytest
 import torch
 
-from launcher.config.planning import check_plan
 from launcher.errors import Refusal
 from tests.support.plain import TOLERANCE
 from tests.support.ranks import plan_for

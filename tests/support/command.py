@@ -103,7 +103,8 @@ class Commands:
         output = next(self.outputs)
         environment = {**self.environment, **variables}
         process = processes.Process(
-            target=_main, args=(list(map(str, arguments)), self.folder, environment, output, prepare)
+            target=_main,
+            args=(list(map(str, arguments)), self.folder, environment, output, prepare),
         )
         process.start()
         self.started.append(process)

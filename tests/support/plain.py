@@ -1,4 +1,4 @@
-"""The plain single-process fp32 loop that every strategy is held to. It shares no code with ours."""
+"""The plain single-process fp32 loop that strategies are held to. It shares no code with ours."""
 
 import itertools
 import math
@@ -61,7 +61,9 @@ def plain_run(recipe_class, setting, **arguments):
             means = recipe.loss(model, recipe.collate([data[int(index)] for index in part]))
             loss += means["loss"] * len(part) / len(indices)
         loss.backward()
-        norm = float(torch.nn.utils.clip_grad_norm_(trained.values(), setting.clip_norm or math.inf))
+        norm = float(
+            torch.nn.utils.clip_grad_norm_(trained.values(), setting.clip_norm or math.inf)
+        )
         if setting.clip_value:
             torch.nn.utils.clip_grad_value_(trained.values(), setting.clip_value)
         expected.rows.append(

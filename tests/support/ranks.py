@@ -171,5 +171,7 @@ class Trainer:
         plan.save()
         hardware = "cuda" if plan.choices["hardware"] == "cuda" else "cpu"
         run = Run(folder)
-        run.measured = self.pools.call(ranks, _train, folder, stop_after, measure, hardware=hardware)
+        run.measured = self.pools.call(
+            ranks, _train, folder, stop_after, measure, hardware=hardware
+        )
         return run

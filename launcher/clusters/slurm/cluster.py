@@ -28,8 +28,9 @@ class Slurm(Request, Cluster):
         self.check_settings()
         if set(plan.folder) & set("%\\\n:"):
             raise Refusal(
-                f"SLURM cannot write to {plan.folder}: it reads % and \\ in a path as patterns, and "
-                "a colon would split PYTHONPATH.\nChoose another hydra.run.dir or hydra.sweep.dir."
+                f"SLURM cannot write to {plan.folder}: it reads % and \\ in a path as patterns, "
+                "and a colon would split PYTHONPATH.\n"
+                "Choose another hydra.run.dir or hydra.sweep.dir."
             )
         if not plan.config["dry_run"] and not shutil.which("sbatch"):
             raise Refusal(

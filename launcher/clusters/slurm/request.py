@@ -80,7 +80,7 @@ class Request:
                 raise Refusal(
                     f"cluster's {key} has a line break or a control character.\nRemove it."
                 )
-        self.command(), self.srun_arguments()  # noqa: B018 (they refuse unbalanced quotes)
+        self.command(), self.srun_arguments()
 
     def _check_extra(self, key: str, value: Any) -> None:
         name = f"cluster.extra.{key}"

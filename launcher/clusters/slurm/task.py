@@ -52,7 +52,7 @@ class _Task:
         self.place = Place(f"{self.job_id}.{self.restarts}", rank, size, local_rank, plan.devices)
 
     def begin(self) -> bool:
-        """Open this attempt in the record, whichever rank comes first. False if it is not to run."""
+        """The first rank to come opens this attempt in the record. False if it is not to run."""
         with self.plan.run.editing() as record:
             is_over = record["state"] == "completed" or record.get("cancel_requested")
             if record.get("attempt") != self.place.attempt and not is_over:
@@ -76,7 +76,7 @@ class _Task:
         return False
 
     def after_stop(self, warned: bool) -> None:
-        """The run has saved. Find out why it was stopped, and requeue it unless a person did that."""
+        """The run has saved. Requeue it, unless it was a person who stopped it."""
         run, job = self.plan.run, queue.details(self.job_id)
         preempted = job.get("PreemptTime", "None") != "None"
         out_of_time = job.get("Reason") == "TimeLimit"

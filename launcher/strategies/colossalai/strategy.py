@@ -38,8 +38,8 @@ class _BoosterStrategy(EngineStrategy):
         if (version := installed_version("colossalai")) != _VERSION:
             raise Refusal(
                 f"{plan.choice('strategy')} needs colossalai {_VERSION}, and "
-                f"{version or 'none'} is installed.\nTo keep your torch, run: pip install --no-deps "
-                f"colossalai=={_VERSION} && pip install psutil einops"
+                f"{version or 'none'} is installed.\nTo keep your torch, run: "
+                f"pip install --no-deps colossalai=={_VERSION} && pip install psutil einops"
             )
         super().check(plan)
 

@@ -107,6 +107,8 @@ def _pinned(config: dict[str, Any], job: Setup, dtype: torch.dtype) -> dict[str,
         zero_force_ds_cpu_optimizer=False,  # its own would need a compiler
     )
     zero = config["zero_optimization"]
+    # It would replace torch's `linear` for the whole process, and never put it back.
+    zero["memory_efficient_linear"] = False
     zero.setdefault("overlap_comm", job.world.device.type == "cuda")
 
     sizes = [parameter.numel() for parameter in job.parameters.values()]

@@ -160,8 +160,8 @@ class _Reconciliation:
             micro * ranks > total + ranks - 1 or slots not in (None, -(-total // (micro * ranks)))
         ):
             self.conflict(
-                f"its batch keys do not multiply out over {ranks} rank(s): set "
-                'gradient_accumulation_steps and train_micro_batch_size_per_gpu to "auto" in the file'
+                f"its batch keys do not multiply out over {ranks} rank(s): in the file, set "
+                'gradient_accumulation_steps and train_micro_batch_size_per_gpu to "auto"'
             )
             return
         for key in different:

@@ -67,7 +67,7 @@ def load(given: str | dict[str, Any] | None, notice: Callable[[str], None]) -> t
     """A name for the config's source, and a copy of the config with its keys checked."""
     source = given if isinstance(given, str) else "strategy.config"
     config = _parse(given) if isinstance(given, str) else copy.deepcopy(given or {})
-    config = _tidied(source, config, "")
+    config = _tidied(source, config)
     zero = config.get("zero_optimization")
     if isinstance(zero, bool):
         config["zero_optimization"] = {"stage": int(zero)}
@@ -103,7 +103,7 @@ def _parse(name: str) -> Any:
     return config
 
 
-def _tidied(source: str, value: Any, key: str) -> Any:
+def _tidied(source: str, value: Any) -> Any:
     """Old names become new ones, and sizes such as 5e8 become whole numbers."""
     if isinstance(value, dict):
         block = {}
@@ -113,7 +113,7 @@ def _tidied(source: str, value: Any, key: str) -> Any:
                 raise Refusal(
                     f"{source} has both {name} and {new}, which are one key.\nKeep {new}."
                 )
-            block[new] = _tidied(source, item, new)
+            block[new] = _tidied(source, item)
         return block
     return int(value) if isinstance(value, float) and value.is_integer() else value
 

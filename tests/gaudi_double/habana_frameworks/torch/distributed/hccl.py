@@ -1,5 +1,4 @@
 import torch.distributed as dist
-
 from habana_frameworks import record
 
 

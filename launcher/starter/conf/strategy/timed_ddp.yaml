@@ -1,0 +1,2 @@
+_target_: my_strategy.TimedDDP
+slow_seconds: 1.0

@@ -1,0 +1,1 @@
+"""Hold a user's recipe, under each strategy and precision, to plain PyTorch."""
