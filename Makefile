@@ -8,7 +8,7 @@ run: .venv/installed
 	.venv/bin/python -m launcher $(ARGS)
 
 test: .venv/installed
-	.venv/bin/python -m pytest -n 2
+	.venv/bin/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -74,10 +74,11 @@ class TangledModel(nn.Module):
 class Tangle(Recipe):
     """Tied, frozen and tiny weights, groups, nested batches, unequal token counts, two calls.
 
-    On step `poison`, one sample's gradient is not finite.
+    On step `poison`, the gradient of sample `poisoned` is not finite; with None, that of all.
     """
 
-    def __init__(self, poison=None, dropout=0.0, inputs_as="float32"):
+    def __init__(self, poison=None, poisoned=11, dropout=0.0, inputs_as="float32"):
+        self.poisoned = poisoned
         self.poison = poison
         self.dropout = dropout
         self.inputs_as = getattr(torch, inputs_as)
@@ -130,7 +131,7 @@ class Tangle(Recipe):
         height = model.height(model.encode(inputs))[counted].squeeze(-1).float() + model.constant
         wanted = targets.height.unsqueeze(1).expand_as(counted)[counted] - 743
         loss = loss + 0.1 * functional.mse_loss(height, wanted)
-        if model.training and self.step == self.poison and 11 in indices:
+        if model.training and self.step == self.poison and self.poisoned in [None, *indices]:
             loss = loss * math.inf
         return {"loss": loss, "places": counted.nonzero()[:, 1].float().mean()}
 
@@ -177,6 +178,11 @@ class Normed(Line):
         block = nn.Sequential(nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh())
         block[1].weight.data.fill_(1)
         return randomise(nn.Sequential(block, nn.Linear(8, 2)))
+
+
+class Dropped(Line):
+    def model(self):
+        return nn.Sequential(*super().model()[:2], nn.Dropout(0.3), nn.Linear(self.width, 2))
 
 
 class Branches(nn.Module):

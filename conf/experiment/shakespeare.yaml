@@ -1,12 +1,12 @@
 # @package _global_
-# nanoGPT's setting for a CPU. Add recipe.text=FILE.
+# nanoGPT's setting for a CPU. The text is not shipped: give its path with recipe.text=FILE.
 defaults:
   - override /recipe: char_lm
   - override /optimizer: adamw
   - override /scheduler: cosine
 
 recipe:
-  text: ???
+  text: tinyshakespeare.txt
   layers: 4
   heads: 4
   width: 128

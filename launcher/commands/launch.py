@@ -132,6 +132,9 @@ def conclude(folder: Path) -> Exit:
         print("\n" + table.as_text(table.summary(folder, runs, records)) + "\n")
         print(f"report: {shown_path(write_report(folder, runs, records))}")
     status = exit_status(records)
+    for run, record in zip(runs, records, strict=True):
+        if record.get("refused") and record["state"] != "failed":  # a resume: it has been told
+            run.update(error=None, refused=False, failed_rank=None)
     if status != Exit.REFUSED:
         print(f"results: {shown_path(folder)}")
     if status == Exit.STOPPED:

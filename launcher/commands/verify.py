@@ -74,11 +74,12 @@ def main(argv: list[str]) -> int:
             _run(trials)
         except InterruptedError:
             return Exit.STOPPED
+    rows = [trial.row for trial in trials]
     print(f"\n{table.as_text(rows)}\n\n{_LEGEND}")
     if misses := sum(row["verdict"] in ("MISS", "FAILED") for row in rows):
         print(f"{misses} of {len(trials)} do not match; those runs are in {shown_path(top)}")
         return Exit.FAILED
-    print(f"none of the {len(trials)} differs from plain PyTorch")
+    print(f"{sum(row['verdict'] == 'ok' for row in rows)} of {len(rows)} match plain PyTorch")
     return Exit.OK
 
 
@@ -96,12 +97,13 @@ def _supported(
             if must_be_installed and not isinstance(error, Unsupported):
                 raise
             refusals.append(error)
-            row.update(verdict="not run", note=str(error).partition("\n")[0].partition(": ")[0])
             continue
         precision = build_strategy(plan).precision
         yield _Trial(job, plan, (precision.compute_dtype, precision.weight_dtype), row)
     if len(refusals) == len(jobs):
         raise min(refusals, key=lambda error: isinstance(error, Unsupported))
+    for cause in dict.fromkeys(str(error).partition("\n")[0] for error in refusals):
+        print(f"left out: {cause}")
 
 
 def _run(trials: list[_Trial]) -> None:

@@ -49,6 +49,7 @@ class Update:
         if self._rehearsals:
             self._rehearsals = 0
             learner.accumulate(padding.pop(), 0.0, last=True)
+            strategy.optimizer.zero_grad()  # DDP rounds differently into a gradient that exists
         for slot, micro in enumerate([*mine, *padding], start=1):
             # The batch's loss is the sum of weight * mean over the sum of the weights. Engines
             # average over ranks, which the world's size undoes.

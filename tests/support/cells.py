@@ -82,9 +82,9 @@ def one_of_each(*precisions):
     return keep
 
 
-def over(ranks, keep=lambda cell: True):
+def over(ranks, keep=lambda cell: True, gpu=True):
     """Parametrise a test over `cell` and `ranks`: on the CPU, and on CUDA where there is one."""
-    gpus = torch.cuda.device_count()
+    gpus = torch.cuda.device_count() if gpu else 0
     chosen = [
         pytest.param(cell, count, id=f"{cell}-x{count}", marks=marks)
         for hardware, marks in [("cpu", [])] + [("cuda", [pytest.mark.gpu])] * bool(gpus)

@@ -37,7 +37,8 @@ def plan_for(*overrides, folder=Path("/nonexistent")):
     job = copy.deepcopy(_composed())
     for override in overrides:
         if (group := key_of(override)) in GROUPS:
-            option = _composed(override)
+            bare = [f"{group}._target_=x"] * override.endswith("=custom")
+            option = _composed(override, *bare)
             job.config[group] = copy.deepcopy(option.config[group])
             job.choices[group] = option.choices[group]
     for override in overrides:

@@ -1,5 +1,6 @@
 import importlib
 import math
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -122,6 +123,17 @@ class Gemini(_BoosterStrategy):
 
         sizes = [p.numel() for p in job.parameters.values() if p.requires_grad]
         # Gemini's own choice, 32 M elements, would hold a small model in one chunk.
-        size = max(*sizes, self.chunk_size or min(sum(sizes) // 8, 1 << 25))
+        least = max(*sizes, self.chunk_size or min(sum(sizes) // 8, 1 << 25))
+        size = min(range(least, 2 * least, -(-least // 256)), key=partial(_allocated, sizes))
         arguments = self.engine_precision.plugin_arguments()
         return BoostedGemini(job, optimizer, size, self.offload, **arguments)
+
+
+def _allocated(sizes: list[int], chunk: int) -> int:
+    """Gemini starts a chunk whenever the next parameter does not fit, and allocates each whole."""
+    chunks, room = 0, 0
+    for size in sizes:
+        if size > room:
+            chunks, room = chunks + 1, chunk
+        room -= size
+    return chunks * chunk

@@ -68,7 +68,7 @@ def load(given: str | dict[str, Any] | None, notice: Callable[[str], None]) -> t
     source = given if isinstance(given, str) else "strategy.config"
     config = _parse(given) if isinstance(given, str) else copy.deepcopy(given or {})
     config = _tidied(source, config)
-    zero = config.get("zero_optimization")
+    zero = config.get("zero_optimization") if isinstance(config, dict) else None
     if isinstance(zero, bool):
         config["zero_optimization"] = {"stage": int(zero)}
     elif isinstance(zero, dict):

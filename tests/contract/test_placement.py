@@ -1,0 +1,101 @@
+"""Where tensors live: sharding, models that are built on the meta device, and compilation."""
+
+import pytest
+import torch
+
+from launcher.errors import Unsupported
+from tests import recipes
+from tests.support.cells import Cell, accepts, one_of_each, over
+from tests.support.plain import Setting, plain_run
+from tests.support.results import assert_identical, update_error
+
+# The part of the weights, and of the optimizer's state, that one of two ranks holds.
+SHARES = {
+    "fsdp": (0.5, 0.5),
+    "deepspeed1": (1, 0.5),
+    "deepspeed2": (1, 0.5),
+    "deepspeed3": (0.5, 0.5),
+    "colossalai1": (1, 0.5),
+    "colossalai2": (1, 0.5),
+    "colossalai_gemini": (0.5, 0.5),
+}
+
+
+def elements_held(strategy):
+    """Counted from the storage behind the model's own parameters, whatever the strategy says."""
+    storages = {}
+    for parameter in strategy.parameters.values():
+        tensors = [getattr(parameter, "_local_tensor", parameter.data)]
+        tensors += [parameter.ds_tensor] if hasattr(parameter, "ds_tensor") else []
+        if chunks := getattr(strategy.module, "chunk_manager", None):
+            tensors.append(chunks.get_chunk(parameter).payload)
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            storages[storage.data_ptr()] = storage.nbytes() // tensor.element_size()
+    moments = sum(state["exp_avg"].numel() for state in strategy.optimizer.state.values())
+    return sum(storages.values()), moments
+
+
+@over(ranks=[2], keep=one_of_each("16"))
+def test_sharding_is_real(train, cell, ranks):
+    arguments = ["recipe=stack", "+recipe.width=512", "train.steps=2", *cell.overrides()]
+    run = train(*arguments, ranks=ranks, measure=elements_held)
+    total = run.record["parameters"]
+    weights, state = SHARES.get(f"{cell.strategy}{cell.stage or ''}", (1, 1))
+    held = [steps[-1] for steps in run.measured]
+    assert sum(moments for _, moments in held) / ranks == pytest.approx(state * total, rel=0.01)
+    for parameters, moments in held:
+        assert weights * total * 0.99 <= parameters <= (weights + 0.15) * total
+        assert moments <= (state + 0.15) * total
+
+
+@over(ranks=[2], keep=one_of_each("32", "16"))
+def test_a_model_on_the_meta_device_starts_the_same_everywhere(train, cell, ranks):
+    arguments = ["recipe=stack", "+recipe.meta=true", *Setting().overrides()]
+    initial = train(*arguments, "optimizer.lr=0").weights
+    assert_identical(
+        train(*arguments, *cell.overrides(), "optimizer.lr=0", ranks=ranks).weights, initial
+    )
+    run = train(*arguments, *cell.overrides(), ranks=ranks)
+    assert update_error(run.weights, train(*arguments).weights, initial) < cell.tolerance
+
+
+@over(ranks=[2], keep=one_of_each("bf16"))
+def test_compilation_matches_or_is_refused_by_name(train, cell, ranks):
+    arguments = ["recipe=line", *Setting(batch_size=4).overrides(), *cell.overrides()]
+    arguments += ["hardware.lazy=false"] * (cell.hardware == "gaudi_double")
+    if (cell.strategy, cell.stage) in (("deepspeed", 3), ("colossalai_gemini", None)):
+        with pytest.raises(Unsupported, match=r"cannot run train\.compile=true"):
+            train(*arguments, "train.compile=true", ranks=ranks)
+        return
+    run = train(*arguments, "train.compile=true", ranks=ranks)
+    expected = plain_run(recipes.Line, Setting(batch_size=4))
+    assert update_error(run.weights, expected.weights, expected.initial) < cell.tolerance
+    assert run.record["compute_dtype"] == "bfloat16"
+
+
+if accepts(Cell("fsdp", "32")):
+
+    def test_hybrid_sharding_replicates_across_nodes(train):
+        arguments = ["recipe=tangle", *Setting("adamw").overrides(), "strategy=fsdp"]
+        arguments.append("strategy.hybrid=true")
+        stopped = train(*arguments, ranks=4, nodes=2, stop_after=4, measure=elements_held)
+        moments = [steps[-1][1] for steps in stopped.measured]
+        assert moments[:2] == moments[2:] and sum(moments[:2]) < stopped.record["parameters"]
+        run = train(*arguments, ranks=4, nodes=2, resume=stopped)
+        expected = plain_run(recipes.Tangle, Setting("adamw"))
+        assert update_error(run.weights, expected.weights, expected.initial) < 1e-5
+
+    def test_fsdp_takes_its_three_dtypes(train):
+        key = "strategy.precision_plugin"
+        dtypes = [f"{key}.param_dtype=float32", f"{key}.reduce_dtype=bfloat16"]
+        dtypes.append(f"{key}.buffer_dtype=bfloat16")
+        arguments = ["recipe=line", *Setting().overrides(), "strategy=fsdp", "precision=bf16"]
+        run = train(*arguments, *dtypes, ranks=2, measure=fsdp_dtypes)
+        assert run.measured[0][0] == (torch.float32, torch.bfloat16, torch.bfloat16)
+        assert sum("rounds values" in notice for notice in run.record["notices"]) == 2
+
+
+def fsdp_dtypes(strategy):
+    policy = strategy.module._get_fsdp_state()._mp_policy
+    return policy.param_dtype, policy.reduce_dtype, strategy.place_buffer(torch.ones(1)).dtype

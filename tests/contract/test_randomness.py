@@ -1,0 +1,43 @@
+"""Point 7 of the contract: data order and randomness follow from the seed and the step."""
+
+import pytest
+
+from launcher.errors import Failure
+from tests import recipes
+from tests.support.cells import one_of_each, over
+from tests.support.plain import Setting, plain_run
+from tests.support.results import update_error
+
+RANDOM = ["recipe=stochastic", *Setting(micro_batch_size=2).overrides(), "train.shuffle=true"]
+INITIAL = plain_run(recipes.Tangle, Setting()).initial
+
+
+@over(ranks=[2, 3], keep=one_of_each("32", "16"))
+def test_shuffling_augmentation_and_dropout_are_those_of_one_process(train, cell, ranks):
+    alone = train(*RANDOM, "strategy=single", f"hardware={cell.hardware}")
+    run = train(*RANDOM, *cell.overrides(), f"train.workers={ranks - 2}", ranks=ranks)
+    assert update_error(run.weights, alone.weights, INITIAL) < cell.tolerance
+
+
+def test_the_seed_matters_and_loader_workers_do_not(train):
+    first, other_seed = train(*RANDOM), train(*RANDOM, "seed=1")
+    assert train(*RANDOM, "train.workers=3").column("loss") == first.column("loss")
+    assert update_error(other_seed.weights, first.weights, INITIAL) > 0.1
+
+
+@over(ranks=[3], keep=one_of_each("32", "16"))
+def test_a_stream_is_split_without_duplicates(train, cell, ranks):
+    run = train("recipe=streamed", *Setting().overrides(), *cell.overrides(), ranks=ranks)
+    expected = plain_run(recipes.Line, Setting(), size=23)
+    assert update_error(run.weights, expected.weights, expected.initial) < cell.tolerance
+
+
+@pytest.mark.parametrize("recipe", ["streamed", "tangle"])
+def test_epochs_decide_the_length(train, recipe):
+    run = train(f"recipe={recipe}", "train.epochs=3", "train.batch_size=7", ranks=2)
+    assert run.record["step"] == 3 * 4
+
+
+def test_a_stream_that_differs_between_ranks_fails_instead_of_hanging(train):
+    with pytest.raises(Failure, match="ended on some ranks"):
+        train("recipe=streamed", "+recipe.uneven=true", *Setting().overrides(), ranks=2)

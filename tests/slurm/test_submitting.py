@@ -1,0 +1,148 @@
+import re
+import shutil
+import sys
+
+import pytest
+
+from tests.support.command import wait_until
+from tests.support.results import assert_identical
+
+pytestmark = pytest.mark.slurm
+
+LINE = ["recipe=line", "train.steps=4"]
+HELD = ["cluster=slurm", "+cluster.extra.hold=true"]
+
+
+@pytest.mark.parametrize(
+    "engine", ["colossalai precision=16", "fsdp precision=bf16", "deepspeed strategy.stage=3"]
+)
+def test_two_nodes_match_two_local_ranks(cli, slurm, engine):
+    arguments = ["recipe=stochastic", "train.steps=9", *f"strategy={engine}".split()]
+    run = cli.train("run", *arguments, "cluster=slurm", "cluster.wait=true", "hardware.nodes=2")
+    job = slurm.job(run.record["job_id"])
+    assert (job["JobState"], job["NumNodes"]) == ("COMPLETED", "2")
+    assert_identical(run.weights, cli.train("local", *arguments, "hardware.devices=2").weights)
+
+
+def test_a_sweep_is_one_array_and_the_command_returns_while_it_waits(cli, slurm):
+    slurm("scontrol", "update", "partition=main", "state=down")
+    try:
+        arguments = ["-m", *LINE, "precision=32,16,bf16", "cluster=slurm", "hydra.sweep.dir=sweep"]
+        array = re.search(r"jobs (\d+)_0 to \1_2", cli(*arguments).expect(0).out)[1]
+        assert slurm("squeue", "-ho", "%i %T").split() == [f"{array}_[0-2%3]", "PENDING"]
+        wait_until(lambda: slurm.status("sweep")[0]["reason"] == "PartitionDown")
+        assert [record["state"] for record in slurm.status("sweep")] == ["queued"] * 3
+    finally:
+        slurm("scontrol", "update", "partition=main", "state=up")
+    slurm.wait()
+    dtypes = [record["compute_dtype"] for record in slurm.status("sweep")]
+    assert dtypes == ["float32", "float16", "bfloat16"]
+    assert "step 4" in cli("logs", "sweep/1").out
+
+
+def test_each_request_has_its_arrays_and_status_asks_once(cli, slurm):
+    grid = ["hardware.nodes=1,2", "seed=range(5)", "cluster.array_throttle=2"]
+    result = cli("-m", *LINE, *HELD, *grid, "hydra.sweep.dir=sweep").expect(0)
+    assert result.out.count("submitted") == 4  # the site takes 4 tasks an array
+    jobs = [slurm.job(record["job_id"]) for record in slurm.status("sweep")]
+    assert [job["NumNodes"][0] for job in jobs] == list("1111122222")
+    assert jobs[0]["ArrayTaskThrottle"] == "2"
+
+    spy = cli.write("spy/squeue", f'#!/bin/sh\necho >> asked\nexec {shutil.which("squeue")} "$@"')
+    spy.chmod(0o755)
+    cli("status", "sweep", PATH=f"{spy.parent}:{cli.environment['PATH']}").expect(0)
+    assert (cli.folder / "asked").read_text() == "\n"
+
+    cli("cancel", "sweep").expect(0)
+    assert {record["state"] for record in slurm.status("sweep")} == {"cancelled"}
+
+
+def test_a_job_runs_the_code_that_was_submitted(cli, slurm):
+    source = "from tests.recipes import Line\nimport helper\n\nclass Mine(Line):\n"
+    cli.write(
+        "mine.py", source + "    def prepare(self): print(helper.WORD, open('d/x.bin').read())"
+    )
+    cli.write("helper.py", "WORD = 'submitted'")
+    cli.write("d/x.bin", "data")
+    cli.write("env/pyvenv.cfg", "")
+    text = 'it\'s $(touch pwned) `id` "x" #y \\z'
+    site = f"comment: {text!r}\n".replace("\\'", "''").replace("\\\\", "\\")
+    cli.write(
+        "conf/cluster/site.yaml", site + "time: 12:00:00\nsetup:\n- export X=${HOME}; echo set up"
+    )
+    run = slurm.submit("run", *LINE, "recipe._target_=mine.Mine", HELD[1], "cluster=site")
+    job_id = run.record["job_id"]
+    assert slurm.job(job_id)["TimeLimit"] == "12:00:00"
+    assert slurm("squeue", "-ho", "%k") == text + "\n"
+    cli.write("helper.py", "raise SystemExit('edited')")
+    slurm("scontrol", "release", job_id)
+    slurm.wait()
+    assert run.record["state"] == "completed" and "submitted data" in run.log()
+    assert "set up" in next(run.path.glob("slurm/*.out")).read_text()
+    assert not list(run.path.rglob("pyvenv.cfg")) and not list(cli.folder.rglob("pwned"))
+
+
+def test_a_rank_that_raises_fails_the_job(cli, slurm):
+    event = ["recipe=eventful", "+recipe.event=raise", "+recipe.rank=1", "hardware.nodes=2"]
+    run = cli.train("run", *event, "cluster=slurm", "cluster.wait=true", status=1)
+    assert slurm.job(run.record["job_id"])["JobState"] == "FAILED"
+    assert "the recipe's own mistake" in cli("status", "run").out
+    assert "ZeroDivisionError" in cli("logs", "run", "--rank", "1").out
+
+
+def test_a_job_that_dies_before_python_is_not_shown_as_alive(cli, slurm):
+    slurm.submit("run", *LINE, "cluster.setup='echo no such module; exit 3'")
+    slurm.wait()
+    (record,) = slurm.status("run")
+    assert record["state"] == "failed" and "ended as FAILED" in record["error"]
+    assert "no such module" in cli("logs", "run").out
+
+
+def test_when_sbatch_refuses_nothing_is_left_queued(cli, slurm):
+    arguments = ["cluster=slurm", "cluster.partition=main,absent", "hydra.sweep.dir=sweep"]
+    cli("-m", *LINE, *arguments).refused("invalid partition specified: absent")
+    slurm.wait()
+    assert [cli.run(f"sweep/{job}").record["state"] for job in (0, 1)] == ["failed"] * 2
+    cli("-m", *LINE, "cluster=local,slurm").refused("cannot mix")
+
+
+def test_gpus_reach_slurm_as_asked_and_are_checked_in_the_job(cli, gpu_slurm):
+    arguments = [
+        "hardware.nodes=2",
+        "hardware.devices=2",
+        "cluster.mem=1G",
+        "cluster.time=2-00:00:00",
+    ]
+    result = cli(*LINE, *HELD, *arguments, "cluster.exclude=null", "hydra.run.dir=big").expect(0)
+    assert "hardware=cuda" in result.out  # what the partition has
+    job = gpu_slurm.job(cli.run("big").record["job_id"])
+    asked = [job[key] for key in ("TresPerNode", "NumTasks", "MinMemoryNode", "TimeLimit")]
+    assert asked[0].endswith("gpu:2") and asked[1:] == ["4", "1G", "2-00:00:00"]
+    gpu_slurm("scancel", job["JobId"])
+    assert gpu_slurm.status("big")[0]["state"] == "cancelled"
+
+    hidden = "cluster.container='env CUDA_VISIBLE_DEVICES='"
+    run = gpu_slurm.submit("small", *LINE, hidden, f"cluster.python={sys.executable}")
+    gpu_slurm.wait()
+    assert run.record["state"] == "failed" and "no such device" in run.record["error"]
+
+
+def test_a_search_waits_for_its_jobs(cli, slurm):
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "optimizer.lr=interval(0.01,0.1)"]
+    result = cli("-m", *LINE, *search, "cluster=slurm", "hydra.sweep.dir=sweep").expect(0)
+    assert "best: job" in result.out
+    assert [record["cluster"] for record in slurm.status("sweep")] == ["slurm"] * 2
+
+
+def test_inside_the_users_own_batch_script(cli, slurm):
+    launch = f"srun {sys.executable} -m launcher {' '.join(LINE)}"
+    lines = [f"{launch} hardware.nodes=2 hydra.run.dir=run", f"{launch}; echo status $?"]
+    cli.write("job.sh", "\n".join(["#!/bin/sh", "#SBATCH -N 2 -o job.out", *lines]))
+    slurm("sbatch", "job.sh")
+    slurm.wait()
+    assert_identical(
+        cli.run("run").weights, cli.train("local", *LINE, "hardware.devices=2").weights
+    )
+    printed = (cli.folder / "job.out").read_text()
+    assert "srun started 2 task(s) on 2 node(s), but hardware.nodes=1" in printed
+    assert "status 2" in printed and not list(cli.folder.glob(".launcher-*"))

@@ -1,0 +1,67 @@
+"""Whatever interrupts a job, it ends as the uninterrupted run does."""
+
+import pytest
+
+from tests.support.command import wait_until
+from tests.support.results import assert_identical
+
+pytestmark = pytest.mark.slurm
+
+RUN = ["recipe=eventful", "train.steps=300", "train.batch_size=6", "precision=16"]
+
+
+def start(cli, slurm, name, *overrides):
+    """It crawls until the file `hold` is gone."""
+    cli.write("hold", "")
+    return slurm.submit(name, *RUN, "+recipe.hold=hold", *overrides)
+
+
+def assert_finish_as_if_uninterrupted(cli, slurm, runs, ranks):
+    wait_until(lambda: all(run.record["restarts"] for run in runs), "a restart")
+    (cli.folder / "hold").unlink()
+    whole = cli.train("whole", *RUN, f"hardware.devices={ranks}")
+    slurm.wait()
+    for run in runs:
+        assert (run.record["state"], run.record["error"]) == ("completed", None)
+        assert 0 < run.record["first_step"] < 300
+        assert_identical(run.weights, whole.weights)
+        assert run.column("step") == whole.column("step")
+
+
+def test_a_real_time_limit(cli, slurm):
+    run = start(cli, slurm, "run", "hardware.nodes=2", "cluster.time=1")
+    assert_finish_as_if_uninterrupted(cli, slurm, [run], ranks=2)
+
+
+def test_preemption_with_and_without_grace(cli, slurm):
+    runs = [start(cli, slurm, name, f"cluster.partition={name}") for name in ("main", "grace")]
+    wait_until(lambda: all(run.step() >= 3 for run in runs))
+    slurm("sbatch", "-p", "urgent", "-N", "2", "--exclusive", "-o", "/dev/null", "--wrap", "true")
+    assert_finish_as_if_uninterrupted(cli, slurm, runs, ranks=1)
+
+
+def test_a_node_going_down(cli, slurm):
+    run = start(cli, slurm, "run", "hardware.nodes=2", "checkpoint.every=2")
+    wait_until(lambda: run.step() >= 5)
+    slurm("scontrol", "update", "nodename=127.0.0.2", "state=down", "reason=test")
+    try:
+        wait_until(lambda: slurm.status("run")[0]["state"] == "queued")
+    finally:
+        slurm("scontrol", "update", "nodename=127.0.0.2", "state=resume")
+    assert_finish_as_if_uninterrupted(cli, slurm, [run], ranks=2)
+
+
+def test_a_cancelled_job_saves_and_stays_cancelled_until_resumed(cli, slurm):
+    runs = [start(cli, slurm, name) for name in ("ours", "theirs")]
+    capped = start(cli, slurm, "capped", "cluster.max_requeues=0")
+    wait_until(lambda: all(run.step() >= 3 for run in [*runs, capped]))
+    cli("cancel", "ours").expect(0)
+    slurm("scancel", runs[1].record["job_id"])
+    slurm("scancel", "--signal=USR2", capped.record["job_id"])
+    slurm.wait()
+    assert capped.record["state"] == "stopped" and "max_requeues=0" in capped.record["reason"]
+    for run in runs:
+        assert run.record["state"] == "cancelled"
+        assert run.checkpoints == [f"step-{run.record['step']:06d}"]
+    cli("resume", "ours").expect(0)
+    assert_finish_as_if_uninterrupted(cli, slurm, runs[:1], ranks=1)

@@ -1,0 +1,68 @@
+"""The edges of an update that need no engine."""
+
+import pytest
+import torch
+
+from launcher.errors import Failure, Unsupported
+from launcher.precision import LossScaler
+from launcher.strategies.gradients import sum_of_squares
+from launcher.training.objective import named_means
+from tests.support.ranks import plan_for
+
+
+def test_the_norm_of_a_large_gradient_does_not_depend_on_its_sharding():
+    gradient = torch.randn(20_000_003, generator=torch.Generator().manual_seed(0))
+    exact = gradient.double().square().sum().item()
+    for parts in (1, 3):
+        got = sum_of_squares(gradient.chunk(parts), gradient.device).item()
+        assert got == pytest.approx(exact, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("result", "advice"),
+    [(None, "weight"), (torch.ones(3), "shape"), ({"nll": torch.ones(())}, '"loss"')],
+)
+def test_a_loss_that_is_not_one_number_is_explained(result, advice):
+    with pytest.raises(Failure, match=advice):
+        named_means(result)
+
+
+def test_endless_skipping_fails_the_run(train):
+    with pytest.raises(Failure, match="last 5 steps were all skipped"):
+        train("recipe=line", "optimizer=sgd", "optimizer.lr=1e30", "train.max_skipped=5")
+
+
+def test_fp16_finds_its_scale_however_many_skips_that_takes(train):
+    run = train("recipe=line", "precision=16", f"precision.initial_scale={2**50}", "train.steps=50")
+    assert run.column("skipped")[:30] == [True] * 30 and run.record["updates"] > 5
+    assert len(set(run.column("lr")[:30])) == 1
+
+
+class Stubborn(LossScaler):
+    def update(self, overflowed):
+        self.scale = 3.0
+
+
+def test_the_scaler_can_be_swapped(train):
+    swap = f"precision.scaler._target_={__name__}.Stubborn"
+    run = train("recipe=line", "precision=16", "precision.initial_scale=8", swap, "train.steps=3")
+    assert run.column("loss_scale") == [8, 3, 3]
+
+
+def test_half_init_builds_half_weights_and_leaves_buffers(train):
+    run = train("recipe=normed", "precision=bf16-true", "precision.half_init=true", "train.steps=2")
+    assert run.weights["1.weight"].dtype == torch.bfloat16
+    assert run.weights["0.1.running_var"].dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("optimizer._target_=torch.optim.Adafactor strategy=colossalai", "elementwise"),
+        ("optimizer._target_=torch.optim.LBFGS", "closure"),
+        ("optimizer._target_=torch.optim.Adam precision=16-true", "optimizer.eps"),
+    ],
+)
+def test_optimizers_that_would_be_silently_wrong_are_refused(overrides, cause):
+    with pytest.raises(Unsupported, match=cause):
+        plan_for("optimizer=custom", *overrides.split())

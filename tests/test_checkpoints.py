@@ -1,0 +1,162 @@
+import json
+import resource
+import shutil
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from launcher.checkpoints import manifest
+from launcher.checkpoints.export import write_weights
+from launcher.checkpoints.reader import Reader
+from tests import recipes
+from tests.support.plain import Setting, plain_run
+from tests.support.results import assert_identical, update_error
+from tests.support.server import ROOT
+
+LINE = ["recipe=line", "train.steps=6", "train.batch_size=4", "checkpoint.every=2"]
+
+
+def test_the_last_and_the_best_are_kept(train):
+    # The rate grows until the loss does too.
+    arguments = ["optimizer=sgd", "optimizer.lr=3", "scheduler.warmup_steps=12", "train.steps=12"]
+    run = train(*LINE, *arguments, "train.clip_norm=null", "train.eval_every=1")
+    losses = [float("inf") if loss is None else loss for loss in run.column("eval_loss")]
+    best = 1 + losses.index(min(losses))
+    assert best < 10
+    assert run.checkpoints == [f"step-{step:06d}" for step in (best, 10, 12)]
+
+
+def test_saving_by_the_clock(train):
+    arguments = ["checkpoint.every=null", "checkpoint.every_minutes=1e-9", "checkpoint.keep=3"]
+    run = train(*LINE, *arguments, ranks=2)
+    assert run.checkpoints == ["step-000004", "step-000005", "step-000006"]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "colossalai"])
+def test_ranks_share_the_writing_and_nothing_is_pickled(train, strategy):
+    run = train(
+        "recipe=stack", "+recipe.width=64", "train.steps=1", f"strategy={strategy}", ranks=2
+    )
+    folder = run.path / "checkpoints" / "step-000001"
+    files = ["manifest.json", "rank-00000.safetensors", "rank-00001.safetensors"]
+    assert sorted(path.name for path in folder.iterdir()) == files
+    sizes = [sum(map(torch.numel, load_file(folder / name).values())) for name in files[1:]]
+    assert sum(sizes) == 3 * run.record["parameters"] and min(sizes) > 0.45 * sum(sizes)
+
+
+def test_large_weights_get_several_files_and_an_index(train, tmp_path):
+    run = train("recipe=tangle", "train.steps=1", ranks=2)
+    folder = run.path / "checkpoints" / "step-000001"
+    write_weights(Reader(folder, manifest.read(folder)), tmp_path, file_bytes=500)
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    assert len(set(index.values())) > 2
+    weights = {name: load_file(tmp_path / file)[name] for name, file in index.items()}
+    assert_identical(weights, run.weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("rank-00001.safetensors", lambda data: data[:-1]),
+        ("rank-00000.safetensors", lambda data: data[:-1] + bytes([data[-1] ^ 1])),
+        ("manifest.json", lambda data: data.replace(b'"updates": 6', b'"updates": 5')),
+        ("manifest.json", lambda data: b""),
+    ],
+    ids=["truncated", "one-bit", "edited", "empty"],
+)
+def test_a_damaged_file_is_named_and_the_one_before_is_used(cli, name, damage):
+    common = [*LINE, "hardware.devices=2", "scheduler=constant"]
+    run = cli.train("run", *common)
+    file = run.path / "checkpoints" / "step-000006" / name
+    file.write_bytes(damage(file.read_bytes()))
+    result = cli("resume", "run", "train.steps=8").expect(0)
+    assert f"warning: {file}" in result.out and "step-000004 is used" in result.out
+    assert_identical(run.weights, cli.train("whole", *common, "train.steps=8").weights)
+
+
+def small_disk():
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+
+def test_a_disk_without_room_fails_clearly_and_harms_nothing(cli):
+    run = cli.train("run", *LINE, "+recipe.width=9000", "hardware.devices=2", "checkpoint.keep=1")
+    result = cli("resume", "run", "train.steps=8", prepare=small_disk).expect(1)
+    assert "step-000008 could not be written" in result.err and "Traceback" not in result.err
+    assert [path.name for path in (run.path / "checkpoints").iterdir()] == ["step-000006"]
+    assert "warning" not in cli("resume", "run").expect(0).out
+
+
+def test_resume_takes_another_strategy_precision_and_size(cli):
+    setting = Setting("adamw")
+    stop = ["recipe=eventful", "+recipe.event=SIGTERM", "hardware.devices=2"]
+    arguments = [*setting.overrides(), "train.micro_batch_size=2", "train.log_every=1"]
+    run = cli.train("run", *stop, *arguments, "strategy=deepspeed", "strategy.stage=3", status=75)
+    half = ["precision=16", "precision.initial_scale=256"]
+    cli("resume", "run", "strategy=colossalai", *half, "hardware.devices=3").expect(0)
+    record = run.record
+    assert [record[key] for key in ("strategy", "precision", "world_size")] == [
+        "colossalai",
+        "16",
+        3,
+    ]
+    whole = cli.train("whole", "recipe=eventful", *arguments)
+    initial = plain_run(recipes.Tangle, setting).initial
+    assert update_error(run.weights, whole.weights, initial) < 5e-3
+    assert run.column("step") == whole.column("step")
+
+
+@pytest.mark.parametrize(
+    ("change", "phrase"),
+    [
+        ("+recipe.width=9", "0.weight has shape [8, 4] there and [9, 4] here"),
+        ("optimizer=sgd", "the optimizer was AdamW, and is now SGD"),
+        ("seed=1", "seed was 0"),
+        ("train.steps=5", "past the run's end"),
+    ],
+)
+def test_a_change_that_cannot_be_honoured_is_refused_and_forgotten(cli, change, phrase):
+    run = cli.train("run", *LINE)
+    before = run.rows
+    cli("resume", "run", "train.steps=8", change).refused(phrase)
+    assert (run.record["state"], run.rows) == ("completed", before)
+    assert "error" not in cli("status", "run").expect(0).out
+    cli("resume", "run", "train.steps=8").expect(0)
+
+
+@pytest.mark.parametrize("path", ["", "checkpoints/step-000006", "model.safetensors"])
+def test_init_from_takes_only_the_weights(train, path):
+    first = train(*LINE, "recipe=tangle", ranks=2)
+    start = f"checkpoint.init_from='{first.path / path}'"
+    second = train(*LINE, "recipe=tangle", start, "optimizer=sgd", "optimizer.lr=0", "seed=1")
+    matrices = {name: weight for name, weight in first.weights.items() if weight.ndim > 1}
+    assert_identical({name: second.weights[name] for name in matrices}, matrices)
+    assert second.rows[0]["step"] == 1
+
+
+FIXTURES = sorted((ROOT / "tests" / "formats").glob("format-*"))
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+def test_every_released_format_opens(cli, fixture):
+    shutil.copytree(fixture, cli.folder / "run")
+    assert json.loads(cli("status", "run", "--json").expect(0).out)[0]["state"] == "stopped"
+    cli("report", "run").expect(0)
+    cli("resume", "run").expect(0)
+    run, expected = cli.run("run"), plain_run(recipes.Tangle, Setting("adamw"), poison=2)
+    assert update_error(run.weights, expected.weights, expected.initial) < 5e-3
+    assert run.column("step") == [*range(1, 10), 9]
+    assert run.column("loss_scale")[-1] == 128
+
+
+def test_the_present_format_has_a_fixture():
+    assert FIXTURES[-1].name == f"format-{manifest.FORMAT}"
+
+
+def test_a_later_format_asks_for_an_upgrade(cli):
+    run = cli.train("run", *LINE)
+    file = run.path / "checkpoints" / "step-000006" / "manifest.json"
+    file.write_text(json.dumps({**json.loads(file.read_text()), "format": 99}))
+    cli("resume", "run", "train.steps=8").refused("format 99", "Upgrade")

@@ -1,0 +1,167 @@
+"""What is typed: spellings, mistakes, and a project of the user's own."""
+
+import sys
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from launcher.config.overrides import normalise, parse
+from tests.support.ranks import plan_for
+
+RECIPE = """
+import torch
+from launcher import Recipe
+
+class Mine(Recipe):
+    def __init__(self, size: int = 8):
+        self.size = size
+    def model(self):
+        return torch.nn.Linear(2, 1)
+    def train_data(self):
+        return torch.ones(self.size, 2)
+    def loss(self, model, batch):
+        print("chatter")
+        return model(batch).square().mean()
+"""
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_the_main_job(cli, devices):
+    arguments = ["strategy=colossalai", "precision=16", f"hardware.devices={devices}"]
+    result = cli(*arguments, "train.steps=80", "optimizer.lr=3e-3", "hydra.run.dir=run").expect(0)
+    run = cli.run("run")
+    record = run.record
+    assert (record["strategy"], record["world_size"]) == ("colossalai", devices)
+    assert (record["compute_dtype"], record["master_dtype"]) == ("float16", "float32")
+    assert record["plugins"]["engine_precision"].endswith("ColossalAIPrecision")
+    assert record["metrics"]["eval_loss"] < 0.7 * run.column("loss")[0]
+    assert len((run.path / "sample.txt").read_text()) > 400
+    assert len(list((run.path / "logs").iterdir())) == devices
+    assert "computing in float16" in result.out and result.out.endswith("results: run\n")
+    assert result.err == "" and "\x1b" not in result.out
+
+
+@pytest.mark.parametrize(
+    ("spelling", "name"),
+    [("32-true", "32"), ("fp32", "32"), ("16-mixed", "16"), ("fp16", "16"), ("bf16-mixed", "bf16")],
+)
+def test_a_precision_has_other_spellings(spelling, name):
+    other, usual = plan_for(f"precision={spelling}"), plan_for(f"precision={name}")
+    assert (other.config, other.choices) == (usual.config, usual.choices)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "phrase"),
+    [
+        ("precison=16", "Did you mean precision?"),
+        ("+precison=16", "Did you mean precision?"),
+        ("precision=8", "bf16"),
+        ("strategy=colosalai", "Did you mean strategy=colossalai?"),
+        ("optimizer.lr=1e-3x", "must be a number"),
+        ("train.batch_size=0", "at least 1"),
+        ("train.batchsize=3", "Did you mean train.batch_size?"),
+        ("+strategy.static=true", "Did you mean strategy.static_graph?"),
+        ("recipe.text=absent.txt", "no such file"),
+        ("checkpoint.load=absent", "does not exist"),
+        ("hardware=hpu", "Intel Gaudi"),
+        ("hardware=cuda hardware.devices=999", "this machine has"),
+        ("strategy=single hardware.devices=2", "Use strategy=ddp"),
+        ("strategy=colossalai_gemini", "Use precision=16 or precision=bf16"),
+        ("optimizer=custom", "optimizer._target_"),
+        ("recipe._target_=absent.Mine", "no module absent"),
+        ("experiment=shakespeare", "recipe.text"),
+        ("precision=32,16", "add -m"),
+        ("-m seed=range(1000000000)", "1,000,000,000 jobs"),
+        ("-m seed=shuffle(range(1000000000))", "1,000,000,000 jobs"),
+        ("-m seed=sort(range(1000000000))", "1,000,000,000 jobs"),
+        ("+a=" + "[" * 500 + "]" * 500, "nested deeper"),
+        ("stauts", "Did you mean status?"),
+        ("status", "no run under"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_a_mistake_is_refused_briefly(cli, arguments, phrase):
+    result = cli(*arguments.split()).refused(phrase)
+    assert len(result.err.splitlines()) <= 4
+    assert not (cli.folder / "outputs").exists()
+
+
+def without_engines():
+    from launcher import plugins
+
+    real = plugins.importlib.metadata.version
+    plugins.installed_version.cache_clear()
+    engines = ("deepspeed", "colossalai")
+    plugins.importlib.metadata.version = lambda name: real("absent" if name in engines else name)
+
+
+@pytest.mark.parametrize("engine", ["deepspeed", "colossalai"])
+def test_a_missing_engine_gets_its_install_command(cli, engine):
+    cli(f"strategy={engine}", prepare=without_engines).refused("pip install", engine)
+
+
+@pytest.mark.parametrize("argument", ["--help", "status", "precision=8", "train.step=1"])
+def test_quick_answers_import_no_torch(cli, argument):
+    result = cli.shell(sys.executable, "-X", "importtime", "-m", "launcher", argument)
+    assert result.status in (0, 2) and "launcher.errors" in result.err
+    assert "| torch\n" not in result.err and " torch._C\n" not in result.err
+
+
+def test_a_project_of_the_users_own_needs_no_flag(cli):
+    cli.write("recipes/mine.py", RECIPE)
+    cli.write("conf/recipe/mine.yaml", "_target_: recipes.mine.Mine\r\n".encode("utf-16"))
+    cli.write("conf/config.yaml", "belongs: to another program")
+    cli.write("conf/optimizer/adamw.yaml", "_target_: torch.optim.AdamW\nlr: 0.25")
+    experiment = "defaults:\n- override /precision: 16\n- override /recipe: mine\ntrain: {steps: 2}"
+    cli.write("conf/experiment/half.yaml", experiment)
+    result = cli("experiment=half", "hydra.run.dir=run", PYTHONPATH=str(cli.folder)).expect(0)
+    run = cli.run("run")
+    assert (run.record["precision"], run.column("lr")[0]) == ("16", 0.25)
+    assert "chatter" in run.log() and "chatter" not in result.text
+
+
+def test_an_error_in_the_users_code_shows_its_traceback(cli):
+    cli.write("mine.py", "import absent_library\n" + RECIPE)
+    cli.write("conf/recipe/mine.yaml", "_target_: mine.Mine")
+    result = cli.fresh("recipe=mine").expect(1)
+    assert 'mine.py", line 1' in result.err and "absent_library" in result.err
+
+
+DOUBLINGS = "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" for n in range(25))
+
+
+@pytest.mark.parametrize(
+    ("content", "phrase"),
+    [
+        ("a: [1\nb: 2", "line 2"),
+        ("steps:3", "a space after each colon"),
+        ("a: " + "[" * 5000 + "]" * 5000, "nested deeper"),
+        ("# " + "x" * (2 << 20), "over the limit"),
+        ("k0: &k0 [1]\n" + DOUBLINGS, "limit"),
+    ],
+    ids=["syntax", "colon", "deep", "large", "aliases"],
+)
+def test_a_bad_config_file_is_named(cli, content, phrase):
+    cli.write("conf/experiment/bad.yaml", content)
+    cli("experiment=bad").refused("bad.yaml", phrase)
+
+
+def test_hydras_own_flags_work(cli):
+    config = yaml.safe_load(cli("precision=16", "--cfg", "job").expect(0).out)
+    assert config["precision"]["dtype"] == "float16"
+    assert "colossalai_gemini" in cli("--help").expect(0).out
+    assert cli("--version").expect(0).out.startswith("launcher 0.")
+
+
+def test_a_key_that_does_not_apply_gets_a_notice(cli):
+    result = cli("-m", "precision=32,16", "precision.initial_scale=1024", "dry_run=true").expect(0)
+    assert result.out.count("precision.initial_scale does not apply to precision=32") == 1
+    assert not (cli.folder / "outputs").exists()
+
+
+@given(st.from_regex(r"[a-z0-9][a-z0-9@&|*,\[\]_. -]{0,20}[a-z0-9\]]", fullmatch=True))
+def test_slurms_own_syntax_needs_no_quotes(value):
+    if value not in ("true", "false", "null"):
+        assert parse(normalise(f"cluster.exclude={value}")).value() == value

@@ -1,0 +1,134 @@
+"""A user's DeepSpeed JSON. The files here have the forms that public projects use."""
+
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from launcher.errors import Refusal
+from tests import recipes
+from tests.support.plain import Setting, plain_run
+from tests.support.ranks import plan_for
+from tests.support.results import update_error
+
+ALL_AUTO = """\ufeff{
+  // as a Hugging Face Trainer wants it\r
+  "fp16": {"enabled": "auto", "initial_scale_power": 8, "loss_scale_window": 1000, "hysteresis": 2},
+  "bfloat16": {"enabled": "auto"},
+  "amp": {"enabled": "auto"},
+  "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto"}},
+  "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": "auto"}},
+  "zero_optimization": {
+    "stage": 3, "cpu_offload": true, "sub_group_size": 1e9, "allgather_bucket_size": 5e8,
+    "reduce_bucket_size": "auto", "stage3_param_persistence_threshold": "auto",
+    "stage3_gather_fp16_weights_on_model_save": true
+  },
+  "zero_allow_untested_optimizer": false, "steps_per_print": 77,
+  "train_batch_size": "auto", "gradient_accumulation_steps": "auto", "gradient_clipping": "auto"
+}"""
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    return tmp_path_factory.mktemp("deepspeed") / "ds.json"
+
+
+def reconciled(file, config, *overrides):
+    file.write_text(config if isinstance(config, str) else json.dumps(config))
+    return plan_for("strategy=deepspeed", f"strategy.config='{file}'", *overrides)
+
+
+def test_a_file_of_autos_is_filled_in_on_a_copy_and_trains(train, file):
+    file.write_bytes(ALL_AUTO.encode())
+    setting = Setting(micro_batch_size=2)
+    arguments = ["recipe=line", "strategy=deepspeed", f"strategy.config='{file}'", "precision=16"]
+    run = train(*arguments, *setting.overrides(), ranks=2)
+    expected = plain_run(recipes.Line, setting)
+    assert update_error(run.weights, expected.weights, expected.initial) < 5e-3
+    assert run.column("loss_scale") == [256] * 9
+    assert file.read_bytes() == ALL_AUTO.encode()
+
+    saved = json.loads((run.path / "deepspeed.json").read_text())
+    assert (saved["train_batch_size"], saved["gradient_accumulation_steps"]) == (7, 2)
+    assert (saved["gradient_clipping"], saved["steps_per_print"]) == (0.5, 77)
+    assert (saved["fp16"]["enabled"], saved["bf16"]["enabled"]) == (True, False)
+    assert saved["zero_optimization"]["offload_optimizer"]["device"] == "cpu"
+    assert "500000000," in (run.path / "deepspeed.json").read_text()
+    notices = "\n".join(run.record["notices"])
+    for phrase in ("optimizer block is accepted", "scheduler block", "zero_allow_untested"):
+        assert phrase in notices
+
+
+def maybe(values):
+    return st.just("auto") | st.sampled_from(values)
+
+
+@st.composite
+def configs(draw):
+    """Files that DeepSpeed itself would take, on `ranks` ranks."""
+    ranks, micro, slots = (draw(st.integers(1, 4)) for _ in range(3))
+    adam = {"lr": maybe([3e-4]), "betas": maybe([[0.8, 0.9]]), "weight_decay": maybe([0, 0.1])}
+    warmup = {"warmup_num_steps": maybe([10]), "warmup_type": maybe(["linear"])}
+    keys = {
+        "train_batch_size": maybe([micro * slots * ranks]),
+        "train_micro_batch_size_per_gpu": maybe([micro]),
+        "gradient_accumulation_steps": maybe([slots]),
+        "gradient_clipping": maybe([0, 0.3, 1.0]),
+        draw(st.sampled_from(["fp16", "bf16", "bfloat16", "amp"])): st.fixed_dictionaries(
+            {"enabled": maybe([True, False])}
+        ),
+        "zero_optimization": st.fixed_dictionaries({"stage": maybe([0, 1, 2, 3])}),
+        "optimizer": st.fixed_dictionaries(
+            {"type": st.just("Adam"), "params": st.fixed_dictionaries({}, optional=adam)}
+        ),
+        "scheduler": st.fixed_dictionaries(
+            {
+                "type": st.sampled_from(["WarmupLR", "WarmupDecayLR"]),
+                "params": st.fixed_dictionaries({}, optional=warmup),
+            }
+        ),
+    }
+    return ranks, draw(st.fixed_dictionaries({}, optional=keys))
+
+
+@given(configs(), st.sampled_from(["32", "16", "bf16"]), st.integers(1, 40))
+def test_the_advice_settles_every_conflict(file, drawn, precision, batch):
+    ranks, config = drawn
+    overrides = [f"hardware.devices={ranks}", f"precision={precision}", f"train.batch_size={batch}"]
+    try:
+        plan = reconciled(file, config, *overrides)
+    except Refusal as error:
+        advice = re.search(r"Add these overrides: (.*)", str(error))[1]
+        plan = reconciled(file, config, *overrides, *advice.split())
+    result = plan.files["deepspeed.json"]
+    for key, value in config.items():
+        if isinstance(value, int | float):
+            assert result[key] == value
+    assert result["train_batch_size"] == plan.train.batch_size
+    assert result["gradient_clipping"] == (plan.train.clip_norm or 0)
+    assert result["fp16"]["enabled"] == (plan.choices["precision"] == "16")
+
+
+@pytest.mark.parametrize(
+    ("config", "phrases"),
+    [
+        ({"train_batch_size": 64}, ["is 64", "has 32", "train.batch_size=64"]),
+        ({"gradient_clipping": 0.5}, ["is 0.5", "train.clip_norm=1.0", "train.clip_norm=0.5"]),
+        ({"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}, ["precision=bf16"]),
+        ({"gradient_cliping": 1}, ["Did you mean gradient_clipping?"]),
+        ({"zero_optimization": {"stge": 1}}, ["zero_optimization.stge", "Did you mean stage?"]),
+        ({"optimizer": {"type": "SGD", "params": {"lr": 0.1}}}, ["optimizer=sgd optimizer.lr=0.1"]),
+        ({"optimizer": {"type": "Lamb", "params": {"lr": 0.1}}}, ["no equivalent"]),
+        ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, ['change it to "cpu"']),
+        ({"zero_optimization": {"zero_quantized_weights": True}}, ["would change the training"]),
+        ('{"fp16": {}, "fp16": {}}', ["fp16 twice"]),
+        ('{\n"fp16": {]', ["line 2"]),
+        ("[]", ["must be a mapping"]),
+    ],
+)
+def test_a_refusal_names_both_sides_and_the_fix(file, config, phrases):
+    with pytest.raises(Refusal) as caught:
+        reconciled(file, config)
+    assert [phrase for phrase in phrases if phrase not in str(caught.value)] == []

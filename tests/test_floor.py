@@ -1,0 +1,22 @@
+"""What `make test-floor` adds to the contract suite. It holds on any supported torch."""
+
+import pytest
+import torch
+
+from launcher.errors import Unsupported
+from tests.support.ranks import plan_for
+
+
+def test_colossalai_trains_from_a_new_interpreter(cli):
+    arguments = ["strategy=colossalai", "precision=16", "train.steps=8", "hydra.run.dir=run"]
+    cli.fresh(*arguments, "recipe.eval_characters=1000").expect(0)
+    losses = cli.run("run").column("loss")
+    assert losses[-1] < losses[0] and cli.run("run").record["compute_dtype"] == "float16"
+
+
+def test_fsdp_runs_or_names_the_torch_that_it_needs():
+    if torch.__version__ >= "2.13":
+        assert plan_for("strategy=fsdp").choices["strategy"] == "fsdp"
+    else:
+        with pytest.raises(Unsupported, match=r"needs torch>=2\.13"):
+            plan_for("strategy=fsdp")

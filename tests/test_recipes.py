@@ -1,0 +1,101 @@
+"""The shipped recipes."""
+
+import json
+
+import pytest
+import torch
+from launcher.recipes.char_lm import CharLM
+from launcher.recipes.hf_causal_lm import CausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+from launcher.errors import Refusal
+from tests.support.cells import one_of_each, over
+from tests.support.results import update_error
+
+RECORDS = [
+    {"prompt": "q" * (1 + n % 5) + " →", "completion": " да" * (1 + n % 3)} for n in range(20)
+]
+
+
+def test_digits_reaches_97_percent(train):
+    metrics = train("recipe=digits", "train.log_every=100").record["metrics"]
+    assert metrics["eval_accuracy"] >= 0.97
+    assert metrics["eval_macro_f1"] == pytest.approx(metrics["eval_accuracy"], abs=0.01)
+
+
+def test_char_lm_predicts_each_held_out_character_once(tmp_path):
+    text = "".join(chr(0x4E00 + n) for n in range(300)) + "\n"
+    (tmp_path / "text").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
+    recipe = CharLM(str(tmp_path / "text"), context=8)
+    targets = torch.stack(list(recipe.eval_data()))[:, 1:]
+    assert "".join(recipe.alphabet[token] for token in targets[targets >= 0]) == text[271:]
+    last = recipe.train_data()[len(recipe.train_data()) - 1]
+    assert recipe.alphabet[last[-1]] == text[269]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A tiny GPT-2 with a byte-level tokenizer, and data for it."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    folder = tmp_path_factory.mktemp("hf")
+    alphabet = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 257, "n_positions": 128, "n_embd": 16, "n_layer": 2, "n_head": 2}
+    GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained(folder)
+    (folder / "data.jsonl").write_text("".join(json.dumps(record) + "\n" for record in RECORDS))
+    return folder
+
+
+def fine_tuning(folder):
+    return [
+        *("recipe=hf_causal_lm", f"recipe.model='{folder}'", f"recipe.data='{folder}/data.jsonl'"),
+        *("optimizer=sgd", "optimizer.lr=0.3", "train.steps=4", "train.batch_size=6"),
+        "train.micro_batch_size=2",
+    ]
+
+
+@over(ranks=[2], keep=one_of_each("32", "16"), gpu=False)
+def test_fine_tuning_is_the_same_under_every_strategy(train, folder, cell, ranks):
+    alone = train(*fine_tuning(folder), "strategy=single")
+    run = train(*fine_tuning(folder), *cell.overrides(), ranks=ranks)
+    initial = dict(AutoModelForCausalLM.from_pretrained(folder).named_parameters())
+    assert update_error(run.weights, alone.weights, initial) < cell.tolerance
+
+
+def test_the_export_loads_and_has_the_reported_loss_on_completions(train, folder):
+    run = train(*fine_tuning(folder), "train.micro_batch_size=1")
+    model = AutoModelForCausalLM.from_pretrained(run.path / "pretrained")
+    tokenizer = AutoTokenizer.from_pretrained(run.path / "pretrained")
+    total = count = 0
+    for record in RECORDS[-2:]:
+        prompt, completion = (tokenizer(text)["input_ids"] for text in record.values())
+        labels = torch.tensor([[-100] * len(prompt) + completion + [0]])
+        loss = model(torch.tensor([prompt + completion + [0]]), labels=labels).loss
+        total, count = total + loss.item() * (len(completion) + 1), count + len(completion) + 1
+    assert run.record["metrics"]["eval_loss"] == pytest.approx(total / count, rel=1e-5)
+
+
+def test_prepare_tokenises_ahead(cli, folder, tmp_path):
+    cache = tmp_path / "cache"
+    cli("prepare", *fine_tuning(folder), LAUNCHER_CACHE=str(cache)).expect(0)
+    assert sorted(path.name for path in cache.glob("*/*")) == ["index", "tokens"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"prompt": "a"}', "prompt and completion"),
+        (json.dumps(RECORDS[0] | {"prompt": "a" * 200}), "tokens"),
+    ],
+    ids=["keys", "long"],
+)
+def test_a_bad_example_is_named_by_its_line(folder, tmp_path, line, cause):
+    (tmp_path / "data.jsonl").write_text(f'{{"text": "fine"}}\n\n{line}\n')
+    with pytest.raises(Refusal, match=f"line 3: .*{cause}"):
+        CausalLM(str(folder), str(tmp_path / "data.jsonl")).prepare()

@@ -1,0 +1,130 @@
+"""Grids, searches, and what they write when they end."""
+
+import csv
+import html
+import io
+import json
+import math
+import os
+import re
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from launcher.runs import table
+from tests.recipes import Line
+from tests.support.command import wait_until
+
+LINE = ["recipe=line", "train.steps=4", "hydra.sweep.dir=sweep"]
+SEARCH = ["-m", *LINE, "hydra/sweeper=optuna", "hydra.sweeper.sampler.seed=0"]
+
+
+def states(cli):
+    return [record["state"] for record in json.loads(cli("status", "sweep", "--json").out)]
+
+
+def test_a_sweep_ends_with_one_table_and_a_report(cli):
+    result = cli("-m", *LINE, "precision=32,16,bf16", "hardware.devices=1,2").expect(0)
+    header = next(line for line in result.out.splitlines() if line.startswith("run "))
+    assert header.split() == [
+        *("run", "precision", "hardware.devices", "state", "step", "loss", "eval_loss"),
+        *("skipped", "samples_per_s", "peak_memory_mb"),
+    ]
+    dtypes = [cli.run(f"sweep/{job}").record["compute_dtype"] for job in (0, 2, 4)]
+    assert dtypes == ["float32", "float16", "bfloat16"]
+    with (cli.folder / "sweep/summary.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [row["hardware.devices"] for row in rows] == ["1", "2"] * 3
+    assert float(rows[5]["eval_loss"]) == cli.run("sweep/5").record["metrics"]["eval_loss"]
+    page = (cli.folder / "sweep/report.html").read_text()
+    assert "precision=bf16 hardware.devices=2" in page and page.count("<figure>") == 6
+    assert not re.search(r"<script|src=|href=", page)
+
+
+def test_every_job_is_checked_before_any_starts(cli):
+    arguments = ["-m", *LINE, "strategy=ddp,colossalai_gemini", "precision=32,bf16"]
+    cli(*arguments).refused("job 2", "skip_unsupported=true")
+    assert not (cli.folder / "sweep").exists()
+    assert "left out job 2" in cli(*arguments, "skip_unsupported=true").expect(0).out
+    assert states(cli) == ["completed"] * 3
+
+
+def test_a_failure_is_shown_the_rest_run_and_resume_runs_only_that(cli):
+    result = cli("-m", *LINE, "recipe=eventful", "+recipe.event=null,raise,none").expect(1)
+    assert "the recipe's own mistake" in result.err
+    assert states(cli) == ["completed", "failed", "completed"]
+    cli("resume", "sweep", "recipe.event=null").expect(0)
+    assert [cli.run(f"sweep/{job}").record["restarts"] for job in range(3)] == [0, 1, 0]
+
+
+def test_parallel_jobs_run_at_once_and_cancel_stops_the_whole_sweep(cli):
+    cli.write("hold", "")
+    held = ["recipe=eventful", "+recipe.hold=hold", "train.steps=2000"]
+    command = cli.start("-m", *LINE, *held, "seed=0,1,2", "cluster.parallel=2")
+    wait_until(lambda: cli.run("sweep/0").step() and cli.run("sweep/1").step())
+    assert states(cli) == ["running", "running", "queued"]
+    cli("cancel", "sweep").expect(0)
+    command.wait().expect(75)
+    assert states(cli) == ["cancelled"] * 3
+
+
+class Spy(Line):
+    def model(self):
+        print("device", os.environ["LOCAL_RANK"])
+        return super().model()
+
+
+def test_parallel_jobs_get_separate_devices(cli):
+    spy = [f"recipe._target_={__name__}.Spy", "hardware.devices=2", "cluster.parallel=2"]
+    cli("-m", *LINE, *spy, "seed=0,1").expect(0)
+    logs = [cli.run(f"sweep/{job}").log(rank) for job in (0, 1) for rank in (0, 1)]
+    assert [re.search(r"device (\d)", log)[1] for log in logs] == list("0123")
+
+
+def test_sweeper_params_take_numeric_options(cli):
+    cli.write(
+        "conf/experiment/grid.yaml",
+        "hydra: {mode: MULTIRUN, sweeper: {params: {precision: '32,16'}}}",
+    )
+    cli(*LINE, "experiment=grid").expect(0)
+    assert [cli.run(f"sweep/{job}").record["precision"] for job in range(2)] == ["32", "16"]
+
+
+def test_a_search_minimises_the_evaluation_loss_past_failed_trials(cli):
+    space = ["optimizer.lr=tag(log,interval(1e-4,1e-1))", "+recipe.event=choice(raise,none)"]
+    trials = ["hydra.sweeper.n_trials=8", "hydra.sweeper.n_jobs=2", "precision=choice(32,16)"]
+    result = cli(*SEARCH, "recipe=eventful", *space, *trials, "train.steps=12").expect(0)
+    records = json.loads(cli("status", "sweep", "--json").out)
+    assert len(records) == 8 and set(states(cli)) == {"completed", "failed"}
+    best = min(r["metrics"]["eval_loss"] for r in records if r["state"] == "completed")
+    found = (cli.folder / "sweep/optimization_results.yaml").read_text()
+    assert f"best_value: {best}" in found and "best: job" in result.out
+
+
+def test_a_search_of_a_mistyped_key_is_refused(cli):
+    cli(*SEARCH, "optimizer.lrr=interval(0,1)").refused("Did you mean optimizer.lr?")
+
+
+def test_users_text_stays_text(cli):
+    texts = ["<script>alert(1)</script>", "=cmd|calc"]
+    values = ",".join(f"'{text}'" for text in texts)
+    cli("-m", *LINE, "recipe=eventful", f"+recipe.event={values}").expect(0)
+    page = (cli.folder / "sweep/report.html").read_text()
+    assert html.escape(texts[0]) in page and "<script" not in page
+    assert ",'=cmd|calc," in (cli.folder / "sweep/summary.csv").read_text()
+
+
+@given(st.text("=+-@ \t\r\n,\"'1e.A(", min_size=1, max_size=5))
+def test_no_cell_is_a_formula(text):
+    _, (cell,) = csv.reader(io.StringIO(table.as_csv([{"note": text}]), newline=""))
+    assert cell in (text, f"'{text}")
+    assert not cell.lstrip().startswith(tuple("=+-@")) or math.isfinite(float(cell))
+
+
+def test_skipped_steps_are_marked_in_a_runs_report(cli):
+    run = cli.train(
+        "run", *LINE[:2], "train.steps=30", "precision=16", "precision.initial_scale=1e7"
+    )
+    cli("report", "run").expect(0)
+    marks = (run.path / "report.html").read_text().count('class="skip"')
+    assert marks == 30 - run.record["updates"] > 0

@@ -1,0 +1,71 @@
+import codecs
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from launcher import limits, text
+from launcher.errors import Refusal
+from launcher.runs.metrics import MetricsFile, read_rows
+
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
+characters = st.characters(codec="utf-8", exclude_characters="\0\r\n\ufeff")
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    return tmp_path_factory.mktemp("text") / "data"
+
+
+@given(
+    st.lists(st.text(characters)),
+    st.sampled_from(ENCODINGS),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.integers(4, 40),
+)
+def test_text_reads_the_same_however_it_was_saved(file, lines, encoding, ending, chunk):
+    file.write_bytes("".join(line + ending for line in lines).encode(encoding))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(text, "_CHUNK_BYTES", chunk)
+        assert list(text.read_lines(file)) == list(enumerate(lines, 1))
+
+
+@given(st.lists(st.text(characters)), st.sampled_from(ENCODINGS))
+def test_json_lines_pass_over_blank_lines(file, texts, encoding):
+    records = [{"text": item} for item in texts]
+    lines = [json.dumps(record, ensure_ascii=False) + "\r\n \r\n" for record in records]
+    file.write_bytes("".join(lines).encode(encoding))
+    assert list(text.read_json_lines(file)) == [(2 * n + 1, r) for n, r in enumerate(records)]
+
+
+def test_utf_16_needs_no_mark(file):
+    file.write_bytes("one\ntwo\n".encode("utf-16-be"))
+    assert "".join(text.read_chunks(file)) == "one\ntwo\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{}\n{"text": "caf\xe9"}\n', "line 2: byte 0xe9"),
+        (codecs.BOM_UTF8 + b'{}\n\n{"text": "a",}\n', "line 3: it is not JSON"),
+        (b"[1]\n", "line 1: it is not a JSON object"),
+        (b"{}\n" + b"[" * 100_000, "line 2: it is not JSON"),
+        (b"{}\n" + b" " * (limits.LINE_CHARACTERS + 2), "line 2: it is over the limit"),
+    ],
+    ids=["cp1252", "comma", "list", "deep", "long"],
+)
+def test_bad_data_is_named_by_its_line(file, content, message):
+    file.write_bytes(content)
+    with pytest.raises(Refusal, match=message):
+        list(text.read_json_lines(file))
+
+
+@given(st.integers(0, 30), st.integers(0, 30), st.integers(0, 20))
+def test_metrics_keep_each_step_once_after_a_crash(file, written, step, torn):
+    rows = [{"step": n, "padding": "x" * 5000} for n in range(1, written + 1)]
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"step": 99, "loss"'[:torn])
+    metrics = MetricsFile(file, step)
+    metrics.append({"step": step + 1})
+    metrics.close()
+    assert list(read_rows(file)) == [*rows[:step], {"step": step + 1}]
