@@ -105,4 +105,4 @@ def environment_around_a_rank(place):
 
 
 def test_gaudi_variables_are_put_back(pools):
-    assert pools.call(1, environment_around_a_rank) == [("1", True)]
+    assert pools.call(1, environment_around_a_rank, hardware="gaudi_double") == [("1", True)]

@@ -17,7 +17,8 @@ from launcher.errors import Refusal
 _CODE = (".py", ".pyi", ".so", ".pyx", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".sh")
 _SMALL_TEXT = (".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".txt", ".jinja", ".md")
 _LEFT_OUT = ("outputs", "multirun", "wandb", "__pycache__", "node_modules")
-_MARKS_OF_NO_SOURCE = ("pyvenv.cfg", "conda-meta", ".launcher", "run.json", "sweep.json")
+_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
+_MARKS_OF_NO_SOURCE = (*_ENVIRONMENT, ".launcher", "run.json", "sweep.json")
 _CROWDED = 500  # a folder with so many entries and no Python among them is data
 
 
@@ -26,7 +27,8 @@ def import_paths(project: Path, snapshot: Path) -> list[Path]:
     inside = [
         snapshot / "project" / path.relative_to(project)
         for path in (Path(entry).absolute() for entry in sys.path)
-        if path.is_relative_to(project) and "site-packages" not in path.parts
+        if path.is_relative_to(project)
+        and not any((folder / mark).exists() for folder in path.parents for mark in _ENVIRONMENT)
     ]
     return list(dict.fromkeys([snapshot / "packages", snapshot / "project", *inside]))
 

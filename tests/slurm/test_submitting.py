@@ -19,6 +19,7 @@ HELD = ["cluster=slurm", "+cluster.extra.hold=true"]
 def test_two_nodes_match_two_local_ranks(cli, slurm, engine):
     arguments = ["recipe=stochastic", "train.steps=9", *f"strategy={engine}".split()]
     run = cli.train("run", *arguments, "cluster=slurm", "cluster.wait=true", "hardware.nodes=2")
+    slurm.wait()
     job = slurm.job(run.record["job_id"])
     assert (job["JobState"], job["NumNodes"]) == ("COMPLETED", "2")
     assert_identical(run.weights, cli.train("local", *arguments, "hardware.devices=2").weights)
@@ -85,6 +86,7 @@ def test_a_job_runs_the_code_that_was_submitted(cli, slurm):
 def test_a_rank_that_raises_fails_the_job(cli, slurm):
     event = ["recipe=eventful", "+recipe.event=raise", "+recipe.rank=1", "hardware.nodes=2"]
     run = cli.train("run", *event, "cluster=slurm", "cluster.wait=true", status=1)
+    slurm.wait()
     assert slurm.job(run.record["job_id"])["JobState"] == "FAILED"
     assert "the recipe's own mistake" in cli("status", "run").out
     assert "ZeroDivisionError" in cli("logs", "run", "--rank", "1").out

@@ -17,7 +17,7 @@ from launcher.errors import Failure, Refusal
 from launcher.runs.place import Place
 from launcher.runs.plan import Plan
 from tests.support.results import Run
-from tests.support.server import CONF, processes, use_gaudi_double
+from tests.support.server import CONF, gaudi_double, processes
 
 PATIENCE = 240
 
@@ -46,9 +46,8 @@ def plan_for(*overrides, folder=Path("/nonexistent")):
         if path or key not in GROUPS:
             reduce(getitem, path, job.config)[key] = parse(override).value()
     plan = draft_plan(job, folder)
-    if plan.choices["hardware"] == "gaudi_double":
-        use_gaudi_double()
-    check_plan(plan)
+    with gaudi_double(plan.choices["hardware"] == "gaudi_double"):
+        check_plan(plan)
     return plan
 
 
@@ -59,9 +58,9 @@ def _serve(connection, place, folder, hardware_name):
     log = os.open(folder / f"rank-{place.rank}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    use_gaudi_double()
-    hardware = {"cpu": CPU, "cuda": CUDA}[hardware_name]()
-    with hardware.activate(place), process_group(hardware.backend, place, folder):
+    hardware = CUDA() if hardware_name == "cuda" else CPU()
+    double = gaudi_double(hardware_name == "gaudi_double")
+    with double, hardware.activate(place), process_group(hardware.backend, place, folder):
         while True:
             function, arguments = connection.recv()
             try:
@@ -170,7 +169,7 @@ class Trainer:
         plan = plan_for("hardware=cpu", "train.log_every=1", *layout, *overrides, folder=folder)
         plan.run.create()
         plan.save()
-        hardware = "cuda" if plan.choices["hardware"] == "cuda" else "cpu"
+        hardware = plan.choices["hardware"]
         run = Run(folder)
         run.measured = self.pools.call(
             ranks, _train, folder, stop_after, measure, hardware=hardware

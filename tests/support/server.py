@@ -2,6 +2,7 @@
 
 import multiprocessing
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -12,6 +13,16 @@ processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["tests.support.preload"])
 
 
-def use_gaudi_double():
-    if str(GAUDI) not in sys.path:
-        sys.path.append(str(GAUDI))
+@contextmanager
+def gaudi_double(wanted):
+    """Only for a while: libraries that find Intel's bridge take the machine for a Gaudi."""
+    if not wanted:
+        yield
+        return
+    sys.path.append(str(GAUDI))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(GAUDI))
+        for name in [name for name in sys.modules if name.startswith("habana_frameworks")]:
+            del sys.modules[name]

@@ -41,10 +41,11 @@ class Array:
         plan, request = self.plans[0], self.request
         paths = import_paths(Path(plan.cwd), self.snapshot)
         executor = _Executor(self.folder / "slurm", python=request.command())
+        options = request.options(plan)
         parameters: dict[str, Any] = {
-            "time": None,  # submitit's own defaults
-            "wckey": None,
-            "additional_parameters": request.options(plan),
+            "nodes": options.pop("nodes"),
+            **dict.fromkeys(("time", "wckey", "job_name")),  # or submitit adds its own defaults
+            "additional_parameters": options,
             "array_parallelism": request.array_throttle or len(self.plans),
             "stderr_to_stdout": True,
             "setup": [
@@ -60,8 +61,6 @@ class Array:
                 *request.srun_arguments(),
             ],
         }
-        # submitit would write these under a second spelling, beside ours.
-        parameters |= dict.fromkeys(("job_name", "nodes"))
         executor.update_parameters(**parameters)
         return executor
 
