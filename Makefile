@@ -19,7 +19,7 @@ lint: .venv/installed
 test-floor: .venv-floor/installed
 	.venv-floor/bin/python -m pytest -n 2 tests/contract tests/test_floor.py
 
-# Takes settings such as `make bench hardware=cuda only=step`.
+# Takes settings such as `make bench hardware=cuda only=mlp,gpt`.
 bench: .venv/bench-installed
 	.venv/bin/python -m benchmarks $(MAKEOVERRIDES)
 

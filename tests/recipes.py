@@ -308,5 +308,5 @@ class Eventful(Stochastic):
             if self.event and self.event.startswith("SIG"):
                 os.kill(os.getpid(), getattr(signal, self.event))
         if self.hold and self.step >= self.at and Path(self.hold).exists():
-            time.sleep(0.25)
+            time.sleep(0.5)
         return super().loss(model, batch)

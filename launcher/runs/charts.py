@@ -9,8 +9,14 @@ Point = tuple[float, float]
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777")
 _DASHES = ("none", "6 3", "2 3")
-_WIDTH, _HEIGHT = 520, 280
+WIDTH, HEIGHT = 520, 280
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 18, 10, 38
+CHART_STYLE = """
+svg { fill: none; stroke-width: 1.6; stroke-linejoin: round; }
+svg text { fill: currentColor; font-size: 11px; opacity: .75; }
+.grid { stroke: #8883; stroke-width: 1; }
+.skip, circle { stroke-dasharray: none; }
+"""
 
 
 @dataclass
@@ -65,21 +71,34 @@ class _Axis:
 
 def line_chart(title: str, series: list[Series], log: bool = False) -> str:
     """`log` asks for a logarithmic axis, which is used if the values span enough to need one."""
-    points = [point for line in series for point in (*line.points, *line.marks)]
-    if not points:
+    values = [y for _, y in _points(series)]
+    if not values:
         return ""
-    values = [y for _, y in points]
     log = log and min(values) > 0 and max(values) >= 8 * min(values)
-    x = _Axis([0, *(x for x, _ in points)], _LEFT, _WIDTH - _RIGHT)
-    y = _Axis(values, _HEIGHT - _BOTTOM - 6, _TOP + 6, log)
-    parts = [f'<text x="{_WIDTH / 2}" y="{_HEIGHT - 4}" text-anchor="middle">step</text>']
+    caption = escape(title + " (log scale)" * log)
+    return (
+        f'<figure><figcaption>{caption}</figcaption><svg viewBox="0 0 {WIDTH} {HEIGHT}" '
+        f'role="img" aria-label="{caption}">{draw(series, log)}</svg></figure>'
+    )
+
+
+def _points(series: list[Series]) -> list[Point]:
+    return [point for line in series for point in (*line.points, *line.marks)]
+
+
+def draw(series: list[Series], log: bool = False) -> str:
+    """The axes and the lines, as the contents of an SVG element."""
+    points = _points(series)
+    x = _Axis([0, *(x for x, _ in points)], _LEFT, WIDTH - _RIGHT)
+    y = _Axis([y for _, y in points], HEIGHT - _BOTTOM - 6, _TOP + 6, log)
+    parts = [f'<text x="{WIDTH / 2}" y="{HEIGHT - 4}" text-anchor="middle">step</text>']
     for tick in y.ticks():
-        parts.append(f'<path class="grid" d="M{_LEFT} {y(tick)}H{_WIDTH - _RIGHT}"/>')
+        parts.append(f'<path class="grid" d="M{_LEFT} {y(tick)}H{WIDTH - _RIGHT}"/>')
         parts.append(
             f'<text x="{_LEFT - 6}" y="{y(tick) + 4}" text-anchor="end">{_tick(tick)}</text>'
         )
     for tick in x.ticks(whole=True):
-        place = f'x="{x(tick)}" y="{_HEIGHT - _BOTTOM + 15}"'
+        place = f'x="{x(tick)}" y="{HEIGHT - _BOTTOM + 15}"'
         parts.append(f'<text {place} text-anchor="middle">{_tick(tick)}</text>')
     for line in series:
         parts.append(f"<g {stroke(line.number)}><title>{escape(line.label)}</title>")
@@ -90,11 +109,7 @@ def line_chart(title: str, series: list[Series], log: bool = False) -> str:
             f'<path class="skip" d="M{x(a)} {y(b)}m-4-4l8 8m0-8l-8 8"/>' for a, b in line.marks
         ]
         parts.append("</g>")
-    caption = escape(title + " (log scale)" * log)
-    return (
-        f'<figure><figcaption>{caption}</figcaption><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" '
-        f'role="img" aria-label="{caption}">{"".join(parts)}</svg></figure>'
-    )
+    return "".join(parts)
 
 
 def _tick(value: float) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launcher.files import write_text
 from launcher.runs import table
-from launcher.runs.charts import Series, line_chart, stroke, thin
+from launcher.runs.charts import CHART_STYLE, Series, line_chart, stroke, thin
 from launcher.runs.display import headline
 from launcher.runs.folder import Record, RunFolder
 from launcher.runs.metrics import read_rows
@@ -35,10 +35,6 @@ th, td { padding: .3em .8em; text-align: left; border-bottom: 1px solid #8884; }
 .charts { grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)); }
 figure { margin: 0; }
 figcaption { font-weight: 600; }
-svg { fill: none; stroke-width: 1.6; stroke-linejoin: round; }
-svg text { fill: currentColor; font-size: 11px; opacity: .75; }
-.grid { stroke: #8883; stroke-width: 1; }
-.skip, circle { stroke-dasharray: none; }
 """
 
 
@@ -73,7 +69,7 @@ def write_report(folder: Path, runs: list[RunFolder], records: list[Record]) -> 
         page,
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{title}</title><style>{_STYLE}</style>\n"
+        f"<title>{title}</title><style>{_STYLE}{CHART_STYLE}</style>\n"
         f"<h1>{title}</h1><p>{escape(about)}</p>\n{_table(rows)}\n{choice}"
         f'<ul class="legend">{legend}</ul>\n<div class="charts">{"".join(charts)}</div></html>\n',
     )

@@ -7,23 +7,23 @@ from tests.support.results import assert_identical
 
 pytestmark = pytest.mark.slurm
 
-RUN = ["recipe=eventful", "train.steps=300", "train.batch_size=6", "precision=16"]
+RUN = ["recipe=eventful", "train.steps=130", "train.batch_size=6", "precision=16"]
 
 
 def start(cli, slurm, name, *overrides):
-    """It crawls until the file `hold` is gone."""
+    """It crawls until the file `hold` is gone, and would take over a minute that way."""
     cli.write("hold", "")
     return slurm.submit(name, *RUN, "+recipe.hold=hold", *overrides)
 
 
 def assert_finish_as_if_uninterrupted(cli, slurm, runs, ranks):
-    wait_until(lambda: all(run.record["restarts"] for run in runs), "a restart")
+    wait_until(lambda: all(run.record.get("first_step") for run in runs), "a resumed attempt")
+    assert all(run.record["restarts"] and run.record["first_step"] < 130 for run in runs)
     (cli.folder / "hold").unlink()
     whole = cli.train("whole", *RUN, f"hardware.devices={ranks}")
     slurm.wait()
     for run in runs:
         assert (run.record["state"], run.record["error"]) == ("completed", None)
-        assert 0 < run.record["first_step"] < 300
         assert_identical(run.weights, whole.weights)
         assert run.column("step") == whole.column("step")
 

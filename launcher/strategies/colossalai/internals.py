@@ -27,10 +27,7 @@ class Boosted(ABC):
     """A model and its optimizer inside a Booster."""
 
     def __init__(self, job: Setup, optimizer: object, plugin: Callable[[], Any]) -> None:
-        if job.world.device.type == "cpu":
-            _use_cpu_as_device()
-        else:
-            set_accelerator("cuda")
+        use_device(job.world.device)
         self.parameters = job.parameters
         self.rank = job.world.rank
         self.booster = Booster(plugin=plugin())
@@ -205,7 +202,10 @@ class _CpuAsDevice(CpuAccelerator):  # type: ignore[misc]
         return nullcontext()
 
 
-def _use_cpu_as_device() -> None:
+def use_device(device: torch.device) -> None:
+    if device.type != "cpu":
+        set_accelerator("cuda")
+        return
     set_accelerator(_CpuAsDevice())
     # Gemini's shards must stay where it computes, which here is also where it would offload to.
     Chunk.shard_device = property(lambda _: torch.device("meta"), lambda *_: None)

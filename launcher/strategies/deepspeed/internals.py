@@ -23,11 +23,15 @@ class _PlainCpu(CPU_Accelerator):  # type: ignore[misc]
         return None if name == "ShareMemCommBuilder" else super().create_op_builder(name)
 
 
+def use_device(device: torch.device) -> None:
+    if device.type == "cpu":
+        set_accelerator(_PlainCpu())
+    deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
+
+
 class Engine:
     def __init__(self, job: Setup, config: dict[str, Any], dtype: torch.dtype) -> None:
-        if job.world.device.type == "cpu":
-            set_accelerator(_PlainCpu())
-        deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
+        use_device(job.world.device)
         self.parameters = job.parameters
         self.rank = job.world.rank
         self.stage = stage_of(config)

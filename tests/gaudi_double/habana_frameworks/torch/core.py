@@ -1,5 +1,4 @@
 import torch._dynamo
-
 from habana_frameworks import record
 
 record("import core")

@@ -1,0 +1,55 @@
+"""Usage: python -m benchmarks [hardware=cpu|cuda] [only=NAME,...] [rounds=N]"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import memory, scale, starting, steps, submitting
+from benchmarks.bench import Bench
+from launcher.errors import Exit, labelled, suggest
+
+BENCHMARKS = {
+    "mlp": steps.mlp,
+    "gpt": steps.gpt,
+    "engines": steps.engines,
+    "memory": memory.engines,
+    "sweep": starting.sweep,
+    "questions": starting.questions,
+    "first_step": starting.first_step,
+    "slurm": submitting.thousand_jobs,
+    "samples": scale.many_samples,
+    "text": scale.large_text,
+    "long_run": scale.long_run,
+}
+
+
+def main(arguments: list[str]) -> Exit:
+    settings = {"hardware": "cpu", "only": ",".join(BENCHMARKS), "rounds": "3"}
+    for argument in arguments:
+        key, _, value = argument.partition("=")
+        if key not in settings:
+            return _refuse(f"{key} is not a setting. {suggest(key, settings)}")
+        settings[key] = value
+    names = settings["only"].split(",")
+    for name in names:
+        if name not in BENCHMARKS:
+            return _refuse(f"{name} is not a benchmark. {suggest(name, BENCHMARKS)}")
+    if settings["hardware"] not in ("cpu", "cuda"):
+        return _refuse("hardware must be cpu or cuda.")
+    if not settings["rounds"].isdigit() or not int(settings["rounds"]):
+        return _refuse("rounds must be a whole number of at least 1.")
+
+    print("Each figure is a median, with its quartiles in brackets.")
+    for name in names:
+        with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+            BENCHMARKS[name](Bench(Path(folder), settings["hardware"], int(settings["rounds"])))
+    return Exit.OK
+
+
+def _refuse(message: str) -> Exit:
+    print(labelled("error", f"{message}\n{__doc__}"), file=sys.stderr)
+    return Exit.REFUSED
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

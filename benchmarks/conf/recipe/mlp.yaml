@@ -1,0 +1,1 @@
+_target_: benchmarks.workloads.TinyMLP

@@ -1,0 +1,46 @@
+"""Print medians and ratios with their spread."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from launcher.runs.table import Row, as_text
+
+_UNITS = {"s": 1.0, "ms": 1e-3, "MB": 1e6}
+
+
+class Ratio(NamedTuple):
+    of: str
+    to: str
+    target: float | None = None  # the most that it may be
+
+
+def show(
+    title: str, unit: str, samples: Mapping[str, Sequence[float]], ratios: Sequence[Ratio]
+) -> None:
+    """Ratios are taken round by round, between figures that were measured moments apart."""
+    print(f"\n{title}\n{'=' * len(title)}")
+    figures = [
+        {"who": name, unit: _spread([value / _UNITS[unit] for value in values])}
+        for name, values in samples.items()
+    ]
+    verdicts: list[Row] = []
+    for of, to, target in ratios:
+        values = [a / b for a, b in zip(samples[of], samples[to], strict=True)]
+        row = {"of": of, "to": to, "ratio": _spread(values)}
+        if target is not None:
+            met = statistics.median(values) <= target
+            row |= {"target": f"{target:g}", "verdict": "met" if met else "MISSED"}
+        verdicts.append(row)
+    print(f"{as_text(figures)}\n\n{as_text(verdicts)}", flush=True)
+
+
+def _spread(values: Sequence[float]) -> str:
+    if len(values) == 1:
+        return _number(values[0])
+    low, median, high = map(_number, statistics.quantiles(values, n=4, method="inclusive"))
+    return f"{median} [{low}, {high}]"
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"

@@ -1,0 +1,104 @@
+"""What is trained. The peers take their model, data and loss from these same recipes."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.data import Dataset, TensorDataset
+
+from benchmarks.turns import Stopwatch
+from launcher import Recipe
+from recipes.gpt import GPT
+
+LR, CLIP, LOG_EVERY = 1e-3, 1.0, 10  # the launcher's defaults
+_SAMPLES, _VOCABULARY = 8192, 65
+
+
+def _synchronise() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+class Workload(Recipe):
+    batch_size: int  # as in its YAML file
+
+    def __init__(self) -> None:
+        self._tick = torch.compiler.disable(Stopwatch(_synchronise).tick)
+
+    def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
+        self._tick()
+        inputs, targets = batch
+        return functional.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
+
+    def batches(self, steps: int, rank: int = 0, ranks: int = 1) -> Iterator[list[Tensor]]:
+        """Shuffled batches for a peer, gathered as the launcher gathers a TensorDataset's."""
+        data = self.train_data()
+        assert isinstance(data, TensorDataset)
+        generator = torch.Generator().manual_seed(0)
+        for step in range(steps):
+            if not (place := step % (len(data) // self.batch_size)):
+                order = torch.randperm(len(data), generator=generator)
+                order = order.view(-1, ranks, self.batch_size // ranks)[:, rank]
+            indices = order[place]
+            yield [tensor.index_select(0, indices) for tensor in data.tensors]
+
+
+class TinyMLP(Workload):
+    batch_size = 32
+
+    def model(self) -> nn.Module:
+        return nn.Sequential(
+            nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)
+        )
+
+    def train_data(self) -> Dataset[tuple[Tensor, ...]]:
+        return TensorDataset(torch.randn(_SAMPLES, 32), torch.randint(10, (_SAMPLES,)))
+
+
+class SmallGPT(Workload):
+    batch_size = 16
+    layers, width, context = 2, 128, 64
+
+    def model(self) -> nn.Module:
+        return GPT(_VOCABULARY, self.layers, 4, self.width, self.context, dropout=0.0)
+
+    def train_data(self) -> Dataset[tuple[Tensor, ...]]:
+        tokens = torch.randint(_VOCABULARY, (_SAMPLES, self.context + 1))
+        return TensorDataset(tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
+
+
+class LargeGPT(SmallGPT):
+    """101 million parameters, and so few tokens that activations do not count."""
+
+    batch_size = 2
+    layers, width, context = 8, 1024, 8
+
+
+class _Computed(Dataset[tuple[Tensor, ...]]):
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
+        return ((index >> torch.arange(32)) & 1).float(), torch.tensor(index % 10)
+
+
+class ManySamples(TinyMLP):
+    """Its samples are computed from their index, so any memory that grows is the launcher's."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def train_data(self) -> Dataset[tuple[Tensor, ...]]:
+        return _Computed(self.size)
+
+
+WORKLOADS: dict[str, type[TinyMLP | SmallGPT]] = {
+    "mlp": TinyMLP,
+    "gpt": SmallGPT,
+    "large": LargeGPT,
+}
