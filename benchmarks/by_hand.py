@@ -120,10 +120,12 @@ class ColossalAI(Engine):
         from launcher.strategies.colossalai.internals import use_device
 
         use_device(device)
+        from colossalai.accelerator import get_accelerator
         from colossalai.booster import Booster
         from colossalai.booster.plugin import LowLevelZeroPlugin
 
-        overlap = device.type == "cuda"
+        if not (overlap := device.type == "cuda"):
+            get_accelerator().synchronize = lambda: None  # its loader calls this, and it raises
         plugin = LowLevelZeroPlugin(2, "fp32", max_norm=CLIP, overlap_communication=overlap)
         self.booster = Booster(plugin=plugin)
         self.model, self.optimizer, *_ = self.booster.boost(model, adamw(model))

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from launcher.errors import Refusal
+from launcher.errors import Refusal, Unsupported
 from launcher.recipe import Recipe
 
-__all__ = ["Recipe", "Refusal"]
+__all__ = ["Recipe", "Refusal", "Unsupported"]
 __version__ = "0.1.0"
 
 # A wheel has conf/ and recipes/ inside the package; a checkout has them beside it.

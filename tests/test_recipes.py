@@ -6,7 +6,7 @@ import pytest
 import torch
 from launcher.recipes.char_lm import CharLM
 from launcher.recipes.hf_causal_lm import CausalLM
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from launcher.errors import Refusal
 from tests.support.cells import one_of_each, over
@@ -34,22 +34,9 @@ def test_char_lm_predicts_each_held_out_character_once(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """A tiny GPT-2 with a byte-level tokenizer, and data for it."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    folder = tmp_path_factory.mktemp("hf")
-    alphabet = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 257, "n_positions": 128, "n_embd": 16, "n_layer": 2, "n_head": 2}
-    GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained(folder)
-    (folder / "data.jsonl").write_text("".join(json.dumps(record) + "\n" for record in RECORDS))
-    return folder
+def folder(pretrained):
+    (pretrained / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in RECORDS))
+    return pretrained
 
 
 def fine_tuning(folder):

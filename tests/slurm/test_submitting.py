@@ -5,7 +5,9 @@ import sys
 import pytest
 
 from tests.support.command import wait_until
+from tests.support.manual import follow
 from tests.support.results import assert_identical
+from tests.support.server import ROOT
 
 pytestmark = pytest.mark.slurm
 
@@ -148,3 +150,7 @@ def test_inside_the_users_own_batch_script(cli, slurm):
     printed = (cli.folder / "job.out").read_text()
     assert "srun started 2 task(s) on 2 node(s), but hardware.nodes=1" in printed
     assert "status 2" in printed and not list(cli.folder.glob(".launcher-*"))
+
+
+def test_the_manuals_examples_run(cli, slurm):
+    follow(cli, ROOT / "docs" / "slurm.md")

@@ -40,7 +40,7 @@ def update_error(got, expected, initial):
     """The relative L2 error of the total update, over the weights named in `initial`."""
     wrong = sum((got[n].double() - expected[n].double()).square().sum() for n in initial)
     moved = sum((expected[n].double() - initial[n].double()).square().sum() for n in initial)
-    return float((wrong / moved).sqrt())
+    return (wrong / moved).sqrt().item()
 
 
 def assert_identical(got, expected):

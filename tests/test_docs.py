@@ -1,0 +1,76 @@
+import re
+from dataclasses import replace
+
+import pytest
+import yaml
+
+from launcher.errors import Refusal
+from launcher.settings import SHARED_KEYS
+from tests.support.cells import accepts, cells
+from tests.support.manual import follow, set_defaults, table
+from tests.support.plain import TOLERANCE
+from tests.support.ranks import plan_for
+from tests.support.server import ROOT
+
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+# tests/slurm follows the first, and the second has only `make` commands.
+ELSEWHERE = ("slurm.md", "benchmarks.md")
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p.name not in ELSEWHERE], ids=lambda p: p.name
+)
+def test_the_examples_run(cli, page, pretrained):
+    set_defaults(cli, "hf_causal_lm", model=str(pretrained), context=32)
+    follow(cli, page)
+
+
+def test_the_starter_runs_as_its_readme_says(cli):
+    cli("init", ".").expect(0)
+    follow(cli, cli.folder / "README.md")
+
+
+def test_the_support_table_is_what_the_plugins_accept():
+    def compiles(cell):
+        eager = ["hardware.lazy=false"] * (cell.hardware == "gaudi_double")
+        try:
+            return bool(plan_for(*cell.overrides(), *eager, "train.compile=true"))
+        except Refusal:
+            return False
+
+    found = {}
+    for cell in cells():
+        if cell.precision == "16" and not cell.offload:
+            answers = {name: accepts(replace(cell, precision=name)) for name in TOLERANCE}
+            answers |= {"offload": accepts(replace(cell, offload=True)), "compile": compiles(cell)}
+            stage = "" if cell.stage is None else str(cell.stage)
+            found[cell.strategy, stage] = {k: "yes" if v else "no" for k, v in answers.items()}
+    rows = table(DOCS / "strategies.md", "Strategy")
+    assert {
+        (row.pop("Strategy"), row.pop("Stage")): row for row in rows if row.pop("Shards")
+    } == found
+
+
+def test_every_option_is_listed():
+    for row in table(DOCS / "configuration.md", "Group"):
+        options = {path.stem for path in (ROOT / "conf" / row["Group"]).glob("*.yaml")}
+        assert options <= set(re.findall(r"[\w-]+", row["Options, the default first"]))
+
+
+def test_every_key_is_described_and_the_defaults_are_right():
+    config = yaml.safe_load((ROOT / "conf" / "config.yaml").read_text())
+    manual = "".join(page.read_text() for page in PAGES)
+    for section in ("train", "checkpoint", *SHARED_KEYS):
+        for key in config.get(section, {}).keys() - {"_target_"}:
+            assert f"{section}.{key}" in manual or f"`{key}`" in manual
+    for page in ("configuration.md", "checkpoints.md"):
+        for row in table(DOCS / page, "Key"):
+            section, _, key = row["Key"].rpartition(".")
+            assert config.get(section, config)[key] == yaml.safe_load(row["Default"]), row
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
