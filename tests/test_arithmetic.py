@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from launcher.errors import Failure, Unsupported
+from launcher.hardware.cpu_kernels import WidenedKernels, widened_attention
 from launcher.precision import LossScaler
 from launcher.strategies.gradients import sum_of_squares
 from launcher.training.objective import named_means
@@ -66,3 +67,25 @@ def test_half_init_builds_half_weights_and_leaves_buffers(train):
 def test_optimizers_that_would_be_silently_wrong_are_refused(overrides, cause):
     with pytest.raises(Unsupported, match=cause):
         plan_for("optimizer=custom", *overrides.split())
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_widened_kernels_are_as_accurate_as_torchs_own(dtype, masked):
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(4, 2, 2, 24, 16, generator=generator).to(dtype)
+    mask = torch.randn(24, 24, generator=generator).to(dtype)
+
+    def gradient(dtype):
+        query, key, value, weight = leaf = inputs.to(dtype, copy=True).requires_grad_()
+        mixed = torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, mask.to(dtype) if masked else None, is_causal=not masked
+        )
+        (mixed @ weight.mT).sin().sum().backward()
+        return leaf.grad.double()
+
+    exact, own = gradient(torch.float64), gradient(dtype)
+    for context in (WidenedKernels(dtype), widened_attention()):
+        with context:
+            assert 0 < (gradient(dtype) - exact).norm() < 1.2 * (own - exact).norm()
+    assert torch.equal(gradient(dtype), own)  # torch's kernel is back
