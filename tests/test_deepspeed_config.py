@@ -61,6 +61,35 @@ def test_a_file_of_autos_is_filled_in_on_a_copy_and_trains(train, file):
         assert phrase in notices
 
 
+# Settings that are passed on, and move tensors differently. A GPU run has the overlap by default.
+TUNING = {
+    "overlap": {"overlap_comm": True, "reduce_bucket_size": 40},
+    "round-robin": {"round_robin_gradients": True, "allgather_bucket_size": 30},
+    "aligned": {"round_robin_gradients": True, "parameter_alignment": True, "sub_group_size": 50},
+    "loose": {"reduce_scatter": False, "contiguous_gradients": False},
+    "frugal": {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0},
+}
+
+
+@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize("tuning", TUNING)
+def test_tuning_changes_neither_the_training_nor_a_resume(train, file, tuning, stage):
+    file.write_text(json.dumps({"zero_optimization": {"stage": stage, **TUNING[tuning]}}))
+    setting = Setting("adamw")
+    common = ["recipe=tangle", *setting.overrides(), "train.micro_batch_size=2"]
+    tuned = ["strategy=deepspeed", f"strategy.config='{file}'", *common]
+    run = train(*tuned, ranks=2, stop_after=3)
+    train(*common, resume=run, stop_after=3)
+    run = train(*tuned, ranks=2, resume=run)
+    expected = plain_run(recipes.Tangle, setting)
+    assert update_error(run.weights, expected.weights, expected.initial) < 1e-5
+
+
+def test_a_lossy_setting_gets_a_notice(file):
+    plan = reconciled(file, {"communication_data_type": "bf16"})
+    assert plan.notices == ["DeepSpeed's communication_data_type rounds the gradients to bf16."]
+
+
 def maybe(values):
     return st.just("auto") | st.sampled_from(values)
 
@@ -123,6 +152,7 @@ def test_the_advice_settles_every_conflict(file, drawn, precision, batch):
         ({"optimizer": {"type": "Lamb", "params": {"lr": 0.1}}}, ["no equivalent"]),
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, ['change it to "cpu"']),
         ({"zero_optimization": {"zero_quantized_weights": True}}, ["would change the training"]),
+        ({"zero_optimization": {"stage": 2}, "prescale_gradients": True}, ["work at stage 2"]),
         ('{"fp16": {}, "fp16": {}}', ["fp16 twice"]),
         ('{\n"fp16": {]', ["line 2"]),
         ("[]", ["must be a mapping"]),

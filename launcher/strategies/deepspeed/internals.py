@@ -1,6 +1,7 @@
 """Every use of DeepSpeed's private names. The strategy checks the version first."""
 
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 import deepspeed
@@ -68,19 +69,32 @@ class Engine:
             self.zero._partition_all_parameters()
 
     def masters(self) -> list[Shard]:
-        shards = []
+        return list(self._masters_by_parameter() if self.stage == 3 else self._masters_by_group())
+
+    def _masters_by_parameter(self) -> Iterator[Shard]:
         for name, parameter in self.parameters.items():
-            if not parameter.requires_grad:
-                continue
-            if self.stage == 3:
+            if parameter.requires_grad:
                 group, offset, _ = self.zero.grad_position[self.zero.get_param_id(parameter)]
                 flat = self.zero.fp32_partitioned_groups_flat[group]
-                shards.append(Shard(name, *self._run(parameter), flat, offset))
-            elif mapping := parameter._hp_mapping:  # type: ignore[attr-defined]
-                flat = self.zero.single_partition_of_fp32_groups[mapping.param_group_index]
-                inside, outside = mapping.lp_fragment_address, mapping.hp_fragment_address
-                shards.append(Shard(name, inside.start, inside.numel, flat, outside.start))
-        return shards
+                yield Shard(name, *self._run(parameter), flat, offset)
+
+    def _masters_by_group(self) -> Iterator[Shard]:
+        """Each group lies end to end, and a rank holds an equal stretch of it.
+
+        The engine's own map of this, `_hp_mapping`, is wrong under `round_robin_gradients`.
+        """
+        names = {id(parameter): name for name, parameter in self.parameters.items()}
+        for flat, members, offsets in zip(
+            self.zero.single_partition_of_fp32_groups,
+            self.zero.round_robin_bit16_groups,
+            self.zero.round_robin_bit16_offsets,
+            strict=True,
+        ):
+            for parameter, offset in zip(members, offsets, strict=True):
+                at = offset - self.rank * len(flat)  # where the parameter begins in the stretch
+                begin, end = max(at, 0), min(at + parameter.numel(), len(flat))
+                if begin < end:
+                    yield Shard(names[id(parameter)], begin - at, end - begin, flat, begin)
 
     def working_copies(self) -> list[Shard]:
         parameters: dict[str, Any] = self.parameters
@@ -113,7 +127,9 @@ def _pinned(config: dict[str, Any], job: Setup, dtype: torch.dtype) -> dict[str,
     zero = config["zero_optimization"]
     # It would replace torch's `linear` for the whole process, and never put it back.
     zero["memory_efficient_linear"] = False
-    zero.setdefault("overlap_comm", job.world.device.type == "cuda")
+    # Below stage 2 the gradients are reduced inside the step, and the engine refuses an overlap.
+    overlap = zero.get("overlap_comm", job.world.device.type == "cuda")
+    zero["overlap_comm"] = overlap and zero["stage"] > 1
 
     sizes = [parameter.numel() for parameter in job.parameters.values()]
     # Hugging Face derives these from the square of the hidden size; a typical matrix is as large.

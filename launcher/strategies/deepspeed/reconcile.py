@@ -42,6 +42,13 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     "zero_optimization.offload_optimizer.ratio": (1,),
     "zero_optimization.offload_optimizer.super_offload": (False,),
 }
+# Settings on which the engine fails, each with the stages at which it does and its default.
+_FAILING: dict[str, tuple[tuple[int, ...], Any]] = {
+    "prescale_gradients": ((2, 3), False),
+    "gradient_predivide_factor": ((2, 3), 1),
+    "zero_optimization.legacy_stage1": ((1, 2, 3), False),
+    "zero_optimization.stage3_module_granularity_threshold": ((3,), 0),
+}
 
 
 def stage_of(config: dict[str, Any]) -> int:
@@ -221,7 +228,7 @@ class _Reconciliation:
                 self.differs(path, self.get(path), f"precision.{key}", node[name], value)
         for key in ("auto_cast", "consecutive_hysteresis"):
             if self.get(f"fp16.{key}", bool):
-                self.plan.notice(f"{self.source}: fp16.{key} has no effect here.")
+                self.plan.notice(f"DeepSpeed's fp16.{key} has no effect here.")
 
     def clipping(self) -> None:
         theirs, ours = self.get("gradient_clipping", NonNegative), self.plan.train.clip_norm
@@ -253,8 +260,15 @@ class _Reconciliation:
         for path, harmless in _HARMLESS.items():
             if (value := self.get(path)) is not None and value not in harmless:
                 self.conflict(f"{path} would change the training: remove it from the file")
-        if stage_of(self.config) < 2 and self.get("data_types.grad_accum_dtype"):
+        stage = stage_of(self.config)
+        for path, (stages, default) in _FAILING.items():
+            if stage in stages and self.get(path) not in (None, default):
+                self.conflict(f"{path} does not work at stage {stage}: remove it from the file")
+        if stage < 2 and self.get("data_types.grad_accum_dtype"):
             self.conflict("data_types.grad_accum_dtype needs stage 2 or 3: remove it from the file")
+        for path in ("communication_data_type", "data_types.grad_accum_dtype"):
+            if (dtype := self.get(path)) not in (None, "fp32"):
+                self.plan.notice(f"DeepSpeed's {path} rounds the gradients to {dtype}.")
 
 
 def _typed(value: Any) -> str:

@@ -76,7 +76,7 @@ def load(given: str | dict[str, Any] | None, notice: Callable[[str], None]) -> t
     _check_keys(source, config, "")
     for key in ("comms_config", "monitor_config"):
         if key in config:
-            notice(f"{source}: DeepSpeed does not read {key}.")
+            notice(f"DeepSpeed does not read {key}.")
     return source, config
 
 
