@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.config.overrides import normalise, parse
+from launcher.runs.display import Display
+from launcher.runs.folder import RunFolder
 from tests.support.ranks import plan_for
 
 RECIPE = """
@@ -165,3 +167,11 @@ def test_a_key_that_does_not_apply_gets_a_notice(cli):
 def test_slurms_own_syntax_needs_no_quotes(value):
     if value not in ("true", "false", "null"):
         assert parse(normalise(f"cluster.exclude={value}")).value() == value
+
+
+def test_a_printed_line_says_which_step_its_loss_is_from(tmp_path, capsys):
+    record = {"state": "running", "step": 17, "logged_step": 10, "metrics": {"loss": 2.5}}
+    record |= {"first_step": 0, "last_step": 20, "parameters": 1}
+    record |= {"compute_dtype": "float32", "master_dtype": "float32"}
+    Display({}).show(RunFolder(tmp_path), record, over=False)
+    assert capsys.readouterr().out.endswith("step 17/20, loss 2.5 at step 10\n")

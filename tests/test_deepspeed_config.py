@@ -155,6 +155,8 @@ def test_the_advice_settles_every_conflict(file, drawn, precision, batch):
         ({"zero_optimization": {"stage": 2}, "prescale_gradients": True}, ["work at stage 2"]),
         ('{"fp16": {}, "fp16": {}}', ["fp16 twice"]),
         ('{\n"fp16": {]', ["line 2"]),
+        ({"zero_optimization": {"offload_param": {"device": "CPU"}}}, ["device", "CPU", "cpu"]),
+        ("\n", ["is empty"]),
         ("[]", ["must be a mapping"]),
     ],
 )

@@ -105,7 +105,10 @@ class Display:
             if step > first
             else ""
         )
-        text = f"step {step}/{last}, loss {cell(record['metrics'].get('loss')) or '-'}{left}"
+        loss, logged = cell(record["metrics"].get("loss")) or "-", record.get("logged_step", step)
+        # A line stays on the page, so it must not pass an earlier step's loss off as this one's.
+        when = "" if self._on_terminal or logged == step else f" at step {logged}"
+        text = f"step {step}/{last}, loss {loss}{when}{left}"
         evaluation = _evaluation(record)
         if evaluation != seen.evaluation and step < last:
             seen.evaluation = evaluation

@@ -83,7 +83,10 @@ class Reporter:
         # A recipe's metric cannot take the place of ours, nor pass for an evaluation's.
         for name in means.keys() - {"loss"}:
             row[f"train_{name}" if name in row or name.startswith("eval_") else name] = means[name]
-        fields: dict[str, Any] = {"samples_per_s": self._samples / self._seconds}
+        fields: dict[str, Any] = {
+            "logged_step": step,
+            "samples_per_s": self._samples / self._seconds,
+        }
         if dtype := self._learner.compute_dtype:
             fields["compute_dtype"] = str(dtype).removeprefix("torch.")
         self._writer.write(row, fields)

@@ -76,3 +76,18 @@ def test_a_checkpoint_resumes_under_every_strategy(train, writer, optimizer):
         error = update_error(run.weights, expected.weights, expected.initial)
         assert error < max(writer.tolerance, reader.tolerance), f"{reader} on {ranks}"
         assert (run.weights["frozen.weight"] == expected.weights["frozen.weight"]).all()
+
+
+@pytest.mark.parametrize(
+    "name", ["ASGD", "Adadelta", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop"]
+)
+def test_every_optimizer_that_may_be_sharded_passes_from_engine_to_engine(train, name):
+    common = ["recipe=tangle", "train.batch_size=7", "train.steps=10", "optimizer=custom"]
+    common += [f"optimizer._target_=torch.optim.{name}", "optimizer.lr=0.01"]
+    common += ["optimizer.eps=0.01"] * (name not in ("ASGD", "Rprop"))
+    whole, run = train(*common), None
+    for cell in (cell for cell in EACH if cell.precision == "32" and accepts(cell, 2)):
+        run = train(*common, *cell.overrides(), ranks=2, resume=run, stop_after=1)
+    run = train(*common, resume=run)
+    initial = plain_run(recipes.Tangle, Setting()).initial
+    assert update_error(run.weights, whole.weights, initial) < 1e-5

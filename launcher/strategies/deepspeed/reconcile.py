@@ -1,6 +1,6 @@
 """Make a user's DeepSpeed config and the run say the same thing, or explain how they differ."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -124,8 +124,8 @@ class _Reconciliation:
 
         for key in ("offload_optimizer", "offload_param"):
             path = f"zero_optimization.{key}.device"
-            device = self.get(path)
-            if device not in (None, "none", "cpu"):
+            device = self.get(path, Literal["none", "cpu", "nvme"])
+            if device == "nvme":
                 self.conflict(
                     f'{path} is "{device}", which needs a compiler and cannot be checkpointed: '
                     'change it to "cpu" in the file'

@@ -93,6 +93,8 @@ def _parse(name: str) -> Any:
         return block
 
     text = read_config(existing_file("strategy.config", name))
+    if not text.strip():
+        raise Refusal(f"{name} is empty.\nWrite the config again, or leave strategy.config out.")
     try:
         config = hjson.loads(text, object_pairs_hook=without_repeats)
     except hjson.HjsonDecodeError as error:
