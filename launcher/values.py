@@ -46,7 +46,8 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
     try:
         return _convert(value, annotation)
     except ValueError:
-        shown = "null" if value is None else value
+        # In its quotes, text that looks like a number shows why it is not one.
+        shown = "null" if value is None else repr(value)
         raise Refusal(f"{key}={shown} is not valid: it must be {_describe(annotation)}.") from None
 
 

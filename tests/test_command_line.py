@@ -63,6 +63,7 @@ def test_a_precision_has_other_spellings(spelling, name):
         ("strategy=colosalai", "Did you mean strategy=colossalai?"),
         ("optimizer.lr=1e-3x", "must be a number"),
         ("train.batch_size=0", "at least 1"),
+        ("train.steps='2'", "train.steps='2' is not valid: it must be a whole number"),
         ("train.batchsize=3", "Did you mean train.batch_size?"),
         ("+strategy.static=true", "Did you mean strategy.static_graph?"),
         ("recipe.text=absent.txt", "no such file"),
@@ -174,4 +175,4 @@ def test_a_printed_line_says_which_step_its_loss_is_from(tmp_path, capsys):
     record |= {"first_step": 0, "last_step": 20, "parameters": 1}
     record |= {"compute_dtype": "float32", "master_dtype": "float32"}
     Display({}).show(RunFolder(tmp_path), record, over=False)
-    assert capsys.readouterr().out.endswith("step 17/20, loss 2.5 at step 10\n")
+    assert capsys.readouterr().out.endswith("step 17/20, loss 2.500 at step 10\n")
