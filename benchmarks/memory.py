@@ -10,6 +10,10 @@ from benchmarks.steps import ENGINES
 from launcher.runs.folder import RunFolder
 
 _STEPS = 2  # the second is the first with the optimizer's state in memory
+_SHARDING_WEIGHTS = {
+    "deepspeed stage 3": ("strategy=deepspeed", "strategy.stage=3"),
+    "colossalai_gemini": ("strategy=colossalai_gemini", "precision=bf16"),
+}
 
 
 def engines(bench: Bench) -> None:
@@ -19,9 +23,11 @@ def engines(bench: Bench) -> None:
     for engine in ENGINES:
         contenders[engine] = partial(_ours, bench, f"strategy={engine}")
         contenders[f"{engine} by hand"] = partial(_by_hand, bench, engine)
+    for name, overrides in _SHARDING_WEIGHTS.items():
+        contenders[name] = partial(_ours, bench, *overrides)
     ratios = [
         *(Ratio(engine, f"{engine} by hand", 1.1) for engine in ENGINES),
-        *(Ratio(engine, "ddp", 0.9) for engine in ENGINES[1:]),
+        *(Ratio(engine, "ddp", 0.9) for engine in (*ENGINES[1:], *_SHARDING_WEIGHTS)),
     ]
     peaks = interleave(bench.rounds, contenders)
     show("Peak memory of a rank, 101 M parameters on 2 ranks", "MB", peaks, ratios)

@@ -13,6 +13,7 @@ from launcher.checkpoints.saver import Saver
 from launcher.data.order import Position, Split
 from launcher.data.seeding import derive, seed_host
 from launcher.data.sources import IterableSource, Source, open_source
+from launcher.hardware.heap import release_freed_memory
 from launcher.plugins import build_plugin, installed_version
 from launcher.recipe import Recipe, defines
 from launcher.runs.folder import now
@@ -43,6 +44,7 @@ def train(
         world.barrier()
     source, eval_source = open_sources(plan, recipe, world)
     learner = Learner(plan, recipe, strategy, world)
+    release_freed_memory()  # the model as the recipe built it
     watchdog.beat()
     saver = Saver(plan, learner, source.size, watchdog.beat)
     progress = restore(plan, learner, saver, watchdog.beat)

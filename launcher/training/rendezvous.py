@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, TCPStore
 
@@ -42,7 +43,13 @@ def _meet(place: Place, folder: Path) -> TCPStore:
     port = listener.getsockname()[1]
     write_json(card, [host, port])
     store = TCPStore(
-        host, port, place.size, True, timeout=_PATIENCE, master_listen_fd=listener.detach()
+        host,
+        port,
+        place.size,
+        is_master=True,
+        timeout=_PATIENCE,
+        master_listen_fd=listener.detach(),
+        use_libuv=torch.__version__ >= "2.13",  # in older ones, that server cannot take a socket
     )
     card.unlink()
     return store
