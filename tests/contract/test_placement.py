@@ -21,6 +21,10 @@ SHARES = {
 }
 
 
+def shares(cell):
+    return SHARES.get(f"{cell.strategy}{cell.stage or ''}", (1, 1))
+
+
 def elements_held(strategy):
     """Counted from the storage behind the model's own parameters, whatever the strategy says."""
     storages = {}
@@ -41,12 +45,36 @@ def test_sharding_is_real(train, cell, ranks):
     arguments = ["recipe=stack", "+recipe.width=512", "train.steps=2", *cell.overrides()]
     run = train(*arguments, ranks=ranks, measure=elements_held)
     total = run.record["parameters"]
-    weights, state = SHARES.get(f"{cell.strategy}{cell.stage or ''}", (1, 1))
+    weights, state = shares(cell)
     held = [steps[-1] for steps in run.measured]
     assert sum(moments for _, moments in held) / ranks == pytest.approx(state * total, rel=0.01)
     for parameters, moments in held:
         assert weights * total * 0.99 <= parameters <= (weights + 0.15) * total
         assert moments <= (state + 0.15) * total
+
+
+class Weighed(recipes.Stack):
+    """Reports how many elements are gathered as the forward pass ends."""
+
+    def loss(self, model, batch):
+        means = super().loss(model, batch)
+        whole = [p.data for p in model.parameters() if not hasattr(p, "_local_tensor")]
+        sizes = {
+            p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() // p.element_size()
+            for p in whole
+        }
+        return {**means, "gathered": torch.tensor(float(sum(sizes.values())))}
+
+
+def shards_weights(cell):
+    return one_of_each("16")(cell) and shares(cell)[0] < 1
+
+
+@over(ranks=[2], keep=shards_weights)
+def test_sharded_weights_are_never_gathered_whole(train, cell, ranks):
+    recipe = ["recipe=stack", f"recipe._target_={__name__}.Weighed", "+recipe.width=512"]
+    run = train(*recipe, "train.steps=3", *cell.overrides(), ranks=ranks)
+    assert max(run.column("gathered")) < 0.6 * run.record["parameters"]
 
 
 @over(ranks=[2], keep=one_of_each("32", "16"))

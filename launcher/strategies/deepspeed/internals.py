@@ -144,6 +144,12 @@ def _pinned(config: dict[str, Any], job: Setup, dtype: torch.dtype) -> dict[str,
     # The engine allocates the bucket whole: 500 M elements by default, whatever the model's size.
     zero["reduce_bucket_size"] = min(zero.get("reduce_bucket_size", 5 * 10**7), sum(sizes))
 
+    # Under its defaults, stage 3 keeps any model of up to 1e9 parameters gathered whole between
+    # the forward and the backward pass. Like FSDP, fetch only about one block ahead.
+    blocks = [sum(p.numel() for p in block.parameters()) for block in job.blocks]
+    zero.setdefault("stage3_max_live_parameters", max(sizes + blocks))
+    zero.setdefault("stage3_max_reuse_distance", 0)
+
     # At stage 1 this setting would swap ZeRO's optimizer for another, with a layout of its own.
     if slots > 1 and zero["stage"] > 1 and dtype != torch.float32:
         config.setdefault("data_types", {})["grad_accum_dtype"] = "fp32"
