@@ -2,8 +2,12 @@
 
 import importlib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
+
+import torch
 
 _OPTIONAL = (
     *("peft", "peft.utils", "peft.utils.other", "peft.utils.save_and_load"),
@@ -25,7 +29,21 @@ def import_booster() -> None:
     stand_ins = [name for name in _OPTIONAL if name.partition(".")[0] not in loaded]
     sys.modules.update({name: _Placeholder(name) for name in stand_ins})
     try:
-        importlib.import_module("colossalai.booster.plugin")
+        with _torchscript_optional():
+            importlib.import_module("colossalai.booster.plugin")
     finally:
         for name in stand_ins:
             del sys.modules[name]
+
+
+@contextmanager
+def _torchscript_optional() -> Iterator[None]:
+    """torch 2.16 has no `jit.script`, with which the engine decorates some plain functions."""
+    if hasattr(torch.jit, "script"):
+        yield
+        return
+    vars(torch.jit)["script"] = lambda function: function
+    try:
+        yield
+    finally:
+        del vars(torch.jit)["script"]
