@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from launcher.errors import Failure, Unsupported
-from launcher.hardware.cpu_kernels import WidenedKernels, widened_attention
+from launcher.hardware import cpu_kernels
+from launcher.hardware.cpu_kernels import WidenedKernels, replaced_kernels
 from launcher.precision import LossScaler
 from launcher.strategies.gradients import sum_of_squares
 from launcher.training.objective import named_means
@@ -85,7 +86,18 @@ def test_widened_kernels_are_as_accurate_as_torchs_own(dtype, masked):
         return leaf.grad.double()
 
     exact, own = gradient(torch.float64), gradient(dtype)
-    for context in (WidenedKernels(dtype), widened_attention()):
+    for context in (WidenedKernels(dtype), replaced_kernels()):
         with context:
             assert 0 < (gradient(dtype) - exact).norm() < 1.2 * (own - exact).norm()
     assert torch.equal(gradient(dtype), own)  # torch's kernel is back
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_products_as_compiled_code_calls_them_are_rounded_once(monkeypatch, dtype):
+    monkeypatch.setattr(cpu_kernels, "has_fast_kernels", lambda dtype: False)
+    bias, a, b = torch.randn(3, 40, 40, generator=torch.Generator().manual_seed(0)).to(dtype)
+    wanted = torch.addmm(bias.float(), a.float(), b.float(), alpha=2).to(dtype)
+    column_major = torch.empty(40, 40, dtype=dtype).T
+    with replaced_kernels():
+        assert torch.addmm(bias, a, b, alpha=2, out=column_major) is column_major
+    assert torch.equal(column_major, wanted) and column_major.stride() == (1, 40)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from launcher.hardware.base import Hardware
-from launcher.hardware.cpu_kernels import WidenedKernels, has_fast_kernels, widened_attention
+from launcher.hardware.cpu_kernels import WidenedKernels, has_fast_kernels, replaced_kernels
 from launcher.hardware.heap import keep_freed_memory
 from launcher.runs.place import Place
 
@@ -14,7 +14,7 @@ class CPU(Hardware):
     @contextmanager
     def activate(self, place: Place) -> Iterator[None]:
         keep_freed_memory()
-        with super().activate(place), widened_attention():
+        with super().activate(place), replaced_kernels():
             yield
 
     def compute_context(self, dtype: torch.dtype) -> AbstractContextManager[Any]:

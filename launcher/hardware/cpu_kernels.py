@@ -14,14 +14,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 _ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 # Operation -> the position of a result that it returns in fp32 whatever its inputs.
 _WIDENED = {
-    aten.mm.default: None,
-    aten.addmm.default: None,
-    aten.bmm.default: None,
-    aten.baddbmm.default: None,
+    **dict.fromkeys(_PRODUCTS),
     aten.convolution.default: None,
     aten.convolution_backward.default: None,
     aten._scaled_dot_product_flash_attention_for_cpu.default: 1,  # the log-sum-exp
@@ -56,26 +54,38 @@ class WidenedKernels(TorchDispatchMode):
 
 
 @contextmanager
-def widened_attention() -> Iterator[None]:
-    """Without AMX, attention's backward pass is slow in bf16 even where products are fast.
-
-    Replacing that one kernel costs other operations nothing, and reaches compiled code too.
-    """
-    if not hasattr(torch.library, "get_kernel") or torch.cpu._is_amx_tile_supported():
+def replaced_kernels() -> Iterator[None]:
+    """The same for compiled code, which no dispatch mode reaches: torch's own kernels give way."""
+    if not hasattr(torch.library, "get_kernel"):
         yield
         return
-    original = torch.library.get_kernel(_ATTENTION_BACKWARD, "CPU")
-
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        call = partial(original.call_boxed, keys)
-        is_bf16 = args[0].dtype == torch.bfloat16
-        return _widened(call, args, kwargs) if is_bf16 else call(*args, **kwargs)
-
+    slow = {dtype for dtype in (torch.float16, torch.bfloat16) if not has_fast_kernels(dtype)}
+    dtypes = dict.fromkeys(_WIDENED, slow)
+    if not torch.cpu._is_amx_tile_supported():  # then this is slow even where products are fast
+        dtypes[_ATTENTION_BACKWARD] = slow | {torch.bfloat16}
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that a kernel is being replaced
-            library.impl(_ATTENTION_BACKWARD, kernel, "CPU", with_keyset=True)
+            for operation in filter(dtypes.get, dtypes):
+                _replace(library, operation, dtypes[operation])
         yield
+
+
+def _replace(library: torch.library.Library, operation: Any, dtypes: set[torch.dtype]) -> None:
+    # Compiled code calls products with `out=`. Eager code does not, and so pays nothing for this.
+    overload = operation.overloadpacket.out if operation in _PRODUCTS else operation
+    original = torch.library.get_kernel(overload, "CPU")
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        call = partial(original.call_boxed, keys)
+        if args[0].dtype not in dtypes:
+            return call(*args, **kwargs)
+        if (out := kwargs.pop("out", None)) is None:
+            return _widened(call, args, kwargs, _WIDENED[operation])
+        result = _widened(operation, args, kwargs)
+        return out.resize_(result.shape).copy_(result)
+
+    library.impl(overload, kernel, "CPU", with_keyset=True)
 
 
 def _widened(
