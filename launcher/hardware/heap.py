@@ -14,6 +14,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # as high as it would raise this by itself
 
 
+def release_large_blocks_at_once() -> None:
+    """Gathered weights come and go in sizes that fragment the heap. This costs page faults."""
+    if libc := _glibc():
+        libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+
+
 def release_freed_memory() -> None:
     """It would keep the holes between live blocks, which an engine's flat buffers do not fit."""
     if libc := _glibc():

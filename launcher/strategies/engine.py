@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from launcher.errors import Unsupported
+from launcher.hardware.heap import release_large_blocks_at_once
 from launcher.plugins import Factory, locate
 from launcher.precision import Precision
 from launcher.runs.plan import Plan
@@ -68,6 +69,8 @@ class EngineStrategy(Strategy):
 
     def setup(self, job: Setup) -> None:
         self._trainable = {n: p for n, p in job.parameters.items() if p.requires_grad}
+        if self.is_sharded and job.world.size > 1 and job.world.device.type == "cpu":
+            release_large_blocks_at_once()  # whoever shards wants memory more than speed
         super().setup(job)
 
     def replica(self) -> tuple[int, int]:
