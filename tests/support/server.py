@@ -8,6 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 CONF = ROOT / "tests" / "conf"
 GAUDI = ROOT / "tests" / "gaudi_double"
+RELEASED = ROOT / "tests" / "released"
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["tests.support.preload"])

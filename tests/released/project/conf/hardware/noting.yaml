@@ -1,0 +1,1 @@
+_target_: their_plugins.Noting

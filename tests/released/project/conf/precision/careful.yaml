@@ -1,0 +1,3 @@
+_target_: their_plugins.Careful
+initial_scale: 64
+scaler: {_target_: their_plugins.Steady}

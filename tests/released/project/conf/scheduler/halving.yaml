@@ -1,0 +1,2 @@
+_target_: their_plugins.Halving
+final_ratio: 0.5

@@ -1,0 +1,2 @@
+_target_: their_plugins.Averaging
+label: ours

@@ -1,0 +1,2 @@
+_target_: their_plugins.Hooked
+watch: builtins.abs

@@ -1,0 +1,14 @@
+- recipe=eventful
+- optimizer=sgd
+- optimizer.lr=0.3
+- optimizer.momentum=0.8
+- optimizer.weight_decay=0.01
+- train.steps=9
+- train.batch_size=7
+- train.clip_norm=0.5
+- train.shuffle=False
+- scheduler=linear
+- scheduler.warmup_steps=2
+- train.log_every=1
+- +recipe.event=freeze
+- +recipe.at=4

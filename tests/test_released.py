@@ -1,0 +1,43 @@
+"""Programs that were written against a release, and folders that it stored, keep working."""
+
+import json
+import shutil
+
+import pytest
+
+from tests import recipes
+from tests.support.plain import Setting, plain_run
+from tests.support.results import update_error
+from tests.support.server import RELEASED
+
+RESULTS = json.loads((RELEASED / "results.json").read_text())
+
+
+@pytest.mark.parametrize("strategy", RESULTS)
+def test_a_users_project_gives_what_it_gave(cli, strategy):
+    shutil.copytree(RELEASED / "project", cli.folder, dirs_exist_ok=True)
+    run = cli.train("run", "experiment=theirs", f"strategy={strategy}")
+    expected = dict(RESULTS[strategy])
+    for row, then in zip(run.rows, expected.pop("rows"), strict=True):
+        # Processors round fp16 products differently.
+        assert {name: row[name] for name in then} == pytest.approx(then, rel=5e-3)
+    assert set(run.record["notices"]) >= set(expected.pop("notices"))
+    assert {name: json.loads((run.path / name).read_text()) for name in expected} == expected
+
+    cli("resume", "run", "train.steps=7").expect(0)
+    assert run.record["step"] == 7
+
+
+def test_a_stopped_sweep_is_shown_and_finished(cli):
+    shutil.copytree(RELEASED / "sweep", cli.folder / "sweep")
+    records = json.loads(cli("status", "sweep", "--json").expect(0).out)
+    assert [record["state"] for record in records] == ["completed", *["stopped"] * 3]
+    assert "step 4" in cli("logs", "sweep").expect(0).out
+    cli("report", "sweep").expect(0)
+
+    cli("resume", "sweep", "recipe.event=null").expect(0)
+    runs = [cli.run(f"sweep/{job}") for job in range(4)]
+    assert [run.record["first_step"] for run in runs] == [0, 4, 0, 0]
+    initial = plain_run(recipes.Tangle, Setting()).initial
+    for run in runs[1:]:
+        assert update_error(run.weights, runs[0].weights, initial) < 1e-5
