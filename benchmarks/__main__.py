@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import memory, scale, starting, steps, submitting
 from benchmarks.bench import Bench
-from launcher.errors import Exit, labelled, suggest
+from launcher.base.errors import Exit, labelled, suggest
 
 BENCHMARKS = {
     "mlp": steps.mlp,

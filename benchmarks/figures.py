@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from launcher.runs.table import Row, as_text
+from launcher.reports.table import Row, as_text
 
 _UNITS = {"s": 1.0, "ms": 1e-3, "MB": 1e6}
 

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.bench import Bench
-from launcher.runs.charts import CHART_STYLE, HEIGHT, WIDTH, Series, draw, stroke
+from launcher.reports.charts import CHART_STYLE, HEIGHT, WIDTH, Series, draw, stroke
+from launcher.reports.table import as_text
 from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import read_rows
-from launcher.runs.table import as_text
 
 _WAYS = (("ddp", "32"), ("colossalai", "16"), ("deepspeed", "bf16"), ("fsdp", "bf16"))
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from launcher.errors import Refusal, Unsupported
+from launcher.base.errors import Refusal, Unsupported
 from launcher.recipe import Recipe
 
 __all__ = ["Recipe", "Refusal", "Unsupported"]

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from packaging.specifiers import SpecifierSet
 
-from launcher.errors import Refusal, suggest
-from launcher.settings import SHARED_KEYS
+from launcher.base.errors import Refusal, suggest
+from launcher.runs.settings import SHARED_KEYS
 from launcher.values import convert
 
 Factory = Callable[..., Any]

@@ -69,7 +69,7 @@ class Recipe(ABC):
 
     def blocks(self, model: Any) -> Iterable[nn.Module]:
         """The units of sharding and of activation checkpointing."""
-        from launcher.training.blocks import find_blocks
+        from launcher.model.blocks import find_blocks
 
         return find_blocks(model)
 

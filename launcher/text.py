@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from launcher import limits
-from launcher.errors import Refusal, nearest
+from launcher.base import limits
+from launcher.base.errors import Refusal, nearest
 
 __all__ = ["existing_file", "read_chunks", "read_json_lines", "read_lines"]
 

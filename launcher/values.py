@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from launcher.errors import Refusal
+from launcher.base.errors import Refusal
 
 
 @dataclass(frozen=True)

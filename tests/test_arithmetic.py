@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from launcher.errors import Failure, Unsupported
+from launcher.base.errors import Failure, Unsupported
 from launcher.hardware import cpu_kernels
 from launcher.hardware.cpu_kernels import WidenedKernels, replaced_kernels
+from launcher.model.objective import named_means
 from launcher.precision import LossScaler
 from launcher.strategies.gradients import sum_of_squares
-from launcher.training.objective import named_means
 from tests.support.ranks import plan_for
 
 

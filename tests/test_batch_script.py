@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from launcher.base.errors import Refusal
 from launcher.clusters.slurm.request import Request
-from launcher.errors import Refusal
 from tests.support.ranks import plan_for
 from tests.support.results import assert_identical
 

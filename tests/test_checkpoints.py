@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from launcher.checkpoints import manifest
-from launcher.checkpoints.export import write_weights
 from launcher.checkpoints.reader import Reader
+from launcher.training.export import write_weights
 from tests import recipes
 from tests.support.plain import Setting, plain_run
 from tests.support.results import assert_identical, update_error

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.config.overrides import normalise, parse
-from launcher.runs.display import Display
+from launcher.reports.display import Display
 from launcher.runs.folder import RunFolder
 from tests.support.ranks import plan_for
 
@@ -108,7 +108,7 @@ def test_a_missing_engine_gets_its_install_command(cli, engine):
 @pytest.mark.parametrize("argument", ["--help", "status", "precision=8", "train.step=1"])
 def test_quick_answers_import_no_torch(cli, argument):
     result = cli.shell(sys.executable, "-X", "importtime", "-m", "launcher", argument)
-    assert result.status in (0, 2) and "launcher.errors" in result.err
+    assert result.status in (0, 2) and "launcher.base.errors" in result.err
     assert "| torch\n" not in result.err and " torch._C\n" not in result.err
 
 

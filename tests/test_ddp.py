@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from launcher.errors import Failure, Refusal
+from launcher.base.errors import Failure, Refusal
 from tests import recipes
 from tests.support.plain import Setting, plain_run
 from tests.support.ranks import plan_for

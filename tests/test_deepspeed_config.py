@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.errors import Refusal
+from launcher.base.errors import Refusal
 from tests import recipes
 from tests.support.plain import Setting, plain_run
 from tests.support.ranks import plan_for

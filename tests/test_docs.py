@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from launcher.errors import Refusal
-from launcher.settings import SHARED_KEYS
+from launcher.base.errors import Refusal
+from launcher.runs.settings import SHARED_KEYS
 from tests.support.cells import accepts, cells
 from tests.support.manual import follow, set_defaults, table
 from tests.support.plain import TOLERANCE

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from launcher.errors import Unsupported
+from launcher.base.errors import Unsupported
 from tests.support.ranks import plan_for
 
 

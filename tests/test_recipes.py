@@ -8,7 +8,7 @@ from launcher.recipes.char_lm import CharLM
 from launcher.recipes.hf_causal_lm import CausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from launcher.errors import Refusal
+from launcher.base.errors import Refusal
 from tests.support.cells import one_of_each, over
 from tests.support.results import update_error
 

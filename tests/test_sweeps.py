@@ -11,7 +11,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.runs import table
+from launcher.reports import table
 from tests.recipes import Line
 from tests.support.command import wait_until
 

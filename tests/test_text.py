@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher import limits, text
-from launcher.errors import Refusal
+from launcher import text
+from launcher.base import limits
+from launcher.base.errors import Refusal
 from launcher.runs.metrics import MetricsFile, read_rows
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]

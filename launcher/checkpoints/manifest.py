@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from launcher.errors import Refusal
-from launcher.files import write_text
+from launcher.base.errors import Refusal
+from launcher.base.files import write_text
 
 FORMAT = 1
 NAME = "manifest.json"

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from launcher.base.errors import Failure
 from launcher.checkpoints.tensorfile import Entry
-from launcher.errors import Failure
 from launcher.strategies import Shard
 from launcher.training.learner import Learner
 

@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from launcher.base.errors import Refusal
 from launcher.checkpoints.manifest import Manifest
-from launcher.errors import Refusal
 
 # Mapped pages count as this process's memory until their file is closed.
 _MAPPED_BYTES = 32 << 20

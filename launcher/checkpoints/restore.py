@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from launcher.base.errors import Refusal, some
 from launcher.checkpoints import manifest
-from launcher.checkpoints.progress import Progress
 from launcher.checkpoints.reader import Reader, read_plain_file
 from launcher.checkpoints.saver import Saver
 from launcher.data.order import Position
-from launcher.errors import Refusal, some
+from launcher.distributed.world import World
 from launcher.runs.plan import Plan
 from launcher.strategies import Shard
 from launcher.training.learner import Learner
-from launcher.world import World
+from launcher.training.progress import Progress
 
 _IDENTITY = {
     "seed": "seed",

@@ -8,15 +8,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from launcher.base.errors import Failure
+from launcher.base.files import sync_folder
 from launcher.checkpoints import manifest
 from launcher.checkpoints.pieces import collect, merge
-from launcher.checkpoints.progress import Progress
 from launcher.checkpoints.reader import Reader
 from launcher.checkpoints.tensorfile import write_tensors
-from launcher.errors import Failure
-from launcher.files import sync_folder
 from launcher.runs.plan import Plan
 from launcher.training.learner import Learner
+from launcher.training.progress import Progress
 
 
 class Saver:

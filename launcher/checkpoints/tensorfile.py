@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from launcher.files import replacing
+from launcher.base.files import replacing
 
 _CODES = {
     torch.float64: "F64",

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from launcher.runs.display import Display
+from launcher.reports.display import Display
 from launcher.runs.plan import Plan
 
 

@@ -14,14 +14,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from launcher import signals
+from launcher.base import signals
+from launcher.base.errors import Exit, Refusal
+from launcher.base.files import wait_for, write_json
 from launcher.clusters.base import Cluster
 from launcher.clusters.local import supervise
 from launcher.clusters.ranks import Ranks
-from launcher.errors import Exit, Refusal
-from launcher.files import wait_for, write_json
-from launcher.runs.display import Display
-from launcher.runs.place import Place
+from launcher.distributed.place import Place
+from launcher.reports.display import Display
 from launcher.runs.plan import Plan
 
 _PATIENCE_SECONDS = 900

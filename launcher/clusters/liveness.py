@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from launcher.base.files import is_locked, locked
 from launcher.clusters.slurm import queue
-from launcher.files import is_locked, locked
 from launcher.runs.folder import ACTIVE, Record, RunFolder
 
 _SILENCE_WITHOUT_LOCKS = 600

@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from launcher import signals
+from launcher.base import signals
+from launcher.base.errors import Refusal, Unsupported
 from launcher.clusters.base import Cluster
 from launcher.clusters.ranks import Ranks
-from launcher.errors import Refusal, Unsupported
-from launcher.runs.display import Display
-from launcher.runs.place import Place
+from launcher.distributed.place import Place
+from launcher.reports.display import Display
 from launcher.runs.plan import Plan
 from launcher.values import Count
 

@@ -12,9 +12,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
-from launcher import signals
-from launcher.errors import Exit
-from launcher.runs.place import Place
+from launcher.base import signals
+from launcher.base.errors import Exit
+from launcher.distributed.place import Place
 from launcher.runs.plan import Plan
 from launcher.training.watchdog import timeout_message
 from launcher.training.worker import leave, work

@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 import launcher
-from launcher import limits
-from launcher.errors import Refusal
+from launcher.base import limits
+from launcher.base.errors import Refusal
 
 _CODE = (".py", ".pyi", ".so", ".pyx", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".sh")
 _SMALL_TEXT = (".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".txt", ".jinja", ".md")

@@ -6,7 +6,7 @@ import signal
 import sys
 
 from launcher import __version__
-from launcher.errors import Exit, Failure, Refusal, labelled, suggest
+from launcher.base.errors import Exit, Failure, Refusal, labelled, suggest
 
 COMMANDS = ("status", "logs", "cancel", "resume", "report", "verify", "prepare", "init")
 

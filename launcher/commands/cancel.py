@@ -2,11 +2,11 @@
 
 import time
 
+from launcher.base.errors import Exit
 from launcher.clusters import liveness
 from launcher.clusters.slurm import queue
 from launcher.commands.arguments import parser_for
-from launcher.errors import Exit
-from launcher.runs.display import command_for, shown_path
+from launcher.reports.display import command_for, shown_path
 from launcher.runs.outputs import find
 
 _PATIENCE_SECONDS = 60

@@ -4,8 +4,8 @@ import shlex
 from pathlib import Path
 
 import launcher
+from launcher.base.errors import Exit, Refusal, some
 from launcher.commands.arguments import parser_for
-from launcher.errors import Exit, Refusal, some
 
 _STARTER = Path(launcher.__file__).parent / "starter"
 

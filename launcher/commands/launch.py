@@ -7,11 +7,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from launcher.base.errors import Exit, Refusal, Unsupported, labelled
 from launcher.clusters import External, choose_cluster, find_outside, liveness
 from launcher.config.planning import check_plan
-from launcher.errors import Exit, Refusal, Unsupported, labelled
-from launcher.runs import table
-from launcher.runs.display import Display, command_for, headline, shown_path
+from launcher.reports import table
+from launcher.reports.display import Display, command_for, headline, shown_path
 from launcher.runs.folder import Record
 from launcher.runs.outputs import find, is_sweep, record_sweep
 from launcher.runs.plan import Plan
@@ -127,7 +127,7 @@ def conclude(folder: Path) -> Exit:
     _, runs = find(str(folder))
     records = liveness.observe(runs)
     if is_sweep(folder):
-        from launcher.runs.report import write_report
+        from launcher.reports.report import write_report
 
         print("\n" + table.as_text(table.summary(folder, runs, records)) + "\n")
         print(f"report: {shown_path(write_report(folder, runs, records))}")

@@ -4,10 +4,10 @@ import sys
 import time
 from pathlib import Path
 
+from launcher.base.errors import Exit, Refusal
 from launcher.clusters import liveness
 from launcher.commands.arguments import parser_for
-from launcher.errors import Exit, Refusal
-from launcher.runs.display import shown_path
+from launcher.reports.display import shown_path
 from launcher.runs.outputs import find
 
 _PAUSE_SECONDS = 0.25

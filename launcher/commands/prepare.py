@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from launcher.base.errors import Exit
 from launcher.commands.arguments import add_overrides, parser_for
 from launcher.config.compose import Composer, resolve
 from launcher.config.overrides import expand
 from launcher.config.schema import typed
-from launcher.errors import Exit
 
 
 def main(argv: list[str]) -> int:
@@ -20,7 +20,7 @@ def main(argv: list[str]) -> int:
         job = resolve(composer.compose(overrides), Path.cwd())
         config = typed(job.config)
         if config["recipe"] not in prepared:
-            from launcher.training.job import build_recipe
+            from launcher.training.session import build_recipe
 
             prepared.append(config["recipe"])
             recipe = build_recipe(config)

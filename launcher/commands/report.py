@@ -1,11 +1,11 @@
 """Write report.html and summary.csv for a run or a sweep."""
 
+from launcher.base.errors import Exit
 from launcher.clusters import liveness
 from launcher.commands.arguments import parser_for
-from launcher.errors import Exit
-from launcher.runs.display import shown_path
+from launcher.reports.display import shown_path
+from launcher.reports.report import write_report
 from launcher.runs.outputs import find
-from launcher.runs.report import write_report
 
 
 def main(argv: list[str]) -> int:

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from launcher.base.errors import Exit, Refusal
 from launcher.clusters import liveness
 from launcher.commands.arguments import add_overrides, parser_for
 from launcher.commands.launch import checked, conclude, launch, on_rank_zero
@@ -10,8 +11,7 @@ from launcher.config.compose import Composer
 from launcher.config.overrides import key_of
 from launcher.config.planning import draft_plan
 from launcher.config.resumption import Resumption
-from launcher.errors import Exit, Refusal
-from launcher.runs.display import command_for, shown_path
+from launcher.reports.display import command_for, shown_path
 from launcher.runs.outputs import find
 from launcher.runs.plan import Plan
 

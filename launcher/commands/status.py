@@ -2,11 +2,11 @@
 
 import json
 
+from launcher.base.errors import Exit
 from launcher.clusters import liveness
 from launcher.commands.arguments import parser_for
-from launcher.errors import Exit
-from launcher.runs import table
-from launcher.runs.display import describe_failure, headline, shown_path
+from launcher.reports import table
+from launcher.reports.display import describe_failure, headline, shown_path
 from launcher.runs.outputs import find, is_sweep
 
 

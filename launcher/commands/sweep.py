@@ -10,13 +10,13 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from launcher.base.errors import Exit, Failure, Refusal, Unsupported, labelled
 from launcher.clusters import liveness
 from launcher.commands.launch import checked, conclude, launch
 from launcher.config.compose import Composer, explained, resolve
 from launcher.config.overrides import check_job_count, expand
 from launcher.config.planning import check_plan, draft_plan
-from launcher.errors import Exit, Failure, Refusal, Unsupported, labelled
-from launcher.runs import table
+from launcher.reports import table
 from launcher.runs.folder import Record
 from launcher.runs.plan import Plan
 

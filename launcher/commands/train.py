@@ -8,10 +8,10 @@ from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from launcher.base.errors import Exit, Refusal
 from launcher.commands.launch import checked, conclude, launch, on_rank_zero
 from launcher.config.compose import Composer, explained, resolve
 from launcher.config.planning import draft_plan
-from launcher.errors import Exit, Refusal
 from launcher.runs.outputs import claim
 
 

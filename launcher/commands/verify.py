@@ -17,18 +17,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from launcher.base.errors import Exit, Refusal, Unsupported
+from launcher.base.libraries import import_torch
 from launcher.commands.arguments import add_overrides, parser_for
 from launcher.commands.launch import launch
 from launcher.config.compose import Composed, Composer, resolve
 from launcher.config.overrides import expand, key_of
 from launcher.config.planning import SPELLINGS
 from launcher.config.schema import typed
-from launcher.errors import Exit, Refusal, Unsupported
-from launcher.runs import table
-from launcher.runs.display import shown_path
+from launcher.reports import table
+from launcher.reports.display import shown_path
 from launcher.runs.outputs import claim
 from launcher.runs.plan import Plan
-from launcher.warmup import import_torch
 
 if TYPE_CHECKING:
     from launcher.verification.judgement import Baseline, Pair
@@ -86,7 +86,7 @@ def main(argv: list[str]) -> int:
 def _supported(
     jobs: list[Composed], rows: list[table.Row], top: Path, must_be_installed: bool
 ) -> Iterator[_Trial]:
-    from launcher.assembly import build_strategy
+    from launcher.strategies.assembly import build_strategy
     from launcher.verification.trial import UNTUNED, plan_trial
 
     refusals = []

@@ -22,10 +22,10 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from launcher import SHIPPED
+from launcher.base.errors import Refusal, nearest, suggest
 from launcher.config.overrides import GROUPS, normalise
 from launcher.config.source import PACKAGED, SCHEME, YamlSource
-from launcher.errors import Refusal, nearest, suggest
-from launcher.settings import TOP_LEVEL
+from launcher.runs.settings import TOP_LEVEL
 
 
 @dataclass

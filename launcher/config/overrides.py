@@ -10,9 +10,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
-from launcher import limits
-from launcher.errors import Refusal
-from launcher.settings import SHARED_KEYS
+from launcher.base import limits
+from launcher.base.errors import Refusal
+from launcher.runs.settings import SHARED_KEYS
 from launcher.text import too_deep
 
 GROUPS = (*SHARED_KEYS, "experiment")

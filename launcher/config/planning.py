@@ -3,6 +3,7 @@
 import copy
 from pathlib import Path
 
+from launcher.base.libraries import import_torch
 from launcher.checkpoints import manifest
 from launcher.clusters import choose_cluster
 from launcher.config.compose import Composed
@@ -10,8 +11,7 @@ from launcher.config.schema import typed
 from launcher.loggers import Logger
 from launcher.plugins import build_plugin, unused_keys
 from launcher.runs.plan import Plan
-from launcher.settings import SHARED_KEYS
-from launcher.warmup import import_torch
+from launcher.runs.settings import SHARED_KEYS
 
 SPELLINGS = {"32-true": "32", "fp32": "32", "16-mixed": "16", "fp16": "16", "bf16-mixed": "bf16"}
 

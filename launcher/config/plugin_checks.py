@@ -9,13 +9,13 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from launcher.assembly import build_strategy
+from launcher.base.errors import Refusal, Unsupported
 from launcher.clusters import Cluster
-from launcher.errors import Refusal, Unsupported
 from launcher.hardware import Auto
 from launcher.plugins import bind, locate, plugin_class
 from launcher.recipe import Recipe, defines
 from launcher.runs.plan import Plan
+from launcher.strategies.assembly import build_strategy
 from launcher.training.optimizer import start_schedule
 
 _SMALLEST_HALF_EPS = 1e-4

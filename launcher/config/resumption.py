@@ -8,13 +8,13 @@ import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from omegaconf import OmegaConf
 
+from launcher.base.errors import Refusal
 from launcher.config.compose import Composed, Composer, explained, keep_shell_variables, plain
 from launcher.config.overrides import GROUPS, key_of, normalise, parse
-from launcher.errors import Refusal
 from launcher.plugins import is_set
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
-from launcher.settings import SECTIONS, SHARED_KEYS
+from launcher.runs.settings import SECTIONS, SHARED_KEYS
 
 # A new option of these groups keeps the shared keys, such as hardware.devices and optimizer.lr.
 _KEEP_SHARED = ("hardware", "optimizer", "scheduler", "precision")

@@ -3,8 +3,8 @@
 import typing
 from typing import Any
 
-from launcher.errors import Refusal, suggest
-from launcher.settings import SCALARS, SECTIONS, SHARED_KEYS, TOP_LEVEL
+from launcher.base.errors import Refusal, suggest
+from launcher.runs.settings import SCALARS, SECTIONS, SHARED_KEYS, TOP_LEVEL
 from launcher.values import convert
 
 _FIELDS = {

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
-from launcher.errors import Refusal
+from launcher.base.errors import Refusal
 from launcher.text import check_size, read_config, too_deep
 
 SCHEME = "launcher"

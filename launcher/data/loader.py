@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from launcher import signals
+from launcher.base import signals
 from launcher.data.order import Position
 from launcher.data.sources import IterableSource, Share, Source
 

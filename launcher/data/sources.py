@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset, TensorDataset
 
+from launcher.base.errors import Failure, Refusal
 from launcher.data.order import Permutation, Position, Split
 from launcher.data.seeding import derive, host_state, seed_host
-from launcher.errors import Failure, Refusal
 from launcher.recipe import Recipe, defines
 
 

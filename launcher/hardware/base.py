@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from launcher.errors import Refusal
-from launcher.nested import map_tensors
-from launcher.runs.place import Place
+from launcher.base.errors import Refusal
+from launcher.base.nested import map_tensors
+from launcher.distributed.place import Place
 from launcher.runs.plan import Plan
 from launcher.values import Count
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
+from launcher.distributed.place import Place
 from launcher.hardware.base import Hardware
 from launcher.hardware.cpu_kernels import WidenedKernels, has_fast_kernels, replaced_kernels
 from launcher.hardware.heap import keep_freed_memory
-from launcher.runs.place import Place
 
 
 class CPU(Hardware):

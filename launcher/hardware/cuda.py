@@ -3,9 +3,9 @@ from typing import Any
 
 import torch
 
-from launcher.errors import Unsupported
+from launcher.base.errors import Unsupported
+from launcher.distributed.place import Place
 from launcher.hardware.base import Hardware
-from launcher.runs.place import Place
 
 
 class CUDA(Hardware):

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from launcher.errors import Refusal, Unsupported
+from launcher.base.errors import Refusal, Unsupported
+from launcher.distributed.place import Place
 from launcher.hardware.base import Hardware
-from launcher.runs.place import Place
 from launcher.runs.plan import Plan
 
 

@@ -2,7 +2,7 @@ import uuid
 from pathlib import Path
 from typing import Any, Literal
 
-from launcher.files import write_text
+from launcher.base.files import write_text
 from launcher.loggers.base import Logger
 from launcher.plugins import require
 

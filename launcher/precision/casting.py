@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from launcher.nested import map_tensors
+from launcher.base.nested import map_tensors
 
 _HALF = (torch.float16, torch.bfloat16)
 # Libraries define their own, such as LlamaRMSNorm, so the name is all that they have in common.

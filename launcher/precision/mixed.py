@@ -4,7 +4,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from launcher.errors import Refusal
+from launcher.base.errors import Refusal
 from launcher.plugins import Factory
 from launcher.precision.base import Precision
 from launcher.precision.casting import cast_inputs_of, normalise_in_fp32

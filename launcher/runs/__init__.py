@@ -1,1 +1,1 @@
-"""What a run leaves on disk, and how it is shown. Nothing here imports torch."""
+"""What a run leaves on disk: its plan, record and metrics. Nothing here imports torch."""

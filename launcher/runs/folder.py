@@ -9,8 +9,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from launcher.errors import Refusal
-from launcher.files import is_locked, locked, write_json
+from launcher.base.errors import Refusal
+from launcher.base.files import is_locked, locked, write_json
 
 FORMAT = 1
 ACTIVE = ("queued", "running")

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from launcher.errors import Refusal
-from launcher.files import write_json
+from launcher.base.errors import Refusal
+from launcher.base.files import write_json
 from launcher.runs.folder import FORMAT, RunFolder
 
 _SWEEP = "sweep.json"

@@ -10,9 +10,9 @@ from typing import Any
 
 import yaml
 
-from launcher.files import write_json, write_text
+from launcher.base.files import write_json, write_text
 from launcher.runs.folder import RunFolder
-from launcher.settings import CheckpointSettings, TrainSettings
+from launcher.runs.settings import CheckpointSettings, TrainSettings
 
 
 @dataclass

@@ -3,10 +3,10 @@
 FSDP, DeepSpeed and ColossalAI have their own modules, so that only a chosen engine is loaded.
 """
 
+from launcher.distributed.shard import Shard
 from launcher.strategies.base import Setup, Strategy
 from launcher.strategies.ddp import DDP
 from launcher.strategies.hpu_parallel import HPUParallel
-from launcher.strategies.shard import Shard
 from launcher.strategies.single import SingleDevice
 
 __all__ = ["DDP", "HPUParallel", "Setup", "Shard", "SingleDevice", "Strategy"]

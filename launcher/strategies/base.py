@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from launcher.distributed.shard import Shard
+from launcher.distributed.world import World
 from launcher.hardware import Hardware
 from launcher.precision import Precision
 from launcher.runs.plan import Plan
 from launcher.strategies.gradients import sum_of_squares
-from launcher.strategies.shard import Shard
-from launcher.world import World
 
 Clip = Callable[[Optimizer, float], None]
 """Unscales and clips the gradients that an optimizer holds, given their global, scaled norm."""

@@ -11,7 +11,7 @@ from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from launcher.errors import Failure, Refusal, some
+from launcher.base.errors import Failure, Refusal, some
 from launcher.plugins import Factory, parameters
 from launcher.runs.plan import Plan
 from launcher.strategies.base import Clip, Setup, Strategy

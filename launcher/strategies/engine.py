@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.errors import Unsupported
+from launcher.base.errors import Unsupported
+from launcher.distributed.shard import Shard, padded_run
 from launcher.hardware.heap import release_large_blocks_at_once
 from launcher.plugins import Factory, locate
 from launcher.precision import Precision
 from launcher.runs.plan import Plan
 from launcher.strategies.base import Setup, Strategy
 from launcher.strategies.gradients import unused, unused_error
-from launcher.strategies.shard import Shard, padded_run
 
 # Optimizers that treat each element alone, and so do not notice a flattened shard.
 _ELEMENTWISE = tuple(

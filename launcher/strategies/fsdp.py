@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from launcher.errors import Unsupported
-from launcher.nested import map_tensors
+from launcher.base.errors import Unsupported
+from launcher.base.nested import map_tensors
+from launcher.distributed.shard import Shard, padded_run
 from launcher.plugins import require
 from launcher.precision import Precision
 from launcher.runs.plan import Plan
 from launcher.strategies.base import Clip, Setup
 from launcher.strategies.engine import EnginePrecision, EngineStrategy
 from launcher.strategies.gradients import sum_of_squares
-from launcher.strategies.shard import Shard, padded_run
 
 DType = Literal["float32", "float16", "bfloat16"]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.errors import Failure, some
+from launcher.base.errors import Failure, some
 
 _ROW = 1 << 12
 _LONG = 1 << 16

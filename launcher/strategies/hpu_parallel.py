@@ -1,6 +1,6 @@
 from typing import Any
 
-from launcher.errors import Unsupported
+from launcher.base.errors import Unsupported
 from launcher.hardware import HPU
 from launcher.runs.plan import Plan
 from launcher.strategies.ddp import DDP

@@ -1,4 +1,4 @@
-from launcher.errors import Unsupported
+from launcher.base.errors import Unsupported
 from launcher.runs.plan import Plan
 from launcher.strategies.base import Strategy
 

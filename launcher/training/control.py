@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from launcher.base.errors import Failure
+from launcher.base.nested import map_tensors
 from launcher.data.sources import MicroBatch
-from launcher.errors import Failure
-from launcher.nested import map_tensors
-from launcher.world import World
+from launcher.distributed.world import World
 
 
 class Agreement(NamedTuple):

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from launcher.base.errors import Failure, Refusal
+from launcher.base.nested import map_tensors, tensors_in
 from launcher.data.loader import load
 from launcher.data.order import Position
 from launcher.data.sources import MicroBatch, Source
-from launcher.errors import Failure, Refusal
-from launcher.nested import map_tensors, tensors_in
+from launcher.model.objective import named_means
 from launcher.recipe import defines
 from launcher.training.control import agree, fillers
 from launcher.training.learner import Learner
 from launcher.training.means import Means
-from launcher.training.objective import named_means
 
 
 class Evaluation:

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from launcher.base.errors import Failure, Refusal, some
+from launcher.base.nested import map_tensors
 from launcher.data.seeding import derive, seed_host
 from launcher.data.sources import MicroBatch
-from launcher.errors import Failure, Refusal, some
-from launcher.nested import map_tensors
+from launcher.distributed.world import World
+from launcher.model.blocks import checkpoint_activations, inner_first
+from launcher.model.buffers import Buffers
+from launcher.model.objective import Objective, named_means, observed_dtype
+from launcher.model.weights import take_initial_values
 from launcher.recipe import Recipe
 from launcher.runs.plan import Plan
 from launcher.strategies import Setup, Strategy
-from launcher.training.blocks import checkpoint_activations, inner_first
-from launcher.training.buffers import Buffers
-from launcher.training.objective import Objective, named_means, observed_dtype
 from launcher.training.optimizer import OptimizerFactory
-from launcher.training.weights import take_initial_values
-from launcher.world import World
 
 
 class Learner:

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from launcher.checkpoints.progress import Progress
+from launcher.base.errors import Failure
 from launcher.checkpoints.saver import Saver
 from launcher.data.loader import load
 from launcher.data.order import Position
 from launcher.data.sources import Share, Source
-from launcher.errors import Failure
-from launcher.settings import TrainSettings
+from launcher.runs.settings import TrainSettings
 from launcher.training.control import Agreement, agree
 from launcher.training.evaluation import Evaluation
 from launcher.training.learner import Learner
+from launcher.training.progress import Progress
 from launcher.training.reporter import Reporter
 from launcher.training.update import Outcome, Update
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from launcher.world import World
+from launcher.distributed.world import World
 
 _MOST_PENDING = 256
 

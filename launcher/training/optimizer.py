@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from launcher.errors import Refusal, some
+from launcher.base.errors import Refusal, some
 from launcher.plugins import Node, bind, locate
 from launcher.recipe import Recipe
 from launcher.schedules import Schedule

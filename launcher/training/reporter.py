@@ -8,13 +8,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.checkpoints.progress import Progress
 from launcher.loggers import Logger
 from launcher.plugins import bind
+from launcher.reports.table import cell
 from launcher.runs.metrics import MetricsFile, Row, finite_or_none
 from launcher.runs.plan import Plan
-from launcher.runs.table import cell
 from launcher.training.learner import Learner
+from launcher.training.progress import Progress
 from launcher.training.update import Outcome
 
 _RECORD_SECONDS = 0.5

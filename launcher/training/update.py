@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from launcher.data.sources import MicroBatch
-from launcher.settings import TrainSettings
+from launcher.runs.settings import TrainSettings
 from launcher.training.control import Agreement, fillers
 from launcher.training.learner import Learner
 from launcher.training.means import Means

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from launcher.errors import Exit
+from launcher.base.errors import Exit
 from launcher.runs.folder import RunFolder
 
 _TICK = 0.5

@@ -15,13 +15,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
 
-from launcher import signals
-from launcher.errors import Exit, Failure, Refusal, labelled
+from launcher.base import signals
+from launcher.base.errors import Exit, Failure, Refusal, labelled
+from launcher.base.libraries import import_torch
+from launcher.distributed.place import Place
 from launcher.runs.folder import ACTIVE
-from launcher.runs.place import Place
 from launcher.runs.plan import Plan
 from launcher.training.watchdog import Watchdog
-from launcher.warmup import import_torch
 
 
 def work(plan: Plan, place: Place) -> Exit:
@@ -54,10 +54,10 @@ def _run(plan: Plan, place: Place, held: ExitStack, stop_asked: Callable[[], boo
 
     with watchdog.paused():
         import_torch()
-        from launcher.assembly import build_strategy
-        from launcher.training.job import train
-        from launcher.training.rendezvous import process_group
-        from launcher.world import World
+        from launcher.distributed.rendezvous import process_group
+        from launcher.distributed.world import World
+        from launcher.strategies.assembly import build_strategy
+        from launcher.training.session import train
 
     strategy = build_strategy(plan)
     hardware = strategy.hardware

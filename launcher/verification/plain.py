@@ -11,21 +11,21 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from launcher.assembly import build_strategy
+from launcher.base.errors import Failure
 from launcher.data.order import Position
 from launcher.data.seeding import derive, seed_host
 from launcher.data.sources import MicroBatch
-from launcher.errors import Failure
+from launcher.distributed.place import Place
+from launcher.distributed.world import World
 from launcher.hardware import Hardware
-from launcher.runs.place import Place
+from launcher.model.objective import named_means
+from launcher.model.weights import named_tensors, take_initial_values
 from launcher.runs.plan import Plan
-from launcher.training.job import build_recipe, open_sources
+from launcher.strategies.assembly import build_strategy
 from launcher.training.learner import build_model
-from launcher.training.objective import named_means
 from launcher.training.optimizer import OptimizerFactory
-from launcher.training.weights import named_tensors, take_initial_values
+from launcher.training.session import build_recipe, open_sources
 from launcher.verification.judgement import Baseline, Pair, Trace, Tuning, distance
-from launcher.world import World
 
 _LOSS_FALL = 0.05  # of the loss, in one step, to first order
 _LONGEST_STEP = 0.02  # of the weights' norm

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from launcher.errors import Unsupported
+from launcher.base.errors import Unsupported
 from tests import recipes
 from tests.support.cells import Cell, accepts, one_of_each, over
 from tests.support.plain import Setting, plain_run

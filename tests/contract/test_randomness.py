@@ -2,7 +2,7 @@
 
 import pytest
 
-from launcher.errors import Failure
+from launcher.base.errors import Failure
 from tests import recipes
 from tests.support.cells import one_of_each, over
 from tests.support.plain import Setting, plain_run

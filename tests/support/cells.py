@@ -10,7 +10,7 @@ from functools import cache
 import pytest
 import torch
 
-from launcher.errors import Refusal
+from launcher.base.errors import Refusal
 from tests.support.plain import TOLERANCE
 from tests.support.ranks import plan_for
 from tests.support.server import ROOT

@@ -1,11 +1,11 @@
 import gc
 import importlib
 
+from launcher.base.libraries import import_torch
 from launcher.plugins import installed_version
-from launcher.warmup import import_torch
 
 import_torch()
-for module in ("commands.train", "commands.resume", "config.plugin_checks", "training.job"):
+for module in ("commands.train", "commands.resume", "config.plugin_checks", "training.session"):
     importlib.import_module(f"launcher.{module}")
 for engine in ("deepspeed", "colossalai"):
     if installed_version(engine):

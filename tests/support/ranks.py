@@ -10,11 +10,11 @@ from functools import cache, reduce
 from operator import getitem
 from pathlib import Path
 
+from launcher.base.errors import Failure, Refusal
 from launcher.config.compose import Composer, resolve
 from launcher.config.overrides import GROUPS, key_of, parse
 from launcher.config.planning import check_plan, draft_plan
-from launcher.errors import Failure, Refusal
-from launcher.runs.place import Place
+from launcher.distributed.place import Place
 from launcher.runs.plan import Plan
 from tests.support.results import Run
 from tests.support.server import CONF, gaudi_double, processes
@@ -52,8 +52,8 @@ def plan_for(*overrides, folder=Path("/nonexistent")):
 
 
 def _serve(connection, place, folder, hardware_name):
+    from launcher.distributed.rendezvous import process_group
     from launcher.hardware import CPU, CUDA
-    from launcher.training.rendezvous import process_group
 
     log = os.open(folder / f"rank-{place.rank}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
@@ -126,10 +126,10 @@ class Pools:
 
 
 def _train(place, folder, stop_after, measure):
-    from launcher.assembly import build_strategy
-    from launcher.training.job import train
+    from launcher.distributed.world import World
+    from launcher.strategies.assembly import build_strategy
+    from launcher.training.session import train
     from launcher.training.watchdog import Watchdog
-    from launcher.world import World
 
     plan = Plan.load(folder)
     strategy = build_strategy(plan)

@@ -4,13 +4,13 @@ import time
 from pathlib import Path
 from typing import Any
 
+from launcher.base.errors import Refusal
 from launcher.clusters import liveness
 from launcher.clusters.base import Cluster
 from launcher.clusters.slurm import queue
 from launcher.clusters.slurm.request import Request
-from launcher.errors import Refusal
 from launcher.plugins import build_plugin
-from launcher.runs.display import Display, command_for
+from launcher.reports.display import Display, command_for
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
 

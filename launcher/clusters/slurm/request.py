@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.errors import Refusal, Unsupported
+from launcher.base.errors import Refusal, Unsupported
 from launcher.runs.plan import Plan
 from launcher.values import Count, Natural
 

@@ -13,11 +13,11 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
+from launcher.base.errors import Refusal
 from launcher.clusters.slurm import queue
 from launcher.clusters.slurm.request import Request
 from launcher.clusters.slurm.task import run_task
 from launcher.clusters.snapshot import import_paths, take_snapshot
-from launcher.errors import Refusal
 from launcher.runs.plan import Plan
 
 # sbatch lets these variables overrule the script. Most are named after their option.

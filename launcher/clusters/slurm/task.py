@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from launcher import signals
+from launcher.base import signals
+from launcher.base.errors import Exit, Failure, labelled
 from launcher.clusters.external import wait_passing_signals
 from launcher.clusters.ranks import Ranks
 from launcher.clusters.slurm import queue
 from launcher.clusters.slurm.request import Request
-from launcher.errors import Exit, Failure, labelled
-from launcher.runs.place import Place
+from launcher.distributed.place import Place
 from launcher.runs.plan import Plan
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from launcher.distributed.shard import Shard, padded_run
 from launcher.strategies.base import Setup
 from launcher.strategies.colossalai.loading import import_booster
-from launcher.strategies.shard import Shard, padded_run
 
 import_booster()
 

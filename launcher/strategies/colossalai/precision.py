@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.errors import Unsupported
+from launcher.base.errors import Unsupported
 from launcher.runs.plan import Plan
 from launcher.strategies.engine import EnginePrecision
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from launcher.errors import Refusal, Unsupported
+from launcher.base.errors import Refusal, Unsupported
+from launcher.distributed.shard import Shard
 from launcher.plugins import installed_version
 from launcher.runs.plan import Plan
 from launcher.strategies.base import Clip, Setup
@@ -19,7 +20,6 @@ from launcher.strategies.engine import (
     refuse_compile,
 )
 from launcher.strategies.gradients import sum_of_squares
-from launcher.strategies.shard import Shard
 from launcher.values import Count
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ import torch
 from deepspeed.accelerator import set_accelerator
 from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 
+from launcher.distributed.shard import Shard, padded_run
 from launcher.strategies.base import Setup
 from launcher.strategies.deepspeed.reconcile import stage_of
-from launcher.strategies.shard import Shard, padded_run
 
 
 class _PlainCpu(CPU_Accelerator):  # type: ignore[misc]

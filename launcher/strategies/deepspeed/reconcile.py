@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import torch
 
-from launcher.errors import Refusal, Unsupported
+from launcher.base.errors import Refusal, Unsupported
 from launcher.precision import Precision
 from launcher.runs.plan import Plan
 from launcher.strategies.deepspeed.blocks import optimizer_overrides, scheduler_overrides

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from launcher.errors import Refusal, nearest, suggest
+from launcher.base.errors import Refusal, nearest, suggest
 from launcher.plugins import require
 from launcher.text import check_size, existing_file, read_config, too_deep
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from launcher.distributed.shard import Shard
 from launcher.plugins import require
 from launcher.runs.plan import Plan
 from launcher.strategies.base import Clip, Setup, Strategy
@@ -18,7 +19,6 @@ from launcher.strategies.engine import (
     notice_half_sums,
     refuse_compile,
 )
-from launcher.strategies.shard import Shard
 
 _SAVED_AS = "deepspeed.json"
 

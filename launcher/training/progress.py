@@ -1,7 +1,7 @@
 from dataclasses import dataclass, field
 
+from launcher.base.errors import Refusal
 from launcher.data.order import Position
-from launcher.errors import Refusal
 from launcher.runs.metrics import Row
 from launcher.runs.plan import Plan
 

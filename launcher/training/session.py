@@ -7,27 +7,27 @@ from contextlib import closing
 from typing import Any
 
 from launcher import __version__
-from launcher.checkpoints.export import export_model, write_weights
 from launcher.checkpoints.restore import restore
 from launcher.checkpoints.saver import Saver
 from launcher.data.order import Position, Split
 from launcher.data.seeding import derive, seed_host
 from launcher.data.sources import IterableSource, Source, open_source
+from launcher.distributed.world import World
 from launcher.hardware.heap import release_freed_memory
 from launcher.plugins import build_plugin, installed_version
 from launcher.recipe import Recipe, defines
 from launcher.runs.folder import now
 from launcher.runs.plan import Plan
-from launcher.settings import TrainSettings
+from launcher.runs.settings import TrainSettings
 from launcher.strategies import Strategy
 from launcher.training.evaluation import Evaluation
+from launcher.training.export import export_model, write_weights
 from launcher.training.learner import Learner
 from launcher.training.loop import Loop
 from launcher.training.optimizer import start_schedule
 from launcher.training.reporter import Reporter
 from launcher.training.update import Update
 from launcher.training.watchdog import Watchdog
-from launcher.world import World
 
 _LIBRARIES = ("torch", "hydra-core", "safetensors", "submitit", "deepspeed", "colossalai")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from launcher.world import World
+from launcher.distributed.world import World
 
 Snapshot = list[Tensor | None]
 

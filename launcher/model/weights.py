@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
+from launcher.base.errors import Refusal, some
 from launcher.data.seeding import derive, seed_host
-from launcher.errors import Refusal, some
+from launcher.model.blocks import children_first, inner_first
 from launcher.recipe import Recipe
-from launcher.training.blocks import children_first, inner_first
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:

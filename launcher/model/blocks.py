@@ -6,7 +6,7 @@ from functools import partial
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from launcher.errors import Refusal
+from launcher.base.errors import Refusal
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 

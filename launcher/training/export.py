@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
+from launcher.base.files import write_json
 from launcher.checkpoints.reader import Reader
 from launcher.checkpoints.tensorfile import Entry, write_tensors
 from launcher.data.seeding import derive, seed_host
-from launcher.files import write_json
+from launcher.model.weights import named_tensors, take_initial_values
 from launcher.recipe import Recipe
 from launcher.training.learner import build_model
-from launcher.training.weights import named_tensors, take_initial_values
 
 FILE_BYTES = 5 * 10**9
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from launcher.errors import labelled
+from launcher.base.errors import labelled
+from launcher.reports.table import cell, printable
 from launcher.runs.folder import Record, RunFolder
-from launcher.runs.table import cell, printable
 
 _LINES_A_RUN = 10
 _LONGEST_SILENCE = 60.0

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from launcher.errors import Failure
+from launcher.base.errors import Failure
 from launcher.strategies.gradients import graph_nodes
 
 

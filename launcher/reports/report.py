@@ -4,10 +4,10 @@ from collections import defaultdict
 from html import escape
 from pathlib import Path
 
-from launcher.files import write_text
-from launcher.runs import table
-from launcher.runs.charts import CHART_STYLE, Series, line_chart, stroke, thin
-from launcher.runs.display import headline
+from launcher.base.files import write_text
+from launcher.reports import table
+from launcher.reports.charts import CHART_STYLE, Series, line_chart, stroke, thin
+from launcher.reports.display import headline
 from launcher.runs.folder import Record, RunFolder
 from launcher.runs.metrics import read_rows
 

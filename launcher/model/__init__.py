@@ -1,0 +1,1 @@
+"""A recipe's model, apart from any strategy: its blocks, initial weights and buffers."""
