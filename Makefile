@@ -2,18 +2,23 @@ PYTHON ?= python3
 ARGS ?= strategy=colossalai precision=16
 PIP = -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test lint test-floor bench
+.PHONY: run test test-quick lint test-floor bench
 
-run: .venv/installed
+run: .venv/run-installed
 	.venv/bin/python -m launcher $(ARGS)
 
 test: .venv/installed
 	.venv/bin/python -m pytest -n 2 --dist worksteal
 
+# What needs neither SLURM nor the whole matrix of strategies and precisions.
+test-quick: .venv/installed
+	.venv/bin/python -m pytest -n 2 --dist worksteal --quick
+
 lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports
 
 # The core and ColossalAI on the torch that ColossalAI declares, which is the oldest we support.
 test-floor: .venv-floor/installed
@@ -23,13 +28,18 @@ test-floor: .venv-floor/installed
 bench: .venv/bench-installed
 	.venv/bin/python -m benchmarks $(MAKEOVERRIDES)
 
-# ColossalAI pins an old torch and gigabytes that it does not need here, so it comes without them.
-.venv/installed: pyproject.toml constraints.txt
+# Only what the main job needs. ColossalAI pins an old torch and gigabytes that it does not use
+# here, so it comes without its dependencies.
+.venv/run-installed: pyproject.toml constraints.txt
 	test -d .venv || $(PYTHON) -m venv .venv
 	.venv/bin/python $(PIP) -c constraints.txt torch
-	.venv/bin/python $(PIP) -c constraints.txt einops psutil \
-		-e '.[deepspeed,digits,hf,optuna,tensorboard,wandb,test,lint]'
+	.venv/bin/python $(PIP) -c constraints.txt einops psutil -e .
 	.venv/bin/python $(PIP) -c constraints.txt --no-deps colossalai
+	touch $@
+
+.venv/installed: .venv/run-installed
+	.venv/bin/python $(PIP) -c constraints.txt \
+		-e '.[deepspeed,digits,hf,optuna,tensorboard,wandb,test,lint]'
 	touch $@
 
 .venv/bench-installed: .venv/installed

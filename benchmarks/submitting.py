@@ -1,5 +1,6 @@
 """A large sweep on a private SLURM cluster. Its jobs are held, so none of them starts."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,8 @@ from functools import partial
 
 from benchmarks.bench import ROOT, Bench, interleave, python
 from benchmarks.figures import Ratio, show
+from launcher.config.source import SETTINGS
+from launcher.runs.settings import default_config
 
 _JOBS = 1000
 _COMPOSE = f"""
@@ -38,10 +41,12 @@ def _measure(bench: Bench) -> None:
     def seconds_of(*command: str) -> float:
         return bench.run(list(command)).seconds
 
+    conf = shutil.copytree(ROOT / "conf", bench.folder / "plain-conf")
+    (conf / f"{SETTINGS}.yaml").write_text(json.dumps(default_config()))  # for Hydra on its own
     held = ("cluster=slurm", "+cluster.extra.hold=true")
     contenders = {
         "launcher": partial(seconds_of, *bench.launcher("-m", *held, f"seed=range({_JOBS})")),
-        "Hydra": partial(seconds_of, sys.executable, "-c", _COMPOSE, str(ROOT / "conf")),
+        "Hydra": partial(seconds_of, sys.executable, "-c", _COMPOSE, str(conf)),
     }
     seconds = interleave(bench.rounds, contenders)
     title = f"Checking and submitting {_JOBS} jobs, against composing their configs"

@@ -8,6 +8,8 @@ from hydra.plugins.launcher import Launcher
 
 
 class ClusterLauncher(Launcher):
+    """Hands each batch of jobs to the command, which passes itself as the task function."""
+
     def setup(self, *, task_function: Any, **_: Any) -> None:
         self._run_batch = task_function
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
+    from collections.abc import Iterable, Iterator, Mapping
     from pathlib import Path
 
     from torch import Tensor, nn
@@ -50,7 +50,7 @@ class Recipe(ABC):
         return default_collate(samples)
 
     def predict(self, model: Any, batch: Any) -> Any:
-        """Tensors with one row a sample, in any nesting, which are gathered for `score`."""
+        """Tensors with one row per sample, in any nesting, which are gathered for `score`."""
         raise NotImplementedError
 
     def score(self, predictions: Any) -> Mapping[str, float]:
@@ -69,9 +69,7 @@ class Recipe(ABC):
 
     def blocks(self, model: Any) -> Iterable[nn.Module]:
         """The units of sharding and of activation checkpointing."""
-        from launcher.model.blocks import find_blocks
-
-        return find_blocks(model)
+        return list(dict.fromkeys(_listed_modules(model)))
 
     def init_weights(self, module: nn.Module) -> None:
         """Initialise one module of a model built on the meta device, children first."""
@@ -88,3 +86,15 @@ def defines(recipe: Recipe | type[Recipe], method: str) -> bool:
     """Whether a recipe has its own version of an optional method."""
     own = getattr(recipe, method)
     return getattr(own, "__func__", own) is not getattr(Recipe, method)
+
+
+def _listed_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost lists of modules that can be called and have parameters."""
+    from torch import nn
+
+    is_list = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+    for child in module.children():
+        if not (is_list and type(child).forward is not nn.Module.forward):
+            yield from _listed_modules(child)
+        elif next(child.parameters(), None) is not None:
+            yield child

@@ -9,6 +9,8 @@ __all__ = ["Constant", "Cosine", "Linear", "Schedule"]
 
 
 class Schedule:
+    """A warm-up, and then the decay that a subclass defines."""
+
     def __init__(
         self, warmup_steps: Natural = 0, warmup: Literal["linear", "log"] = "linear"
     ) -> None:
@@ -29,10 +31,12 @@ class Schedule:
 
 
 class Constant(Schedule):
-    pass
+    """Keeps the full rate after the warm-up."""
 
 
 class Linear(Schedule):
+    """Falls in a straight line to `final_ratio` of the full rate."""
+
     def __init__(self, final_ratio: Fraction = 0.0, **warmup: Any) -> None:
         super().__init__(**warmup)
         self.final_ratio = final_ratio
@@ -42,5 +46,7 @@ class Linear(Schedule):
 
 
 class Cosine(Linear):
+    """Falls along half a cosine to `final_ratio` of the full rate."""
+
     def decay(self, progress: float) -> float:
         return super().decay((1 - math.cos(math.pi * progress)) / 2)

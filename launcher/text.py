@@ -12,13 +12,6 @@ from launcher.base.errors import Refusal, nearest
 
 __all__ = ["existing_file", "read_chunks", "read_json_lines", "read_lines"]
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _CHUNK_BYTES = 1 << 20
 
 
@@ -43,7 +36,7 @@ def read_chunks(path: Path) -> Iterator[str]:
         raise Refusal(f"{path} cannot be read: {error.strerror}.") from None
     with file:
         data = file.read(_CHUNK_BYTES)
-        encoding = _encoding(data)
+        encoding = json.detect_encoding(data)
         decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
         line = 1
         while True:
@@ -60,18 +53,6 @@ def read_chunks(path: Path) -> Iterator[str]:
             if not data:
                 return
             data = file.read(_CHUNK_BYTES)
-
-
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    # UTF-16 without its mark: Latin letters have a zero in every other byte.
-    even, odd = start[0:512:2], start[1:512:2]
-    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if zeros.count(0) > len(zeros) / 2 and 0 not in letters:
-            return encoding
-    return "utf-8-sig"
 
 
 def _not_text(path: Path, line: int, what: str) -> Refusal:
@@ -126,22 +107,3 @@ def read_config(path: Path) -> str:
             "Keep data in a file of its own, and give its path in the config."
         )
     return "".join(read_chunks(path))
-
-
-def check_size(source: object, value: Any) -> None:
-    """Refuse a config that is nested too deeply or, through YAML aliases, far too large."""
-    pending = [(value, 0)]
-    for _ in range(limits.CONFIG_VALUES):
-        if not pending:
-            return
-        value, depth = pending.pop()
-        if depth > limits.CONFIG_DEPTH:
-            raise too_deep(source)
-        if isinstance(value, dict | list):
-            items = value.values() if isinstance(value, dict) else value
-            pending.extend((item, depth + 1) for item in items)
-    raise Refusal(f"{source} is over the limit of {limits.CONFIG_VALUES:,} values in a config.")
-
-
-def too_deep(source: object) -> Refusal:
-    return Refusal(f"{source} is nested deeper than the limit of {limits.CONFIG_DEPTH} levels.")

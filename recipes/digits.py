@@ -35,6 +35,8 @@ class Augmented(Dataset[Pair]):
 
 
 class Digits(Recipe):
+    """Classifies the digits, and reports accuracy and macro F1 on the `held_out` part."""
+
     def __init__(self, width: Count = 32, held_out: Fraction = 0.2) -> None:
         self.width = width
         self.held_out = round(held_out * _SAMPLES)

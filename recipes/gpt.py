@@ -11,6 +11,8 @@ _INIT_STD = 0.02
 
 
 class Block(nn.Module):
+    """Causal self-attention, then an MLP, each on a normalised input."""
+
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
@@ -37,6 +39,8 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
+    """Maps tokens to the logits of the next token at each position."""
+
     def __init__(
         self, vocabulary: int, layers: int, heads: int, width: int, context: int, dropout: float
     ) -> None:

@@ -30,6 +30,8 @@ Batch = dict[str, Tensor]
 
 
 class Examples(Dataset[tuple[Tensor, int]]):
+    """Tokenised examples in the cache, each with the length of its prompt."""
+
     def __init__(self, folder: Path, numbers: range) -> None:
         self.tokens = TokenFile(folder / "tokens", "<u4")
         self.index = TokenFile(folder / "index", "<i8")  # start, end and prompt length of each

@@ -12,6 +12,31 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+# What `--quick` leaves out, besides every test that trains under another engine than these.
+SLOW = (
+    *("clusters/", "commands/test_sweep", "verification/", "zoo/", "test_docs", "test_floor"),
+    *("test_install", "test_recipes", "test_compilation", "test_the_main_job", "test_hybrid"),
+    *("test_a_checkpoint_resumes", "test_every_optimizer", "test_tuning", "wandb", "test_gaudi"),
+    *("test_a_users_resolver", "new_interpreter", "data_axis"),
+)
+QUICK_CELLS = ("ddp-32-x2", "fsdp-bf16-x2", "deepspeed2-16-x2", "colossalai2-16-x2")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out SLURM and most of the matrix")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_quick(item):
+        is_in_matrix = "cell" in item.fixturenames
+        is_slow = any(part in item.nodeid for part in SLOW)
+        return not is_slow and (not is_in_matrix or any(c in item.name for c in QUICK_CELLS))
+
+    if config.getoption("--quick"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
+        items[:] = filter(is_quick, items)
+
+
 def pytest_configure(config):
     cache = tempfile.TemporaryDirectory()
     config.add_cleanup(cache.cleanup)

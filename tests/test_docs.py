@@ -5,7 +5,8 @@ import pytest
 import yaml
 
 from launcher.base.errors import Refusal
-from launcher.runs.settings import SHARED_KEYS
+from launcher.runs.settings import SECTIONS, default_config
+from launcher.strategies.assembly import assemble
 from tests.support.cells import accepts, cells
 from tests.support.manual import follow, set_defaults, table
 from tests.support.plain import TOLERANCE
@@ -45,11 +46,17 @@ def test_the_support_table_is_what_the_plugins_accept():
             answers = {name: accepts(replace(cell, precision=name)) for name in TOLERANCE}
             answers |= {"offload": accepts(replace(cell, offload=True)), "compile": compiles(cell)}
             stage = "" if cell.stage is None else str(cell.stage)
-            found[cell.strategy, stage] = {k: "yes" if v else "no" for k, v in answers.items()}
+            shards = (
+                assemble(plan_for(*cell.overrides()))[1].capabilities.shards
+                if cell.hardware == "cpu"
+                else ()
+            )
+            found[cell.strategy, stage] = {
+                **{name: "yes" if answer else "no" for name, answer in answers.items()},
+                "Shards": ", ".join(shards) or "nothing",
+            }
     rows = table(DOCS / "strategies.md", "Strategy")
-    assert {
-        (row.pop("Strategy"), row.pop("Stage")): row for row in rows if row.pop("Shards")
-    } == found
+    assert {(row.pop("Strategy"), row.pop("Stage")): row for row in rows} == found
 
 
 def test_every_option_is_listed():
@@ -59,10 +66,10 @@ def test_every_option_is_listed():
 
 
 def test_every_key_is_described_and_the_defaults_are_right():
-    config = yaml.safe_load((ROOT / "conf" / "config.yaml").read_text())
+    config = default_config()
     manual = "".join(page.read_text() for page in PAGES)
-    for section in ("train", "checkpoint", *SHARED_KEYS):
-        for key in config.get(section, {}).keys() - {"_target_"}:
+    for section in SECTIONS:
+        for key in config[section]:
             assert f"{section}.{key}" in manual or f"`{key}`" in manual
     for page in ("configuration.md", "checkpoints.md"):
         for row in table(DOCS / page, "Key"):

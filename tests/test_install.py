@@ -1,3 +1,4 @@
+import importlib.util
 import subprocess
 import sys
 import zipfile
@@ -21,3 +22,8 @@ def test_a_wheel_is_whole_and_leaves_the_users_names_free(cli, tmp_path):
     cli.fresh("-m", "train.steps=1", "recipe.eval_characters=100", **installed).expect(0)
     assert "conf/cluster/site.yaml" in cli.fresh("init", "new", **installed).expect(0).out
     cli("init", "new").refused("already has")
+
+
+def test_a_checkout_adds_only_its_recipes_and_configs_to_the_package():
+    assert importlib.util.find_spec("launcher.recipes.char_lm")
+    assert not any(importlib.util.find_spec(f"launcher.{name}") for name in ("tests", "docs"))

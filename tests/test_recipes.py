@@ -1,5 +1,7 @@
 """The shipped recipes."""
 
+import ast
+import importlib
 import json
 
 import pytest
@@ -11,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from launcher.base.errors import Refusal
 from tests.support.cells import one_of_each, over
 from tests.support.results import update_error
+from tests.support.server import ROOT
 
 RECORDS = [
     {"prompt": "q" * (1 + n % 5) + " →", "completion": " да" * (1 + n % 3)} for n in range(20)
@@ -86,3 +89,25 @@ def test_a_bad_example_is_named_by_its_line(folder, tmp_path, line, cause):
     (tmp_path / "data.jsonl").write_text(f'{{"text": "fine"}}\n\n{line}\n')
     with pytest.raises(Refusal, match=f"line 3: .*{cause}"):
         CausalLM(str(folder), str(tmp_path / "data.jsonl")).prepare()
+
+
+@pytest.mark.parametrize(
+    "path", [*ROOT.glob("recipes/*.py"), *ROOT.glob("launcher/starter/*.py")], ids=lambda p: p.name
+)
+def test_what_users_copy_imports_only_public_names(path):
+    public = (
+        "",
+        "cache",
+        "hardware",
+        "loggers",
+        "plugins",
+        "precision",
+        "strategies",
+        "text",
+        "values",
+    )
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("launcher"):
+            assert node.module.removeprefix("launcher").lstrip(".") in public
+            names = {alias.name for alias in node.names}
+            assert names <= set(importlib.import_module(node.module).__all__)

@@ -5,10 +5,11 @@ import shutil
 
 import pytest
 
+from launcher.checkpoints import manifest
 from tests import recipes
 from tests.support.plain import Setting, plain_run
 from tests.support.results import update_error
-from tests.support.server import RELEASED
+from tests.support.server import RELEASED, ROOT
 
 RESULTS = json.loads((RELEASED / "results.json").read_text())
 
@@ -41,3 +42,22 @@ def test_a_stopped_sweep_is_shown_and_finished(cli):
     initial = plain_run(recipes.Tangle, Setting()).initial
     for run in runs[1:]:
         assert update_error(run.weights, runs[0].weights, initial) < 1e-5
+
+
+FIXTURES = sorted((ROOT / "tests" / "formats").glob("format-*"))
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+def test_every_released_format_opens(cli, fixture):
+    shutil.copytree(fixture, cli.folder / "run")
+    assert json.loads(cli("status", "run", "--json").expect(0).out)[0]["state"] == "stopped"
+    cli("report", "run").expect(0)
+    cli("resume", "run").expect(0)
+    run, expected = cli.run("run"), plain_run(recipes.Tangle, Setting("adamw"), poison=2)
+    assert update_error(run.weights, expected.weights, expected.initial) < 5e-3
+    assert run.column("step") == [*range(1, 10), 9]
+    assert run.column("loss_scale")[-1] == 128
+
+
+def test_the_present_format_has_a_fixture():
+    assert FIXTURES[-1].name == f"format-{manifest.FORMAT}"

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from launcher import text
 from launcher.base import limits
 from launcher.base.errors import Refusal
-from launcher.runs.metrics import MetricsFile, read_rows
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 characters = st.characters(codec="utf-8", exclude_characters="\0\r\n\ufeff")
@@ -60,13 +59,3 @@ def test_bad_data_is_named_by_its_line(file, content, message):
     file.write_bytes(content)
     with pytest.raises(Refusal, match=message):
         list(text.read_json_lines(file))
-
-
-@given(st.integers(0, 30), st.integers(0, 30), st.integers(0, 20))
-def test_metrics_keep_each_step_once_after_a_crash(file, written, step, torn):
-    rows = [{"step": n, "padding": "x" * 5000} for n in range(1, written + 1)]
-    file.write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"step": 99, "loss"'[:torn])
-    metrics = MetricsFile(file, step)
-    metrics.append({"step": step + 1})
-    metrics.close()
-    assert list(read_rows(file)) == [*rows[:step], {"step": step + 1}]

@@ -6,6 +6,8 @@ from enum import IntEnum
 
 
 class Exit(IntEnum):
+    """The exit statuses of a command and of a rank."""
+
     OK = 0
     FAILED = 1
     REFUSED = 2
@@ -22,6 +24,13 @@ class Unsupported(Refusal):
 
 class Failure(Exception):
     """A run cannot go on, for a cause that the message explains better than a traceback."""
+
+
+def too_new(what: object, version: int, newest: int) -> Refusal:
+    return Refusal(
+        f"{what} has format {version}, and this launcher reads up to {newest}.\n"
+        "Upgrade the launcher."
+    )
 
 
 def nearest(word: object, choices: Iterable[str]) -> str | None:

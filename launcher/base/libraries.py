@@ -1,23 +1,62 @@
-"""Import torch once, in the process that the ranks are then forked from."""
+"""Other libraries: which are installed, and the one import of torch that ranks are forked from."""
 
 import gc
 import importlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
+
+from launcher.base.errors import Refusal
+
+
+@cache
+def installed_version(distribution: str) -> str | None:
+    import importlib.metadata
+
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def require(
+    who: str, distribution: str, versions: str = "", error: type[Refusal] = Refusal
+) -> None:
+    """Refuse unless a library is installed in a suitable version. It is not imported."""
+    from packaging.specifiers import SpecifierSet
+
+    version = installed_version(distribution)
+    if version is None or not SpecifierSet(versions).contains(version, prereleases=True):
+        state = f"{version} is installed" if version else "it is not installed"
+        raise error(
+            f"{who} needs {distribution}{versions}, and {state}.\n"
+            f"Run: pip install '{distribution}{versions}'"
+        )
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Keep the garbage collector away from large imports, now and for good.
+
+    It would spend a fifth of their time looking for garbage among them, and in a forked child it
+    would copy every page that is shared with the parent.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @cache
 def import_torch() -> None:
+    """Import torch in such a way that this process can still be forked."""
     # Asking the CUDA runtime whether there is a GPU would leave it broken in every child.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    # Nothing imported here is garbage. Looking for some takes a fifth of the import's time, and
-    # in a child it would copy every page that it shares with its parent.
-    gc.disable()
-    try:
+    with importing():
         torch = importlib.import_module("torch")
         importlib.import_module("torch._dynamo")  # building any optimizer imports it
-    finally:
-        gc.freeze()
-        gc.enable()
     # A child hangs in OpenMP if its parent has started the thread pool, as user code might.
     torch.set_num_threads(1)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from launcher.base.errors import Refusal
+from launcher.base.errors import Refusal, too_new
 from launcher.base.files import write_text
 
 FORMAT = 1
@@ -23,9 +23,13 @@ def folder_name(step: int) -> str:
     return f"step-{step:06d}"
 
 
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
+
+
 def newest_first(parent: Path) -> list[Path]:
     found = [path for path in parent.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")), reverse=True)
+    return sorted(found, key=step_of, reverse=True)
 
 
 def candidates(key: str, name: str) -> list[Path]:
@@ -57,10 +61,7 @@ def read(folder: Path) -> Manifest:
         raise Damaged(f"{path} is cut short or is not a manifest") from None
     # Before the checksum, which a later format may compute differently.
     if isinstance(version, int) and version > FORMAT:
-        raise Refusal(
-            f"{folder} has format {version}, and this launcher reads up to {FORMAT}.\n"
-            "Upgrade the launcher."
-        )
+        raise too_new(folder, version, FORMAT)
     if recorded != _digest(manifest):
         raise Damaged(f"{path} has been altered")
     return manifest

@@ -1,7 +1,7 @@
-"""Read any run of any tensor of a checkpoint, whichever ranks wrote its pieces."""
+"""Read any slice of any tensor of a checkpoint, whichever ranks wrote its pieces."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +11,27 @@ from torch import Tensor
 
 from launcher.base.errors import Refusal
 from launcher.checkpoints.manifest import Manifest
+from launcher.distributed.shard import Shard
 
 # Mapped pages count as this process's memory until their file is closed.
 _MAPPED_BYTES = 32 << 20
 
 
 class Reader:
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    """One checkpoint, open. `beat` is called after each shard that it fills."""
+
+    def __init__(
+        self, folder: Path, manifest: Manifest, beat: Callable[[], None] = lambda: None
+    ) -> None:
+        self._beat = beat
         self.folder = folder
         self.manifest = manifest
         self.tensors: dict[str, Any] = manifest["tensors"]
         self._files: dict[str, Any] = {}
         self._mapped = 0
+
+    def keys(self, collection: str) -> list[str]:
+        return [key for key in self.tensors if key.startswith(f"{collection}/")]
 
     def shape(self, key: str) -> list[int]:
         return list(self.tensors[key]["shape"])
@@ -40,26 +49,24 @@ class Reader:
                 whole = self._tensor(piece["file"], piece.get("key", key)).reshape(-1)
                 yield whole[low - piece["start"] : high - piece["start"]]
 
-    def read_into(self, target: Tensor, key: str, start: int = 0) -> None:
-        """Fill the contiguous `target` with the elements from `start` on."""
-        flat, done = target.detach().view(-1), 0
-        for part in self.parts(key, start, len(flat)):
-            flat[done : done + len(part)].copy_(part)
-            done += len(part)
-        assert done == len(flat), f"{key} lacks elements"
+    def fill(self, shard: Shard, key: str) -> None:
+        """Give a shard its slice of the tensor called `key`."""
+        done = 0
+        with shard.writing() as values:
+            for part in self.parts(key, shard.start, shard.size):
+                values[done : done + len(part)].copy_(part)
+                done += len(part)
+        assert done == shard.size, f"{key} lacks elements"
+        self._beat()
 
     def read(self, key: str) -> Tensor:
         tensor = torch.empty(self.shape(key), dtype=self.dtype(key))
-        self.read_into(tensor, key)
+        self.fill(Shard.whole(key, tensor), key)
         return tensor
 
     def state_keys(self) -> dict[str, str]:
         """For each name in the model's `state_dict`, the key that holds its value."""
-        keys = {
-            key.partition("/")[2]: key
-            for key in self.tensors
-            if key.startswith(("weights/", "buffers/"))
-        }
+        keys = {k.partition("/")[2]: k for k in (*self.keys("weights"), *self.keys("buffers"))}
         return keys | {alias: keys[name] for alias, name in self.manifest["aliases"].items()}
 
     def _tensor(self, file: str, key: str) -> Tensor:
@@ -72,7 +79,7 @@ class Reader:
         return tensor
 
 
-def read_plain_file(path: Path) -> Reader:
+def read_plain_file(path: Path, beat: Callable[[], None]) -> Reader:
     """A file of named weights, such as a run's model.safetensors, seen as a checkpoint."""
     try:
         file = safe_open(path, "pt")
@@ -84,4 +91,4 @@ def read_plain_file(path: Path) -> Reader:
         piece = {"file": path.name, "key": name, "start": 0, "size": math.prod(shape)}
         dtype = str(file.get_tensor(name).dtype).removeprefix("torch.")
         tensors[f"weights/{name}"] = {"shape": shape, "dtype": dtype, "pieces": [piece]}
-    return Reader(path.parent, {"tensors": tensors, "aliases": {}})
+    return Reader(path.parent, {"tensors": tensors, "aliases": {}}, beat)

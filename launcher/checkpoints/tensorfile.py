@@ -32,6 +32,8 @@ _CHUNK_ELEMENTS = 1 << 22
 
 
 class Entry(NamedTuple):
+    """One tensor of a file. Its elements are asked for only as it is written."""
+
     dtype: torch.dtype
     shape: Sequence[int]
     parts: Callable[[], Iterable[Tensor]]  # its elements, in order

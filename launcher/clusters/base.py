@@ -2,9 +2,22 @@ from pathlib import Path
 
 from launcher.reports.display import Display
 from launcher.runs.plan import Plan
+from launcher.runs.record import Record
+
+
+class JobEvents:
+    """What a cluster tells the command as it launches jobs. The base class ignores it."""
+
+    def starting(self, plan: Plan) -> None:
+        """The job is about to be started or submitted."""
+
+    def ended(self, plan: Plan, record: Record) -> None:
+        """The job has ended while the command was waiting for it."""
 
 
 class Cluster:
+    """Where a job's processes come from."""
+
     runs_here = True  # on the machine where the command was typed
     wait = True  # whether `launch` returns only once the jobs have ended
 
@@ -22,6 +35,6 @@ class Cluster:
         """What `launch` would submit, for a dry run."""
         return ""
 
-    def launch(self, plans: list[Plan], folder: Path, display: Display) -> None:
+    def launch(self, plans: list[Plan], folder: Path, display: Display, events: JobEvents) -> None:
         """Start the queued runs of `folder`, which is a sweep or the only run."""
         raise NotImplementedError

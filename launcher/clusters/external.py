@@ -17,19 +17,22 @@ from typing import Any
 from launcher.base import signals
 from launcher.base.errors import Exit, Refusal
 from launcher.base.files import wait_for, write_json
-from launcher.clusters.base import Cluster
+from launcher.clusters.base import Cluster, JobEvents
 from launcher.clusters.local import supervise
 from launcher.clusters.ranks import Ranks
 from launcher.distributed.place import Place
 from launcher.reports.display import Display
 from launcher.runs.plan import Plan
+from launcher.runs.stored import load_plan
 
 _PATIENCE_SECONDS = 900
 _LAST_NUMBERED_STEP = 0xFFFFFFF0  # above it are the batch script and salloc's shell
 
 
 @dataclass
-class Outside:
+class ExternalLaunch:
+    """The srun or torchrun that started this process, and this process's rank under it."""
+
     name: str
     rank: int
     size: int
@@ -76,7 +79,7 @@ class Outside:
         if "folder" not in message:
             return Exit.OK  # any other status would have rank 0 killed before it has said why
         received = signals.note()
-        ranks = Ranks(Plan.load(Path(message["folder"])), [self.place(message["attempt"])])
+        ranks = Ranks(load_plan(Path(message["folder"])), [self.place(message["attempt"])])
         status = wait_passing_signals(ranks, received)
         return Exit.OK if status == Exit.STOPPED else status
 
@@ -90,19 +93,19 @@ def wait_passing_signals(ranks: Ranks, received: list[int]) -> Exit:
 
 
 @cache
-def find_outside() -> Outside | None:
+def find_external_launch() -> ExternalLaunch | None:
     get = os.environ.get
     if get("TORCHELASTIC_RUN_ID") is not None:
         rank, size, local_rank, local_size = (
             int(os.environ[name])
             for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         )
-        return Outside("torchrun", rank, size, local_rank, size // local_size)
+        return ExternalLaunch("torchrun", rank, size, local_rank, size // local_size)
     is_task = get("SLURM_STEP_NUM_TASKS") and int(get("SLURM_STEP_ID", 0)) < _LAST_NUMBERED_STEP
     if is_task and not get("SLURM_PTY_PORT"):  # `srun --pty bash` is a shell, not a rank
         names = ("PROCID", "STEP_NUM_TASKS", "LOCALID", "STEP_NUM_NODES")
         rank, size, local_rank, nodes = (int(os.environ[f"SLURM_{name}"]) for name in names)
-        return Outside("srun", rank, size, local_rank, nodes)
+        return ExternalLaunch("srun", rank, size, local_rank, nodes)
     return None
 
 
@@ -122,28 +125,32 @@ def _agent_store() -> tuple[Any, str]:
 
 
 class External(Cluster):
-    def __init__(self, outside: Outside, chosen: Cluster) -> None:
-        self.outside = outside
+    """Trains in the tasks of an `ExternalLaunch`, in place of the cluster that was chosen."""
+
+    def __init__(self, launcher: ExternalLaunch, chosen: Cluster) -> None:
+        self.launcher = launcher
         self.chosen = chosen
 
     def check(self, plan: Plan) -> None:
-        outside = self.outside
+        launcher = self.launcher
         if not self.chosen.runs_here:
             raise Refusal(
-                f"{plan.choice('cluster')} would submit a new job from inside {outside.name}.\n"
-                f"Use cluster=local to train in these tasks, or leave {outside.name} out."
+                f"{plan.choice('cluster')} would submit a new job from inside {launcher.name}.\n"
+                f"Use cluster=local to train in these tasks, or leave {launcher.name} out."
             )
-        if (outside.size, outside.nodes) != (plan.world_size, plan.nodes):
+        if (launcher.size, launcher.nodes) != (plan.world_size, plan.nodes):
             raise Refusal(
-                f"{outside.name} started {outside.size} task(s) on {outside.nodes} node(s), but "
+                f"{launcher.name} started {launcher.size} task(s) on {launcher.nodes} node(s), but "
                 f"hardware.nodes={plan.nodes} and hardware.devices={plan.devices} make "
-                f"{plan.world_size}.\nUse hardware.nodes={outside.nodes} hardware.devices="
-                f"{outside.size // outside.nodes}, or change what {outside.name} asks for."
+                f"{plan.world_size}.\nUse hardware.nodes={launcher.nodes} hardware.devices="
+                f"{launcher.size // launcher.nodes}, or change what {launcher.name} asks for."
             )
 
-    def launch(self, plans: list[Plan], folder: Path, display: Display) -> None:
+    def launch(self, plans: list[Plan], folder: Path, display: Display, events: JobEvents) -> None:
         (plan,) = plans
         attempt = uuid.uuid4().hex
         plan.run.update(job_id=os.environ.get("SLURM_JOB_ID"))
-        self.outside.tell({"folder": plan.folder, "attempt": attempt})
-        supervise(plans, lambda plan, _: Ranks(plan, [self.outside.place(attempt)]), 1, display)
+        self.launcher.tell({"folder": plan.folder, "attempt": attempt})
+        supervise(
+            plans, lambda plan, _: Ranks(plan, [self.launcher.place(attempt)]), 1, display, events
+        )

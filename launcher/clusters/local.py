@@ -7,7 +7,8 @@ from pathlib import Path
 
 from launcher.base import signals
 from launcher.base.errors import Refusal, Unsupported
-from launcher.clusters.base import Cluster
+from launcher.base.notices import notice
+from launcher.clusters.base import Cluster, JobEvents
 from launcher.clusters.ranks import Ranks
 from launcher.distributed.place import Place
 from launcher.reports.display import Display
@@ -32,7 +33,7 @@ class Local(Cluster):
                 "Use cluster=slurm, or hardware.devices for more ranks here."
             )
         if self._asked_not_to_wait:
-            plan.notice(f"cluster.wait=false does not apply to {plan.choice('cluster')}.")
+            notice(f"cluster.wait=false does not apply to {plan.choice('cluster')}.")
 
     def check_resources(self, plan: Plan, devices_here: int | None) -> None:
         if devices_here is not None and self.parallel * plan.devices > devices_here:
@@ -42,7 +43,7 @@ class Local(Cluster):
                 f"Use cluster.parallel={devices_here // plan.devices}."
             )
 
-    def launch(self, plans: list[Plan], folder: Path, display: Display) -> None:
+    def launch(self, plans: list[Plan], folder: Path, display: Display, events: JobEvents) -> None:
         lanes, width = min(self.parallel, len(plans)), max(plan.devices for plan in plans)
 
         def start(plan: Plan, lane: int) -> Ranks:
@@ -50,11 +51,15 @@ class Local(Cluster):
             places = [Place(attempt, r, size, r, size, lane * width, lanes) for r in range(size)]
             return Ranks(plan, places)
 
-        supervise(plans, start, lanes, display)
+        supervise(plans, start, lanes, display, events)
 
 
 def supervise(
-    plans: list[Plan], start: Callable[[Plan, int], Ranks], lanes: int, display: Display
+    plans: list[Plan],
+    start: Callable[[Plan, int], Ranks],
+    lanes: int,
+    display: Display,
+    events: JobEvents,
 ) -> None:
     """Run the plans in turn. A stop signal is passed on; a second Ctrl-C ends them at once."""
     waiting = deque(plans)
@@ -65,7 +70,8 @@ def supervise(
             while (running or (waiting and not received)) and received.count(signal.SIGINT) < 2:
                 while waiting and not received and len(running) < lanes:
                     plan, lane = waiting.popleft(), min(set(range(lanes)) - set(running))
-                    if plan.run.read()["state"] == "queued":  # not cancelled meanwhile
+                    if plan.run.load().state == "queued":  # not cancelled meanwhile
+                        events.starting(plan)
                         running[lane] = start(plan, lane)
                 if received and not passed_on:
                     passed_on = True
@@ -79,14 +85,18 @@ def supervise(
                         del running[lane]
                     elif not is_time:
                         continue
-                    shown, record = time.monotonic(), ranks.plan.run.read()
-                    if record.get("cancel_requested"):
+                    shown, record = time.monotonic(), ranks.plan.run.load()
+                    if record.cancel_requested:
                         ranks.ask_to_stop()
                     display.show(ranks.plan.run, record, over=lane not in running)
+                    if lane not in running:
+                        events.ended(ranks.plan, record)
         finally:
             for ranks in running.values():
                 ranks.kill()
                 ranks.plan.run.end("stopped", reason="ended at once, without a last checkpoint")
-                display.show(ranks.plan.run, ranks.plan.run.read(), over=True)
+                display.show(ranks.plan.run, ranks.plan.run.load(), over=True)
             for plan in waiting:
-                plan.run.end(plan.state_before or "stopped", reason="not started")
+                plan.run.end(
+                    plan.resumed.state if plan.resumed else "stopped", reason="not started"
+                )

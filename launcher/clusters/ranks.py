@@ -23,6 +23,8 @@ _TIME_TO_DUMP_STACKS = 0.5
 
 
 class Ranks:
+    """The processes of one run's ranks on this machine."""
+
     def __init__(self, plan: Plan, places: list[Place]) -> None:
         self.plan = plan
         self._pids = {place.rank: _start(plan, place) for place in places}
@@ -69,9 +71,9 @@ class Ranks:
             run.end("failed", error=error, failed_rank=rank)
             if silent:
                 with run.editing() as record:
-                    if record["state"] == "failed":
-                        record.update(error=error, failed_rank=rank, traceback=None)
-            if run.read()["error"] == frozen:
+                    if record.state == "failed":
+                        record.error, record.failed_rank, record.traceback = error, rank, None
+            if run.load().error == frozen:
                 self.signal(signals.DUMP_STACK)
                 self.signal(signal.SIGCONT)
                 time.sleep(_TIME_TO_DUMP_STACKS)
@@ -130,7 +132,7 @@ def _become_rank(plan: Plan, place: Place) -> NoReturn:
             arguments = ["-m", "launcher.training.worker", plan.folder, json.dumps(asdict(place))]
             environment = {**os.environ, **plan.environment}
             os.execve(sys.executable, [sys.executable, "-u", *arguments], environment)
-        atexit._clear()  # those are the parent's
+        atexit._clear()  # noqa: SLF001 (those are the parent's)
         status = work(plan, place)
     except BaseException:
         traceback.print_exc()

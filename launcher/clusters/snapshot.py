@@ -10,9 +10,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import launcher
 from launcher.base import limits
 from launcher.base.errors import Refusal
+from launcher.base.shipped import FOLDERS, PACKAGE, SHIPPED
 
 _CODE = (".py", ".pyi", ".so", ".pyx", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".sh")
 _SMALL_TEXT = (".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".txt", ".jinja", ".md")
@@ -36,13 +36,15 @@ def import_paths(project: Path, snapshot: Path) -> list[Path]:
 def take_snapshot(project: Path, snapshot: Path) -> None:
     package = snapshot / "packages" / "launcher"
     ignore = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(Path(launcher.__file__).parent, package, ignore=ignore)
-    for part in ("conf", "recipes"):
-        shutil.copytree(launcher.SHIPPED / part, package / part, ignore=ignore, dirs_exist_ok=True)
+    shutil.copytree(PACKAGE, package, ignore=ignore)
+    for part in FOLDERS:
+        shutil.copytree(SHIPPED / part, package / part, ignore=ignore, dirs_exist_ok=True)
     _Copier(project).copy(project, snapshot / "project")
 
 
 class _Copier:
+    """Copies a project's source within the size limits, and links the rest."""
+
     def __init__(self, project: Path) -> None:
         self.project = project
         self.ignored = _ignored_folders(project)

@@ -5,8 +5,9 @@ import os
 import signal
 import sys
 
-from launcher import __version__
 from launcher.base.errors import Exit, Failure, Refusal, labelled, suggest
+from launcher.base.libraries import importing
+from launcher.base.shipped import VERSION
 
 COMMANDS = ("status", "logs", "cancel", "resume", "report", "verify", "prepare", "init")
 
@@ -28,10 +29,12 @@ def main(argv: list[str] | None = None) -> int:
 def _dispatch(arguments: list[str]) -> int:
     first = arguments[0] if arguments else ""
     if "--version" in arguments:
-        print(f"launcher {__version__}")
+        print(f"launcher {VERSION}")
         return Exit.OK
     if first.isalpha() and first not in COMMANDS:
         raise Refusal(f"{first} is neither a command nor key=value.\n{suggest(first, COMMANDS)}")
     name, rest = (first, arguments[1:]) if first in COMMANDS else ("train", arguments)
-    status: int = importlib.import_module(f"{__name__}.{name}").main(rest)
+    with importing():
+        command = importlib.import_module(f"{__name__}.{name}")
+    status: int = command.main(rest)
     return status

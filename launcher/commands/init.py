@@ -3,11 +3,11 @@
 import shlex
 from pathlib import Path
 
-import launcher
 from launcher.base.errors import Exit, Refusal, some
+from launcher.base.shipped import PACKAGE
 from launcher.commands.arguments import parser_for
 
-_STARTER = Path(launcher.__file__).parent / "starter"
+_STARTER = PACKAGE / "starter"
 
 
 def main(argv: list[str]) -> int:

@@ -8,31 +8,35 @@ from pathlib import Path
 from typing import Any
 
 from launcher.base.errors import Exit, Refusal, Unsupported, labelled
-from launcher.clusters import External, choose_cluster, find_outside, liveness
-from launcher.config.planning import check_plan
+from launcher.clusters import liveness
+from launcher.clusters.base import JobEvents
+from launcher.clusters.choosing import choose_cluster
+from launcher.clusters.external import External, find_external_launch
+from launcher.config.planning import checked_plan
 from launcher.reports import table
 from launcher.reports.display import Display, command_for, headline, shown_path
-from launcher.runs.folder import Record
 from launcher.runs.outputs import find, is_sweep, record_sweep
 from launcher.runs.plan import Plan
+from launcher.runs.record import Observed, Record
+from launcher.runs.stored import save_config, save_plan
 
 
 def on_rank_zero(command: Callable[[], int]) -> int:
     """Under srun or torchrun, only rank 0 runs the command. The others wait for its plan."""
-    outside = find_outside()
-    if outside is None:
+    external = find_external_launch()
+    if external is None:
         return command()
-    if outside.rank:
-        return outside.follow()
+    if external.rank:
+        return external.follow()
     try:
         return command()
     finally:
-        outside.tell({})  # unless they have had a plan: there is none
+        external.tell({})  # releases the ranks that are still waiting for a plan
 
 
 def labels(plans: list[Plan], folder: Path) -> dict[Path, str]:
     """How the jobs of a sweep are told apart. A run on its own has no label."""
-    varied = table.varied([{"overrides": plan.overrides} for plan in plans])
+    varied = table.varied([plan.overrides for plan in plans])
     return {
         plan.run.path: f"{plan.run.path.relative_to(folder)} {table.label(values)}".strip()
         for plan, values in zip(plans, varied, strict=True)
@@ -46,29 +50,29 @@ def checked(plans: list[Plan], folder: Path) -> list[Plan]:
     for plan in plans:
         name = names.get(plan.run.path)
         try:
-            check_plan(plan)
-            kept.append(plan)
+            kept.append(checked_plan(plan))
         except Unsupported as error:
             if not name:
                 raise
-            if not plan.config["skip_unsupported"]:
+            if not plan.settings.skip_unsupported:
                 advice = "To leave such jobs out and run the rest, add skip_unsupported=true."
                 raise Refusal(f"job {name}: {error}\n{advice}") from None
             print(labelled(f"left out job {name}", str(error).partition("\n")[0]))
     if not kept:
         raise Refusal("every job of the sweep is unsupported.")
-    clusters = [choose_cluster(plan) for plan in kept]
-    if len(set(map(type, clusters))) > 1:
+    if len({plan.settings.cluster.locate() for plan in kept}) > 1:
         raise Refusal("a sweep cannot mix clusters.\nRun one sweep for each.")
-    if isinstance(clusters[0], External) and len(kept) > 1:
+    if len(kept) > 1 and isinstance(cluster := choose_cluster(kept[0]), External):
         raise Refusal(
-            f"a sweep cannot run inside {clusters[0].outside.name}, whose tasks are one job's "
+            f"a sweep cannot run inside {cluster.launcher.name}, whose tasks are one job's "
             "ranks.\nUse -m with cluster=slurm, which submits a job for each."
         )
     return kept
 
 
-def launch(plans: list[Plan], folder: Path, *, earlier: list[Path] | None = None) -> bool:
+def launch(
+    plans: list[Plan], folder: Path, events: JobEvents, *, earlier: list[Path] | None = None
+) -> bool:
     """Start checked plans. Returns whether they have also ended.
 
     `earlier` lists the jobs that a new sweep has so far; a resumed one keeps its list.
@@ -78,7 +82,7 @@ def launch(plans: list[Plan], folder: Path, *, earlier: list[Path] | None = None
         for line in dict.fromkeys(headline(plan.headline()) for plan in plans):
             display.say(line)
         display.notices([notice for plan in plans for notice in plan.notices])
-        if plans[0].config["dry_run"]:
+        if plans[0].settings.dry_run:
             for name in names.values():
                 display.say(f"job {name}")
             display.say(cluster.describe(plans, folder) + "dry run: nothing was started")
@@ -89,25 +93,26 @@ def launch(plans: list[Plan], folder: Path, *, earlier: list[Path] | None = None
             if earlier is not None:
                 record_sweep(folder, [*earlier, *(plan.run.path for plan in plans)])
             display.say(f"folder: {shown_path(folder)}")
-            cluster.launch(plans, folder, display)
+            cluster.launch(plans, folder, display, events)
     return cluster.wait
 
 
 def _queue(plan: Plan, owner: Path) -> None:
     run = plan.run
     fields = {"owner": liveness.owner_name(owner, run), "notices": plan.notices, **_git(plan.cwd)}
-    if plan.state_before is None:
-        run.create(**plan.headline(), overrides=plan.overrides, **fields)
-        plan.adopt()
-        plan.save()
+    if plan.resumed is None:
+        run.create(Record(**vars(plan.headline()), overrides=plan.overrides, **fields))
+        save_config(plan)
+        save_plan(plan)
         return
     with run.editing() as record:
-        if record["restarts"] != plan.restarts_before:
+        if record.restarts != plan.resumed.restarts:
             raise Refusal(f"{run.path} has just been resumed by another command.")
-        cleared = ("error", "traceback", "reason", "refused", "cancel_requested", "job_id")
-        record.update(dict.fromkeys((*cleared, "failed_rank", "compute_dtype")), **fields)
-        record.update(state="queued", restarts=record["restarts"] + 1)
-        plan.save()
+        record.clear_error()
+        record.reason = record.cancel_requested = record.job_id = record.compute_dtype = None
+        record.state, record.restarts = "queued", record.restarts + 1
+        vars(record).update(fields)
+        save_plan(plan)
 
 
 @cache
@@ -133,7 +138,7 @@ def conclude(folder: Path) -> Exit:
         print(f"report: {shown_path(write_report(folder, runs, records))}")
     status = exit_status(records)
     for run, record in zip(runs, records, strict=True):
-        if record.get("refused") and record["state"] != "failed":  # a resume: it has been told
+        if record.refused and record.state != "failed":  # a refused resume, now reported
             run.update(error=None, refused=False, failed_rank=None)
     if status != Exit.REFUSED:
         print(f"results: {shown_path(folder)}")
@@ -142,9 +147,9 @@ def conclude(folder: Path) -> Exit:
     return status
 
 
-def exit_status(records: list[Record]) -> Exit:
-    if all(record.get("refused") for record in records):
+def exit_status(records: list[Observed]) -> Exit:
+    if all(record.refused for record in records):
         return Exit.REFUSED
-    if any(record["state"] == "failed" or record.get("refused") for record in records):
+    if any(record.state == "failed" or record.refused for record in records):
         return Exit.FAILED
-    return Exit.OK if all(record["state"] == "completed" for record in records) else Exit.STOPPED
+    return Exit.OK if all(record.state == "completed" for record in records) else Exit.STOPPED

@@ -21,7 +21,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     _, runs = find(args.dir)
     records = liveness.observe(runs)
-    ranks = max(record["world_size"] for record in records)
+    ranks = max(record.world_size for record in records)
     if not (0 <= args.rank < ranks or any(run.log(args.rank).exists() for run in runs)):
         raise Refusal(f"there is no rank {args.rank}.\nUse --rank 0 to {ranks - 1}.")
 
@@ -29,10 +29,10 @@ def main(argv: list[str]) -> int:
     while True:
         for run, record in zip(runs, records, strict=True):
             log = run.log(args.rank)
-            if not (log.exists() or record["alive"]):  # a job that died before Python started
+            if not (log.exists() or record.alive):  # a job that died before Python started
                 log = run.slurm_log(record) or log
             printer.catch_up(log)
-        if not (args.follow and any(record["alive"] for record in records)):
+        if not (args.follow and any(record.alive for record in records)):
             break
         time.sleep(_PAUSE_SECONDS)
         if time.monotonic() > asked + _ASK_SECONDS:
@@ -43,6 +43,8 @@ def main(argv: list[str]) -> int:
 
 
 class _Printer:
+    """Prints what has been added to each log since it last looked."""
+
     def __init__(self, headings: bool) -> None:
         self.headings = headings
         self.last: Path | None = None

@@ -4,9 +4,11 @@ from pathlib import Path
 
 from launcher.base.errors import Exit
 from launcher.commands.arguments import add_overrides, parser_for
-from launcher.config.compose import Composer, resolve
+from launcher.config.compose import Composer
 from launcher.config.overrides import expand
-from launcher.config.schema import typed
+from launcher.config.planning import unchecked_plan
+from launcher.config.resolving import resolve
+from launcher.runs.entering import set_hydra_config
 
 
 def main(argv: list[str]) -> int:
@@ -17,14 +19,14 @@ def main(argv: list[str]) -> int:
     composer = Composer(args.config_dir)
     prepared = []
     for overrides in expand(args.overrides, composer.loader) if args.multirun else [args.overrides]:
-        job = resolve(composer.compose(overrides), Path.cwd())
-        config = typed(job.config)
-        if config["recipe"] not in prepared:
-            from launcher.training.session import build_recipe
+        plan = unchecked_plan(resolve(composer.compose(overrides), Path.cwd()), Path.cwd())
+        if plan.settings.recipe not in prepared:
+            from launcher.training.recipes import build_recipe
 
-            prepared.append(config["recipe"])
-            recipe = build_recipe(config)
+            prepared.append(plan.settings.recipe)
+            set_hydra_config(plan)
+            recipe = build_recipe(plan.settings)
             recipe.check()
             recipe.prepare()
-            print(f"prepared recipe={job.choices['recipe']}")
+            print(f"prepared {plan.choice('recipe')}")
     return Exit.OK

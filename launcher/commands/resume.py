@@ -1,19 +1,23 @@
 """Continue a run in its folder, or the jobs of a sweep that have not completed."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.base.errors import Exit, Refusal
 from launcher.clusters import liveness
 from launcher.commands.arguments import add_overrides, parser_for
+from launcher.commands.callbacks import Callbacks
 from launcher.commands.launch import checked, conclude, launch, on_rank_zero
 from launcher.config.compose import Composer
 from launcher.config.overrides import key_of
 from launcher.config.planning import draft_plan
 from launcher.config.resumption import Resumption
 from launcher.reports.display import command_for, shown_path
-from launcher.runs.outputs import find
-from launcher.runs.plan import Plan
+from launcher.runs.entering import job_config
+from launcher.runs.outputs import find, is_sweep
+from launcher.runs.plan import Resumed
+from launcher.runs.stored import load_plan
 
 
 def main(argv: list[str]) -> int:
@@ -33,11 +37,11 @@ def _resume(name: str | None, overrides: list[str], config_dir: str | None) -> E
     chosen = [
         (run, record)
         for run, record in zip(runs, records, strict=True)
-        if not record["alive"] and (record["state"] != "completed" or longer)
+        if not record.alive and (record.state != "completed" or longer)
     ]
-    if not chosen and (alive := [record for record in records if record["alive"]]):
+    if not chosen and (alive := [record for record in records if record.alive]):
         raise Refusal(
-            f"{shown_path(folder)} is still {alive[0]['state']}.\n"
+            f"{shown_path(folder)} is still {alive[0].state}.\n"
             f"Wait for it, or stop it first: {command_for('cancel', folder)}"
         )
     if not chosen:
@@ -45,12 +49,16 @@ def _resume(name: str | None, overrides: list[str], config_dir: str | None) -> E
         return Exit.OK
 
     # Relative paths, the user's modules and their conf/ are those of where the run was started.
-    if Path(started_in := Plan.load(chosen[0][0].path).cwd).is_dir():
+    if Path(started_in := load_plan(chosen[0][0].path).cwd).is_dir():
         os.chdir(started_in)
     resumption = Resumption(Composer(config_dir), overrides)
-    plans = []
-    for run, record in chosen:
-        plan = draft_plan(resumption.of(run), run.path)
-        plan.state_before, plan.restarts_before = record["state"], record["restarts"]
-        plans.append(plan)
-    return conclude(folder) if launch(checked(plans, folder), folder) else Exit.OK
+    drafts = [
+        replace(
+            draft_plan(resumption.of(run), run.path), resumed=Resumed(record.state, record.restarts)
+        )
+        for run, record in chosen
+    ]
+    plans = checked(drafts, folder)
+    callbacks = Callbacks(job_config(plans[0]))
+    with callbacks.around(multirun=is_sweep(folder)):
+        return conclude(folder) if launch(plans, folder, callbacks) else Exit.OK

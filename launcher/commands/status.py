@@ -18,16 +18,18 @@ def main(argv: list[str]) -> int:
     records = liveness.observe(runs)
     if args.json:
         print(
-            json.dumps([{"folder": str(r.path), **x} for r, x in zip(runs, records, strict=True)])
+            json.dumps(
+                [{"folder": str(r.path), **x.as_json()} for r, x in zip(runs, records, strict=True)]
+            )
         )
         return Exit.OK
 
     rows = table.summary(folder, runs, records)
     for row, record in zip(rows, records, strict=True):
-        row["step"] = f"{record['step']}/{record.get('last_step', '?')}"
-        row.update(job=record["job_id"], restarts=record["restarts"], note=row.pop("note"))
+        row["step"] = f"{record.step}/{record.last_step or '?'}"
+        row.update(job=record.job_id, restarts=record.restarts, note=row.pop("note"))
     print(shown_path(folder) + ("" if is_sweep(folder) else f": {headline(records[0])}"))
     print(table.as_text(rows))
-    if not is_sweep(folder) and records[0]["error"]:
+    if not is_sweep(folder) and records[0].error:
         print("\n" + table.printable(describe_failure(runs[0], records[0])))
     return Exit.OK

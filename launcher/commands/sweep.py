@@ -4,41 +4,56 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
-from hydra.types import HydraContext
+from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from launcher.base.errors import Exit, Failure, Refusal, Unsupported, labelled
 from launcher.clusters import liveness
+from launcher.commands.callbacks import Callbacks
 from launcher.commands.launch import checked, conclude, launch
-from launcher.config.compose import Composer, explained, resolve
+from launcher.config.compose import Composer
+from launcher.config.explaining import explained
 from launcher.config.overrides import check_job_count, expand
-from launcher.config.planning import check_plan, draft_plan
+from launcher.config.planning import checked_plan, draft_plan
+from launcher.config.resolving import resolve
 from launcher.reports import table
-from launcher.runs.folder import Record
+from launcher.runs.interpolation import written
 from launcher.runs.plan import Plan
+from launcher.runs.record import Record
+from launcher.targets import escaped
+
+# Where sweepers say which way to search, and the value that means downward.
+_DIRECTIONS = {
+    "direction": "minimize",
+    "optim.maximize": False,
+    "ax_config.experiment.minimize": True,
+}
 
 
 def sweep(composer: Composer, config: DictConfig, folder: Path) -> Exit:
-    jobs = _Jobs(composer, config, folder)
-    if not config.hydra.sweeper._target_.endswith(".BasicSweeper"):
-        return _Search(jobs).run()
+    jobs, callbacks = _Jobs(composer, config, folder), Callbacks(config)
+    if not config.hydra.sweeper["_target_"].endswith(".BasicSweeper"):
+        search = _Search(jobs, callbacks)
+        with callbacks.around(multirun=True):
+            return search.run()
     with explained():
         listed = [f"{key}={value}" for key, value in (config.hydra.sweeper.params or {}).items()]
     grid = expand([*listed, *jobs.typed], composer.loader)
     plans = checked([jobs.draft(number, job) for number, job in enumerate(grid)], folder)
-    return conclude(folder) if launch(plans, folder, earlier=[]) else Exit.OK
+    with callbacks.around(multirun=True):
+        return conclude(folder) if launch(plans, folder, callbacks, earlier=[]) else Exit.OK
 
 
 class _Jobs:
+    """Composes the jobs of one sweep, and gives each a folder of its own."""
+
     def __init__(self, composer: Composer, config: DictConfig, folder: Path) -> None:
         self.composer = composer
         self.config = config
         self.folder = folder
-        typed = OmegaConf.to_container(config.hydra.overrides)
-        assert isinstance(typed, dict)
+        typed = written(config.hydra.overrides)
         self.typed: list[str] = typed["task"]
         self._for_hydra: list[str] = typed["hydra"]
         self._folders: set[Path] = set()
@@ -47,6 +62,7 @@ class _Jobs:
         config = self.composer.compose([*self._for_hydra, *overrides])
         with explained():
             OmegaConf.copy_cache(self.config, config)  # one ${now:...} for the whole sweep
+            config.hydra.mode, config.hydra.sweep.dir = RunMode.MULTIRUN, escaped(str(self.folder))
             config.hydra.job.num = config.hydra.job.id = number
             folder = (self.folder / str(config.hydra.sweep.subdir)).resolve()
         if folder in self._folders or self.folder.resolve() not in folder.parents:
@@ -64,10 +80,18 @@ class _Halt(BaseException):
 
 
 class _Search:
-    """The objective is the final evaluation loss."""
+    """A sweep whose trials a sweeper plugin chooses, to minimise the final evaluation loss."""
 
-    def __init__(self, jobs: _Jobs) -> None:
+    def __init__(self, jobs: _Jobs, callbacks: Callbacks) -> None:
+        for key, downward in _DIRECTIONS.items():
+            given = OmegaConf.select(OmegaConf.create(written(jobs.config.hydra.sweeper)), key)
+            if given not in (None, downward, [downward]):
+                raise Refusal(
+                    f"hydra.sweeper.{key}={given} would search for the worst run: the objective is "
+                    f"the final evaluation loss.\nUse hydra.sweeper.{key}={downward}."
+                )
         self.jobs = jobs
+        self.callbacks = callbacks
         self.started: list[Plan] = []
         self.losses: dict[Path, float] = {}
         self.stopped = False
@@ -77,10 +101,10 @@ class _Search:
         settings = config.hydra.sweeper
         check_job_count(settings.get("n_trials", 1))
         with open_dict(config):
-            config.hydra.sweep.dir = str(folder).replace("${", "\\${")
+            config.hydra.sweep.dir = escaped(str(folder))
             if settings.get("max_failure_rate") == 0:  # Optuna's default ends at the first failure
                 settings.max_failure_rate = 1.0
-        context = HydraContext(self.jobs.composer.loader, Callbacks(config))
+        context = HydraContext(self.jobs.composer.loader, self.callbacks.hydra)
         run_batch: Any = self._run_batch  # ClusterLauncher calls it with a whole batch
         sweeper = Plugins.instance().instantiate_sweeper(
             hydra_context=context, task_function=run_batch, config=config
@@ -105,9 +129,8 @@ class _Search:
         plans = {}
         for number, overrides in enumerate(batch, first):
             try:
-                plan = self.jobs.draft(number, [*overrides, "cluster.wait=true"])
-                check_plan(plan)
-                plans[number] = plan
+                draft = self.jobs.draft(number, [*overrides, "cluster.wait=true"])
+                plans[number] = checked_plan(draft)
             except Refusal as error:
                 if not (self.started or plans or isinstance(error, Unsupported)):
                     raise  # most likely a typing mistake, which every trial would share
@@ -115,7 +138,7 @@ class _Search:
                 outcomes[number] = error
         if plans:
             earlier = [plan.run.path for plan in self.started]
-            if not launch(list(plans.values()), self.jobs.folder, earlier=earlier):
+            if not launch(list(plans.values()), self.jobs.folder, self.callbacks, earlier=earlier):
                 raise _Halt  # a dry run
             self.started += plans.values()
             records = liveness.observe([plan.run for plan in plans.values()])
@@ -126,20 +149,20 @@ class _Search:
         return [_as_hydra_result(outcomes[number]) for number in sorted(outcomes)]
 
     def _objective(self, plan: Plan, record: Record) -> float | Exception:
-        self.stopped |= record["state"] == "stopped"
-        if record["state"] != "completed":
-            return Failure(table.note(record) or record["state"])
-        if "eval_loss" not in record["metrics"]:
+        self.stopped |= record.state == "stopped"
+        if record.state != "completed":
+            return Failure(table.note(record) or record.state)
+        if "eval_loss" not in record.metrics:
             raise Failure(
                 "a search minimises the evaluation loss, and the recipe has no eval_data()."
             )
-        if (loss := record["metrics"]["eval_loss"]) is None:
+        if (loss := record.metrics["eval_loss"]) is None:
             return Failure("the evaluation loss is not finite")
         self.losses[plan.run.path] = loss
         return float(loss)
 
     def _name_best(self) -> None:
-        varied = table.varied([{"overrides": plan.overrides} for plan in self.started])
+        varied = table.varied([plan.overrides for plan in self.started])
         best = min(self.losses, key=self.losses.__getitem__)
         values = varied[[plan.run.path for plan in self.started].index(best)]
         loss = table.cell(self.losses[best])

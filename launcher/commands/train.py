@@ -4,14 +4,17 @@ from argparse import ArgumentParser, Namespace
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from launcher.base.errors import Exit, Refusal
+from launcher.commands.callbacks import Callbacks
 from launcher.commands.launch import checked, conclude, launch, on_rank_zero
-from launcher.config.compose import Composer, explained, resolve
+from launcher.config.compose import Composer
+from launcher.config.explaining import explained
+from launcher.config.hydra_internals import get_args_parser
 from launcher.config.planning import draft_plan
+from launcher.config.resolving import resolve
 from launcher.runs.outputs import claim
 
 
@@ -60,7 +63,9 @@ def _train(composer: Composer, overrides: list[str], multirun: bool) -> Exit:
             return sweep(composer, config, folder)
     with _claim(config.hydra.run) as folder:
         plans = checked([draft_plan(resolve(config, folder), folder)], folder)
-        return conclude(folder) if launch(plans, folder) else Exit.OK
+        callbacks = Callbacks(config)
+        with callbacks.around(multirun=False):
+            return conclude(folder) if launch(plans, folder, callbacks) else Exit.OK
 
 
 def _claim(node: DictConfig) -> AbstractContextManager[Path]:

@@ -19,16 +19,18 @@ from typing import TYPE_CHECKING
 
 from launcher.base.errors import Exit, Refusal, Unsupported
 from launcher.base.libraries import import_torch
+from launcher.clusters.base import JobEvents
 from launcher.commands.arguments import add_overrides, parser_for
 from launcher.commands.launch import launch
-from launcher.config.compose import Composed, Composer, resolve
+from launcher.config.compose import Composer
 from launcher.config.overrides import expand, key_of
 from launcher.config.planning import SPELLINGS
-from launcher.config.schema import typed
+from launcher.config.resolving import Composed, resolve
 from launcher.reports import table
 from launcher.reports.display import shown_path
 from launcher.runs.outputs import claim
 from launcher.runs.plan import Plan
+from launcher.runs.settings import validated
 
 if TYPE_CHECKING:
     from launcher.verification.judgement import Baseline, Pair
@@ -63,11 +65,11 @@ def main(argv: list[str]) -> int:
         grid = expand([*defaults, *args.overrides], composer.loader)
         jobs = [resolve(composer.compose(overrides), top) for overrides in grid]
         for job in jobs:
-            typed(job.config)  # so that a typing mistake does not wait for torch
+            validated(job.config)  # so that a typing mistake does not wait for torch
         import_torch()
         rows = [
             {"strategy": job.choices["strategy"], "precision": job.choices["precision"], **values}
-            for job, values in zip(jobs, table.varied(list(map(vars, jobs))), strict=True)
+            for job, values in zip(jobs, table.varied([job.overrides for job in jobs]), strict=True)
         ]
         trials = list(_supported(jobs, rows, top, must_be_installed="strategy" in named))
         try:
@@ -86,7 +88,7 @@ def main(argv: list[str]) -> int:
 def _supported(
     jobs: list[Composed], rows: list[table.Row], top: Path, must_be_installed: bool
 ) -> Iterator[_Trial]:
-    from launcher.strategies.assembly import build_strategy
+    from launcher.strategies.assembly import assemble
     from launcher.verification.trial import UNTUNED, plan_trial
 
     refusals = []
@@ -98,7 +100,7 @@ def _supported(
                 raise
             refusals.append(error)
             continue
-        precision = build_strategy(plan).precision
+        precision = assemble(plan)[1].precision
         yield _Trial(job, plan, (precision.compute_dtype, precision.weight_dtype), row)
     if len(refusals) == len(jobs):
         raise min(refusals, key=lambda error: isinstance(error, Unsupported))
@@ -136,11 +138,11 @@ def _try(trial: _Trial, expected: "Baseline") -> table.Row:
     except Unsupported as error:  # a DeepSpeed file that fixes the clipping or the loss scale
         return {"verdict": "not run", "note": " ".join(str(error).splitlines()[:2])}
     with redirect_stdout(io.StringIO()):
-        launch([plan], folder)
-    record = plan.run.read()
-    if record["state"] == "stopped":
+        launch([plan], folder, JobEvents())
+    record = plan.run.load()
+    if record.state == "stopped":
         raise InterruptedError
-    if record["state"] != "completed":
+    if record.state != "completed":
         return {"verdict": "FAILED", "note": table.note(record)}
     word, errors, plain, limit = expected.judge(read_trace(plan), trial.precision)
     if word != "MISS":

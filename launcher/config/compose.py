@@ -1,41 +1,29 @@
-"""Compose configs with Hydra, and put its errors in a user's terms."""
+"""Compose configs with Hydra."""
 
-import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hydra import version as hydra_version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.hydra import Hydra
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException, MissingConfigException
+from hydra.core.object_type import ObjectType
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, read_write
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf import DictConfig
 
-from launcher import SHIPPED
-from launcher.base.errors import Refusal, nearest, suggest
-from launcher.config.overrides import GROUPS, normalise
+from launcher.base.errors import Refusal
+from launcher.base.shipped import SHIPPED
+from launcher.config import spellings
+from launcher.config.explaining import explained
+from launcher.config.hydra_internals import (
+    ConfigLoaderImpl,
+    Hydra,
+    SourcesRegistry,
+    create_config_search_path,
+)
+from launcher.config.overrides import normalise
 from launcher.config.source import PACKAGED, SCHEME, YamlSource
-from launcher.runs.settings import TOP_LEVEL
-
-
-@dataclass
-class Composed:
-    """One job's config, resolved."""
-
-    config: dict[str, Any]
-    choices: dict[str, str]
-    overrides: list[str]
-    environment: dict[str, str]
+from launcher.runs.interpolation import import_resolvers, written
 
 
 class _Loader(ConfigLoaderImpl):
@@ -50,11 +38,28 @@ class _Loader(ConfigLoaderImpl):
         **kwargs: Any,
     ) -> DictConfig:
         overrides = [normalise(override, run_mode == RunMode.MULTIRUN) for override in overrides]
+        spellings.in_files.clear()
         with explained():
-            return super().load_configuration(config_name, overrides, run_mode, *args, **kwargs)
+            config = super().load_configuration(config_name, overrides, run_mode, *args, **kwargs)
+        import_resolvers(written(config))
+        return config
+
+    def get_group_options(
+        self,
+        group_name: str,
+        results_filter: ObjectType | None = ObjectType.CONFIG,
+        config_name: str | None = None,
+        overrides: list[str] | None = None,
+    ) -> list[str]:
+        if config_name or overrides:  # these may extend the search path
+            return super().get_group_options(group_name, results_filter, config_name, overrides)
+        # Hydra would copy its whole repository first, a hundred times over for one --help.
+        return self.repository.get_group_options(group_name, results_filter)
 
 
 class Composer:
+    """Hydra, set up to search `--config-dir`, then `./conf`, then the shipped options."""
+
     def __init__(self, config_dir: str | None = None, config_name: str | None = None) -> None:
         self.config_name = config_name or "config"
         if str(Path.cwd()) not in sys.path:
@@ -76,101 +81,14 @@ class Composer:
 
     def compose(self, overrides: list[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         config = self.loader.load_configuration(self.config_name, overrides, mode)
-        for key, is_set in (
-            ("hydra.job.chdir", config.hydra.job.chdir),
-            ("hydra.callbacks", config.hydra.callbacks),
-        ):
-            if is_set:
-                raise Refusal(f"{key} is not supported: jobs run in processes of their own.")
-        if not config.hydra.launcher._target_.endswith(".ClusterLauncher"):
+        if config.hydra.job.chdir:
+            raise Refusal(
+                "hydra.job.chdir is not supported: a job works in the folder that it was started "
+                "from.\nIts own folder is HydraConfig.get().runtime.output_dir."
+            )
+        if not config.hydra.launcher["_target_"].endswith(".ClusterLauncher"):
             raise Refusal("hydra/launcher cannot be changed.\nUse cluster=local or cluster=slurm.")
         return config
 
     def options(self, group: str) -> list[str]:
         return self.loader.get_group_options(group)
-
-
-def resolve(config: DictConfig, folder: Path) -> Composed:
-    """The job's config as plain data, for a run in `folder`."""
-    hydra = config.hydra
-    job = {key: node for key, node in config.items_ex(resolve=False) if key != "hydra"}
-    written = str(job)
-    with explained():
-        if "${hydra:" in written:
-            with read_write(hydra):
-                hydra.runtime.output_dir = str(folder)
-            HydraConfig.instance().set_config(config)
-        keep_shell_variables(config)
-        values = {str(key): plain(config[key]) for key in job}
-        # A key of the user's own at the top level is there to be interpolated, and now has been.
-        for key in list(values):
-            if re.search(rf"\$\{{{re.escape(key)}[.}}\[]", written) and key not in TOP_LEVEL:
-                del values[key]
-        choices = hydra.runtime.choices
-        return Composed(
-            values,
-            {group: str(choices[group]) for group in GROUPS if choices.get(group)},
-            list(OmegaConf.to_container(hydra.overrides.task)),  # type: ignore[arg-type]
-            {name: str(value) for name, value in hydra.job.env_set.items()},
-        )
-
-
-def plain(node: Any) -> Any:
-    if OmegaConf.is_config(node):
-        return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
-    return node
-
-
-def keep_shell_variables(config: DictConfig) -> None:
-    """In a set-up line, `${HOME}` is for the shell."""
-    cluster = config.get("cluster")
-    if not isinstance(cluster, DictConfig) or "setup" not in cluster.keys():  # noqa: SIM118
-        return
-    lines = OmegaConf.to_container(cluster)["setup"]  # type: ignore[call-overload,index]
-    if lines:
-        lines = lines if isinstance(lines, list) else [lines]
-        cluster.setup = [re.sub(r"(?<!\\)\$\{(?=[A-Z_])", r"\\${", str(line)) for line in lines]
-
-
-@contextmanager
-def explained() -> Iterator[None]:
-    try:
-        yield
-    except MissingConfigException as error:
-        group, _, option = str(error.missing_cfg_file).rpartition("/")
-        if not (group and error.options):
-            raise Refusal(str(error).partition("\n\nConfig search path")[0]) from None
-        fix = suggest(option, error.options, f"{group}=")
-        if (group, option) == ("hydra/sweeper", "optuna"):
-            fix = "Run: pip install 'hydra-optuna-sweeper>=1.3,<1.4'"
-        elif group == "recipe" and not nearest(option, error.options):
-            fix += f" For your own, write conf/recipe/{option}.yaml here."
-        raise Refusal(f"{group}={option} is not an option.\n{fix}") from None
-    except MissingMandatoryValue as error:
-        raise Refusal(f"{error.full_key} has no default.\nAdd {error.full_key}=VALUE.") from None
-    except (HydraException, OmegaConfBaseException, ValueError) as error:
-        raise Refusal(_message(error)) from None
-
-
-def _message(error: Exception) -> str:
-    cause = error.__cause__
-    unknown = re.match(r"Could not override '(.+?)'\.\nTo append", str(error))
-    if unknown and isinstance(cause, OmegaConfBaseException):
-        key = unknown[1]
-        keys = [*GROUPS, *_dotted(OmegaConf.to_container(cause.parent_node._get_root()))]
-        same_name = [known for known in keys if known.endswith(f".{key.rpartition('.')[2]}")]
-        if match := same_name[0] if same_name else nearest(key, keys):
-            return f"{key} is not a key of the config.\nDid you mean {match}?"
-        return f"{key} is not a key of the config.\n--help lists them; +{key}=VALUE adds one."
-    if isinstance(error, OmegaConfBaseException):
-        return f"{error.full_key}: {str(error).splitlines()[0]}"
-    text = str(error).replace("add --multirun to your command line", "add -m to your command line")
-    return f"{text}: {str(cause).splitlines()[0]}" if cause else text
-
-
-def _dotted(node: Any, prefix: str = "") -> Iterator[str]:
-    for key, value in node.items():
-        if isinstance(value, dict) and value:
-            yield from _dotted(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}"

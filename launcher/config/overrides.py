@@ -1,10 +1,10 @@
 """Overrides as people type them, made fit for Hydra's grammar."""
 
+import itertools
 import math
 import re
 from functools import lru_cache
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
@@ -12,19 +12,11 @@ from hydra.errors import HydraException
 
 from launcher.base import limits
 from launcher.base.errors import Refusal
-from launcher.runs.settings import SHARED_KEYS
-from launcher.text import too_deep
+from launcher.config.hydra_internals import sweep_of
+from launcher.runs.settings import PLUGIN_GROUPS, annotation_of
 
-GROUPS = (*SHARED_KEYS, "experiment")
+GROUPS = (*PLUGIN_GROUPS, "experiment")
 
-# SLURM's own lists have commas, and its names may look like numbers.
-_SLURM_TEXT = {
-    f"cluster.{key}"
-    for key in (
-        *("partition", "account", "qos", "constraint", "reservation", "exclude", "nodelist"),
-        *("job_name", "comment", "mail_type", "gpu_type"),
-    )
-}
 _STRUCTURED = re.compile(r"""[\[{'"]|(choice|range|interval|glob|tag|sort|shuffle|int|float)\(""")
 
 
@@ -32,27 +24,31 @@ _STRUCTURED = re.compile(r"""[\[{'"]|(choice|range|interval|glob|tag|sort|shuffl
 def normalise(override: str, sweeping: bool = False) -> str:
     """Quote the values that Hydra would reject or misread."""
     key, has_value, value = override.partition("=")
-    name = key.lstrip("+")
+    name = key.lstrip("+~")
     if key.startswith("~"):
+        if annotation_of(name) and name.partition(".")[0] not in PLUGIN_GROUPS:
+            raise Refusal(f"{name} can be changed, but not removed.")
         return override
     if not has_value:
         raise Refusal(f"{override} is not an override.\nWrite key=value, such as precision=16.")
     if name in GROUPS:
         key = name  # the groups are all there already, so a + would only be an error
     if re.search(rf"[\[{{(]{{{limits.CONFIG_DEPTH}}}", re.sub(r"[^\[\]{}()]", "", value)):
-        raise too_deep(f"the value of {name}")
+        raise limits.too_deep(f"the value of {name}")
+    # SLURM's own lists have commas and brackets, and its names may look like numbers.
+    is_for_slurm = name.startswith("cluster.") and annotation_of(name) == str | None
     try:
         parsed = parse(f"{key}={value}")
     except Refusal:
-        if name not in _SLURM_TEXT and _STRUCTURED.match(value):
+        if not is_for_slurm and _STRUCTURED.match(value):
             raise
         parse(f"{key}=x")  # the fault may be in the key
         return f"{key}={_quoted(value)}"
     if parsed.is_sweep_override():
-        is_text = name in _SLURM_TEXT and not sweeping
+        is_text = is_for_slurm and not sweeping
     else:
-        is_text = name in (*GROUPS, *_SLURM_TEXT) and type(parsed.value()) in (int, float)
-        is_text |= name in _SLURM_TEXT and isinstance(parsed.value(), list)
+        is_text = (name in GROUPS or is_for_slurm) and type(parsed.value()) in (int, float)
+        is_text |= is_for_slurm and isinstance(parsed.value(), list)
     return f"{key}={_quoted(value) if is_text else value}"
 
 
@@ -79,8 +75,21 @@ def expand(overrides: list[str], loader: ConfigLoader) -> list[list[str]]:
     """Every combination of a sweep's values, counted before any is made."""
     parsed = [parse(normalise(override, sweeping=True), loader) for override in overrides]
     check_job_count(math.prod(map(_values, parsed)))
-    (jobs,) = BasicSweeper.split_arguments(parsed, max_batch_size=None)
-    return jobs
+    values = {override.get_key_element(): _each_value(override) for override in parsed}
+    return [
+        [f"{key}={value}" for key, value in zip(values, job, strict=True)]
+        for job in itertools.product(*values.values())
+    ]
+
+
+def _each_value(override: Override) -> list[str]:
+    key, typed = override.key_or_group, str(override.input_line).partition("=")[2]
+    may_be_text = annotation_of(key) is None and not key.startswith(("optimizer.", "scheduler."))
+    if may_be_text and re.fullmatch(r"[\w.,+-]+", typed):
+        return typed.split(",")  # Hydra would write 1.10 as 1.1
+    if override.is_sweep_override():
+        return list(override.sweep_string_iterator())
+    return [override.get_value_element_as_str()]
 
 
 def check_job_count(count: int) -> None:
@@ -99,7 +108,7 @@ def _values(override: Override) -> int:
             f"{override.input_line} has no list of values to go through.\n"
             "List them, or search with hydra/sweeper=optuna."
         )
-    sweep = override._value
+    sweep = sweep_of(override)
     if isinstance(sweep, RangeSweep):
         assert sweep.start is not None and sweep.stop is not None
         count = (sweep.stop - sweep.start) / sweep.step if sweep.step else math.inf

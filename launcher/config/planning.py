@@ -1,60 +1,76 @@
 """Turn a composed config into a plan, refusing whatever would fail later."""
 
 import copy
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.base.libraries import import_torch
+from launcher.base.notices import collecting, notice
 from launcher.checkpoints import manifest
-from launcher.clusters import choose_cluster
-from launcher.config.compose import Composed
-from launcher.config.schema import typed
+from launcher.clusters.choosing import choose_cluster
+from launcher.config.resolving import Composed
+from launcher.config.spellings import wanted_as_text
 from launcher.loggers import Logger
-from launcher.plugins import build_plugin, unused_keys
-from launcher.runs.plan import Plan
-from launcher.runs.settings import SHARED_KEYS
+from launcher.runs.entering import set_hydra_config
+from launcher.runs.plan import Plan, with_values
+from launcher.runs.settings import validated
 
 SPELLINGS = {"32-true": "32", "fp32": "32", "16-mixed": "16", "fp16": "16", "bf16-mixed": "bf16"}
 
 
-def draft_plan(job: Composed, folder: Path) -> Plan:
-    """The checks that need no torch, so that a typing mistake is reported at once."""
-    config = typed(job.config)
-    choices = {**job.choices, "precision": SPELLINGS.get(p := job.choices["precision"], p)}
-    plan = Plan(
+def unchecked_plan(job: Composed, folder: Path) -> Plan:
+    """A plan whose keys have their types. No plugin has seen it."""
+    config = validated(job.config)
+    if texts := wanted_as_text(config, job.spellings):
+        config = with_values(config, texts)
+    precision = job.choices["precision"]
+    return Plan(
         folder=str(folder),
         cwd=str(Path.cwd()),
         asked=config,
         config=copy.deepcopy(config),
-        choices=choices,
+        choices={**job.choices, "precision": SPELLINGS.get(precision, precision)},
         overrides=job.overrides,
+        hydra=job.hydra,
+        deferred=job.deferred,
         environment=dict(job.environment),
     )
-    choose_cluster(plan).check(plan)
-    build_plugin("logger", config["logger"], Logger).check()
-    _check_starting_point(plan)
-    return plan
 
 
-def check_plan(plan: Plan) -> None:
-    """The checks of the plugins, alone and together."""
+def draft_plan(job: Composed, folder: Path) -> Plan:
+    """A plan after the checks that need no torch, which report a typing mistake at once."""
+    plan = unchecked_plan(job, folder)
+    set_hydra_config(plan)
+    with collecting([]) as notices:
+        choose_cluster(plan).check(plan)
+        plan.settings.logger.build(Logger).check()
+    return replace(plan.with_values(_starting_point(plan)), notices=notices)
+
+
+def checked_plan(draft: Plan) -> Plan:
+    """The plan after the checks of its plugins, alone and together."""
     import_torch()
     from launcher.config.plugin_checks import check_plugins
 
-    check_plugins(plan, choose_cluster(plan))
-    for group in SHARED_KEYS:
-        for key in unused_keys(group, plan.config[group]):
-            if (group, key) != ("optimizer", "elementwise"):  # strategies read that one
-                plan.notice(f"{group}.{key} does not apply to {plan.choice(group)}.")
+    set_hydra_config(draft)
+    with collecting(list(draft.notices)) as notices:
+        plan = check_plugins(draft, choose_cluster(draft))
+        for target in plan.settings.targets():
+            for key in target.unused_keys():
+                if (target.key, key) != ("optimizer", "elementwise"):  # strategies read that one
+                    notice(f"{target.key}.{key} does not apply to {plan.choice(target.key)}.")
+    return replace(plan, notices=notices)
 
 
-def _check_starting_point(plan: Plan) -> None:
-    if manifest.newest_first(plan.run.checkpoints):
-        return  # a resumed run has its own, and those that it began from may be gone
-    for key in ("load", "init_from"):
-        name = plan.config["checkpoint"][key]
-        if name is None:
-            continue
-        path = Path(name).expanduser().absolute()
-        if not (key == "init_from" and path.is_file()):
-            manifest.candidates(f"checkpoint.{key}", name)
-        plan.config["checkpoint"][key] = str(path)
+def _starting_point(plan: Plan) -> dict[str, str]:
+    """`checkpoint.load` or `checkpoint.init_from` as an absolute path, once it is found."""
+    load, init_from = plan.checkpoint.load, plan.checkpoint.init_from
+    name = load or init_from
+    # A resumed run has checkpoints of its own, and those that it began from may be gone.
+    if name is None or manifest.newest_first(plan.run.checkpoints):
+        return {}
+    key = "checkpoint.load" if load else "checkpoint.init_from"
+    path = Path(name).expanduser().absolute()
+    if load or not path.is_file():
+        manifest.candidates(key, name)
+    return {key: str(path)}

@@ -5,20 +5,23 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
-from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
 from launcher.base.errors import Refusal
-from launcher.text import check_size, read_config, too_deep
+from launcher.base.limits import check_size, too_deep
+from launcher.config import spellings
+from launcher.config.hydra_internals import FileSource, get_yaml_loader
+from launcher.runs.settings import default_config
+from launcher.text import read_config
 
 SCHEME = "launcher"
 PACKAGED = "main"
+SETTINGS = "launcher_settings"  # a config with no file: every declared key, with its default
 
 
-class YamlSource(FileConfigSource):
+class YamlSource(FileSource):
     """Unlike Hydra's own, it takes any Unicode encoding, `precision: 16`, and `time: 12:00:00`."""
 
     @staticmethod
@@ -26,24 +29,32 @@ class YamlSource(FileConfigSource):
         return SCHEME
 
     def is_config(self, config_path: str) -> bool:
+        if self.file_name(config_path) == self.file_name(SETTINGS):
+            return self.provider == PACKAGED
         # A config.yaml of the user's belongs to some other program.
-        is_primary = self._normalize_file_name(config_path) == "config.yaml"
+        is_primary = self.file_name(config_path) == "config.yaml"
         return super().is_config(config_path) and (self.provider == PACKAGED or not is_primary)
 
     def load_config(self, config_path: str) -> ConfigResult:
-        path = Path(self.path, self._normalize_file_name(config_path))
-        text, content = _read(path, path.stat().st_mtime_ns)
-        header = self._get_header_dict(text)
+        if self.file_name(config_path) == self.file_name(SETTINGS):
+            config = OmegaConf.create(default_config())
+            return ConfigResult(self.provider, self.full_path(), config, {"package": "_global_"})
+        path = Path(self.path, self.file_name(config_path))
+        text, content, numbers = _read(path, path.stat().st_mtime_ns)
+        spellings.in_files.update(numbers)
+        header = self.header(text)
         if config_path.startswith("experiment/") and header.get("package") is None:
             header["package"] = "_global_"
         try:
             config = OmegaConf.create(content)
         except OmegaConfBaseException as error:
             raise Refusal(f"{path}: {error}") from None
-        return ConfigResult(self.provider, f"{SCHEME}://{self.path}", config, header)
+        return ConfigResult(self.provider, self.full_path(), config, header)
 
 
 class _Loader(get_yaml_loader()):  # type: ignore[misc]
+    """OmegaConf's YAML loader, with YAML 1.2's numbers."""
+
     def construct_number(self, node: yaml.ScalarNode) -> Any:
         """YAML 1.1 reads 12:00:00 in base 60, and 010 in base 8. Both stay as they were typed."""
         text = node.value
@@ -58,10 +69,13 @@ for _kind in ("int", "float"):
 
 
 @cache
-def _read(path: Path, modified: int) -> tuple[str, dict[str, Any]]:
+def _read(path: Path, modified: int) -> tuple[str, dict[str, Any], spellings.Spellings]:
+    """A file's text, its values, and how its numbers are spelled."""
     text = read_config(path)
     try:
-        content = yaml.load(text, _Loader)
+        loader = _Loader(text)
+        document = loader.get_single_node()
+        content = document and loader.construct_document(document)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         raise Refusal(f"{path}, line {line}: it is not valid YAML ({error.problem}).") from None
@@ -75,7 +89,7 @@ def _read(path: Path, modified: int) -> tuple[str, dict[str, Any]]:
     check_size(path, content)
     if isinstance(content.get("defaults"), list):
         content["defaults"] = [_options_as_text(entry) for entry in content["defaults"]]
-    return text, content
+    return text, content, spellings.in_yaml(document)
 
 
 def _options_as_text(entry: Any) -> Any:

@@ -6,49 +6,51 @@ from dataclasses import dataclass
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from launcher.base import signals
-from launcher.data.order import Position
-from launcher.data.sources import IterableSource, Share, Source
+from launcher.data.sources import Cursor, LocalBatch, Source
 
 
 @dataclass
-class _Shares(IterableDataset[Share]):
+class _Batches(IterableDataset[LocalBatch]):
+    """A source's batches, in the form that a DataLoader can run."""
+
     source: Source
-    start: Position
+    start: Cursor
     epochs: int | None
     first_step: int | None
 
-    def __iter__(self) -> Iterator[Share]:
+    def __iter__(self) -> Iterator[LocalBatch]:
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        shares = self.source.shares(self.start, self.epochs, worker, workers)
+        batches = self.source.batches(self.start, self.epochs, worker, workers)
         if self.first_step is None:
-            yield from shares
+            yield from batches
             return
         # While a batch is loaded, `step` is the one that it is for, in whichever process that is.
         step = self.source.recipe.step = self.first_step + worker
-        for share in shares:
-            yield share
+        for batch in batches:
+            yield batch
             step = self.source.recipe.step = step + workers
 
 
 def load(
     source: Source,
-    start: Position,
+    start: Cursor,
     *,
     epochs: int | None,
     first_step: int | None,
     workers: int,
     pin: bool,
-) -> Generator[Share, None, None]:
-    shares = _Shares(source, start, epochs, first_step)
+) -> Generator[LocalBatch, None, None]:
+    """This rank's batches from `start` on. `first_step` is the step that the first one is for."""
+    batches = _Batches(source, start, epochs, first_step)
     if not workers:
-        yield from shares
+        yield from batches
         return
     loader = DataLoader(
-        shares,
+        batches,
         batch_size=None,
-        collate_fn=lambda share: share,
-        num_workers=1 if isinstance(source, IterableSource) else workers,
+        collate_fn=lambda batch: batch,
+        num_workers=source.workers(workers),
         pin_memory=pin,
         multiprocessing_context="fork",
         worker_init_fn=lambda _: signals.die_with_parent(),

@@ -11,14 +11,6 @@ _ROUNDS = 8
 _BLOCK = 1 << 12
 
 
-@dataclass(frozen=True)
-class Position:
-    """The next sample to train on. A batch never spans two epochs."""
-
-    epoch: int = 0
-    offset: int = 0
-
-
 class Permutation:
     """A seeded shuffle of `range(size)` that is computed piece by piece, and never stored.
 
@@ -58,13 +50,15 @@ class Permutation:
 
 @dataclass(frozen=True)
 class Split:
+    """How a global batch is cut into micro-batches, and which of them one rank takes."""
+
     batch_size: int
     micro_batch_size: int | None
     rank: int
     ranks: int
 
     def micro_batches(self, size: int) -> list[range]:
-        """This rank's micro-batches of a global batch of `size` samples, as places in it.
+        """This rank's micro-batches of a global batch of `size` samples, as offsets in it.
 
         Where `micro_batch_size` binds, the cuts do not depend on the number of ranks, so neither
         does dropout or BatchNorm.

@@ -10,27 +10,38 @@ import torch
 from torch.utils.data import IterableDataset, TensorDataset
 
 from launcher.base.errors import Failure, Refusal
-from launcher.data.order import Permutation, Position, Split
+from launcher.data.order import Permutation, Split
 from launcher.data.seeding import derive, host_state, seed_host
 from launcher.recipe import Recipe, defines
 
+Cursor = dict[str, Any]
+"""Where a source's next batch begins, as JSON. Only the source knows what is in it."""
+
 
 class MicroBatch(NamedTuple):
+    """What the recipe's `loss` is called on once."""
+
     batch: Any
     weight: float
-    place: int  # of its first sample, in the global batch
+    offset: int  # of its first sample, in the global batch
     samples: int
 
 
-class Share(NamedTuple):
+class LocalBatch(NamedTuple):
     """One rank's part of a global batch."""
 
     micro_batches: list[MicroBatch]
     size: int  # of the global batch
-    start: Position
+    offset: int  # of the global batch's first sample, in its epoch
+    cursor: Cursor  # where the batch after this one begins
 
 
 class Source(ABC):
+    """Gives one rank its part of each global batch, from any cursor on.
+
+    The cursors here are an epoch and the offset of a sample in it. A batch never spans two epochs.
+    """
+
     def __init__(self, recipe: Recipe, data: Any, split: Split, seed: int) -> None:
         self.recipe = recipe
         self.data = data
@@ -41,23 +52,48 @@ class Source(ABC):
     size: int | None = None
     """The samples in an epoch, where that is known without reading them."""
 
+    @property
+    def start(self) -> Cursor:
+        return {"epoch": 0, "offset": 0}
+
+    def batches(
+        self, cursor: Cursor, epochs: int | None, worker: int = 0, workers: int = 1
+    ) -> Iterator[LocalBatch]:
+        """The batches from `cursor` on, of which a loader worker takes one in every `workers`."""
+        turns = itertools.cycle(number == worker for number in range(workers))
+        for epoch in itertools.islice(itertools.count(cursor["epoch"]), epochs):
+            yield from self._epoch(
+                epoch, cursor["offset"] if epoch == cursor["epoch"] else 0, turns
+            )
+
+    def workers(self, asked: int) -> int:
+        """How many of the loader workers that were asked for can be used."""
+        return asked
+
+    def steps_left(self, cursor: Cursor, epochs: int) -> int:
+        """The number of batches from `cursor` to the end of a run of `epochs` epochs."""
+        size, batch = self._count(), self.split.batch_size
+        rest_of_epoch: int = -(-(size - cursor["offset"]) // batch)
+        return rest_of_epoch + int(epochs - cursor["epoch"] - 1) * -(-size // batch)
+
     @abstractmethod
-    def shares(
-        self, start: Position, epochs: int | None, worker: int = 0, workers: int = 1
-    ) -> Iterator[Share]:
-        """The batches from `start` on, of which a loader worker takes one in every `workers`."""
+    def _count(self) -> int:
+        """The samples in an epoch, even if they have to be read to know."""
 
-    def count(self) -> int:
-        return self.size if self.size is not None else sum(1 for _ in self.data)
+    @abstractmethod
+    def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
+        """The batches of an epoch from `offset` on. `turns` says of each if it is to be loaded."""
 
-    def _micro_batch(self, batch: Any, places: range) -> MicroBatch:
-        weight = float(self.recipe.weight(batch)) if self._weighs else float(len(places))
+    def _micro_batch(self, batch: Any, part: range) -> MicroBatch:
+        weight = float(self.recipe.weight(batch)) if self._weighs else float(len(part))
         if not 0 <= weight < math.inf:
             raise Failure(f"the recipe's weight() gave {weight}: it must be a count, 0 or more.")
-        return MicroBatch(batch, weight, places.start, len(places))
+        return MicroBatch(batch, weight, part.start, len(part))
 
 
 class IndexedSource(Source):
+    """A data set with `__getitem__`, of which each rank loads only its own samples."""
+
     size: int
 
     def __init__(self, recipe: Recipe, data: Any, split: Split, seed: int, shuffle: bool) -> None:
@@ -67,29 +103,27 @@ class IndexedSource(Source):
         self._is_tensors = type(data) is TensorDataset and not defines(recipe, "collate")
         self._is_random = False
 
-    def shares(
-        self, start: Position, epochs: int | None, worker: int = 0, workers: int = 1
-    ) -> Iterator[Share]:
-        turn = itertools.cycle(range(workers))
-        for epoch in itertools.islice(itertools.count(start.epoch), epochs):
-            order = Permutation(self.size, derive(self.seed, epoch)) if self.shuffle else None
-            first = start.offset if epoch == start.epoch else 0
-            for offset in range(first, self.size, self.split.batch_size):
-                if next(turn) == worker:
-                    yield self._load(Position(epoch, offset), order)
+    def _count(self) -> int:
+        return self.size
 
-    def _load(self, at: Position, order: Permutation | None) -> Share:
-        size = min(self.split.batch_size, self.size - at.offset)
+    def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
+        order = Permutation(self.size, derive(self.seed, epoch)) if self.shuffle else None
+        for start in range(offset, self.size, self.split.batch_size):
+            if next(turns):
+                yield self._load(epoch, start, order)
+
+    def _load(self, epoch: int, offset: int, order: Permutation | None) -> LocalBatch:
+        size = min(self.split.batch_size, self.size - offset)
         micro_batches = []
-        for places in self.split.micro_batches(size):
-            first, end = at.offset + places.start, at.offset + places.stop
+        for part in self.split.micro_batches(size):
+            first, end = offset + part.start, offset + part.stop
             indices = torch.from_numpy(order[first:end]) if order else torch.arange(first, end)
             if self._is_tensors:
                 batch = [tensor.index_select(0, indices) for tensor in self.data.tensors]
             else:
-                batch = self._fetch(indices.tolist(), at.epoch, first)
-            micro_batches.append(self._micro_batch(batch, places))
-        return Share(micro_batches, size, at)
+                batch = self._fetch(indices.tolist(), epoch, first)
+            micro_batches.append(self._micro_batch(batch, part))
+        return LocalBatch(micro_batches, size, offset, {"epoch": epoch, "offset": offset + size})
 
     def _fetch(self, indices: list[int], epoch: int, offset: int) -> Any:
         """Seeding each sample can cost more than loading it, so that starts when one needs it."""
@@ -115,33 +149,28 @@ class IndexedSource(Source):
 class IterableSource(Source):
     """Every rank reads the whole stream, under the same seeds, and keeps its own samples."""
 
-    def __init__(self, recipe: Recipe, data: Any, split: Split, seed: int) -> None:
-        super().__init__(recipe, data, split, seed)
-        self.size = None
+    def workers(self, asked: int) -> int:
+        return min(asked, 1)
 
-    def count(self) -> int:
+    def _count(self) -> int:
         return len(self.data) if isinstance(self.data, Sized) else sum(1 for _ in self._read(0))
 
-    def shares(
-        self, start: Position, epochs: int | None, worker: int = 0, workers: int = 1
-    ) -> Iterator[Share]:
-        assert workers == 1, "a stream has one reader"
-        for epoch in itertools.islice(itertools.count(start.epoch), epochs):
-            offset = start.offset if epoch == start.epoch else 0
-            stream = itertools.islice(self._read(epoch), offset, None)
-            while samples := list(itertools.islice(stream, self.split.batch_size)):
-                micro_batches = []
-                for places in self.split.micro_batches(len(samples)):
-                    seed_host(derive(self.seed, "collate", epoch, offset + places.start))
-                    batch = self.recipe.collate(samples[places.start : places.stop])
-                    micro_batches.append(self._micro_batch(batch, places))
-                yield Share(micro_batches, len(samples), Position(epoch, offset))
-                offset += len(samples)
-            if offset == 0:
-                raise Failure(
-                    f"{type(self.data).__name__} gave no samples in epoch {epoch + 1}.\n"
-                    "Its __iter__ must start from the beginning each time that it is called."
-                )
+    def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
+        stream = itertools.islice(self._read(epoch), offset, None)
+        while samples := list(itertools.islice(stream, self.split.batch_size)):
+            micro_batches = []
+            for part in self.split.micro_batches(len(samples)):
+                seed_host(derive(self.seed, "collate", epoch, offset + part.start))
+                batch = self.recipe.collate(samples[part.start : part.stop])
+                micro_batches.append(self._micro_batch(batch, part))
+            after = {"epoch": epoch, "offset": offset + len(samples)}
+            yield LocalBatch(micro_batches, len(samples), offset, after)
+            offset += len(samples)
+        if offset == 0:
+            raise Failure(
+                f"{type(self.data).__name__} gave no samples in epoch {epoch + 1}.\n"
+                "Its __iter__ must start from the beginning each time that it is called."
+            )
 
     def _read(self, epoch: int) -> Iterator[Any]:
         seed_host(derive(self.seed, epoch))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Place:
+    """One rank's numbers in its run and on its machine, known before any process group exists."""
+
     attempt: str  # the same on all ranks, and new each time that the run starts
     rank: int = 0
     size: int = 1

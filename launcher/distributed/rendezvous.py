@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, TCPStore
 
 from launcher.base.files import wait_for, write_json
 from launcher.distributed.place import Place
+from launcher.distributed.torch_internals import HashStore, TCPStore
 
 # Ranks wait in a collective for as long as `prepare` takes. The watchdog is what times a run out.
 _PATIENCE = datetime.timedelta(days=7)

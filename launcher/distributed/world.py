@@ -1,7 +1,7 @@
 """The ranks of a run, and the few messages that the launcher itself passes between them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -13,11 +13,29 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
-    """With one rank, no method needs a process group."""
+    """All the ranks of a run, or some of them. With one rank, no method needs a process group."""
 
     rank: int
     size: int
     device: torch.device
+    group: "dist.ProcessGroup | None" = None  # None stands for all ranks
+    _data: "World | None" = field(default=None, repr=False)
+
+    @property
+    def data(self) -> "World":
+        """The data axis: the ranks among which this rank's batches are split. By default, all."""
+        return self._data or self
+
+    @property
+    def members(self) -> Sequence[int]:
+        """The ranks' numbers in the whole run."""
+        return dist.get_process_group_ranks(self.group) if self.group else range(self.size)
+
+    def with_data_groups(self, groups: list[list[int]]) -> "World":
+        """This world, with each of `groups` splitting the same batch. All ranks must call it."""
+        group, _ = dist.new_subgroups_by_enumeration(groups)
+        axis = World(dist.get_rank(group), dist.get_world_size(group), self.device, group)
+        return replace(self, _data=axis)
 
     def barrier(self) -> None:
         # Reading the sum makes the host wait too, on every backend.
@@ -26,7 +44,7 @@ class World:
     def sum(self, tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
         if self.size > 1:
             tensor = tensor.to(self.device)
-            dist.all_reduce(tensor, group=group)
+            dist.all_reduce(tensor, group=group or self.group)
         return tensor
 
     def gather_numbers(self, numbers: Sequence[float]) -> list[Sequence[float]]:
@@ -35,7 +53,7 @@ class World:
             return [numbers]
         mine = torch.tensor(numbers, dtype=torch.float32, device=self.device)
         table = mine.new_empty(self.size, len(numbers))
-        dist.all_gather(list(table), mine)
+        dist.all_gather(list(table), mine, self.group)
         return table.tolist()
 
     def gather(self, value: T) -> list[T]:
@@ -43,14 +61,14 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, self.group)
         return values
 
     def broadcast(self, value: T, source: int = 0) -> T:
         if self.size == 1:
             return value
         box = [value]
-        dist.broadcast_object_list(box, source, device=self.device)
+        dist.broadcast_object_list(box, self.members[source], self.group, device=self.device)
         return box[0]
 
     def overwrite(self, tensors: Sequence[Tensor], source: int = 0) -> None:
@@ -59,7 +77,7 @@ class World:
             return
         pieces = [t.detach().to(self.device).reshape(-1).view(torch.uint8) for t in tensors]
         message = torch.cat(pieces)
-        dist.broadcast(message, source)
+        dist.broadcast(message, self.members[source], self.group)
         if self.rank != source:
             for tensor, piece in zip(tensors, message.split(list(map(len, pieces))), strict=True):
                 # Cloning aligns the bytes for their dtype.

@@ -16,7 +16,7 @@ from launcher.values import Count
 
 
 class Hardware:
-    """The base class works as it is, on the CPU."""
+    """A kind of device, and how a rank is set up on it. The base class is a plain CPU."""
 
     name = "cpu"
     device_type = "cpu"
@@ -55,6 +55,10 @@ class Hardware:
                 f"Use hardware.devices={count} or fewer."
             )
 
+    def import_environment(self) -> dict[str, str]:
+        """The variables that must be set before a rank imports torch."""
+        return {}
+
     def environment(self, place: Place) -> dict[str, str | None]:
         """The variables that a rank runs with; None unsets one."""
         variables: dict[str, str | None] = {
@@ -84,6 +88,9 @@ class Hardware:
 
     def setup(self, place: Place) -> None:
         """Choose `self.device`. The environment is set, and there is no process group yet."""
+
+    def favour_memory(self) -> None:
+        """Called when a run is sharded, whose user wants memory more than speed."""
 
     def seed(self, seed: int) -> None:
         """Seed the device's own generator."""

@@ -7,15 +7,27 @@ import torch
 from launcher.distributed.place import Place
 from launcher.hardware.base import Hardware
 from launcher.hardware.cpu_kernels import WidenedKernels, has_fast_kernels, replaced_kernels
-from launcher.hardware.heap import keep_freed_memory
+from launcher.hardware.heap import keep_freed_memory, release_large_blocks_at_once
 
 
 class CPU(Hardware):
+    """The host's processor. With `fast_kernels` off, half precision runs on torch's own kernels."""
+
+    fast_kernels = True
+
+    def __init__(self, *layout: Any, fast_kernels: bool = True, **common: Any) -> None:
+        super().__init__(*layout, **common)
+        self.fast_kernels = fast_kernels
+
     @contextmanager
     def activate(self, place: Place) -> Iterator[None]:
         keep_freed_memory()
-        with super().activate(place), replaced_kernels():
+        with super().activate(place), replaced_kernels() if self.fast_kernels else nullcontext():
             yield
 
+    def favour_memory(self) -> None:
+        release_large_blocks_at_once()
+
     def compute_context(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
-        return nullcontext() if has_fast_kernels(dtype) else WidenedKernels(dtype)
+        is_widened = self.fast_kernels and not has_fast_kernels(dtype)
+        return WidenedKernels(dtype) if is_widened else nullcontext()

@@ -11,18 +11,19 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from launcher.distributed import torch_internals
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
-_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_ATTENTION_BACKWARD = torch_internals.CPU_ATTENTION_BACKWARD
 
 # Operation -> the position of a result that it returns in fp32 whatever its inputs.
 _WIDENED = {
     **dict.fromkeys(_PRODUCTS),
     aten.convolution.default: None,
     aten.convolution_backward.default: None,
-    aten._scaled_dot_product_flash_attention_for_cpu.default: 1,  # the log-sum-exp
+    torch_internals.CPU_ATTENTION: 1,  # the log-sum-exp
     _ATTENTION_BACKWARD: None,
 }
 
@@ -31,14 +32,12 @@ _WIDENED = {
 def has_fast_kernels(dtype: torch.dtype) -> bool:
     if dtype == torch.float32:
         return True
-    if not torch.backends.mkldnn.is_available():
-        return False
-    if dtype == torch.float16:
-        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
-    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return bool(torch.backends.mkldnn.is_available()) and torch_internals.mkldnn_supports(dtype)
 
 
-class WidenedKernels(TorchDispatchMode):
+class WidenedKernels(torch_internals.TorchDispatchMode):
+    """Widens the products of eager code that are in `dtype`."""
+
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.dtype = dtype
@@ -47,7 +46,7 @@ class WidenedKernels(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         # Gemini's parameters would take each call made here for a new use of themselves.
-        with torch._C.DisableTorchFunction():
+        with torch_internals.without_torch_function():
             if func in _WIDENED and args[0].dtype == self.dtype:
                 return _widened(func, args, kwargs or {}, _WIDENED[func])
             return func(*args, **kwargs or {})
@@ -61,9 +60,9 @@ def replaced_kernels() -> Iterator[None]:
         return
     slow = {dtype for dtype in (torch.float16, torch.bfloat16) if not has_fast_kernels(dtype)}
     dtypes = dict.fromkeys(_WIDENED, slow)
-    if not torch.cpu._is_amx_tile_supported():  # then this is slow even where products are fast
+    if not torch_internals.cpu_has_amx():  # then this is slow even where products are fast
         dtypes[_ATTENTION_BACKWARD] = slow | {torch.bfloat16}
-    with torch.library._scoped_library("aten", "IMPL") as library:
+    with torch_internals.temporary_kernels("aten") as library:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that a kernel is being replaced
             for operation in filter(dtypes.get, dtypes):

@@ -9,6 +9,8 @@ from launcher.hardware.base import Hardware
 
 
 class CUDA(Hardware):
+    """An NVIDIA GPU per rank."""
+
     name = "cuda"
     device_type = "cuda"
     backend = "nccl"

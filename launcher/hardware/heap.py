@@ -8,20 +8,27 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def keep_freed_memory() -> None:
-    """It would give a step's activations back, and fault them in again on the next."""
+    """Keep freed memory for the next step.
+
+    By default glibc returns freed activations to the system, and the next step pays page faults to
+    get them back.
+    """
     if libc := _glibc():
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # as high as it would raise this by itself
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # as high as glibc would raise this by itself
 
 
 def release_large_blocks_at_once() -> None:
-    """Gathered weights come and go in sizes that fragment the heap. This costs page faults."""
+    """Return each freed block of 4 MB or more to the system, at the cost of page faults.
+
+    Gathered weights come and go in sizes that would otherwise fragment the heap.
+    """
     if libc := _glibc():
         libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
 
 
 def release_freed_memory() -> None:
-    """It would keep the holes between live blocks, which an engine's flat buffers do not fit."""
+    """Return the holes between live blocks, which are too small for an engine's flat buffers."""
     if libc := _glibc():
         libc.malloc_trim(0)
 

@@ -13,6 +13,8 @@ from launcher.runs.plan import Plan
 
 
 class HPU(Hardware):
+    """A Gaudi card per rank, in eager mode or, with `lazy`, in lazy mode."""
+
     name = "hpu"
     device_type = "hpu"
     backend = "hccl"
@@ -34,7 +36,9 @@ class HPU(Hardware):
                 "hardware.lazy=true cannot run train.compile=true: Gaudi compiles in eager mode.\n"
                 "Use hardware.lazy=false or train.compile=false."
             )
-        plan.environment["PT_HPU_LAZY_MODE"] = str(int(self.lazy))
+
+    def import_environment(self) -> dict[str, str]:
+        return {"PT_HPU_LAZY_MODE": str(int(self.lazy))}
 
     def check_machine(self, dtype: torch.dtype) -> None:
         if importlib.util.find_spec("habana_frameworks") is None:
@@ -49,7 +53,7 @@ class HPU(Hardware):
             **super().environment(place),
             "ID": str(place.device_index),
             "HCCL_DISTRIBUTED_BACKEND": "1",
-            "PT_HPU_LAZY_MODE": str(int(self.lazy)),
+            **self.import_environment(),
             # The bridge never overwrites it, so ranks that inherited one would share a card.
             "HLS_MODULE_ID": None,
         }

@@ -1,11 +1,13 @@
 from pathlib import Path
 from typing import Any
 
+from launcher.base.libraries import require
 from launcher.loggers.base import Logger
-from launcher.plugins import require
 
 
 class TensorBoard(Logger):
+    """Writes rows as TensorBoard events, in the run's tensorboard/ folder."""
+
     def check(self) -> None:
         require("logger=tensorboard", "tensorboard")
 

@@ -3,11 +3,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from launcher.base.files import write_text
+from launcher.base.libraries import require
 from launcher.loggers.base import Logger
-from launcher.plugins import require
 
 
 class WandB(Logger):
+    """Sends rows to Weights & Biases, continuing one run there across resumes."""
+
     def __init__(
         self,
         project: str = "launcher",

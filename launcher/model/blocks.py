@@ -1,28 +1,12 @@
 """The blocks of a model: its units of sharding and of activation checkpointing."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from launcher.base.errors import Refusal
-
-_LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-
-
-def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The members of the model's outermost lists of modules that can be called and trained."""
-    return list(dict.fromkeys(_search(model)))
-
-
-def _search(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        can_be_called = type(child).forward is not nn.Module.forward
-        if not (isinstance(module, _LISTS) and can_be_called):
-            yield from _search(child)
-        elif next(child.parameters(), None) is not None:
-            yield child
 
 
 def inner_first(model: nn.Module, blocks: Iterable[nn.Module]) -> list[nn.Module]:

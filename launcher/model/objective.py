@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from launcher.base.errors import Failure
-from launcher.strategies.gradients import graph_nodes
 
 
 class Objective(nn.Module):
@@ -50,14 +49,3 @@ def named_means(result: Any) -> dict[str, Tensor]:
         elif value.ndim:
             means[name] = value.reshape(())
     return means
-
-
-def observed_dtype(loss: Tensor) -> torch.dtype:
-    """The narrowest floating-point type that the forward pass behind `loss` computed in."""
-    dtypes = {loss.dtype}
-    for node in graph_nodes(loss):
-        if not hasattr(node, "variable"):
-            dtypes.update(output.dtype for output in node._input_metadata)
-        if type(node).__name__ == "CompiledFunctionBackward":  # a whole graph in one node
-            dtypes.update(tensor.dtype for tensor in node.saved_tensors)
-    return min((d for d in dtypes if d.is_floating_point), key=lambda d: (d.itemsize, str(d)))

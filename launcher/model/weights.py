@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from launcher.base.errors import Refusal, some
 from launcher.data.seeding import derive, seed_host
+from launcher.distributed.torch_internals import version
 from launcher.model.blocks import children_first, inner_first
 from launcher.recipe import Recipe
 
@@ -74,10 +75,10 @@ def _call(
 ) -> None:
     own = {id(tensor) for tensor in module.parameters(recurse=False)}  # those are tied weights
     below = {id(tensor) for tensor in module.parameters()} - own
-    versions = {key: tensor._version for key, tensor in absent.items() if id(tensor) in below}
+    versions = {key: version(tensor) for key, tensor in absent.items() if id(tensor) in below}
     with torch.no_grad():
         initialise(module)
-    if touched := [key for key, version in versions.items() if absent[key]._version != version]:
+    if touched := [key for key, before in versions.items() if version(absent[key]) != before]:
         raise Refusal(
             f"init_weights({name or 'the model'}) wrote to {some(touched)}, in a block that is "
             "not in memory then.\nInitialise those when init_weights is given their own block."

@@ -9,7 +9,7 @@ from launcher.runs.plan import Plan
 
 
 class Precision:
-    """The base class is precision=32."""
+    """The dtypes that a run computes in and keeps its weights in. The base class is fp32."""
 
     name = "32"
     compute_dtype = torch.float32

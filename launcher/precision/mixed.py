@@ -5,11 +5,12 @@ import torch
 from torch import nn
 
 from launcher.base.errors import Refusal
-from launcher.plugins import Factory
+from launcher.base.notices import notice
 from launcher.precision.base import Precision
 from launcher.precision.casting import cast_inputs_of, normalise_in_fp32
 from launcher.precision.scaler import LossScaler
 from launcher.runs.plan import Plan
+from launcher.targets import Factory
 from launcher.values import Count, Positive
 
 
@@ -41,7 +42,7 @@ class MixedPrecision(Precision):
     def check(self, plan: Plan) -> None:
         if self.scaler is None:
             for key in self._scaler_keys:
-                plan.notice(f"precision.{key} does not apply to {plan.choice('precision')}.")
+                notice(f"precision.{key} does not apply to {plan.choice('precision')}.")
 
     def convert_module(self, model: nn.Module, dtype: torch.dtype) -> None:
         super().convert_module(model, dtype)

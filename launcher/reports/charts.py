@@ -21,6 +21,8 @@ svg text { fill: currentColor; font-size: 11px; opacity: .75; }
 
 @dataclass
 class Series:
+    """One run's line in a chart. Its number decides its colour."""
+
     number: int
     label: str
     points: list[Point] = field(default_factory=list)
@@ -45,6 +47,8 @@ def thin(points: list[Point], most: int) -> list[Point]:
 
 
 class _Axis:
+    """Maps values to pixels between `start` and `end`."""
+
     def __init__(self, values: list[float], start: float, end: float, log: bool = False) -> None:
         self.start, self.end, self.log = start, end, log
         low, high = self._scaled(min(values)), self._scaled(max(values))

@@ -10,9 +10,10 @@ from typing import Any
 
 from launcher.base.errors import labelled
 from launcher.reports.table import cell, printable
-from launcher.runs.folder import Record, RunFolder
+from launcher.runs.folder import RunFolder
+from launcher.runs.record import Headline, Record
 
-_LINES_A_RUN = 10
+_LINES_PER_RUN = 10
 _LONGEST_SILENCE = 60.0
 
 
@@ -25,16 +26,15 @@ def command_for(command: str, folder: Path) -> str:
     return f"python -m launcher {command} {shlex.quote(shown_path(folder))}"
 
 
-def headline(record: Record) -> str:
-    ranks = record["world_size"]
-    choices = " ".join(f"{group}={record[group]}" for group in ("recipe", "strategy", "precision"))
-    return f"{choices} hardware={record['hardware']}, {ranks} rank{'s' * (ranks > 1)}"
+def headline(job: Headline) -> str:
+    choices = f"recipe={job.recipe} strategy={job.strategy} precision={job.precision}"
+    return f"{choices} hardware={job.hardware}, {job.world_size} rank{'s' * (job.world_size > 1)}"
 
 
 def describe_failure(run: RunFolder, record: Record) -> str:
-    rank = record.get("failed_rank")
-    parts = [record.get("traceback") or labelled("error", record["error"])]
-    if rank is not None and not record.get("refused"):
+    rank = record.failed_rank
+    parts = [record.traceback or labelled("error", record.error)]
+    if rank is not None and not record.refused:
         parts.append(f"rank {rank}'s log: {shown_path(run.log(rank))}")
     elif rank is None and (log := run.slurm_log(record)):
         parts.append(f"SLURM's log: {shown_path(log)}")
@@ -80,24 +80,24 @@ class Display:
         seen = self._seen.setdefault(run.path, _Seen())
         name = self._labels.get(run.path)
         prefix = f"[{name}] " if name else ""
-        self.notices(record.get("notices", []))
-        if record["state"] == "queued" and record.get("reason") not in (None, seen.reason):
-            seen.reason, seen.origin = record["reason"], None
+        self.notices(record.notices)
+        if record.state == "queued" and record.reason not in (None, seen.reason):
+            seen.reason, seen.origin = record.reason, None
             self.say(f"{prefix}queued: {seen.reason}")
-        if record.get("compute_dtype") and not seen.introduced:
-            seen.introduced, seen.step = True, record["first_step"]
+        if record.compute_dtype and not seen.introduced:
+            seen.introduced, seen.step = True, record.first_step or 0
             start = f", from step {seen.step}" if seen.step else ""
             self.say(
-                f"{prefix}{record['parameters']:,} parameters; computing in "
-                f"{record['compute_dtype']} on {record['master_dtype']} master weights{start}"
+                f"{prefix}{record.parameters:,} parameters; computing in "
+                f"{record.compute_dtype} on {record.master_dtype} master weights{start}"
             )
         if over:
             self._end(run, record, seen, prefix)
-        elif seen.introduced and record["state"] == "running":
+        elif seen.introduced and record.state == "running":
             self._progress(record, seen, prefix)
 
     def _progress(self, record: Record, seen: _Seen, prefix: str) -> None:
-        now, step, last = time.monotonic(), record["step"], record["last_step"]
+        now, step, last = time.monotonic(), record.step, record.last_step or 1
         seen.origin = seen.origin or (now, step)
         began, first = seen.origin
         left = (
@@ -105,18 +105,18 @@ class Display:
             if step > first
             else ""
         )
-        loss, logged = cell(record["metrics"].get("loss")) or "-", record.get("logged_step", step)
+        loss, logged = cell(record.metrics.get("loss")) or "-", record.logged_step or step
         # A line stays on the page, so it must not pass an earlier step's loss off as this one's.
         when = "" if self._on_terminal or logged == step else f" at step {logged}"
         text = f"step {step}/{last}, loss {loss}{when}{left}"
-        evaluation = _evaluation(record)
+        evaluation = record.evaluation
         if evaluation != seen.evaluation and step < last:
             seen.evaluation = evaluation
             self.say(prefix + _pairs(evaluation))
         if self._on_terminal:
             self._draw(seen, prefix, text, step, last)
         elif step > seen.step:
-            crossed = step * _LINES_A_RUN // last > seen.step * _LINES_A_RUN // last
+            crossed = step * _LINES_PER_RUN // last > seen.step * _LINES_PER_RUN // last
             if crossed or now - seen.printed_at > _LONGEST_SILENCE:
                 seen.step, seen.printed_at = step, now
                 self.say(prefix + text)
@@ -145,25 +145,21 @@ class Display:
             self._bars.remove_task(seen.bar)
             if not self._bars.tasks:
                 self.close()
-        if record["state"] == "failed" or record.get("refused"):
+        if record.state == "failed" or record.refused:
             heading = f"{prefix}failed\n" if prefix else ""
             self.say(heading + describe_failure(run, record), error=True)
             return
-        results = _pairs({"loss": record["metrics"].get("loss"), **_evaluation(record)})
-        details = [results, record.get("reason")]
-        if skipped := record["step"] - record["updates"]:
+        results = _pairs({"loss": record.metrics.get("loss"), **record.evaluation})
+        details = [results, record.reason]
+        if skipped := record.skipped:
             details.append(f"{skipped} skipped")
-        text = f"{prefix}{record['state']} at step {record['step']}"
+        text = f"{prefix}{record.state} at step {record.step}"
         self.say(", ".join([text, *filter(None, details)]))
 
     def close(self) -> None:
         if self._bars:
             self._bars.stop()
             self._bars = None
-
-
-def _evaluation(record: Record) -> dict[str, Any]:
-    return {name: value for name, value in record["metrics"].items() if name.startswith("eval_")}
 
 
 def _pairs(values: dict[str, Any]) -> str:

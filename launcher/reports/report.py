@@ -1,6 +1,7 @@
 """report.html and summary.csv."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
@@ -8,8 +9,9 @@ from launcher.base.files import write_text
 from launcher.reports import table
 from launcher.reports.charts import CHART_STYLE, Series, line_chart, stroke, thin
 from launcher.reports.display import headline
-from launcher.runs.folder import Record, RunFolder
+from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import read_rows
+from launcher.runs.record import Record
 
 _MOST_CURVES = 21  # as many as there are colours and dashes to tell apart
 _MOST_POINTS = 500
@@ -18,7 +20,7 @@ _TITLES = {
     "eval_loss": "Evaluation loss",
     "grad_norm": "Gradient norm, before clipping",
     "loss_scale": "Loss scale; a cross is a skipped step",
-    "samples_per_s": "Speed, samples a second",
+    "samples_per_s": "Speed, samples per second",
     "lr": "Learning rate",
 }
 _LOGARITHMIC = ("grad_norm", "loss_scale")
@@ -38,13 +40,13 @@ figcaption { font-weight: 600; }
 """
 
 
-def write_report(folder: Path, runs: list[RunFolder], records: list[Record]) -> Path:
+def write_report(folder: Path, runs: list[RunFolder], records: Sequence[Record]) -> Path:
     rows = table.summary(folder, runs, records)
     write_text(folder / "summary.csv", table.as_csv(rows))
 
     labels = [
         table.label(values) or row["run"]
-        for values, row in zip(table.varied(records), rows, strict=True)
+        for values, row in zip(table.varied([r.overrides for r in records]), rows, strict=True)
     ]
     drawn = sorted(sorted(range(len(runs)), key=lambda n: _rank(records[n]))[:_MOST_CURVES])
     curves: dict[str, list[Series]] = {name: [] for name in _TITLES}
@@ -77,7 +79,7 @@ def write_report(folder: Path, runs: list[RunFolder], records: list[Record]) -> 
 
 
 def _rank(record: Record) -> float:
-    loss = record["metrics"].get("eval_loss", record["metrics"].get("loss"))
+    loss = record.metrics.get("eval_loss", record.metrics.get("loss"))
     return float("inf") if loss is None else float(loss)
 
 

@@ -3,17 +3,19 @@
 import csv
 import io
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from launcher.runs.folder import Record, RunFolder
+from launcher.runs.folder import RunFolder
+from launcher.runs.record import Record
 
 Row = dict[str, Any]
 
 
-def varied(records: list[Record]) -> list[dict[str, str]]:
+def varied(overrides: list[list[str]]) -> list[dict[str, str]]:
     """For each run, its values of the keys that differ between the runs."""
-    settings = [dict(map(_setting, record.get("overrides", []))) for record in records]
+    settings = [dict(map(_setting, each)) for each in overrides]
     keys = dict.fromkeys(key for setting in settings for key in setting)
     keys = {key: None for key in keys if len({setting.get(key) for setting in settings}) > 1}
     return [{key: setting.get(key, "") for key in keys} for setting in settings]
@@ -29,21 +31,22 @@ def label(values: dict[str, str]) -> str:
     return " ".join(f"{key}={value}" for key, value in values.items())
 
 
-def summary(folder: Path, runs: list[RunFolder], records: list[Record]) -> list[Row]:
+def summary(folder: Path, runs: list[RunFolder], records: Sequence[Record]) -> list[Row]:
     rows = []
-    for run, values, record in zip(runs, varied(records), records, strict=True):
-        metrics, memory = record["metrics"], record.get("peak_memory")
+    settings = varied([record.overrides for record in records])
+    for run, values, record in zip(runs, settings, records, strict=True):
+        metrics, memory = record.metrics, record.peak_memory
         memory = memory or metrics.get("peak_memory")
         rows.append(
             {
                 "run": folder.name if run.path == folder else str(run.path.relative_to(folder)),
                 **values,
-                "state": record["state"],
-                "step": record["step"],
+                "state": record.state,
+                "step": record.step,
                 "loss": metrics.get("loss"),
-                **{key: value for key, value in metrics.items() if key.startswith("eval_")},
-                "skipped": record["step"] - record["updates"],
-                "samples_per_s": record.get("samples_per_s"),
+                **record.evaluation,
+                "skipped": record.skipped,
+                "samples_per_s": record.samples_per_s,
                 "peak_memory_mb": memory and round(memory / 1e6),
                 "note": note(record),
             }
@@ -53,8 +56,8 @@ def summary(folder: Path, runs: list[RunFolder], records: list[Record]) -> list[
 
 def note(record: Record) -> str:
     """Why a run waits, stopped or failed, in one line."""
-    text = record.get("error") or record.get("reason") or ""
-    return str(text).partition("\n")[0]
+    text = record.error or record.reason or ""
+    return text.partition("\n")[0]
 
 
 def columns(rows: list[Row]) -> list[str]:

@@ -5,26 +5,20 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from launcher.base.errors import Refusal
-from launcher.base.files import is_locked, locked, write_json
-
-FORMAT = 1
-ACTIVE = ("queued", "running")
-Record = dict[str, Any]
+from launcher.base.errors import Refusal, too_new
+from launcher.base.files import locked, write_json
+from launcher.runs.record import FORMAT, Record, State, now
 
 _RESERVE_BYTES = 64 << 10
 _threads = threading.RLock()  # a POSIX lock keeps out other processes only
 
 
-def now() -> str:
-    return datetime.now(timezone.utc).isoformat(timespec="seconds")
-
-
 class RunFolder:
+    """The files of one run, and the locked ways of changing its record."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.record = path / "run.json"
@@ -37,52 +31,49 @@ class RunFolder:
 
     def slurm_log(self, record: Record) -> Path | None:
         """What the batch script printed, if the run was submitted."""
-        if not (record.get("slurm_logs") and record["job_id"]):
+        if not (record.slurm_logs and record.job_id):
             return None
-        return Path(
-            os.path.normpath(self.path / record["slurm_logs"] / f"{record['job_id']}_0_log.out")
-        )
+        return Path(os.path.normpath(self.path / record.slurm_logs / f"{record.job_id}_0_log.out"))
 
-    def create(self, **fields: Any) -> None:
+    def create(self, record: Record) -> None:
         for folder in (self.private, self.path / "logs", self.path / ".hydra"):
             folder.mkdir(parents=True, exist_ok=True)
-        blank = {"format": FORMAT, "state": "queued", "step": 0, "updates": 0, "metrics": {}}
-        unknown = dict.fromkeys(("error", "job_id", "compute_dtype", "master_dtype"))
-        write_json(self.record, {**blank, **unknown, "restarts": 0, "created": now(), **fields})
+        write_json(self.record, record.as_json())
 
-    def read(self) -> Record:
+    def read(self) -> dict[str, Any]:
+        """The record as JSON."""
         try:
-            record: Record = json.loads(self.record.read_bytes())
-            version = int(record["format"])
+            values: dict[str, Any] = json.loads(self.record.read_bytes())
+            version = int(values["format"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Refusal(f"{self.record} is not the record of a run: {error}") from None
         if version > FORMAT:
-            raise Refusal(
-                f"{self.record} has format {version}, and this launcher reads up to {FORMAT}.\n"
-                "Upgrade the launcher."
-            )
-        return record
+            raise too_new(self.record, version, FORMAT)
+        return values
+
+    def load(self) -> Record:
+        return Record.from_json(self.read())
 
     @contextmanager
     def editing(self) -> Iterator[Record]:
         """Change the record, while no other thread or process can."""
         self.private.mkdir(exist_ok=True)
         with _threads, locked(self.private / "record.lock", patience=60):
-            record = self.read()
+            record = self.load()
             yield record
-            write_json(self.record, record)
+            write_json(self.record, record.as_json())
 
     def update(self, **fields: Any) -> None:
         with self.editing() as record:
-            record.update(fields)
+            vars(record).update(fields)
 
-    def end(self, state: str, **fields: Any) -> None:
+    def end(self, state: State, **fields: Any) -> None:
         """Record how the run ended, unless that is known: the first error causes the others."""
         (self.private / "reserve").unlink(missing_ok=True)
         with self.editing() as record:
-            if record["state"] in ACTIVE:
-                cancelled = state == "stopped" and record.get("cancel_requested")
-                record.update(fields, state="cancelled" if cancelled else state, ended=now())
+            if record.is_active:
+                cancelled = state == "stopped" and record.cancel_requested
+                vars(record).update(fields, state="cancelled" if cancelled else state, ended=now())
 
     @contextmanager
     def training(self) -> Iterator[bool]:
@@ -99,6 +90,3 @@ class RunFolder:
             with suppress(OSError):
                 (self.private / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))
             yield exclusive
-
-    def is_training(self) -> bool | None:
-        return is_locked(self.private / "training.lock")

@@ -1,4 +1,4 @@
-"""metrics.jsonl: one JSON object a line, in the order of their steps."""
+"""metrics.jsonl: one JSON object per line, in the order of their steps."""
 
 import json
 import math
@@ -33,6 +33,8 @@ def _parse(line: bytes) -> Row | None:
 
 
 class MetricsFile:
+    """metrics.jsonl, open for appending."""
+
     def __init__(self, path: Path, step: int) -> None:
         """Open it to go on after `step`. Later rows are dropped, as those steps will run again."""
         self._file = path.open("ab+")

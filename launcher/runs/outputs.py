@@ -8,7 +8,8 @@ from pathlib import Path
 
 from launcher.base.errors import Refusal
 from launcher.base.files import write_json
-from launcher.runs.folder import FORMAT, RunFolder
+from launcher.runs.folder import RunFolder
+from launcher.runs.record import FORMAT
 
 _SWEEP = "sweep.json"
 _RESULTS = ("run.json", _SWEEP, "metrics.jsonl", "checkpoints", "model.safetensors")

@@ -1,59 +1,73 @@
 """A job as plain data. Local and SLURM runs enter the same worker with it."""
 
-import json
-import os
-import sys
-from dataclasses import asdict, dataclass, field
+import copy
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from launcher.base.files import write_json, write_text
+from launcher.base import notices
 from launcher.runs.folder import RunFolder
-from launcher.runs.settings import CheckpointSettings, TrainSettings
+from launcher.runs.record import Headline, State
+from launcher.runs.settings import CheckpointSettings, Config, Settings, TrainSettings
 
 
-@dataclass
+@dataclass(frozen=True)
+class Resumed:
+    """How a run stood when `resume` planned it again."""
+
+    state: State  # a refusal puts this back
+    restarts: int  # to notice another resume that came between
+
+
+@dataclass(frozen=True)
 class Plan:
-    """A plugin's `check` may add to `config`, `environment`, `notices` and `files`."""
+    """Everything that a job needs in order to run. `settings` is the typed view of its config.
+
+    A plugin's `check` gets a copy. What it adds to that copy's `config`, `environment`, `notices`
+    and `files` becomes part of the job.
+    """
 
     folder: str
     cwd: str
-    asked: dict[str, Any]  # the config as composed
-    config: dict[str, Any]  # the same after the checks: what the worker builds from
-    choices: dict[str, str]  # group -> option
+    asked: Config  # the config as it was composed
+    config: Config  # the same after the checks, which is what the ranks build from
+    choices: dict[str, str]  # the option that was chosen in each group
     overrides: list[str]
+    hydra: Config = field(default_factory=dict)  # Hydra's own node, not resolved
+    deferred: Config = field(default_factory=dict)  # expressions that need the run's real length
     environment: dict[str, str] = field(default_factory=dict)  # set before torch is imported
     notices: list[str] = field(default_factory=list)
-    files: dict[str, Any] = field(default_factory=dict)  # name -> JSON, for the run's folder
-    forkable: bool = True  # whether a rank may be forked from a process that has torch
+    files: dict[str, Any] = field(default_factory=dict)  # JSON for the run's folder, by file name
+    forkable: bool = True  # whether a rank may be forked from the command
     resource: str | None = None  # what SLURM calls the devices
     from_snapshot: bool = False  # whether the user's modules come from a copy, and not from `cwd`
     training_only: bool = False  # no evaluation and no export, for `verify`
-    state_before: str | None = None  # on a resume, the state that a refusal puts back
-    restarts_before: int = 0  # on a resume, to notice another that came between
+    resumed: Resumed | None = None
 
     @cached_property
     def run(self) -> RunFolder:
         return RunFolder(Path(self.folder))
 
+    @cached_property
+    def settings(self) -> Settings:
+        return Settings.of(self.config)
+
     @property
     def train(self) -> TrainSettings:
-        return TrainSettings(**self.config["train"])
+        return self.settings.train
 
     @property
     def checkpoint(self) -> CheckpointSettings:
-        return CheckpointSettings(**self.config["checkpoint"])
+        return self.settings.checkpoint
 
     @property
     def devices(self) -> int:
-        return int(self.config["hardware"]["devices"] or 1)
+        return self.settings.hardware.devices or 1
 
     @property
     def nodes(self) -> int:
-        return int(self.config["hardware"]["nodes"] or 1)
+        return self.settings.hardware.nodes or 1
 
     @property
     def world_size(self) -> int:
@@ -64,37 +78,25 @@ class Plan:
         return f"{group}={self.choices[group]}"
 
     def notice(self, message: str) -> None:
-        if message not in self.notices:
-            self.notices.append(message)
+        """Tell the user something about this job."""
+        notices.notice(message)
 
-    def headline(self) -> dict[str, Any]:
-        """How the job is executed, as run.json and a checkpoint's manifest say it."""
+    def headline(self) -> Headline:
         groups = ("recipe", "strategy", "precision", "hardware", "cluster")
-        return {**{group: self.choices[group] for group in groups}, "world_size": self.world_size}
+        return Headline(**{g: self.choices[g] for g in groups}, world_size=self.world_size)
 
-    def enter(self) -> None:
-        """Make relative paths and the user's modules mean what they did on the command line."""
-        os.chdir(self.cwd)
-        if not self.from_snapshot and self.cwd not in sys.path:
-            sys.path.insert(0, self.cwd)
+    def with_values(self, values: dict[str, Any]) -> "Plan":
+        """A plan whose config has these values, which are given by their dotted keys."""
+        return replace(self, config=with_values(self.config, values))
 
-    def save(self) -> None:
-        write_json(self.run.private / "plan.json", asdict(self))
 
-    @classmethod
-    def load(cls, folder: Path) -> "Plan":
-        fields = json.loads((RunFolder(folder).private / "plan.json").read_text())
-        return cls(**{**fields, "folder": str(folder)})
-
-    def adopt(self) -> None:
-        """Make this plan the folder's own config, from which a later resume starts."""
-        hydra = self.run.path / ".hydra"
-        dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-        for name, value in (
-            ("config", self.asked),
-            ("overrides", self.overrides),
-            ("choices", self.choices),
-        ):
-            write_text(hydra / f"{name}.yaml", yaml.dump(value, Dumper=dumper, sort_keys=False))
-        for name, value in self.files.items():
-            write_json(self.run.path / name, value)
+def with_values(config: Config, values: dict[str, Any]) -> Config:
+    """A copy of `config` with these values, which are given by their dotted keys."""
+    config = copy.deepcopy(config)
+    for key, value in values.items():
+        *parents, name = key.split(".")
+        node: Any = config
+        for parent in parents:
+            node = node[int(parent) if isinstance(node, list) else parent]
+        node[int(name) if isinstance(node, list) else name] = value
+    return config

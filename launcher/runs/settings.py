@@ -1,75 +1,257 @@
-"""The typed schema of the config. Its defaults are in conf/config.yaml."""
+"""Every key of the config, declared once, with its type and its default.
 
-from dataclasses import dataclass
+Hydra's base config, the checks of a user's values and the typed view in a plan all come from here.
+"""
+
+import typing
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, is_dataclass
+from functools import cache
 from typing import Any
 
+from launcher.base.errors import Refusal, suggest
+from launcher.targets import Target, convert
 from launcher.values import Count, Natural, NonNegative, Positive
+
+_hints = cache(typing.get_type_hints)
+
+Config = dict[str, Any]
+Lines = list[str] | str | None
 
 
 @dataclass(frozen=True)
 class TrainSettings:
-    steps: Count | None
-    epochs: Count | None
-    batch_size: Count
-    micro_batch_size: Count | None
-    shuffle: bool
-    clip_norm: Positive | None
-    clip_value: Positive | None
-    max_skipped: Count
-    log_every: Count
-    eval_every: Count | None
-    workers: Natural
-    compile: bool
-    activation_checkpointing: bool
-    timeout: Positive | None
+    """The `train.*` keys."""
+
+    steps: Count | None = 300
+    epochs: Count | None = None
+    batch_size: Count = 32
+    micro_batch_size: Count | None = None
+    shuffle: bool = True
+    clip_norm: Positive | None = 1.0
+    clip_value: Positive | None = None
+    max_skipped: Count = 20
+    log_every: Count = 10
+    eval_every: Count | None = None
+    workers: Natural = 0
+    compile: bool = False
+    activation_checkpointing: bool = False
+    timeout: Positive | None = 1800
 
     def largest_micro_batch(self, ranks: int) -> int:
         share = -(-self.batch_size // ranks)
         return min(share, self.micro_batch_size or share)
 
     def micro_batches(self, ranks: int) -> int:
-        """How many a rank runs in a full step, at most."""
+        """How many micro-batches a rank runs in a full step, at most."""
         return -(-self.batch_size // (self.largest_micro_batch(ranks) * ranks))
 
 
 @dataclass(frozen=True)
 class CheckpointSettings:
-    every: Count | None
-    every_minutes: Positive | None
-    keep: Count
-    keep_best: bool
-    load: str | None
-    init_from: str | None
+    """The `checkpoint.*` keys."""
+
+    every: Count | None = None
+    every_minutes: Positive | None = 30
+    keep: Count = 2
+    keep_best: bool = True
+    load: str | None = None
+    init_from: str | None = None
 
 
-SECTIONS = {"train": TrainSettings, "checkpoint": CheckpointSettings}
-SCALARS: dict[str, Any] = {"seed": Natural, "dry_run": bool, "skip_unsupported": bool}
+# The fields of a `Target` exist in every option of its group, so that sweeps compose. Null leaves
+# the choice to the plugin.
 
-# The keys that every option of a group has. Null leaves the choice to the plugin, and a plugin
-# whose constructor lacks one never sees it.
-SHARED_KEYS: dict[str, dict[str, Any]] = {
-    "recipe": {},
-    "precision": {
-        "initial_scale": Positive,
-        "growth_interval": Count,
-        "scaler": Any,
-        "cast_inputs": bool,
-        "half_init": bool,
-    },
-    "strategy": {"stage": Natural, "offload": bool, "config": str | dict[str, Any]},
-    "hardware": {"devices": Count, "nodes": Count, "threads": Count, "tf32": bool},
-    "cluster": dict.fromkeys(
-        (
-            *("wait", "parallel", "time", "partition", "account", "qos", "constraint"),
-            *("reservation", "exclude", "nodelist", "exclusive", "job_name", "comment"),
-            *("mail_type", "mail_user", "mem", "mem_per_cpu", "mem_per_gpu", "cpus_per_task"),
-            *("gpu_type", "array_throttle", "signal_seconds", "max_requeues"),
-            *("setup", "srun_args", "container", "python", "extra"),
-        ),
-        Any,
-    ),
-    "optimizer": {"lr": NonNegative, "elementwise": bool},
-    "scheduler": {"warmup_steps": Natural},
-    "logger": {},
+
+@dataclass(frozen=True, kw_only=True)
+class PrecisionSettings(Target):
+    """The chosen precision, and the `precision.*` keys that all share."""
+
+    initial_scale: Positive | None = None
+    growth_interval: Count | None = None
+    scaler: Any = field(default_factory=lambda: {"_target_": None})
+    cast_inputs: bool | None = None
+    half_init: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StrategySettings(Target):
+    """The chosen strategy, and the `strategy.*` keys that all share."""
+
+    stage: Natural | None = None
+    offload: bool | None = None
+    config: str | dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HardwareSettings(Target):
+    """The chosen hardware, and the `hardware.*` keys that all share."""
+
+    devices: Count | None = 1
+    nodes: Count | None = 1
+    threads: Count | None = None
+    tf32: bool | None = None
+    fast_kernels: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings(Target):
+    """The chosen optimizer, and the `optimizer.*` keys that all share."""
+
+    lr: NonNegative | None = 1e-3
+    elementwise: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerSettings(Target):
+    """The chosen scheduler, and the `scheduler.*` key that all share."""
+
+    warmup_steps: Natural | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SbatchOptions:
+    """The `cluster.*` keys that sbatch gets as they are."""
+
+    time: str | None = None
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    reservation: str | None = None
+    exclude: str | None = None
+    nodelist: str | None = None
+    exclusive: bool | str | None = None
+    job_name: str | None = None
+    comment: str | None = None
+    mail_type: str | None = None
+    mail_user: str | None = None
+    mem: str | None = None
+    mem_per_cpu: str | None = None
+    mem_per_gpu: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlurmSettings(SbatchOptions):
+    """All the `cluster.*` keys that describe a SLURM job."""
+
+    cpus_per_task: Count | None = None
+    gpu_type: str | None = None
+    array_throttle: Count | None = None
+    signal_seconds: Count | None = None
+    max_requeues: Natural | None = None
+    setup: Lines = None
+    srun_args: Lines = None
+    container: Lines = None
+    python: str | None = None
+    extra: dict[str, Any] | None = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterSettings(Target, SlurmSettings):
+    """The chosen cluster, and the `cluster.*` keys that all share."""
+
+    wait: bool | None = None
+    parallel: Count | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The whole config, with types."""
+
+    seed: Natural = 0
+    dry_run: bool = False
+    skip_unsupported: bool = False
+    train: TrainSettings = field(default_factory=TrainSettings)
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    recipe: Target = field(default_factory=Target)
+    precision: PrecisionSettings = field(default_factory=PrecisionSettings)
+    strategy: StrategySettings = field(default_factory=StrategySettings)
+    hardware: HardwareSettings = field(default_factory=HardwareSettings)
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
+    optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
+    scheduler: SchedulerSettings = field(default_factory=SchedulerSettings)
+    logger: Target = field(default_factory=Target)
+
+    @classmethod
+    def of(cls, config: Config) -> "Settings":
+        """A view of a config that `validated` has given."""
+        values = {}
+        for name, kind in declared(cls).items():
+            node = values[name] = config[name]
+            if name in SECTIONS:
+                own = {"key": name, "node": node} if name in PLUGIN_GROUPS else {}
+                values[name] = kind(**{k: node[k] for k in declared(kind) if k in node}, **own)
+        return cls(**values)
+
+    def targets(self) -> list[Target]:
+        return [getattr(self, group) for group in PLUGIN_GROUPS]
+
+
+def declared(section: Any) -> dict[str, Any]:
+    """The keys of a section, each with its annotation."""
+    hints = _hints(section, include_extras=True)
+    return {key: hints[key] for key in hints if key not in Target.__annotations__}
+
+
+SECTIONS: dict[str, Any] = {
+    key: kind for key, kind in declared(Settings).items() if is_dataclass(kind)
 }
-TOP_LEVEL = (*SCALARS, *SECTIONS, *SHARED_KEYS)
+PLUGIN_GROUPS = tuple(name for name, kind in SECTIONS.items() if issubclass(kind, Target))
+
+
+def annotation_of(key: str) -> Any:
+    """The declared type of a dotted key, or None if it is not declared here."""
+    section, _, name = key.rpartition(".")
+    kind = SECTIONS.get(section) if section else Settings
+    return declared(kind).get(name) if kind else None
+
+
+def default_config() -> Config:
+    """Every declared key with its default."""
+    config = asdict(Settings())
+    return config | {
+        name: {k: config[name][k] for k in declared(SECTIONS[name])} for name in SECTIONS
+    }
+
+
+def with_defaults(config: Mapping[str, Any]) -> Config:
+    """A copy of `config` that has every declared key. A group's absent keys become null."""
+    result = {**_DEFAULTS, **config}
+    for name, kind in SECTIONS.items():
+        absent = dict.fromkeys(declared(kind)) if name in PLUGIN_GROUPS else _DEFAULTS[name]
+        if isinstance(node := config.get(name, {}), dict):
+            result[name] = {**absent, **node}
+    return result
+
+
+_DEFAULTS = default_config()
+
+
+def validated(config: Mapping[str, Any]) -> Config:
+    """A copy of `config` with all declared keys, each in its declared type."""
+    result = with_defaults(config)
+    for name, kind in declared(Settings).items():
+        node = result[name] = convert(name, result[name], dict if name in SECTIONS else kind)
+        if name not in SECTIONS:
+            continue
+        keys = declared(kind)
+        for key, value in node.items():
+            if key in keys:
+                node[key] = convert(f"{name}.{key}", value, keys[key])
+            elif name not in PLUGIN_GROUPS:
+                raise unknown_key(key, keys, f"{name}.")
+
+    settings = Settings.of(result)
+    if settings.train.steps is None and settings.train.epochs is None:
+        raise Refusal("train.steps and train.epochs are both null.\nSet one of them.")
+    if settings.checkpoint.load and settings.checkpoint.init_from:
+        raise Refusal(
+            "checkpoint.load and checkpoint.init_from are both set.\n"
+            "Keep load to continue that run, or init_from to take only its weights."
+        )
+    return result
+
+
+def unknown_key(key: str, known: Mapping[str, Any], prefix: str = "") -> Refusal:
+    return Refusal(f"{prefix}{key} is not a key of the config.\n{suggest(key, known, prefix)}")

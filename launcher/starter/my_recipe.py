@@ -19,6 +19,8 @@ def spirals(points: int, seed: int) -> TensorDataset:
 
 
 class Mine(Recipe):
+    """A small network, `width` units wide, on `points` points."""
+
     def __init__(self, width: int = 64, points: int = 4096) -> None:
         self.width = width
         self.points = points

@@ -4,9 +4,19 @@ FSDP, DeepSpeed and ColossalAI have their own modules, so that only a chosen eng
 """
 
 from launcher.distributed.shard import Shard
-from launcher.strategies.base import Setup, Strategy
+from launcher.strategies.base import Clip, Setup, Strategy
+from launcher.strategies.capabilities import Capabilities
 from launcher.strategies.ddp import DDP
 from launcher.strategies.hpu_parallel import HPUParallel
 from launcher.strategies.single import SingleDevice
 
-__all__ = ["DDP", "HPUParallel", "Setup", "Shard", "SingleDevice", "Strategy"]
+__all__ = [
+    "DDP",
+    "Capabilities",
+    "Clip",
+    "HPUParallel",
+    "Setup",
+    "Shard",
+    "SingleDevice",
+    "Strategy",
+]

@@ -1,18 +1,34 @@
 """Put a plan's hardware, precision and strategy together: once to check it, again on each rank."""
 
+import copy
+from dataclasses import replace
+
+from launcher.base.notices import notice
 from launcher.hardware import Hardware
-from launcher.plugins import build_plugin
 from launcher.precision import Precision
 from launcher.runs.plan import Plan
-from launcher.strategies import Strategy
+from launcher.strategies.base import Strategy
 
 
-def build_strategy(plan: Plan) -> Strategy:
-    hardware = build_plugin("hardware", plan.config["hardware"], Hardware)
-    precision = build_plugin("precision", plan.config["precision"], Precision)
-    strategy = build_plugin(
-        "strategy", plan.config["strategy"], Strategy, hardware=hardware, precision=precision
+def assemble(plan: Plan) -> tuple[Plan, Strategy]:
+    """The checked strategy, and the plan as the plugins want it. `plan` itself is not changed."""
+    settings = plan.settings
+    hardware = settings.hardware.build(Hardware)
+    precision = settings.precision.build(Precision)
+    strategy = settings.strategy.build(Strategy, hardware=hardware, precision=precision)
+    plan = strategy.reconcile(plan)
+    # A user's plugin may write to the plan that it checks.
+    plan = replace(
+        plan,
+        config=copy.deepcopy(plan.config),
+        environment={**plan.environment, **hardware.import_environment()},
+        files=dict(plan.files),
+        notices=list(plan.notices),
     )
     for plugin in (hardware, precision, strategy):
         plugin.check(plan)
-    return strategy
+        plan = replace(plan)  # which reads its settings from its config again
+    for message in plan.notices:
+        notice(message)
+    strategy.capabilities.check(plan, hardware, precision)
+    return plan, strategy

@@ -13,10 +13,16 @@ from launcher.distributed.world import World
 from launcher.hardware import Hardware
 from launcher.precision import Precision
 from launcher.runs.plan import Plan
+from launcher.strategies.capabilities import Capabilities
 from launcher.strategies.gradients import sum_of_squares
 
 Clip = Callable[[Optimizer, float], None]
-"""Unscales and clips the gradients that an optimizer holds, given their global, scaled norm."""
+"""Unscales and clips the gradients that an optimizer holds, given their global, scaled norm.
+
+Call it just before the optimizer's step. Fused Adam and AdamW divide as they read the gradients,
+so for them it only sets the divisor, `optimizer.grad_scale`, and `.grad` stays scaled and
+unclipped. With `+optimizer.fused=false`, it changes `.grad` itself.
+"""
 
 
 @dataclass(frozen=True)
@@ -32,11 +38,11 @@ class Setup:
 
 
 class Strategy:
-    """The base class works as it is, on one device."""
+    """Decides where tensors live and how they travel. The base class uses one device."""
 
     needs_process_group = False  # even with one rank
     compiles_blocks = False  # whether train.compile takes each block alone, or the whole loss
-    rehearses = False  # whether a process runs one filler before its first real micro-batch
+    rehearses = False  # what `needs_warmup_pass` says, unless that is overridden
 
     world: World
     module: nn.Module
@@ -48,6 +54,19 @@ class Strategy:
         self.precision = precision
 
     # What it supports
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities()
+
+    @property
+    def needs_warmup_pass(self) -> bool:
+        """Whether a process runs one filler micro-batch before its first real one."""
+        return self.rehearses
+
+    def reconcile(self, plan: Plan) -> Plan:
+        """The plan with what the strategy's own settings add to it. This runs before `check`."""
+        return plan
 
     def check(self, plan: Plan) -> None:
         """Raise `Unsupported` for what this strategy cannot run. It must not import an engine."""
@@ -69,6 +88,10 @@ class Strategy:
 
     def import_engine(self) -> None:
         """Import what `wrap` needs. That can be slow, so it is outside `train.timeout`."""
+
+    def arrange(self, world: World) -> World:
+        """The world with its data axis. By default, every rank gets its own part of a batch."""
+        return world
 
     def setup(self, job: Setup) -> None:
         self.world = job.world
@@ -92,7 +115,11 @@ class Strategy:
         return nullcontext()
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        """After the last one of a step, the gradients must be the mean over ranks of their sums."""
+        """Run one micro-batch's backward pass.
+
+        After the last micro-batch of a step, the gradients must be summed over them and averaged
+        over the data axis.
+        """
         loss.backward()
 
     def gradients(self) -> list[Tensor]:

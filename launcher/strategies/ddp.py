@@ -7,15 +7,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from launcher.base.errors import Failure, Refusal, some
-from launcher.plugins import Factory, parameters
+from launcher.base.notices import notice
+from launcher.distributed.torch_internals import GradBucket
+from launcher.model.graph import unused
 from launcher.runs.plan import Plan
 from launcher.strategies.base import Clip, Setup, Strategy
-from launcher.strategies.gradients import sum_of_squares, unused, unused_error
+from launcher.strategies.capabilities import Capabilities
+from launcher.strategies.gradients import sum_of_squares, unused_error
+from launcher.targets import Factory, parameters
 from launcher.values import Count, Positive
 
 
@@ -44,6 +47,16 @@ class DDP(Strategy):
         self._unused_at_first: list[str] | None = None
         self._steps_apart = 0
 
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(keeps_memory_format=True)
+
+    @property
+    def needs_warmup_pass(self) -> bool:
+        # DDP rearranges its buckets after its first pass, and among three or more ranks that
+        # changes the order of the sums. A resumed run must not take its first step before then.
+        return self.world.size > 2 or super().needs_warmup_pass
+
     def check(self, plan: Plan) -> None:
         if self.comm_hook is None and (self.comm_state or self.comm_wrapper):
             raise Refusal(
@@ -55,13 +68,13 @@ class DDP(Strategy):
                 "post_localSGD_hook lets the ranks' weights drift apart unless they are averaged.\n"
                 "Set strategy.model_averaging_period."
             )
-        if self.static_graph and plan.config["strategy"].get("find_unused_parameters"):
-            plan.notice("strategy.static_graph turns strategy.find_unused_parameters off.")
+        if self.static_graph and plan.settings.strategy.node.get("find_unused_parameters"):
+            notice("strategy.static_graph turns strategy.find_unused_parameters off.")
         for key in ("comm_hook", "model_averaging_period"):
             if getattr(self, key) and plan.world_size == 1:
-                plan.notice(f"strategy.{key} does not apply to one rank.")
+                notice(f"strategy.{key} does not apply to one rank.")
             elif getattr(self, key):
-                plan.notice(
+                notice(
                     f"strategy.{key} may change the arithmetic, so this run need not match other "
                     "strategies, nor resume exactly."
                 )
@@ -71,9 +84,6 @@ class DDP(Strategy):
         if job.world.size == 1:
             return module, optimizer
         self._trainable = {n: p for n, p in job.parameters.items() if p.requires_grad}
-        # DDP rearranges its buckets after its first pass, and among three or more ranks that
-        # changes the order of the sums. A resumed run must not take its first step before then.
-        self.rehearses = job.world.size > 2
         ddp = DistributedDataParallel(
             module,
             device_ids=None,  # the batch is on the device already

@@ -5,23 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.base.errors import Unsupported
-from launcher.distributed.shard import Shard, padded_run
-from launcher.hardware.heap import release_large_blocks_at_once
-from launcher.plugins import Factory, locate
+from launcher.base.notices import notice
+from launcher.distributed.shard import Shard, padded_slice
+from launcher.model.graph import unused
 from launcher.precision import Precision
 from launcher.runs.plan import Plan
 from launcher.strategies.base import Setup, Strategy
-from launcher.strategies.gradients import unused, unused_error
+from launcher.strategies.gradients import unused_error
+from launcher.targets import Factory
 
-# Optimizers that treat each element alone, and so do not notice a flattened shard.
-_ELEMENTWISE = tuple(
-    getattr(torch.optim, name)
-    for name in (
-        *("ASGD", "Adadelta", "Adam", "AdamW", "Adamax"),
-        *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
-    )
-)
+ENGINE_DEVICES = ("cpu", "cuda")
 _MANY_MICRO_BATCHES = 8
 
 
@@ -36,6 +29,8 @@ class EnginePrecision:
 
 
 class EngineStrategy(Strategy):
+    """A strategy that runs on an engine, which gets the precision through `precision_plugin`."""
+
     needs_process_group = True
 
     def __init__(self, precision_plugin: Factory, **plugins: Any) -> None:
@@ -45,32 +40,18 @@ class EngineStrategy(Strategy):
 
     @property
     def is_sharded(self) -> bool:
-        return True
+        return bool(self.capabilities.shards)
 
     def check(self, plan: Plan) -> None:
         self.engine_precision.check(plan)
-        if self.hardware.device_type not in ("cpu", "cuda"):
-            raise Unsupported(
-                f"{plan.choice('strategy')} runs on cpu and cuda, not on {self.hardware.name}.\n"
-                "Use strategy=ddp, or strategy=hpu_parallel on a Gaudi."
-            )
-        optimizer = plan.config["optimizer"]
-        known = locate("optimizer", optimizer["_target_"]) in _ELEMENTWISE
-        elementwise = known if optimizer["elementwise"] is None else optimizer["elementwise"]
-        if self.is_sharded and not elementwise:
-            raise Unsupported(
-                f"{plan.choice('strategy')} cannot run {optimizer['_target_']}: it hands the "
-                "optimizer pieces of parameters, which is right only for an elementwise rule.\n"
-                "Use strategy=ddp, or optimizer.elementwise=true if this one is elementwise."
-            )
 
     def plugins(self) -> dict[str, object]:
         return {**super().plugins(), "engine_precision": self.engine_precision}
 
     def setup(self, job: Setup) -> None:
         self._trainable = {n: p for n, p in job.parameters.items() if p.requires_grad}
-        if self.is_sharded and job.world.size > 1 and job.world.device.type == "cpu":
-            release_large_blocks_at_once()  # whoever shards wants memory more than speed
+        if self.is_sharded and job.world.size > 1:
+            self.hardware.favour_memory()
         super().setup(job)
 
     def replica(self) -> tuple[int, int]:
@@ -90,7 +71,7 @@ def masters_for_frozen(job: Setup) -> list[Shard]:
     for name, parameter in job.parameters.items():
         if not parameter.requires_grad:
             numel = parameter.numel()
-            start, size = padded_run(numel, -(-numel // job.world.size), job.world.rank)
+            start, size = padded_slice(numel, -(-numel // job.world.size), job.world.rank)
             dtype = torch.float32 if parameter.is_floating_point() else parameter.dtype
             shards.append(Shard(name, start, size, torch.empty(size, dtype=dtype)))
     return shards
@@ -99,15 +80,7 @@ def masters_for_frozen(job: Setup) -> list[Shard]:
 def notice_half_sums(plan: Plan, instead: str) -> None:
     """For an engine that adds up micro-batches' gradients in bf16, whose 8 bits soon run out."""
     if plan.train.micro_batches(plan.world_size) > _MANY_MICRO_BATCHES:
-        plan.notice(
+        notice(
             f"{plan.choice('strategy')} sums this step's many micro-batches in bf16, which loses "
             f"accuracy; {instead} sums them in fp32."
-        )
-
-
-def refuse_compile(plan: Plan, who: str, instead: str) -> None:
-    if plan.train.compile:
-        raise Unsupported(
-            f"{who} cannot run train.compile=true: it fetches weights in hooks that "
-            f"torch.compile cannot trace.\nUse train.compile=false, or {instead}."
         )

@@ -11,13 +11,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from launcher.base.errors import Unsupported
+from launcher.base.libraries import require
 from launcher.base.nested import map_tensors
-from launcher.distributed.shard import Shard, padded_run
-from launcher.plugins import require
+from launcher.base.notices import notice
+from launcher.distributed.shard import Shard, padded_slice
+from launcher.distributed.torch_internals import is_view, local_part
 from launcher.precision import Precision
 from launcher.runs.plan import Plan
 from launcher.strategies.base import Clip, Setup
-from launcher.strategies.engine import EnginePrecision, EngineStrategy
+from launcher.strategies.capabilities import ZERO_STAGES, Capabilities
+from launcher.strategies.engine import ENGINE_DEVICES, EnginePrecision, EngineStrategy
 from launcher.strategies.gradients import sum_of_squares
 
 DType = Literal["float32", "float16", "bfloat16"]
@@ -49,7 +52,7 @@ class FSDPPrecision(EnginePrecision):
                 )
         for name in ("reduce_dtype", "buffer_dtype"):
             if getattr(self, name) not in (None, torch.float32):
-                plan.notice(f"{key}.{name} rounds values that other strategies keep in fp32.")
+                notice(f"{key}.{name} rounds values that other strategies keep in fp32.")
 
     def policy(self) -> Any:
         from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -79,11 +82,15 @@ class FSDP(EngineStrategy):
         self.hybrid = hybrid
         self.reshard_after_forward = reshard_after_forward
 
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(ZERO_STAGES[3], ENGINE_DEVICES)
+
     def check(self, plan: Plan) -> None:
         require(plan.choice("strategy"), "torch", ">=2.13", Unsupported)
         super().check(plan)
         if self.hybrid and plan.nodes == 1:
-            plan.notice("strategy.hybrid does not apply to one node.")
+            notice("strategy.hybrid does not apply to one node.")
 
     def wrap(self, job: Setup) -> tuple[nn.Module, Optimizer]:
         from torch.distributed.device_mesh import init_device_mesh
@@ -104,9 +111,9 @@ class FSDP(EngineStrategy):
             ),
         )
 
-        # FSDP swaps parameter objects in and out, so they are found again by their place.
+        # FSDP swaps parameter objects in and out, so they are found again by module and key.
         name_of = {id(parameter): name for name, parameter in job.parameters.items()}
-        self._places = {
+        self._slots = {
             name_of[id(parameter)]: (module, key)
             for module in job.objective.modules()
             for key, parameter in module.named_parameters(recurse=False)
@@ -129,10 +136,10 @@ class FSDP(EngineStrategy):
             )
             self._watch_gathered(unit, [name for name in self._trainable if name in own])
 
-        self.parameters = {name: getattr(*self._places[name]) for name in job.parameters}
+        self.parameters = {name: getattr(*self._slots[name]) for name in job.parameters}
         # The optimizer steps plain aliases of the shards, which spares DTensor's dispatch.
         self._masters = {
-            name: nn.Parameter(_local(self.parameters[name])) for name in self._trainable
+            name: nn.Parameter(local_part(self.parameters[name])) for name in self._trainable
         }
         return job.objective, job.make_optimizer(self._masters)
 
@@ -140,7 +147,7 @@ class FSDP(EngineStrategy):
         """Note the gathered parameters, which are the ones that autograd sees."""
 
         def note(module: nn.Module, args: Any) -> None:
-            self._trainable.update({name: getattr(*self._places[name]) for name in names})
+            self._trainable.update({name: getattr(*self._slots[name]) for name in names})
 
         unit.register_forward_pre_hook(torch.compiler.disable(note))
 
@@ -158,8 +165,8 @@ class FSDP(EngineStrategy):
             assert parameter.grad is not None
             if name in self._scalars:
                 parameter.grad = self.world.sum(parameter.grad).div_(self.world.size)
-            master.data = _local(parameter)  # FSDP may move a shard as it starts
-            master.grad, parameter.grad = _local(parameter.grad), None
+            master.data = local_part(parameter)  # FSDP may move a shard as it starts
+            master.grad, parameter.grad = local_part(parameter.grad), None
         return super().step(clip)
 
     def grad_norm(self) -> float:
@@ -182,8 +189,10 @@ class FSDP(EngineStrategy):
             else:
                 rows = -(-len(parameter) // self._parts)
                 length = rows * math.prod(parameter.shape[1:])
-                start, size = padded_run(parameter.numel(), length, part)
-            shards.append(Shard(name, start, size, _local(parameter), 0, self._masters.get(name)))
+                start, size = padded_slice(parameter.numel(), length, part)
+            shards.append(
+                Shard(name, start, size, local_part(parameter), 0, self._masters.get(name))
+            )
         return shards
 
     def working_shards(self) -> list[Shard]:
@@ -194,11 +203,6 @@ class FSDP(EngineStrategy):
 
     def replica(self) -> tuple[int, int]:
         return self.world.rank // self._parts, self._copies
-
-
-def _local(tensor: Tensor) -> Tensor:
-    local: Tensor = getattr(tensor, "_local_tensor", tensor)
-    return local.detach()
 
 
 def _separable(blocks: Sequence[nn.Module], root: nn.Module) -> list[nn.Module]:
@@ -213,4 +217,4 @@ def _separable(blocks: Sequence[nn.Module], root: nn.Module) -> list[nn.Module]:
 
 def _copy_views(module: nn.Module, args: Any, output: Any) -> Any:
     """An in-place operation on a view drops the hook that FSDP gathers weights by in backward."""
-    return map_tensors(lambda t: t.clone() if t.requires_grad and t._is_view() else t, output)
+    return map_tensors(lambda t: t.clone() if t.requires_grad and is_view(t) else t, output)

@@ -1,12 +1,12 @@
 """What strategies need to know about gradients."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from launcher.base.errors import Failure, some
+from launcher.distributed.torch_internals import foreach_norm
 
 _ROW = 1 << 12
 _LONG = 1 << 16
@@ -27,32 +27,8 @@ def sum_of_squares(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
             short.append(gradient)
     if not short:
         return torch.zeros((), device=device)
-    norms = torch.stack(torch._foreach_norm(short, 2, dtype=torch.float32))
+    norms = torch.stack(list(foreach_norm(short)))
     return torch.dot(norms, norms)
-
-
-def graph_nodes(loss: Tensor) -> Iterator[Any]:
-    """Each step of the backward pass that `loss` would run."""
-    pending: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        yield node
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                pending.append(following)
-
-
-def unused(loss: Tensor, parameters: Mapping[str, Tensor]) -> list[str]:
-    """The parameters that `loss` gives no gradient.
-
-    Asking before the backward pass lets a rank name them, where an engine would hang in a
-    collective, mix up its buckets, or apply weight decay to them.
-    """
-    leaf: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
-    used = {id(node.variable) for node in graph_nodes(loss) if type(node) is leaf}
-    return [name for name, parameter in parameters.items() if id(parameter) not in used]
 
 
 def unused_error(names: list[str], fix: str) -> Failure:

@@ -1,9 +1,16 @@
 from launcher.base.errors import Unsupported
 from launcher.runs.plan import Plan
 from launcher.strategies.base import Strategy
+from launcher.strategies.capabilities import Capabilities
 
 
 class SingleDevice(Strategy):
+    """One rank, with no process group and no wrapper."""
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(keeps_memory_format=True)
+
     def check(self, plan: Plan) -> None:
         if plan.world_size > 1:
             raise Unsupported(

@@ -9,8 +9,10 @@ from launcher.distributed.world import World
 
 
 class Agreement(NamedTuple):
+    """What all ranks know of a step before they run it. The counts are over the data axis."""
+
     weight: float  # of the whole global batch
-    slots: int  # how many forward passes each rank runs
+    passes: int  # how many forward passes each rank runs
     busiest: int  # the first rank that has as many micro-batches
     someone_idle: bool
     stop: bool
@@ -25,34 +27,37 @@ def agree(
     if world.size == 1:
         return Agreement(weight, len(mine), 0, not mine, stop, save)
     table = world.gather_numbers([weight, len(mine), size, stop, save])
-    weights, counts, sizes, stops, saves = zip(*table, strict=True)
+    *_, stops, saves = zip(*table, strict=True)
+    weights, counts, sizes, *_ = zip(*(table[rank] for rank in world.data.members), strict=True)
     if len(set(sizes)) > 1:
         raise Failure(
             "the data set ended on some ranks and not on others.\nIt must give every rank the "
             "same, whole stream: the launcher does the splitting."
         )
-    slots = max(counts)
+    passes = max(counts)
     return Agreement(
-        sum(weights), int(slots), counts.index(slots), 0 in counts, any(stops), any(saves)
+        sum(weights), int(passes), counts.index(passes), 0 in counts, any(stops), any(saves)
     )
 
 
 def fillers(
     world: World, mine: list[MicroBatch], agreed: Agreement, extra: int = 0
 ) -> list[MicroBatch]:
-    """Micro-batches of weight 0 for this rank's empty slots, and `extra` more.
+    """Micro-batches of weight 0 for the passes that this rank has no data for, and `extra` more.
 
     Sharded engines hang unless all ranks run equally many passes. A filler is a copy of a real
     micro-batch of this step, so it is valid, and it uses no parameter that the step does not.
     """
-    count = agreed.slots - len(mine) + extra
-    model = mine[0] if mine else None
+    count = agreed.passes - len(mine) + extra
+    original = mine[0] if mine else None
     if agreed.someone_idle:
-        model = world.broadcast(model, agreed.busiest)
+        original = world.data.broadcast(original, agreed.busiest)
     if not count:
         return []
-    assert model is not None
+    assert original is not None
     return [
-        model._replace(batch=map_tensors(lambda t: t.clone(), model.batch), weight=0.0, samples=0)
+        original._replace(
+            batch=map_tensors(lambda t: t.clone(), original.batch), weight=0.0, samples=0
+        )
         for _ in range(count)
     ]

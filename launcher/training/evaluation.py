@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from launcher.base.errors import Failure, Refusal
 from launcher.base.nested import map_tensors, tensors_in
 from launcher.data.loader import load
-from launcher.data.order import Position
-from launcher.data.sources import MicroBatch, Source
+from launcher.data.sources import LocalBatch, MicroBatch, Source
 from launcher.model.objective import named_means
 from launcher.recipe import defines
 from launcher.training.control import agree, fillers
@@ -21,6 +20,8 @@ from launcher.training.means import Means
 
 
 class Evaluation:
+    """Runs the recipe's `loss`, `predict` and `score` over its held-out data."""
+
     def __init__(self, learner: Learner, source: Source, workers: int) -> None:
         self.learner = learner
         self.source = source
@@ -33,24 +34,24 @@ class Evaluation:
         """The metrics, the same on all ranks; or None, if a rank was asked to stop meanwhile."""
         learner, recipe, world = self.learner, self.learner.recipe, self.learner.world
         means, predictions = Means(), []
-        shares = load(
+        batches = load(
             self.source,
-            Position(),
+            self.source.start,
             epochs=1,
             first_step=None,
             workers=self.workers,
             pin=learner.hardware.pins_memory,
         )
-        with closing(shares), self._evaluating():
+        with closing(batches), self._evaluating():
             while True:
-                mine, size, start = next(shares, ([], 0, Position()))
+                mine, size, start, _ = next(batches, LocalBatch([], 0, 0, {}))
                 agreed = agree(world, mine, size, stop=should_stop())
                 if agreed.stop:
                     return None
                 if not size:
                     break
                 for micro in [*mine, *fillers(world, mine, agreed)]:
-                    offset = start.offset + micro.place
+                    offset = start + micro.offset
                     result = learner.infer(recipe.loss, micro, offset)
                     if micro.weight:
                         means.add(named_means(result), micro.weight)
@@ -58,7 +59,7 @@ class Evaluation:
                         result = learner.infer(recipe.predict, micro, offset)
                         if micro.samples:
                             predictions.append((offset, _on_host(result, micro)))
-        metrics = {"loss": math.nan, **means.across(world)}
+        metrics = {"loss": math.nan, **means.across(world.data)}
         if self.scores:
             metrics |= self._score(predictions)
         return {f"eval_{name}": value for name, value in metrics.items()}
@@ -78,7 +79,7 @@ class Evaluation:
 
     def _score(self, mine: list[tuple[int, Any]]) -> dict[str, float]:
         world = self.learner.world
-        everyone = [part for parts in world.gather(mine) for part in parts]
+        everyone = [part for parts in world.data.gather(mine) for part in parts]
         scores: dict[str, float] = {}
         if world.rank == 0:
             parts = [part for _, part in sorted(everyone, key=lambda part: part[0])]
@@ -93,7 +94,7 @@ def _on_host(prediction: Any, micro: MicroBatch) -> Any:
         if tensor.shape[:1] != (micro.samples,):
             raise Failure(
                 f"the recipe's predict() gave shape {list(tensor.shape)} for {micro.samples} "
-                "samples.\nEach tensor must have one row a sample."
+                "samples.\nEach tensor must have one row per sample."
             )
         is_half = tensor.dtype in (torch.float16, torch.bfloat16)
         return tensor.to("cpu", torch.float32 if is_half else None, copy=True)

@@ -9,9 +9,9 @@ from launcher.base.files import write_json
 from launcher.checkpoints.reader import Reader
 from launcher.checkpoints.tensorfile import Entry, write_tensors
 from launcher.data.seeding import derive, seed_host
+from launcher.model.building import build_model
 from launcher.model.weights import named_tensors, take_initial_values
 from launcher.recipe import Recipe
-from launcher.training.learner import build_model
 
 FILE_BYTES = 5 * 10**9
 

@@ -6,21 +6,22 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 from launcher.base.errors import Failure
-from launcher.checkpoints.saver import Saver
 from launcher.data.loader import load
-from launcher.data.order import Position
-from launcher.data.sources import Share, Source
+from launcher.data.sources import LocalBatch, Source
 from launcher.runs.settings import TrainSettings
 from launcher.training.control import Agreement, agree
 from launcher.training.evaluation import Evaluation
 from launcher.training.learner import Learner
 from launcher.training.progress import Progress
 from launcher.training.reporter import Reporter
+from launcher.training.saver import Saver
 from launcher.training.update import Outcome, Update
 
 
 @dataclass
 class Loop:
+    """Takes a run from where it stands to its end: load, agree, update, evaluate, save."""
+
     settings: TrainSettings
     learner: Learner
     source: Source
@@ -29,32 +30,31 @@ class Loop:
     saver: Saver
     reporter: Reporter
     progress: Progress
-    last_step: int
     should_stop: Callable[[], bool]  # also tells the watchdog that this rank is alive
     _stuck: int = field(default=0, init=False)
 
     def run(self) -> bool:
         """Train to the last step and return True, or until asked to stop. Both end with a save."""
         progress = self.progress
-        shares = load(
+        batches = load(
             self.source,
-            progress.position,
+            progress.cursor,
             epochs=None,
             first_step=progress.step + 1,
             workers=self.settings.workers,
             pin=self.learner.hardware.pins_memory,
         )
-        with closing(shares):
+        with closing(batches):
             going = self._evaluate_if_due()  # a stop may have cut one short
-            while going and progress.step < self.last_step:
+            while going and progress.step < progress.last_step:
                 asked = time.perf_counter()
-                share = next(shares)
+                batch = next(batches)
                 self.reporter.waited(time.perf_counter() - asked)
-                mine = [micro for micro in share.micro_batches if micro.weight]
+                mine = [micro for micro in batch.micro_batches if micro.weight]
                 agreed = agree(
                     self.learner.world,
                     mine,
-                    share.size,
+                    batch.size,
                     stop=self.should_stop(),
                     save=self.saver.is_overdue(),
                 )
@@ -66,7 +66,7 @@ class Loop:
 
                 self.learner.recipe.step = progress.step + 1
                 outcome = self.update(mine, agreed)
-                self._account(share, agreed, outcome)
+                self._account(batch, agreed, outcome)
 
                 going = self._evaluate_if_due()
                 if self.saver.is_due(progress):
@@ -74,20 +74,18 @@ class Loop:
         self._save()
         return going
 
-    def _account(self, share: Share, agreed: Agreement, outcome: Outcome) -> None:
+    def _account(self, batch: LocalBatch, agreed: Agreement, outcome: Outcome) -> None:
         progress = self.progress
-        progress.advance(
-            Position(share.start.epoch, share.start.offset + share.size), outcome.skipped
-        )
-        self.reporter.step(progress, outcome, share.size, agreed.weight)
+        progress.advance(batch.cursor, outcome.skipped)
+        self.reporter.step(progress, outcome, batch.size, agreed.weight)
         self.learner.check_still_frozen()
 
         # Skips that lower the loss scale are how fp16 finds it, and are not held against the run.
         if not outcome.skipped:
             self._stuck = 0
-        elif self.update.scale == outcome.loss_scale:
+        elif self.update.phase.loss_scale == outcome.loss_scale:
             self._stuck += 1
-        learnt_nothing = progress.step == self.last_step and not progress.updates
+        learnt_nothing = progress.step == progress.last_step and not progress.updates
         if self._stuck >= self.settings.max_skipped or learnt_nothing:
             count = progress.step if learnt_nothing else self._stuck
             cause = "the gradient was not finite" if agreed.weight else "the batch had weight 0"
@@ -99,7 +97,7 @@ class Loop:
     def _evaluate_if_due(self) -> bool:
         """Returns False if a stop cut it short."""
         progress, every = self.progress, self.settings.eval_every
-        due = progress.step == self.last_step or (every and progress.step % every == 0)
+        due = progress.step == progress.last_step or (every and progress.step % every == 0)
         if not (due and self.evaluation and progress.step) or progress.evaluated:
             return True
         self.learner.recipe.step = progress.step

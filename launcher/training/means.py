@@ -11,7 +11,10 @@ _MOST_PENDING = 256
 
 
 class Means:
-    """Values stay on the device until they are wanted, since reading one makes the host wait."""
+    """Running means of named values.
+
+    The values stay on the device until they are wanted, since reading one makes the host wait.
+    """
 
     def __init__(self) -> None:
         self._pending: list[tuple[Mapping[str, Tensor], float]] = []

@@ -1,7 +1,6 @@
-"""Build the optimizer and its schedule, over whichever tensors a strategy steps."""
+"""Build the optimizer, over whichever tensors a strategy steps."""
 
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,9 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from launcher.base.errors import Refusal, some
-from launcher.plugins import Node, bind, locate
+from launcher.base.notices import notice
 from launcher.recipe import Recipe
-from launcher.schedules import Schedule
+from launcher.targets import Target
 
 FUSABLE = (torch.optim.Adam, torch.optim.AdamW)
 
@@ -19,14 +18,7 @@ FUSABLE = (torch.optim.Adam, torch.optim.AdamW)
 class OptimizerFactory:
     """The recipe's parameter groups, by name. Parameters that are in none become frozen."""
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        model: nn.Module,
-        node: Node,
-        fuse: bool,
-        notice: Callable[[str], None],
-    ) -> None:
+    def __init__(self, recipe: Recipe, model: nn.Module, target: Target, fuse: bool) -> None:
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         self._groups = []
         for group in _as_groups(list(recipe.parameter_groups(model))):
@@ -44,9 +36,9 @@ class OptimizerFactory:
         if left:
             notice(f"{some(left)} are in no parameter group, and so are frozen.")
 
-        self._build = bind("optimizer", node, ("params",))
-        chosen = any(node.get(key) is not None for key in ("fused", "foreach"))
-        fusable = locate("optimizer", node["_target_"]) in FUSABLE
+        self._build = target.bind(["params"])
+        chosen = any(target.node.get(key) is not None for key in ("fused", "foreach"))
+        fusable = target.locate() in FUSABLE
         self._options = {"fused": True} if fuse and fusable and not chosen else {}
 
     def __call__(self, tensors: Mapping[str, Tensor]) -> Optimizer:
@@ -62,36 +54,3 @@ def _as_groups(given: list[Any]) -> list[dict[str, Any]]:
         members = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
         result.append({**group, "params": [p[1] if isinstance(p, tuple) else p for p in members]})
     return result
-
-
-def start_schedule(
-    node: Node, optimizer: Optimizer, updates: int, total: int
-) -> Callable[[], None]:
-    """Set the rates that follow `updates` updates. The result moves them on by one."""
-    target = locate("scheduler", node["_target_"])
-    if not (isinstance(target, type) and issubclass(target, Schedule)):
-        return _start_torch_scheduler(node, optimizer, updates)
-    schedule: Schedule = bind("scheduler", node)()
-    peaks = [(group, group["lr"]) for group in optimizer.param_groups]
-    done = updates - 1
-
-    def advance() -> None:
-        nonlocal done
-        done += 1
-        factor = schedule.factor(done, total)
-        for group, peak in peaks:
-            group["lr"] = peak * factor
-
-    advance()
-    return advance
-
-
-def _start_torch_scheduler(node: Node, optimizer: Optimizer, updates: int) -> Callable[[], None]:
-    """Its state may hold any object, so it is brought up to date by replay, not from a file."""
-    scheduler = bind("scheduler", node, ("optimizer",))(optimizer=optimizer)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-        for _ in range(updates):
-            scheduler.step()
-    step: Callable[[], None] = scheduler.step
-    return step

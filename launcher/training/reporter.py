@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.base.notices import notice
 from launcher.loggers import Logger
-from launcher.plugins import bind
 from launcher.reports.table import cell
 from launcher.runs.metrics import MetricsFile, Row, finite_or_none
 from launcher.runs.plan import Plan
@@ -32,16 +32,19 @@ class _Window:
 
 
 class Reporter:
-    """Every rank has one, since a row's means are over all of them. Only rank 0 writes."""
+    """Makes a metrics row of each logged step and each evaluation.
 
-    def __init__(self, plan: Plan, learner: Learner, progress: Progress, last_step: int) -> None:
+    Every rank has one, since a row's means are over all ranks. Only rank 0 writes.
+    """
+
+    def __init__(
+        self, plan: Plan, learner: Learner, progress: Progress, notices: list[str]
+    ) -> None:
         self._learner = learner
         self._every = plan.train.log_every
-        self._last_step = last_step
         self._window = _Window(time.perf_counter())
         self._samples, self._seconds = 0, 0.0
-        self._writer = _Writer(plan, progress) if learner.world.rank == 0 else None
-        self._progress = progress
+        self._writer = _Writer(plan, progress, notices) if learner.world.rank == 0 else None
         last_row = learner.world.broadcast(self._writer and self._writer.metrics.last_row) or {}
         progress.evaluated = last_row.get("step") == progress.step and "eval_loss" in last_row
 
@@ -59,9 +62,9 @@ class Reporter:
         window, step = self._window, progress.step
         window.samples += samples
         window.items += items
-        if step % self._every and step not in (1, self._last_step) and not outcome.skipped:
+        if step % self._every and step not in (1, progress.last_step) and not outcome.skipped:
             return
-        means = outcome.means.across(self._learner.world)
+        means = outcome.means.across(self._learner.world.data)
         now = time.perf_counter()
         seconds, self._window = now - window.began, _Window(now)
         if self._writer is None:
@@ -105,12 +108,15 @@ class Reporter:
 
 
 class _Writer:
-    def __init__(self, plan: Plan, progress: Progress) -> None:
+    """Rank 0's side: metrics.jsonl, the logger, and a thread that keeps run.json up to date."""
+
+    def __init__(self, plan: Plan, progress: Progress, notices: list[str]) -> None:
+        self._notices = notices
         self._plan = plan
         self._progress = progress
         self._fields: dict[str, Any] = {}
         self.metrics = MetricsFile(plan.run.metrics, progress.step)
-        self._logger: Logger | None = bind("logger", plan.config["logger"])()
+        self._logger: Logger | None = plan.settings.logger.build(Logger)
         self._tell_logger(lambda logger: logger.open(plan.run.path, plan.asked, progress.step))
         self._save_record()
         # Replacing run.json can take milliseconds on a shared disk, so the loop does not wait.
@@ -141,7 +147,7 @@ class _Writer:
         except Exception as error:
             traceback.print_exc()
             self._logger = None
-            self._plan.notice(
+            notice(
                 f"{self._plan.choice('logger')} failed and is now off ({error!r}). "
                 "Training goes on, and metrics.jsonl is complete."
             )
@@ -149,7 +155,7 @@ class _Writer:
     def _keep_record(self) -> None:
         written = None
         while not self._closing.wait(_RECORD_SECONDS):
-            state = (self._progress.step, self._progress.metrics, len(self._plan.notices))
+            state = (self._progress.step, self._progress.metrics, len(self._notices))
             if state != written:
                 written = state
                 with suppress(OSError):
@@ -161,6 +167,6 @@ class _Writer:
             step=progress.step,
             updates=progress.updates,
             metrics={name: value for name, value in progress.metrics.items() if name != "step"},
-            notices=list(self._plan.notices),
+            notices=list(self._notices),
             **self._fields,
         )

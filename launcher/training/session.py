@@ -1,142 +1,166 @@
-"""One rank's work from start to end: build the parts, restore, loop, export."""
+"""One rank's work from start to end: build the parts, restore, fit, export."""
 
 import math
 import platform
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any
+from pathlib import Path
 
-from launcher import __version__
-from launcher.checkpoints.restore import restore
-from launcher.checkpoints.saver import Saver
-from launcher.data.order import Position, Split
-from launcher.data.seeding import derive, seed_host
-from launcher.data.sources import IterableSource, Source, open_source
+from launcher.base.errors import Refusal
+from launcher.base.libraries import installed_version
+from launcher.base.notices import notice
+from launcher.base.shipped import VERSION
+from launcher.checkpoints import manifest
+from launcher.checkpoints.reader import read_plain_file
+from launcher.checkpoints.store import Store
 from launcher.distributed.world import World
 from launcher.hardware.heap import release_freed_memory
-from launcher.plugins import build_plugin, installed_version
-from launcher.recipe import Recipe, defines
-from launcher.runs.folder import now
+from launcher.recipe import defines
+from launcher.runs.interpolation import with_real_length
 from launcher.runs.plan import Plan
-from launcher.runs.settings import TrainSettings
+from launcher.runs.record import State, now
+from launcher.runs.stored import save_config
 from launcher.strategies import Strategy
 from launcher.training.evaluation import Evaluation
 from launcher.training.export import export_model, write_weights
-from launcher.training.learner import Learner
 from launcher.training.loop import Loop
-from launcher.training.optimizer import start_schedule
+from launcher.training.placement import place
+from launcher.training.progress import Progress
+from launcher.training.recipes import build_recipe, open_sources
 from launcher.training.reporter import Reporter
+from launcher.training.saver import Saver
+from launcher.training.scheduling import is_ours, start_schedule
+from launcher.training.state import LiveState
 from launcher.training.update import Update
 from launcher.training.watchdog import Watchdog
 
 _LIBRARIES = ("torch", "hydra-core", "safetensors", "submitit", "deepspeed", "colossalai")
 
 
-def train(
-    plan: Plan, strategy: Strategy, world: World, watchdog: Watchdog, stop_asked: Callable[[], bool]
-) -> str:
-    """Returns the state in which the run ends: completed or stopped."""
-    settings = plan.train
-    recipe = build_recipe(plan.config)
-    with watchdog.paused():
-        if world.rank == 0:
-            recipe.prepare()
-        world.barrier()
-    source, eval_source = open_sources(plan, recipe, world)
-    learner = Learner(plan, recipe, strategy, world)
-    release_freed_memory()  # the model as the recipe built it
-    watchdog.beat()
-    saver = Saver(plan, learner, source.size, watchdog.beat)
-    progress = restore(plan, learner, saver, watchdog.beat)
-    with watchdog.paused():  # it may have to count a stream
-        last_step = _last_step(settings, source, progress.step, progress.position)
-    saver.last_step = last_step = world.broadcast(last_step)
-    progress.check_length(last_step, plan)
-    evaluation = Evaluation(learner, eval_source, settings.workers) if eval_source else None
-    schedule = start_schedule(
-        plan.config["scheduler"], strategy.optimizer, progress.updates, last_step
-    )
-    if world.rank == 0:
-        plan.adopt()
-        plan.run.update(last_step=last_step, first_step=progress.step, **_what_runs(plan, learner))
+class Session:
+    """A job on one rank, built once and restored to where it stands: ready to fit or export."""
 
-    def should_stop() -> bool:
+    def __init__(self, plan: Plan, strategy: Strategy, world: World, watchdog: Watchdog) -> None:
+        self.plan = plan
+        self.strategy = strategy
+        self.world = world = strategy.arrange(world)
+        self.watchdog = watchdog
+
+        self.recipe = build_recipe(plan.settings)
+        with watchdog.paused():
+            if world.rank == 0:
+                self.recipe.prepare()
+            world.barrier()
+        self.source, held_out = open_sources(plan, self.recipe, world.data)
+        self.learner, self.phase = place(plan, self.recipe, strategy, world)
+        release_freed_memory()  # that of the model as the recipe built it
         watchdog.beat()
-        return stop_asked()
+        self.evaluation = (
+            Evaluation(self.learner, held_out, plan.train.workers) if held_out else None
+        )
+        self.state = LiveState(plan, self.learner, self.phase, self.source.size)
+        self.store = Store(plan.run.checkpoints, world, plan.checkpoint, watchdog.beat)
+        self.progress = self._restore()
 
-    with closing(Reporter(plan, learner, progress, last_step)) as reporter:
-        update = Update(learner, settings, schedule)
-        finished = Loop(
-            settings,
-            learner,
-            source,
-            update,
-            evaluation,
-            saver,
-            reporter,
-            progress,
-            last_step,
-            should_stop,
-        ).run()
-    peak = max(world.gather(strategy.hardware.peak_memory()))
-    strategy.teardown()
-    with watchdog.paused():
-        if world.rank == 0:
-            plan.run.update(peak_memory=peak)
-        if world.rank == 0 and finished and not plan.training_only:
-            write_weights(saver.latest(), plan.run.path)
-            if defines(recipe, "export"):
-                recipe.step = progress.step
-                export_model(recipe, plan.config["seed"], saver.latest(), plan.run.path)
-        world.barrier()
-    return "completed" if finished else "stopped"
+    def run(self, notices: list[str], stop_asked: Callable[[], bool]) -> State:
+        """Fit, then export if the fit has finished. Returns the state in which the run ends."""
+        finished = self.fit(notices, stop_asked)
+        peak = max(self.world.gather(self.strategy.hardware.peak_memory()))
+        self.strategy.teardown()
+        with self.watchdog.paused():
+            if self.world.rank == 0:
+                self.plan.run.update(peak_memory=peak)
+                if finished and not self.plan.training_only:
+                    self.export()
+            self.world.barrier()
+        return "completed" if finished else "stopped"
 
+    def fit(self, notices: list[str], stop_asked: Callable[[], bool]) -> bool:
+        """Train to the last step and return True, or until a stop is asked for."""
+        plan, progress = self.plan, self.progress
+        self._settle_length()
+        scheduler = with_real_length(plan, progress.last_step).settings.scheduler
+        schedules = [
+            start_schedule(scheduler, optimizer, progress.updates, progress.last_step)
+            for optimizer in self.phase.optimizers
+        ]
+        update = Update(self.learner, self.phase, schedules, plan.train)
+        saver = Saver(self.store, self.state, plan.checkpoint)
+        if self.world.rank == 0:
+            save_config(plan)  # only now, so that a resume that is refused changes nothing
+            self._record_start()
 
-def build_recipe(config: dict[str, Any]) -> Recipe:
-    seed_host(derive(config["seed"], "recipe"))
-    return build_plugin("recipe", config["recipe"], Recipe)  # type: ignore[type-abstract]
+        def should_stop() -> bool:
+            self.watchdog.beat()
+            return stop_asked()
 
+        with closing(Reporter(plan, self.learner, progress, notices)) as reporter:
+            parts = (self.source, update, self.evaluation, saver, reporter)
+            return Loop(plan.train, self.learner, *parts, progress, should_stop).run()
 
-def open_sources(plan: Plan, recipe: Recipe, world: World) -> tuple[Source, Source | None]:
-    settings, seed = plan.train, plan.config["seed"]
-    split = Split(settings.batch_size, settings.micro_batch_size, world.rank, world.size)
-    # The same seed for both, so that a random_split made in each gives parts that do not overlap.
-    seed_host(derive(seed, "data"))
-    source = open_source(recipe, "train_data", recipe.train_data(), split, seed, settings.shuffle)
-    if isinstance(source, IterableSource) and settings.workers > 1:
-        plan.notice("an iterable data set is read in order, by one of the train.workers.")
-    seed_host(derive(seed, "data"))
-    held_out = None if plan.training_only else recipe.eval_data()
-    if held_out is None:
-        return source, None
-    return source, open_source(recipe, "eval_data", held_out, split, seed, shuffle=False)
+    def export(self) -> None:
+        """Write the run's results from its latest checkpoint. One rank does this alone."""
+        folder = self.plan.run.path
+        write_weights(self.store.latest(), folder)
+        if defines(self.recipe, "export"):
+            self.recipe.step = self.progress.step
+            export_model(self.recipe, self.plan.settings.seed, self.store.latest(), folder)
 
+    def _restore(self) -> Progress:
+        """The run's own checkpoints come first, so that a requeued job does not start over."""
+        load, init_from = self.plan.checkpoint.load, self.plan.checkpoint.init_from
+        progress, reader = Progress(self.source.start), self.store.open_own()
+        if reader is None and load:
+            reader = self.store.open_newest(manifest.candidates("checkpoint.load", load))
+        if reader:
+            progress = self.state.restore(reader)
+        elif init_from and Path(init_from).is_file():
+            self.state.restore_weights(read_plain_file(Path(init_from), self.watchdog.beat))
+        elif init_from:
+            choices = manifest.candidates("checkpoint.init_from", init_from)
+            self.state.restore_weights(self.store.open_newest(choices))
+        self.store.continue_from(progress.step)
+        return progress
 
-def _last_step(settings: TrainSettings, source: Source, step: int, at: Position) -> int:
-    if settings.epochs is None:
-        assert settings.steps is not None
-        return settings.steps
-    size, batch = source.count(), settings.batch_size
-    rest_of_epoch = -(-(size - at.offset) // batch)
-    return step + rest_of_epoch + (settings.epochs - at.epoch - 1) * -(-size // batch)
+    def _settle_length(self) -> None:
+        plan, progress, planned = self.plan, self.progress, self.progress.last_step
+        last_step = plan.train.steps or 0
+        if plan.train.epochs is not None:
+            with self.watchdog.paused():  # a stream may have to be counted
+                left = self.source.steps_left(progress.cursor, plan.train.epochs)
+            last_step = progress.step + left
+        progress.last_step = last_step = self.world.broadcast(last_step)
+        if last_step < progress.step:
+            key = "train.steps" if plan.train.epochs is None else "train.epochs"
+            raise Refusal(
+                f"the checkpoint is at step {progress.step}, past the run's end at step "
+                f"{last_step}.\nRaise {key}, or start again from its weights with "
+                "checkpoint.init_from."
+            )
+        if planned in (0, last_step):
+            return
+        if plan.deferred or is_ours(plan.settings.scheduler):
+            notice(f"the schedule now spans {last_step} steps, where it spanned {planned}.")
+        else:
+            notice(
+                f"the run now has {last_step} steps, where it had {planned}, and the scheduler's "
+                "arguments are the same. Write ${total_steps:} for one that means the run's length."
+            )
 
-
-def _what_runs(plan: Plan, learner: Learner) -> dict[str, Any]:
-    strategy = learner.strategy
-    versions = {name: installed_version(name) for name in _LIBRARIES}
-    return {
-        **plan.headline(),
-        "overrides": plan.overrides,
-        "started": now(),
-        "master_dtype": str(strategy.master_dtype).removeprefix("torch."),
-        "parameters": sum(map(math.prod, learner.shapes.values())),
-        "plugins": {
-            role: f"{type(plugin).__module__}.{type(plugin).__qualname__}"
-            for role, plugin in strategy.plugins().items()
-        },
-        "versions": {
-            "launcher": __version__,
-            "python": platform.python_version(),
-            **{name: version for name, version in versions.items() if version},
-        },
-    }
+    def _record_start(self) -> None:
+        libraries = {name: installed_version(name) for name in _LIBRARIES}
+        with self.plan.run.editing() as record:
+            vars(record).update(vars(self.plan.headline()))
+            record.overrides, record.started = self.plan.overrides, now()
+            record.first_step, record.last_step = self.progress.step, self.progress.last_step
+            record.master_dtype = str(self.strategy.master_dtype).removeprefix("torch.")
+            record.parameters = sum(map(math.prod, self.learner.layout.shapes.values()))
+            record.plugins = {
+                role: f"{type(plugin).__module__}.{type(plugin).__qualname__}"
+                for role, plugin in self.strategy.plugins().items()
+            }
+            record.versions = {
+                "launcher": VERSION,
+                "python": platform.python_version(),
+                **{name: version for name, version in libraries.items() if version},
+            }

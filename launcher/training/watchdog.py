@@ -23,6 +23,8 @@ def timeout_message(timeout: float | None) -> str:
 
 
 class Watchdog:
+    """A thread that ends the rank unless `beat` is called at least every `timeout` seconds."""
+
     def __init__(self, run: RunFolder, rank: int, timeout: float | None) -> None:
         self._run = run
         self._rank = rank

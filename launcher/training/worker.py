@@ -18,9 +18,11 @@ from typing import NoReturn
 from launcher.base import signals
 from launcher.base.errors import Exit, Failure, Refusal, labelled
 from launcher.base.libraries import import_torch
+from launcher.base.notices import collecting, notice
 from launcher.distributed.place import Place
-from launcher.runs.folder import ACTIVE
 from launcher.runs.plan import Plan
+from launcher.runs.record import State
+from launcher.runs.stored import load_plan
 from launcher.training.watchdog import Watchdog
 
 
@@ -30,7 +32,6 @@ def work(plan: Plan, place: Place) -> Exit:
     faulthandler.enable(sys.stderr)
     faulthandler.register(signals.DUMP_STACK, sys.stderr)
     os.environ.update(plan.environment)
-    plan.enter()
     # An error is recorded before anything is let go, which would make other ranks fail too.
     held = ExitStack()
     received = signals.note()
@@ -42,13 +43,14 @@ def work(plan: Plan, place: Place) -> Exit:
     return Exit.OK if state == "completed" else Exit.STOPPED
 
 
-def _run(plan: Plan, place: Place, held: ExitStack, stop_asked: Callable[[], bool]) -> str:
+def _run(plan: Plan, place: Place, held: ExitStack, stop_asked: Callable[[], bool]) -> State:
+    notices = held.enter_context(collecting(list(plan.notices)))
     if place.rank == 0:
         if not held.enter_context(plan.run.training()):
-            plan.notice("this file system has no locks, so nothing keeps a second run out of it.")
+            notice("this file system has no locks, so nothing keeps a second run out of it.")
         with plan.run.editing() as record:
-            if record["state"] in ACTIVE:
-                record["state"] = "running"
+            if record.is_active:
+                record.state = "running"
     watchdog = Watchdog(plan.run, place.rank, plan.train.timeout)
     held.enter_context(watchdog.watching())
 
@@ -56,10 +58,13 @@ def _run(plan: Plan, place: Place, held: ExitStack, stop_asked: Callable[[], boo
         import_torch()
         from launcher.distributed.rendezvous import process_group
         from launcher.distributed.world import World
-        from launcher.strategies.assembly import build_strategy
-        from launcher.training.session import train
+        from launcher.runs.entering import enter, start_logging
+        from launcher.strategies.assembly import assemble
+        from launcher.training.session import Session
 
-    strategy = build_strategy(plan)
+    enter(plan)
+    start_logging(plan)
+    plan, strategy = assemble(plan)
     hardware = strategy.hardware
     hardware.check_machine(strategy.precision.compute_dtype)
     held.enter_context(hardware.activate(place))
@@ -68,7 +73,7 @@ def _run(plan: Plan, place: Place, held: ExitStack, stop_asked: Callable[[], boo
     if place.size > 1 or strategy.needs_process_group:
         held.enter_context(process_group(hardware.backend, place, plan.run.private))
     world = World(place.rank, place.size, hardware.device)
-    state = train(plan, strategy, world, watchdog, stop_asked)
+    state = Session(plan, strategy, world, watchdog).run(notices, stop_asked)
     if place.rank == 0:
         plan.run.end(state)
     world.barrier()  # srun and torchrun end every rank once one has left with status 75
@@ -82,7 +87,7 @@ def _record_error(plan: Plan, place: Place, error: BaseException) -> Exit:
     refused = isinstance(error, Refusal)
     try:
         # A resume that is refused leaves the run as it was.
-        state = (plan.state_before if refused else None) or "failed"
+        state = plan.resumed.state if refused and plan.resumed else "failed"
         plan.run.end(state, error=message, traceback=trace, failed_rank=place.rank, refused=refused)
     finally:
         print(trace or labelled("error", message), file=sys.stderr, flush=True)
@@ -94,7 +99,7 @@ def leave(status: int) -> NoReturn:
     try:
         if status in (Exit.OK, Exit.STOPPED):
             gc.collect()  # closes the files that a recipe has left open
-            atexit._run_exitfuncs()
+            atexit._run_exitfuncs()  # noqa: SLF001
         sys.stdout.flush()
         sys.stderr.flush()
     finally:
@@ -102,4 +107,4 @@ def leave(status: int) -> NoReturn:
 
 
 if __name__ == "__main__":
-    leave(work(Plan.load(Path(sys.argv[1])), Place(**json.loads(sys.argv[2]))))
+    leave(work(load_plan(Path(sys.argv[1])), Place(**json.loads(sys.argv[2]))))

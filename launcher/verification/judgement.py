@@ -20,12 +20,16 @@ Pair = tuple[torch.dtype, torch.dtype]  # of the computation, and of the weights
 
 @dataclass(frozen=True)
 class Tuning:
+    """The settings under which a comparison is sensitive."""
+
     lr: float
     clip_norm: float
     scale: float
 
 
 class Trace(NamedTuple):
+    """What one training left."""
+
     weights: Mapping[str, Tensor]  # the trained ones, at the end
     norms: list[float]  # of the gradient at each step; not finite where it was skipped
 
@@ -38,6 +42,8 @@ class Distance(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """A run's distance from plain PyTorch, and what that means."""
+
     word: str
     error: Distance
     plain: float
@@ -46,6 +52,8 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Baseline:
+    """What plain PyTorch gives, to which runs are held."""
+
     tuning: Tuning
     initial: Mapping[str, Tensor]
     exact: Trace  # plain PyTorch in fp32

@@ -12,19 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from launcher.base.errors import Failure
-from launcher.data.order import Position
 from launcher.data.seeding import derive, seed_host
 from launcher.data.sources import MicroBatch
 from launcher.distributed.place import Place
 from launcher.distributed.world import World
 from launcher.hardware import Hardware
+from launcher.model.building import build_model
 from launcher.model.objective import named_means
 from launcher.model.weights import named_tensors, take_initial_values
+from launcher.runs.entering import enter
 from launcher.runs.plan import Plan
-from launcher.strategies.assembly import build_strategy
-from launcher.training.learner import build_model
+from launcher.strategies.assembly import assemble
+from launcher.targets import Target
 from launcher.training.optimizer import OptimizerFactory
-from launcher.training.session import build_recipe, open_sources
+from launcher.training.recipes import build_recipe, open_sources
 from launcher.verification.judgement import Baseline, Pair, Trace, Tuning, distance
 
 _LOSS_FALL = 0.05  # of the loss, in one step, to first order
@@ -34,8 +35,8 @@ _HEADROOM = 8  # between the loss scale that the jobs get and the one that overf
 
 def baseline(plan: Plan, precisions: set[Pair]) -> bytes:
     """Train in fp32, and at each of `precisions`. Gives a pickled `Baseline`."""
-    plan.enter()
-    hardware = build_strategy(plan).hardware
+    enter(plan)
+    hardware = assemble(plan)[1].hardware
     with hardware.activate(Place("verify")):
         loop = _PlainLoop(plan, hardware)
         tuning = loop.tune()
@@ -53,8 +54,8 @@ class _PlainLoop:
     scale: float = 2.0**16  # of fp16's loss
 
     def __post_init__(self) -> None:
-        plan, self.seed = self.plan, self.plan.config["seed"]
-        self.recipe = build_recipe(plan.config)
+        plan, self.seed = self.plan, self.plan.settings.seed
+        self.recipe = build_recipe(plan.settings)
         self.recipe.prepare()
         worlds = [World(r, plan.world_size, self.hardware.device) for r in range(plan.world_size)]
         self.sources = [open_sources(plan, self.recipe, world)[0] for world in worlds]
@@ -70,8 +71,8 @@ class _PlainLoop:
             tensors[name].data = value.float() if is_weight else value
         if not model.training:
             model.train()
-        sgd = {"_target_": "torch.optim.SGD", "lr": lr}
-        make_optimizer = OptimizerFactory(self.recipe, model, sgd, False, self.plan.notice)
+        sgd = Target(node={"_target_": "torch.optim.SGD", "lr": lr})
+        make_optimizer = OptimizerFactory(self.recipe, model, sgd, False)
         return model.to(self.hardware.device), make_optimizer(dict(model.named_parameters()))
 
     def tune(self) -> Tuning:
@@ -118,7 +119,7 @@ class _PlainLoop:
             for name, buffer in model.named_buffers():
                 buffer.detach().copy_(before[name])
             for micro in rank:
-                seed_host(seed := derive(self.seed, step, micro.place))
+                seed_host(seed := derive(self.seed, step, micro.offset))
                 self.hardware.seed(seed)
                 with self.hardware.compute_context(dtype):
                     with torch.autocast(self.hardware.device_type, dtype, dtype != torch.float32):
@@ -133,7 +134,7 @@ class _PlainLoop:
 
     def _micro_batches(self, step: int) -> list[list[MicroBatch]]:
         self.recipe.step = step
-        shares = (source.shares(Position(), epochs=None) for source in self.sources)
+        shares = (source.batches(source.start, epochs=None) for source in self.sources)
         return [
             [m for m in next(itertools.islice(rank, step - 1, None)).micro_batches if m.weight]
             for rank in shares

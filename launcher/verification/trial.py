@@ -2,12 +2,13 @@
 
 import copy
 import math
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.checkpoints import manifest
 from launcher.checkpoints.reader import Reader
-from launcher.config.compose import Composed
-from launcher.config.planning import check_plan, draft_plan
+from launcher.config.planning import checked_plan, draft_plan
+from launcher.config.resolving import Composed
 from launcher.runs.metrics import read_rows
 from launcher.runs.plan import Plan
 from launcher.verification.judgement import Trace, Tuning
@@ -28,10 +29,8 @@ def plan_trial(job: Composed, folder: Path, tuning: Tuning) -> Plan:
     config["checkpoint"].update(every=None, load=None, init_from=None)
     config["precision"].update(initial_scale=tuning.scale, half_init=None)
     config["dry_run"] = False
-    plan = draft_plan(job, folder)
-    plan.training_only = True
-    check_plan(plan)
-    return plan
+    job.deferred.clear()
+    return checked_plan(replace(draft_plan(job, folder), training_only=True))
 
 
 def read_trace(plan: Plan) -> Trace:

@@ -1,8 +1,7 @@
 import gc
 import importlib
 
-from launcher.base.libraries import import_torch
-from launcher.plugins import installed_version
+from launcher.base.libraries import import_torch, installed_version
 
 import_torch()
 for module in ("commands.train", "commands.resume", "config.plugin_checks", "training.session"):

@@ -11,11 +11,14 @@ from operator import getitem
 from pathlib import Path
 
 from launcher.base.errors import Failure, Refusal
-from launcher.config.compose import Composer, resolve
+from launcher.base.notices import collecting
+from launcher.config.compose import Composer
 from launcher.config.overrides import GROUPS, key_of, parse
-from launcher.config.planning import check_plan, draft_plan
+from launcher.config.planning import checked_plan, draft_plan
+from launcher.config.resolving import resolve
 from launcher.distributed.place import Place
-from launcher.runs.plan import Plan
+from launcher.runs.record import Record
+from launcher.runs.stored import load_plan, save_plan
 from tests.support.results import Run
 from tests.support.server import CONF, gaudi_double, processes
 
@@ -47,8 +50,7 @@ def plan_for(*overrides, folder=Path("/nonexistent")):
             reduce(getitem, path, job.config)[key] = parse(override).value()
     plan = draft_plan(job, folder)
     with gaudi_double(plan.choices["hardware"] == "gaudi_double"):
-        check_plan(plan)
-    return plan
+        return checked_plan(plan)
 
 
 def _serve(connection, place, folder, hardware_name):
@@ -127,12 +129,11 @@ class Pools:
 
 def _train(place, folder, stop_after, measure):
     from launcher.distributed.world import World
-    from launcher.strategies.assembly import build_strategy
-    from launcher.training.session import train
+    from launcher.strategies.assembly import assemble
+    from launcher.training.session import Session
     from launcher.training.watchdog import Watchdog
 
-    plan = Plan.load(folder)
-    strategy = build_strategy(plan)
+    plan, strategy = assemble(load_plan(folder))
     asked, measured = itertools.count(), []
     if measure:
         step = strategy.step
@@ -147,9 +148,10 @@ def _train(place, folder, stop_after, measure):
     def stop_asked():
         return place.rank == place.size - 1 and next(asked) == stop_after
 
-    with strategy.hardware.activate(place):
+    with strategy.hardware.activate(place), collecting(list(plan.notices)) as notices:
         world = World(place.rank, place.size, strategy.hardware.device)
-        state = train(plan, strategy, world, Watchdog(plan.run, place.rank, None), stop_asked)
+        session = Session(plan, strategy, world, Watchdog(plan.run, place.rank, None))
+        state = session.run(notices, stop_asked)
     if place.rank == 0:
         plan.run.end(state)
     return measured
@@ -167,8 +169,8 @@ class Trainer:
         if nodes > 1:  # the nodes are only a way of grouping the ranks here
             layout += ["cluster=slurm", "dry_run=true"]
         plan = plan_for("hardware=cpu", "train.log_every=1", *layout, *overrides, folder=folder)
-        plan.run.create()
-        plan.save()
+        plan.run.create(Record())
+        save_plan(plan)
         hardware = plan.choices["hardware"]
         run = Run(folder)
         run.measured = self.pools.call(

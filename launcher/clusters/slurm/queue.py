@@ -18,6 +18,8 @@ _DEFAULT_ARRAY_SIZE = 1001
 
 @dataclass(frozen=True)
 class Job:
+    """A job's state in SLURM's own words."""
+
     state: str
     reason: str | None = None
 

@@ -3,55 +3,22 @@
 import re
 import shlex
 import sys
-from dataclasses import dataclass
 from typing import Any
 
 from launcher.base.errors import Refusal, Unsupported
 from launcher.runs.plan import Plan
-from launcher.values import Count, Natural
+from launcher.runs.settings import Lines, SbatchOptions, SlurmSettings, declared
 
-Text = str | None
-Lines = list[str] | str | None
+MAX_REQUEUES = 20  # unless cluster.max_requeues is set
 
-_PLAIN = (
-    *("time", "partition", "account", "qos", "constraint", "reservation", "exclude", "nodelist"),
-    *("exclusive", "comment", "mail_type", "mail_user", "mem", "mem_per_cpu", "mem_per_gpu"),
-)
+_PLAIN = tuple(declared(SbatchOptions))
 _MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")
 _FROM_HARDWARE = r"nodes|ntasks.*|tasks_per_node|gpus.*"
 _OURS = r"array|output|error|open_mode|signal|wrap|chdir|(no_)?requeue|wait|parsable"
 
 
-@dataclass
-class Request:
-    """Its fields are the cluster.* keys."""
-
-    time: Text = None
-    partition: Text = None
-    account: Text = None
-    qos: Text = None
-    constraint: Text = None
-    reservation: Text = None
-    exclude: Text = None
-    nodelist: Text = None
-    exclusive: bool | str | None = None
-    job_name: Text = None
-    comment: Text = None
-    mail_type: Text = None
-    mail_user: Text = None
-    mem: Text = None
-    mem_per_cpu: Text = None
-    mem_per_gpu: Text = None
-    cpus_per_task: Count | None = None
-    gpu_type: Text = None
-    array_throttle: Count | None = None
-    signal_seconds: Count | None = None
-    max_requeues: Natural = 20
-    setup: Lines = None
-    srun_args: Lines = None
-    container: Lines = None
-    python: Text = None
-    extra: dict[str, Any] | None = None
+class Request(SlurmSettings):
+    """What one job asks of SLURM."""
 
     def check_settings(self) -> None:
         limit = self.seconds()
@@ -72,7 +39,7 @@ class Request:
         for key, value in self._extra().items():
             self._check_extra(key, value)
         texts = {
-            **{k: getattr(self, k) for k in (*_PLAIN, "job_name", "gpu_type")},
+            **{k: getattr(self, k) for k in (*_PLAIN, "gpu_type")},
             **self._extra(),
         }
         for key, value in texts.items():
@@ -93,7 +60,7 @@ class Request:
             )
         if re.fullmatch(_OURS, key):
             raise Refusal(f"{name} is set by the launcher itself.\nRemove it.")
-        if hasattr(Request, key):
+        if key in declared(SlurmSettings):
             raise Refusal(f"{name} has a key of its own.\nUse cluster.{key}.")
 
     def _extra(self) -> dict[str, Any]:
@@ -149,7 +116,7 @@ class Request:
         }
 
     def cpus(self, plan: Plan) -> int:
-        return self.cpus_per_task or (plan.config["hardware"]["threads"] or 1) + plan.train.workers
+        return self.cpus_per_task or (plan.settings.hardware.threads or 1) + plan.train.workers
 
     def setup_lines(self) -> list[str]:
         return [self.setup] if isinstance(self.setup, str) else list(self.setup or [])

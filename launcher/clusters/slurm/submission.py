@@ -25,6 +25,11 @@ _VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE", "requeue": "NO_REQUEUE
 
 
 class _Executor(submitit.SlurmExecutor):
+    """submitit's executor, which can also show its script without submitting it."""
+
+    def script(self) -> str:
+        return self._make_submission_file_text(self._submitit_command_str, "")
+
     @classmethod
     def affinity(cls) -> int:
         return 1  # so that a script can be shown where SLURM is not installed
@@ -32,6 +37,8 @@ class _Executor(submitit.SlurmExecutor):
 
 @dataclass
 class Array:
+    """The jobs that one sbatch call submits: they all have the same request."""
+
     plans: list[Plan]
     request: Request
     folder: Path
@@ -68,7 +75,7 @@ class Array:
         executor = self._executor()
         if len(self.plans) > 1:
             executor.parameters["map_count"] = len(self.plans)
-        return executor._make_submission_file_text(executor._submitit_command_str, "")
+        return executor.script()
 
     def submit(self) -> list[str]:
         with _environment_for(self.request.options(self.plans[0])):
@@ -92,7 +99,7 @@ def arrays(jobs: list[tuple[Plan, Request]], folder: Path) -> list[Array]:
 
 
 def submit(jobs: list[tuple[Plan, Request]], folder: Path) -> list[str]:
-    """Submit all the plans or none. Returns a line for each array."""
+    """Submit all the plans or none. Returns one line for each array."""
     batches = arrays(jobs, folder)
     snapshot = batches[0].snapshot
     submitted: list[str] = []
@@ -114,7 +121,7 @@ def submit(jobs: list[tuple[Plan, Request]], folder: Path) -> list[str]:
         refused = isinstance(error, FailedJobError | FailedSubmissionError)
         message = f"sbatch refused the job:\n{str(error).strip()}" if refused else str(error)
         for plan, _ in jobs:
-            state = plan.state_before or "failed"
+            state = plan.resumed.state if plan.resumed else "failed"
             plan.run.end(state, error=message or "the submission was interrupted.", refused=True)
         if refused:
             raise Refusal(message) from None

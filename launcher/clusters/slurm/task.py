@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -11,41 +12,46 @@ from launcher.base.errors import Exit, Failure, labelled
 from launcher.clusters.external import wait_passing_signals
 from launcher.clusters.ranks import Ranks
 from launcher.clusters.slurm import queue
-from launcher.clusters.slurm.request import Request
+from launcher.clusters.slurm.request import MAX_REQUEUES
 from launcher.distributed.place import Place
 from launcher.runs.plan import Plan
+from launcher.runs.stored import load_plan
 
 
 def run_task(folder: str) -> NoReturn:
     # In place of submitit's handlers, which act on rank 0 alone and ignore SIGTERM.
     received = signals.note()
-    plan = Plan.load(Path(folder))
-    plan.from_snapshot = True
-    task = _Task(plan)
+    task = _Task(load_plan(Path(folder)))
+    plan = task.plan
     if not task.begin():
-        sys.exit(Exit.OK if plan.run.read()["state"] == "completed" else Exit.FAILED)
+        sys.exit(Exit.OK if plan.run.load().state == "completed" else Exit.FAILED)
     status = wait_passing_signals(Ranks(plan, [task.place]), received)
     if status == Exit.STOPPED:
         if task.place.rank:
             sys.exit(Exit.OK)  # any other status would have rank 0 killed before it requeues
         task.after_stop(warned=signal.SIGUSR2 in received)
     elif status != Exit.OK:
-        print(labelled("error", plan.run.read()["error"]), file=sys.stderr)
+        print(labelled("error", plan.run.load().error), file=sys.stderr)
     sys.exit(status)
 
 
 class _Task:
+    """One task of one attempt of a SLURM job."""
+
     def __init__(self, plan: Plan) -> None:
         get = os.environ.get
-        self.plan = plan
         # Not SLURM_JOB_ID for a task of an array: the last task's is that of the whole array.
         array = get("SLURM_ARRAY_JOB_ID")
         self.job_id = (
             f"{array}_{get('SLURM_ARRAY_TASK_ID')}" if array else os.environ["SLURM_JOB_ID"]
         )
         self.restarts = int(get("SLURM_RESTART_COUNT", 0))
-        cap = plan.config["cluster"]["max_requeues"]
-        self.cap = Request.max_requeues if cap is None else cap
+        # Once a resumed job has been requeued, a refusal no longer undoes the resume.
+        self.plan = replace(
+            plan, from_snapshot=True, resumed=None if self.restarts else plan.resumed
+        )
+        cap = plan.settings.cluster.max_requeues
+        self.cap = MAX_REQUEUES if cap is None else cap
         rank, size, local_rank = (
             int(os.environ[f"SLURM_{name}"]) for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID")
         )
@@ -54,13 +60,11 @@ class _Task:
     def begin(self) -> bool:
         """The first rank to come opens this attempt in the record. False if it is not to run."""
         with self.plan.run.editing() as record:
-            is_over = record["state"] == "completed" or record.get("cancel_requested")
-            if record.get("attempt") != self.place.attempt and not is_over:
-                record.update(attempt=self.place.attempt, state="queued", reason=None)
-                record.update(error=None, traceback=None, refused=False)
-                record["restarts"] += bool(self.restarts)
-        if self.restarts:
-            self.plan.state_before = None  # the resume has got under way
+            is_over = record.state == "completed" or record.cancel_requested
+            if record.attempt != self.place.attempt and not is_over:
+                record.attempt, record.state, record.reason = self.place.attempt, "queued", None
+                record.clear_error()
+                record.restarts += bool(self.restarts)
         if is_over:
             self.plan.run.end("cancelled")
         elif self.restarts > self.cap:
@@ -81,7 +85,7 @@ class _Task:
         preempted = job.get("PreemptTime", "None") != "None"
         out_of_time = job.get("Reason") == "TimeLimit"
         still_running = job.get("JobState", "RUNNING") == "RUNNING"
-        if run.read()["state"] != "stopped":
+        if run.load().state != "stopped":
             return
         if int(job.get("Restarts", 0)) > self.restarts:
             run.update(state="queued", reason="SLURM has requeued it")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from launcher.distributed.shard import Shard, padded_run
+from launcher.distributed.shard import Shard, padded_slice
 from launcher.strategies.base import Setup
 from launcher.strategies.colossalai.loading import import_booster
 
@@ -52,6 +52,8 @@ class Boosted(ABC):
 
 
 class BoostedZero(Boosted):
+    """The Booster with its low-level ZeRO plugin."""
+
     def __init__(self, job: Setup, optimizer: Optimizer, **arguments: Any) -> None:
         overlap = job.world.device.type == "cuda"
         super().__init__(
@@ -87,7 +89,7 @@ class BoostedZero(Boosted):
         for name, parameter in self.parameters.items():
             if parameter.requires_grad:
                 master = self.optimizer.working_to_master_param[id(parameter)]
-                start, size = padded_run(parameter.numel(), master.numel(), self.rank)
+                start, size = padded_slice(parameter.numel(), master.numel(), self.rank)
                 shards.append(Shard(name, start, size, master))
         return shards
 
@@ -117,6 +119,8 @@ gemini_optimizer._AVAIL_OPTIM_LIST.add(_GeminiInner)
 
 
 class BoostedGemini(Boosted):
+    """The Booster with its Gemini plugin, which keeps weights in chunks."""
+
     def __init__(
         self, job: Setup, optimizer: Optimizer, chunk_size: int, offload: bool, **arguments: Any
     ) -> None:

@@ -17,6 +17,8 @@ _OPTIONAL = (
 
 
 class _Placeholder(ModuleType):
+    """A module that has an empty class of every name."""
+
     def __getattr__(self, name: str) -> Any:
         if not name[0].isalpha():
             raise AttributeError(name)
@@ -24,7 +26,9 @@ class _Placeholder(ModuleType):
 
 
 def import_booster() -> None:
-    """They may be absent. If present they take ten seconds, and one may try a download."""
+    """The optional libraries may be absent. If present, they take ten seconds to import, and one
+    may try a download.
+    """
     loaded = {name.partition(".")[0] for name in _OPTIONAL if name in sys.modules}
     stand_ins = [name for name in _OPTIONAL if name.partition(".")[0] not in loaded]
     sys.modules.update({name: _Placeholder(name) for name in stand_ins})

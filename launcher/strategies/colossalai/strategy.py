@@ -7,17 +7,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from launcher.base.errors import Refusal, Unsupported
+from launcher.base.errors import Refusal
+from launcher.base.libraries import installed_version
 from launcher.distributed.shard import Shard
-from launcher.plugins import installed_version
 from launcher.runs.plan import Plan
 from launcher.strategies.base import Clip, Setup
+from launcher.strategies.capabilities import ZERO_STAGES, Capabilities, Feature, untraceable_hooks
 from launcher.strategies.colossalai.precision import ColossalAIPrecision
 from launcher.strategies.engine import (
+    ENGINE_DEVICES,
     EngineStrategy,
     masters_for_frozen,
     notice_half_sums,
-    refuse_compile,
 )
 from launcher.strategies.gradients import sum_of_squares
 from launcher.values import Count
@@ -26,9 +27,15 @@ if TYPE_CHECKING:
     from launcher.strategies.colossalai.internals import Boosted
 
 _VERSION = "0.5.0"
+_ALWAYS_MASTERS: dict[Feature, str] = {
+    "half weights": "it always keeps fp32 master weights.\n"
+    "Use precision=16 or precision=bf16, or strategy=fsdp."
+}
 
 
 class _BoosterStrategy(EngineStrategy):
+    """What the Booster's ZeRO and Gemini plugins have in common."""
+
     engine_precision: ColossalAIPrecision
 
     def __init__(self, offload: bool = False, **plugins: Any) -> None:
@@ -92,6 +99,10 @@ class ColossalAI(_BoosterStrategy):
         super().__init__(**options)
         self.stage = stage
 
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(ZERO_STAGES[self.stage], ENGINE_DEVICES, cannot=_ALWAYS_MASTERS)
+
     def boost(self, job: Setup, optimizer: Optimizer) -> "Boosted":
         from launcher.strategies.colossalai.internals import BoostedZero
 
@@ -106,15 +117,18 @@ class Gemini(_BoosterStrategy):
         super().__init__(**options)
         self.chunk_size = chunk_size
 
+    @property
+    def capabilities(self) -> Capabilities:
+        cannot: dict[Feature, str] = {
+            "fp32": "Gemini keeps its working weights in half precision.\n"
+            "Use precision=16 or precision=bf16, or strategy=colossalai.",
+            **_ALWAYS_MASTERS,
+            "compile": untraceable_hooks("strategy=colossalai"),
+        }
+        return Capabilities(ZERO_STAGES[3], ENGINE_DEVICES, cannot=cannot)
+
     def check(self, plan: Plan) -> None:
-        who = plan.choice("strategy")
-        if self.precision.compute_dtype == torch.float32:
-            raise Unsupported(
-                f"{who} cannot run {plan.choice('precision')}: Gemini keeps its working weights in "
-                "half precision.\nUse precision=16 or precision=bf16, or strategy=colossalai."
-            )
         super().check(plan)
-        refuse_compile(plan, who, "strategy=colossalai")
         if self.precision.compute_dtype == torch.bfloat16:
             notice_half_sums(plan, "strategy=colossalai")
 

@@ -5,10 +5,11 @@ overrides under which the run does what the block says.
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
-from launcher.plugins import locate, parameters
 from launcher.runs.plan import Plan
+from launcher.targets import locate, parameters
 
 _NO_EQUIVALENT = "has no equivalent here: remove the block, and use {}=custom"
 _SCHEDULES = {
@@ -36,12 +37,14 @@ def optimizer_overrides(config: dict[str, Any], plan: Plan) -> tuple[str, list[s
     if "weight_decay" not in config["optimizer"].get("params", {}):
         given["weight_decay"] = 0  # DeepSpeed's default, and not torch's
 
-    ours = plan.config["optimizer"]
-    if locate("optimizer", ours["_target_"]) is not target:
+    ours = plan.settings.optimizer.node
+    if plan.settings.optimizer.locate() is not target:
         choice = [f"optimizer={name.lower()}"]
         if name == "Adam":
             choice = ["optimizer=custom", "optimizer._target_=torch.optim.Adam"]
-        return f"is not the run's {ours['_target_']}", choice + _overrides("optimizer", given, {})
+        return f"is not the run's {plan.settings.optimizer.path}", choice + _overrides(
+            "optimizer", given, {}
+        )
     current = {key: ours.get(key, known[key].default) for key in given}
     return _compare("optimizer", given, current, ours)
 
@@ -61,7 +64,7 @@ def scheduler_overrides(config: dict[str, Any], plan: Plan) -> tuple[str, list[s
         "optimizer.lr": given.get("warmup_max_lr"),
         "train.steps": given.get("total_num_steps"),
     }
-    same_kind = plan.config["scheduler"]["_target_"].rpartition(".")[2] == name
+    same_kind = plan.settings.scheduler.path.rpartition(".")[2] == name
     differences, overrides = [], []
     if not same_kind:
         differences.append(f"is not the run's {plan.choice('scheduler')}")
@@ -80,14 +83,14 @@ def _given(block: dict[str, Any]) -> dict[str, Any]:
 
 
 def _compare(
-    group: str, given: dict[str, Any], current: dict[str, Any], node: dict[str, Any]
+    group: str, given: dict[str, Any], current: dict[str, Any], node: Mapping[str, Any]
 ) -> tuple[str, list[str]]:
     different = {key: value for key, value in given.items() if _plain(current[key]) != value}
     text = "; ".join(f"has {k}={v}, but the run has {current[k]}" for k, v in different.items())
     return text, _overrides(group, different, node)
 
 
-def _overrides(group: str, values: dict[str, Any], node: dict[str, Any]) -> list[str]:
+def _overrides(group: str, values: dict[str, Any], node: Mapping[str, Any]) -> list[str]:
     overrides = []
     for key, value in values.items():
         add = "" if key in node or key == "lr" else "++"

@@ -8,8 +8,10 @@ import deepspeed
 import torch
 from deepspeed.accelerator import set_accelerator
 from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+from pydantic import ValidationError
 
-from launcher.distributed.shard import Shard, padded_run
+from launcher.base.errors import Refusal
+from launcher.distributed.shard import Shard, padded_slice
 from launcher.strategies.base import Setup
 from launcher.strategies.deepspeed.reconcile import stage_of
 
@@ -30,7 +32,26 @@ def use_device(device: torch.device) -> None:
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
 
 
+def check_blocks(source: str, blocks: dict[str, Any]) -> None:
+    """Refuse a block of a config that the engine's own reader rejects."""
+    for name, block in blocks.items():
+        try:
+            deepspeed.DeepSpeedConfig(
+                {"train_micro_batch_size_per_gpu": 1, name: copy.deepcopy(block)}
+            )
+        except ValidationError as error:
+            fault = error.errors()[0]
+            key = ".".join([name, *map(str, fault["loc"])])
+            raise Refusal(
+                f"{source}: DeepSpeed rejects {key} ({fault['msg']}).\nCorrect it, or remove it."
+            ) from None
+        except (AssertionError, ValueError, TypeError) as error:
+            raise Refusal(f"{source}: DeepSpeed rejects its {name} block: {error}") from None
+
+
 class Engine:
+    """A model and its optimizer inside a DeepSpeed engine."""
+
     def __init__(self, job: Setup, config: dict[str, Any], dtype: torch.dtype) -> None:
         use_device(job.world.device)
         self.parameters = job.parameters
@@ -76,7 +97,7 @@ class Engine:
             if parameter.requires_grad:
                 group, offset, _ = self.zero.grad_position[self.zero.get_param_id(parameter)]
                 flat = self.zero.fp32_partitioned_groups_flat[group]
-                yield Shard(name, *self._run(parameter), flat, offset)
+                yield Shard(name, *self._slice(parameter), flat, offset)
 
     def _masters_by_group(self) -> Iterator[Shard]:
         """Each group lies end to end, and a rank holds an equal stretch of it.
@@ -99,11 +120,11 @@ class Engine:
     def working_copies(self) -> list[Shard]:
         parameters: dict[str, Any] = self.parameters
         if self.stage == 3:
-            return [Shard(name, *self._run(p), p.ds_tensor) for name, p in parameters.items()]
+            return [Shard(name, *self._slice(p), p.ds_tensor) for name, p in parameters.items()]
         return [Shard.whole(name, p) for name, p in parameters.items()]
 
-    def _run(self, parameter: Any) -> tuple[int, int]:
-        return padded_run(parameter.ds_numel, parameter.partition_numel(), self.rank)
+    def _slice(self, parameter: Any) -> tuple[int, int]:
+        return padded_slice(parameter.ds_numel, parameter.partition_numel(), self.rank)
 
 
 def _cast(job: Setup, dtype: torch.dtype) -> None:
@@ -131,6 +152,15 @@ def _pinned(config: dict[str, Any], job: Setup, dtype: torch.dtype) -> dict[str,
     overlap = zero.get("overlap_comm", job.world.device.type == "cuda")
     zero["overlap_comm"] = overlap and zero["stage"] > 1
 
+    # At stage 1 this setting would swap ZeRO's optimizer for another, with a layout of its own.
+    if slots > 1 and zero["stage"] > 1 and dtype != torch.float32:
+        config.setdefault("data_types", {})["grad_accum_dtype"] = "fp32"
+    _size_buffers(zero, job)
+    return config
+
+
+def _size_buffers(zero: dict[str, Any], job: Setup) -> None:
+    """Fit the engine's buckets and prefetching to the model, where the user has not."""
     sizes = [parameter.numel() for parameter in job.parameters.values()]
     # Hugging Face derives these from the square of the hidden size; a typical matrix is as large.
     matrices = sorted(p.numel() for p in job.parameters.values() if p.ndim > 1) or sizes
@@ -149,8 +179,3 @@ def _pinned(config: dict[str, Any], job: Setup, dtype: torch.dtype) -> dict[str,
     blocks = [sum(p.numel() for p in block.parameters()) for block in job.blocks]
     zero.setdefault("stage3_max_live_parameters", max(sizes + blocks))
     zero.setdefault("stage3_max_reuse_distance", 0)
-
-    # At stage 1 this setting would swap ZeRO's optimizer for another, with a layout of its own.
-    if slots > 1 and zero["stage"] > 1 and dtype != torch.float32:
-        config.setdefault("data_types", {})["grad_accum_dtype"] = "fp32"
-    return config

@@ -1,14 +1,20 @@
 """Make a user's DeepSpeed config and the run say the same thing, or explain how they differ."""
 
+import copy
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 
 from launcher.base.errors import Refusal, Unsupported
+from launcher.base.notices import notice
 from launcher.precision import Precision
 from launcher.runs.plan import Plan
 from launcher.strategies.deepspeed.blocks import optimizer_overrides, scheduler_overrides
-from launcher.values import Count, Natural, NonNegative, Positive, convert
+from launcher.targets import convert
+from launcher.values import Count, Natural, NonNegative, Positive
+
+SAVED_AS = "deepspeed.json"
 
 _DEFAULT_STAGE = 2
 _SIZED_BY_MODEL = (
@@ -62,8 +68,11 @@ def reconcile(
     precision: Precision,
     stage: int | None,
     offload: bool | None,
-) -> dict[str, Any]:
-    """Fill `config` in from the run. Every conflict is reported at once, with one line of fixes."""
+) -> Plan:
+    """Fill `config` in from the run. Returns the plan with that config and its loss scaling.
+
+    Every conflict is reported at once, with one line of fixes.
+    """
     job = _Reconciliation(source, config, plan)
     job.zero(stage, offload)
     job.batch()
@@ -76,19 +85,24 @@ def reconcile(
         lines = [f"{source} does not agree with this run:", *(f"- {c}" for c in job.conflicts)]
         raise Unsupported("\n".join([*lines, *fixes]))
     if config.get("zero_allow_untested_optimizer") is False:
-        plan.notice(
+        notice(
             f"{source}: zero_allow_untested_optimizer is false, and is overridden: "
             "ZeRO steps the run's own torch optimizer."
         )
     config["zero_allow_untested_optimizer"] = True
-    return config
+    # The job must not depend on a file that may be edited while it waits in the queue.
+    plan = plan.with_values({"strategy.config": config, "precision": job.precision_node})
+    return replace(plan, files={**plan.files, SAVED_AS: config})
 
 
 class _Reconciliation:
+    """Goes through a config topic by topic, collecting conflicts and their fixes."""
+
     def __init__(self, source: str, config: dict[str, Any], plan: Plan) -> None:
         self.source = source
         self.config = config
         self.plan = plan
+        self.precision_node = copy.deepcopy(dict(plan.settings.precision.node))
         self.conflicts: list[str] = []
         self.overrides: list[str] = []
 
@@ -203,7 +217,7 @@ class _Reconciliation:
             self.config.setdefault(block, {})["enabled"] = block == native
 
     def loss_scale(self) -> None:
-        settings = self.plan.config["precision"]
+        settings = self.precision_node
         static = self.get("fp16.loss_scale", NonNegative)
         power = self.get("fp16.initial_scale_power", Natural)
         start = "fp16.loss_scale" if static else "fp16.initial_scale_power"
@@ -228,7 +242,7 @@ class _Reconciliation:
                 self.differs(path, self.get(path), f"precision.{key}", node[name], value)
         for key in ("auto_cast", "consecutive_hysteresis"):
             if self.get(f"fp16.{key}", bool):
-                self.plan.notice(f"DeepSpeed's fp16.{key} has no effect here.")
+                notice(f"DeepSpeed's fp16.{key} has no effect here.")
 
     def clipping(self) -> None:
         theirs, ours = self.get("gradient_clipping", NonNegative), self.plan.train.clip_norm
@@ -249,7 +263,7 @@ class _Reconciliation:
                 fresh = [override for override in overrides if override not in self.overrides]
                 self.conflict(f"its {name} ({block.get('type')}) {difference}", *fresh)
             else:
-                self.plan.notice(
+                notice(
                     f"{self.source}: its {name} block is accepted, and the run's own "
                     f"{self.plan.choice(name)} is what runs."
                 )
@@ -268,7 +282,7 @@ class _Reconciliation:
             self.conflict("data_types.grad_accum_dtype needs stage 2 or 3: remove it from the file")
         for path in ("communication_data_type", "data_types.grad_accum_dtype"):
             if (dtype := self.get(path)) not in (None, "fp32"):
-                self.plan.notice(f"DeepSpeed's {path} rounds the gradients to {dtype}.")
+                notice(f"DeepSpeed's {path} rounds the gradients to {dtype}.")
 
 
 def _typed(value: Any) -> str:

@@ -1,12 +1,14 @@
 """Read a user's DeepSpeed config, and bring it to today's spelling."""
 
 import copy
-from collections.abc import Callable
+import re
 from typing import Any
 
 from launcher.base.errors import Refusal, nearest, suggest
-from launcher.plugins import require
-from launcher.text import check_size, existing_file, read_config, too_deep
+from launcher.base.libraries import require
+from launcher.base.limits import check_size, too_deep
+from launcher.base.notices import notice
+from launcher.text import existing_file, read_config
 
 _TOP = """
     activation_checkpointing aio amp autotuning bf16 checkpoint comet comms_config comms_logger
@@ -63,7 +65,7 @@ _RENAMED = {
 }
 
 
-def load(given: str | dict[str, Any] | None, notice: Callable[[str], None]) -> tuple[str, Any]:
+def load(given: str | dict[str, Any] | None) -> tuple[str, Any]:
     """A name for the config's source, and a copy of the config with its keys checked."""
     source = given if isinstance(given, str) else "strategy.config"
     config = _parse(given) if isinstance(given, str) else copy.deepcopy(given or {})
@@ -98,11 +100,30 @@ def _parse(name: str) -> Any:
     try:
         config = hjson.loads(text, object_pairs_hook=without_repeats)
     except hjson.HjsonDecodeError as error:
-        raise Refusal(f"{name}, line {error.lineno}: it is not JSON ({error.msg}).") from None
+        raise _not_json(name, text, error) from None
     except RecursionError:
         raise too_deep(name) from None
     check_size(name, config)
     return config
+
+
+def _not_json(name: str, text: str, error: Any) -> Refusal:
+    """hjson takes a bare word for text up to the line's end, and so stumbles only further on."""
+    if bare := re.search(r'"(\w+)"\s*:\s*(?!true|false|null)([A-Za-z_$<][^\s,]*).*["}]', text):
+        line = text.count("\n", 0, bare.start()) + 1
+        return Refusal(
+            f"{name}, line {line}: {bare[1]} is {bare[2]}, which is not a JSON value.\n"
+            'Write a number, true, false, or text in quotes such as "auto".'
+        )
+    line = min(error.lineno, len(text.rstrip().splitlines()))
+    return Refusal(f"{name}, line {line}: it is not JSON ({error.msg}).")
+
+
+def unchecked_blocks(config: dict[str, Any]) -> dict[str, Any]:
+    """The blocks whose keys only the engine knows."""
+    return {
+        key: block for key, block in config.items() if isinstance(block, dict) and key not in _KEYS
+    }
 
 
 def _tidied(source: str, value: Any) -> Any:

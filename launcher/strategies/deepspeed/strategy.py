@@ -6,25 +6,25 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from launcher.base.libraries import require
+from launcher.base.notices import notice
 from launcher.distributed.shard import Shard
-from launcher.plugins import require
 from launcher.runs.plan import Plan
 from launcher.strategies.base import Clip, Setup, Strategy
+from launcher.strategies.capabilities import ZERO_STAGES, Capabilities, Feature, untraceable_hooks
 from launcher.strategies.deepspeed.precision import DeepSpeedPrecision
-from launcher.strategies.deepspeed.reconcile import reconcile, stage_of
-from launcher.strategies.deepspeed.source import load
+from launcher.strategies.deepspeed.reconcile import SAVED_AS, reconcile, stage_of
+from launcher.strategies.deepspeed.source import load, unchecked_blocks
 from launcher.strategies.engine import (
+    ENGINE_DEVICES,
     EngineStrategy,
     masters_for_frozen,
     notice_half_sums,
-    refuse_compile,
 )
-
-_SAVED_AS = "deepspeed.json"
 
 
 class DeepSpeed(EngineStrategy):
-    """`config` is a DeepSpeed JSON file or mapping, which `check` reconciles with the run."""
+    """`config` is a DeepSpeed JSON file or mapping, which is reconciled with the run."""
 
     engine_precision: DeepSpeedPrecision
 
@@ -40,30 +40,36 @@ class DeepSpeed(EngineStrategy):
         self.offload = offload
         self.config = config
 
-    def check(self, plan: Plan) -> None:
-        require(plan.choice("strategy"), "deepspeed", ">=0.20.3,<0.21")
-        source, given = load(self.config, plan.notice)
-        config = reconcile(source, given, plan, self.precision, self.asked_stage, self.offload)
-        # The job must not depend on a file that may be edited while it waits in the queue.
-        plan.files[_SAVED_AS] = plan.config["strategy"]["config"] = self.config = config
-        super().check(plan)
+    @property
+    def capabilities(self) -> Capabilities:
+        cannot: dict[Feature, str] = {}
         if self.stage == 3:
-            refuse_compile(plan, "strategy=deepspeed at stage 3", "strategy.stage=2")
+            cannot["compile"] = f"at stage 3, {untraceable_hooks('strategy.stage=2')}"
+        return Capabilities(ZERO_STAGES[self.stage], ENGINE_DEVICES, cannot=cannot)
+
+    def reconcile(self, plan: Plan) -> Plan:
+        require(plan.choice("strategy"), "deepspeed", ">=0.20.3,<0.21")
+        source, given = load(self.config)
+        is_new = not plan.files.get(SAVED_AS)  # on a rank, all this has been done once before
+        plan = reconcile(source, given, plan, self.precision, self.asked_stage, self.offload)
+        if is_new and (blocks := unchecked_blocks(given)):
+            from launcher.strategies.deepspeed.internals import check_blocks
+
+            check_blocks(source, blocks)
+        self.config = plan.settings.strategy.config
+        return plan
+
+    def check(self, plan: Plan) -> None:
+        super().check(plan)
         if self.master_dtype != self.precision.weight_dtype:
-            plan.notice(
-                f"DeepSpeed keeps fp32 master weights under {plan.choice('precision')} too."
-            )
+            notice(f"DeepSpeed keeps fp32 master weights under {plan.choice('precision')} too.")
         if self.stage == 1 and self.precision.compute_dtype == torch.bfloat16:
             notice_half_sums(plan, "strategy.stage=2")
 
     @property
     def stage(self) -> int:
-        assert isinstance(self.config, dict), "check() comes first"
+        assert isinstance(self.config, dict), "reconcile() comes first"
         return stage_of(self.config)
-
-    @property
-    def is_sharded(self) -> bool:
-        return self.stage > 0
 
     @property
     def master_dtype(self) -> torch.dtype:

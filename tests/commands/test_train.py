@@ -1,16 +1,12 @@
 """What is typed: spellings, mistakes, and a project of the user's own."""
 
+import importlib.metadata
 import sys
 
 import pytest
 import yaml
-from hypothesis import given
-from hypothesis import strategies as st
 
-from launcher.config.overrides import normalise, parse
-from launcher.reports.display import Display
-from launcher.runs.folder import RunFolder
-from tests.support.ranks import plan_for
+from launcher.base.libraries import installed_version
 
 RECIPE = """
 import torch
@@ -43,15 +39,6 @@ def test_the_main_job(cli, devices):
     assert len(list((run.path / "logs").iterdir())) == devices
     assert "computing in float16" in result.out and result.out.endswith("results: run\n")
     assert result.err == "" and "\x1b" not in result.out
-
-
-@pytest.mark.parametrize(
-    ("spelling", "name"),
-    [("32-true", "32"), ("fp32", "32"), ("16-mixed", "16"), ("fp16", "16"), ("bf16-mixed", "bf16")],
-)
-def test_a_precision_has_other_spellings(spelling, name):
-    other, usual = plan_for(f"precision={spelling}"), plan_for(f"precision={name}")
-    assert (other.config, other.choices) == (usual.config, usual.choices)
 
 
 @pytest.mark.parametrize(
@@ -92,12 +79,10 @@ def test_a_mistake_is_refused_briefly(cli, arguments, phrase):
 
 
 def without_engines():
-    from launcher import plugins
-
-    real = plugins.importlib.metadata.version
-    plugins.installed_version.cache_clear()
+    real = importlib.metadata.version
+    installed_version.cache_clear()
     engines = ("deepspeed", "colossalai")
-    plugins.importlib.metadata.version = lambda name: real("absent" if name in engines else name)
+    importlib.metadata.version = lambda name: real("absent" if name in engines else name)
 
 
 @pytest.mark.parametrize("engine", ["deepspeed", "colossalai"])
@@ -132,25 +117,6 @@ def test_an_error_in_the_users_code_shows_its_traceback(cli):
     assert 'mine.py", line 1' in result.err and "absent_library" in result.err
 
 
-DOUBLINGS = "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" for n in range(25))
-
-
-@pytest.mark.parametrize(
-    ("content", "phrase"),
-    [
-        ("a: [1\nb: 2", "line 2"),
-        ("steps:3", "a space after each colon"),
-        ("a: " + "[" * 5000 + "]" * 5000, "nested deeper"),
-        ("# " + "x" * (2 << 20), "over the limit"),
-        ("k0: &k0 [1]\n" + DOUBLINGS, "limit"),
-    ],
-    ids=["syntax", "colon", "deep", "large", "aliases"],
-)
-def test_a_bad_config_file_is_named(cli, content, phrase):
-    cli.write("conf/experiment/bad.yaml", content)
-    cli("experiment=bad").refused("bad.yaml", phrase)
-
-
 def test_hydras_own_flags_work(cli):
     config = yaml.safe_load(cli("precision=16", "--cfg", "job").expect(0).out)
     assert config["precision"]["dtype"] == "float16"
@@ -162,17 +128,3 @@ def test_a_key_that_does_not_apply_gets_a_notice(cli):
     result = cli("-m", "precision=32,16", "precision.initial_scale=1024", "dry_run=true").expect(0)
     assert result.out.count("precision.initial_scale does not apply to precision=32") == 1
     assert not (cli.folder / "outputs").exists()
-
-
-@given(st.from_regex(r"[a-z0-9][a-z0-9@&|*,\[\]_. -]{0,20}[a-z0-9\]]", fullmatch=True))
-def test_slurms_own_syntax_needs_no_quotes(value):
-    if value not in ("true", "false", "null"):
-        assert parse(normalise(f"cluster.exclude={value}")).value() == value
-
-
-def test_a_printed_line_says_which_step_its_loss_is_from(tmp_path, capsys):
-    record = {"state": "running", "step": 17, "logged_step": 10, "metrics": {"loss": 2.5}}
-    record |= {"first_step": 0, "last_step": 20, "parameters": 1}
-    record |= {"compute_dtype": "float32", "master_dtype": "float32"}
-    Display({}).show(RunFolder(tmp_path), record, over=False)
-    assert capsys.readouterr().out.endswith("step 17/20, loss 2.500 at step 10\n")

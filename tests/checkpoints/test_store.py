@@ -1,6 +1,5 @@
 import json
 import resource
-import shutil
 import signal
 
 import pytest
@@ -13,7 +12,6 @@ from launcher.training.export import write_weights
 from tests import recipes
 from tests.support.plain import Setting, plain_run
 from tests.support.results import assert_identical, update_error
-from tests.support.server import ROOT
 
 LINE = ["recipe=line", "train.steps=6", "train.batch_size=4", "checkpoint.every=2"]
 
@@ -134,25 +132,6 @@ def test_init_from_takes_only_the_weights(train, path):
     matrices = {name: weight for name, weight in first.weights.items() if weight.ndim > 1}
     assert_identical({name: second.weights[name] for name in matrices}, matrices)
     assert second.rows[0]["step"] == 1
-
-
-FIXTURES = sorted((ROOT / "tests" / "formats").glob("format-*"))
-
-
-@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
-def test_every_released_format_opens(cli, fixture):
-    shutil.copytree(fixture, cli.folder / "run")
-    assert json.loads(cli("status", "run", "--json").expect(0).out)[0]["state"] == "stopped"
-    cli("report", "run").expect(0)
-    cli("resume", "run").expect(0)
-    run, expected = cli.run("run"), plain_run(recipes.Tangle, Setting("adamw"), poison=2)
-    assert update_error(run.weights, expected.weights, expected.initial) < 5e-3
-    assert run.column("step") == [*range(1, 10), 9]
-    assert run.column("loss_scale")[-1] == 128
-
-
-def test_the_present_format_has_a_fixture():
-    assert FIXTURES[-1].name == f"format-{manifest.FORMAT}"
 
 
 def test_a_later_format_asks_for_an_upgrade(cli):

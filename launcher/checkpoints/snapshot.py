@@ -1,0 +1,69 @@
+"""What one rank writes of a checkpoint, and how the ranks' parts make up the manifest."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from launcher.base.errors import Failure
+from launcher.checkpoints.tensorfile import Entry
+from launcher.distributed.shard import Shard
+from launcher.distributed.state import Collection, TrainState
+
+Index = dict[str, dict[str, Any]]
+"""For each key, its tensor's shape and dtype, and where the pieces of it are."""
+
+
+@dataclass
+class Snapshot:
+    """One rank's file of a checkpoint. It refers to live tensors: nothing is gathered or copied."""
+
+    file: str
+    entries: dict[str, Entry] = field(default_factory=dict)
+    index: Index = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, state: TrainState, rank: int) -> "Snapshot":
+        snapshot = cls(f"rank-{rank:05d}.safetensors")
+        for prefix, collection in state.collections.items():
+            for shard in _to_write(collection):
+                snapshot.add(f"{prefix}/{shard.name}", shard, collection.shapes[shard.name])
+        return snapshot
+
+    def add(self, key: str, shard: Shard, shape: Sequence[int]) -> None:
+        is_whole, dtype = shard.size == math.prod(shape), shard.storage.dtype
+        if shard.size or is_whole:
+            self.entries[key] = Entry(
+                dtype, shape if is_whole else [shard.size], lambda: [shard.values]
+            )
+            self.index[key] = {
+                "shape": list(shape),
+                "dtype": str(dtype).removeprefix("torch."),
+                "pieces": [{"file": self.file, "start": shard.start, "size": shard.size}],
+            }
+
+
+def _to_write(collection: Collection) -> list[Shard]:
+    """Ranks that hold the same shards divide the writing evenly."""
+    replica, replicas = collection.replica
+    loads, own = [0] * replicas, []
+    for shard in collection.shards:
+        writer = loads.index(min(loads))
+        loads[writer] += shard.size
+        if writer == replica:
+            own.append(shard)
+    return own
+
+
+def merge(indexes: Iterable[Index]) -> Index:
+    """All ranks' indexes as one, having checked that it has each element exactly once."""
+    tensors: Index = {}
+    for index in indexes:
+        for key, entry in index.items():
+            tensors.setdefault(key, {**entry, "pieces": []})["pieces"] += entry["pieces"]
+    for key, entry in tensors.items():
+        entry["pieces"].sort(key=lambda piece: piece["start"])
+        ends = [0, *(piece["start"] + piece["size"] for piece in entry["pieces"])]
+        if ends != [*(piece["start"] for piece in entry["pieces"]), math.prod(entry["shape"])]:
+            raise Failure(f"the strategy's shards do not hold each element of {key} exactly once.")
+    return tensors

@@ -1,0 +1,167 @@
+"""A run's folder of checkpoints: how one appears all at once, and which ones stay."""
+
+import math
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from launcher.base.errors import Failure, Refusal
+from launcher.base.files import sync_folder
+from launcher.base.notices import notice
+from launcher.checkpoints import manifest
+from launcher.checkpoints.reader import Reader
+from launcher.checkpoints.snapshot import Index, Snapshot, merge
+from launcher.checkpoints.tensorfile import write_tensors
+from launcher.distributed.state import TrainState
+from launcher.distributed.world import World
+from launcher.runs.settings import CheckpointSettings
+
+
+class _Written(NamedTuple):
+    """What became of one rank's snapshot."""
+
+    files: dict[str, Any]  # the size and checksum, by file name
+    tensors: Index
+    problem: str | None = None
+
+
+class Store:
+    """The checkpoints of one run. Every rank has a store, and all ranks call its methods together.
+
+    `beat` is called often during long reads and writes, to show that the rank is alive.
+    """
+
+    def __init__(
+        self, folder: Path, world: World, settings: CheckpointSettings, beat: Callable[[], None]
+    ) -> None:
+        self.folder = folder
+        self.losses: dict[int, float] = {}  # of the kept checkpoints, by step; inf if unknown
+        self._world = world
+        self._settings = settings
+        self._beat = beat
+
+    def open_own(self) -> Reader | None:
+        """The run's newest whole checkpoint, or None if it has none at all."""
+        found = self._world.broadcast(manifest.newest_first(self.folder))
+        return self.open_newest(found) if found else None
+
+    def open_newest(self, choices: list[Path]) -> Reader:
+        """The first of `choices` that is whole. The ranks divide its files' checksums."""
+        world, faults = self._world, []
+        for folder in world.broadcast(choices):
+            fault = None
+            try:
+                contents = manifest.read(folder)
+                for name in list(contents["files"])[world.rank :: world.size]:
+                    manifest.verify(folder / name, contents["files"][name], self._beat)
+            except manifest.Damaged as error:
+                fault = str(error)
+            if fault := next(filter(None, world.gather(fault)), None):
+                faults.append(fault)
+                continue
+            for fault in faults:
+                notice(f"warning: {fault}, so the earlier {folder.name} is used.")
+            return Reader(folder, contents, self._beat)
+        raise Refusal(
+            "\n".join(["no checkpoint is whole:", *faults, "Restore one, or start a new run."])
+        )
+
+    def continue_from(self, step: int) -> None:
+        """Take over the checkpoints in the folder, and clear away those that are not whole."""
+        losses = {}
+        if self._world.rank == 0:
+            for draft in self.folder.glob(".step-*"):
+                shutil.rmtree(draft, ignore_errors=True)
+            for path in manifest.newest_first(self.folder):
+                if manifest.step_of(path) > step:
+                    _set_aside(path)
+                    continue
+                try:
+                    losses[manifest.step_of(path)] = _or_inf(manifest.read(path)["eval_loss"])
+                except manifest.Damaged:
+                    continue
+        self.losses = self._world.broadcast(losses)
+
+    def latest(self) -> Reader:
+        folder = self.folder / manifest.folder_name(max(self.losses))
+        return Reader(folder, manifest.read(folder))
+
+    def save(self, step: int, loss: float | None, state: TrainState) -> None:
+        """Snapshot, write and commit a checkpoint. `loss` ranks it for `checkpoint.keep_best`."""
+        final = self.folder / manifest.folder_name(step)
+        draft = final.with_name(f".{final.name}.partial")
+        snapshot = Snapshot.of(state, self._world.rank)
+        parts = self._world.gather(self._write(snapshot, draft))
+        problem = _commit(draft, final, parts, state.values) if self._world.rank == 0 else None
+        if problem := self._world.broadcast(problem):
+            raise Failure(
+                f"{final} could not be written: {problem}. The earlier checkpoints are whole.\n"
+                f"Make room, then: python -m launcher resume {self.folder.parent}"
+            )
+        self.losses[step] = _or_inf(loss)
+        self._prune()
+
+    def amend_latest(self, loss: float | None, values: Mapping[str, Any]) -> None:
+        """Add an evaluation's results to the checkpoint that was saved just before it."""
+        step = max(self.losses)
+        if _or_inf(loss) < self.losses[step]:
+            self.losses[step] = _or_inf(loss)
+            if self._world.rank == 0:
+                saved = self.latest()
+                manifest.write(saved.folder, {**saved.manifest, **values})
+        self._prune()
+
+    def _write(self, snapshot: Snapshot, draft: Path) -> _Written:
+        try:
+            draft.mkdir(parents=True, exist_ok=True)
+            file = write_tensors(draft / snapshot.file, snapshot.entries, self._beat)
+        except OSError as error:
+            return _Written({}, {}, error.strerror)
+        return _Written({snapshot.file: file}, snapshot.index)
+
+    def _prune(self) -> None:
+        keep = set(sorted(self.losses)[-self._settings.keep :])
+        best = min(self.losses, key=self.losses.__getitem__)
+        if self._settings.keep_best and self.losses[best] < math.inf:
+            keep.add(best)
+        for step in self.losses.keys() - keep:
+            del self.losses[step]
+            if self._world.rank == 0:
+                _remove(self.folder / manifest.folder_name(step))
+
+
+def _commit(
+    draft: Path, final: Path, parts: list[_Written], values: Mapping[str, Any]
+) -> str | None:
+    """Give a whole draft its manifest and its name. Returns what went wrong, if anything did."""
+    try:
+        if problem := next((part.problem for part in parts if part.problem), None):
+            return problem
+        files = {name: file for part in parts for name, file in part.files.items()}
+        tensors = merge(part.tensors for part in parts)
+        manifest.write(draft, {**values, "tensors": tensors, "files": files})
+        sync_folder(draft)
+        draft.rename(final)
+        sync_folder(final.parent)
+    except OSError as error:
+        return error.strerror
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return None
+
+
+def _or_inf(loss: float | None) -> float:
+    return loss if loss is not None and math.isfinite(loss) else math.inf
+
+
+def _set_aside(folder: Path) -> None:
+    """A damaged checkpoint's step will be saved again, and the user may want what is left of it."""
+    earlier = len(list(folder.parent.glob(f"{folder.name}.damaged*")))
+    folder.rename(folder.with_name(f"{folder.name}.damaged{earlier or ''}"))
+
+
+def _remove(folder: Path) -> None:
+    """The folder loses its name first, so that a crash cannot leave half a checkpoint under it."""
+    if folder.exists():
+        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old")), ignore_errors=True)

@@ -1,0 +1,53 @@
+"""Every use of Hydra's and OmegaConf's private names. pyproject.toml bounds both versions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.hydra import Hydra
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.override_parser.types import Override
+from omegaconf import DictConfig
+from omegaconf._utils import get_yaml_loader
+from omegaconf.errors import OmegaConfBaseException
+
+__all__ = [
+    "Callbacks",
+    "ConfigLoaderImpl",
+    "FileSource",
+    "Hydra",
+    "SourcesRegistry",
+    "apply_overrides",
+    "create_config_search_path",
+    "get_args_parser",
+    "get_yaml_loader",
+    "root_of",
+    "sweep_of",
+]
+
+
+class FileSource(FileConfigSource):
+    """Hydra's source of YAML files, with what a subclass needs under public names."""
+
+    def file_name(self, config_path: str) -> str:
+        return self._normalize_file_name(config_path)
+
+    def header(self, text: str) -> dict[str, str | None]:
+        return self._get_header_dict(text)
+
+
+def apply_overrides(overrides: Sequence[Override], config: DictConfig) -> None:
+    ConfigLoaderImpl._apply_overrides_to_config(list(overrides), config)
+
+
+def sweep_of(override: Override) -> object:
+    """An override's sweep as it was parsed, before any of its values is made."""
+    return override._value
+
+
+def root_of(error: OmegaConfBaseException) -> Any:
+    """The whole config in which an error was raised."""
+    return error.parent_node._get_root()

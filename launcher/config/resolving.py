@@ -1,0 +1,109 @@
+"""Resolve one job's composed config into plain data."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, read_write
+
+from launcher.base.errors import Refusal
+from launcher.config import spellings
+from launcher.config.explaining import explained
+from launcher.config.overrides import GROUPS
+from launcher.runs.interpolation import plain, resolve_for_length, written
+from launcher.runs.settings import PLUGIN_GROUPS, Config, Settings, declared, unknown_key
+from launcher.targets import convert, escaped
+
+_ANY_LENGTH = 1000  # for the checks of a run that has no train.steps
+_NOT_FOR_JOBS = ("help", "hydra_help", "hydra_logging")
+
+
+@dataclass
+class Composed:
+    """One job's config as plain data, before any check. The fields are those of `Plan`."""
+
+    config: Config
+    choices: dict[str, str]
+    overrides: list[str]
+    environment: dict[str, str]
+    hydra: Config
+    deferred: Config
+    spellings: dict[str, str]
+
+
+def resolve(config: DictConfig, folder: Path, own_keys: Collection[str] = ()) -> Composed:
+    """The job's config, for a run in `folder`. `own_keys` are known to be the user's own."""
+    _keep_shell_variables(config)
+    job = written(config)
+    hydra = {key: node for key, node in job.pop("hydra").items() if key not in _NOT_FOR_JOBS}
+    own = [key for key in job if key not in declared(Settings)]
+    for key in own:  # such a key is there to be interpolated, so any other is a typing mistake
+        reference = rf"\$\{{(\.*|[\w.]+:\s*){re.escape(key)}\b"
+        if key not in own_keys and not re.search(reference, f"{job} {hydra}"):
+            raise unknown_key(key, declared(Settings))
+
+    with explained():
+        if "${hydra:" in str(job):
+            with read_write(config.hydra):
+                config.hydra.runtime.output_dir = escaped(str(folder))
+            HydraConfig.instance().set_config(config)
+        values, deferred = _values(config, job, own)
+        environment = {name: str(value) for name, value in config.hydra.job.env_set.items()}
+    hydra["run"]["dir"] = escaped(str(folder))  # its ${now:...} would move on
+    overrides = hydra["overrides"]["task"]
+    choices = _choices(hydra["runtime"]["choices"], values)
+    numbers = spellings.of_job(job, values, overrides)
+    return Composed(values, choices, overrides, environment, hydra, deferred, numbers)
+
+
+def _values(config: DictConfig, job: Config, own: list[str]) -> tuple[Config, Config]:
+    """The resolved values, and the expressions among them that need the run's real length."""
+    values = {key: plain(config[key]) for key in job if key not in ("scheduler", *own)}
+    scheduler = convert("scheduler", job.get("scheduler", {}), dict)
+    expressions = {f"scheduler.{name}": value for name, value in scheduler.items()}
+    expressions |= {key: job[key] for key in own}
+    steps = convert("train", values.get("train"), dict).get("steps") or _ANY_LENGTH
+    late, dependent = resolve_for_length(config, expressions, steps)
+    values["scheduler"] = {name: late[f"scheduler.{name}"] for name in scheduler}
+    values |= {key: late[key] for key in own}
+    values = {key: _as_json(key, value) for key, value in values.items()}
+    return values, {key: expressions[key] for key in dependent}
+
+
+def _as_json(key: str, value: Any) -> Any:
+    """A resolver may give any object, and a plan holds only what JSON can."""
+    if isinstance(value, dict):
+        return {name: _as_json(f"{key}.{name}", item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(key, item) for item in value]
+    if isinstance(value, PurePath):
+        return str(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise Refusal(
+        f"{key} resolves to a {type(value).__name__}, which a stored config cannot hold.\n"
+        "Have the resolver give text or a number, or build the object with a _target_."
+    )
+
+
+def _choices(chosen: dict[str, Any], values: Config) -> dict[str, str]:
+    """The option of each group. A group that is set to null has none in Hydra's own list."""
+    choices = {group: str(chosen[group]) for group in GROUPS if chosen.get(group)}
+    if "logger" not in choices and not values.get("logger"):
+        choices["logger"], values["logger"] = "none", {"_target_": "launcher.loggers.Logger"}
+    for group in (group for group in PLUGIN_GROUPS if group not in choices):
+        if group == "cluster" or "_target_" not in (values.get(group) or {}):
+            raise Refusal(f"no {group} is chosen.\nAdd {group}=OPTION; --help lists the options.")
+        choices[group] = "custom"
+    return choices
+
+
+def _keep_shell_variables(config: DictConfig) -> None:
+    """In a set-up line, `${HOME}` is for the shell."""
+    cluster = config.get("cluster")
+    if isinstance(cluster, DictConfig) and (lines := written(cluster).get("setup")):
+        lines = lines if isinstance(lines, list) else [lines]
+        cluster.setup = [re.sub(r"(?<!\\)\$\{(?=[A-Z_])", r"\\${", str(line)) for line in lines]

@@ -1,0 +1,89 @@
+"""How numbers were typed. YAML and Hydra read 1.10 as 1.1, which is wrong where text is wanted.
+
+Only a target's annotation says whether it is, so the spellings are kept until that is known.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from launcher.base.libraries import import_torch
+from launcher.runs.settings import Config, annotation_of
+from launcher.targets import locate, parameters
+from launcher.targets.conversion import is_text
+
+Spellings = dict[tuple[str, float], str]
+"""The text of each number, by the last part of its key and its value."""
+
+in_files: Spellings = {}
+"""Those of the files that Hydra has read for the config that it composed last."""
+
+_NUMBER = re.compile(r"(?<![\w.'\"])[+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][+-]?\d+)?(?![\w.'\"])")
+
+
+def in_yaml(node: yaml.Node | None, key: str = "") -> Spellings:
+    if isinstance(node, yaml.MappingNode):
+        parts = [in_yaml(value, str(name.value)) for name, value in node.value]
+    elif isinstance(node, yaml.SequenceNode):
+        parts = [in_yaml(item, key) for item in node.value]
+    else:
+        is_number = node and node.tag.endswith(("int", "float")) and _NUMBER.fullmatch(node.value)
+        return {(key, float(node.value)): node.value} if node and is_number else {}
+    return {number: text for part in parts for number, text in part.items()}
+
+
+def of_job(written: Config, config: Config, overrides: list[str]) -> dict[str, str]:
+    """For each dotted key whose number was not typed as Python prints it, what was typed."""
+    known = dict(in_files)
+    for override in overrides:
+        key, _, value = override.partition("=")
+        name = key.lstrip("+").rpartition(".")[2]
+        known |= {(name, float(text)): text for text in _NUMBER.findall(value)}
+    expressions = dict(_leaves(written))
+    found = {}
+    for key, value in _leaves(config):
+        # With `tag: ${version}`, the number was typed at `version`.
+        source = re.fullmatch(r"\$\{([\w.]+)\}", str(expressions.get(key)))
+        name = re.sub(r"(\.\d+)+$", "", source[1] if source else key).rpartition(".")[2]
+        if type(value) in (int, float) and known.get((name, value), str(value)) != str(value):
+            found[key] = known[name, value]
+    return found
+
+
+def wanted_as_text(config: Config, spellings: dict[str, str]) -> dict[str, str]:
+    """Those of the spellings whose keys are declared or annotated as text."""
+    numbers = [key for key, _ in _leaves(config) if key in spellings]
+    return {key: spellings[key] for key in numbers if is_text(_annotation(config, key))}
+
+
+def _annotation(config: Config, key: str) -> Any:
+    parts = key.split(".")
+    if declared := annotation_of(".".join(parts[:2])):
+        return declared
+    node: Any = config
+    target = argument = None
+    for part in parts:
+        if isinstance(node, dict) and "_target_" in node:
+            target, argument = node["_target_"], part
+        node = (
+            node[int(part)]
+            if isinstance(node, list)
+            else {str(k): v for k, v in node.items()}[part]
+        )
+    if not isinstance(target, str) or target.startswith("torch."):
+        return Any
+    import_torch()
+    parameter = parameters(locate(parts[0], target))[0].get(str(argument))
+    return parameter.annotation if parameter else Any
+
+
+def _leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+        if "." in str(key):  # no dotted key can reach it
+            continue
+        if isinstance(value, dict | list):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,33 @@
+"""The state of a training, as one rank holds it. This is all that `checkpoints` sees of a run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from launcher.distributed.shard import Shard
+
+
+@dataclass(frozen=True)
+class Collection:
+    """This rank's shards of some named tensors, such as the weights."""
+
+    shards: Sequence[Shard]
+    shapes: Mapping[str, Sequence[int]]  # of the whole tensors
+    replica: tuple[int, int] = (0, 1)  # its number among the ranks that hold these, and their count
+
+    @classmethod
+    def whole(
+        cls, tensors: Mapping[str, Tensor], replica: tuple[int, int] = (0, 1)
+    ) -> "Collection":
+        shards = [Shard.whole(name, tensor) for name, tensor in tensors.items()]
+        return cls(shards, {name: tensor.shape for name, tensor in tensors.items()}, replica)
+
+
+@dataclass(frozen=True)
+class TrainState:
+    """Named collections of shards, and JSON values that are the same on every rank."""
+
+    collections: Mapping[str, Collection]
+    values: Mapping[str, Any]

@@ -1,0 +1,43 @@
+"""What the autograd graph behind a loss says about the forward pass."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.distributed.torch_internals import AccumulateGrad, output_dtypes
+
+
+def graph_nodes(loss: Tensor) -> Iterator[Any]:
+    """Each step of the backward pass that `loss` would run."""
+    pending: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        yield node
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                pending.append(following)
+
+
+def unused(loss: Tensor, parameters: Mapping[str, Tensor]) -> list[str]:
+    """The parameters that `loss` gives no gradient.
+
+    Asking before the backward pass lets a rank name them, where an engine would hang in a
+    collective, mix up its buckets, or apply weight decay to them.
+    """
+    used = {id(node.variable) for node in graph_nodes(loss) if type(node) is AccumulateGrad}
+    return [name for name, parameter in parameters.items() if id(parameter) not in used]
+
+
+def observed_dtype(loss: Tensor) -> torch.dtype:
+    """The narrowest floating-point type that the forward pass behind `loss` computed in."""
+    dtypes = {loss.dtype}
+    for node in graph_nodes(loss):
+        if not hasattr(node, "variable"):
+            dtypes.update(output_dtypes(node))
+        if type(node).__name__ == "CompiledFunctionBackward":  # a whole graph in one node
+            dtypes.update(tensor.dtype for tensor in node.saved_tensors)
+    return min((d for d in dtypes if d.is_floating_point), key=lambda d: (d.itemsize, str(d)))

@@ -1,0 +1,110 @@
+"""Resolvers: the user's own, and `${total_steps:}`.
+
+A run's real length may depend on its data, which only the ranks open. So a scheduler's argument
+that needs the length gets a provisional value in the plan, and its expression is kept for later.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from launcher.base.errors import Refusal
+from launcher.base.libraries import import_torch
+from launcher.runs.plan import Plan, with_values
+from launcher.runs.settings import Config, validated
+from launcher.targets import escaped, locate
+
+_RESOLVER = re.compile(r"(?<!\\)\$\{\s*([\w.]+):")
+_TARGET = re.compile(r"'_target_': '([\w.]+)'")
+
+
+def import_resolvers(config: Config) -> None:
+    """Import the modules where users register resolvers, if the config uses an unknown one."""
+    text = str(config)
+
+    def all_known() -> bool:
+        return all(map(OmegaConf.has_resolver, _RESOLVER.findall(text)))
+
+    _register_length(None)
+    if not all_known():
+        from hydra.core.utils import setup_globals
+
+        setup_globals()  # Hydra's own, which a rank's new interpreter lacks
+    if not all_known():
+        from hydra.core.plugins import Plugins
+
+        Plugins.instance()  # imports everything in hydra_plugins/
+    for target in _TARGET.findall(f"{config.get('recipe')} {text}"):
+        if not all_known():
+            import_torch()
+            with suppress(Refusal):  # the check of that target will say what is wrong with it
+                locate("", target)
+
+
+def _register_length(steps: int | None) -> list[int]:
+    """Have `${total_steps:}` give `steps`. The result grows each time that it is asked."""
+    asked: list[int] = []
+
+    def total_steps() -> int:
+        if steps is None:
+            raise Refusal("only a scheduler's arguments can use ${total_steps:}")
+        asked.append(steps)
+        return steps
+
+    OmegaConf.register_new_resolver("total_steps", total_steps, replace=True)
+    return asked
+
+
+@contextmanager
+def assuming_length(steps: int) -> Iterator[list[int]]:
+    try:
+        yield _register_length(steps)
+    finally:
+        _register_length(None)
+
+
+def resolve_for_length(
+    config: DictConfig, keys: Iterable[str], steps: int
+) -> tuple[Config, list[str]]:
+    """The values of dotted keys in a run of `steps` steps, and the keys that depend on that.
+
+    Here `${train.steps}` means the real length too, also where `train.epochs` decides it.
+    """
+    values, dependent = {}, []
+    given = written(config.train).get("steps")
+    OmegaConf.update(config, "train.steps", "${total_steps:}", force_add=True)
+    try:
+        for key in keys:
+            with assuming_length(steps) as asked:
+                values[key] = plain(OmegaConf.select(config, key, throw_on_missing=True))
+            dependent += [key] * bool(asked)
+    finally:
+        config.train.steps = given
+    return values, dependent
+
+
+def with_real_length(plan: Plan, steps: int) -> Plan:
+    """The plan with its deferred expressions resolved, now that the length is known."""
+    if not plan.deferred:
+        return plan
+    config = with_values(escaped(plan.config), plan.deferred)
+    import_resolvers(config)
+    values, _ = resolve_for_length(OmegaConf.create(config), plan.deferred, steps)
+    return replace(plan, config=validated(with_values(plan.config, values)))
+
+
+def written(config: DictConfig) -> Config:
+    """A config as plain data, with its interpolations as they were written."""
+    values: Any = OmegaConf.to_container(config, enum_to_str=True)
+    return dict(values)
+
+
+def plain(node: Any) -> Any:
+    """A config or a value as plain data, resolved."""
+    if OmegaConf.is_config(node):
+        return OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+    return node

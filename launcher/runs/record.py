@@ -1,0 +1,107 @@
+"""What run.json says of a run."""
+
+from dataclasses import dataclass, field, fields
+from datetime import datetime, timezone
+from typing import Any, Literal, TypeVar
+
+FORMAT = 1
+State = Literal["queued", "running", "stopped", "completed", "failed", "cancelled", "unknown"]
+R = TypeVar("R", bound="Record")
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+@dataclass(kw_only=True)
+class Headline:
+    """How a job is executed: the option of each group, and the number of ranks."""
+
+    recipe: str = ""
+    strategy: str = ""
+    precision: str = ""
+    hardware: str = ""
+    cluster: str = ""
+    world_size: int = 1
+
+
+@dataclass(kw_only=True)
+class Record(Headline):
+    """The contents of run.json. docs/checkpoints.md says what each field means to a user."""
+
+    format: int = FORMAT
+    state: State = "queued"
+    reason: str | None = None  # why it waits, or why it stopped
+    overrides: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    created: str = field(default_factory=now)
+    started: str | None = None
+    ended: str | None = None
+
+    step: int = 0
+    updates: int = 0
+    first_step: int | None = None  # of the latest attempt
+    last_step: int | None = None
+    logged_step: int | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    samples_per_s: float | None = None
+    peak_memory: int | None = None
+
+    error: str | None = None
+    traceback: str | None = None
+    failed_rank: int | None = None
+    refused: bool | None = None  # whether the error came before any training
+
+    owner: str | None = None  # the lock that a local launcher holds while it lives
+    job_id: str | None = None
+    slurm_logs: str | None = None
+    attempt: str | None = None
+    restarts: int = 0
+    cancel_requested: bool | None = None
+
+    parameters: int | None = None
+    compute_dtype: str | None = None
+    master_dtype: str | None = None
+    plugins: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    git_commit: str | None = None
+    git_dirty: bool | None = None
+
+    others: dict[str, Any] = field(default_factory=dict)  # what anyone else has written there
+
+    @classmethod
+    def from_json(cls: type[R], values: dict[str, Any]) -> R:
+        known = {item.name for item in fields(cls)} - {"others"}
+        others = {name: value for name, value in values.items() if name not in known}
+        return cls(**{name: values[name] for name in known & values.keys()}, others=others)
+
+    def as_json(self) -> dict[str, Any]:
+        values = {"format": self.format, **vars(self)}
+        return {**values.pop("others"), **values}
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ("queued", "running")
+
+    @property
+    def is_submitted(self) -> bool:
+        """Whether it is SLURM, and not a local launcher, that knows if the run is alive."""
+        return bool(self.job_id) and not self.owner
+
+    @property
+    def skipped(self) -> int:
+        return self.step - self.updates
+
+    @property
+    def evaluation(self) -> dict[str, Any]:
+        return {name: value for name, value in self.metrics.items() if name.startswith("eval_")}
+
+    def clear_error(self) -> None:
+        self.error = self.traceback = self.failed_rank = self.refused = None
+
+
+@dataclass(kw_only=True)
+class Observed(Record):
+    """A record, corrected by what the locks and SLURM say."""
+
+    alive: bool = False  # whether a process or a SLURM job may still change the run

@@ -1,0 +1,95 @@
+"""A run's plan and config on disk, and the migrations from earlier formats of them.
+
+A key that a later release adds needs no migration: it gets its default as the file is read.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from launcher.base.errors import too_new
+from launcher.base.files import write_json, write_text
+from launcher.runs.folder import RunFolder
+from launcher.runs.plan import Plan, Resumed, with_values
+from launcher.runs.settings import Config, with_defaults
+from launcher.targets import escaped
+
+FORMAT = 2  # of both. Format 1 carried no number.
+
+Migration = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class StoredConfig:
+    """What `.hydra/` holds, from which a resume starts."""
+
+    config: Config  # in OmegaConf's syntax
+    choices: dict[str, str]
+    overrides: list[str]
+
+
+def save_plan(plan: Plan) -> None:
+    write_json(plan.run.private / "plan.json", {"format": FORMAT, **asdict(plan)})
+
+
+def load_plan(folder: Path) -> Plan:
+    path = RunFolder(folder).private / "plan.json"
+    values = json.loads(path.read_bytes())
+    values = _migrated(path, values, values.pop("format", 1), {1: _plan_from_format_1})
+    values |= {name: with_defaults(values[name]) for name in ("asked", "config")}
+    resumed = values["resumed"] and Resumed(**values["resumed"])
+    return Plan(**{**values, "folder": str(folder), "resumed": resumed})
+
+
+def save_config(plan: Plan) -> None:
+    """Make this plan's config the folder's own, and write the files that its checks made."""
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    for name, value in (
+        ("format", {"format": FORMAT}),
+        ("config", with_values(escaped(plan.asked), plan.deferred)),
+        ("overrides", plan.overrides),
+        ("choices", plan.choices),
+    ):
+        write_text(_yaml(plan.run, name), yaml.dump(value, Dumper=dumper, sort_keys=False))
+    for name, value in plan.files.items():
+        write_json(plan.run.path / name, value)
+
+
+def load_config(run: RunFolder) -> StoredConfig:
+    def read(name: str) -> Any:
+        return yaml.safe_load(_yaml(run, name).read_bytes())
+
+    version = read("format")["format"] if _yaml(run, "format").exists() else 1
+    # Format 1 held the resolved values as plain text.
+    config = _migrated(_yaml(run, "config"), read("config"), version, {1: escaped})
+    return StoredConfig(with_defaults(config), read("choices"), read("overrides"))
+
+
+def _yaml(run: RunFolder, name: str) -> Path:
+    return run.path / ".hydra" / f"{name}.yaml"
+
+
+def _migrated(
+    path: Path, values: dict[str, Any], version: int, migrations: dict[int, Migration]
+) -> dict[str, Any]:
+    """`migrations` takes each format to the next."""
+    if version > FORMAT:
+        raise too_new(path, version, FORMAT)
+    for number in range(version, FORMAT):
+        values = migrations[number](values)
+    return values
+
+
+def _plan_from_format_1(values: dict[str, Any]) -> dict[str, Any]:
+    state, restarts = values.pop("state_before"), values.pop("restarts_before")
+    hydra = {
+        "job": {"name": "launcher", "env_set": values["environment"]},
+        "job_logging": {"root": None},  # that release left logging as Python has it
+        "runtime": {"cwd": values["cwd"], "choices": values["choices"]},
+        "overrides": {"task": values["overrides"]},
+    }
+    return {**values, "hydra": hydra, "resumed": state and {"state": state, "restarts": restarts}}

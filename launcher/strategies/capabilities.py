@@ -1,0 +1,75 @@
+"""What a strategy declares that it can do, and the refusals that follow from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from launcher.base.errors import Unsupported
+from launcher.hardware import Hardware
+from launcher.precision import Precision
+from launcher.runs.plan import Plan
+
+Part = Literal["state", "gradients", "weights"]
+Feature = Literal["fp32", "half weights", "compile"]
+
+ZERO_STAGES: tuple[tuple[Part, ...], ...] = (
+    (),
+    ("state",),
+    ("state", "gradients"),
+    ("state", "gradients", "weights"),
+)
+
+# Optimizers that treat each element alone, and so do not notice a flattened shard.
+_ELEMENTWISE = tuple(
+    getattr(torch.optim, name)
+    for name in (
+        *("ASGD", "Adadelta", "Adam", "AdamW", "Adamax"),
+        *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
+    )
+)
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a strategy does and cannot do. The checks and the manual's support table read it."""
+
+    shards: tuple[Part, ...] = ()  # what it divides between the ranks
+    device_types: tuple[str, ...] | None = None  # None stands for any
+    keeps_memory_format: bool = False  # whether a parameter may be channels-last
+    cannot: Mapping[Feature, str] = field(default_factory=dict)  # why not, then a line with the fix
+
+    def check(self, plan: Plan, hardware: Hardware, precision: Precision) -> None:
+        who = plan.choice("strategy")
+        asked: dict[Feature, str | bool] = {
+            "fp32": precision.compute_dtype == torch.float32 and plan.choice("precision"),
+            "half weights": precision.weight_dtype != torch.float32 and plan.choice("precision"),
+            "compile": plan.train.compile and "train.compile=true",
+        }
+        for feature, explanation in self.cannot.items():
+            if asked[feature]:
+                raise Unsupported(f"{who} cannot run {asked[feature]}: {explanation}")
+        if self.device_types and hardware.device_type not in self.device_types:
+            raise Unsupported(
+                f"{who} runs on {' and '.join(self.device_types)}, not on {hardware.name}.\n"
+                "Use strategy=ddp, or strategy=hpu_parallel on a Gaudi."
+            )
+        optimizer = plan.settings.optimizer
+        is_elementwise = optimizer.elementwise
+        if is_elementwise is None:
+            is_elementwise = optimizer.locate() in _ELEMENTWISE
+        if "state" in self.shards and not is_elementwise:
+            raise Unsupported(
+                f"{who} cannot run {optimizer.path}: it hands the optimizer pieces of parameters, "
+                "which is right only for an elementwise rule.\n"
+                "Use strategy=ddp, or optimizer.elementwise=true if this one is elementwise."
+            )
+
+
+def untraceable_hooks(instead: str) -> str:
+    """Why an engine that fetches weights in hooks cannot be compiled."""
+    return (
+        "it fetches weights in hooks that torch.compile cannot trace.\n"
+        f"Use train.compile=false, or {instead}."
+    )

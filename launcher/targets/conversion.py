@@ -1,0 +1,104 @@
+"""Check a config value against a type annotation, with pydantic."""
+
+import math
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Gt, Le, Lt
+
+from launcher.base.errors import Refusal
+
+_NAMES: dict[Any, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    Path: "a path",
+    **dict.fromkeys((list, tuple, Sequence), "a list"),
+    **dict.fromkeys((dict, Mapping), "a mapping"),
+    type(None): "null",
+}
+_BOUNDS = {Ge: "of at least", Gt: "above", Le: "at most", Lt: "below"}
+_UNIONS = (typing.Union, types.UnionType)
+
+
+def convert(key: str, value: Any, annotation: Any) -> Any:
+    """`value` as the annotated type. Types that a config cannot express accept anything."""
+    from pydantic import ValidationError
+
+    # Validation is strict, so that '2' is no number and 1 is not true. A number is the exception:
+    # 1e3 may stand for a whole number, and 7 for text.
+    for reading in (value, _map_numbers(_whole, value), _map_numbers(str, value)):
+        try:
+            return _adapter(_checkable(annotation)).validate_python(reading)
+        except ValidationError:
+            continue
+    shown = "null" if value is None else repr(value)  # quotes show why '2' is not a number
+    raise Refusal(f"{key}={shown} is not valid: it must be {_describe(annotation)}.")
+
+
+def is_text(annotation: Any) -> bool:
+    """Whether a number that is given for this annotation would be taken as text."""
+    for number, text in ((0.5, "0.5"), ([0.5], ["0.5"])):
+        try:
+            return bool(convert("", number, annotation) == text)
+        except Refusal:
+            continue
+    return False
+
+
+@cache
+def _adapter(annotation: Any) -> Any:
+    from pydantic import ConfigDict, TypeAdapter
+
+    return TypeAdapter(annotation, config=ConfigDict(strict=True))
+
+
+def _checkable(annotation: Any) -> Any:
+    """The part of an annotation that a config's value is held to."""
+    from pydantic import AfterValidator, Strict
+
+    kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if kind is Annotated:
+        bounds = [bound for bound in arguments[1:] if type(bound) in _BOUNDS]
+        return (
+            Annotated[(_checkable(arguments[0]), *bounds)] if bounds else _checkable(arguments[0])
+        )
+    if kind in _UNIONS:
+        return typing.Union[tuple(map(_checkable, arguments))]  # noqa: UP007
+    if kind in (list, Sequence):
+        return types.GenericAlias(list, _checkable(arguments[0]) if arguments else Any)
+    if kind is tuple:
+        return Annotated[list[Any], AfterValidator(tuple)] | tuple
+    if kind in (dict, Mapping):
+        return dict
+    if kind is Path:
+        return Annotated[Path, Strict(False)]
+    return annotation if kind is Literal or kind in _NAMES else Any
+
+
+def _map_numbers(function: Any, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_map_numbers(function, item) for item in value]
+    return function(value) if type(value) in (int, float) else value
+
+
+def _whole(number: float) -> float:
+    return int(number) if float(number).is_integer() else number
+
+
+def _describe(annotation: Any) -> str:
+    kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if kind is Annotated:
+        bounds = [(type(b), getattr(b, type(b).__name__.lower(), None)) for b in arguments[1:]]
+        words = [f"{_BOUNDS[b]} {n}" for b, n in bounds if b in _BOUNDS and n != math.inf]
+        return f"{_describe(arguments[0])} {' and '.join(words)}".strip()
+    if kind in _UNIONS:
+        return ", or ".join(map(_describe, arguments))
+    if kind is Literal:
+        return "one of " + ", ".join(map(str, arguments))
+    return _NAMES.get(kind, "an object")

@@ -1,0 +1,145 @@
+"""Check a node against its target's signature, and restate it for `hydra.utils.instantiate`.
+
+`_args_`, `_partial_`, `_recursive_` and `_convert_` mean what they mean to Hydra. Where a node
+leaves them out, the annotation decides argument by argument, which Hydra's flags can do only for
+a whole node. So each mapping or list becomes a small node of its own, with its own flags.
+"""
+
+import inspect
+import re
+import typing
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal
+
+from launcher.base.errors import Refusal, suggest
+from launcher.targets.conversion import convert
+from launcher.targets.introspection import locate, parameters
+
+Factory = Callable[..., Any]
+"""A constructor argument of this type gets its `_target_` uncalled, with the arguments bound."""
+
+Node = Mapping[str, Any]
+_FLAGS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
+_Mode = Literal["none", "partial", "object", "all"]
+
+
+def is_set(value: Any) -> bool:
+    return value not in (None, {}, {"_target_": None})
+
+
+def escaped(value: Any) -> Any:
+    """A resolved value in OmegaConf's syntax, where a `${` in its text starts nothing."""
+    if isinstance(value, dict):
+        return {key: escaped(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def translate(
+    key: str, node: Node, given: Collection[str] | None = (), mode: str | None = None
+) -> dict[str, Any]:
+    """The node as Hydra is to get it. `mode` is the `_convert_` that it inherits, if any.
+
+    `given` names the arguments that the caller will add; None stands for any that are missing.
+    """
+    target = locate(key, node.get("_target_"))
+    if not callable(target):
+        raise Refusal(f"{key}._target_={node['_target_']} is not a class or a function.")
+    recursive = convert(f"{key}._recursive_", node.get("_recursive_", True), bool)
+    if "_convert_" in node:
+        mode = convert(f"{key}._convert_", str(node["_convert_"]).lower(), _Mode)
+    known, takes_others = parameters(target)
+    arguments = {}
+    for name in (name for name in node if name not in _FLAGS):
+        if name not in known and not takes_others:
+            options = [option for option in known if option not in (given or ())]
+            raise Refusal(
+                f"{key}.{name} is not an argument of {node['_target_']}.\n"
+                + suggest(name, options, f"{key}.")
+            )
+        arguments[name] = _argument(f"{key}.{name}", node[name], known.get(name), recursive, mode)
+    positional = [
+        _argument(f"{key}._args_.{index}", value, None, recursive, mode)
+        for index, value in enumerate(convert(f"{key}._args_", node.get("_args_", []), list))
+    ]
+    if given is not None and not positional:
+        for name, parameter in known.items():
+            if parameter.default is parameter.empty and name not in (*arguments, *given):
+                raise Refusal(f"{node['_target_']} needs {name}.\nAdd +{key}.{name}=VALUE.")
+    passes_configs = any(map(_gives_config, [*arguments.values(), *positional]))
+    return {
+        **arguments,
+        "_target_": node["_target_"],
+        "_args_": positional,
+        "_partial_": given is None,
+        "_convert_": "none" if passes_configs else "all",
+    }
+
+
+def _argument(
+    key: str, value: Any, parameter: inspect.Parameter | None, recursive: bool, mode: str | None
+) -> Any:
+    annotation = parameter.annotation if parameter else Any
+    options = (annotation, *typing.get_args(annotation))
+    if parameter and Factory in options and (recursive or not isinstance(value, dict)):
+        return _factory(key, value, parameter.default, mode)
+    if value is None and parameter and parameter.default is None:
+        return None
+    if not _is_node(value):
+        value = convert(key, value, annotation)
+    if not isinstance(value, dict | list | tuple):
+        return value
+
+    wants_config = any(getattr(o, "__module__", "").startswith("omegaconf.") for o in options)
+    wants_plain = any((typing.get_origin(o) or o) in (dict, list) for o in options)
+    is_unbuilt = not recursive and _holds_node(value) and not wants_plain
+    own_mode = mode or ("none" if wants_config or is_unbuilt else "all")
+    return {
+        "_target_": f"{__name__}.{passed.__name__}",
+        "value": _nested(key, value, mode) if recursive else value,
+        "as_tuple": isinstance(value, tuple) and own_mode != "none",
+        "_recursive_": recursive and _holds_node(value),
+        "_convert_": own_mode,
+    }
+
+
+def passed(value: Any, as_tuple: bool) -> Any:
+    """The target of the node that carries one argument."""
+    return tuple(value) if as_tuple else value
+
+
+def _gives_config(argument: Any) -> bool:
+    return isinstance(argument, dict) and "as_tuple" in argument and argument["_convert_"] == "none"
+
+
+def _nested(key: str, value: Any, mode: str | None) -> Any:
+    if isinstance(value, list | tuple):
+        return [_nested(f"{key}.{index}", item, mode) for index, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    if not _is_node(value):
+        return {name: _nested(f"{key}.{name}", item, mode) for name, item in value.items()}
+    is_partial = convert(f"{key}._partial_", value.get("_partial_", False), bool)
+    return translate(key, value, None if is_partial else (), mode)
+
+
+def _factory(key: str, value: Any, default: Any, mode: str | None) -> Any:
+    if not is_set(value):
+        return None
+    node = value if isinstance(value, dict) else {"_target_": value}
+    if node.get("_target_") is None and inspect.isclass(default):
+        node = {**node, "_target_": f"{default.__module__}.{default.__qualname__}"}
+    if node.keys() == {"_target_"}:
+        translate(key, node, None)
+        return {"_target_": "hydra.utils.get_object", "path": node["_target_"]}
+    return _nested(key, {"_target_": None, "_partial_": True, **node}, mode)
+
+
+def _is_node(value: Any) -> bool:
+    return isinstance(value, dict) and "_target_" in value
+
+
+def _holds_node(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value
+    return _is_node(value) or (isinstance(value, dict | list) and any(map(_holds_node, items)))

@@ -1,0 +1,84 @@
+"""Build a recipe's model and hand it to a strategy. The order of these steps matters."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from launcher.base.errors import Refusal
+from launcher.distributed.world import World
+from launcher.model.blocks import checkpoint_activations, inner_first
+from launcher.model.buffers import Buffers
+from launcher.model.building import aliases_of, build_model, undo_channels_last
+from launcher.model.objective import Objective
+from launcher.model.weights import take_initial_values
+from launcher.recipe import Recipe
+from launcher.runs.plan import Plan
+from launcher.strategies import Setup, Strategy
+from launcher.training.learner import Layout, Learner
+from launcher.training.optimizer import OptimizerFactory
+from launcher.training.phase import Phase
+
+
+def place(plan: Plan, recipe: Recipe, strategy: Strategy, world: World) -> tuple[Learner, Phase]:
+    """The model as the strategy holds it, with its initial weights, and what is to train it."""
+    settings, precision, hardware = plan.settings, strategy.precision, strategy.hardware
+
+    # 1. Build the plain model, and let the recipe's groups decide what is frozen.
+    with precision.init_context():
+        model = build_model(recipe, settings.seed)
+    if not strategy.capabilities.keeps_memory_format:
+        undo_channels_last(model, plan.choice("strategy"))
+    # Dropout that the recipe has turned off stays off. A model that is all off came that way from
+    # `from_pretrained`, and is meant to train.
+    if not model.training:
+        model.train()
+    aliases = aliases_of(model)
+
+    # 2. Set the initial values aside before anything rounds or shards them.
+    initial = take_initial_values(recipe, model, settings.seed, strategy.working_dtype)
+    make_optimizer = OptimizerFactory(recipe, model, settings.optimizer, hardware.has_fused_adam)
+    parameters = dict(model.named_parameters())
+    layout = Layout(
+        shapes={name: list(parameter.shape) for name, parameter in parameters.items()},
+        aliases=aliases,
+        frozen=[name for name, parameter in parameters.items() if not parameter.requires_grad],
+    )
+
+    # 3. Change the modules, so that the engine's hooks go around the changed ones.
+    precision.convert_module(model, strategy.working_dtype)
+    blocks = inner_first(model, recipe.blocks(model))
+    if settings.train.activation_checkpointing:
+        checkpoint_activations(blocks)
+
+    # 4. Let the engine wrap the model. It may cast the buffers, which must keep their dtypes.
+    buffers = Buffers(model)
+    objective = Objective(model, partial(precision.forward_context, hardware.device_type))
+    parameters = dict(model.named_parameters())
+    with buffers.kept(strategy.place_buffer):
+        strategy.setup(Setup(plan, world, objective, parameters, blocks, make_optimizer))
+
+    # 5. Write the initial values into the engine's shards, and compile last of all.
+    learner = Learner(recipe, model, layout, buffers, strategy, world, settings)
+    learner.write(initial)
+    loss = _compiled(recipe.loss, blocks, strategy) if settings.train.compile else recipe.loss
+    trained = [name for name in parameters if name not in layout.frozen]
+    return learner, Phase(trained, loss, [strategy.optimizer], precision.scaler)
+
+
+def _compiled(
+    loss: Callable[[nn.Module, Any], Any], blocks: Sequence[nn.Module], strategy: Strategy
+) -> Callable[[nn.Module, Any], Any]:
+    backend = strategy.hardware.compile_backend
+    if not strategy.compiles_blocks:
+        return torch.compile(loss, backend=backend)
+    if not blocks:
+        raise Refusal(
+            "train.compile=true compiles block by block under this strategy, and no block was "
+            "found.\nKeep the layers in an nn.ModuleList, or name them in blocks()."
+        )
+    for block in blocks:
+        block.forward = torch.compile(block.forward, backend=backend)
+    return loss

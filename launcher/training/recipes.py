@@ -1,0 +1,61 @@
+"""Build a job's recipe, and open its data."""
+
+from launcher.base.errors import Refusal
+from launcher.base.notices import notice
+from launcher.data.order import Split
+from launcher.data.seeding import derive, seed_host
+from launcher.data.sources import Source, open_source
+from launcher.distributed.world import World
+from launcher.recipe import Recipe, defines
+from launcher.runs.plan import Plan
+from launcher.runs.settings import Settings
+
+_ALWAYS_CALLED = (
+    *("model", "train_data", "loss", "eval_data", "weight", "collate"),
+    *("score", "prepare", "parameter_groups", "blocks", "export"),
+)
+
+
+def build_recipe(settings: Settings) -> Recipe:
+    seed_host(derive(settings.seed, "recipe"))
+    recipe = settings.recipe.build(Recipe)  # type: ignore[type-abstract]
+    check_attributes(recipe)
+    return recipe
+
+
+def check_attributes(recipe: Recipe) -> None:
+    """Refuse an attribute that hides a method which the launcher is going to call."""
+    from torch import nn
+
+    called = [*_ALWAYS_CALLED, *["predict"] * defines(recipe, "score")]
+    for name in [*called, *["check"] * defines(type(recipe), "check")]:
+        value = getattr(recipe, name)
+        # A module can be called, but a network or one of torch's criteria is not such a method.
+        is_network = isinstance(value, nn.Module) and name in ("model", "blocks")
+        is_criterion = name == "loss" and type(value).__module__.startswith("torch.nn.")
+        if not callable(value) or is_network or is_criterion:
+            raise Refusal(
+                f"{type(recipe).__name__} sets self.{name} to a {type(value).__name__}, which "
+                f"hides the method Recipe.{name}().\nGive the attribute another name."
+            )
+    if type(recipe.step) is not int or recipe.step:
+        notice(
+            f"{type(recipe).__name__} sets self.step, which the launcher overwrites with the "
+            "current step. Give the attribute another name."
+        )
+
+
+def open_sources(plan: Plan, recipe: Recipe, data: World) -> tuple[Source, Source | None]:
+    """The training and the evaluation data, for one rank of the data axis."""
+    settings, seed = plan.train, plan.settings.seed
+    split = Split(settings.batch_size, settings.micro_batch_size, data.rank, data.size)
+    # The same seed for both, so that a random_split made in each gives parts that do not overlap.
+    seed_host(derive(seed, "data"))
+    source = open_source(recipe, "train_data", recipe.train_data(), split, seed, settings.shuffle)
+    if source.workers(settings.workers) < settings.workers:
+        notice("an iterable data set is read in order, by one of the train.workers.")
+    seed_host(derive(seed, "data"))
+    held_out = None if plan.training_only else recipe.eval_data()
+    if held_out is None:
+        return source, None
+    return source, open_source(recipe, "eval_data", held_out, split, seed, shuffle=False)

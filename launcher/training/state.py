@@ -1,0 +1,122 @@
+"""Between a live training and its `TrainState`: capture it for a save, restore it from one."""
+
+import math
+from typing import Any
+
+from launcher.base.errors import Refusal, some
+from launcher.checkpoints.reader import Reader
+from launcher.distributed.state import Collection, TrainState
+from launcher.runs.plan import Plan
+from launcher.training.learner import Learner
+from launcher.training.optimizer_state import OptimizerState
+from launcher.training.phase import Phase
+from launcher.training.progress import Progress
+
+# What must be the same for a run to go on from a checkpoint, and what a message calls it.
+_IDENTITY = {
+    "seed": "seed",
+    "shuffle": "train.shuffle",
+    "data_size": "the training set's size",
+    "optimizer": "the optimizer",
+    "frozen": "the list of frozen parameters",
+}
+
+
+class LiveState:
+    """The state of one rank's training. docs/checkpoints.md lists its collections and values."""
+
+    def __init__(self, plan: Plan, learner: Learner, phase: Phase, data_size: int | None) -> None:
+        self._learner = learner
+        self._phase = phase
+        self._optimizers = OptimizerState(learner, phase)
+        self._written_by = vars(plan.headline())
+        self._identity = {
+            "seed": plan.settings.seed,
+            "shuffle": plan.train.shuffle,
+            "data_size": data_size,
+            "optimizer": ", ".join(type(o).__qualname__ for o in phase.optimizers),
+            "frozen": sorted(learner.layout.frozen),
+        }
+
+    def capture(self, progress: Progress) -> TrainState:
+        """All ranks must call it. The result refers to live tensors."""
+        learner, strategy, scaler = self._learner, self._learner.strategy, self._phase.scaler
+        strategy.settle()
+        optimizers = self._optimizers.capture()
+        buffers = learner.buffers.persistent() if learner.world.rank == 0 else {}
+        collections = {
+            "weights": Collection(strategy.shards(), learner.layout.shapes, strategy.replica()),
+            "buffers": Collection.whole(buffers),
+            **optimizers.collections,
+        }
+        values = {
+            "step": progress.step,
+            "updates": progress.updates,
+            "position": progress.cursor,
+            "schedule": {"updates": progress.updates, "steps": progress.last_step},
+            "loss_scale": scaler.state_dict() if scaler else None,
+            **results(progress),
+            **self._identity,
+            "written_by": self._written_by,
+            "aliases": learner.layout.aliases,
+            **optimizers.values,
+        }
+        return TrainState(collections, values)
+
+    def restore(self, reader: Reader) -> Progress:
+        """Go on from a checkpoint, or refuse if it is that of another training."""
+        saved, scaler = reader.manifest, self._phase.scaler
+        for key, name in _IDENTITY.items():
+            if saved[key] != self._identity[key]:
+                raise Refusal(
+                    f"{reader.folder} cannot be continued: {name} was {saved[key]}, and is now "
+                    f"{self._identity[key]}.\nChange it back, or take only the weights with "
+                    f"checkpoint.init_from={reader.folder}"
+                )
+        self.restore_weights(reader)
+        self._optimizers.restore(reader)
+        if scaler and saved["loss_scale"]:
+            scaler.load_state_dict(saved["loss_scale"])
+        return Progress(
+            cursor=saved["position"],
+            step=saved["step"],
+            updates=saved["updates"],
+            last_step=saved["schedule"]["steps"],
+            eval_loss=saved["eval_loss"],
+            metrics=saved["metrics"],
+        )
+
+    def restore_weights(self, reader: Reader) -> None:
+        """Take only the weights and the buffers from a checkpoint."""
+        layout, strategy = self._learner.layout, self._learner.strategy
+        buffers = self._learner.buffers.persistent()
+        shapes = {**layout.shapes, **{name: list(buffer.shape) for name, buffer in buffers.items()}}
+        keys = reader.state_keys()
+        for alias, name in layout.aliases.items():  # a file may have a tied weight under any name
+            if alias in keys:
+                keys.setdefault(name, keys[alias])
+        faults = [f"it lacks {name}" for name in shapes if name not in keys]
+        faults += [
+            f"the model lacks {n}" for n in keys if n not in shapes and n not in layout.aliases
+        ]
+        faults += [
+            f"{name} has shape {reader.shape(keys[name])} there and {shape} here"
+            for name, shape in shapes.items()
+            if name in keys and reader.shape(keys[name]) != shape
+        ]
+        if faults:
+            raise Refusal(
+                f"{reader.folder} does not fit the recipe's model: {some(faults, 3)}.\n"
+                "Use the recipe settings that it was trained with."
+            )
+        for shard in (*strategy.shards(), *strategy.working_shards()):
+            reader.fill(shard, keys[shard.name])
+        for name, buffer in buffers.items():
+            buffer.copy_(reader.read(keys[name]))
+
+
+def results(progress: Progress) -> dict[str, Any]:
+    """The values of a checkpoint that an evaluation changes."""
+    loss = progress.eval_loss
+    is_finite = loss is not None and math.isfinite(loss)
+    return {"eval_loss": loss if is_finite else None, "metrics": progress.metrics}

@@ -1,0 +1,146 @@
+"""What a Hydra user expects of a Hydra application."""
+
+import json
+import logging
+
+import pytest
+from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
+from hydra.utils import get_original_cwd
+from omegaconf import OmegaConf
+
+from tests import recipes
+
+LINE = ["recipe=line", "train.steps=2"]
+TIMES = "import omegaconf\n"
+TIMES += "omegaconf.OmegaConf.register_new_resolver('times', lambda a, b: a * b)\n"
+
+
+class Hydrated(recipes.Line):
+    def __init__(self, tag: str = "", tags: list[str] = (), rate: float = 0.0):
+        super().__init__()
+        job = HydraConfig.get()
+        self.seen = {"tag": tag, "tags": tags, "rate": rate, "cwd": get_original_cwd()}
+        self.seen |= {"folder": job.runtime.output_dir, "num": job.job.get("num")}
+        self.seen |= {"mode": job.mode and job.mode.name, "strategy": job.runtime.choices.strategy}
+
+    def check(self):
+        assert self.seen["folder"]
+
+    def prepare(self):
+        logging.getLogger("mine").info("worth knowing")
+        logging.getLogger("mine").debug("in detail")
+
+    def export(self, model, folder):
+        (folder / "seen.json").write_text(json.dumps(self.seen))
+
+
+HYDRATED = [*LINE, f"recipe._target_={__name__}.Hydrated"]
+
+
+def seen(run):
+    return json.loads((run.path / "seen.json").read_text())
+
+
+def test_logging_reaches_the_ranks_log_and_verbose_works(cli):
+    run = cli.train("run", *HYDRATED)
+    assert "[mine][INFO] - worth knowing" in run.log() and "in detail" not in run.log()
+    cli("resume", "run", "train.steps=3", "hydra.verbose=mine").expect(0)
+    assert "[mine][DEBUG] - in detail" in run.log()
+    assert "in detail" in cli.train("verbose", *HYDRATED, "hydra.verbose=true").log()
+
+
+def test_each_job_has_its_own_hydra_config_also_in_a_new_interpreter(cli):
+    fresh = "+hydra.job.env_set.MINE=1"
+    cli("-m", *HYDRATED, "strategy=ddp,single", fresh, "hydra.sweep.dir=sweep").expect(0)
+    for number, strategy in enumerate(["ddp", "single"]):
+        run = cli.run(f"sweep/{number}")
+        expected = {"folder": str(run.path), "num": number, "strategy": strategy}
+        assert seen(run).items() >= {**expected, "mode": "MULTIRUN", "cwd": str(cli.folder)}.items()
+
+
+class Noting(Callback):
+    def on_run_start(self, config, **_):
+        print("callback: run", config.train.steps)
+
+    def on_run_end(self, config, job_return, **_):
+        print("callback: run ended", job_return.status.name)
+
+    def on_multirun_start(self, config, **_):
+        print("callback: sweep")
+
+    def on_multirun_end(self, config, **_):
+        print("callback: sweep ended")
+
+    def on_job_start(self, config, **_):
+        print("callback: job", config.seed, HydraConfig.get().runtime.output_dir[-1])
+
+    def on_job_end(self, config, job_return, **_):
+        print("callback: job ended", config.seed, "eval_loss" in job_return.return_value)
+
+
+def test_callbacks_run_in_the_command(cli):
+    def calls(*arguments):
+        lines = cli(*arguments).expect(0).out.splitlines()
+        return [line.removeprefix("callback: ") for line in lines if line.startswith("callback")]
+
+    mine = [*LINE, f"+hydra.callbacks.mine._target_={__name__}.Noting"]
+    one = ["job 0 n", "job ended 0 True", "run ended COMPLETED"]
+    assert calls(*mine, "hydra.run.dir=run") == ["run 2", *one]
+    assert calls("resume", "run", "train.steps=3") == ["run 3", *one]
+    jobs = ["job 5 0", "job ended 5 True", "job 6 1", "job ended 6 True"]
+    assert calls("-m", *mine, "seed=5,6") == ["sweep", *jobs, "sweep ended"]
+    assert calls(*mine, "dry_run=true") == []
+
+
+@pytest.mark.parametrize("home", ["mine.py", "hydra_plugins/resolvers.py"])
+def test_a_users_resolver_works_everywhere(cli, home):
+    cli.write("mine.py", "from tests.recipes import Line\n")
+    cli.write(home, TIMES + "from tests.recipes import Line\n" * (home == "mine.py"))
+    settings = {
+        "optimizer": {"lr": "${times:0.0001,${train.batch_size}}"},
+        "scheduler": {"warmup_steps": "${times:0.5,${total_steps:}}"},
+        "hydra": {"run": {"dir": "run-${times:2,3}"}, "job": {"env_set": {"NEW": "interpreter"}}},
+    }
+    cli.write("conf/experiment/scaled.yaml", json.dumps(settings))
+    arguments = ["recipe=line", "recipe._target_=mine.Line", "train.epochs=4", "train.log_every=1"]
+    cli.fresh("experiment=scaled", *arguments).expect(0)
+    assert cli.run("run-6").column("lr")[:2] == pytest.approx([0.0016, 0.0032])
+
+
+def test_an_unknown_resolver_is_refused_with_its_home(cli):
+    cli("optimizer.lr=${times:1,2}").refused("no resolver called times", "hydra_plugins/")
+
+
+def test_a_key_of_the_users_own_may_serve_only_the_folders_name(cli):
+    cli(*LINE, "+name=first", "hydra.run.dir=runs/${name}").expect(0)
+    cli("resume", "runs/first", "train.steps=3").expect(0)
+    assert OmegaConf.load(cli.folder / "runs/first/.hydra/config.yaml").name == "first"
+    cli("resume", "runs/first", "train.steps=4", "+precison=16").refused("Did you mean precision?")
+
+
+def test_a_group_may_be_null(cli):
+    nulls = "defaults:\n- override /logger: null\n- override /recipe: null\n"
+    cli.write("conf/experiment/bare.yaml", nulls + "recipe: {_target_: tests.recipes.Line}")
+    assert cli.train("run", "experiment=bare", "train.steps=2").record["recipe"] == "custom"
+    cli("resume", "run", "train.steps=3").expect(0)
+    cli("~scheduler").refused("no scheduler is chosen")
+    cli("~train.clip_norm").refused("changed, but not removed")
+
+
+def test_a_number_that_is_wanted_as_text_stays_as_it_was_typed(cli):
+    run = cli.train(
+        "run", *HYDRATED, "+recipe.tag=1.10", "+recipe.tags=[1e3,2]", "+recipe.rate=1.10"
+    )
+    cli("resume", "run", "train.steps=3").expect(0)
+    assert seen(run).items() >= {"tag": "1.10", "tags": ["1e3", "2"], "rate": 1.1}.items()
+
+    cli.write("conf/experiment/tagged.yaml", "version: 2.50\nrecipe:\n  tag: ${version}")
+    assert seen(cli.train("file", *HYDRATED, "experiment=tagged"))["tag"] == "2.50"
+    cli("-m", *HYDRATED, "+recipe.tag=1.1,1.10", "hydra.sweep.dir=sweep").expect(0)
+    assert [seen(cli.run(f"sweep/{job}"))["tag"] for job in (0, 1)] == ["1.1", "1.10"]
+
+
+def test_a_search_for_the_highest_loss_is_refused(cli):
+    search = ["-m", *LINE, "hydra/sweeper=optuna", "optimizer.lr=interval(0,1)"]
+    cli(*search, "hydra.sweeper.direction=maximize").refused("worst run", "direction=minimize")

@@ -1,0 +1,14 @@
+import pytest
+import torch
+
+from launcher.base.errors import Failure
+from launcher.model.objective import named_means
+
+
+@pytest.mark.parametrize(
+    ("result", "advice"),
+    [(None, "weight"), (torch.ones(3), "shape"), ({"nll": torch.ones(())}, '"loss"')],
+)
+def test_a_loss_that_is_not_one_number_is_explained(result, advice):
+    with pytest.raises(Failure, match=advice):
+        named_means(result)

@@ -1,0 +1,11 @@
+from launcher.reports.display import Display
+from launcher.runs.folder import RunFolder
+from launcher.runs.record import Record
+
+
+def test_a_printed_line_says_which_step_its_loss_is_from(tmp_path, capsys):
+    record = {"state": "running", "step": 17, "logged_step": 10, "metrics": {"loss": 2.5}}
+    record |= {"first_step": 0, "last_step": 20, "parameters": 1}
+    record |= {"compute_dtype": "float32", "master_dtype": "float32"}
+    Display({}).show(RunFolder(tmp_path), Record(**record), over=False)
+    assert capsys.readouterr().out.endswith("step 17/20, loss 2.500 at step 10\n")

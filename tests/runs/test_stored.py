@@ -1,0 +1,57 @@
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from launcher import Refusal
+from launcher.runs import settings
+from launcher.runs.record import Record
+from launcher.runs.stored import load_config, load_plan, save_config, save_plan
+from launcher.strategies.assembly import assemble
+from tests.support.ranks import plan_for
+from tests.support.server import RELEASED
+
+
+@pytest.fixture
+def plan(tmp_path):
+    plan = plan_for("strategy=deepspeed", folder=tmp_path)
+    plan.run.create(Record())
+    save_plan(plan)
+    save_config(plan)
+    return plan
+
+
+def test_a_plan_comes_back_as_it_was_saved(plan):
+    assert load_plan(plan.run.path) == plan
+
+
+def test_checking_leaves_a_plan_as_it_was(plan):
+    draft = replace(plan.with_values({"strategy.config": None}), files={})
+    before = json.dumps(draft.config)
+    assert assemble(draft)[0].files == plan.files != draft.files
+    assert json.dumps(draft.config) == before
+
+
+def test_keys_and_sections_that_a_later_release_adds_get_their_defaults(monkeypatch, tmp_path):
+    monkeypatch.setitem(settings.SECTIONS, "later", settings.CheckpointSettings)
+    monkeypatch.setitem(settings._DEFAULTS, "later", {"keep": 2})
+    monkeypatch.setitem(settings._DEFAULTS["train"], "newer", True)
+    old = load_plan(shutil.copytree(RELEASED / "queued", tmp_path / "run"))
+    for config in (old.config, old.asked, load_config(old.run).config):
+        assert (config["later"], config["train"]["newer"]) == ({"keep": 2}, True)
+        assert (config["train"]["steps"], config["hardware"]["fast_kernels"]) == (9, None)
+
+
+def test_a_later_format_asks_for_an_upgrade(plan):
+    (plan.run.private / "plan.json").write_text('{"format": 99}')
+    (plan.run.path / ".hydra" / "format.yaml").write_text("format: 99")
+    for load in (lambda: load_plan(plan.run.path), lambda: load_config(plan.run)):
+        with pytest.raises(Refusal, match=r"format 99.*\nUpgrade"):
+            load()
+
+
+def test_a_record_keeps_what_others_wrote_in_it(plan):
+    plan.run.record.write_text(json.dumps({**plan.run.read(), "theirs": 1}))
+    plan.run.update(step=3)
+    assert (plan.run.read()["theirs"], plan.run.load().step) == (1, 3)
