@@ -17,7 +17,7 @@ from launcher.reports import table
 from launcher.reports.display import Display, command_for, headline, shown_path
 from launcher.runs.outputs import find, is_sweep, record_sweep
 from launcher.runs.plan import Plan
-from launcher.runs.record import Observed, Record
+from launcher.runs.record import Headline, Observed, Record
 from launcher.runs.stored import save_config, save_plan
 
 
@@ -79,7 +79,7 @@ def launch(
     """
     cluster, names = choose_cluster(plans[0]), labels(plans, folder)
     with closing(Display(names)) as display:
-        for line in dict.fromkeys(headline(plan.headline()) for plan in plans):
+        for line in dict.fromkeys(headline(Headline(**plan.headline())) for plan in plans):
             display.say(line)
         display.notices([notice for plan in plans for notice in plan.notices])
         if plans[0].settings.dry_run:
@@ -101,7 +101,7 @@ def _queue(plan: Plan, owner: Path) -> None:
     run = plan.run
     fields = {"owner": liveness.owner_name(owner, run), "notices": plan.notices, **_git(plan.cwd)}
     if plan.resumed is None:
-        run.create(Record(**vars(plan.headline()), overrides=plan.overrides, **fields))
+        run.create(Record(**plan.headline(), overrides=plan.overrides, **fields))
         save_config(plan)
         save_plan(plan)
         return

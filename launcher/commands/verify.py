@@ -24,7 +24,7 @@ from launcher.commands.arguments import add_overrides, parser_for
 from launcher.commands.launch import launch
 from launcher.config.compose import Composer
 from launcher.config.overrides import expand, key_of
-from launcher.config.planning import SPELLINGS
+from launcher.config.planning import PRECISION_ALIASES
 from launcher.config.resolving import Composed, resolve
 from launcher.reports import table
 from launcher.reports.display import shown_path
@@ -57,7 +57,9 @@ def main(argv: list[str]) -> int:
     named = set(map(key_of, args.overrides))
     everything = {
         "strategy": ",".join(composer.options("strategy")),
-        "precision": ",".join(p for p in composer.options("precision") if p not in SPELLINGS),
+        "precision": ",".join(
+            p for p in composer.options("precision") if p not in PRECISION_ALIASES
+        ),
         "train.steps": _STEPS,
     }
     defaults = [f"{key}={values}" for key, values in everything.items() if key not in named]

@@ -47,7 +47,9 @@ def _message(error: Exception) -> str:
     if isinstance(error, OmegaConfBaseException):
         return f"{error.full_key}: {_interpolation_problem(str(error).splitlines()[0])}"
     text = str(error).replace("add --multirun to your command line", "add -m to your command line")
-    return f"{text}: {str(cause).splitlines()[0]}" if cause else text
+    while cause and cause.__cause__:
+        cause = cause.__cause__
+    return f"{text.partition(', set env var')[0]}: {str(cause).splitlines()[0]}" if cause else text
 
 
 def _interpolation_problem(text: str) -> str:

@@ -33,6 +33,8 @@ def normalise(override: str, sweeping: bool = False) -> str:
         raise Refusal(f"{override} is not an override.\nWrite key=value, such as precision=16.")
     if name in GROUPS:
         key = name  # the groups are all there already, so a + would only be an error
+        if (name, value) == ("logger", "null"):
+            return "logger=none"
     if re.search(rf"[\[{{(]{{{limits.CONFIG_DEPTH}}}", re.sub(r"[^\[\]{}()]", "", value)):
         raise limits.too_deep(f"the value of {name}")
     # SLURM's own lists have commas and brackets, and its names may look like numbers.

@@ -15,7 +15,13 @@ from launcher.runs.entering import set_hydra_config
 from launcher.runs.plan import Plan, with_values
 from launcher.runs.settings import validated
 
-SPELLINGS = {"32-true": "32", "fp32": "32", "16-mixed": "16", "fp16": "16", "bf16-mixed": "bf16"}
+PRECISION_ALIASES = {
+    "32-true": "32",
+    "fp32": "32",
+    "16-mixed": "16",
+    "fp16": "16",
+    "bf16-mixed": "bf16",
+}
 
 
 def unchecked_plan(job: Composed, folder: Path) -> Plan:
@@ -29,7 +35,7 @@ def unchecked_plan(job: Composed, folder: Path) -> Plan:
         cwd=str(Path.cwd()),
         asked=config,
         config=copy.deepcopy(config),
-        choices={**job.choices, "precision": SPELLINGS.get(precision, precision)},
+        choices={**job.choices, "precision": PRECISION_ALIASES.get(precision, precision)},
         overrides=job.overrides,
         hydra=job.hydra,
         deferred=job.deferred,
@@ -53,13 +59,14 @@ def checked_plan(draft: Plan) -> Plan:
     from launcher.config.plugin_checks import check_plugins
 
     set_hydra_config(draft)
-    with collecting(list(draft.notices)) as notices:
+    draft = replace(draft, notices=list(draft.notices))
+    with collecting(draft.notices):
         plan = check_plugins(draft, choose_cluster(draft))
         for target in plan.settings.targets():
             for key in target.unused_keys():
                 if (target.key, key) != ("optimizer", "elementwise"):  # strategies read that one
                     notice(f"{target.key}.{key} does not apply to {plan.choice(target.key)}.")
-    return replace(plan, notices=notices)
+    return plan
 
 
 def _starting_point(plan: Plan) -> dict[str, str]:

@@ -13,7 +13,7 @@ from launcher.base.errors import Refusal
 from launcher.config import spellings
 from launcher.config.explaining import explained
 from launcher.config.overrides import GROUPS
-from launcher.runs.interpolation import plain, resolve_for_length, written
+from launcher.runs.interpolation import assuming_length, plain, resolve_for_length, written
 from launcher.runs.settings import PLUGIN_GROUPS, Config, Settings, declared, unknown_key
 from launcher.targets import convert, escaped
 
@@ -34,16 +34,21 @@ class Composed:
     spellings: dict[str, str]
 
 
-def resolve(config: DictConfig, folder: Path, own_keys: Collection[str] = ()) -> Composed:
-    """The job's config, for a run in `folder`. `own_keys` are known to be the user's own."""
+def resolve(
+    config: DictConfig, folder: Path, stored_keys: Collection[str] = (), stored_overrides: int = 0
+) -> Composed:
+    """The job's config, for a run in `folder`.
+
+    On a resume, the run's own keys and its first overrides have been through this once before.
+    """
     _keep_shell_variables(config)
     job = written(config)
     hydra = {key: node for key, node in job.pop("hydra").items() if key not in _NOT_FOR_JOBS}
     own = [key for key in job if key not in declared(Settings)]
     for key in own:  # such a key is there to be interpolated, so any other is a typing mistake
-        reference = rf"\$\{{(\.*|[\w.]+:\s*){re.escape(key)}\b"
-        if key not in own_keys and not re.search(reference, f"{job} {hydra}"):
-            raise unknown_key(key, declared(Settings))
+        if key not in stored_keys and not is_interpolated(key, [job, hydra]):
+            mistake = unknown_key(key, declared(Settings))
+            raise Refusal(f"{mistake}\nA key of your own must be used in a ${{...}} somewhere.")
 
     with explained():
         if "${hydra:" in str(job):
@@ -52,16 +57,23 @@ def resolve(config: DictConfig, folder: Path, own_keys: Collection[str] = ()) ->
             HydraConfig.instance().set_config(config)
         values, deferred = _values(config, job, own)
         environment = {name: str(value) for name, value in config.hydra.job.env_set.items()}
-    hydra["run"]["dir"] = escaped(str(folder))  # its ${now:...} would move on
+    # These two must not be resolved again, at another time or in another shell.
+    hydra["run"]["dir"], hydra["job"]["env_set"] = escaped(str(folder)), escaped(environment)
     overrides = hydra["overrides"]["task"]
     choices = _choices(hydra["runtime"]["choices"], values)
-    numbers = spellings.of_job(job, values, overrides)
+    numbers = spellings.of_job(job, values, overrides[stored_overrides:])
     return Composed(values, choices, overrides, environment, hydra, deferred, numbers)
+
+
+def is_interpolated(key: str, config: object) -> bool:
+    """Whether an interpolation in `config` refers to a top-level key."""
+    return bool(re.search(rf"\$\{{(\.*|[\w.]+:\s*){re.escape(key)}\b", str(config)))
 
 
 def _values(config: DictConfig, job: Config, own: list[str]) -> tuple[Config, Config]:
     """The resolved values, and the expressions among them that need the run's real length."""
-    values = {key: plain(config[key]) for key in job if key not in ("scheduler", *own)}
+    with assuming_length(None):
+        values = {key: plain(config[key]) for key in job if key not in ("scheduler", *own)}
     scheduler = convert("scheduler", job.get("scheduler", {}), dict)
     expressions = {f"scheduler.{name}": value for name, value in scheduler.items()}
     expressions |= {key: job[key] for key in own}

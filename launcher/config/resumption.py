@@ -7,11 +7,11 @@ from launcher.config.compose import Composer
 from launcher.config.explaining import explained
 from launcher.config.hydra_internals import apply_overrides
 from launcher.config.overrides import GROUPS, key_of, normalise, parse
-from launcher.config.resolving import Composed, resolve
+from launcher.config.resolving import Composed, is_interpolated, resolve
 from launcher.runs.entering import with_hydra_node
 from launcher.runs.folder import RunFolder
 from launcher.runs.interpolation import import_resolvers, written
-from launcher.runs.settings import SECTIONS, declared
+from launcher.runs.settings import SECTIONS, Settings, declared
 from launcher.runs.stored import load_config, load_plan
 from launcher.targets import is_set
 
@@ -50,6 +50,14 @@ class Resumption:
                 node |= {k: v for k in declared(SECTIONS[group]) if is_set(v := config[group][k])}
             config[group], choices[group] = node, choice
         keys = [value.key_or_group for value in self._values]
+        for key in {k.partition(".")[0] for k in keys} & (
+            config.keys() - declared(Settings).keys()
+        ):
+            if not is_interpolated(key, config):
+                raise Refusal(
+                    f"resume cannot change {key}: the values that used it were resolved when the "
+                    "run began.\nOverride those values instead."
+                )
         if "train.steps" in keys and "train.epochs" not in keys:
             config["train"]["epochs"] = None  # which would otherwise still decide the length
         hydra["runtime"]["choices"] |= choices
@@ -59,4 +67,4 @@ class Resumption:
             merged = with_hydra_node(config, hydra)
             apply_overrides(self._values, merged)
         import_resolvers(written(merged))
-        return resolve(merged, run.path, own_keys=config)
+        return resolve(merged, run.path, config, len(stored.overrides))

@@ -5,6 +5,7 @@ Only a target's annotation says whether it is, so the spellings are kept until t
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -15,22 +16,25 @@ from launcher.targets import locate, parameters
 from launcher.targets.conversion import is_text
 
 Spellings = dict[tuple[str, float], str]
-"""The text of each number, by the last part of its key and its value."""
+"""The text of each number, by its dotted key within its file, and its value."""
 
 in_files: Spellings = {}
 """Those of the files that Hydra has read for the config that it composed last."""
 
-_NUMBER = re.compile(r"(?<![\w.'\"])[+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][+-]?\d+)?(?![\w.'\"])")
+_NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 def in_yaml(node: yaml.Node | None, key: str = "") -> Spellings:
-    if isinstance(node, yaml.MappingNode):
-        parts = [in_yaml(value, str(name.value)) for name, value in node.value]
-    elif isinstance(node, yaml.SequenceNode):
-        parts = [in_yaml(item, key) for item in node.value]
-    else:
-        is_number = node and node.tag.endswith(("int", "float")) and _NUMBER.fullmatch(node.value)
-        return {(key, float(node.value)): node.value} if node and is_number else {}
+    if isinstance(node, yaml.ScalarNode):
+        is_number = not node.style and _NUMBER.fullmatch(node.value)
+        return {(key, float(node.value)): node.value} if is_number else {}
+    members = node.value if node else []
+    named = (
+        [(k.value, v) for k, v in members]
+        if isinstance(node, yaml.MappingNode)
+        else enumerate(members)
+    )
+    parts = (in_yaml(value, f"{key}.{name}".lstrip(".")) for name, value in named)
     return {number: text for part in parts for number, text in part.items()}
 
 
@@ -39,16 +43,19 @@ def of_job(written: Config, config: Config, overrides: list[str]) -> dict[str, s
     known = dict(in_files)
     for override in overrides:
         key, _, value = override.partition("=")
-        name = key.lstrip("+").rpartition(".")[2]
-        known |= {(name, float(text)): text for text in _NUMBER.findall(value)}
+        with suppress(yaml.YAMLError):  # Hydra's lists and mappings are nearly YAML's
+            known |= in_yaml(yaml.compose(value.replace(":", ": ")), key.lstrip("+"))
     expressions = dict(_leaves(written))
     found = {}
     for key, value in _leaves(config):
-        # With `tag: ${version}`, the number was typed at `version`.
-        source = re.fullmatch(r"\$\{([\w.]+)\}", str(expressions.get(key)))
-        name = re.sub(r"(\.\d+)+$", "", source[1] if source else key).rpartition(".")[2]
-        if type(value) in (int, float) and known.get((name, value), str(value)) != str(value):
-            found[key] = known[name, value]
+        if type(value) in (int, float):
+            # With `tag: ${version}`, the number was typed at `version`.
+            source = re.fullmatch(r"\$\{([\w.]+)\}", str(expressions.get(key)))
+            parts = (source[1] if source else key).split(".")
+            # A file's keys lack the package that Hydra puts them in.
+            texts = (known.get((".".join(parts[n:]), value)) for n in range(len(parts)))
+            if (text := next(filter(None, texts), str(value))) != str(value):
+                found[key] = text
     return found
 
 

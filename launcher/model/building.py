@@ -50,7 +50,7 @@ def undo_channels_last(model: nn.Module, who: str) -> None:
         parameter.data = parameter.data.contiguous()
     if strided:
         notice(
-            f"{who} flattens weights, so {some(strided, 3)} are no longer channels_last. "
+            f"{who} takes only contiguous weights, so {some(strided, 3)} are no longer channels_last. "
             "That may cost speed; strategy=ddp keeps the format."
         )
 

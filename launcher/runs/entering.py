@@ -1,5 +1,6 @@
 """Set this process up as a job's code expects: its folder, its Hydra config, its logging."""
 
+import logging
 import os
 import sys
 from functools import cached_property
@@ -14,6 +15,8 @@ from launcher.runs.interpolation import import_resolvers
 from launcher.runs.plan import Plan
 from launcher.runs.settings import Config
 from launcher.targets import escaped
+
+_LOG_FORMAT = "[%(asctime)s][%(name)s][%(levelname)s] - %(message)s"
 
 
 def enter(plan: Plan) -> None:
@@ -68,3 +71,8 @@ def start_logging(plan: Plan) -> None:
     }
     node = HydraConfig.get() if "${" in str(node) else OmegaConf.create(node)
     configure_log(node.job_logging, node.verbose)
+    if node.job_logging.root is None:
+        # As the last resort and not on the root logger, so that a recipe's own `basicConfig` works.
+        logging.lastResort = logging.StreamHandler(sys.stdout)
+        logging.lastResort.setFormatter(logging.Formatter(_LOG_FORMAT))
+        logging.root.setLevel(min(logging.root.level, logging.INFO))

@@ -29,7 +29,7 @@ def import_resolvers(config: Config) -> None:
     def all_known() -> bool:
         return all(map(OmegaConf.has_resolver, _RESOLVER.findall(text)))
 
-    _register_length(None)
+    _register_provisional_length()
     if not all_known():
         from hydra.core.utils import setup_globals
 
@@ -45,26 +45,31 @@ def import_resolvers(config: Config) -> None:
                 locate("", target)
 
 
-def _register_length(steps: int | None) -> list[int]:
-    """Have `${total_steps:}` give `steps`. The result grows each time that it is asked."""
-    asked: list[int] = []
+def _register_provisional_length() -> None:
+    """For `--cfg job --resolve` and for callbacks, which see a config before any rank does."""
+
+    def total_steps(*, _root_: DictConfig) -> Any:
+        return _root_.train.steps
+
+    OmegaConf.register_new_resolver("total_steps", total_steps, replace=True)
+
+
+@contextmanager
+def assuming_length(steps: int | None) -> Iterator[list[int]]:
+    """Have `${total_steps:}` give `steps`, or with None refuse. Gives a list of its uses."""
+    uses: list[int] = []
 
     def total_steps() -> int:
         if steps is None:
             raise Refusal("only a scheduler's arguments can use ${total_steps:}")
-        asked.append(steps)
+        uses.append(steps)
         return steps
 
     OmegaConf.register_new_resolver("total_steps", total_steps, replace=True)
-    return asked
-
-
-@contextmanager
-def assuming_length(steps: int) -> Iterator[list[int]]:
     try:
-        yield _register_length(steps)
+        yield uses
     finally:
-        _register_length(None)
+        _register_provisional_length()
 
 
 def resolve_for_length(
@@ -79,9 +84,9 @@ def resolve_for_length(
     OmegaConf.update(config, "train.steps", "${total_steps:}", force_add=True)
     try:
         for key in keys:
-            with assuming_length(steps) as asked:
+            with assuming_length(steps) as uses:
                 values[key] = plain(OmegaConf.select(config, key, throw_on_missing=True))
-            dependent += [key] * bool(asked)
+            dependent += [key] * bool(uses)
     finally:
         config.train.steps = given
     return values, dependent
@@ -93,7 +98,12 @@ def with_real_length(plan: Plan, steps: int) -> Plan:
         return plan
     config = with_values(escaped(plan.config), plan.deferred)
     import_resolvers(config)
-    values, _ = resolve_for_length(OmegaConf.create(config), plan.deferred, steps)
+    values, dependent = resolve_for_length(OmegaConf.create(config), plan.deferred, steps)
+    if steps != plan.train.steps and (stale := plan.deferred.keys() - set(dependent)):
+        raise Refusal(
+            f"{stale.pop()} takes train.steps from another group's key, and the run has {steps} "
+            "steps.\nWrite ${total_steps:} in the scheduler's own argument."
+        )
     return replace(plan, config=validated(with_values(plan.config, values)))
 
 

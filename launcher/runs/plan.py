@@ -8,7 +8,7 @@ from typing import Any
 
 from launcher.base import notices
 from launcher.runs.folder import RunFolder
-from launcher.runs.record import Headline, State
+from launcher.runs.record import State
 from launcher.runs.settings import CheckpointSettings, Config, Settings, TrainSettings
 
 
@@ -20,12 +20,12 @@ class Resumed:
     restarts: int  # to notice another resume that came between
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     """Everything that a job needs in order to run. `settings` is the typed view of its config.
 
-    A plugin's `check` gets a copy. What it adds to that copy's `config`, `environment`, `notices`
-    and `files` becomes part of the job.
+    The launcher never changes a plan, but makes new ones. A plugin's `check` gets a copy, and what
+    it adds to that copy's `config`, `environment`, `notices` and `files` becomes part of the job.
     """
 
     folder: str
@@ -49,7 +49,7 @@ class Plan:
     def run(self) -> RunFolder:
         return RunFolder(Path(self.folder))
 
-    @cached_property
+    @property
     def settings(self) -> Settings:
         return Settings.of(self.config)
 
@@ -81,9 +81,10 @@ class Plan:
         """Tell the user something about this job."""
         notices.notice(message)
 
-    def headline(self) -> Headline:
+    def headline(self) -> dict[str, Any]:
+        """How the job is executed: the fields of a `Headline`."""
         groups = ("recipe", "strategy", "precision", "hardware", "cluster")
-        return Headline(**{g: self.choices[g] for g in groups}, world_size=self.world_size)
+        return {**{group: self.choices[group] for group in groups}, "world_size": self.world_size}
 
     def with_values(self, values: dict[str, Any]) -> "Plan":
         """A plan whose config has these values, which are given by their dotted keys."""

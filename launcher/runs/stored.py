@@ -87,8 +87,8 @@ def _migrated(
 def _plan_from_format_1(values: dict[str, Any]) -> dict[str, Any]:
     state, restarts = values.pop("state_before"), values.pop("restarts_before")
     hydra = {
-        "job": {"name": "launcher", "env_set": values["environment"]},
-        "job_logging": {"root": None},  # that release left logging as Python has it
+        "job": {"name": "launcher", "env_set": escaped(values["environment"])},
+        "job_logging": {"root": None},
         "runtime": {"cwd": values["cwd"], "choices": values["choices"]},
         "overrides": {"task": values["overrides"]},
     }

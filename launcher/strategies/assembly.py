@@ -3,7 +3,6 @@
 import copy
 from dataclasses import replace
 
-from launcher.base.notices import notice
 from launcher.hardware import Hardware
 from launcher.precision import Precision
 from launcher.runs.plan import Plan
@@ -11,7 +10,7 @@ from launcher.strategies.base import Strategy
 
 
 def assemble(plan: Plan) -> tuple[Plan, Strategy]:
-    """The checked strategy, and the plan as the plugins want it. `plan` itself is not changed."""
+    """The checked strategy, and the plan as the plugins want it. Of `plan`, only notices change."""
     settings = plan.settings
     hardware = settings.hardware.build(Hardware)
     precision = settings.precision.build(Precision)
@@ -23,12 +22,8 @@ def assemble(plan: Plan) -> tuple[Plan, Strategy]:
         config=copy.deepcopy(plan.config),
         environment={**plan.environment, **hardware.import_environment()},
         files=dict(plan.files),
-        notices=list(plan.notices),
     )
     for plugin in (hardware, precision, strategy):
         plugin.check(plan)
-        plan = replace(plan)  # which reads its settings from its config again
-    for message in plan.notices:
-        notice(message)
     strategy.capabilities.check(plan, hardware, precision)
     return plan, strategy

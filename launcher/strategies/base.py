@@ -42,7 +42,7 @@ class Strategy:
 
     needs_process_group = False  # even with one rank
     compiles_blocks = False  # whether train.compile takes each block alone, or the whole loss
-    rehearses = False  # what `needs_warmup_pass` says, unless that is overridden
+    rehearses = False  # the older name of `needs_warmup_pass`, which plugins may still set
 
     world: World
     module: nn.Module

@@ -3,7 +3,8 @@
 import math
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -30,15 +31,11 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
     """`value` as the annotated type. Types that a config cannot express accept anything."""
     from pydantic import ValidationError
 
-    # Validation is strict, so that '2' is no number and 1 is not true. A number is the exception:
-    # 1e3 may stand for a whole number, and 7 for text.
-    for reading in (value, _map_numbers(_whole, value), _map_numbers(str, value)):
-        try:
-            return _adapter(_checkable(annotation)).validate_python(reading)
-        except ValidationError:
-            continue
-    shown = "null" if value is None else repr(value)  # quotes show why '2' is not a number
-    raise Refusal(f"{key}={shown} is not valid: it must be {_describe(annotation)}.")
+    try:
+        return _adapter(_lenient(annotation)).validate_python(value)
+    except ValidationError:
+        shown = "null" if value is None else repr(value)  # quotes show why '2' is not a number
+        raise Refusal(f"{key}={shown} is not valid: it must be {_describe(annotation)}.") from None
 
 
 def is_text(annotation: Any) -> bool:
@@ -58,6 +55,24 @@ def _adapter(annotation: Any) -> Any:
     return TypeAdapter(annotation, config=ConfigDict(strict=True))
 
 
+def _lenient(annotation: Any) -> Any:
+    """Validation is strict, so that '2' is no number and 1 is not true. Numbers are the exception:
+    1e3 may stand for a whole number, and 7 for text.
+    """
+    from pydantic import WrapValidator
+
+    return Annotated[_checkable(annotation), WrapValidator(_any_reading)]
+
+
+def _any_reading(value: Any, validate: Callable[[Any], Any]) -> Any:
+    if type(value) not in (int, float):
+        return validate(value)
+    for reading in (value, int(value) if float(value).is_integer() else value):
+        with suppress(ValueError):
+            return validate(reading)
+    return validate(str(value))
+
+
 def _checkable(annotation: Any) -> Any:
     """The part of an annotation that a config's value is held to."""
     from pydantic import AfterValidator, Strict
@@ -71,7 +86,7 @@ def _checkable(annotation: Any) -> Any:
     if kind in _UNIONS:
         return typing.Union[tuple(map(_checkable, arguments))]  # noqa: UP007
     if kind in (list, Sequence):
-        return types.GenericAlias(list, _checkable(arguments[0]) if arguments else Any)
+        return types.GenericAlias(list, _lenient(arguments[0]) if arguments else Any)
     if kind is tuple:
         return Annotated[list[Any], AfterValidator(tuple)] | tuple
     if kind in (dict, Mapping):
@@ -81,22 +96,13 @@ def _checkable(annotation: Any) -> Any:
     return annotation if kind is Literal or kind in _NAMES else Any
 
 
-def _map_numbers(function: Any, value: Any) -> Any:
-    if isinstance(value, list):
-        return [_map_numbers(function, item) for item in value]
-    return function(value) if type(value) in (int, float) else value
-
-
-def _whole(number: float) -> float:
-    return int(number) if float(number).is_integer() else number
-
-
 def _describe(annotation: Any) -> str:
     kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if kind is Annotated:
         bounds = [(type(b), getattr(b, type(b).__name__.lower(), None)) for b in arguments[1:]]
         words = [f"{_BOUNDS[b]} {n}" for b, n in bounds if b in _BOUNDS and n != math.inf]
-        return f"{_describe(arguments[0])} {' and '.join(words)}".strip()
+        first, *others = _describe(arguments[0]).split(", or ")
+        return ", or ".join([f"{first} {' and '.join(words)}".strip(), *others])
     if kind in _UNIONS:
         return ", or ".join(map(_describe, arguments))
     if kind is Literal:

@@ -58,18 +58,20 @@ class Target:
     def bind(self, given: Collection[str] = ()) -> "partial[Any]":
         """The target with its arguments built. `given` names those that the caller will add.
 
-        They do not go through Hydra, which would turn their containers into configs.
+        The caller's arguments bypass Hydra, which would turn their lists and dicts into configs.
         """
         from hydra.errors import InstantiationException
         from hydra.utils import instantiate
 
-        # Hydra resolves the node in place, and OmegaConf resolves each value again as it is read.
+        # Text is escaped twice: Hydra resolves the node in place, and OmegaConf then resolves each
+        # value again as it is read.
         node = escaped(escaped(self.check(given)))
         try:
             bound: partial[Any] = instantiate(node, _partial_=True)
         except InstantiationException as error:
             # A nested constructor's own error is the one that the user needs to see.
-            raise error.__cause__ or Refusal(f"{self.key}: {error}") from None
+            cause = error.__cause__ or Refusal(f"{self.key}: {error}")
+            raise cause from cause.__cause__
         return bound
 
     def build(self, base: type[T], **given: Any) -> T:

@@ -47,7 +47,7 @@ def translate(
     if not callable(target):
         raise Refusal(f"{key}._target_={node['_target_']} is not a class or a function.")
     recursive = convert(f"{key}._recursive_", node.get("_recursive_", True), bool)
-    if "_convert_" in node:
+    if node.get("_convert_") is not None:
         mode = convert(f"{key}._convert_", str(node["_convert_"]).lower(), _Mode)
     known, takes_others = parameters(target)
     arguments = {}
@@ -67,13 +67,14 @@ def translate(
         for name, parameter in known.items():
             if parameter.default is parameter.empty and name not in (*arguments, *given):
                 raise Refusal(f"{node['_target_']} needs {name}.\nAdd +{key}.{name}=VALUE.")
-    passes_configs = any(map(_gives_config, [*arguments.values(), *positional]))
+    # The arguments are in their final forms by then, but "none" would make configs of `_args_`.
+    converts = positional and not any(map(_gives_config, [*arguments.values(), *positional]))
     return {
         **arguments,
         "_target_": node["_target_"],
         "_args_": positional,
         "_partial_": given is None,
-        "_convert_": "none" if passes_configs else "all",
+        "_convert_": "all" if converts else "none",
     }
 
 
@@ -86,6 +87,8 @@ def _argument(
         return _factory(key, value, parameter.default, mode)
     if value is None and parameter and parameter.default is None:
         return None
+    if _is_node(value) and recursive:
+        return _nested(key, value, mode)
     if not _is_node(value):
         value = convert(key, value, annotation)
     if not isinstance(value, dict | list | tuple):
@@ -96,7 +99,7 @@ def _argument(
     is_unbuilt = not recursive and _holds_node(value) and not wants_plain
     own_mode = mode or ("none" if wants_config or is_unbuilt else "all")
     return {
-        "_target_": f"{__name__}.{passed.__name__}",
+        "_target_": f"{__name__}.{as_argument.__name__}",
         "value": _nested(key, value, mode) if recursive else value,
         "as_tuple": isinstance(value, tuple) and own_mode != "none",
         "_recursive_": recursive and _holds_node(value),
@@ -104,7 +107,7 @@ def _argument(
     }
 
 
-def passed(value: Any, as_tuple: bool) -> Any:
+def as_argument(value: Any, as_tuple: bool) -> Any:
     """The target of the node that carries one argument."""
     return tuple(value) if as_tuple else value
 
@@ -130,8 +133,8 @@ def _factory(key: str, value: Any, default: Any, mode: str | None) -> Any:
     node = value if isinstance(value, dict) else {"_target_": value}
     if node.get("_target_") is None and inspect.isclass(default):
         node = {**node, "_target_": f"{default.__module__}.{default.__qualname__}"}
-    if node.keys() == {"_target_"}:
-        translate(key, node, None)
+    if node.keys() - {"_partial_"} == {"_target_"} and node.get("_partial_", True):
+        translate(key, node, None)  # for its checks
         return {"_target_": "hydra.utils.get_object", "path": node["_target_"]}
     return _nested(key, {"_target_": None, "_partial_": True, **node}, mode)
 
@@ -142,4 +145,6 @@ def _is_node(value: Any) -> bool:
 
 def _holds_node(value: Any) -> bool:
     items = value.values() if isinstance(value, dict) else value
-    return _is_node(value) or (isinstance(value, dict | list) and any(map(_holds_node, items)))
+    return _is_node(value) or (
+        isinstance(value, dict | list | tuple) and any(map(_holds_node, items))
+    )

@@ -37,14 +37,12 @@ class Reporter:
     Every rank has one, since a row's means are over all ranks. Only rank 0 writes.
     """
 
-    def __init__(
-        self, plan: Plan, learner: Learner, progress: Progress, notices: list[str]
-    ) -> None:
+    def __init__(self, plan: Plan, learner: Learner, progress: Progress) -> None:
         self._learner = learner
         self._every = plan.train.log_every
         self._window = _Window(time.perf_counter())
         self._samples, self._seconds = 0, 0.0
-        self._writer = _Writer(plan, progress, notices) if learner.world.rank == 0 else None
+        self._writer = _Writer(plan, progress) if learner.world.rank == 0 else None
         last_row = learner.world.broadcast(self._writer and self._writer.metrics.last_row) or {}
         progress.evaluated = last_row.get("step") == progress.step and "eval_loss" in last_row
 
@@ -110,8 +108,7 @@ class Reporter:
 class _Writer:
     """Rank 0's side: metrics.jsonl, the logger, and a thread that keeps run.json up to date."""
 
-    def __init__(self, plan: Plan, progress: Progress, notices: list[str]) -> None:
-        self._notices = notices
+    def __init__(self, plan: Plan, progress: Progress) -> None:
         self._plan = plan
         self._progress = progress
         self._fields: dict[str, Any] = {}
@@ -155,7 +152,7 @@ class _Writer:
     def _keep_record(self) -> None:
         written = None
         while not self._closing.wait(_RECORD_SECONDS):
-            state = (self._progress.step, self._progress.metrics, len(self._notices))
+            state = (self._progress.step, self._progress.metrics, len(self._plan.notices))
             if state != written:
                 written = state
                 with suppress(OSError):
@@ -167,6 +164,6 @@ class _Writer:
             step=progress.step,
             updates=progress.updates,
             metrics={name: value for name, value in progress.metrics.items() if name != "step"},
-            notices=list(self._notices),
+            notices=list(self._plan.notices),
             **self._fields,
         )

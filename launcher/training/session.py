@@ -62,9 +62,9 @@ class Session:
         self.store = Store(plan.run.checkpoints, world, plan.checkpoint, watchdog.beat)
         self.progress = self._restore()
 
-    def run(self, notices: list[str], stop_asked: Callable[[], bool]) -> State:
+    def run(self, stop_asked: Callable[[], bool]) -> State:
         """Fit, then export if the fit has finished. Returns the state in which the run ends."""
-        finished = self.fit(notices, stop_asked)
+        finished = self.fit(stop_asked)
         peak = max(self.world.gather(self.strategy.hardware.peak_memory()))
         self.strategy.teardown()
         with self.watchdog.paused():
@@ -75,7 +75,7 @@ class Session:
             self.world.barrier()
         return "completed" if finished else "stopped"
 
-    def fit(self, notices: list[str], stop_asked: Callable[[], bool]) -> bool:
+    def fit(self, stop_asked: Callable[[], bool]) -> bool:
         """Train to the last step and return True, or until a stop is asked for."""
         plan, progress = self.plan, self.progress
         self._settle_length()
@@ -94,7 +94,7 @@ class Session:
             self.watchdog.beat()
             return stop_asked()
 
-        with closing(Reporter(plan, self.learner, progress, notices)) as reporter:
+        with closing(Reporter(plan, self.learner, progress)) as reporter:
             parts = (self.source, update, self.evaluation, saver, reporter)
             return Loop(plan.train, self.learner, *parts, progress, should_stop).run()
 
@@ -150,7 +150,7 @@ class Session:
     def _record_start(self) -> None:
         libraries = {name: installed_version(name) for name in _LIBRARIES}
         with self.plan.run.editing() as record:
-            vars(record).update(vars(self.plan.headline()))
+            vars(record).update(self.plan.headline())
             record.overrides, record.started = self.plan.overrides, now()
             record.first_step, record.last_step = self.progress.step, self.progress.last_step
             record.master_dtype = str(self.strategy.master_dtype).removeprefix("torch.")

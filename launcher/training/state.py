@@ -29,7 +29,7 @@ class LiveState:
         self._learner = learner
         self._phase = phase
         self._optimizers = OptimizerState(learner, phase)
-        self._written_by = vars(plan.headline())
+        self._written_by = plan.headline()
         self._identity = {
             "seed": plan.settings.seed,
             "shuffle": plan.train.shuffle,

@@ -44,7 +44,7 @@ def work(plan: Plan, place: Place) -> Exit:
 
 
 def _run(plan: Plan, place: Place, held: ExitStack, stop_asked: Callable[[], bool]) -> State:
-    notices = held.enter_context(collecting(list(plan.notices)))
+    held.enter_context(collecting(plan.notices))
     if place.rank == 0:
         if not held.enter_context(plan.run.training()):
             notice("this file system has no locks, so nothing keeps a second run out of it.")
@@ -73,7 +73,7 @@ def _run(plan: Plan, place: Place, held: ExitStack, stop_asked: Callable[[], boo
     if place.size > 1 or strategy.needs_process_group:
         held.enter_context(process_group(hardware.backend, place, plan.run.private))
     world = World(place.rank, place.size, hardware.device)
-    state = Session(plan, strategy, world, watchdog).run(notices, stop_asked)
+    state = Session(plan, strategy, world, watchdog).run(stop_asked)
     if place.rank == 0:
         plan.run.end(state)
     world.barrier()  # srun and torchrun end every rank once one has left with status 75

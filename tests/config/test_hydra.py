@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 
 import pytest
 from hydra.core.hydra_config import HydraConfig
@@ -116,6 +117,7 @@ def test_a_key_of_the_users_own_may_serve_only_the_folders_name(cli):
     cli(*LINE, "+name=first", "hydra.run.dir=runs/${name}").expect(0)
     cli("resume", "runs/first", "train.steps=3").expect(0)
     assert OmegaConf.load(cli.folder / "runs/first/.hydra/config.yaml").name == "first"
+    cli("resume", "runs/first", "train.steps=4", "name=second").refused("cannot change name")
     cli("resume", "runs/first", "train.steps=4", "+precison=16").refused("Did you mean precision?")
 
 
@@ -130,10 +132,10 @@ def test_a_group_may_be_null(cli):
 
 def test_a_number_that_is_wanted_as_text_stays_as_it_was_typed(cli):
     run = cli.train(
-        "run", *HYDRATED, "+recipe.tag=1.10", "+recipe.tags=[1e3,2]", "+recipe.rate=1.10"
+        "run", *HYDRATED, "+recipe.tag=1.10", "+recipe.tags=[1e3,1.1,1.10]", "+recipe.rate=1.10"
     )
     cli("resume", "run", "train.steps=3").expect(0)
-    assert seen(run).items() >= {"tag": "1.10", "tags": ["1e3", "2"], "rate": 1.1}.items()
+    assert seen(run).items() >= {"tag": "1.10", "tags": ["1e3", "1.1", "1.10"], "rate": 1.1}.items()
 
     cli.write("conf/experiment/tagged.yaml", "version: 2.50\nrecipe:\n  tag: ${version}")
     assert seen(cli.train("file", *HYDRATED, "experiment=tagged"))["tag"] == "2.50"
@@ -144,3 +146,16 @@ def test_a_number_that_is_wanted_as_text_stays_as_it_was_typed(cli):
 def test_a_search_for_the_highest_loss_is_refused(cli):
     search = ["-m", *LINE, "hydra/sweeper=optuna", "optimizer.lr=interval(0,1)"]
     cli(*search, "hydra.sweeper.direction=maximize").refused("worst run", "direction=minimize")
+
+
+class Configuring(recipes.Line):
+    def prepare(self):
+        logging.basicConfig(filename="mine.log", level=logging.DEBUG)
+        logging.debug("mine is %s", os.environ["MINE"])
+
+
+def test_a_recipes_own_logging_and_its_first_environment_stay(cli):
+    recipe = [*LINE, f"recipe._target_={__name__}.Configuring"]
+    cli.train("run", *recipe, "+hydra.job.env_set.MINE=${oc.env:THEN}", THEN="kept")
+    cli("resume", "run", "train.steps=3").expect(0)
+    assert (cli.folder / "mine.log").read_text().count("mine is kept") == 2

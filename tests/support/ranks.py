@@ -148,10 +148,10 @@ def _train(place, folder, stop_after, measure):
     def stop_asked():
         return place.rank == place.size - 1 and next(asked) == stop_after
 
-    with strategy.hardware.activate(place), collecting(list(plan.notices)) as notices:
+    with strategy.hardware.activate(place), collecting(plan.notices):
         world = World(place.rank, place.size, strategy.hardware.device)
         session = Session(plan, strategy, world, Watchdog(plan.run, place.rank, None))
-        state = session.run(notices, stop_asked)
+        state = session.run(stop_asked)
     if place.rank == 0:
         plan.run.end(state)
     return measured

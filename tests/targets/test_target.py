@@ -92,6 +92,12 @@ def test_annotations_choose_argument_by_argument():
     assert (got["pair"], got["make"]) == ((1, 2), Box)
 
 
+def test_what_a_nested_target_gives_is_passed_as_it_is():
+    config = {"_target_": "omegaconf.OmegaConf.create", "_args_": [{"a": 1}]}
+    got = build("typed", other=config, pair=[{"_target_": BOX}, 2])
+    assert isinstance(got["other"], DictConfig) and isinstance(got["pair"][0], Box)
+
+
 def test_without_recursion_a_nested_node_arrives_unbuilt():
     inner = {"_target_": BOX, "a": 1}
     got = build("typed", _recursive_=False, other=inner, plain={"x": [1]})
@@ -101,7 +107,8 @@ def test_without_recursion_a_nested_node_arrives_unbuilt():
 
 def test_a_callable_argument_is_bound_unless_the_node_says_otherwise():
     assert build("typed", make={"_target_": BOX, "a": 1})["make"](b=2).kwargs == {"a": 1, "b": 2}
-    assert isinstance(build("typed", make={"_target_": BOX, "_partial_": True})["make"], partial)
+    assert build("typed", make={"_target_": BOX, "_partial_": True})["make"] is Box
+    assert isinstance(build("typed", other={"_target_": BOX, "_partial_": True})["other"], partial)
     assert isinstance(build("typed", make={"_target_": BOX, "_partial_": False})["make"], Box)
 
 
@@ -139,6 +146,7 @@ def test_a_mistake_is_named_by_its_key_before_anything_is_built(node, message):
         ("a", Path, Path("a")),
         ("a", Path | str, "a"),
         ([1, "a"], Sequence[str], ["1", "a"]),
+        ([1, 2.5], list[int | str], [1, "2.5"]),
         ([1, 2, 3], tuple[int], (1, 2, 3)),
         ({"a": "b"}, dict[str, int], {"a": "b"}),
         (2, Literal[1, 2], 2),

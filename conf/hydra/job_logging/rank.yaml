@@ -1,14 +1,3 @@
-# A rank's standard output is its log, so Python's logging needs no file of its own.
+# Whatever no handler of the recipe's own takes goes to the rank's log, from INFO up.
 version: 1
-formatters:
-  simple:
-    format: "[%(asctime)s][%(name)s][%(levelname)s] - %(message)s"
-handlers:
-  console:
-    class: logging.StreamHandler
-    formatter: simple
-    stream: ext://sys.stdout
-root:
-  level: INFO
-  handlers: [console]
-disable_existing_loggers: false
+root: null
