@@ -2,7 +2,7 @@ PYTHON ?= python3
 ARGS ?= strategy=colossalai precision=16
 PIP = -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-quick lint test-floor bench
+.PHONY: run test test-quick test-zoo lint test-floor bench
 
 run: .venv/run-installed
 	.venv/bin/python -m launcher $(ARGS)
@@ -13,6 +13,10 @@ test: .venv/installed
 # What needs neither SLURM nor the whole matrix of strategies and precisions.
 test-quick: .venv/installed
 	.venv/bin/python -m pytest -n 2 --dist worksteal --quick
+
+# Every model of the zoo under every strategy, where `test` takes a spread of those cells.
+test-zoo: .venv/installed
+	.venv/bin/python -m pytest -n 2 --dist worksteal --whole-zoo tests/contract/test_zoo.py
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -37,9 +41,11 @@ bench: .venv/bench-installed
 	.venv/bin/python $(PIP) -c constraints.txt --no-deps colossalai
 	touch $@
 
+# Of timm, the tests use only the schedulers, which do not need its torchvision.
 .venv/installed: .venv/run-installed
 	.venv/bin/python $(PIP) -c constraints.txt \
-		-e '.[deepspeed,digits,hf,optuna,tensorboard,wandb,test,lint]'
+		-e '.[deepspeed,digits,hf,optuna,tensorboard,wandb,test,zoo,lint]'
+	.venv/bin/python $(PIP) -c constraints.txt --no-deps timm
 	touch $@
 
 .venv/bench-installed: .venv/installed

@@ -14,7 +14,7 @@ settings.load_profile("seeded")
 
 # What `--quick` leaves out, besides every test that trains under another engine than these.
 SLOW = (
-    *("clusters/", "commands/test_sweep", "verification/", "zoo/", "test_docs", "test_floor"),
+    *("clusters/", "commands/test_sweep", "verification/", "test_zoo", "test_docs", "test_floor"),
     *("test_install", "test_recipes", "test_compilation", "test_the_main_job", "test_hybrid"),
     *("test_a_checkpoint_resumes", "test_every_optimizer", "test_tuning", "wandb", "test_gaudi"),
     *("test_a_users_resolver", "new_interpreter", "data_axis"),
@@ -23,6 +23,7 @@ QUICK_CELLS = ("ddp-32-x2", "fsdp-bf16-x2", "deepspeed2-16-x2", "colossalai2-16-
 
 
 def pytest_addoption(parser):
+    parser.addoption("--whole-zoo", action="store_true", help="run every cell of the model zoo")
     parser.addoption("--quick", action="store_true", help="leave out SLURM and most of the matrix")
 
 
@@ -32,9 +33,13 @@ def pytest_collection_modifyitems(config, items):
         is_slow = any(part in item.nodeid for part in SLOW)
         return not is_slow and (not is_in_matrix or any(c in item.name for c in QUICK_CELLS))
 
-    if config.getoption("--quick"):
-        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
-        items[:] = filter(is_quick, items)
+    def is_wanted(item):
+        if item.get_closest_marker("whole_zoo"):
+            return config.getoption("--whole-zoo")
+        return is_quick(item) or not config.getoption("--quick")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 def pytest_configure(config):

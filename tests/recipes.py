@@ -310,3 +310,36 @@ class Eventful(Stochastic):
         if self.hold and self.step >= self.at and Path(self.hold).exists():
             time.sleep(0.5)
         return super().loss(model, batch)
+
+
+class Counted(Stack):
+    """Reports how often a layer inside a block has run so far."""
+
+    passes = 0
+
+    def model(self):
+        model = super().model()
+        model[1].norm.register_forward_hook(self.count)
+        return model
+
+    def count(self, *_):
+        self.passes += 1
+
+    def loss(self, model, batch):
+        return {"passes": self.passes, **super().loss(model, batch)}
+
+
+class Telling(nn.Linear):
+    def forward(self, x):
+        return super().forward(x), x.new_tensor(float(torch.compiler.is_compiling()))
+
+
+class Traced(Line):
+    """Reports whether its last block ran as compiled code."""
+
+    def model(self):
+        return randomise(nn.Sequential(*super().model()[:2], Telling(self.width, 2)))
+
+    def loss(self, model, batch):
+        output, compiled = model(batch[0])
+        return {"loss": nn.functional.mse_loss(output, batch[1]), "compiled": compiled}

@@ -57,3 +57,12 @@ def tensors_in(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
     map_tensors(found.append, value)
     return found
+
+
+def flat_tensors(value: Any) -> list[Tensor]:
+    """The tensors in lists, tuples and dictionaries. Unlike `tensors_in`, it builds nothing."""
+    if isinstance(value, Tensor):
+        return [value]
+    members = value.values() if isinstance(value, dict) else value
+    is_container = isinstance(value, dict | list | tuple)
+    return [tensor for member in members for tensor in flat_tensors(member)] if is_container else []

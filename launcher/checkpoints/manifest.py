@@ -10,7 +10,7 @@ from typing import Any
 from launcher.base.errors import Refusal, too_new
 from launcher.base.files import write_text
 
-FORMAT = 1
+FORMAT = 2  # the newest. A checkpoint that needs nothing of it says 1, which every release reads.
 NAME = "manifest.json"
 Manifest = dict[str, Any]
 
@@ -46,7 +46,7 @@ def candidates(key: str, name: str) -> list[Path]:
 
 
 def write(folder: Path, manifest: Manifest) -> None:
-    body = {"format": FORMAT, **manifest}
+    body = {"format": 1, **manifest}
     write_text(folder / NAME, json.dumps({**body, "sha256": _digest(body)}, allow_nan=False) + "\n")
 
 

@@ -64,9 +64,16 @@ class Reader:
         self.fill(Shard.whole(key, tensor), key)
         return tensor
 
-    def state_keys(self) -> dict[str, str]:
-        """For each name in the model's `state_dict`, the key that holds its value."""
-        keys = {k.partition("/")[2]: k for k in (*self.keys("weights"), *self.keys("buffers"))}
+    def state_keys(self, *, to_train_on: bool = False) -> dict[str, str]:
+        """For each name in the model's `state_dict`, the key that holds its value.
+
+        Where the optimizer averages the weights, that is the average, unless training is to go on.
+        """
+        averaged = [] if to_train_on else self.keys("averaged")
+        keys = {
+            k.partition("/")[2]: k
+            for k in (*self.keys("weights"), *self.keys("buffers"), *averaged)
+        }
         return keys | {alias: keys[name] for alias, name in self.manifest["aliases"].items()}
 
     def _tensor(self, file: str, key: str) -> Tensor:

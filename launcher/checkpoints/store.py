@@ -1,5 +1,6 @@
 """A run's folder of checkpoints: how one appears all at once, and which ones stay."""
 
+import json
 import math
 import shutil
 from collections.abc import Callable, Mapping
@@ -12,7 +13,7 @@ from launcher.base.notices import notice
 from launcher.checkpoints import manifest
 from launcher.checkpoints.reader import Reader
 from launcher.checkpoints.snapshot import Index, Snapshot, merge
-from launcher.checkpoints.tensorfile import write_tensors
+from launcher.checkpoints.tensorfile import check_dtypes, write_tensors
 from launcher.distributed.state import TrainState
 from launcher.distributed.world import World
 from launcher.runs.settings import CheckpointSettings
@@ -101,6 +102,25 @@ class Store:
             )
         self.losses[step] = _or_inf(loss)
         self._prune()
+
+    def rehearse(self, state: TrainState) -> None:
+        """Do all that a save does apart from the writing, so that a fault shows early."""
+        snapshot = Snapshot.of(state, self._world.rank)
+        check_dtypes(snapshot.entries)
+        size = sum(entry.nbytes for entry in snapshot.entries.values())
+        indexes, sizes = zip(*self._world.gather((snapshot.index, size)), strict=True)
+        merge(indexes)
+        try:
+            json.dumps(state.values, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise Failure(f"the run's state cannot be saved as JSON: {error}.") from None
+        if self._world.rank == 0 and (free := shutil.disk_usage(self.folder.parent).free) < sum(
+            sizes
+        ):
+            notice(
+                f"warning: a checkpoint takes {sum(sizes) / 1e6:,.0f} MB, and the run's disk has "
+                f"{free / 1e6:,.0f} MB free. Make room before the first save."
+            )
 
     def amend_latest(self, loss: float | None, values: Mapping[str, Any]) -> None:
         """Add an evaluation's results to the checkpoint that was saved just before it."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from launcher.base.errors import Failure
 from launcher.base.files import replacing
 
 _CODES = {
@@ -41,6 +42,12 @@ class Entry(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+def check_dtypes(entries: Mapping[str, Entry]) -> None:
+    for key, entry in entries.items():
+        if entry.dtype not in _CODES:
+            raise Failure(f"{key} is {entry.dtype}, which a checkpoint cannot hold.")
 
 
 def write_tensors(

@@ -14,12 +14,14 @@ from typing import NoReturn
 
 from launcher.base import signals
 from launcher.base.errors import Exit
+from launcher.clusters import postmortem
 from launcher.distributed.place import Place
 from launcher.runs.plan import Plan
-from launcher.training.watchdog import timeout_message
+from launcher.training.watchdog import is_stall, timeout_message
 from launcher.training.worker import leave, work
 
 _TIME_TO_DUMP_STACKS = 0.5
+_LOG_BYTES = 1 << 16
 
 
 class Ranks:
@@ -27,6 +29,9 @@ class Ranks:
 
     def __init__(self, plan: Plan, places: list[Place]) -> None:
         self.plan = plan
+        # A log goes on from earlier attempts, whose stacks say nothing about this one.
+        self._log_starts = [_size(plan.run.log(rank)) for rank in range(plan.world_size)]
+        plan.run.log(0).parent.mkdir(exist_ok=True)  # copying a run may have left it out
         self._pids = {place.rank: _start(plan, place) for place in places}
         self._statuses: dict[int, int] = {}
 
@@ -64,36 +69,40 @@ class Ranks:
         # An abort is no such proof: it is how gloo and NCCL take the loss of a peer.
         silent = [r for r, status in failed.items() if status not in (*Exit, -signal.SIGABRT)]
         rank = (silent or list(failed))[0]
-        frozen = timeout_message(self.plan.train.timeout)
-        timed_out = failed[rank] == Exit.FAILED and "\nTimeout (" in _tail(run.log(rank))
-        error = frozen if timed_out else _death(rank, failed[rank])
+        log = self._log(rank)
+        error = postmortem.cause_of_death(rank, failed[rank], log)
+        if failed[rank] == Exit.FAILED and "\nTimeout (" in log:
+            error = timeout_message(self.plan.train.timeout)
         try:
             run.end("failed", error=error, failed_rank=rank)
-            if silent:
-                with run.editing() as record:
-                    if record.state == "failed":
-                        record.error, record.failed_rank, record.traceback = error, rank, None
-            if run.load().error == frozen:
-                self.signal(signals.DUMP_STACK)
-                self.signal(signal.SIGCONT)
-                time.sleep(_TIME_TO_DUMP_STACKS)
+            with run.editing() as record:
+                if record.state == "failed" and (silent or is_stall(error)):
+                    record.error, record.failed_rank, record.traceback = error, rank, None
+            if postmortem.is_crash(failed[rank]) or is_stall(record.error or ""):
+                self._record_stacks(rank)
         finally:
             self.kill()
         return Exit.REFUSED if failed[rank] == Exit.REFUSED else Exit.FAILED
 
+    def _record_stacks(self, first: int) -> None:
+        """Have the living ranks write their stacks to their logs, and collect those of all."""
+        self.signal(signals.DUMP_STACK)
+        self.signal(signal.SIGCONT)
+        time.sleep(_TIME_TO_DUMP_STACKS)
+        ranks = dict.fromkeys([first, *range(self.plan.world_size)])
+        self.plan.run.update(stacks=postmortem.stacks({rank: self._log(rank) for rank in ranks}))
 
-def _death(rank: int, status: int) -> str:
-    if status >= 0:
-        return f"rank {rank} exited with status {status}."
-    hint = " That often means that it ran out of memory." if status == -signal.SIGKILL else ""
-    return f"rank {rank} was killed by {signal.Signals(-status).name}.{hint}"
+    def _log(self, rank: int) -> str:
+        """The end of what a rank has printed in this attempt."""
+        path = self.plan.run.log(rank)
+        with suppress(OSError), path.open("rb") as file:
+            file.seek(max(self._log_starts[rank], _size(path) - _LOG_BYTES))
+            return "\n" + file.read().decode(errors="replace")
+        return ""
 
 
-def _tail(path: Path, size: int = 1 << 15) -> str:
-    with suppress(OSError), path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - size))
-        return "\n" + file.read().decode(errors="replace")
-    return ""
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
 
 
 def _reap(pid: int, wait: bool) -> int | None:

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 
+from launcher.base import descriptors
 from launcher.base.errors import Exit, Failure, Refusal, labelled, suggest
 from launcher.base.libraries import importing
 from launcher.base.shipped import VERSION
@@ -36,5 +37,6 @@ def _dispatch(arguments: list[str]) -> int:
     name, rest = (first, arguments[1:]) if first in COMMANDS else ("train", arguments)
     with importing():
         command = importlib.import_module(f"{__name__}.{name}")
+    descriptors.note_start()
     status: int = command.main(rest)
     return status

@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from launcher.base import descriptors
 from launcher.base.errors import Refusal, Unsupported
 from launcher.clusters.base import Cluster
 from launcher.hardware import Auto
@@ -17,9 +18,10 @@ from launcher.recipe import Recipe, defines
 from launcher.runs.plan import Plan
 from launcher.runs.settings import OptimizerSettings, SchedulerSettings
 from launcher.strategies.assembly import assemble
-from launcher.targets import Target
+from launcher.targets import Target, parameters
+from launcher.training.optimizer import first_argument, rejecting
 from launcher.training.recipes import check_attributes
-from launcher.training.scheduling import start_schedule
+from launcher.training.scheduling import check_schedule, follows_length, start_schedule
 
 _SMALLEST_HALF_EPS = 1e-4
 
@@ -28,8 +30,11 @@ def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
     """The plan as the plugins have settled it."""
     plan = _with_real_hardware(plan, cluster)
     settings = plan.settings
-    _check_recipe(json.dumps(settings.recipe.node))
-    eps = _check_optimizer(json.dumps([settings.optimizer.node, settings.scheduler.node]))
+    recipe = _check_recipe(json.dumps(settings.recipe.node))
+    # A scheduler's arguments may have to fit the real groups, or the real length.
+    is_settled = not defines(recipe, "parameter_groups") and not plan.deferred
+    nodes = json.dumps([settings.optimizer.node, settings.scheduler.node])
+    eps = _check_optimizer(nodes, is_settled or follows_length(settings.scheduler))
     plan, strategy = assemble(plan)
     hardware = strategy.hardware
     if strategy.master_dtype == torch.float16 and eps is not None and eps < _SMALLEST_HALF_EPS:
@@ -38,7 +43,9 @@ def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
             "in fp16, where small squares round to 0 and the update blows up.\n"
             f"Use precision=16, or optimizer.eps={_SMALLEST_HALF_EPS}."
         )
-    plan = replace(plan, forkable=hardware.forkable, resource=hardware.resource)
+    # Forked ranks would share the files that the user's code has opened, and lack its threads.
+    forkable = hardware.forkable and not descriptors.has_opened_more()
+    plan = replace(plan, forkable=forkable, resource=hardware.resource)
     if cluster.runs_here:
         hardware.check_machine(strategy.precision.compute_dtype)
     cluster.check_resources(plan, hardware.count() if cluster.runs_here else None)
@@ -57,7 +64,7 @@ def _with_real_hardware(plan: Plan, cluster: Cluster) -> Plan:
 
 
 @lru_cache(maxsize=64)
-def _check_recipe(text: str) -> None:
+def _check_recipe(text: str) -> type[Recipe]:
     target = Target(key="recipe", node=json.loads(text))
     kind = target.subclass_of(Recipe)  # type: ignore[type-abstract]
     if inspect.isabstract(kind):
@@ -66,13 +73,17 @@ def _check_recipe(text: str) -> None:
     target.check()
     if defines(kind, "check"):  # a constructor may be slow, so only then is the recipe built here
         recipe = target.build(kind)
-        check_attributes(recipe)
+        check_attributes(recipe, ["check"])
         recipe.check()
+    return kind
 
 
 @lru_cache(maxsize=64)
-def _check_optimizer(text: str) -> float | None:
-    """Build the optimizer and its schedule on a stand-in parameter. Returns its eps, if any."""
+def _check_optimizer(text: str, builds_schedule: bool) -> float | None:
+    """Check what can be without the real parameters. Returns the optimizer's eps, if it has one.
+
+    Only torch's own optimizers are built, on a stand-in: another's constructor may inspect them.
+    """
     nodes = json.loads(text)
     target = OptimizerSettings(key="optimizer", node=nodes[0])
     scheduler = SchedulerSettings(key="scheduler", node=nodes[1])
@@ -88,17 +99,15 @@ def _check_optimizer(text: str) -> float | None:
             "ReduceLROnPlateau follows a metric, and a schedule here follows the step count.\n"
             "Use scheduler=cosine, or another that needs no metric."
         )
-    building: Target = target
-    try:
+    argument, known = first_argument(target), parameters(target.locate())[0]
+    target.check([argument])
+    eps = target.node.get("eps", known["eps"].default if "eps" in known else None)
+    if kind.__module__.startswith("torch."):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            stand_in = [torch.nn.Parameter(torch.zeros(2, 2))]
-            optimizer = target.bind(["params"])(params=stand_in)
-            building = scheduler
-            start_schedule(scheduler, optimizer, updates=0, total=1)
-    except (ValueError, TypeError, IndexError) as error:
-        if not building.path.startswith("torch."):
-            raise  # the user's own code, whose traceback they need
-        raise Refusal(f"{building.path} rejects the {building.key}.* settings: {error}") from None
-    eps = optimizer.defaults.get("eps")
+            with rejecting(target):
+                optimizer = target.bind([argument])([torch.nn.Parameter(torch.zeros(2, 2))])
+            if builds_schedule:
+                start_schedule(scheduler, optimizer, updates=0, total=1)
+    check_schedule(scheduler)
     return eps if isinstance(eps, float) else None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from launcher.base import signals
+from launcher.base.descriptors import unshare_files
 from launcher.data.sources import Cursor, LocalBatch, Source
 
 
@@ -53,9 +54,14 @@ def load(
         num_workers=source.workers(workers),
         pin_memory=pin,
         multiprocessing_context="fork",
-        worker_init_fn=lambda _: signals.die_with_parent(),
+        worker_init_fn=_start_worker,
     )
     # A stop signal must not kill a worker in mid-step. They inherit the block, and keep it.
     with signals.blocked():
         running = iter(loader)
     yield from running
+
+
+def _start_worker(number: int) -> None:
+    signals.die_with_parent()
+    unshare_files()  # or workers that seek in one file would read each other's samples

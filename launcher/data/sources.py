@@ -7,12 +7,15 @@ from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import IterableDataset, TensorDataset
+from torch.utils.data import ChainDataset, ConcatDataset, IterableDataset, Subset, TensorDataset
 
 from launcher.base.errors import Failure, Refusal
+from launcher.data.fingerprints import fingerprint
 from launcher.data.order import Permutation, Split
 from launcher.data.seeding import derive, host_state, seed_host
 from launcher.recipe import Recipe, defines
+
+_CHECKED_WHOLE = 2  # batches at a stream's start; after them, one sample of each is compared
 
 Cursor = dict[str, Any]
 """Where a source's next batch begins, as JSON. Only the source knows what is in it."""
@@ -34,6 +37,7 @@ class LocalBatch(NamedTuple):
     size: int  # of the global batch
     offset: int  # of the global batch's first sample, in its epoch
     cursor: Cursor  # where the batch after this one begins
+    fingerprint: int = 0  # of samples that every rank has read
 
 
 class Source(ABC):
@@ -49,6 +53,9 @@ class Source(ABC):
         self.seed = seed
         self._weighs = defines(recipe, "weight")
 
+    follows_epochs = False
+    """Whether the data set's `set_epoch` is called, if it has one."""
+
     size: int | None = None
     """The samples in an epoch, where that is known without reading them."""
 
@@ -62,6 +69,8 @@ class Source(ABC):
         """The batches from `cursor` on, of which a loader worker takes one in every `workers`."""
         turns = itertools.cycle(number == worker for number in range(workers))
         for epoch in itertools.islice(itertools.count(cursor["epoch"]), epochs):
+            if self.follows_epochs:
+                _set_epoch(self.data, epoch)
             yield from self._epoch(
                 epoch, cursor["offset"] if epoch == cursor["epoch"] else 0, turns
             )
@@ -69,6 +78,13 @@ class Source(ABC):
     def workers(self, asked: int) -> int:
         """How many of the loader workers that were asked for can be used."""
         return asked
+
+    def sample_fingerprint(self) -> int | None:
+        """A checksum of some samples, equal on ranks that have the same data set.
+
+        None for a stream, and for a data set that has randomness of its own.
+        """
+        return None
 
     def steps_left(self, cursor: Cursor, epochs: int) -> int:
         """The number of batches from `cursor` to the end of a run of `epochs` epochs."""
@@ -105,6 +121,14 @@ class IndexedSource(Source):
 
     def _count(self) -> int:
         return self.size
+
+    def sample_fingerprint(self) -> int | None:
+        def take() -> int:
+            seed_host(self.seed)
+            return fingerprint(self._samples(sorted({0, self.size // 2, self.size - 1})))
+
+        first = take()
+        return first if take() == first else None
 
     def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
         order = Permutation(self.size, derive(self.seed, epoch)) if self.shuffle else None
@@ -157,14 +181,17 @@ class IterableSource(Source):
 
     def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
         stream = itertools.islice(self._read(epoch), offset, None)
+        checked_whole = offset + _CHECKED_WHOLE * self.split.batch_size
         while samples := list(itertools.islice(stream, self.split.batch_size)):
+            checked = samples if offset < checked_whole else samples[-1]
+            checksum = fingerprint(checked) if self.split.ranks > 1 else 0  # before `collate`
             micro_batches = []
             for part in self.split.micro_batches(len(samples)):
                 seed_host(derive(self.seed, "collate", epoch, offset + part.start))
                 batch = self.recipe.collate(samples[part.start : part.stop])
                 micro_batches.append(self._micro_batch(batch, part))
             after = {"epoch": epoch, "offset": offset + len(samples)}
-            yield LocalBatch(micro_batches, len(samples), offset, after)
+            yield LocalBatch(micro_batches, len(samples), offset, after, checksum)
             offset += len(samples)
         if offset == 0:
             raise Failure(
@@ -181,6 +208,14 @@ class IterableSource(Source):
                 yield next(stream)
             except StopIteration:
                 return
+
+
+def _set_epoch(data: Any, epoch: int) -> None:
+    if hasattr(data, "set_epoch"):
+        data.set_epoch(epoch)
+    elif isinstance(data, Subset | ConcatDataset | ChainDataset):  # these do not pass it on
+        for inner in [data.dataset] if isinstance(data, Subset) else data.datasets:
+            _set_epoch(inner, epoch)
 
 
 def open_source(

@@ -1,6 +1,7 @@
 """Every use of torch's private names. pyproject.toml has the oldest torch that they work on."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -29,6 +30,7 @@ def foreach_clamp_(tensors: list[Tensor], limit: float) -> None:
 # Tensors and autograd
 
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+RAW_DATA: Any = vars(torch._C.TensorBase)["data"]  # the descriptor behind `Tensor.data`
 
 
 def version(tensor: Tensor) -> int:
@@ -40,6 +42,26 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def is_same_memory(first: Tensor, second: Tensor) -> bool:
+    with without_torch_function():
+        return (first.dtype, first.device) == (second.dtype, second.device) and first.is_set_to(
+            second
+        )
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """Whether an engine has taken the memory from under a tensor, which keeps its shape."""
+    is_dense = (
+        tensor.layout == torch.strided
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+    return is_dense and tensor.numel() > 0 and not tensor.untyped_storage().size()
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
 def local_part(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, or any other tensor as it is, without its history."""
     local: Tensor = getattr(tensor, "_local_tensor", tensor)
@@ -49,6 +71,33 @@ def local_part(tensor: Tensor) -> Tensor:
 def output_dtypes(node: Any) -> list[torch.dtype]:
     """The dtypes of what the forward operation behind an autograd node gave."""
     return [output.dtype for output in node._input_metadata]
+
+
+def is_sparse_lookup(node: Any) -> bool:
+    return bool(getattr(node, "_saved_sparse", False))
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    """What `register_hook` has added."""
+    return list((tensor._backward_hooks or {}).values())
+
+
+def accumulation_hooks(tensor: Tensor) -> list[Callable[[Tensor], None]]:
+    """What `register_post_accumulate_grad_hook` has added."""
+    return list((tensor._post_accumulate_grad_hooks or {}).values())
+
+
+def node_hooks(parameter: Tensor) -> list[Any]:
+    """The hooks on the autograd node that accumulates a parameter's gradient.
+
+    A node lists none, but it keeps them all in the dictionary that a new hook's handle refers to.
+    """
+    node: Any = torch.autograd.graph.get_gradient_edge(parameter).node
+    hooks = []
+    for register in (node.register_prehook, node.register_hook):
+        with register(print) as handle:
+            hooks += [hook for hook in handle.hooks_dict_ref().values() if hook is not print]
+    return hooks
 
 
 def without_torch_function() -> AbstractContextManager[Any]:
@@ -64,8 +113,46 @@ def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    """The module's own, live dictionary of parameters."""
+    return module._parameters
+
+
+def has_running_statistics(module: nn.Module) -> bool:
+    """Whether it is one of torch's batch or instance normalisations."""
+    return isinstance(module, nn.modules.batchnorm._NormBase)
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
+
+
+# Optimizers
+
+
+def has_own_state_dict(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `state_dict` may give anything but the optimizer's `state` and `param_groups`."""
+    hooks = getattr(optimizer, "_optimizer_state_dict_post_hooks", None)
+    return type(optimizer).state_dict is not torch.optim.Optimizer.state_dict or bool(hooks)
+
+
+# Collectives
+
+
+def unfinished_collectives() -> dict[str, str]:
+    """The first collective that this rank still waits for in each group, from torch's recorder.
+
+    A key names a group and the collective's number in it. torch before 2.8 records none for gloo.
+    """
+    waiting: dict[str, tuple[str, str]] = {}
+    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
+        dump = getattr(torch._C._distributed_c10d, name, None)
+        for entry in json.loads(dump(True, True)).get("entries", []) if dump else []:
+            if not (entry.get("retired") or entry.get("is_p2p")):
+                group, kind = entry["process_group"][0], entry["profiling_name"].partition(":")[2]
+                sizes = f" of {entry['input_sizes']}" if kind in ("all_reduce", "broadcast") else ""
+                waiting.setdefault(group, (f"{group}/{entry['collective_seq_id']}", kind + sizes))
+    return dict(waiting.values())
 
 
 # CPU kernels

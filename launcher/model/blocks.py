@@ -1,10 +1,8 @@
 """The blocks of a model: its units of sharding and of activation checkpointing."""
 
 from collections.abc import Iterable
-from functools import partial
 
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from launcher.base.errors import Refusal
 
@@ -30,14 +28,3 @@ def children_first(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
     visit(model)
     return [(names[module], module) for module in order]
-
-
-def checkpoint_activations(blocks: list[nn.Module]) -> None:
-    if not blocks:
-        raise Refusal(
-            "train.activation_checkpointing=true needs blocks, and none was found in the model.\n"
-            "Keep its layers in an nn.ModuleList, or name them in the recipe's blocks()."
-        )
-    for block in blocks:
-        # Replacing `forward` keeps the parameters' names, which a wrapping module would change.
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)

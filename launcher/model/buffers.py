@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,52 +10,110 @@ from torch import Tensor, nn
 from launcher.distributed.torch_internals import buffer_slots, is_persistent
 from launcher.distributed.world import World
 
-Snapshot = list[Tensor | None]
+Snapshot = dict[str, Tensor | None]
+
+
+class Slot(NamedTuple):
+    """Where a buffer is kept. A forward pass may put another tensor there."""
+
+    module: nn.Module
+    key: str
+
+    @property
+    def tensor(self) -> Tensor | None:
+        return buffer_slots(self.module).get(self.key)
+
+    @property
+    def is_persistent(self) -> bool:
+        return is_persistent(self.module, self.key)
+
+    def put(self, tensor: Tensor | None) -> None:
+        buffer_slots(self.module)[self.key] = tensor
 
 
 class Buffers:
-    """Keeps a model's buffers in their own dtypes, and equal on all ranks."""
+    """Keeps a model's buffers in their own dtypes and equal on all ranks, late ones included."""
 
     def __init__(self, model: nn.Module) -> None:
-        # A buffer is found by its module and key, since a forward pass may assign a new tensor.
-        self._slots = [(module, key) for module in model.modules() for key in buffer_slots(module)]
-        self._persistent = {
-            f"{prefix}.{key}".lstrip("."): (module, key)
-            for prefix, module in model.named_modules()
-            for key in buffer_slots(module)
-            if is_persistent(module, key)
-        }
+        self._model = model
+        self._dictionaries = [buffer_slots(module) for module in model.modules()]
+        self.slots = _slots_of(model)
+        self._built = {name: tensor.shape for name, tensor in self.persistent().items()}
+        self._count = sum(map(len, self._dictionaries))
 
     def persistent(self) -> dict[str, Tensor]:
-        found = {
-            name: buffer_slots(module)[key] for name, (module, key) in self._persistent.items()
-        }
-        return {name: tensor for name, tensor in found.items() if tensor is not None}
+        """The buffers that a checkpoint holds, as they are now."""
+        return _persistent(_slots_of(self._model))
 
-    def _current(self) -> Snapshot:
-        return [buffer_slots(module)[key] for module, key in self._slots]
+    def late(self) -> list[str]:
+        """Those of them that training has made, or has given another shape."""
+        return [name for name, t in self.persistent().items() if self._built.get(name) != t.shape]
+
+    def has_grown(self) -> bool:
+        """Whether a buffer has been registered that `adopt` has yet to see."""
+        return sum(map(len, self._dictionaries)) != self._count
+
+    def adopt(self, world: World, source: int) -> None:
+        """Take charge of new buffers, as rank `source` has them. All ranks must call it."""
+        found = _persistent(_slots_of(self._model))
+        new = {name: tensor.cpu() for name, tensor in found.items() if name not in self.slots}
+        for name, tensor in world.broadcast(new, source).items():
+            if world.rank != source:
+                register(self._model, name, tensor.to(world.device))
+        self.slots = _slots_of(self._model)
+        self._count = sum(map(len, self._dictionaries))
 
     @contextmanager
     def kept(self, place: Callable[[Tensor], Tensor]) -> Iterator[None]:
         """Undo whatever is done to the buffers meanwhile, and put each where `place` says."""
-        kept = [None if t is None else (id(t), t.detach()) for t in self._current()]
+        kept = [(s, id(t), t.detach()) for s in self.slots.values() if (t := s.tensor) is not None]
         yield
-        placed = {identity: place(tensor) for identity, tensor in filter(None, kept)}
-        for (module, key), entry in zip(self._slots, kept, strict=True):
-            buffer_slots(module)[key] = placed[entry[0]] if entry else None
+        placed = {identity: place(tensor) for _, identity, tensor in kept}
+        for slot, identity, _ in kept:
+            slot.put(placed[identity])
 
     def snapshot(self) -> Snapshot:
-        return [None if tensor is None else tensor.detach().clone() for tensor in self._current()]
+        tensors = ((name, slot.tensor) for name, slot in self.slots.items())
+        return {name: None if t is None else t.detach().clone() for name, t in tensors}
 
     def restore(self, snapshot: Snapshot) -> None:
-        for (module, key), old in zip(self._slots, snapshot, strict=True):
-            now = buffer_slots(module)[key]
+        for name, old in snapshot.items():
+            now = self.slots[name].tensor
             if now is None or old is None or (now.shape, now.dtype) != (old.shape, old.dtype):
-                buffer_slots(module)[key] = old
+                self.slots[name].put(old)
             else:
                 with torch.no_grad():
                     now.copy_(old)
 
+    def changed_since(self, snapshot: Snapshot) -> list[str]:
+        """The buffers that had values, and now have others of the same shape."""
+        pairs = ((name, old, self.slots[name].tensor) for name, old in snapshot.items())
+        return [
+            name
+            for name, old, now in pairs
+            if old is not None and now is not None and old.shape == now.shape
+            if not torch.allclose(old, now.to(old.dtype), rtol=0, atol=0, equal_nan=True)
+        ]
+
     def share(self, world: World, source: int) -> None:
         if world.size > 1:
-            world.overwrite(list(self.persistent().values()), source)
+            world.overwrite(list(_persistent(self.slots).values()), source)
+
+
+def register(model: nn.Module, name: str, tensor: Tensor) -> None:
+    """Give a model a persistent buffer under a dotted name, whether or not it has one."""
+    path, _, key = name.rpartition(".")
+    model.get_submodule(path).register_buffer(key, tensor)
+
+
+def _slots_of(model: nn.Module) -> dict[str, Slot]:
+    return {
+        f"{prefix}.{key}".lstrip("."): Slot(module, key)
+        for prefix, module in model.named_modules()
+        for key in buffer_slots(module)
+    }
+
+
+def _persistent(slots: dict[str, Slot]) -> dict[str, Tensor]:
+    tensors = ((name, slot.tensor) for name, slot in slots.items() if slot.is_persistent)
+    return {name: tensor for name, tensor in tensors if tensor is not None}

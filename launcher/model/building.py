@@ -6,6 +6,7 @@ from torch import nn
 from launcher.base.errors import Refusal, some
 from launcher.base.notices import notice
 from launcher.data.seeding import derive, seed_host
+from launcher.distributed.torch_internals import buffer_slots, is_persistent, parameter_slots
 from launcher.recipe import Recipe
 
 
@@ -50,13 +51,24 @@ def undo_channels_last(model: nn.Module, who: str) -> None:
         parameter.data = parameter.data.contiguous()
     if strided:
         notice(
-            f"{who} takes only contiguous weights, so {some(strided, 3)} are no longer channels_last. "
-            "That may cost speed; strategy=ddp keeps the format."
+            f"{who} takes only contiguous weights, so {some(strided, 3)} are no longer "
+            "channels_last. That may cost speed; strategy=ddp keeps the format."
         )
 
 
 def aliases_of(model: nn.Module) -> dict[str, str]:
     """For each further name of a tied weight or of a reused module's buffer, its first name."""
     first: dict[int, str] = {}
-    names = model.state_dict(keep_vars=True).items()
-    return {n: first[id(t)] for n, t in names if first.setdefault(id(t), n) != n}
+    tensors = [
+        (f"{prefix}.{key}".lstrip("."), tensor)
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for key, tensor in (*parameter_slots(module).items(), *buffer_slots(module).items())
+        if tensor is not None and is_persistent(module, key)
+    ]
+    if other := sorted(model.state_dict().keys() ^ dict(tensors).keys()):
+        notice(
+            f"the model's state_dict() differs from its parameters and buffers in "
+            f"{some(other, 3)}. Checkpoints and model.safetensors hold the parameters and "
+            "buffers; write anything else in the recipe's export()."
+        )
+    return {n: first[id(t)] for n, t in tensors if first.setdefault(id(t), n) != n}

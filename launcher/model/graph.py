@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.distributed.torch_internals import AccumulateGrad, output_dtypes
+from launcher.distributed.torch_internals import AccumulateGrad, is_sparse_lookup, output_dtypes
 
 
 def graph_nodes(loss: Tensor) -> Iterator[Any]:
@@ -22,13 +22,22 @@ def graph_nodes(loss: Tensor) -> Iterator[Any]:
                 pending.append(following)
 
 
+def leaves(loss: Tensor) -> list[Tensor]:
+    """The tensors that `loss` gives a gradient."""
+    return [node.variable for node in graph_nodes(loss) if type(node) is AccumulateGrad]
+
+
+def has_sparse_gradient(loss: Tensor) -> bool:
+    return any(map(is_sparse_lookup, graph_nodes(loss)))
+
+
 def unused(loss: Tensor, parameters: Mapping[str, Tensor]) -> list[str]:
     """The parameters that `loss` gives no gradient.
 
     Asking before the backward pass lets a rank name them, where an engine would hang in a
     collective, mix up its buckets, or apply weight decay to them.
     """
-    used = {id(node.variable) for node in graph_nodes(loss) if type(node) is AccumulateGrad}
+    used = set(map(id, leaves(loss)))
     return [name for name, parameter in parameters.items() if id(parameter) not in used]
 
 

@@ -34,6 +34,7 @@ def headline(job: Headline) -> str:
 def describe_failure(run: RunFolder, record: Record) -> str:
     rank = record.failed_rank
     parts = [record.traceback or labelled("error", record.error)]
+    parts += [record.stacks] if record.stacks else []
     if rank is not None and not record.refused:
         parts.append(f"rank {rank}'s log: {shown_path(run.log(rank))}")
     elif rank is None and (log := run.slurm_log(record)):

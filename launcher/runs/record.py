@@ -49,6 +49,7 @@ class Record(Headline):
 
     error: str | None = None
     traceback: str | None = None
+    stacks: str | None = None  # of all ranks, after a crash or a stall
     failed_rank: int | None = None
     refused: bool | None = None  # whether the error came before any training
 
@@ -97,7 +98,7 @@ class Record(Headline):
         return {name: value for name, value in self.metrics.items() if name.startswith("eval_")}
 
     def clear_error(self) -> None:
-        self.error = self.traceback = self.failed_rank = self.refused = None
+        self.error = self.traceback = self.stacks = self.failed_rank = self.refused = None
 
 
 @dataclass(kw_only=True)

@@ -1,5 +1,5 @@
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,8 @@ from launcher.precision import Precision
 from launcher.runs.plan import Plan
 from launcher.strategies.capabilities import Capabilities
 from launcher.strategies.gradients import sum_of_squares
+
+_HALF = (torch.float16, torch.bfloat16)
 
 Clip = Callable[[Optimizer, float], None]
 """Unscales and clips the gradients that an optimizer holds, given their global, scaled norm.
@@ -80,6 +82,11 @@ class Strategy:
     def working_dtype(self) -> torch.dtype:
         """The dtype in which the model's own parameters rest."""
         return self.precision.weight_dtype
+
+    @property
+    def computes_on_half_weights(self) -> bool:
+        """Whether the weights that the recipe sees are in half precision."""
+        return self.working_dtype != torch.float32
 
     def plugins(self) -> dict[str, object]:
         return {"strategy": self, "precision": self.precision, "hardware": self.hardware}
@@ -148,6 +155,38 @@ class Strategy:
 
     def settle(self) -> None:
         """Bring the weights to rest, before and after an evaluation and before a checkpoint."""
+
+    # What the recipe does to the weights
+
+    def visible_parameters(self) -> Iterable[tuple[str, Tensor]]:
+        """Each tensor that the recipe may be given as a parameter, with that parameter's name."""
+        return self.parameters.items()
+
+    def keep_writes(self, written: Mapping[str, Tensor]) -> list[str]:
+        """Carry what the loss has just written to parameters over to the master weights.
+
+        Returns the names for which that cannot be done exactly.
+        """
+        if not self.working_shards():
+            return []
+        is_whole = "weights" not in self.capabilities.shards
+        lost = [n for n, tensor in written.items() if not is_whole or tensor.dtype in _HALF]
+        for shard in self.shards():
+            if shard.name in written and shard.name not in lost:
+                shard.copy_from(written[shard.name])
+        return lost
+
+    def lost_hooks(self) -> list[str]:
+        """The parameters that have a gradient hook which would not take effect."""
+        return []
+
+    def is_at_rest(self, tensor: Tensor) -> bool:
+        """Whether a tensor is a weight, or a view of one, that is sharded at this moment."""
+        return False
+
+    def gathering_modules(self) -> list[nn.Module]:
+        """The modules whose calls gather weights, which all ranks must therefore call together."""
+        return []
 
     # State
 

@@ -38,6 +38,7 @@ class Capabilities:
     shards: tuple[Part, ...] = ()  # what it divides between the ranks
     device_types: tuple[str, ...] | None = None  # None stands for any
     keeps_memory_format: bool = False  # whether a parameter may be channels-last
+    lets_ranks_drift: bool = False  # whether ranks hold different weights on purpose
     cannot: Mapping[Feature, str] = field(default_factory=dict)  # why not, then a line with the fix
 
     def check(self, plan: Plan, hardware: Hardware, precision: Precision) -> None:

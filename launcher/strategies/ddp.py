@@ -49,7 +49,9 @@ class DDP(Strategy):
 
     @property
     def capabilities(self) -> Capabilities:
-        return Capabilities(keeps_memory_format=True)
+        return Capabilities(
+            keeps_memory_format=True, lets_ranks_drift=bool(self.model_averaging_period)
+        )
 
     @property
     def needs_warmup_pass(self) -> bool:

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from launcher.base.notices import notice
 from launcher.distributed.shard import Shard, padded_slice
+from launcher.distributed.torch_internals import accumulation_hooks
 from launcher.model.graph import unused
 from launcher.precision import Precision
 from launcher.runs.plan import Plan
@@ -15,6 +16,10 @@ from launcher.strategies.gradients import unused_error
 from launcher.targets import Factory
 
 ENGINE_DEVICES = ("cpu", "cuda")
+HELD_FOR_SECOND_ORDER = (
+    "the loss takes a gradient through the model with create_graph, so the weights stay gathered "
+    "from there to the end of the micro-batch."
+)
 _MANY_MICRO_BATCHES = 8
 
 
@@ -53,6 +58,17 @@ class EngineStrategy(Strategy):
         if self.is_sharded and job.world.size > 1:
             self.hardware.favour_memory()
         super().setup(job)
+        self._model_modules = list(job.objective.modules())[1:]
+        self._own_hooks = {name: len(accumulation_hooks(p)) for name, p in self._trainable.items()}
+
+    def lost_hooks(self) -> list[str]:
+        # The engine's own hook takes the gradient away before a later one could change it.
+        hooks = ((name, accumulation_hooks(p)) for name, p in self._trainable.items())
+        return [name for name, now in hooks if len(now) > self._own_hooks[name]]
+
+    def gathering_modules(self) -> list[nn.Module]:
+        # Even a module with no weights counts, since calling it may set off a prefetch.
+        return self._model_modules if "weights" in self.capabilities.shards else []
 
     def replica(self) -> tuple[int, int]:
         return (0, 1) if self.is_sharded else super().replica()

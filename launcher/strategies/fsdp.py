@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal
 
@@ -12,15 +13,27 @@ from torch.optim import Optimizer
 
 from launcher.base.errors import Unsupported
 from launcher.base.libraries import require
-from launcher.base.nested import map_tensors
+from launcher.base.nested import flat_tensors, map_tensors
 from launcher.base.notices import notice
 from launcher.distributed.shard import Shard, padded_slice
-from launcher.distributed.torch_internals import is_view, local_part
+from launcher.distributed.torch_internals import (
+    is_dtensor,
+    is_freed,
+    is_view,
+    local_part,
+    parameter_slots,
+)
 from launcher.precision import Precision
 from launcher.runs.plan import Plan
 from launcher.strategies.base import Clip, Setup
 from launcher.strategies.capabilities import ZERO_STAGES, Capabilities
-from launcher.strategies.engine import ENGINE_DEVICES, EnginePrecision, EngineStrategy
+from launcher.strategies.engine import (
+    ENGINE_DEVICES,
+    HELD_FOR_SECOND_ORDER,
+    EnginePrecision,
+    EngineStrategy,
+)
+from launcher.strategies.fsdp_guards import Replaced, has_hooks, relay_hooks, substituted
 from launcher.strategies.gradients import sum_of_squares
 
 DType = Literal["float32", "float16", "bfloat16"]
@@ -123,20 +136,26 @@ class FSDP(EngineStrategy):
             scalar.data = scalar.data.to(job.world.device)
 
         self._units: list[Any] = [*_separable(job.blocks, job.objective), job.objective]
+        self._built = dict(job.parameters)
+        self._gathered: dict[str, Tensor] = {}
+        self._relayed: set[str] = set()
+        self._is_in_forward = self._is_held = False
         claimed = set(self._scalars)
         for unit in self._units:
             own = {name_of.get(id(parameter)) for parameter in unit.parameters()} - claimed
             claimed |= own  # type: ignore[arg-type]
-            unit.register_forward_hook(_copy_views)
+            unit.register_forward_hook(torch.compiler.disable(self._after_call))
             is_block = unit is not job.objective
             shard(
                 unit,
                 reshard_after_forward=self.reshard_after_forward and is_block,
                 ignored_params=set(self._scalars.values()),  # FSDP cannot shard them
             )
-            self._watch_gathered(unit, [name for name in self._trainable if name in own])
+            self._watch_gathered(unit, [name for name in job.parameters if name in own])
 
         self.parameters = {name: getattr(*self._slots[name]) for name in job.parameters}
+        for name in job.parameters.keys() - self._scalars.keys():
+            Replaced.mark(name, job.parameters[name])
         # The optimizer steps plain aliases of the shards, which spares DTensor's dispatch.
         self._masters = {
             name: nn.Parameter(local_part(self.parameters[name])) for name in self._trainable
@@ -144,20 +163,104 @@ class FSDP(EngineStrategy):
         return job.objective, job.make_optimizer(self._masters)
 
     def _watch_gathered(self, unit: nn.Module, names: list[str]) -> None:
-        """Note the gathered parameters, which are the ones that autograd sees."""
+        """Keep track of the gathered parameters, which are the ones that autograd sees."""
+        slots = {
+            name: (parameter_slots(self._slots[name][0]), self._slots[name][1]) for name in names
+        }
 
-        def note(module: nn.Module, args: Any) -> None:
-            self._trainable.update({name: getattr(*self._slots[name]) for name in names})
+        def before_gathering(module: nn.Module, args: Any) -> None:
+            for name, (held, key) in slots.items():
+                if held[key] is not self.parameters[name] and held[key] is not self._gathered.get(
+                    name
+                ):
+                    raise substituted(name)
 
-        unit.register_forward_pre_hook(torch.compiler.disable(note))
+        def after_gathering(module: nn.Module, args: Any) -> None:
+            for name, (held, key) in slots.items():
+                gathered = self._gathered[name] = held[key]
+                if name in self._trainable:
+                    self._trainable[name] = gathered
+                    sources = (self._built[name], self.parameters[name])
+                    if name not in self._relayed and has_hooks(sources):
+                        self._relayed.add(name)
+                        relay_hooks(sources, gathered)
+
+        unit.register_forward_pre_hook(torch.compiler.disable(before_gathering), prepend=True)
+        unit.register_forward_pre_hook(torch.compiler.disable(after_gathering))
+
+    def _after_call(self, module: nn.Module, args: Any, output: Any) -> Any:
+        # An in-place operation on a view drops the hook by which FSDP gathers in the backward pass.
+        output = map_tensors(lambda t: t.clone() if t.requires_grad and is_view(t) else t, output)
+        for tensor in flat_tensors(output):
+            if tensor.requires_grad and tensor.grad_fn:
+                tensor.register_hook(self._on_gradient)
+        return output
+
+    def _on_gradient(self, gradient: Tensor) -> None:
+        """A loss that differentiates the model needs its weights until the real backward pass."""
+        if self._is_in_forward and torch.is_grad_enabled() and not self._is_held:
+            self._hold(True)
+            notice(HELD_FOR_SECOND_ORDER)
+
+    def _hold(self, held: bool) -> None:
+        self._is_held = held
+        for unit in self._units:
+            reshards = self.reshard_after_forward and unit is not self.module and not held
+            unit.set_reshard_after_forward(reshards, recurse=False)
+            unit.set_reshard_after_backward(not held, recurse=False)
+
+    @contextmanager
+    def micro_batch_context(self, last: bool) -> Iterator[None]:
+        self._is_in_forward = True
+        yield
+        if self._is_held:
+            self.settle()
+
+    def evaluate(self, call: Callable[[nn.Module], None]) -> None:
+        with self.micro_batch_context(last=True):
+            super().evaluate(call)
+
+    def visible_parameters(self) -> Iterable[tuple[str, Tensor]]:
+        return [*self.parameters.items(), *self._gathered.items()]
+
+    def keep_writes(self, written: Mapping[str, Tensor]) -> list[str]:
+        lost = []
+        for shard in self.shards():
+            # A write to a shard itself, or to a scalar, has reached the master already.
+            gathered = written.get(shard.name)
+            if gathered is None or gathered is self.parameters[shard.name]:
+                continue
+            if is_freed(gathered) or gathered.dtype != shard.storage.dtype:
+                lost.append(shard.name)
+            else:
+                shard.copy_from(gathered)
+        return lost
+
+    def lost_hooks(self) -> list[str]:
+        return []
+
+    def is_at_rest(self, tensor: Tensor) -> bool:
+        return is_dtensor(tensor) or is_freed(tensor)
+
+    def gathering_modules(self) -> list[nn.Module]:
+        return self._units[:-1]
+
+    @property
+    def computes_on_half_weights(self) -> bool:
+        return bool(self.engine_precision.param_dtype != torch.float32)
 
     def place_buffer(self, buffer: Tensor) -> Tensor:
         return super().place_buffer(self.engine_precision.convert_buffer(buffer))
 
     def backward(self, loss: Tensor, last: bool) -> None:
         # Every micro-batch reduces: holding back would keep whole gradients on each rank.
+        self._is_in_forward = False
         self.require_gradients(loss)
         loss.backward()
+        if self._is_held:
+            # A gradient may have reached a block after FSDP had finished with it. The end of an
+            # empty backward pass has it reduce those.
+            self.module(lambda model: torch.zeros((), requires_grad=True).clone()).backward()
 
     def step(self, clip: Clip) -> float:
         for name, master in self._masters.items():
@@ -177,6 +280,8 @@ class FSDP(EngineStrategy):
         return math.sqrt((squares + sum_of_squares(scalars, device)).item())
 
     def settle(self) -> None:
+        if self._is_held:
+            self._hold(False)
         for unit in self._units:  # a forward pass with no backward leaves weights gathered
             unit.reshard()
 
@@ -213,8 +318,3 @@ def _separable(blocks: Sequence[nn.Module], root: nn.Module) -> list[nn.Module]:
 
     everywhere = uses(root)
     return [b for b in blocks if all(everywhere[key] == n for key, n in uses(b).items())]
-
-
-def _copy_views(module: nn.Module, args: Any, output: Any) -> Any:
-    """An in-place operation on a view drops the hook that FSDP gathers weights by in backward."""
-    return map_tensors(lambda t: t.clone() if t.requires_grad and is_view(t) else t, output)

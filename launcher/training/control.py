@@ -1,11 +1,14 @@
 """The one small message that the ranks exchange before each step."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from launcher.base.errors import Failure
 from launcher.base.nested import map_tensors
-from launcher.data.sources import MicroBatch
+from launcher.data.sources import LocalBatch, MicroBatch
 from launcher.distributed.world import World
+
+_FAIL = 2  # in the message, where 1 is a wish to stop
 
 
 class Agreement(NamedTuple):
@@ -15,28 +18,64 @@ class Agreement(NamedTuple):
     passes: int  # how many forward passes each rank runs
     busiest: int  # the first rank that has as many micro-batches
     someone_idle: bool
-    stop: bool
     save: bool
+    compare: bool  # whether a rank has written to its weights, or registered a buffer
+
+
+class Halt(Exception):
+    """All ranks raise this together, between two steps, so that they can still save.
+
+    `error` is what went wrong on this rank, if anything did.
+    """
+
+    def __init__(self, error: Exception | None, is_failure: bool) -> None:
+        self.is_failure = is_failure  # whether any rank has an error
+        self.error = error
+
+
+def next_batch(batches: Iterator[LocalBatch]) -> tuple[LocalBatch, Exception | None]:
+    """The next batch, which is empty past the end, and any error in loading it."""
+    empty = LocalBatch([], 0, 0, {})
+    try:
+        return next(batches, empty), None
+    except Exception as error:
+        return empty, error
 
 
 def agree(
-    world: World, mine: list[MicroBatch], size: int, *, stop: bool, save: bool = False
+    world: World,
+    batch: LocalBatch,
+    *,
+    stop: bool,
+    error: Exception | None,
+    save: bool = False,
+    compare: bool = False,
 ) -> Agreement:
-    """A wish to stop or to save on any one rank becomes that of all."""
-    weight = sum(micro.weight for micro in mine)
-    if world.size == 1:
-        return Agreement(weight, len(mine), 0, not mine, stop, save)
-    table = world.gather_numbers([weight, len(mine), size, stop, save])
-    *_, stops, saves = zip(*table, strict=True)
-    weights, counts, sizes, *_ = zip(*(table[rank] for rank in world.data.members), strict=True)
-    if len(set(sizes)) > 1:
+    """Any one rank's wish becomes that of all. A wish to stop, or an error, raises `Halt`."""
+    weight, count = sum(micro.weight for micro in batch.micro_batches), len(batch.micro_batches)
+    halt = _FAIL if error else stop
+    table = world.gather_numbers(
+        [weight, count, batch.size, batch.fingerprint, halt, save, compare]
+    )
+    *_, halts, saves, compares = zip(*table, strict=True)
+    if any(halts):
+        raise Halt(error, _FAIL in halts)
+    rows = [table[rank] for rank in world.data.members]
+    weights, counts, sizes, fingerprints, *_ = zip(*rows, strict=True)
+    if len(set(sizes)) > 1 or len(set(fingerprints)) > 1:
+        found = (
+            "ended on some ranks and not on others"
+            if len(set(sizes)) > 1
+            else "gives each rank a different stream"
+        )
         raise Failure(
-            "the data set ended on some ranks and not on others.\nIt must give every rank the "
-            "same, whole stream: the launcher does the splitting."
+            f"the data set {found}, so samples would be lost or repeated.\nIt must give every "
+            "rank the same, whole stream: the launcher does the splitting. Do not split it by "
+            "rank, and shuffle only with the global generators, which are seeded."
         )
     passes = max(counts)
     return Agreement(
-        sum(weights), int(passes), counts.index(passes), 0 in counts, any(stops), any(saves)
+        sum(weights), int(passes), counts.index(passes), 0 in counts, any(saves), any(compares)
     )
 
 

@@ -9,9 +9,15 @@ from launcher.base.files import write_json
 from launcher.checkpoints.reader import Reader
 from launcher.checkpoints.tensorfile import Entry, write_tensors
 from launcher.data.seeding import derive, seed_host
+from launcher.distributed.world import World
+from launcher.inspection.stray import holds_any
+from launcher.model.buffers import register
 from launcher.model.building import build_model
+from launcher.model.modes import start_training
 from launcher.model.weights import named_tensors, take_initial_values
 from launcher.recipe import Recipe
+from launcher.runs.plan import Plan
+from launcher.training.recipes import build_recipe, open_sources
 
 FILE_BYTES = 5 * 10**9
 
@@ -43,19 +49,37 @@ def write_weights(reader: Reader, folder: Path, file_bytes: int = FILE_BYTES) ->
 
 
 @torch.no_grad()
-def _plain_model(recipe: Recipe, seed: int, reader: Reader) -> torch.nn.Module:
+def plain_model(recipe: Recipe, seed: int, reader: Reader) -> torch.nn.Module:
+    """A new model of the recipe's, in fp32 on the CPU, with a checkpoint's weights."""
     model = build_model(recipe, seed)
+    start_training(model)  # the mode in which the weights were saved
     initial = take_initial_values(recipe, model, seed, torch.float32)
     tensors, keys = named_tensors(model), reader.state_keys()
     for name, value in initial:  # a buffer that is not persistent has only its initial value
         tensors[name].data = reader.read(keys[name]) if name in keys else value
+    for name in reader.manifest.get("late_buffers", []):
+        register(model, name, reader.read(keys[name]))
     for parameter in model.parameters():
         if parameter.is_floating_point():
             parameter.data = parameter.data.float()
-    return model.eval()
+    model.eval()
+    return model
 
 
-def export_model(recipe: Recipe, seed: int, reader: Reader, folder: Path) -> None:
-    model = _plain_model(recipe, seed, reader)
+def export_model(plan: Plan, recipe: Recipe, trained: torch.nn.Module, reader: Reader) -> None:
+    """Call the recipe's `export` with a plain model, in place of the one that the engine has."""
+    seed, names = plan.settings.seed, {module: name for name, module in trained.named_modules()}
+    held = {
+        k: names[v]
+        for k, v in vars(recipe).items()
+        if isinstance(v, torch.nn.Module) and v in names
+    }
+    builder = recipe
+    if holds_any(recipe, list(names)):  # its model() may give those modules again
+        builder = build_recipe(plan.settings)
+        builder.prepare()
+        open_sources(plan, builder, World(0, 1, torch.device("cpu")))
+    model = plain_model(builder, seed, reader)
+    vars(recipe).update({key: model.get_submodule(name) for key, name in held.items()})
     seed_host(derive(seed, "export"))
-    recipe.export(model, folder)
+    recipe.export(model, plan.run.path)

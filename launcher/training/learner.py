@@ -13,7 +13,9 @@ from launcher.base.errors import Failure, some
 from launcher.base.nested import map_tensors
 from launcher.data.seeding import derive, seed_host
 from launcher.data.sources import MicroBatch
+from launcher.distributed.lockstep import OutOfStep
 from launcher.distributed.world import World
+from launcher.inspection.inspector import Inspector
 from launcher.model.buffers import Buffers
 from launcher.model.graph import observed_dtype
 from launcher.model.objective import named_means
@@ -41,6 +43,7 @@ class Learner:
     layout: Layout
     buffers: Buffers
     strategy: Strategy
+    inspector: Inspector
     world: World
     settings: Settings
     compute_dtype: torch.dtype | None = None  # once it has been seen
@@ -80,7 +83,9 @@ class Learner:
         means: dict[str, Tensor] = {}
 
         def call(model: nn.Module) -> Tensor:
-            means.update(named_means(phase.loss(model, batch)))
+            with self.inspector.training_pass():
+                result = phase.loss(model, batch)
+            means.update(self.inspector.whole_means(named_means(result)))
             return means["loss"]
 
         buffers = None if micro.weight else self.buffers.snapshot()  # a filler leaves no trace
@@ -91,6 +96,7 @@ class Learner:
                     "the recipe's loss() gave a tensor that no parameter affects.\n"
                     "To leave a batch out, have the recipe's weight() give 0 for it."
                 )
+            self.inspector.before_backward(loss)
             if self.compute_dtype is None:
                 self.compute_dtype = observed_dtype(loss)
             if buffers is None and self.settings.train.activation_checkpointing:
@@ -102,14 +108,39 @@ class Learner:
         return means
 
     @torch.no_grad()
-    def infer(self, method: Callable[[nn.Module, Any], Any], micro: MicroBatch, offset: int) -> Any:
-        """Call the recipe's `loss` or `predict` on the micro-batch that starts at `offset`."""
+    def infer(
+        self,
+        method: Callable[[nn.Module, Any], Any],
+        micro: MicroBatch,
+        offset: int,
+        is_first: bool,
+    ) -> Any:
+        """Call the recipe's `loss` or `predict` on the micro-batch that starts at `offset`.
+
+        Raises `OutOfStep` on all ranks if they do not call the same modules.
+        """
         self._reseed("evaluation", offset)
-        # New containers, in case the recipe pops from them.
-        batch = self.hardware.to_device(map_tensors(lambda tensor: tensor, micro.batch))
-        results = []
-        with self._kernels():
-            self.strategy.evaluate(lambda model: results.append(method(model, batch)))
+        # New containers, in case the recipe pops from them. A pass may be repeated, and then the
+        # tensors must be new too.
+        copy = Tensor.clone if self.inspector.lockstep.is_needed else lambda tensor: tensor
+        batch = self.hardware.to_device(map_tensors(copy, micro.batch))
+        results: list[Any] = []
+        errors: list[BaseException] = []
+
+        def call(model: nn.Module) -> None:
+            try:
+                with self.inspector.evaluation_pass(is_first=is_first):
+                    results.append(method(model, batch))
+            except (Exception, OutOfStep) as error:  # the engine must still finish its pass
+                errors.append(error)
+
+        try:
+            with self._kernels():
+                self.strategy.evaluate(call)
+        finally:
+            if errors:
+                self.strategy.settle()
+                raise errors[0]
         self.hardware.mark_step()
         return results[0]
 

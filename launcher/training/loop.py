@@ -1,7 +1,6 @@
 """The training loop."""
 
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -9,7 +8,7 @@ from launcher.base.errors import Failure
 from launcher.data.loader import load
 from launcher.data.sources import LocalBatch, Source
 from launcher.runs.settings import TrainSettings
-from launcher.training.control import Agreement, agree
+from launcher.training.control import Agreement, Halt, agree, next_batch
 from launcher.training.evaluation import Evaluation
 from launcher.training.learner import Learner
 from launcher.training.progress import Progress
@@ -35,44 +34,56 @@ class Loop:
 
     def run(self) -> bool:
         """Train to the last step and return True, or until asked to stop. Both end with a save."""
-        progress = self.progress
         batches = load(
             self.source,
-            progress.cursor,
+            self.progress.cursor,
             epochs=None,
-            first_step=progress.step + 1,
+            first_step=self.progress.step + 1,
             workers=self.settings.workers,
             pin=self.learner.hardware.pins_memory,
         )
-        with closing(batches):
-            going = self._evaluate_if_due()  # a stop may have cut one short
-            while going and progress.step < progress.last_step:
-                asked = time.perf_counter()
-                batch = next(batches)
-                self.reporter.waited(time.perf_counter() - asked)
-                mine = [micro for micro in batch.micro_batches if micro.weight]
-                agreed = agree(
-                    self.learner.world,
-                    mine,
-                    batch.size,
-                    stop=self.should_stop(),
-                    save=self.saver.is_overdue(),
-                )
-                if agreed.stop:
-                    going = False
-                    break
-                if agreed.save:
-                    self._save()
-
-                self.learner.recipe.step = progress.step + 1
-                outcome = self.update(mine, agreed)
-                self._account(batch, agreed, outcome)
-
-                going = self._evaluate_if_due()
-                if self.saver.is_due(progress):
-                    self._save()
+        first_step = self.progress.step
+        try:
+            with closing(batches):
+                self._evaluate_if_due()  # a stop may have cut one short
+                while self.progress.step < self.progress.last_step:
+                    self._step(batches)
+        except Halt as halt:
+            if self.progress.step > first_step or not halt.is_failure:
+                self._save()
+            if halt.error:
+                raise halt.error from halt.error.__cause__
+            return False
         self._save()
-        return going
+        return True
+
+    def _step(self, batches: Iterator[LocalBatch]) -> None:
+        learner, progress = self.learner, self.progress
+        with self.reporter.waiting():
+            batch, error = next_batch(batches)
+        batch = batch._replace(micro_batches=[m for m in batch.micro_batches if m.weight])
+        agreed = agree(
+            learner.world,
+            batch,
+            stop=self.should_stop(),
+            error=error,
+            save=self.saver.is_overdue(),
+            compare=learner.inspector.has_news,
+        )
+        if agreed.compare:
+            learner.inspector.compare(agreed.busiest)
+        if agreed.save:
+            self._save()
+
+        learner.recipe.step = progress.step + 1
+        outcome = self.update(batch.micro_batches, agreed)
+        self._account(batch, agreed, outcome)
+        if not outcome.skipped:
+            self.saver.prove_once(progress)
+
+        self._evaluate_if_due()
+        if self.saver.is_due(progress):
+            self._save()
 
     def _account(self, batch: LocalBatch, agreed: Agreement, outcome: Outcome) -> None:
         progress = self.progress
@@ -94,20 +105,19 @@ class Loop:
                 "try a lower optimizer.lr or precision.initial_scale, or precision=32."
             )
 
-    def _evaluate_if_due(self) -> bool:
-        """Returns False if a stop cut it short."""
+    def _evaluate_if_due(self) -> None:
         progress, every = self.progress, self.settings.eval_every
-        due = progress.step == progress.last_step or (every and progress.step % every == 0)
+        is_last = progress.step == progress.last_step
+        due = is_last or (every and progress.step % every == 0)
         if not (due and self.evaluation and progress.step) or progress.evaluated:
-            return True
+            return
+        if is_last:
+            self._save()  # first, so that not even a crash in the evaluation costs the training
         self.learner.recipe.step = progress.step
         with self.reporter.off_the_clock():
-            metrics = self.evaluation(self.should_stop)
-        if metrics is None:
-            return False
+            metrics = self.evaluation(self.should_stop, is_saved=is_last)
         progress.evaluated, progress.eval_loss = True, metrics["eval_loss"]
         self.reporter.evaluation(progress, metrics)
-        return True
 
     def _save(self) -> None:
         with self.reporter.off_the_clock():

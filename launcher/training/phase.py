@@ -19,6 +19,7 @@ class Phase:
     loss: Callable[[nn.Module, Any], Any]
     optimizers: Sequence[Optimizer]
     scaler: LossScaler | None
+    lr_scales: Sequence[float]  # of the recipe's groups
 
     @property
     def loss_scale(self) -> float:

@@ -1,18 +1,22 @@
 """Build a job's recipe, and open its data."""
 
+from collections.abc import Sequence
+
+from torch import nn
+
 from launcher.base.errors import Refusal
 from launcher.base.notices import notice
 from launcher.data.order import Split
 from launcher.data.seeding import derive, seed_host
 from launcher.data.sources import Source, open_source
 from launcher.distributed.world import World
-from launcher.recipe import Recipe, defines
+from launcher.recipe import Recipe
 from launcher.runs.plan import Plan
 from launcher.runs.settings import Settings
 
 _ALWAYS_CALLED = (
     *("model", "train_data", "loss", "eval_data", "weight", "collate"),
-    *("score", "prepare", "parameter_groups", "blocks", "export"),
+    *("prepare", "parameter_groups", "blocks", "export"),
 )
 
 
@@ -23,12 +27,9 @@ def build_recipe(settings: Settings) -> Recipe:
     return recipe
 
 
-def check_attributes(recipe: Recipe) -> None:
+def check_attributes(recipe: Recipe, called: Sequence[str] = _ALWAYS_CALLED) -> None:
     """Refuse an attribute that hides a method which the launcher is going to call."""
-    from torch import nn
-
-    called = [*_ALWAYS_CALLED, *["predict"] * defines(recipe, "score")]
-    for name in [*called, *["check"] * defines(type(recipe), "check")]:
+    for name in called:
         value = getattr(recipe, name)
         # A module can be called, but a network or one of torch's criteria is not such a method.
         is_network = isinstance(value, nn.Module) and name in ("model", "blocks")
@@ -52,6 +53,7 @@ def open_sources(plan: Plan, recipe: Recipe, data: World) -> tuple[Source, Sourc
     # The same seed for both, so that a random_split made in each gives parts that do not overlap.
     seed_host(derive(seed, "data"))
     source = open_source(recipe, "train_data", recipe.train_data(), split, seed, settings.shuffle)
+    source.follows_epochs = True
     if source.workers(settings.workers) < settings.workers:
         notice("an iterable data set is read in order, by one of the train.workers.")
     seed_host(derive(seed, "data"))
@@ -59,3 +61,21 @@ def open_sources(plan: Plan, recipe: Recipe, data: World) -> tuple[Source, Sourc
     if held_out is None:
         return source, None
     return source, open_source(recipe, "eval_data", held_out, split, seed, shuffle=False)
+
+
+def check_same_data(source: Source, method: str, world: World) -> None:
+    """Refuse an indexed data set that differs between the ranks. Streams are compared as read."""
+    if world.size == 1 or source.size is None:
+        return
+    sizes, checksums = zip(*world.gather((source.size, source.sample_fingerprint())), strict=True)
+    if len(set(sizes)) > 1 or len(set(checksums) - {None}) > 1:
+        raise Refusal(
+            f"the recipe's {method}() gives each rank a different data set, so some samples would "
+            "be repeated and others never seen.\nReturn the whole data set in one fixed order: the "
+            "launcher does the splitting and the shuffling."
+        )
+    if None in checksums:
+        notice(
+            f"the samples of {method}() draw on randomness of their own, so the run cannot be "
+            "repeated or resumed exactly. Use the global generators of torch, random or numpy."
+        )

@@ -46,8 +46,12 @@ class Reporter:
         last_row = learner.world.broadcast(self._writer and self._writer.metrics.last_row) or {}
         progress.evaluated = last_row.get("step") == progress.step and "eval_loss" in last_row
 
-    def waited(self, seconds: float) -> None:
-        self._window.waited += seconds
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Time spent here counts as waiting for data."""
+        began = time.perf_counter()
+        yield
+        self._window.waited += time.perf_counter() - began
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ class Saver:
         self._state = state
         self._settings = settings
         self._saved_at = time.monotonic()
+        self._is_proved = False
 
     def is_overdue(self) -> bool:
         """By this rank's clock. Clocks differ, so the ranks must agree before they act on it."""
@@ -28,6 +29,12 @@ class Saver:
         if progress.eval_loss is None or not self._settings.keep_best:
             return False
         return progress.eval_loss < min(self._store.losses.values(), default=math.inf)
+
+    def prove_once(self, progress: Progress) -> None:
+        """After the first update, when the optimizer has its state: see that a save would work."""
+        if not self._is_proved:
+            self._is_proved = True
+            self._store.rehearse(self._state.capture(progress, is_rehearsal=True))
 
     def save(self, progress: Progress) -> None:
         """All ranks call it, and it returns once the checkpoint is whole."""

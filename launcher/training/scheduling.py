@@ -1,30 +1,67 @@
 """Drive a learning-rate schedule: one of ours, or one of torch's kind."""
 
+import inspect
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import ChainedScheduler, OneCycleLR, SequentialLR
 
-from launcher.base.errors import Refusal
+from launcher.base.errors import Refusal, Unsupported
 from launcher.schedules import Schedule
-from launcher.targets import Target, locate, parameters
+from launcher.targets import Target, locate
+from launcher.training.optimizer import rejecting
 
 
-def is_ours(scheduler: Target) -> bool:
-    """Whether the schedule follows the run's length by itself."""
+def follows_length(scheduler: Target) -> bool:
+    """Whether it is a `Schedule`, which is told the run's length."""
     target = scheduler.locate()
     return isinstance(target, type) and issubclass(target, Schedule)
 
 
+def check_schedule(scheduler: Target) -> None:
+    """Refuse wrong keys, without building anything."""
+    replace(scheduler, node=_members_unbuilt(scheduler.node)).check(["optimizer"])
+
+
 def start_schedule(
-    scheduler: Target, optimizer: Optimizer, updates: int, total: int
+    scheduler: Target, optimizer: Optimizer, updates: int, total: int, scales: Sequence[float] = ()
 ) -> Callable[[], None]:
-    """Set the rates that follow `updates` updates. The result moves them on by one."""
-    if not is_ours(scheduler):
+    """Set the rates that follow `updates` updates. The result moves them on by one.
+
+    `scales` has each group's `lr_scale`, which multiplies whatever rate the schedule gives it.
+    """
+    advance = _start(scheduler, optimizer, updates, total)
+    if set(scales) <= {1}:
+        return advance
+    if len(scales) != len(optimizer.param_groups):
+        raise Refusal(
+            f"{type(optimizer).__name__} regroups its parameters, so lr_scale cannot be applied.\n"
+            "Give each group an lr instead."
+        )
+    rates: list[float] = []
+
+    def scale() -> None:
+        rates[:] = [group["lr"] for group in optimizer.param_groups]
+        for group, factor in zip(optimizer.param_groups, scales, strict=True):
+            group["lr"] = group["lr"] * factor
+
+    def advance_scaled() -> None:
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate  # many schedulers work from the rate that they last set
+        advance()
+        scale()
+
+    scale()
+    return advance_scaled
+
+
+def _start(scheduler: Target, optimizer: Optimizer, updates: int, total: int) -> Callable[[], None]:
+    if not follows_length(scheduler):
         return _start_torch_scheduler(scheduler, optimizer, updates, total)
     schedule = scheduler.build(Schedule)
     peaks = [(group, group["lr"]) for group in optimizer.param_groups]
@@ -45,46 +82,58 @@ def _start_torch_scheduler(
     target: Target, optimizer: Optimizer, updates: int, total: int
 ) -> Callable[[], None]:
     """Its state may hold any object, so it is brought up to date by replay, not from a file."""
-    node = {name: _inner_unbuilt(value) for name, value in target.node.items()}
-    scheduler = _given(optimizer, replace(target, node=node).bind(["optimizer"]))
-    if (length := getattr(scheduler, "total_steps", None)) and length < total:
+    build = replace(target, node=_members_unbuilt(target.node)).bind(["optimizer"])
+    with rejecting(target):
+        scheduler = _built(build, optimizer)
+    if isinstance(scheduler, OneCycleLR) and (length := scheduler.total_steps) < total:
         raise Refusal(
             f"{target.path} ends after {length} steps, and the run has {total}.\n"
             "Use 'scheduler.total_steps=${total_steps:}', which is the run's real length."
         )
+    step = _stepper(scheduler, target.path)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
         for _ in range(updates):
-            scheduler.step()
+            step()
+    return step
+
+
+def _stepper(scheduler: Any, path: str) -> Callable[[], None]:
+    """What moves a scheduler on by one update."""
+    if hasattr(scheduler, "step_update") and "plateau" not in path.lower():  # timm's kind
+        if getattr(scheduler, "t_in_epochs", False):
+            raise Refusal(
+                f"{path} counts in epochs, and a schedule here counts updates.\nAdd "
+                "+scheduler.t_in_epochs=false, and give its lengths in steps, as in "
+                "'scheduler.t_initial=${total_steps:}'."
+            )
+        counts = itertools.count(1)
+        return lambda: scheduler.step_update(next(counts))
+    try:
+        inspect.signature(scheduler.step).bind()
+    except TypeError:
+        raise Unsupported(
+            f"{path} follows a metric or an epoch, and a schedule here follows the step count.\n"
+            "Use scheduler=cosine, or another whose step() needs no argument."
+        ) from None
     step: Callable[[], None] = scheduler.step
     return step
 
 
-def _inner_unbuilt(value: Any) -> Any:
-    """Schedulers inside another, as in `SequentialLR`, cannot be built without the optimizer."""
-    if isinstance(value, list):
-        return list(map(_inner_unbuilt, value))
-    if not isinstance(value, dict):
-        return value
-    is_inner = "_target_" in value and _is_scheduler(locate("scheduler", value["_target_"]))
-    inner = {name: _inner_unbuilt(item) for name, item in value.items()}
-    return {**inner, "_partial_": True} if is_inner else inner
+def _is_container(target: Any) -> bool:
+    return isinstance(target, type) and issubclass(target, SequentialLR | ChainedScheduler)
 
 
-def _given(optimizer: Optimizer, build: "partial[Any]") -> Any:
-    """Call `build`, and first each unbuilt scheduler among its arguments, with the optimizer."""
-
-    def built(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(built, value))
-        is_inner = isinstance(value, partial) and _is_scheduler(value.func)
-        return _given(optimizer, value) if is_inner else value
-
-    arguments = {name: built(value) for name, value in build.keywords.items()}
-    return build(optimizer=optimizer, **arguments)
+def _members_unbuilt(node: Mapping[str, Any]) -> dict[str, Any]:
+    """The members of one of torch's containers cannot be built before the optimizer exists."""
+    members = node.get("schedulers")
+    if not (_is_container(locate("scheduler", node.get("_target_"))) and isinstance(members, list)):
+        return dict(node)
+    return {**node, "schedulers": [{**_members_unbuilt(m), "_partial_": True} for m in members]}
 
 
-def _is_scheduler(target: Any) -> bool:
-    if isinstance(target, type):
-        return issubclass(target, LRScheduler)
-    return "optimizer" in parameters(target)[0]  # a function that makes one
+def _built(build: "partial[Any]", optimizer: Optimizer) -> Any:
+    if not (_is_container(build.func) and "schedulers" in build.keywords):
+        return build(optimizer=optimizer)
+    members = [_built(member, optimizer) for member in build.keywords["schedulers"]]
+    return build(optimizer=optimizer, schedulers=members)

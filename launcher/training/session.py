@@ -6,13 +6,14 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from launcher.base.errors import Refusal
+from launcher.base.errors import Failure, Refusal
 from launcher.base.libraries import installed_version
 from launcher.base.notices import notice
 from launcher.base.shipped import VERSION
 from launcher.checkpoints import manifest
 from launcher.checkpoints.reader import read_plain_file
 from launcher.checkpoints.store import Store
+from launcher.distributed.solo import Solo
 from launcher.distributed.world import World
 from launcher.hardware.heap import release_freed_memory
 from launcher.recipe import defines
@@ -21,15 +22,17 @@ from launcher.runs.plan import Plan
 from launcher.runs.record import State, now
 from launcher.runs.stored import save_config
 from launcher.strategies import Strategy
+from launcher.training.averaging import start_training_weights
+from launcher.training.control import Halt
 from launcher.training.evaluation import Evaluation
 from launcher.training.export import export_model, write_weights
 from launcher.training.loop import Loop
-from launcher.training.placement import place
+from launcher.training.preparation import prepare_learner
 from launcher.training.progress import Progress
-from launcher.training.recipes import build_recipe, open_sources
+from launcher.training.recipes import build_recipe, check_same_data, open_sources
 from launcher.training.reporter import Reporter
 from launcher.training.saver import Saver
-from launcher.training.scheduling import is_ours, start_schedule
+from launcher.training.scheduling import follows_length, start_schedule
 from launcher.training.state import LiveState
 from launcher.training.update import Update
 from launcher.training.watchdog import Watchdog
@@ -38,7 +41,7 @@ _LIBRARIES = ("torch", "hydra-core", "safetensors", "submitit", "deepspeed", "co
 
 
 class Session:
-    """A job on one rank, built once and restored to where it stands: ready to fit or export."""
+    """One rank's job, built once and restored: ready to fit, evaluate or export."""
 
     def __init__(self, plan: Plan, strategy: Strategy, world: World, watchdog: Watchdog) -> None:
         self.plan = plan
@@ -47,16 +50,22 @@ class Session:
         self.watchdog = watchdog
 
         self.recipe = build_recipe(plan.settings)
+        is_needed = any(defines(self.recipe, name) for name in ("prepare", "score", "export"))
+        self.solo = Solo(world, is_needed)
         with watchdog.paused():
             if world.rank == 0:
-                self.recipe.prepare()
+                with self.solo():
+                    self.recipe.prepare()
             world.barrier()
         self.source, held_out = open_sources(plan, self.recipe, world.data)
-        self.learner, self.phase = place(plan, self.recipe, strategy, world)
+        for method, source in (("train_data", self.source), ("eval_data", held_out)):
+            if source:
+                check_same_data(source, method, world)
+        self.learner, self.phase = prepare_learner(plan, self.recipe, strategy, world)
         release_freed_memory()  # that of the model as the recipe built it
         watchdog.beat()
         self.evaluation = (
-            Evaluation(self.learner, held_out, plan.train.workers) if held_out else None
+            Evaluation(self.learner, self.phase, held_out, self.solo) if held_out else None
         )
         self.state = LiveState(plan, self.learner, self.phase, self.source.size)
         self.store = Store(plan.run.checkpoints, world, plan.checkpoint, watchdog.beat)
@@ -73,6 +82,7 @@ class Session:
                 if finished and not self.plan.training_only:
                     self.export()
             self.world.barrier()
+        self.solo.close()
         return "completed" if finished else "stopped"
 
     def fit(self, stop_asked: Callable[[], bool]) -> bool:
@@ -81,9 +91,14 @@ class Session:
         self._settle_length()
         scheduler = with_real_length(plan, progress.last_step).settings.scheduler
         schedules = [
-            start_schedule(scheduler, optimizer, progress.updates, progress.last_step)
+            start_schedule(
+                scheduler, optimizer, progress.updates, progress.last_step, self.phase.lr_scales
+            )
             for optimizer in self.phase.optimizers
         ]
+        start_training_weights(self.phase)
+        if self.evaluation:  # so that a fault in a module's eval() shows now, and not at the end
+            self.learner.inspector.try_modes()
         update = Update(self.learner, self.phase, schedules, plan.train)
         saver = Saver(self.store, self.state, plan.checkpoint)
         if self.world.rank == 0:
@@ -98,13 +113,29 @@ class Session:
             parts = (self.source, update, self.evaluation, saver, reporter)
             return Loop(plan.train, self.learner, *parts, progress, should_stop).run()
 
+    def evaluate(self) -> dict[str, float]:
+        """The metrics of the weights as they stand. Nothing is trained, logged or saved."""
+        if self.evaluation is None:
+            raise Refusal("the recipe has no eval_data().")
+        self.recipe.step = self.progress.step
+
+        def never_stop() -> bool:
+            self.watchdog.beat()
+            return False
+
+        try:
+            return self.evaluation(never_stop, is_saved=True)
+        except Halt as halt:
+            raise halt.error or Failure("the evaluation has failed on another rank.") from None
+
     def export(self) -> None:
         """Write the run's results from its latest checkpoint. One rank does this alone."""
         folder = self.plan.run.path
         write_weights(self.store.latest(), folder)
         if defines(self.recipe, "export"):
             self.recipe.step = self.progress.step
-            export_model(self.recipe, self.plan.settings.seed, self.store.latest(), folder)
+            with self.solo():
+                export_model(self.plan, self.recipe, self.learner.model, self.store.latest())
 
     def _restore(self) -> Progress:
         """The run's own checkpoints come first, so that a requeued job does not start over."""
@@ -139,7 +170,7 @@ class Session:
             )
         if planned in (0, last_step):
             return
-        if plan.deferred or is_ours(plan.settings.scheduler):
+        if plan.deferred or follows_length(plan.settings.scheduler):
             notice(f"the schedule now spans {last_step} steps, where it spanned {planned}.")
         else:
             notice(

@@ -1,12 +1,17 @@
 """Between a live training and its `TrainState`: capture it for a save, restore it from one."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 from launcher.base.errors import Refusal, some
 from launcher.checkpoints.reader import Reader
+from launcher.distributed.shard import Shard
 from launcher.distributed.state import Collection, TrainState
+from launcher.inspection.writes import Backup
+from launcher.model.buffers import register
 from launcher.runs.plan import Plan
+from launcher.training.averaging import evaluation_weights, is_averaging
 from launcher.training.learner import Learner
 from launcher.training.optimizer_state import OptimizerState
 from launcher.training.phase import Phase
@@ -38,16 +43,18 @@ class LiveState:
             "frozen": sorted(learner.layout.frozen),
         }
 
-    def capture(self, progress: Progress) -> TrainState:
+    def capture(self, progress: Progress, *, is_rehearsal: bool = False) -> TrainState:
         """All ranks must call it. The result refers to live tensors."""
         learner, strategy, scaler = self._learner, self._learner.strategy, self._phase.scaler
-        strategy.settle()
+        if not is_rehearsal:  # settling would average the ranks' weights under local SGD
+            strategy.settle()
         optimizers = self._optimizers.capture()
         buffers = learner.buffers.persistent() if learner.world.rank == 0 else {}
         collections = {
             "weights": Collection(strategy.shards(), learner.layout.shapes, strategy.replica()),
             "buffers": Collection.whole(buffers),
             **optimizers.collections,
+            **({} if is_rehearsal else self._averaged()),
         }
         values = {
             "step": progress.step,
@@ -61,7 +68,25 @@ class LiveState:
             "aliases": learner.layout.aliases,
             **optimizers.values,
         }
+        if late := learner.world.broadcast(learner.buffers.late()):
+            values["late_buffers"] = late
+        if "averaged" in collections or "optimizer_rest" in values:
+            values["format"] = 2
         return TrainState(collections, values)
+
+    def _averaged(self) -> dict[str, Collection]:
+        """A copy of the weights to evaluate, if the optimizer trains on others."""
+        if not any(map(is_averaging, self._phase.optimizers)):
+            return {}
+        strategy, backup = self._learner.strategy, Backup(self._learner.strategy)
+        with evaluation_weights(self._phase, backup.keep):
+            shards = [
+                Shard(shard.name, shard.start, shard.size, shard.values.to("cpu", copy=True))
+                for shard in strategy.shards()
+                if shard.name in self._phase.parameters
+            ]
+        backup.restore()
+        return {"averaged": Collection(shards, self._learner.layout.shapes, strategy.replica())}
 
     def restore(self, reader: Reader) -> Progress:
         """Go on from a checkpoint, or refuse if it is that of another training."""
@@ -73,7 +98,7 @@ class LiveState:
                     f"{self._identity[key]}.\nChange it back, or take only the weights with "
                     f"checkpoint.init_from={reader.folder}"
                 )
-        self.restore_weights(reader)
+        self.restore_weights(reader, to_train_on=True)
         self._optimizers.restore(reader)
         if scaler and saved["loss_scale"]:
             scaler.load_state_dict(saved["loss_scale"])
@@ -86,12 +111,18 @@ class LiveState:
             metrics=saved["metrics"],
         )
 
-    def restore_weights(self, reader: Reader) -> None:
+    def restore_weights(self, reader: Reader, *, to_train_on: bool = False) -> None:
         """Take only the weights and the buffers from a checkpoint."""
         layout, strategy = self._learner.layout, self._learner.strategy
+        for name in reader.manifest.get("late_buffers", []):
+            with suppress(AttributeError):  # a module that the model lacks is named below
+                register(
+                    self._learner.model, name, strategy.place_buffer(reader.read(f"buffers/{name}"))
+                )
+        self._learner.buffers.adopt(self._learner.world, source=0)
         buffers = self._learner.buffers.persistent()
         shapes = {**layout.shapes, **{name: list(buffer.shape) for name, buffer in buffers.items()}}
-        keys = reader.state_keys()
+        keys = reader.state_keys(to_train_on=to_train_on)
         for alias, name in layout.aliases.items():  # a file may have a tied weight under any name
             if alias in keys:
                 keys.setdefault(name, keys[alias])

@@ -66,10 +66,12 @@ class Update:
                 advance()
         if phase.scaler:
             phase.scaler.update(skipped)
+        learner.inspector.after_step(learner.recipe.step, skipped, buffers, agreed.busiest)
         return Outcome(means, norm, lr, scale, skipped)
 
     def _warm_up(self, filler: MicroBatch) -> None:
         self._needs_warmup = False
-        self.learner.accumulate(self.phase, filler, 0.0, last=True)
+        with self.learner.inspector.leaving_no_writes():
+            self.learner.accumulate(self.phase, filler, 0.0, last=True)
         for optimizer in self.phase.optimizers:
             optimizer.zero_grad()  # DDP rounds differently into a gradient that exists

@@ -1,18 +1,34 @@
 """End a run in which a rank has stopped making progress."""
 
 import faulthandler
+import json
 import os
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from launcher.base.errors import Exit
+from launcher.base.files import write_json
+from launcher.distributed.place import Place
 from launcher.runs.folder import RunFolder
 
 _TICK = 0.5
 _GRACE = 2.0  # for the other ranks, which stalled at the same time, to write their stacks too
+_SUSPICION = 2.0  # seconds without a beat, after which a rank shows which collective it is in
+
+MISMATCH_ADVICE = (
+    "Look for code that runs on only some ranks, or a different number of times: a collective in "
+    "the recipe or in a metric library or, where weights are sharded, a path through the model "
+    "that depends on the batch."
+)
+
+
+def is_stall(error: str) -> bool:
+    """Whether an error is one of those that the ranks' stacks explain."""
+    return error.startswith("a rank made no progress") or MISMATCH_ADVICE in error
 
 
 def timeout_message(timeout: float | None) -> str:
@@ -23,15 +39,21 @@ def timeout_message(timeout: float | None) -> str:
 
 
 class Watchdog:
-    """A thread that ends the rank unless `beat` is called at least every `timeout` seconds."""
+    """A thread that ends the rank unless `beat` is called at least every `timeout` seconds.
 
-    def __init__(self, run: RunFolder, rank: int, timeout: float | None) -> None:
+    It does so much sooner if this rank and the next wait in collectives that can never meet.
+    """
+
+    def __init__(self, run: RunFolder, place: Place, timeout: float | None) -> None:
         self._run = run
-        self._rank = rank
+        self._place = place
+        self._last_beat = time.monotonic()
+        self._shown: dict[str, str] = {}  # the collectives that this rank has said it waits in
         self._timeout = timeout
         self._deadline: float | None = None
 
     def beat(self) -> None:
+        self._last_beat = time.monotonic()
         if self._timeout:
             self._deadline = time.monotonic() + self._timeout
 
@@ -64,15 +86,43 @@ class Watchdog:
                 # faulthandler's timer needs no lock, and fires unless it is put off here.
                 faulthandler.dump_traceback_later(left + 3 * _TICK, exit=True, file=sys.stderr)
             else:
-                self._expire()
+                self._end(timeout_message(self._timeout))
+            if mismatch := self._find_mismatch():
+                self._end(mismatch)
             done.wait(_TICK)
+        self._card(self._place.rank).unlink(missing_ok=True)
 
-    def _expire(self) -> None:
+    def _find_mismatch(self) -> str | None:
+        """Compare notes with the next rank through files, since no collective would get through."""
+        rank, size = self._place.rank, self._place.size
+        is_quiet = time.monotonic() > self._last_beat + _SUSPICION
+        if size == 1 or not is_quiet or "launcher.distributed.torch_internals" not in sys.modules:
+            return None
+        from launcher.distributed.torch_internals import unfinished_collectives
+
+        with suppress(OSError, ValueError):
+            if (mine := unfinished_collectives()) and mine != self._shown:
+                write_json(self._card(rank), mine)
+                self._shown = mine
+            other = (rank + 1) % size
+            theirs = json.loads(self._card(other).read_bytes()) if mine else {}
+            for key in mine.keys() & theirs.keys():
+                if mine[key] != theirs[key]:
+                    return (
+                        f"the ranks' collectives do not match: rank {rank} waits in {mine[key]}, "
+                        f"and rank {other} in {theirs[key]}.\n{MISMATCH_ADVICE}"
+                    )
+        return None
+
+    def _card(self, rank: int) -> Path:
+        return self._run.private / f"waiting-{self._place.attempt}-{rank}.json"
+
+    def _end(self, error: str) -> None:
         faulthandler.dump_traceback_later(10 * _GRACE, exit=True, file=sys.stderr)
-        print("Timeout: this rank's stack follows.", file=sys.stderr, flush=True)
+        print("The run has stalled. This rank's stack follows.", file=sys.stderr, flush=True)
         faulthandler.dump_traceback(sys.stderr)
         try:
-            self._run.end("failed", error=timeout_message(self._timeout), failed_rank=self._rank)
+            self._run.end("failed", error=error, failed_rank=self._place.rank)
             time.sleep(_GRACE)
         finally:
             os._exit(Exit.FAILED)

@@ -51,7 +51,7 @@ def _run(plan: Plan, place: Place, held: ExitStack, stop_asked: Callable[[], boo
         with plan.run.editing() as record:
             if record.is_active:
                 record.state = "running"
-    watchdog = Watchdog(plan.run, place.rank, plan.train.timeout)
+    watchdog = Watchdog(plan.run, place, plan.train.timeout)
     held.enter_context(watchdog.watching())
 
     with watchdog.paused():

@@ -1,12 +1,16 @@
 """Failures, signals and crashes, with the command's real processes."""
 
+import ctypes
 import json
 import random
+import re
 import signal
 import time
 
 import pytest
+import torch
 
+from tests.recipes import Line
 from tests.support.command import all_gone, wait_until
 from tests.support.results import assert_identical
 
@@ -139,3 +143,37 @@ def test_sigkill_at_random_moments_loses_no_checkpoint(cli):
     for name in ("step", "loss", "eval_loss"):
         assert run.column(name) == whole.column(name)
     assert sorted(path.name for path in (run.path / "checkpoints").iterdir()) == whole.checkpoints
+
+
+class Astray(Line):
+    """At step 2, rank 1 crashes in native code, or runs a collective of its own."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+
+    def loss(self, model, batch):
+        if self.step == 2 and torch.distributed.get_rank() == 1:
+            if self.how == "crash":
+                ctypes.string_at(0)
+            elif self.how == "extra":
+                torch.distributed.all_gather([torch.ones(1), torch.ones(1)], torch.ones(1))
+            else:
+                torch.distributed.all_reduce(torch.ones(2))
+        return super().loss(model, batch)
+
+
+@pytest.mark.parametrize(
+    ("how", "cause"),
+    [
+        ("crash", "rank 1 was killed by SIGSEGV: native code has crashed"),
+        ("extra", "collectives do not match"),
+        ("smaller", "collectives do not match"),
+    ],
+)
+def test_a_crash_or_a_mismatch_shows_its_cause_and_every_stack(cli, how, cause):
+    recipe = [f"recipe._target_={__name__}.Astray", f"+recipe.how={how}"]
+    result = cli("recipe=line", *recipe, "hardware.devices=2", "hydra.run.dir=run").expect(1)
+    assert cause in result.err and cause in cli("status", "run").out
+    stacks = dict(re.findall(r"rank (\d), innermost call first:\n((?:  .*\n)+)", result.err))
+    assert "in backward" in stacks["0"] and "in loss" in stacks["1"]

@@ -88,26 +88,10 @@ def test_a_model_on_the_meta_device_starts_the_same_everywhere(train, cell, rank
     assert update_error(run.weights, train(*arguments).weights, initial) < cell.tolerance
 
 
-class Telling(torch.nn.Linear):
-    def forward(self, x):
-        return super().forward(x), x.new_tensor(float(torch.compiler.is_compiling()))
-
-
-class Traced(recipes.Line):
-    """Reports whether its last block ran as compiled code."""
-
-    def model(self):
-        return recipes.randomise(torch.nn.Sequential(*super().model()[:2], Telling(self.width, 2)))
-
-    def loss(self, model, batch):
-        output, compiled = model(batch[0])
-        return {"loss": torch.nn.functional.mse_loss(output, batch[1]), "compiled": compiled}
-
-
 @over(ranks=[2], keep=one_of_each("bf16"))
 def test_compilation_matches_or_is_refused_by_name(train, cell, ranks):
     arguments = ["recipe=line", *Setting(batch_size=4).overrides(), *cell.overrides()]
-    arguments.append(f"recipe._target_={__name__}.Traced")
+    arguments.append("recipe._target_=tests.recipes.Traced")
     arguments += ["hardware.lazy=false"] * (cell.hardware == "gaudi_double")
     if (cell.strategy, cell.stage) in (("deepspeed", 3), ("colossalai_gemini", None)):
         with pytest.raises(Unsupported, match=r"cannot run train\.compile=true"):

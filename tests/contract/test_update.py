@@ -106,28 +106,11 @@ def test_buffers_follow_torch_through_a_skip_and_recomputation(train, cell, rank
         torch.testing.assert_close(got, wanted, rtol=0, atol=cell.tolerance)
 
 
-class Counted(recipes.Stack):
-    """Reports how often a layer inside a block has run so far."""
-
-    passes = 0
-
-    def model(self):
-        model = super().model()
-        model[1].norm.register_forward_hook(self.count)
-        return model
-
-    def count(self, *_):
-        self.passes += 1
-
-    def loss(self, model, batch):
-        return {"passes": self.passes, **super().loss(model, batch)}
-
-
 @over(ranks=[2], keep=one_of_each("16"))
 def test_activation_checkpointing(train, cell, ranks):
     run, expected = tangle(train, cell, ranks, Setting(), "train.activation_checkpointing=true")
     assert_matches(run, expected, cell.tolerance)
-    arguments = ["recipe=line", f"recipe._target_={__name__}.Counted", "train.steps=3"]
+    arguments = ["recipe=line", "recipe._target_=tests.recipes.Counted", "train.steps=3"]
     for recompute, passes in (("false", [0, 1, 2]), ("true", [0, 2, 4])):
         setting = f"train.activation_checkpointing={recompute}"
         assert train(*cell.overrides(), *arguments, setting, ranks=ranks).column("passes") == passes
@@ -142,7 +125,7 @@ def test_an_unused_parameter_is_left_alone_or_named(train, cell, ranks, special)
         expected = plain_run(recipes.Unused, Setting(), special=special)
         assert_matches(train(*arguments, ranks=ranks), expected, cell.tolerance)
     else:
-        with pytest.raises(Failure, match=r"no gradient reaches rare\.weight, rare\.bias"):
+        with pytest.raises(Failure, match=r"(reaches|needs) rare\.weight, rare\.bias"):
             train(*arguments, ranks=ranks)
 
 

@@ -158,7 +158,7 @@ def test_the_advice_settles_every_conflict(file, drawn, precision, batch):
         ({"zero_optimization": {"offload_param": {"device": "CPU"}}}, ["device", "CPU", "cpu"]),
         ("\n", ["is empty"]),
         ({"compile": {"disable": True}}, ["DeepSpeed rejects compile.disable"]),
-        ({"flops_profiler": {"enabled": "maybe"}}, ["DeepSpeed rejects flops_profiler.enabled"]),
+        ({"tensorboard": {"enabled": "maybe"}}, ["DeepSpeed rejects tensorboard", "enabled"]),
         ('{"train_batch_size": SIZE, "fp16": {}}\n', ["line 1", "train_batch_size is SIZE"]),
         ('{"fp16": {}\n', ["line 1"]),
         ("[]", ["must be a mapping"]),

@@ -33,6 +33,10 @@ class Cell:
         return chosen + ["precision.initial_scale=256"] * self.is_fp16
 
     @property
+    def engine(self):
+        return f"{self.strategy}{'' if self.stage is None else self.stage}"
+
+    @property
     def is_fp16(self):
         return self.precision.startswith("16")
 
@@ -41,9 +45,8 @@ class Cell:
         return TOLERANCE[self.precision]
 
     def __str__(self):
-        stage = "" if self.stage is None else self.stage
         hardware = "" if self.hardware == "cpu" else f"-{self.hardware}"
-        return f"{self.strategy}{stage}{'-offload' * self.offload}-{self.precision}{hardware}"
+        return f"{self.engine}{'-offload' * self.offload}-{self.precision}{hardware}"
 
 
 @cache
@@ -80,6 +83,15 @@ def one_of_each(*precisions):
         return cell == first and not cell.offload
 
     return keep
+
+
+def engines(*precisions):
+    """Like `one_of_each`, for the six ways of holding weights that differ most."""
+    first, chosen = (
+        one_of_each(*precisions),
+        ("ddp", "fsdp", "deepspeed2", "deepspeed3", "colossalai2"),
+    )
+    return lambda cell: first(cell) and cell.engine in (*chosen, "colossalai_gemini")
 
 
 def over(ranks, keep=lambda cell: True, gpu=True):

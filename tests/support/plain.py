@@ -44,7 +44,7 @@ class Expected:
 @cache
 def plain_run(recipe_class, setting, **arguments):
     recipe = recipe_class(**arguments)
-    model, data = recipe.model(), recipe.train_data()
+    model, data = recipe.model().train(), recipe.train_data()
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     expected = Expected({name: p.detach().clone() for name, p in trained.items()}, model=model)
     kind, options = OPTIMIZERS[setting.optimizer]

@@ -22,7 +22,7 @@ from launcher.runs.stored import load_plan, save_plan
 from tests.support.results import Run
 from tests.support.server import CONF, gaudi_double, processes
 
-PATIENCE = 240
+PATIENCE = int(os.environ.get("TEST_PATIENCE", 240))
 
 
 @cache
@@ -150,7 +150,7 @@ def _train(place, folder, stop_after, measure):
 
     with strategy.hardware.activate(place), collecting(plan.notices):
         world = World(place.rank, place.size, strategy.hardware.device)
-        session = Session(plan, strategy, world, Watchdog(plan.run, place.rank, None))
+        session = Session(plan, strategy, world, Watchdog(plan.run, place, None))
         state = session.run(stop_asked)
     if place.rank == 0:
         plan.run.end(state)
@@ -172,7 +172,7 @@ class Trainer:
         plan.run.create(Record())
         save_plan(plan)
         hardware = plan.choices["hardware"]
-        run = Run(folder)
+        run = self.last = Run(folder)  # which a test can still look at if it fails
         run.measured = self.pools.call(
             ranks, _train, folder, stop_after, measure, hardware=hardware
         )

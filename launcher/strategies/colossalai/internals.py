@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from launcher.distributed.shard import Shard, padded_slice
+from launcher.distributed.torch_internals import is_freed
+from launcher.model.operations import operation_name, reads_values
 from launcher.strategies.base import Setup
 from launcher.strategies.colossalai.loading import import_booster
 
@@ -19,6 +21,8 @@ import_booster()
 from colossalai.accelerator import CpuAccelerator, set_accelerator  # noqa: E402
 from colossalai.booster import Booster  # noqa: E402
 from colossalai.booster.plugin import GeminiPlugin, LowLevelZeroPlugin  # noqa: E402
+from colossalai.tensor import colo_parameter  # noqa: E402
+from colossalai.tensor.param_op_hook import ColoParamOpHook, ColoParamOpHookManager  # noqa: E402
 from colossalai.zero.gemini import gemini_optimizer  # noqa: E402
 from colossalai.zero.gemini.chunk import Chunk  # noqa: E402
 
@@ -40,6 +44,13 @@ class Boosted(ABC):
     @abstractmethod
     def step(self, prepare: Callable[[], None]) -> None:
         """Step, calling `prepare` once the master weights have their fp32 gradients."""
+
+    def is_released(self, tensor: Tensor) -> bool:
+        """Whether a tensor's memory is gone, and using it would not bring it back."""
+        is_fetched = (
+            isinstance(tensor, colo_parameter.ColoParameter) and ColoParamOpHookManager.has_hook()
+        )
+        return not is_fetched and is_freed(tensor)
 
     @abstractmethod
     def clear(self) -> None: ...
@@ -116,6 +127,44 @@ class _GeminiInner:
 
 
 gemini_optimizer._AVAIL_OPTIM_LIST.add(_GeminiInner)
+# The engine fetches no weight for `weight.T` or `1 - weight`, which then read freed memory.
+colo_parameter.is_no_hook_op = lambda func: not reads_values(func) or operation_name(func) == "data"
+
+
+class _ViewCopier(ColoParamOpHook):  # type: ignore[misc]
+    """Gives a copy where an operation would give a view of a weight, such as `weight.T`.
+
+    Gemini frees a weight after each operation on it, and fetches it only for the next one.
+    """
+
+    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+        self.copies: list[tuple[str, Tensor]] = []  # of this pass, each under its weight's name
+        self._names = {id(parameter): name for name, parameter in parameters.items()}
+
+    def pre_forward(self, params: list[Tensor]) -> None:
+        self._operands = {
+            p.untyped_storage().data_ptr(): self._names.get(id(p), "") for p in params
+        }
+
+    def rewrite_op(self, func: Any) -> Any:
+        operands = self._operands
+
+        def copied(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(copied, value))
+            if isinstance(value, Tensor) and (
+                name := operands.get(value.untyped_storage().data_ptr())
+            ):
+                self.copies.append((name, value := value.clone()))
+            return value
+
+        is_in_place = operation_name(func).endswith("_") and not operation_name(func).endswith("__")
+        return func if is_in_place else lambda *args, **kwargs: copied(func(*args, **kwargs))
+
+    def post_forward(self, params: list[Tensor]) -> None:
+        pass
+
+    pre_backward = post_backward = post_forward
 
 
 class BoostedGemini(Boosted):
@@ -127,6 +176,11 @@ class BoostedGemini(Boosted):
         ranks, on_gpu = job.world.size, job.world.device.type == "cuda"
         # Chunks that stay gathered would count accumulated gradients once for each rank.
         chunks = {ranks: {"chunk_size": -(-chunk_size // ranks) * ranks, "keep_gathered": False}}
+        for parameter in job.parameters.values():
+            if parameter.requires_grad:
+                # The engine hands autograd a gradient with no memory, which autograd reads if its
+                # layout is not the parameter's.
+                parameter.register_hook(Tensor.contiguous)
         self._inner = _GeminiInner(optimizer)
         self._order = [id(p) for group in optimizer.param_groups for p in group["params"]]
         super().__init__(
@@ -141,6 +195,8 @@ class BoostedGemini(Boosted):
             ),
         )
         self._chunks = self.module.chunk_manager
+        self.view_copier = _ViewCopier(job.parameters)
+        self.module.hooks.append(self.view_copier)
 
     def gradients(self) -> list[Tensor]:
         chunks = [chunk.grad_chunk for chunk in self._chunks.get_chunks(self.module.fp16_params)]

@@ -1,5 +1,7 @@
 import importlib
 import math
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,6 +12,7 @@ from torch.optim import Optimizer
 from launcher.base.errors import Refusal
 from launcher.base.libraries import installed_version
 from launcher.distributed.shard import Shard
+from launcher.distributed.torch_internals import accumulation_hooks, gradient_hooks
 from launcher.runs.plan import Plan
 from launcher.strategies.base import Clip, Setup
 from launcher.strategies.capabilities import ZERO_STAGES, Capabilities, Feature, untraceable_hooks
@@ -140,7 +143,33 @@ class Gemini(_BoosterStrategy):
         least = max(*sizes, self.chunk_size or min(sum(sizes) // 8, 1 << 25))
         size = min(range(least, 2 * least, -(-least // 256)), key=partial(_allocated, sizes))
         arguments = self.engine_precision.plugin_arguments()
-        return BoostedGemini(job, optimizer, size, self.offload, **arguments)
+        engine = BoostedGemini(job, optimizer, size, self.offload, **arguments)
+        self._copies = engine.view_copier.copies
+        self._last_hook = {name: len(gradient_hooks(p)) for name, p in self._trainable.items()}
+        return engine
+
+    def micro_batch_context(self, last: bool) -> AbstractContextManager[Any]:
+        self._copies.clear()
+        return super().micro_batch_context(last)
+
+    def evaluate(self, call: Callable[[nn.Module], None]) -> None:
+        self._copies.clear()
+        super().evaluate(call)
+
+    def visible_parameters(self) -> Iterable[tuple[str, Tensor]]:
+        return [*self.parameters.items(), *self._copies]
+
+    def lost_hooks(self) -> list[str]:
+        # The engine's hook takes the gradient, and passes on a tensor that has no memory.
+        return [
+            name
+            for name, parameter in self._trainable.items()
+            if accumulation_hooks(parameter)
+            or len(gradient_hooks(parameter)) > self._last_hook[name]
+        ]
+
+    def is_at_rest(self, tensor: Tensor) -> bool:
+        return self._engine.is_released(tensor)
 
 
 def _allocated(sizes: list[int], chunk: int) -> int:

@@ -8,12 +8,16 @@ import deepspeed
 import torch
 from deepspeed.accelerator import set_accelerator
 from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+from deepspeed.runtime.zero import parameter_offload
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from pydantic import ValidationError
 
 from launcher.base.errors import Refusal
+from launcher.base.notices import notice
 from launcher.distributed.shard import Shard, padded_slice
 from launcher.strategies.base import Setup
 from launcher.strategies.deepspeed.reconcile import stage_of
+from launcher.strategies.engine import HELD_FOR_SECOND_ORDER
 
 
 class _PlainCpu(CPU_Accelerator):  # type: ignore[misc]
@@ -81,13 +85,42 @@ class Engine:
             _cast(job, dtype)
         # ZeRO builds Adagrad anew, so the optimizer that it steps may not be the one it was given.
         self.inner_optimizer = self.zero.optimizer if self.stage else self.zero
+        self._held: list[Any] = []
+        if self.stage == 3:
+            self._hold_for_second_order(self.zero.parameter_offload)
+
+    def _hold_for_second_order(self, offload: Any) -> None:
+        """The graph that `create_graph` makes refers to weights, which must then stay gathered."""
+        fetch = offload.pre_sub_module_backward_function
+
+        def holding_fetch(module: torch.nn.Module) -> None:
+            if torch.is_grad_enabled() and not self._held:
+                notice(HELD_FOR_SECOND_ORDER)
+                parameters: dict[str, Any] = self.parameters
+                self._held = [p for p in parameters.values() if not p.is_external_param]
+                for parameter in self._held:
+                    parameter.is_external_param = True  # the engine never releases those
+            fetch(module)
+
+        offload.pre_sub_module_backward_function = holding_fetch
+
+    def end_pass(self) -> None:
+        while self._held:
+            self._held.pop().is_external_param = False
 
     def zero_norm(self) -> float:
         return float(self.zero._global_grad_norm)
 
     def release_gathered(self) -> None:
+        self.end_pass()
         if self.stage == 3:
             self.zero._partition_all_parameters()
+            # A pass that was cut short leaves the modules that it had entered on this stack.
+            stack = parameter_offload.FWD_MODULE_STACK
+            del stack[stack.index(self.module.module) + 1 :]
+
+    def is_partitioned(self, tensor: torch.Tensor) -> bool:
+        return getattr(tensor, "ds_status", None) is ZeroParamStatus.NOT_AVAILABLE
 
     def masters(self) -> list[Shard]:
         return list(self._masters_by_parameter() if self.stage == 3 else self._masters_by_group())

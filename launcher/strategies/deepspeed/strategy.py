@@ -94,6 +94,7 @@ class DeepSpeed(EngineStrategy):
     def backward(self, loss: Tensor, last: bool) -> None:
         self.require_gradients(loss)
         self.engine_precision.backward(self.module, loss)
+        self._engine.end_pass()
 
     def step(self, clip: Clip) -> float:
         # The engine finishes reducing inside its step, so the norm is first known in this hook.
@@ -111,6 +112,9 @@ class DeepSpeed(EngineStrategy):
         with self.optimizer.register_step_pre_hook(prepare):
             self.engine_precision.step(self.module)
         return norm
+
+    def is_at_rest(self, tensor: Tensor) -> bool:
+        return self._engine.is_partitioned(tensor)
 
     def settle(self) -> None:
         self._engine.release_gathered()

@@ -9,11 +9,16 @@ from torch import nn
 
 from launcher.base.errors import Refusal
 from launcher.distributed.world import World
-from launcher.model.blocks import checkpoint_activations, inner_first
+from launcher.inspection.hooks import watching_hooks
+from launcher.inspection.inspector import Inspector
+from launcher.model.blocks import inner_first
 from launcher.model.buffers import Buffers
 from launcher.model.building import aliases_of, build_model, undo_channels_last
+from launcher.model.modes import start_training
 from launcher.model.objective import Objective
+from launcher.model.recomputation import checkpoint_activations
 from launcher.model.weights import take_initial_values
+from launcher.precision.promotion import Promotion
 from launcher.recipe import Recipe
 from launcher.runs.plan import Plan
 from launcher.strategies import Setup, Strategy
@@ -22,19 +27,18 @@ from launcher.training.optimizer import OptimizerFactory
 from launcher.training.phase import Phase
 
 
-def place(plan: Plan, recipe: Recipe, strategy: Strategy, world: World) -> tuple[Learner, Phase]:
+def prepare_learner(
+    plan: Plan, recipe: Recipe, strategy: Strategy, world: World
+) -> tuple[Learner, Phase]:
     """The model as the strategy holds it, with its initial weights, and what is to train it."""
     settings, precision, hardware = plan.settings, strategy.precision, strategy.hardware
 
-    # 1. Build the plain model, and let the recipe's groups decide what is frozen.
+    # 1. Build the plain model, and put it in training mode, which may freeze or change weights.
     with precision.init_context():
         model = build_model(recipe, settings.seed)
     if not strategy.capabilities.keeps_memory_format:
         undo_channels_last(model, plan.choice("strategy"))
-    # Dropout that the recipe has turned off stays off. A model that is all off came that way from
-    # `from_pretrained`, and is meant to train.
-    if not model.training:
-        model.train()
+    start_training(model)
     aliases = aliases_of(model)
 
     # 2. Set the initial values aside before anything rounds or shards them.
@@ -48,10 +52,18 @@ def place(plan: Plan, recipe: Recipe, strategy: Strategy, world: World) -> tuple
     )
 
     # 3. Change the modules, so that the engine's hooks go around the changed ones.
+    check_hooks = watching_hooks(plan, parameters, strategy)
     precision.convert_module(model, strategy.working_dtype)
     blocks = inner_first(model, recipe.blocks(model))
+    promotion = Promotion()
     if settings.train.activation_checkpointing:
-        checkpoint_activations(blocks)
+        checkpoint_activations(blocks, promotion.if_needed)
+
+    # torch's fused inference path for its own transformer layers ignores autocast and hooks.
+    is_plain = (
+        precision.compute_dtype == torch.float32 and "weights" not in strategy.capabilities.shards
+    )
+    torch.backends.mha.set_fastpath_enabled(is_plain)
 
     # 4. Let the engine wrap the model. It may cast the buffers, which must keep their dtypes.
     buffers = Buffers(model)
@@ -59,13 +71,18 @@ def place(plan: Plan, recipe: Recipe, strategy: Strategy, world: World) -> tuple
     parameters = dict(model.named_parameters())
     with buffers.kept(strategy.place_buffer):
         strategy.setup(Setup(plan, world, objective, parameters, blocks, make_optimizer))
+    check_hooks()
+    make_optimizer.check_adopted(plan.choice("strategy"))
 
     # 5. Write the initial values into the engine's shards, and compile last of all.
-    learner = Learner(recipe, model, layout, buffers, strategy, world, settings)
+    inspector = Inspector(plan, recipe, model, layout.shapes, buffers, strategy, promotion)
+    learner = Learner(recipe, model, layout, buffers, strategy, inspector, world, settings)
     learner.write(initial)
     loss = _compiled(recipe.loss, blocks, strategy) if settings.train.compile else recipe.loss
     trained = [name for name in parameters if name not in layout.frozen]
-    return learner, Phase(trained, loss, [strategy.optimizer], precision.scaler)
+    return learner, Phase(
+        trained, loss, [strategy.optimizer], precision.scaler, make_optimizer.lr_scales
+    )
 
 
 def _compiled(

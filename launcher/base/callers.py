@@ -1,0 +1,36 @@
+"""Tell a user's code from an engine's and from torch's, by the modules on a stack."""
+
+import sys
+import traceback
+from types import FrameType
+
+_ENGINES = ("deepspeed.", "colossalai.", "torch.distributed.fsdp.", "launcher.strategies.")
+_LIBRARIES = ("torch.", "launcher.", "contextlib.", "copy.", *_ENGINES)
+_ENTRY = "launcher.training."
+
+
+def _module(frame: FrameType) -> str:
+    return f"{frame.f_globals.get('__name__')}."
+
+
+def is_engine_calling() -> bool:
+    """Whether an engine's hook lies between the caller and the launcher's call of the recipe."""
+    frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
+    while frame and not _module(frame).startswith(_ENTRY):
+        if _module(frame).startswith(_ENGINES):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def users_line(error: BaseException | None = None) -> str:
+    """` (at FILE:LINE)` for the innermost user's code behind an error, or on this stack."""
+    frames = traceback.walk_stack(None)
+    if error is not None:
+        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    for frame, line in frames:
+        if _module(frame).startswith(_ENTRY):
+            break
+        if not _module(frame).startswith(_LIBRARIES) or _module(frame).startswith("launcher.rec"):
+            return f" (at {frame.f_code.co_filename}:{line})"
+    return ""

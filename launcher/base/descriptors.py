@@ -1,0 +1,50 @@
+"""Open files and threads, which a forked process shares with its parent or silently lacks."""
+
+import fcntl
+import os
+import stat
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+_OWN = Path("/proc/self/fd")
+
+Held = set[tuple[int, ...]]
+_at_start: Held | None = None
+
+
+def _descriptors() -> dict[int, os.stat_result]:
+    found = {}
+    for path in list(_OWN.iterdir()) if _OWN.is_dir() else []:
+        with suppress(OSError):  # the listing's own descriptor is closed by now
+            found[int(path.name)] = os.fstat(int(path.name))
+    return found
+
+
+def _held() -> Held:
+    # A device, such as /dev/null, has no position to share.
+    files = {(n, s.st_ino) for n, s in _descriptors().items() if not stat.S_ISCHR(s.st_mode)}
+    return {*files, *((thread.ident or 0,) for thread in threading.enumerate())}
+
+
+def note_start() -> None:
+    """Remember what this process holds before any code of the user's has run."""
+    global _at_start
+    _at_start = _held()
+
+
+def has_opened_more() -> bool:
+    """Whether a file, a socket or a thread has been added since `note_start`."""
+    return _at_start is not None and not _held() <= _at_start
+
+
+def unshare_files() -> None:
+    """In a forked child: give each file that is open for reading a position of its own."""
+    for number, status in _descriptors().items():
+        flags = fcntl.fcntl(number, fcntl.F_GETFL)
+        if stat.S_ISREG(status.st_mode) and flags & os.O_ACCMODE != os.O_WRONLY:
+            with suppress(OSError):
+                own = os.open(_OWN / str(number), flags)
+                os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(own, number, os.get_inheritable(number))
+                os.close(own)

@@ -1,0 +1,65 @@
+"""Nested Python values as JSON, with their tensors set aside. Nothing is pickled."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from launcher.base.errors import Failure
+
+_SEQUENCES = {"list": list, "tuple": tuple, "set": set}
+
+
+def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
+    """`value` as JSON. Its tensors go into `tensors`, under numbers. `path` is for an error."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": repr(value)}
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, Tensor | np.ndarray):
+        tensors[key := str(len(tensors))] = tensor = torch.as_tensor(value).detach()
+        kind = "array" if isinstance(value, np.ndarray) else "host" if tensor.is_cpu else "device"
+        return {"tensor": key, "kind": kind}
+    if isinstance(value, dict):
+        pairs = ([encode(x, f"{path}[{k!r}]", tensors) for x in (k, v)] for k, v in value.items())
+        return {"dict": list(pairs)}
+    if isinstance(value, torch.dtype):
+        return {"dtype": str(value).removeprefix("torch.")}
+    for name, kind_of in {**_SEQUENCES, "deque": deque}.items():
+        if isinstance(value, kind_of):
+            items = [encode(item, f"{path}[{n}]", tensors) for n, item in enumerate(value)]
+            return {name: items, **({"maxlen": value.maxlen} if isinstance(value, deque) else {})}
+    raise Failure(
+        f"{path} is a {type(value).__name__}, and a checkpoint holds only tensors, numbers, text, "
+        "and lists and dictionaries of them.\nHave the optimizer's state_dict() give those."
+    )
+
+
+def decode(tree: Any, read: Callable[[str], Tensor], device: torch.device) -> Any:
+    """The value that `encode` was given. `read` gives a tensor by its number."""
+    if not isinstance(tree, dict):
+        return tree
+    if "tensor" in tree:
+        tensor = read(tree["tensor"])
+        return (
+            tensor.numpy()
+            if tree["kind"] == "array"
+            else tensor.to(device)
+            if tree["kind"] == "device"
+            else tensor
+        )
+    if "float" in tree:
+        return float(tree["float"])
+    if "dtype" in tree:
+        return getattr(torch, tree["dtype"])
+    if "dict" in tree:
+        return {decode(k, read, device): decode(v, read, device) for k, v in tree["dict"]}
+    name = next(key for key in tree if key != "maxlen")
+    items = [decode(item, read, device) for item in tree[name]]
+    return deque(items, tree["maxlen"]) if name == "deque" else _SEQUENCES[name](items)

@@ -1,0 +1,63 @@
+"""What the ranks' logs say about a death that Python could not report."""
+
+import re
+import signal
+from collections import defaultdict
+from collections.abc import Mapping
+
+from launcher.base.errors import some
+from launcher.training.watchdog import MISMATCH_ADVICE
+
+_MOST_STACKS, _MOST_FRAMES = 4, 10
+_DUMP = re.compile(
+    r"(?m)^(Current thread|Thread|Stack) ?\S* ?\(most recent call first\):\n((?:  .*\n)+)"
+)
+_TRACEBACK = re.compile(r"(?m)^Traceback \(most recent call last\):\n((?:  .*\n)+)")
+_FRAME = re.compile(r'(?m)^  File "(.*)", line (\d+),? in (.*)$')
+_PLUMBING = re.compile(
+    r"torch/(nn/modules/module|_dynamo/.*|distributed/c10d_logger)\.py$|contextlib"
+)
+_MISMATCH = re.compile(r"EnforceNotMet|preamble\.length|[Cc]ollective.{0,20}mismatch")
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
+
+
+def is_crash(status: int) -> bool:
+    return -status in _CRASHES
+
+
+def cause_of_death(rank: int, status: int, log: str) -> str:
+    if status >= 0:
+        return f"rank {rank} exited with status {status}."
+    death = f"rank {rank} was killed by {signal.Signals(-status).name}"
+    if status == -signal.SIGKILL:
+        return f"{death}. That often means that it ran out of memory."
+    if status == -signal.SIGABRT and _MISMATCH.search(log):
+        return f"{death}: the ranks' collectives do not match.\n{MISMATCH_ADVICE}"
+    if is_crash(status):
+        return (
+            f"{death}: native code has crashed, below the first line of its stack.\nLikely causes "
+            "are an extension that was built for another torch, a weight that is used after its "
+            "engine has freed it (try strategy=ddp), and a full /dev/shm under train.workers."
+        )
+    return f"{death}."
+
+
+def stacks(logs: Mapping[int, str]) -> str:
+    """Each rank's last Python stack, innermost call first. Ranks that have the same share one."""
+    ranks = defaultdict(list)
+    for rank, log in logs.items():
+        ranks[_last_stack(log) or "  (its log has no stack)"].append(str(rank))
+    shown = list(ranks.items())[:_MOST_STACKS]
+    return "\n".join(
+        f"rank {some(names)}, innermost call first:\n{stack}" for stack, names in shown
+    )
+
+
+def _last_stack(log: str) -> str:
+    # A dump lists every thread, and only the main one has come through the worker.
+    found = [(m.end(), _FRAME.findall(m[2])) for m in _DUMP.finditer(log)]
+    found += [(m.end(), _FRAME.findall(m[1])[::-1]) for m in _TRACEBACK.finditer(log)]
+    of_main = [entry for entry in found if any("training/worker.py" in f[0] for f in entry[1])]
+    _, frames = max(of_main or found, default=(0, []))
+    kept = [frame for frame in frames if not _PLUMBING.search(frame[0])][:_MOST_FRAMES]
+    return "\n".join(f'  File "{file}", line {line}, in {name}' for file, line, name in kept)

@@ -1,0 +1,66 @@
+"""Notice that ranks are about to gather different weights, before they do.
+
+Where weights are sharded, calling a module is a collective. Ranks that call different modules
+abort, hang or, if the modules are equally large, silently mix up their shards.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from launcher.distributed.world import World
+
+_FINISHED, _FAILED = -1, -2
+
+
+class OutOfStep(BaseException):
+    """Raised on all ranks at once. It is no `Exception`, so that a model cannot swallow it."""
+
+    def __init__(self, calls: Sequence[str | None], has_failure: bool) -> None:
+        self.calls = calls  # the module that each rank was about to call, if any
+        self.has_failure = has_failure
+
+
+class Lockstep:
+    """While it is held, the ranks compare notes before each call of a module that gathers."""
+
+    def __init__(self, world: World, modules: Mapping[str, nn.Module]) -> None:
+        self._world = world
+        self._names = list(modules) if world.size > 1 else []
+        self._is_held = False
+        for number, name in enumerate(self._names):
+            hook = torch.compiler.disable(partial(self._before_call, number))
+            modules[name].register_forward_pre_hook(hook, prepend=True)
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self._names)
+
+    @contextmanager
+    def held(self, *, tell_failures: bool) -> Iterator[None]:
+        """With `tell_failures`, an error on one rank releases the others with `OutOfStep`."""
+        self._is_held = self.is_needed
+        try:
+            yield
+        except Exception:
+            if self.is_needed and tell_failures:
+                self._world.gather_numbers([_FAILED])
+            raise
+        finally:
+            self._is_held = False
+        if self.is_needed:
+            self._compare(_FINISHED)
+
+    def _before_call(self, number: int, module: nn.Module, args: Any) -> None:
+        if self._is_held:
+            self._compare(number)
+
+    def _compare(self, mine: int) -> None:
+        numbers = [int(row[0]) for row in self._world.gather_numbers([mine])]
+        if any(number != mine for number in numbers):
+            calls = [self._names[number] if number >= 0 else None for number in numbers]
+            raise OutOfStep(calls, _FAILED in numbers)

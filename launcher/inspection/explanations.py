@@ -1,0 +1,104 @@
+"""What to tell a user whose recipe cannot run as it is under the chosen strategy."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from launcher.base.callers import users_line
+from launcher.base.errors import Failure, some
+from launcher.distributed.lockstep import OutOfStep
+from launcher.precision.promotion import MIXED_DTYPES
+from launcher.strategies import Strategy
+
+
+@dataclass(frozen=True)
+class Explanations:
+    """Makes the messages. `who` is the strategy as the user chose it, such as `strategy=fsdp`."""
+
+    who: str
+    strategy: Strategy
+    parameters: Iterable[str]
+
+    @property
+    def whole_weights(self) -> str:
+        """The way out for a recipe that needs the weights whole."""
+        blocks = "leave its block out of the recipe's blocks(), or " * self.strategy.compiles_blocks
+        return (
+            f"{blocks}use a strategy that keeps the weights whole: ddp, colossalai, or deepspeed "
+            "below stage 3."
+        ).capitalize()
+
+    def lost_writes(self, names: Iterable[str]) -> Failure:
+        return Failure(
+            f"the recipe or one of its modules writes to {some(sorted(names))}. Under {self.who} "
+            "that reaches only a passing or a rounded copy of the weights.\n"
+            "Use strategy=ddp, or precision=32 with colossalai or with deepspeed below stage 3. "
+            "A value that no gradient trains can be a buffer instead."
+        )
+
+    def unequal_writes(self, names: Iterable[str]) -> Failure:
+        return Failure(
+            f"the recipe or one of its modules writes to {some(sorted(names))}, and the ranks "
+            "wrote different values, so they no longer train one model.\n"
+            "Write only what does not depend on the batch (an embedding's max_norm does), or use "
+            "one rank."
+        )
+
+    def lost_hooks(self, names: Iterable[str]) -> Failure:
+        return Failure(
+            f"{some(names)} has a gradient hook that {self.who} would pass over.\n"
+            "Register it in model() with Tensor.register_hook, or use strategy=ddp."
+        )
+
+    def copied(self) -> Failure:
+        return Failure(
+            f"the recipe copies its model{users_line()}, and under {self.who} each rank holds only "
+            "a part of it.\nMake the copy in model(), as a frozen part of the model, or use "
+            "strategy=ddp."
+        )
+
+    def out_of_step(self, found: OutOfStep) -> Failure:
+        def doing(call: str | None) -> str:
+            if call is None:
+                return "has finished its pass"
+            own = [name for name in self.parameters if name.startswith(f"{call}.") or not call]
+            return f"needs {some(own, 2)}" if own else f"calls {call}"
+
+        ranks = {call: rank for rank, call in reversed(list(enumerate(found.calls)))}
+        what = " while ".join(
+            f"rank {rank} {doing(call)}" for call, rank in list(ranks.items())[:2]
+        )
+        return Failure(
+            f"the ranks call different modules: {what}. Under {self.who} they gather weights "
+            "together, so all must call the same modules in the same order.\n"
+            "Make the path through the model independent of the batch, or use strategy=ddp "
+            "strategy.find_unused_parameters=true."
+        )
+
+    def explained(self, error: Exception, *, evaluating: bool) -> Exception:
+        """An error of torch's in a user's terms, if the way of running the recipe is its cause."""
+        if not isinstance(error, RuntimeError | AttributeError):
+            return error
+        text, where = str(error), users_line(error)
+        if evaluating and re.search(r"does not require grad|doesn't require grad", text):
+            return Failure(
+                f"the recipe takes a gradient in evaluation{where}, which runs without them.\n"
+                "Put that code inside `with torch.enable_grad():`."
+            )
+        if "has no attribute 'ds_status'" in text:
+            return Failure(
+                f"a module is called with other tensors than its own weights{where}, as "
+                f"functional_call does, and {self.who} cannot tell them apart.\n{self.whole_weights}"
+            )
+        if "mixed torch.Tensor and DTensor" in text:
+            return Failure(
+                f"a block's weights are used outside the call of that block{where}, where each "
+                f"rank holds only a part of them.\n{self.whole_weights}"
+            )
+        if self.strategy.computes_on_half_weights and MIXED_DTYPES.match(text):
+            return Failure(
+                f"fp32 meets half precision outside autocast{where}: {text.splitlines()[0]}\n"
+                f"{self.who} computes on half-precision weights. Cast them there with .float(), "
+                "or use precision=32, or strategy=ddp at precision=16 or bf16."
+            )
+        return error

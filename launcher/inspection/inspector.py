@@ -1,0 +1,227 @@
+"""Contract points 10 and 11: a recipe is right or named, and looking changes nothing.
+
+Cheap checks run on every pass. The costly ones run until a process has made two updates, and after
+that only on round-numbered steps, which is when a recipe's periodic code tends to run.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from launcher.base.errors import Failure, some
+from launcher.distributed.lockstep import Lockstep, OutOfStep
+from launcher.distributed.torch_internals import is_dtensor
+from launcher.distributed.world import World
+from launcher.inspection.explanations import Explanations
+from launcher.inspection.remarks import Remarks
+from launcher.inspection.uses import Touches, UsesAtRest
+from launcher.inspection.writes import Backup, Writes
+from launcher.model.buffers import Buffers, Snapshot
+from launcher.model.modes import modes_of, return_to
+from launcher.precision.promotion import Promotion
+from launcher.recipe import Recipe
+from launcher.runs.plan import Plan
+from launcher.strategies import Strategy
+
+_FIRST_UPDATES = 2
+
+
+def is_round(step: int) -> bool:
+    """True of powers of two, and of 1, 2 or 5 times a power of ten: ever more rarely."""
+    return step & (step - 1) == 0 or str(step).rstrip("0") in ("1", "2", "5")
+
+
+class Inspector:
+    """Surrounds each call of the recipe on one rank. It is made once the engine has the model."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        recipe: Recipe,
+        model: nn.Module,
+        shapes: Mapping[str, list[int]],
+        buffers: Buffers,
+        strategy: Strategy,
+        promotion: Promotion,
+    ) -> None:
+        self.explain = Explanations(plan.choice("strategy"), strategy, shapes)
+        self.remarks = Remarks(recipe, model, buffers, strategy)
+        self.is_thorough = True  # whether the costly checks run on this step
+        self._model, self._shapes, self._buffers = model, shapes, buffers
+        self._strategy, self._promotion = strategy, promotion
+        self._world: World = strategy.world
+        self._can_watch_calls = not plan.train.compile  # a compiler would trace the watching
+        self._shards_weights = "weights" in strategy.capabilities.shards
+        self._updates = 0
+        self._writes = Writes(strategy)
+        self._written: set[str] = set()  # in training, ever
+        self._checksums: dict[str, str] = {}  # of what has been written since ranks last compared
+        self._backup = Backup(strategy)
+        self._spoiled: set[str] = set()  # written in an evaluation, with no backup
+
+        names = {module: name for name, module in model.named_modules()}
+        self.lockstep = Lockstep(self._world, {names[m]: m for m in strategy.gathering_modules()})
+        if self._shards_weights:
+            for module in (m for m in model.modules() if next(m.parameters(), None) is not None):
+                vars(module)["__deepcopy__"] = self._refuse_copy
+
+    def _refuse_copy(self, memo: Any) -> None:
+        raise self.explain.copied()
+
+    # Training
+
+    @property
+    def has_news(self) -> bool:
+        """Whether this rank has seen something that all ranks must `compare`."""
+        return bool(self._checksums) or self._buffers.has_grown()
+
+    @contextmanager
+    def training_pass(self) -> Iterator[None]:
+        """Entered around the recipe's loss, inside the engine's forward pass."""
+        try:
+            with self._writes.watching() as written:
+                if self.is_thorough:
+                    with self.lockstep.held(tell_failures=False), self._watching_calls():
+                        yield
+                else:
+                    with self._promotion.if_needed():
+                        yield
+        except OutOfStep as found:
+            raise self.explain.out_of_step(found) from None
+        except Exception as error:
+            raise self.explain.explained(error, evaluating=False) from error.__cause__
+        if written:
+            self._keep_writes(written)
+
+    @contextmanager
+    def leaving_no_writes(self) -> Iterator[None]:
+        """For a pass that only warms the engine up, which must not count as a call of the loss."""
+        self._backup.keep(self._shapes)
+        yield
+        self._backup.restore()
+
+    def whole_means(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The recipe's means, of which one that it computed from shards is summed over them."""
+        if is_dtensor(means["loss"]):
+            raise Failure(
+                "the loss has a term, such as a penalty, that reads a block's weights outside the "
+                f"call of that block.\n{self.explain.whole_weights}"
+            )
+        return {
+            name: mean.detach().full_tensor() if is_dtensor(mean) else mean  # type: ignore[attr-defined]
+            for name, mean in means.items()
+        }
+
+    def before_backward(self, loss: Tensor) -> None:
+        if self.is_thorough:
+            self.remarks.on_graph(loss)
+            if names := self._strategy.lost_hooks():
+                raise self.explain.lost_hooks(names)
+
+    def after_step(self, step: int, skipped: bool, buffers: Snapshot, source: int) -> None:
+        """`buffers` is from before the step, and rank `source` has the buffers that count."""
+        if self.is_thorough:
+            self.compare(source)
+            if not skipped:
+                self.remarks.on_update(buffers)
+        self._updates += not skipped
+        self.is_thorough = self._updates < _FIRST_UPDATES or is_round(step + 1)
+
+    def compare(self, source: int) -> None:
+        """See that the ranks still hold one model. All ranks must call it."""
+        self._buffers.adopt(self._world.data, source)
+        everyone, self._checksums = self._world.data.gather(self._checksums), {}
+        names = {name for checksums in everyone for name in checksums}
+        unequal = [name for name in names if len({sums.get(name) for sums in everyone}) > 1]
+        if unequal and not self._strategy.capabilities.lets_ranks_drift:
+            raise self.explain.unequal_writes(unequal)
+
+    def _keep_writes(self, written: dict[str, Tensor]) -> None:
+        if lost := self._strategy.keep_writes(written):
+            raise self.explain.lost_writes(lost)
+        self._written.update(written)
+        self.remarks.on_writes(written)
+        for name, tensor in written.items() if self._world.size > 1 else ():
+            if not self._strategy.is_at_rest(tensor):
+                self._checksums[name] = repr(tensor.detach().sum(dtype=torch.float64).item())
+
+    def _watching_calls(self) -> AbstractContextManager[Any]:
+        modes = ExitStack()
+        if self._can_watch_calls and self._strategy.computes_on_half_weights:
+            modes.enter_context(self._promotion)
+        if self._can_watch_calls and self._shards_weights:
+            modes.enter_context(
+                UsesAtRest(self._strategy, self._shapes, self.explain.whole_weights)
+            )
+        return modes
+
+    # Evaluation
+
+    @contextmanager
+    def evaluating(self, *, is_saved: bool) -> Iterator[None]:
+        """Put the model in evaluation mode, and afterwards back exactly as it was.
+
+        `is_saved` says that the run has ended and is saved, so that nothing can harm it.
+        """
+        modes, buffers = modes_of(self._model), self._buffers.snapshot()
+        self._strategy.settle()
+        self._backup.keep(self._written)
+        try:
+            with self._switching():
+                self._model.eval()
+            yield
+        finally:
+            self._strategy.settle()
+            try:
+                with self._switching():
+                    return_to(self._model, modes)
+            finally:
+                self._backup.restore()
+                self._buffers.restore(buffers)
+            spoiled, self._spoiled = self._spoiled, set()
+            if spoiled and not is_saved:
+                raise Failure(
+                    f"evaluating has written to {some(sorted(spoiled))}, which would change the "
+                    "training.\nWrite to a copy, or evaluate only at the end with "
+                    "train.eval_every=null."
+                )
+
+    def try_modes(self) -> None:
+        """Go into evaluation mode and back, if that could fail."""
+        acts = any(type(module).train is not nn.Module.train for module in self._model.modules())
+        if acts and self._shards_weights:
+            with self.evaluating(is_saved=False):
+                pass
+
+    def keep(self, names: list[str]) -> None:
+        """Have these parameters put back when the evaluation ends."""
+        self._backup.keep(names)
+
+    @contextmanager
+    def evaluation_pass(self, *, is_first: bool) -> Iterator[None]:
+        """Entered around the recipe's `loss` or `predict`, inside the engine's forward pass."""
+        with self.lockstep.held(tell_failures=True):
+            try:
+                with (
+                    self._writes.watching(lambda name: self.keep([name])) as written,
+                    self._watching_calls() if is_first else self._promotion.if_needed(),
+                ):
+                    yield
+            except Exception as error:
+                raise self.explain.explained(error, evaluating=True) from error.__cause__
+            self._spoiled |= {name for name in written if name not in self._backup}
+            if self._shards_weights and (lost := written and self._strategy.keep_writes(written)):
+                raise self.explain.lost_writes(lost)
+
+    @contextmanager
+    def _switching(self) -> Iterator[None]:
+        """`train()` and `eval()` may write to the weights, as a LoRA layer that merges does."""
+        with ExitStack() as modes:
+            if self._shards_weights:
+                fix = f"It is used by a module's train() or eval(). {self.explain.whole_weights}"
+                modes.enter_context(UsesAtRest(self._strategy, self._shapes, fix))
+            modes.enter_context(Touches(self._strategy, self.keep))
+            yield

@@ -1,0 +1,95 @@
+"""Notices about a recipe that trains as it would in plain PyTorch, but may not mean to."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from launcher.base.errors import Failure, some
+from launcher.base.notices import notice
+from launcher.distributed.torch_internals import has_running_statistics
+from launcher.inspection.stray import StrayState
+from launcher.model.buffers import Buffers, Snapshot
+from launcher.model.graph import has_sparse_gradient, leaves
+from launcher.recipe import Recipe
+from launcher.strategies import Strategy
+
+_SPLIT = "so the result depends on train.micro_batch_size and on the number of ranks"
+
+
+class Remarks:
+    """Looks at the recipe after a pass or an update, and says each thing that it finds once."""
+
+    def __init__(
+        self, recipe: Recipe, model: nn.Module, buffers: Buffers, strategy: Strategy
+    ) -> None:
+        self._model = model
+        self._buffers = buffers
+        self._strategy = strategy
+        self._stray = StrayState(recipe, model)
+        self._fingerprints: dict[str, list[Any]] | None = None
+        self._said: set[tuple[str, str]] = set()
+
+    def on_graph(self, loss: Tensor) -> None:
+        if has_sparse_gradient(loss):
+            raise Failure(
+                "an embedding lookup has sparse=True, and sparse gradients cannot be clipped or "
+                "sharded.\nUse sparse=False."
+            )
+        known = {id(parameter) for _, parameter in self._strategy.visible_parameters()}
+        strangers = [leaf for leaf in leaves(loss) if id(leaf) not in known]
+        if strangers:
+            wanted = set(map(id, strangers))
+            late = [f"model.{n}" for n, p in self._model.named_parameters() if id(p) in wanted]
+            self._say(
+                [*late, *self._stray.holders_of(strangers)],
+                "the loss has a gradient for {}, which is never trained or saved: it was not a "
+                "parameter of what model() returned. Put it there, or freeze it.",
+            )
+
+    def on_writes(self, names: Iterable[str]) -> None:
+        self._say(
+            names,
+            "the loss writes to {}. That happens once per micro-batch, so unless "
+            "repeating it changes nothing, the result depends on train.micro_batch_size and on "
+            "the number of ranks.",
+        )
+
+    def on_update(self, before: Snapshot) -> None:
+        slots, is_first = self._buffers.slots, self._fingerprints is None
+        changed = self._buffers.changed_since(before)
+        self._say(
+            [
+                n
+                for n in changed
+                if slots[n].is_persistent and not has_running_statistics(slots[n].module)
+            ],
+            "the buffer {} changes in training. Each micro-batch updates it in turn and one rank's "
+            f"value is kept, {_SPLIT}.",
+        )
+        if not is_first:  # the first pass may fill caches
+            unsaved = [f"model.{name}" for name in changed if not slots[name].is_persistent]
+            self._say(
+                [*unsaved, *self._stray.changed_since(self._fingerprints or {})],
+                "{} changes in training, and no checkpoint holds it: it starts again on a resume, "
+                "and each rank has its own. If the training depends on it, keep it in a "
+                "persistent buffer of the model.",
+            )
+        self._fingerprints = self._stray.fingerprints()
+
+    @contextmanager
+    def on_predictions(self) -> Iterator[None]:
+        """Entered around the passes of an evaluation that ends in `score` on several ranks."""
+        before = self._stray.fingerprints()
+        yield
+        self._say(
+            self._stray.changed_since(before),
+            "{} changes in evaluation. Each rank has its own, which sees only that rank's samples "
+            "and filler batches. Compute metrics in score(), from what predict() returns.",
+        )
+
+    def _say(self, names: Iterable[str], message: str) -> None:
+        if new := sorted(name for name in names if (message, name) not in self._said):
+            self._said.update((message, name) for name in new)
+            notice(message.format(some(new)))

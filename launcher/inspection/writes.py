@@ -1,0 +1,114 @@
+"""See which parameters a piece of code writes to, and undo that where it must leave no trace."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from launcher.base.callers import is_engine_calling
+from launcher.distributed.shard import Shard
+from launcher.distributed.torch_internals import (
+    RAW_DATA,
+    is_same_memory,
+    version,
+    without_torch_function,
+)
+from launcher.strategies import Strategy
+
+
+class Writes:
+    """Finds writes by the version counters of the parameters, which costs next to nothing.
+
+    `parameter.data` has a counter of its own, so each use of it is followed as well.
+    """
+
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy = strategy
+        self._aliases: list[tuple[Tensor, Tensor | None]] = []  # None stands for an assignment
+        self._before_alias: Callable[[str], None] | None = None
+        setattr(nn.Parameter, "data", property(_get_data, _set_data))  # noqa: B010
+
+    @contextmanager
+    def watching(
+        self, before_alias: Callable[[str], None] | None = None
+    ) -> Iterator[dict[str, Tensor]]:
+        """Gives a dictionary that gets the written parameters, by name, as the context ends.
+
+        `before_alias` is told of a parameter as its `.data` is taken, and so before any write.
+        """
+        global _watching
+        written: dict[str, Tensor] = {}
+        with without_torch_function():
+            before = {id(p): version(p) for _, p in self._strategy.visible_parameters()}
+        self._aliases, self._before_alias, _watching = [], before_alias, self
+        try:
+            yield written
+        finally:
+            _watching = None
+            with without_torch_function():
+                aliased = {id(p) for p, alias in self._aliases if alias is None or version(alias)}
+                written.update(
+                    (name, p)
+                    for name, p in self._strategy.visible_parameters()
+                    if id(p) in aliased or version(p) != before.get(id(p), 0)
+                )
+            self._aliases = []
+
+    def name_of(self, tensor: Tensor) -> str | None:
+        return next((n for n, p in self._strategy.visible_parameters() if p is tensor), None)
+
+    def note(self, parameter: Tensor, alias: Tensor | None) -> None:
+        if is_engine_calling():
+            return
+        self._aliases.append((parameter, alias))
+        if self._before_alias and (name := self.name_of(parameter)):
+            self._before_alias(name)
+
+
+_watching: Writes | None = None
+
+
+def _get_data(parameter: nn.Parameter) -> Any:
+    alias = RAW_DATA.__get__(parameter)
+    if not torch.compiler.is_compiling() and _watching:
+        _watching.note(parameter, alias)
+    return alias
+
+
+def _set_data(parameter: nn.Parameter, value: Tensor) -> None:
+    # `Module.to` assigns each parameter to itself when there is nothing to convert.
+    if not torch.compiler.is_compiling() and _watching and not is_same_memory(parameter, value):
+        _watching.note(parameter, None)
+    RAW_DATA.__set__(parameter, value)
+
+
+class Backup:
+    """Host copies of this rank's shards of some parameters, masters and working copies alike."""
+
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy = strategy
+        self._values: dict[str, list[Tensor]] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def keep(self, names: Iterable[str]) -> None:
+        """Copy those of the parameters that have not been copied yet."""
+        if new := set(names) - self._values.keys():
+            with without_torch_function():
+                for shard in self._shards(new):
+                    copies = self._values.setdefault(shard.name, [])
+                    copies.append(shard.values.to("cpu", copy=True))
+
+    def restore(self) -> None:
+        """Put the values back, bit for bit."""
+        for shard in self._shards(set(self._values)) if self._values else []:
+            with shard.writing() as values:
+                values.copy_(self._values[shard.name].pop(0))
+        self._values = {}
+
+    def _shards(self, names: set[str]) -> Sequence[Shard]:
+        shards = (*self._strategy.shards(), *self._strategy.working_shards())
+        return [shard for shard in shards if shard.name in names]

@@ -1,0 +1,120 @@
+"""Activation checkpointing, in which a block's second run sees what its first one saw.
+
+torch's `checkpoint` brings back only torch's own generators. A block may also append to a cache
+that it is given, update a buffer that it reads, or draw from Python's or NumPy's generator.
+"""
+
+import copy
+import random
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, TypeGuard
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from launcher.base.errors import Refusal
+from launcher.base.nested import flat_tensors
+from launcher.distributed.torch_internals import buffer_slots, is_dtensor, parameter_slots
+
+Context = Callable[[], AbstractContextManager[Any]]
+
+
+def checkpoint_activations(blocks: list[nn.Module], context: Context) -> None:
+    """Have each block run again in the backward pass, inside `context`."""
+    if not blocks:
+        raise Refusal(
+            "train.activation_checkpointing=true needs blocks, and none was found in the model.\n"
+            "Keep its layers in an nn.ModuleList, or name them in the recipe's blocks()."
+        )
+    for block in blocks:
+        # Replacing `forward` keeps the parameters' names, which a wrapping module would change.
+        block.forward = partial(_checkpointed, block, block.forward, context)
+
+
+def _checkpointed(
+    block: nn.Module, forward: Callable[..., Any], context: Context, /, *args: Any, **kwargs: Any
+) -> Any:
+    if torch.compiler.is_compiling():  # compiled code recomputes from its graph alone
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    given, surroundings, is_first = _copied((args, kwargs), {}), _Surroundings(block), True
+
+    def run(*inputs: Tensor) -> Any:
+        nonlocal is_first
+        if is_first:
+            is_first = False
+            return forward(*args, **kwargs)
+        with surroundings.brought_back(), context():
+            old_args, old_kwargs = _copied(given, {})
+            return forward(*old_args, **old_kwargs)
+
+    # From the inputs, torch learns which device's generator to save.
+    return checkpoint(run, *flat_tensors([args, kwargs]), use_reentrant=False)
+
+
+class _Surroundings:
+    """What a block reads besides its arguments, as it is at one moment."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._generators = random.getstate(), np.random.get_state()
+        self._slots: list[tuple[dict[str, Any], str, Tensor]] = []
+        self._buffers: list[tuple[dict[str, Any], str, Tensor]] = []
+        for module in block.modules():
+            slots = parameter_slots(module)  # `functional_call` may have put other weights there
+            self._slots += [(slots, key, t) for key, t in slots.items() if _is_whole(t)]
+            slots = buffer_slots(module)
+            self._buffers += [
+                (slots, k, t.detach().clone()) for k, t in slots.items() if _is_whole(t)
+            ]
+
+    @contextmanager
+    def brought_back(self) -> Iterator[None]:
+        wanted = [*self._slots, *((slots, key, old.clone()) for slots, key, old in self._buffers)]
+        # `get`, because ZeRO gathers a parameter that is looked up with brackets.
+        swaps = [(s, k, old, now) for s, k, old in wanted if _is_whole(now := s.get(k))]
+        generators = random.getstate(), np.random.get_state()
+        _set_generators(*self._generators)
+        for slots, key, old, _ in swaps:
+            slots[key] = old
+        try:
+            yield
+        finally:
+            _set_generators(*generators)
+            for slots, key, old, now in swaps:
+                if now is not old:
+                    slots[key] = now
+
+
+def _is_whole(tensor: Any) -> TypeGuard[Tensor]:
+    return tensor is not None and not is_dtensor(tensor)
+
+
+def _set_generators(python: Any, numpy: Any) -> None:
+    random.setstate(python)
+    np.random.set_state(numpy)
+
+
+def _copied(value: Any, seen: dict[int, Any]) -> Any:
+    """A copy of the containers and plain objects in `value` that shares tensors and modules."""
+    if id(value) in seen:
+        return seen[id(value)]
+    if type(value) is tuple:
+        return tuple(_copied(item, seen) for item in value)
+    if isinstance(value, Tensor) or callable(value):
+        return value
+    if not (isinstance(value, list | dict) or hasattr(value, "__dict__")):
+        return value
+    result = seen[id(value)] = copy.copy(value)
+    if result is value:  # as an enum's member is
+        return value
+    if isinstance(value, list | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            result[key] = _copied(item, seen)
+    for name, item in getattr(value, "__dict__", {}).items():
+        vars(result)[name] = _copied(item, seen)
+    return result

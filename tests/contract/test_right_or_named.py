@@ -1,0 +1,211 @@
+"""Points 10 to 12 of the contract: right or named, looking changes nothing, and no step is lost."""
+
+import pytest
+import torch
+
+from launcher import Refusal
+from launcher.base.errors import Failure
+from tests import hazards
+from tests.hazards import using
+from tests.support.cells import engines, over
+from tests.support.plain import Setting, plain_run
+from tests.support.results import assert_identical, update_error
+
+SETTING = Setting(batch_size=8)
+ARGUMENTS = SETTING.overrides()
+GEMINI = "colossalai_gemini"
+SHARD_WEIGHTS = ("fsdp", "deepspeed3", GEMINI)
+OUTSIDE = "is used outside the call of its own module .at .*hazards.py"
+
+# For each recipe, the engines that must name it, and how. All others must match plain PyTorch.
+NAMED = {
+    hazards.Clamped: dict.fromkeys(["deepspeed3", GEMINI], "writes to gain"),
+    hazards.Teacher: dict.fromkeys(["deepspeed3", GEMINI], "writes to teacher"),
+    hazards.Assigned: dict.fromkeys(["deepspeed3", GEMINI], "writes to gain"),
+    hazards.WrittenInBlock: dict.fromkeys(SHARD_WEIGHTS, r"blocks\.0\.weight"),
+    hazards.Hooked: {},
+    hazards.HookedAfterAccumulation: {GEMINI: r"blocks\.0\.weight has a gradient hook"},
+    hazards.HookedLate: {GEMINI: r"blocks\.0\.weight has a gradient hook"},
+    hazards.HookedOnNode: dict.fromkeys(["fsdp", GEMINI], "gain has a hook on its autograd node"),
+    hazards.Logged: {"deepspeed3": OUTSIDE},
+    hazards.LoggedAsNumber: dict.fromkeys(["fsdp", "deepspeed3"], OUTSIDE),
+    hazards.Penalised: {"fsdp": "reads a block's weights outside", "deepspeed3": OUTSIDE},
+    hazards.Remembered: {"fsdp": "gain is used .* through a reference", "deepspeed3": OUTSIDE},
+    hazards.Substituted: dict.fromkeys(["fsdp", "deepspeed3"], "functional_call"),
+    hazards.Viewed: {},
+    hazards.Copied: dict.fromkeys(SHARD_WEIGHTS, "copies its model .at .*hazards.py"),
+    hazards.Strided: {},
+    hazards.SlopePenalty: {},
+    hazards.KeepsNormFixed: {},
+}
+
+
+def evaluated(recipe, weights):
+    """The recipe's evaluation of some weights, in plain PyTorch."""
+    recipe = recipe()
+    model = recipe.model()
+    model.load_state_dict(weights)
+    batch = recipe.collate(list(recipe.eval_data()))
+    with torch.no_grad():
+        found = recipe.loss(model.eval(), batch)
+        if isinstance(recipe, hazards.Generating):
+            found |= recipe.score(recipe.predict(model, batch))
+    return {
+        f"eval_{name}": float(value.detach() if torch.is_tensor(value) else value)
+        for name, value in found.items()
+    }
+
+
+def assert_right(run, recipe, tolerance, setting=SETTING):
+    expected = plain_run(recipe, setting)
+    assert update_error(run.weights, expected.weights, expected.initial) < tolerance
+    for name in expected.weights.keys() - expected.initial.keys():
+        torch.testing.assert_close(
+            run.weights[name], expected.weights[name], rtol=0, atol=tolerance
+        )
+    for name, value in evaluated(recipe, run.weights).items():
+        assert run.record["metrics"][name] == pytest.approx(value, rel=tolerance)
+
+
+@pytest.mark.parametrize("recipe", NAMED, ids=lambda recipe: recipe.__name__)
+@over(ranks=[2], keep=engines("32", "16"))
+def test_a_recipe_is_right_or_named(train, cell, ranks, recipe):
+    arguments = [*using(recipe), *ARGUMENTS, *cell.overrides()]
+    if message := NAMED[recipe].get(cell.engine):
+        with pytest.raises((Failure, Refusal), match=message):
+            train(*arguments, ranks=ranks)
+    else:
+        assert_right(train(*arguments, ranks=ranks), recipe, cell.tolerance)
+
+
+@over(ranks=[2], keep=lambda cell: engines("bf16")(cell) and cell.engine != GEMINI)
+def test_a_write_to_rounded_weights_is_named(train, cell, ranks):
+    arguments = [*using(hazards.Teacher), *ARGUMENTS, *cell.overrides()]
+    if cell.engine == "ddp":
+        assert_right(train(*arguments, ranks=ranks), hazards.Teacher, cell.tolerance)
+    else:
+        with pytest.raises(Failure, match="writes to teacher"):
+            train(*arguments, ranks=ranks)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "colossalai"])
+def test_a_write_that_depends_on_the_batch_is_right_on_one_rank_and_named_on_two(train, strategy):
+    arguments = [*using(hazards.Renormed), *ARGUMENTS, f"strategy={strategy}"]
+    assert_right(train(*arguments), hazards.Renormed, 1e-5)
+    with pytest.raises(Failure, match=r"table\.weight, and the ranks wrote different values"):
+        train(*arguments, ranks=2)
+
+
+def test_the_pass_that_warms_ddp_up_writes_nothing(train):
+    assert_right(train(*using(hazards.Teacher), *ARGUMENTS, ranks=3), hazards.Teacher, 1e-5)
+
+
+def test_a_write_is_seen_in_compiled_code(train):
+    arguments = [*using(hazards.Teacher), *ARGUMENTS, "strategy=colossalai", "train.compile=true"]
+    assert_right(train(*arguments), hazards.Teacher, 1e-5)
+
+
+@pytest.mark.parametrize("recipe", [hazards.Spectral, hazards.Routed, hazards.Encoder])
+@over(ranks=[2], keep=engines("bf16"))
+def test_weights_may_meet_fp32_outside_autocast(train, cell, ranks, recipe):
+    recompute = f"train.activation_checkpointing={recipe is hazards.Routed}"
+    run = train(*using(recipe), *ARGUMENTS, *cell.overrides(), recompute, ranks=ranks)
+    assert_right(run, recipe, cell.tolerance)
+
+
+@over(ranks=[2], keep=lambda cell: engines("32", "16")(cell) and cell.engine in SHARD_WEIGHTS)
+def test_ranks_that_would_gather_different_weights_are_named(train, cell, ranks):
+    with pytest.raises(Failure, match=r"rank 0 needs blocks\.0\.weight.* rank 1 needs blocks\.1"):
+        train(*using(hazards.Swapped), *ARGUMENTS, *cell.overrides(), ranks=ranks)
+
+
+@over(ranks=[3], keep=engines("32", "16"))
+def test_ranks_may_call_the_model_unequally_often_in_evaluation(train, cell, ranks):
+    arguments = [*using(hazards.Generating), *ARGUMENTS, *cell.overrides(), "train.eval_every=4"]
+    assert_right(train(*arguments, ranks=ranks), hazards.Generating, cell.tolerance)
+
+
+@over(ranks=[2], keep=engines("32", "16"))
+def test_recomputing_a_block_changes_nothing(train, cell, ranks):
+    arguments = [*using(hazards.Recomputed), *ARGUMENTS, *cell.overrides()]
+    run = train(*arguments, "train.activation_checkpointing=true", ranks=ranks)
+    assert_identical(run.weights, train(*arguments, ranks=ranks).weights)
+
+
+@pytest.mark.parametrize("recipe", [hazards.Lora, hazards.Spectral, hazards.KeepsNormFixed])
+@over(ranks=[2], keep=engines("bf16"))
+def test_looking_changes_nothing(train, cell, ranks, recipe):
+    arguments = [*using(recipe), *ARGUMENTS, *cell.overrides()]
+    if recipe is hazards.Lora and cell.engine in ("deepspeed3", GEMINI):
+        with pytest.raises(Failure, match=r"(?s)blocks\.0\..*train\(\) or eval\(\)"):
+            train(*arguments, ranks=ranks)
+        return
+    run = train(*arguments, "train.eval_every=1", "checkpoint.every=2", ranks=ranks)
+    assert_identical(run.weights, train(*arguments, "train.log_every=99", ranks=ranks).weights)
+    assert_right(run, recipe, cell.tolerance)
+
+
+def test_what_the_loss_writes_in_an_evaluation_is_undone(train):
+    arguments = [*using(hazards.Renormed), *ARGUMENTS]
+    assert_identical(train(*arguments, "train.eval_every=1").weights, train(*arguments).weights)
+
+
+@over(ranks=[2], keep=engines("32", "16"))
+def test_a_buffer_that_training_registers_is_saved_and_resumed(train, cell, ranks):
+    arguments = [*using(hazards.LateBuffer), *ARGUMENTS, *cell.overrides()]
+    run = train(*arguments, ranks=ranks, resume=train(*arguments, ranks=ranks, stop_after=4))
+    expected = plain_run(hazards.LateBuffer, SETTING)
+    assert update_error(run.weights, expected.weights, expected.initial) < cell.tolerance
+    assert run.weights["last.calls"] == 9 == float((run.path / "calls.txt").read_text())
+
+
+@over(ranks=[2], keep=engines("32", "16"))
+def test_state_that_no_checkpoint_holds_is_named_and_nothing_else(train, cell, ranks):
+    assert not train(*using(hazards.Hazard), *ARGUMENTS, *cell.overrides(), ranks=ranks).record[
+        "notices"
+    ]
+    run = train(*using(hazards.Stray), *ARGUMENTS, *cell.overrides(), ranks=ranks)
+    untrained, learning, unsaved = run.record["notices"]
+    assert untrained.startswith("the loss has a gradient for self.spread, which is never trained")
+    assert learning.startswith("the buffer centre changes")
+    assert unsaved.startswith("model.last.calls, model.unsaved, self.history changes")
+
+
+def test_modules_that_are_left_in_evaluation_mode_stay_so_and_are_named(train):
+    run = train(*using(hazards.Pretrained), *ARGUMENTS, "train.eval_every=2")
+    assert set(run.column("on")) == {0}
+    assert "trainable modules in evaluation mode: blocks." in run.record["notices"][0]
+
+
+@over(ranks=[2], keep=engines("32", "16"))
+def test_a_model_that_the_config_builds_is_exported_whole(train, cell, ranks):
+    layer = "{{_target_:torch.nn.Linear,in_features:{},out_features:{}}}"
+    net = f"{{_target_:torch.nn.Sequential,_args_:[{layer.format(4, 5)},{layer.format(5, 2)}]}}"
+    run = train(
+        *using(hazards.Given), f"+recipe.net={net}", *ARGUMENTS, *cell.overrides(), ranks=ranks
+    )
+    assert_identical(torch.load(run.path / "whole.pt"), run.weights)
+
+
+@pytest.mark.parametrize("where", ["predict", "score", "collate"])
+@over(ranks=[2], keep=engines("32", "16"))
+def test_an_error_outside_the_update_costs_no_step(train, cell, ranks, where):
+    arguments = [*using(hazards.Failing), *ARGUMENTS, *cell.overrides(), "train.eval_every=4"]
+    arguments.append("checkpoint.keep_best=false")
+    with pytest.raises(RuntimeError, match=f"ZeroDivisionError: in {where}"):
+        train(*arguments, f"+recipe.where={where}", ranks=ranks)
+    assert train.last.checkpoints == ["step-000004"]
+    run = train(*arguments, ranks=ranks, resume=train.last)
+    assert_right(run, hazards.Failing, cell.tolerance)
+    assert len(run.column("eval_loss")) == 3
+
+
+def test_a_gradient_in_evaluation_is_explained_after_the_training_is_saved(train):
+    with pytest.raises(Failure, match=r"(?s)hazards\.py.*torch\.enable_grad\(\)"):
+        train(*using(hazards.SlopeInEvaluation), *ARGUMENTS, ranks=2)
+    assert train.last.checkpoints == ["step-000009"]
+
+
+def test_code_that_runs_on_rank_zero_alone_may_use_collectives(train):
+    run = train(*using(hazards.Scored), *ARGUMENTS, ranks=2)
+    assert run.record["metrics"]["eval_rows"] == 5 and (run.path / "exported").exists()

@@ -1,0 +1,149 @@
+"""Every rank must see one and the same data set."""
+
+import os
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset
+
+from launcher import Recipe, Refusal
+from launcher.base.errors import Failure
+from launcher.data.fingerprints import fingerprint
+from tests.hazards import using
+
+SIZE = 16
+
+
+def rank():
+    return int(os.environ["RANK"])
+
+
+class Stream(IterableDataset):
+    def __init__(self, order):
+        self.order, self.epoch = order, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(ORDERS[self.order](self.epoch))
+
+
+class Indexed(Dataset):
+    __init__, set_epoch = Stream.__init__, Stream.set_epoch
+
+    def __len__(self):
+        return len(ORDERS[self.order](0))
+
+    def __getitem__(self, index):
+        return ORDERS[self.order](self.epoch)[index]
+
+
+ORDERS = {
+    "by_epoch": lambda epoch: random.Random(epoch).sample(range(SIZE), SIZE),
+    "by_rank": lambda epoch: range(rank(), SIZE, 2),
+    "unseeded": lambda epoch: random.SystemRandom().sample(range(10**6), SIZE),
+    "later": lambda epoch: [*range(12), *range(12 + rank(), SIZE + rank())],
+}
+
+
+class Ids(Recipe):
+    """Its loss says which ids it saw: it is the mean of their squares."""
+
+    def __init__(self, order, kind="stream", held_out=None):
+        self.order, self.kind, self.held_out = order, kind, held_out
+
+    def model(self):
+        return torch.nn.Linear(1, 1)
+
+    def train_data(self):
+        return Stream(self.order) if self.kind == "stream" else ConcatDataset([Indexed(self.order)])
+
+    def eval_data(self):
+        return self.held_out and Stream(self.held_out)
+
+    def loss(self, model, ids):
+        return ids.float().square().mean() + 0 * model(torch.ones(1)).sum()
+
+
+IDS = [*using(Ids), "train.batch_size=4", "train.steps=8", "train.shuffle=false"]
+
+
+def losses(ids):
+    return torch.tensor(ids).float().square().view(-1, 4).mean(1).tolist()
+
+
+@pytest.mark.parametrize(("kind", "workers"), [("stream", 0), ("stream", 1), ("indexed", 2)])
+def test_a_data_set_is_told_the_epoch(train, kind, workers):
+    arguments = [*IDS, "+recipe.order=by_epoch", f"+recipe.kind={kind}", f"train.workers={workers}"]
+    run = train(*arguments, ranks=2, resume=train(*arguments, ranks=2, stop_after=5))
+    assert run.column("loss") == losses(ORDERS["by_epoch"](0) + ORDERS["by_epoch"](1))
+
+
+@pytest.mark.parametrize("order", ["by_rank", "unseeded", "later"])
+def test_streams_that_differ_between_ranks_are_named(train, order):
+    with pytest.raises(Failure, match="gives each rank a different stream"):
+        train(*IDS, f"+recipe.order={order}", ranks=2)
+
+
+def test_so_are_evaluation_streams_and_indexed_data_sets(train):
+    with pytest.raises(Failure, match="gives each rank a different stream"):
+        train(*IDS, "+recipe.order=by_epoch", "+recipe.held_out=by_rank", ranks=2)
+    with pytest.raises(Refusal, match=r"train_data\(\) gives each rank a different data set"):
+        train(*IDS, "+recipe.order=by_rank", "+recipe.kind=indexed", ranks=2)
+
+
+def test_an_indexed_data_set_with_randomness_of_its_own_gets_a_notice(train):
+    run = train(*IDS, "+recipe.order=unseeded", "+recipe.kind=indexed", ranks=2)
+    assert "randomness of their own" in run.record["notices"][0]
+
+
+SEEKING = """
+import time
+from tests.data.test_sources import Ids
+
+def opened():
+    return open(__file__, "rb", buffering=0)
+
+class Positions:
+    def __init__(self, file):
+        self.file = file
+    def __len__(self):
+        return 16
+    def __getitem__(self, index):
+        self.file.seek(index)
+        time.sleep(0.01)
+        return self.file.tell()
+
+class Seeking(Ids):
+    def train_data(self):
+        return Positions(FILE or opened())
+"""
+
+
+@pytest.mark.parametrize(
+    ("file", "sharing"), [("opened()", "hardware.devices=2"), ("None", "train.workers=2")]
+)
+def test_forked_processes_share_no_open_file(cli, file, sharing):
+    cli.write("seeking.py", f"{SEEKING}\nFILE = {file}")
+    recipe = ["recipe._target_=seeking.Seeking", "+recipe.order=none", "train.log_every=1"]
+    assert cli.train("run", *IDS, *recipe, sharing).column("loss") == losses(2 * [*range(SIZE)])
+
+
+SAMPLES = st.recursive(
+    st.integers(0, 9) | st.text("ab", max_size=2) | st.lists(st.floats(0, 1)).map(torch.tensor),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("xy"), inner),
+    max_leaves=5,
+)
+
+
+@given(SAMPLES, st.integers(0, 9))
+def test_a_fingerprint_follows_the_values_and_not_the_objects(sample, number):
+    def wrapped(value):
+        return {"sample": sample, "id": torch.tensor([0, value]).numpy(), "handle": object()}
+
+    assert fingerprint(wrapped(number)) == fingerprint(dict(reversed(wrapped(number).items())))
+    assert fingerprint(wrapped(number)) != fingerprint(wrapped(number + 1))
