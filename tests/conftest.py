@@ -47,6 +47,8 @@ def pytest_configure(config):
     config.add_cleanup(cache.cleanup)
     os.environ["LAUNCHER_CACHE"] = cache.name
     os.environ["OMP_NUM_THREADS"] = "1"
+    if config.getoption("--quick"):
+        os.environ["QUICK_TESTS"] = "1"  # for the fork server
 
 
 @pytest.fixture(scope="session")

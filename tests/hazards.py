@@ -1,6 +1,7 @@
 """Recipes that do what researchers' code does, and that an engine could get silently wrong."""
 
 import copy
+import os
 import random
 
 import torch
@@ -392,7 +393,7 @@ class Failing(Hazard):
             raise ZeroDivisionError(f"in {where}")
 
     def collate(self, samples):
-        self.fail("collate", self.step == 5 and torch.distributed.get_rank() == 1)
+        self.fail("collate", self.step == 5 and os.environ.get("RANK") == "1")
         return super().collate(samples)
 
     def predict(self, model, batch):

@@ -22,9 +22,13 @@ def _descriptors() -> dict[int, os.stat_result]:
 
 
 def _held() -> Held:
-    # A device, such as /dev/null, has no position to share.
-    files = {(n, s.st_ino) for n, s in _descriptors().items() if not stat.S_ISCHR(s.st_mode)}
-    return {*files, *((thread.ident or 0,) for thread in threading.enumerate())}
+    """What a forked child could not make its own: sockets, pipes and threads."""
+    streams = {
+        (number, status.st_ino)
+        for number, status in _descriptors().items()
+        if stat.S_ISSOCK(status.st_mode) or stat.S_ISFIFO(status.st_mode)
+    }
+    return {*streams, *((thread.ident or 0,) for thread in threading.enumerate())}
 
 
 def note_start() -> None:
@@ -34,7 +38,7 @@ def note_start() -> None:
 
 
 def has_opened_more() -> bool:
-    """Whether a file, a socket or a thread has been added since `note_start`."""
+    """Whether a socket, a pipe or a thread has been added since `note_start`."""
     return _at_start is not None and not _held() <= _at_start
 
 

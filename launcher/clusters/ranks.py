@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from launcher.base import signals
+from launcher.base.descriptors import unshare_files
 from launcher.base.errors import Exit
 from launcher.clusters import postmortem
 from launcher.distributed.place import Place
@@ -141,6 +142,7 @@ def _become_rank(plan: Plan, place: Place) -> NoReturn:
             arguments = ["-m", "launcher.training.worker", plan.folder, json.dumps(asdict(place))]
             environment = {**os.environ, **plan.environment}
             os.execve(sys.executable, [sys.executable, "-u", *arguments], environment)
+        unshare_files()  # such as a data file that the recipe's module opened as it was imported
         atexit._clear()  # noqa: SLF001 (those are the parent's)
         status = work(plan, place)
     except BaseException:

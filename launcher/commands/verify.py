@@ -1,23 +1,23 @@
 """Train a recipe for a few steps under each strategy and precision, and compare with plain PyTorch.
 
-Lists such as strategy=ddp,fsdp or hardware.devices=1,2 choose what is tried.
+Under each strategy it also checks that evaluating, resuming and the number of ranks change
+nothing. Lists such as strategy=ddp,fsdp or hardware.devices=1,2 choose what is tried.
 """
 
 import io
 import json
 import multiprocessing
 import pickle
-import shutil
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout
-from dataclasses import dataclass
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from launcher.base.errors import Exit, Refusal, Unsupported
+from launcher.base.errors import Exit, Refusal, Unsupported, labelled, some
 from launcher.base.libraries import import_torch
 from launcher.clusters.base import JobEvents
 from launcher.commands.arguments import add_overrides, parser_for
@@ -29,24 +29,31 @@ from launcher.config.resolving import Composed, resolve
 from launcher.reports import table
 from launcher.reports.display import shown_path
 from launcher.runs.outputs import claim
-from launcher.runs.plan import Plan
+from launcher.runs.plan import Plan, Trial
 from launcher.runs.settings import validated
 
 if TYPE_CHECKING:
-    from launcher.verification.judgement import Baseline, Pair
+    from launcher.verification.checks import Finding
+    from launcher.verification.judgement import Pair
+    from launcher.verification.reference import Reference
 
 _STEPS = 4
+_MATCH = "plain PyTorch"
 _LEGEND = """\
-update_error and norm_error are relative L2 errors against plain PyTorch in fp32: of the weights'
-total change, and of the gradient norms. plain_error is what plain PyTorch itself loses."""
+update_error and norm_error are relative L2 errors against plain PyTorch in fp32, on the undivided
+batch: of the weights' total change, and of the gradient norms. plain_error is what plain PyTorch
+itself loses. The verdict also covers each saved tensor by itself, and the evaluation."""
 
 
 @dataclass
-class _Trial:
+class _Case:
+    """One way of running the recipe, and the answers so far, by question."""
+
     job: Composed
     plan: Plan
     precision: "Pair"
-    row: table.Row
+    settings: table.Row
+    findings: dict[str, "Finding"] = field(default_factory=dict)
 
 
 def main(argv: list[str]) -> int:
@@ -55,11 +62,10 @@ def main(argv: list[str]) -> int:
     args = parser.parse_intermixed_args(argv)
     composer = Composer(args.config_dir)
     named = set(map(key_of, args.overrides))
+    precisions = [name for name in composer.options("precision") if name not in PRECISION_ALIASES]
     everything = {
         "strategy": ",".join(composer.options("strategy")),
-        "precision": ",".join(
-            p for p in composer.options("precision") if p not in PRECISION_ALIASES
-        ),
+        "precision": ",".join(precisions),
         "train.steps": _STEPS,
     }
     defaults = [f"{key}={values}" for key, values in everything.items() if key not in named]
@@ -67,88 +73,127 @@ def main(argv: list[str]) -> int:
         grid = expand([*defaults, *args.overrides], composer.loader)
         jobs = [resolve(composer.compose(overrides), top) for overrides in grid]
         for job in jobs:
-            validated(job.config)  # so that a typing mistake does not wait for torch
+            job.config = validated(job.config)  # so that a typing mistake does not wait for torch
         import_torch()
-        rows = [
-            {"strategy": job.choices["strategy"], "precision": job.choices["precision"], **values}
-            for job, values in zip(jobs, table.varied([job.overrides for job in jobs]), strict=True)
-        ]
-        trials = list(_supported(jobs, rows, top, must_be_installed="strategy" in named))
+        cases = list(_supported(jobs, top, must_be_installed="strategy" in named))
         try:
-            _run(trials)
+            for group in _with_one_reference(cases):
+                _check(group, _reference(group))
         except InterruptedError:
             return Exit.STOPPED
-    rows = [trial.row for trial in trials]
-    print(f"\n{table.as_text(rows)}\n\n{_LEGEND}")
-    if misses := sum(row["verdict"] in ("MISS", "FAILED") for row in rows):
-        print(f"{misses} of {len(trials)} do not match; those runs are in {shown_path(top)}")
-        return Exit.FAILED
-    print(f"{sum(row['verdict'] == 'ok' for row in rows)} of {len(rows)} match plain PyTorch")
-    return Exit.OK
+    return _report(cases, top)
 
 
-def _supported(
-    jobs: list[Composed], rows: list[table.Row], top: Path, must_be_installed: bool
-) -> Iterator[_Trial]:
+def _supported(jobs: list[Composed], top: Path, must_be_installed: bool) -> Iterator[_Case]:
     from launcher.strategies.assembly import assemble
-    from launcher.verification.trial import UNTUNED, plan_trial
+    from launcher.verification.trial import UNTUNED, plan_trial, with_sgd
 
     refusals = []
-    for number, (job, row) in enumerate(zip(jobs, rows, strict=True)):
+    varied = table.varied([job.overrides for job in jobs])
+    for number, (job, values) in enumerate(zip(jobs, varied, strict=True)):
         try:
-            plan = plan_trial(job, top / str(number), UNTUNED)
+            plan = plan_trial(with_sgd(job, UNTUNED), top / str(number), Trial(dropout=False))
         except Refusal as error:
             if must_be_installed and not isinstance(error, Unsupported):
                 raise
             refusals.append(error)
             continue
         precision = assemble(plan)[1].precision
-        yield _Trial(job, plan, (precision.compute_dtype, precision.weight_dtype), row)
+        settings = {"strategy": job.choices["strategy"], "precision": job.choices["precision"]}
+        yield _Case(job, plan, (precision.compute_dtype, precision.weight_dtype), settings | values)
     if len(refusals) == len(jobs):
         raise min(refusals, key=lambda error: isinstance(error, Unsupported))
     for cause in dict.fromkeys(str(error).partition("\n")[0] for error in refusals):
         print(f"left out: {cause}")
 
 
-def _run(trials: list[_Trial]) -> None:
-    from launcher.verification.plain import baseline
-
-    alike = defaultdict(list)
-    for trial in trials:
-        shared = [trial.plan.config[key] for key in ("recipe", "train", "hardware", "seed")]
-        alike[json.dumps(shared)].append(trial)
-    for group in alike.values():
-        plan = group[0].plan
-        print(f"training {plan.choice('recipe')} in plain PyTorch", flush=True)
-        # In a process of its own, since ranks are forked from this one.
-        context = multiprocessing.get_context("fork" if plan.forkable else "spawn")
-        with ProcessPoolExecutor(1, context) as pool:
-            precisions = {trial.precision for trial in group}
-            expected = pickle.loads(pool.submit(baseline, plan, precisions).result())
-        for trial in group:
-            label = table.label(trial.row)
-            trial.row.update(_try(trial, expected))
-            print(f"{label}: {trial.row['verdict']}", flush=True)
+def _with_one_reference(cases: list[_Case]) -> list[list[_Case]]:
+    groups = defaultdict(list)
+    for case in cases:
+        settings = case.plan.settings
+        data = (settings.train.steps, settings.train.batch_size, settings.train.shuffle)
+        groups[
+            json.dumps([settings.recipe.node, settings.seed, settings.hardware.path, data])
+        ].append(case)
+    return list(groups.values())
 
 
-def _try(trial: _Trial, expected: "Baseline") -> table.Row:
-    from launcher.verification.trial import plan_trial, read_trace
+def _reference(cases: list[_Case]) -> "Reference":
+    from launcher.verification.checks import layout_of, other_ranks
+    from launcher.verification.reference import make_reference
 
-    folder = trial.plan.run.path
-    try:
-        plan = plan_trial(trial.job, folder, expected.tuning)
-    except Unsupported as error:  # a DeepSpeed file that fixes the clipping or the loss scale
-        return {"verdict": "not run", "note": " ".join(str(error).splitlines()[:2])}
-    with redirect_stdout(io.StringIO()):
-        launch([plan], folder, JobEvents())
-    record = plan.run.load()
-    if record.state == "stopped":
-        raise InterruptedError
-    if record.state != "completed":
-        return {"verdict": "FAILED", "note": table.note(record)}
-    word, errors, plain, limit = expected.judge(read_trace(plan), trial.precision)
-    if word != "MISS":
-        shutil.rmtree(folder)
-    names = ("update_error", "norm_error", "plain_error", "limit")
-    numbers = zip(names, (*errors, plain, limit), strict=True)
-    return {**{name: f"{number:.1e}" for name, number in numbers}, "verdict": word}
+    plan = cases[0].plan
+    print(f"training {plan.choice('recipe')} in plain PyTorch", flush=True)
+    precisions = {case.precision for case in cases}
+    layouts = {layout_of(c.plan, ranks) for c in cases for ranks in (None, other_ranks(c.plan))}
+    # In a process of its own, since ranks are forked from this one.
+    context = multiprocessing.get_context("fork" if plan.forkable else "spawn")
+    with ProcessPoolExecutor(1, context) as pool:
+        pickled = pool.submit(make_reference, plan, precisions, layouts).result()
+    reference: Reference = pickle.loads(pickled)
+    return reference
+
+
+def _check(cases: list[_Case], reference: "Reference") -> None:
+    """Hold every case to plain PyTorch, and ask the other questions once for each strategy."""
+    import torch
+
+    from launcher.verification.checks import FAILED, Checks, other_ranks
+
+    def launch_quietly(plan: Plan) -> None:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            launch([plan], plan.run.path, JobEvents())
+
+    asked: dict[str, set[str]] = defaultdict(set)
+    # The widest precision comes first, as it shows a difference best.
+    for case in sorted(
+        cases, key=lambda case: [dtype != torch.float32 for dtype in case.precision]
+    ):
+        checks = Checks(case.job, case.precision, reference, case.plan.run.path, launch_quietly)
+        done = asked[table.label({**case.settings, "precision": ""})]
+        case.findings[_MATCH] = checks.against_plain()
+        if case.findings[_MATCH].word != FAILED:
+            if "resuming" not in done:
+                with suppress(Unsupported):  # the user's optimizer may suit another precision
+                    case.findings |= checks.repeats()
+            if "ranks" not in done:
+                case.findings["ranks"] = checks.against_plain(other_ranks(case.plan))
+        done.update(case.findings)
+        words = dict.fromkeys(finding.word for finding in case.findings.values())
+        print(f"{table.label(case.settings)}: {', '.join(words)}", flush=True)
+
+
+def _report(cases: list[_Case], top: Path) -> Exit:
+    from launcher.verification.checks import NOT_APPLICABLE, OK
+
+    matches, others, notes = [], [], defaultdict(list)
+    for case in cases:
+        match, numbers = case.findings[_MATCH], {}
+        if verdict := match.verdict:
+            numbers = {"update_error": verdict.error.update, "norm_error": verdict.error.grad_norm}
+            numbers |= {"plain_error": verdict.plain, "limit": verdict.limit}
+        shown = {name: f"{number:.1e}" for name, number in numbers.items()}
+        matches.append({**case.settings, **shown, "verdict": match.word})
+        if words := {name: f.word for name, f in case.findings.items() if name != _MATCH}:
+            others.append({**case.settings, **words})
+        for name, finding in case.findings.items():
+            if finding.note:
+                where = table.label(case.settings) + f" ({name})" * (name != _MATCH)
+                notes[finding.word, finding.note].append(where)
+    print(f"\n{table.as_text(matches)}\n\n{_LEGEND}\n")
+    if others:
+        print("Do evaluating, resuming and another number of ranks change nothing?")
+        print(f"{table.as_text(others)}\n")
+    for (word, note), places in notes.items():
+        print(
+            table.printable(labelled("note" if word == OK else word, f"{some(places, 3)}\n{note}"))
+            + "\n"
+        )
+
+    good = sum(case.findings[_MATCH].word == OK for case in cases)
+    print(f"{good} of {len(cases)} match plain PyTorch")
+    words = [finding.word for case in cases for finding in case.findings.values()]
+    if bad := sum(word not in (OK, NOT_APPLICABLE) for word in words):
+        kept = f"; their runs are in {shown_path(top)}" if top.exists() else ""
+        print(f"{bad} of {len(words)} checks have not passed{kept}")
+    return Exit.FAILED if bad else Exit.OK

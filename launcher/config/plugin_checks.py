@@ -43,7 +43,7 @@ def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
             "in fp16, where small squares round to 0 and the update blows up.\n"
             f"Use precision=16, or optimizer.eps={_SMALLEST_HALF_EPS}."
         )
-    # Forked ranks would share the files that the user's code has opened, and lack its threads.
+    # Forked ranks would share the sockets that the user's code has opened, and lack its threads.
     forkable = hardware.forkable and not descriptors.has_opened_more()
     plan = replace(plan, forkable=forkable, resource=hardware.resource)
     if cluster.runs_here:

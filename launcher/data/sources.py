@@ -53,8 +53,8 @@ class Source(ABC):
         self.seed = seed
         self._weighs = defines(recipe, "weight")
 
-    follows_epochs = False
-    """Whether the data set's `set_epoch` is called, if it has one."""
+    is_training = False
+    """Training data is told each epoch, if it has a `set_epoch`."""
 
     size: int | None = None
     """The samples in an epoch, where that is known without reading them."""
@@ -69,7 +69,7 @@ class Source(ABC):
         """The batches from `cursor` on, of which a loader worker takes one in every `workers`."""
         turns = itertools.cycle(number == worker for number in range(workers))
         for epoch in itertools.islice(itertools.count(cursor["epoch"]), epochs):
-            if self.follows_epochs:
+            if self.is_training:
                 _set_epoch(self.data, epoch)
             yield from self._epoch(
                 epoch, cursor["offset"] if epoch == cursor["epoch"] else 0, turns

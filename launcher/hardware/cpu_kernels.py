@@ -25,6 +25,8 @@ _WIDENED = {
     aten.convolution_backward.default: None,
     torch_internals.CPU_ATTENTION: 1,  # the log-sum-exp
     _ATTENTION_BACKWARD: None,
+    aten.mkldnn_rnn_layer.default: None,  # an LSTM, which torch cannot run at all otherwise
+    aten.mkldnn_rnn_layer_backward.default: None,
 }
 
 
@@ -99,6 +101,10 @@ def _widened(
     if isinstance(result, torch.Tensor):
         return result.to(dtype)
     return tuple(
-        item if item is None or position == stays_wide else item.to(dtype)
+        item.to(dtype) if _is_float(item) and position != stays_wide else item
         for position, item in enumerate(result)
     )
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()

@@ -64,7 +64,7 @@ class Explanations:
             own = [name for name in self.parameters if name.startswith(f"{call}.") or not call]
             return f"needs {some(own, 2)}" if own else f"calls {call}"
 
-        ranks = {call: rank for rank, call in reversed(list(enumerate(found.calls)))}
+        ranks = {call: found.calls.index(call) for call in found.calls}
         what = " while ".join(
             f"rank {rank} {doing(call)}" for call, rank in list(ranks.items())[:2]
         )
@@ -88,7 +88,8 @@ class Explanations:
         if "has no attribute 'ds_status'" in text:
             return Failure(
                 f"a module is called with other tensors than its own weights{where}, as "
-                f"functional_call does, and {self.who} cannot tell them apart.\n{self.whole_weights}"
+                f"functional_call does, and {self.who} cannot tell them apart.\n"
+                + self.whole_weights
             )
         if "mixed torch.Tensor and DTensor" in text:
             return Failure(

@@ -4,9 +4,9 @@ Cheap checks run on every pass. The costly ones run until a process has made two
 that only on round-numbered steps, which is when a recipe's periodic code tends to run.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ from launcher.recipe import Recipe
 from launcher.runs.plan import Plan
 from launcher.strategies import Strategy
 
+T = TypeVar("T")
 _FIRST_UPDATES = 2
 
 
@@ -103,6 +104,24 @@ class Inspector:
         yield
         self._backup.restore()
 
+    def around_compiled(self, function: Callable[..., T], module: nn.Module) -> Callable[..., T]:
+        """Compiled code writes through `.data` unseen, so there the values are compared."""
+        suspects: dict[int, Tensor] = {}
+
+        def watched(*args: Any, **kwargs: Any) -> T:
+            if torch.compiler.is_compiling() or not (self.is_thorough or suspects):
+                return function(*args, **kwargs)
+            candidates = module.parameters() if self.is_thorough else suspects.values()
+            before = [(p, _checksum(p)) for p in candidates if not self._strategy.is_at_rest(p)]
+            result = function(*args, **kwargs)
+            for parameter, checksum in before:
+                if _checksum(parameter) != checksum:
+                    suspects[id(parameter)] = parameter
+                    self._writes.note_write(parameter)
+            return result
+
+        return watched
+
     def whole_means(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         """The recipe's means, of which one that it computed from shards is summed over them."""
         if is_dtensor(means["loss"]):
@@ -146,7 +165,7 @@ class Inspector:
         self.remarks.on_writes(written)
         for name, tensor in written.items() if self._world.size > 1 else ():
             if not self._strategy.is_at_rest(tensor):
-                self._checksums[name] = repr(tensor.detach().sum(dtype=torch.float64).item())
+                self._checksums[name] = _checksum(tensor)
 
     def _watching_calls(self) -> AbstractContextManager[Any]:
         modes = ExitStack()
@@ -225,3 +244,8 @@ class Inspector:
                 modes.enter_context(UsesAtRest(self._strategy, self._shapes, fix))
             modes.enter_context(Touches(self._strategy, self.keep))
             yield
+
+
+def _checksum(tensor: Tensor) -> str:
+    values = tensor.detach()
+    return repr([values.sum(dtype=torch.float64).item(), values.float().norm().item()])

@@ -11,6 +11,7 @@ from launcher.base.callers import is_engine_calling
 from launcher.distributed.shard import Shard
 from launcher.distributed.torch_internals import (
     RAW_DATA,
+    is_freed,
     is_same_memory,
     version,
     without_torch_function,
@@ -26,7 +27,8 @@ class Writes:
 
     def __init__(self, strategy: Strategy) -> None:
         self._strategy = strategy
-        self._aliases: list[tuple[Tensor, Tensor | None]] = []  # None stands for an assignment
+        self._aliases: list[tuple[Tensor, Tensor | None]] = []  # None stands for a known write
+        self._displaced: dict[int, tuple[Tensor, Tensor]] = {}  # by id, each with its own memory
         self._before_alias: Callable[[str], None] | None = None
         setattr(nn.Parameter, "data", property(_get_data, _set_data))  # noqa: B010
 
@@ -48,6 +50,7 @@ class Writes:
         finally:
             _watching = None
             with without_torch_function():
+                self._settle_assignments()
                 aliased = {id(p) for p, alias in self._aliases if alias is None or version(alias)}
                 written.update(
                     (name, p)
@@ -56,10 +59,31 @@ class Writes:
                 )
             self._aliases = []
 
+    def _settle_assignments(self) -> None:
+        """An engine goes on using a parameter's old memory, so assigned values must move there."""
+        shards = self._strategy.capabilities.shards if self._displaced else ()
+        while self._displaced:
+            parameter, memory = self._displaced.popitem()[1]
+            if is_same_memory(parameter, memory) and "weights" not in shards:
+                continue  # other values were swapped in, and out again
+            self._aliases.append((parameter, None))
+            if shards and memory.shape == parameter.shape:
+                if not is_freed(memory):
+                    memory.copy_(parameter.detach())
+                RAW_DATA.__set__(parameter, memory)
+
+    def note_assignment(self, parameter: Tensor) -> None:
+        if not is_engine_calling():
+            self.note(parameter, memory := RAW_DATA.__get__(parameter))
+            self._displaced.setdefault(id(parameter), (parameter, memory))
+
+    def note_write(self, parameter: Tensor) -> None:
+        self._aliases.append((parameter, None))
+
     def name_of(self, tensor: Tensor) -> str | None:
         return next((n for n, p in self._strategy.visible_parameters() if p is tensor), None)
 
-    def note(self, parameter: Tensor, alias: Tensor | None) -> None:
+    def note(self, parameter: Tensor, alias: Tensor) -> None:
         if is_engine_calling():
             return
         self._aliases.append((parameter, alias))
@@ -80,7 +104,7 @@ def _get_data(parameter: nn.Parameter) -> Any:
 def _set_data(parameter: nn.Parameter, value: Tensor) -> None:
     # `Module.to` assigns each parameter to itself when there is nothing to convert.
     if not torch.compiler.is_compiling() and _watching and not is_same_memory(parameter, value):
-        _watching.note(parameter, None)
+        _watching.note_assignment(parameter)
     RAW_DATA.__set__(parameter, value)
 
 

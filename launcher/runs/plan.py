@@ -20,6 +20,15 @@ class Resumed:
     restarts: int  # to notice another resume that came between
 
 
+@dataclass(frozen=True)
+class Trial:
+    """How one of `verify`'s jobs differs from an ordinary one. None of them exports."""
+
+    dropout: bool = True
+    stop_at: int | None = None  # the step after which it stops, as if it had been asked to
+    eval_batches: int = 4  # the most that an evaluation takes
+
+
 @dataclass
 class Plan:
     """Everything that a job needs in order to run. `settings` is the typed view of its config.
@@ -42,7 +51,7 @@ class Plan:
     forkable: bool = True  # whether a rank may be forked from the command
     resource: str | None = None  # what SLURM calls the devices
     from_snapshot: bool = False  # whether the user's modules come from a copy, and not from `cwd`
-    training_only: bool = False  # no evaluation and no export, for `verify`
+    trial: Trial | None = None
     resumed: Resumed | None = None
 
     @cached_property

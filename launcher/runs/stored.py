@@ -14,7 +14,7 @@ import yaml
 from launcher.base.errors import too_new
 from launcher.base.files import write_json, write_text
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import Plan, Resumed, with_values
+from launcher.runs.plan import Plan, Resumed, Trial, with_values
 from launcher.runs.settings import Config, with_defaults
 from launcher.targets import escaped
 
@@ -42,7 +42,8 @@ def load_plan(folder: Path) -> Plan:
     values = _migrated(path, values, values.pop("format", 1), {1: _plan_from_format_1})
     values |= {name: with_defaults(values[name]) for name in ("asked", "config")}
     resumed = values["resumed"] and Resumed(**values["resumed"])
-    return Plan(**{**values, "folder": str(folder), "resumed": resumed})
+    trial = values.get("trial") and Trial(**values["trial"])
+    return Plan(**{**values, "folder": str(folder), "resumed": resumed, "trial": trial})
 
 
 def save_config(plan: Plan) -> None:
@@ -86,6 +87,7 @@ def _migrated(
 
 def _plan_from_format_1(values: dict[str, Any]) -> dict[str, Any]:
     state, restarts = values.pop("state_before"), values.pop("restarts_before")
+    del values["training_only"]  # it marked the jobs of `verify`, which are never started again
     hydra = {
         "job": {"name": "launcher", "env_set": escaped(values["environment"])},
         "job_logging": {"root": None},

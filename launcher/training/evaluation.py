@@ -1,5 +1,6 @@
 """Evaluation counts every sample exactly once, however the ranks divide them."""
 
+import itertools
 import math
 from collections.abc import Callable
 from contextlib import closing, nullcontext
@@ -29,7 +30,10 @@ from launcher.training.recipes import check_attributes
 class Evaluation:
     """Runs the recipe's `loss`, `predict` and `score` over its held-out data."""
 
-    def __init__(self, learner: Learner, phase: Phase, source: Source, solo: Solo) -> None:
+    def __init__(
+        self, learner: Learner, phase: Phase, source: Source, solo: Solo, most_batches: int | None
+    ) -> None:
+        self.most_batches = most_batches
         self.learner = learner
         self.phase = phase
         self.source = source
@@ -69,8 +73,9 @@ class Evaluation:
             pin=learner.hardware.pins_memory,
         )
         with closing(batches):
+            wanted = itertools.islice(batches, self.most_batches)
             while True:
-                batch, error = next_batch(batches)
+                batch, error = next_batch(wanted)
                 agreed = agree(world, batch, stop=should_stop(), error=failure or error)
                 if not batch.size:
                     return means, predictions

@@ -14,6 +14,7 @@ from launcher.inspection.inspector import Inspector
 from launcher.model.blocks import inner_first
 from launcher.model.buffers import Buffers
 from launcher.model.building import aliases_of, build_model, undo_channels_last
+from launcher.model.dropout import turn_dropout_off
 from launcher.model.modes import start_training
 from launcher.model.objective import Objective
 from launcher.model.recomputation import checkpoint_activations
@@ -39,6 +40,8 @@ def prepare_learner(
     if not strategy.capabilities.keeps_memory_format:
         undo_channels_last(model, plan.choice("strategy"))
     start_training(model)
+    if plan.trial and not plan.trial.dropout:
+        turn_dropout_off(model)
     aliases = aliases_of(model)
 
     # 2. Set the initial values aside before anything rounds or shards them.
@@ -78,24 +81,27 @@ def prepare_learner(
     inspector = Inspector(plan, recipe, model, layout.shapes, buffers, strategy, promotion)
     learner = Learner(recipe, model, layout, buffers, strategy, inspector, world, settings)
     learner.write(initial)
-    loss = _compiled(recipe.loss, blocks, strategy) if settings.train.compile else recipe.loss
+    loss = _compiled(learner, blocks) if settings.train.compile else recipe.loss
     trained = [name for name in parameters if name not in layout.frozen]
     return learner, Phase(
         trained, loss, [strategy.optimizer], precision.scaler, make_optimizer.lr_scales
     )
 
 
-def _compiled(
-    loss: Callable[[nn.Module, Any], Any], blocks: Sequence[nn.Module], strategy: Strategy
-) -> Callable[[nn.Module, Any], Any]:
+def _compiled(learner: Learner, blocks: Sequence[nn.Module]) -> Callable[[nn.Module, Any], Any]:
+    strategy, loss, watched = (
+        learner.strategy,
+        learner.recipe.loss,
+        learner.inspector.around_compiled,
+    )
     backend = strategy.hardware.compile_backend
     if not strategy.compiles_blocks:
-        return torch.compile(loss, backend=backend)
+        return watched(torch.compile(loss, backend=backend), learner.model)
     if not blocks:
         raise Refusal(
             "train.compile=true compiles block by block under this strategy, and no block was "
             "found.\nKeep the layers in an nn.ModuleList, or name them in blocks()."
         )
     for block in blocks:
-        block.forward = torch.compile(block.forward, backend=backend)
+        block.forward = watched(torch.compile(block.forward, backend=backend), block)
     return loss

@@ -53,11 +53,11 @@ def open_sources(plan: Plan, recipe: Recipe, data: World) -> tuple[Source, Sourc
     # The same seed for both, so that a random_split made in each gives parts that do not overlap.
     seed_host(derive(seed, "data"))
     source = open_source(recipe, "train_data", recipe.train_data(), split, seed, settings.shuffle)
-    source.follows_epochs = True
+    source.is_training = True
     if source.workers(settings.workers) < settings.workers:
         notice("an iterable data set is read in order, by one of the train.workers.")
     seed_host(derive(seed, "data"))
-    held_out = None if plan.training_only else recipe.eval_data()
+    held_out = recipe.eval_data()
     if held_out is None:
         return source, None
     return source, open_source(recipe, "eval_data", held_out, split, seed, shuffle=False)

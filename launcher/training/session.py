@@ -65,7 +65,15 @@ class Session:
         release_freed_memory()  # that of the model as the recipe built it
         watchdog.beat()
         self.evaluation = (
-            Evaluation(self.learner, self.phase, held_out, self.solo) if held_out else None
+            Evaluation(
+                self.learner,
+                self.phase,
+                held_out,
+                self.solo,
+                plan.trial and plan.trial.eval_batches,
+            )
+            if held_out
+            else None
         )
         self.state = LiveState(plan, self.learner, self.phase, self.source.size)
         self.store = Store(plan.run.checkpoints, world, plan.checkpoint, watchdog.beat)
@@ -79,7 +87,7 @@ class Session:
         with self.watchdog.paused():
             if self.world.rank == 0:
                 self.plan.run.update(peak_memory=peak)
-                if finished and not self.plan.training_only:
+                if finished and not self.plan.trial:
                     self.export()
             self.world.barrier()
         self.solo.close()
@@ -107,7 +115,7 @@ class Session:
 
         def should_stop() -> bool:
             self.watchdog.beat()
-            return stop_asked()
+            return stop_asked() or bool(plan.trial and progress.step == plan.trial.stop_at)
 
         with closing(Reporter(plan, self.learner, progress)) as reporter:
             parts = (self.source, update, self.evaluation, saver, reporter)

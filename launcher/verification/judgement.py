@@ -1,21 +1,24 @@
 """How far a run is from plain PyTorch, and how far it may be."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+Pair = tuple[torch.dtype, torch.dtype]  # of the computation, and of the weights
+FP32: Pair = (torch.float32, torch.float32)
+
 # fp32's leaves room for one ReLU that a last-bit difference has switched, which can move a small
 # network's update by 1e-3.
 _FLOORS = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _HALF_WEIGHTS_FLOOR = 1e-1
 _MARGIN = 4  # times what plain PyTorch loses: engines also keep their activations in half
-_TOO_COARSE = 0.25
-
-Pair = tuple[torch.dtype, torch.dtype]  # of the computation, and of the weights
+_ONE_TENSOR = 10  # times the limit: a single tensor's update is noisier than the whole one
+_COUNTED = 0.05  # the room in half precision for a metric that counts, such as an accuracy
+TOO_COARSE = 0.25
 
 
 @dataclass(frozen=True)
@@ -30,57 +33,117 @@ class Tuning:
 class Trace(NamedTuple):
     """What one training left."""
 
-    weights: Mapping[str, Tensor]  # the trained ones, at the end
+    state: Mapping[str, Tensor]  # every parameter and persistent buffer, at the end
     norms: list[float]  # of the gradient at each step; not finite where it was skipped
+    metrics: Mapping[str, float]  # of the evaluation at the end
 
 
 class Distance(NamedTuple):
-    """Relative L2 errors. Clipping hides a wrongly scaled gradient from the first."""
+    """How two trainings differ. Clipping hides a wrongly scaled gradient from all but the norms."""
 
-    update: float
-    grad_norm: float
+    update: float  # relative L2 error of the trained weights' total change
+    grad_norm: float  # the same of the gradient norms
+    wrong: dict[str, float]  # the L2 error of each tensor's change
+    moved: dict[str, float]  # the size of the change that it should have
+    metrics: dict[str, float]  # the absolute error of each
 
 
 class Verdict(NamedTuple):
-    """A run's distance from plain PyTorch, and what that means."""
+    """A run's distance from plain PyTorch, and what lies beyond its limit, worst first."""
 
-    word: str
     error: Distance
     plain: float
     limit: float
+    faults: list[str]
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """What plain PyTorch gives, to which runs are held."""
+    """What plain PyTorch gives in fp32, and how much it loses itself at other precisions."""
 
-    tuning: Tuning
     initial: Mapping[str, Tensor]
-    exact: Trace  # plain PyTorch in fp32
-    own: dict[Pair, Distance]  # what plain PyTorch loses at each precision
+    trained: Sequence[str]
+    exact: Trace
+    own: dict[Pair, Distance]
+
+    def distance(self, run: Trace) -> Distance:
+        wrong, moved = {}, {}
+        for name, wanted in self.exact.state.items():
+            start, end = self.initial.get(name), run.state.get(name)
+            if start is None or start.shape != wanted.shape:
+                start = torch.zeros_like(wanted)
+            change = _real(wanted) - _real(start)
+            moved[name] = _size(change)
+            # Weights that are held in half precision began as rounded ones.
+            is_there = end is not None and end.shape == wanted.shape
+            got = _real(end) - _real(start.to(end.dtype)) if end is not None and is_there else None
+            wrong[name] = math.inf if got is None else _size(got - change)
+        ours, theirs = (
+            [n if math.isfinite(n) else 0.0 for n in t.norms] for t in (run, self.exact)
+        )
+        metrics = {
+            name: _difference(run.metrics.get(name, math.nan), value)
+            for name, value in self.exact.metrics.items()
+        }
+        update = _ratio(
+            *(math.hypot(*(sizes[n] for n in self.trained)) for sizes in (wrong, moved))
+        )
+        return Distance(
+            update, _ratio(math.dist(ours, theirs), math.hypot(*theirs)), wrong, moved, metrics
+        )
 
     def judge(self, run: Trace, precision: Pair) -> Verdict:
         compute, stored = precision
         floor = _FLOORS[compute] if stored == torch.float32 else _HALF_WEIGHTS_FLOOR
-        error, own = distance(run, self.exact, self.initial), self.own[precision]
+        error, own = self.distance(run), self.own.get(precision) or self.distance(self.exact)
         limit = max(floor, _MARGIN * own.update)
-        norm_limit = max(floor, _MARGIN * own.grad_norm, min(own.update, _TOO_COARSE))
-        if not (error.update <= limit and error.grad_norm <= norm_limit):
-            word = "MISS"
-        else:
-            word = "ok" if own.update < _TOO_COARSE else "too coarse to tell"
-        return Verdict(word, error, own.update, limit)
+        total = math.hypot(*(error.moved[name] for name in self.trained))
+
+        def allowed(name: str) -> float:
+            if name not in self.trained:
+                return max(limit * error.moved[name], _MARGIN * own.wrong[name])
+            alone = max(0.1, _ONE_TENSOR * limit) * error.moved[name]
+            return max(alone, _ONE_TENSOR * own.wrong[name], limit * total / _ONE_TENSOR)
+
+        names = [name for name in error.wrong if not error.wrong[name] <= allowed(name)]
+        if not error.update <= limit:
+            names.append(max(self.trained, key=error.wrong.__getitem__))
+        # A tensor that is not trained is more likely to be the cause than an effect.
+        names.sort(key=lambda n: (n in self.trained, -_ratio(error.wrong[n], error.moved[n])))
+        faults = [_describe(name, error) for name in dict.fromkeys(names)]
+        if not error.grad_norm <= max(floor, _MARGIN * own.grad_norm, min(own.update, TOO_COARSE)):
+            faults.append(f"the gradient norms are off by {error.grad_norm:.1e} of their size")
+        for name, wanted in self.exact.metrics.items():
+            counted = _COUNTED * (precision != FP32 and name != "eval_loss")
+            room = max(limit * abs(wanted), _MARGIN * own.metrics[name], counted, 1e-6)
+            if error.metrics[name] > room:
+                faults.append(f"{name} is {run.metrics.get(name, math.nan):.5g}, not {wanted:.5g}")
+        return Verdict(error, own.update, limit, faults)
 
 
-def distance(run: Trace, exact: Trace, initial: Mapping[str, Tensor]) -> Distance:
-    wrong, moved = [], []
-    for name, start in initial.items():
-        end, wanted = run.weights[name], exact.weights[name] - start
-        # Weights that are held in half precision began as rounded ones.
-        update = end.float() - start.to(end.dtype).float()
-        wrong.append(float(torch.linalg.vector_norm(update - wanted, dtype=torch.float64)))
-        moved.append(float(torch.linalg.vector_norm(wanted, dtype=torch.float64)))
-    ours, theirs = ([n if math.isfinite(n) else 0.0 for n in t.norms] for t in (run, exact))
-    return Distance(
-        math.hypot(*wrong) / math.hypot(*moved), math.dist(ours, theirs) / math.hypot(*theirs)
-    )
+def _describe(name: str, error: Distance) -> str:
+    if error.wrong[name] == math.inf:
+        return f"{name} is not saved as plain PyTorch has it"
+    if not error.moved[name]:
+        return f"{name} has changed, and should not have"
+    return f"{name} is off by {error.wrong[name] / error.moved[name]:.1e} of its change"
+
+
+def _real(tensor: Tensor) -> Tensor:
+    """In a form that can be subtracted. A mask's infinities then cancel, and a NaN stands out."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.double().nan_to_num(1e50, 1e60, -1e60)
+
+
+def _size(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor))
+
+
+def _ratio(error: float, size: float) -> float:
+    return error / size if size else math.inf if error else 0.0
+
+
+def _difference(got: float, wanted: float) -> float:
+    if math.isfinite(got) and math.isfinite(wanted):
+        return abs(got - wanted)
+    return math.inf if math.isfinite(got) or math.isfinite(wanted) else 0.0

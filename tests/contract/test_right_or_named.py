@@ -35,7 +35,7 @@ NAMED = {
     hazards.Viewed: {},
     hazards.Copied: dict.fromkeys(SHARD_WEIGHTS, "copies its model .at .*hazards.py"),
     hazards.Strided: {},
-    hazards.SlopePenalty: {},
+    hazards.SlopePenalty: {GEMINI: "create_graph through"},
     hazards.KeepsNormFixed: {},
 }
 

@@ -147,3 +147,24 @@ def test_a_fingerprint_follows_the_values_and_not_the_objects(sample, number):
 
     assert fingerprint(wrapped(number)) == fingerprint(dict(reversed(wrapped(number).items())))
     assert fingerprint(wrapped(number)) != fingerprint(wrapped(number + 1))
+
+
+THREADED = """
+import queue, threading
+from tests.data.test_sources import Ids
+
+ASKED, ANSWERED = queue.Queue(), queue.Queue()
+serve = lambda: [ANSWERED.put(batch) for batch in iter(ASKED.get, None)]
+threading.Thread(target=serve, daemon=True).start()
+
+class Asking(Ids):
+    def collate(self, samples):
+        ASKED.put(super().collate(samples))
+        return ANSWERED.get(timeout=30)
+"""
+
+
+def test_a_thread_that_an_import_starts_runs_on_the_rank(cli):
+    cli.write("threaded.py", THREADED)
+    recipe = ["recipe._target_=threaded.Asking", "+recipe.order=by_epoch", "train.steps=1"]
+    assert cli.train("run", *IDS, *recipe).column("loss") == losses(ORDERS["by_epoch"](0))[:1]

@@ -1,5 +1,6 @@
 import gc
 import importlib
+import os
 
 from launcher.base.libraries import import_torch, installed_version
 
@@ -9,5 +10,9 @@ for module in ("commands.train", "commands.resume", "config.plugin_checks", "tra
 for engine in ("deepspeed", "colossalai"):
     if installed_version(engine):
         importlib.import_module(f"launcher.strategies.{engine}.internals")
-importlib.import_module("tests.recipes")
+for module in ("tests.hazards", "tests.zoo", "torch.distributed.fsdp", "torch.distributed.tensor"):
+    importlib.import_module(module)
+if installed_version("peft") and not os.environ.get("QUICK_TESTS"):
+    for recipe in importlib.import_module("tests.zoo").ZOO.values():
+        recipe().build()  # which imports its model
 gc.freeze()

@@ -22,7 +22,7 @@ from launcher.runs.stored import load_plan, save_plan
 from tests.support.results import Run
 from tests.support.server import CONF, gaudi_double, processes
 
-PATIENCE = int(os.environ.get("TEST_PATIENCE", 240))
+PATIENCE = 240
 
 
 @cache

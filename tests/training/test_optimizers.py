@@ -22,9 +22,9 @@ COMMON = [
 
 
 class Grouped(recipes.Line):
-    def __init__(self, **settings):
+    def __init__(self, settings: dict | None = None):
         super().__init__()
-        self.settings = settings
+        self.settings = settings or {}
 
     def parameter_groups(self, model):
         matrices = {"params": [p for p in model.parameters() if p.ndim > 1]}
@@ -129,13 +129,13 @@ def test_lr_scale_multiplies_whatever_the_schedule_gives(train, scheduler):
         return optimizer
 
     arguments = [*using(Grouped), "optimizer=sgd", "scheduler=custom", *chosen, *COMMON]
-    arguments.append("+recipe.lr_scale=0.25")
+    arguments.append("+recipe.settings={lr_scale:0.25}")
     run = train(*arguments, resume=train(*arguments, stop_after=3))
     assert_close(run, by_hand(lambda groups: set_rates(torch.optim.SGD(groups), 0), set_rates))
 
 
 def test_a_groups_setting_that_has_no_effect_is_named(train):
-    settings = ["+recipe.weight_decy=0.1", "+recipe.name=biases", "+recipe.weight_decay=0"]
+    settings = ["+recipe.settings={weight_decy:0.1,name:biases,weight_decay:0}"]
     (notice,) = train(*using(Grouped), *COMMON, *settings).record["notices"]
     assert notice.startswith("AdamW has no setting weight_decy,")
 

@@ -1,4 +1,11 @@
+import random
+
 import pytest
+import torch
+
+from launcher.strategies import DDP
+from tests import hazards, recipes
+from tests.hazards import using
 
 FAULTY = """
 from launcher.strategies import DDP
@@ -43,3 +50,140 @@ def test_a_wrong_plugin_is_caught(cli, plugin):
 def test_nothing_to_try_is_a_refusal(cli):
     cli("verify", "strategy=colossalai_gemini", "precision=32").refused("Gemini keeps")
     cli("verify", "recipe.text=absent").refused("no such file")
+
+
+class Coupled(recipes.Line):
+    def loss(self, model, batch):
+        scores = model(batch[0]) @ batch[1].T
+        return torch.nn.functional.cross_entropy(scores, torch.arange(len(scores)))
+
+
+class Unweighted(recipes.Line):
+    def loss(self, model, batch):
+        kept = batch[0][:, 0] > 0
+        kept[0] = True
+        return torch.nn.functional.mse_loss(model(batch[0])[kept], batch[1][kept])
+
+
+class Summed(recipes.Line):
+    def loss(self, model, batch):
+        return torch.nn.functional.mse_loss(model(batch[0]), batch[1], reduction="sum")
+
+
+class Centred(hazards.Hazard):
+    def model(self):
+        model = super().model()
+        model.register_buffer("centre", torch.zeros(4))
+        return model
+
+    def loss(self, model, batch):
+        if model.training:
+            model.centre.lerp_(batch[0].mean(0), 0.5)
+        return super().loss(model, batch)
+
+
+class CoupledWithNorm(Coupled, recipes.Normed):
+    pass
+
+
+class Miscounted(recipes.Line):
+    """Only its evaluation depends on the split."""
+
+    def loss(self, model, batch):
+        return {**super().loss(model, batch), "rows": len(batch[0])}
+
+
+ONE_WAY = ["strategy=ddp", "precision=32", "train.batch_size=8"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "phrases"),
+    [
+        (Coupled, ["couples the samples", "gather"]),
+        (CoupledWithNorm, ["couples the samples"]),
+        (Unweighted, ["weight(batch)"]),
+        (Summed, ["is not a mean"]),
+        (Centred, ["centre is off by", "The loss changes centre"]),
+        (Miscounted, ["eval_rows is 2.6, not 5", "Only the evaluation"]),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_recipe_that_depends_on_the_split_is_caught_even_from_one_rank(cli, recipe, phrases):
+    result = cli("verify", *using(recipe), *ONE_WAY).expect(1)
+    assert "MISS: strategy=ddp precision=32 (ranks)" in result.out
+    assert [phrase for phrase in phrases if phrase not in result.out] == []
+
+
+class Noisy(recipes.Line):
+    def loss(self, model, batch):
+        return super().loss(model, (batch[0] + torch.randn_like(batch[0]), *batch[1:]))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "phrase"), [(recipes.Normed, "BatchNorm's"), (Noisy, "random draws")]
+)
+def test_an_allowed_dependence_is_reported_as_that(cli, recipe, phrase):
+    result = cli("verify", *using(recipe), *ONE_WAY, "train.micro_batch_size=4").expect(0)
+    assert phrase in result.out and "as the manual allows" in result.out
+
+
+class Counting(recipes.Line):
+    """Counts its calls in `when`, and trains by that count."""
+
+    def __init__(self, when):
+        super().__init__()
+        self.when, self.calls = when, 0
+
+    def loss(self, model, batch):
+        self.calls += model.training == (self.when == "training")
+        return super().loss(model, (batch[0] + self.calls, *batch[1:]))
+
+
+class Forgetful(torch.optim.SGD):
+    steps = 0
+
+    def step(self):
+        self.steps += 1
+        for group in self.param_groups:
+            group["lr"] /= self.steps
+        super().step()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "question", "phrase"),
+    [
+        ([*using(Counting), "+recipe.when=evaluation"], "evaluating", "if model.training"),
+        ([*using(Counting), "+recipe.when=training"], "resuming", "self.calls changes in training"),
+        (["recipe=line", f"optimizer._target_={__name__}.Forgetful"], "resuming", "state_dict()"),
+    ],
+)
+def test_what_an_evaluation_or_a_resume_changes_is_caught(cli, arguments, question, phrase):
+    result = cli("verify", "optimizer=sgd", *arguments, *ONE_WAY).expect(1)
+    assert f"MISS: strategy=ddp precision=32 ({question})" in result.out and phrase in result.out
+    assert result.out.count("MISS: strategy=ddp precision=32 (evaluating)") == (
+        question == "evaluating"
+    )
+
+
+class Spoiling(DDP):
+    def settle(self):
+        self.parameters["frozen.weight"].data.add_(1e-3)
+
+
+def test_a_frozen_weight_is_compared_too(cli):
+    result = cli("verify", "recipe=tangle", f"strategy._target_={__name__}.Spoiling", *ONE_WAY)
+    assert "frozen.weight has changed, and should not have" in result.expect(1).out
+
+
+class Unrepeatable(recipes.Line):
+    def loss(self, model, batch):
+        return {
+            "loss": super().loss(model, batch)["loss"] * (1 + 1e-4 * random.SystemRandom().random())
+        }
+
+
+def test_what_cannot_be_told_is_no_success(cli):
+    result = cli(
+        "verify", *using(Unrepeatable), *ONE_WAY, "optimizer=sgd", "optimizer.lr=1"
+    ).expect(1)
+    assert "UNCLEAR" in result.out and "another result each time" in result.out

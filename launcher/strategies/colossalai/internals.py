@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from launcher.base.errors import Failure
 from launcher.distributed.shard import Shard, padded_slice
 from launcher.distributed.torch_internals import is_freed
 from launcher.model.operations import operation_name, reads_values
@@ -131,10 +132,10 @@ gemini_optimizer._AVAIL_OPTIM_LIST.add(_GeminiInner)
 colo_parameter.is_no_hook_op = lambda func: not reads_values(func) or operation_name(func) == "data"
 
 
-class _ViewCopier(ColoParamOpHook):  # type: ignore[misc]
-    """Gives a copy where an operation would give a view of a weight, such as `weight.T`.
+class _WeightGuard(ColoParamOpHook):  # type: ignore[misc]
+    """Keeps the recipe from a weight's freed memory: Gemini frees it after each operation on it.
 
-    Gemini frees a weight after each operation on it, and fetches it only for the next one.
+    Where an operation would give a view of a weight, such as `weight.T`, it gives a copy.
     """
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
@@ -164,7 +165,15 @@ class _ViewCopier(ColoParamOpHook):  # type: ignore[misc]
     def post_forward(self, params: list[Tensor]) -> None:
         pass
 
-    pre_backward = post_backward = post_forward
+    def pre_backward(self, params: list[Tensor]) -> None:
+        if torch.is_grad_enabled():
+            raise Failure(
+                "the loss takes a gradient with create_graph through "
+                f"{self._names[id(params[0])]}, and Gemini frees the weights that such a graph "
+                "refers to.\nUse another strategy, such as colossalai or fsdp."
+            )
+
+    post_backward = post_forward
 
 
 class BoostedGemini(Boosted):
@@ -195,8 +204,8 @@ class BoostedGemini(Boosted):
             ),
         )
         self._chunks = self.module.chunk_manager
-        self.view_copier = _ViewCopier(job.parameters)
-        self.module.hooks.append(self.view_copier)
+        self.guard = _WeightGuard(job.parameters)
+        self.module.hooks.append(self.guard)
 
     def gradients(self) -> list[Tensor]:
         chunks = [chunk.grad_chunk for chunk in self._chunks.get_chunks(self.module.fp16_params)]

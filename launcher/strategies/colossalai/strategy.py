@@ -144,7 +144,7 @@ class Gemini(_BoosterStrategy):
         size = min(range(least, 2 * least, -(-least // 256)), key=partial(_allocated, sizes))
         arguments = self.engine_precision.plugin_arguments()
         engine = BoostedGemini(job, optimizer, size, self.offload, **arguments)
-        self._copies = engine.view_copier.copies
+        self._copies = engine.guard.copies
         self._last_hook = {name: len(gradient_hooks(p)) for name, p in self._trainable.items()}
         return engine
 

@@ -1,0 +1,38 @@
+"""Turn dropout off, so that a run can be compared with one that splits its batches differently."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+_DROPOUTS = (
+    *("dropout", "dropout1d", "dropout2d", "dropout3d"),
+    *("alpha_dropout", "feature_alpha_dropout"),
+)
+_ATTENTION = functional.scaled_dot_product_attention
+
+
+def turn_dropout_off(model: nn.Module) -> None:
+    """It stays off for the life of the process: many models call the functions directly."""
+    for name in _DROPOUTS:
+        setattr(functional, name, _unchanged)
+    setattr(functional, "scaled_dot_product_attention", _attention)  # noqa: B010
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.dropout = 0.0
+
+
+def _unchanged(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return input
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    return _ATTENTION(query, key, value, attn_mask, 0.0, *args, **kwargs)

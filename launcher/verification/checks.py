@@ -1,0 +1,198 @@
+"""The questions that `verify` asks of one way of running a recipe."""
+
+import itertools
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from launcher.base.errors import Refusal, Unsupported, some
+from launcher.config.resolving import Composed
+from launcher.runs.plan import Plan, Resumed, Trial
+from launcher.verification.batches import Layout
+from launcher.verification.judgement import TOO_COARSE, Pair, Trace, Verdict
+from launcher.verification.reference import Reference
+from launcher.verification.trial import plan_trial, read_trace, with_sgd
+
+OK, MISS, FAILED, UNCLEAR, NOT_APPLICABLE = "ok", "MISS", "FAILED", "UNCLEAR", "n/a"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The answer to one question, and what a user needs to know about it."""
+
+    word: str
+    note: str = ""
+    verdict: Verdict | None = None
+
+
+class _TrialFailed(Exception):
+    """A job has failed or was refused. The message is its own."""
+
+
+def layout_of(plan: Plan, ranks: int | None = None) -> Layout:
+    return Layout(ranks or plan.world_size, plan.train.micro_batch_size)
+
+
+def other_ranks(plan: Plan) -> int:
+    return 2 if plan.world_size == 1 else 1
+
+
+@dataclass
+class Checks:
+    """Runs the jobs for one of the user's configs, in `folder`, and keeps those that went wrong."""
+
+    job: Composed
+    precision: Pair
+    reference: Reference
+    folder: Path
+    launch: Callable[[Plan], None]
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def against_plain(self, ranks: int | None = None) -> Finding:
+        """Does the run, on so many ranks, give what plain PyTorch gives on the undivided batch?"""
+        job = with_sgd(self.job, self.reference.tuning)
+        try:
+            plan = plan_trial(job, self._new_folder(), Trial(dropout=False), ranks)
+        except Refusal as error:
+            return self._not_run(error, ranks)
+        try:
+            finding = self._judge(self._run(plan), plan)
+        except _TrialFailed as error:
+            return Finding(FAILED, str(error))
+        if finding.word == OK:
+            shutil.rmtree(plan.folder)
+        return finding
+
+    def _not_run(self, error: Refusal, ranks: int | None) -> Finding:
+        if ranks is None:  # a DeepSpeed file may fix the clipping or the loss scale
+            return Finding(UNCLEAR, f"It cannot be run with verify's own settings: {error}")
+        found = [d for layout, d in self.reference.dependences.items() if layout.ranks == ranks]
+        if found and found[0].kind == "fault" and not isinstance(error, Unsupported):
+            return Finding(MISS, found[0].explanation)  # the machine lacks a second device
+        return Finding(NOT_APPLICABLE)
+
+    def _judge(self, run: Trace, plan: Plan) -> Finding:
+        verdict = self.reference.baseline.judge(run, self.precision)
+        dependence, note = self.reference.dependences.get(layout_of(plan)), ""
+        if dependence and dependence.kind == "allowed":
+            verdict, note = dependence.baseline.judge(run, self.precision), dependence.explanation
+        elif dependence and dependence.kind == "unclear":
+            return Finding(UNCLEAR, dependence.explanation, verdict)
+        elif dependence and verdict.faults:
+            return Finding(MISS, _explained(verdict.faults, dependence.explanation), verdict)
+        if verdict.faults:
+            cause = _likely_cause(
+                plan,
+                "The strategy, the precision or one of their plugins "
+                "changes the arithmetic. Try this precision under strategy=single to tell which.",
+            )
+            return Finding(MISS, _explained(verdict.faults, cause), verdict)
+        if verdict.plain >= TOO_COARSE:
+            why = "Plain PyTorch itself loses too much at this precision to tell. Use a wider one."
+            return Finding(UNCLEAR, why, verdict)
+        return Finding(OK, note, verdict)
+
+    def repeats(self) -> dict[str, Finding]:
+        """With the user's own optimizer and dropout: do evaluating and resuming change nothing?
+
+        Raises `Unsupported` if this way of running does not take that optimizer.
+        """
+        plain = plan_trial(self.job, self._new_folder(), Trial())
+        try:
+            expected = self._run(plain)
+            # One job answers both questions, unless something is wrong.
+            if not _differing(self._variant(evaluates=True, stops=True), expected):
+                findings = dict.fromkeys(("evaluating", "resuming"), Finding(OK))
+            else:
+                findings = self._tell_apart(plain, expected)
+        except _TrialFailed as error:
+            return dict.fromkeys(("evaluating", "resuming"), Finding(FAILED, str(error)))
+        if all(finding.word == OK for finding in findings.values()):
+            shutil.rmtree(plain.folder)
+        return findings
+
+    def _tell_apart(self, plain: Plan, expected: Trace) -> dict[str, Finding]:
+        noise = _differing(self._variant(), expected)
+        if noise and plain.resource is None:  # on a CPU, the same job gives the same bits
+            why = (
+                "The same job gives another result each time, so nothing can be told. Draw random "
+                "numbers only from the global generators of torch, random or numpy."
+            )
+            return dict.fromkeys(("evaluating", "resuming"), Finding(UNCLEAR, why))
+        findings = {}
+        for name, run, cause in (
+            (
+                "evaluating",
+                self._variant(evaluates=True),
+                "An evaluation changes something that training reads: an attribute of the recipe "
+                "or of a module, or a generator of its own. Change it only if model.training.",
+            ),
+            (
+                "resuming",
+                self._variant(stops=True),
+                "Training depends on state that no checkpoint holds. Keep it in a buffer of the "
+                "model, or have the optimizer's state_dict() give it.",
+            ),
+        ):
+            differing = _differing(run, expected)
+            beyond = [
+                n for n, size in differing.items() if size > 4 * max(noise.values(), default=0)
+            ]
+            faults = [f"{tensor} differs" for tensor in beyond]
+            findings[name] = (
+                Finding(MISS, _explained(faults, _likely_cause(plain, cause)))
+                if beyond
+                else Finding(OK)
+            )
+        return findings
+
+    def _variant(self, *, evaluates: bool = False, stops: bool = False) -> Trace:
+        steps = self.job.config["train"]["steps"]
+        trial = Trial(stop_at=steps // 2 if stops else None)
+        plan = plan_trial(self.job, self._new_folder(), trial, eval_every=1 if evaluates else None)
+        if stops:
+            self._launch(plan)
+            plan = replace(plan, trial=Trial(), resumed=Resumed("stopped", 0), notices=[])
+        trace = self._run(plan)
+        shutil.rmtree(plan.folder)
+        return trace
+
+    def _run(self, plan: Plan) -> Trace:
+        self._launch(plan)
+        return read_trace(plan)
+
+    def _launch(self, plan: Plan) -> None:
+        self.launch(plan)
+        record = plan.run.load()
+        if record.error:
+            raise _TrialFailed(record.error)
+        if record.state != "completed" and not (plan.trial and record.step == plan.trial.stop_at):
+            raise InterruptedError
+
+    def _new_folder(self) -> Path:
+        return self.folder.with_name(f"{self.folder.name}-{next(self._numbers)}")
+
+
+def _differing(run: Trace, expected: Trace) -> dict[str, float]:
+    """The tensors that are not the same bit for bit, with their errors, the largest first."""
+    errors = {}
+    for name, wanted in expected.state.items():
+        got = run.state.get(name)
+        if got is None or got.shape != wanted.shape:
+            errors[name] = float("inf")
+        elif not torch.allclose(got, wanted, rtol=0, atol=0, equal_nan=True):
+            errors[name] = float((got.cfloat() - wanted.cfloat()).abs().nan_to_num(1.0).max())
+    return dict(sorted(errors.items(), key=lambda item: -item[1]))
+
+
+def _likely_cause(plan: Plan, otherwise: str) -> str:
+    """What the ranks have remarked on is the best lead."""
+    remarks = [notice for notice in plan.run.load().notices if notice not in plan.notices]
+    return "\n".join([otherwise, *(f"The run said: {remark}" for remark in remarks)])
+
+
+def _explained(faults: list[str], cause: str) -> str:
+    return f"{some(faults, 3)}.\n{cause}"

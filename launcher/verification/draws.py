@@ -1,0 +1,37 @@
+"""Random draws that do not depend on how a batch is split, to tell that from other dependences."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.distributed.torch_internals import TorchDispatchMode
+
+
+class DrawsByRow(TorchDispatchMode):
+    """Draws for the whole batch whatever has one row per sample, and keeps a micro-batch's rows."""
+
+    def __init__(self, rows: range, total: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.rows = rows
+        self.total = total
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_draw = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in str(func)
+        whole = list(map(self._for_whole_batch, args)) if is_draw else args
+        if all(new is old for new, old in zip(whole, args, strict=True)):
+            return func(*args, **kwargs)
+        drawn = func(*whole, **kwargs)
+        if not isinstance(drawn, Tensor):
+            return func(*args, **kwargs)
+        mine = drawn[self.rows.start : self.rows.stop]
+        return args[0].copy_(mine) if drawn is whole[0] else mine.clone()
+
+    def _for_whole_batch(self, argument: Any) -> Any:
+        count = len(self.rows)
+        if isinstance(argument, Tensor) and argument.shape[:1] == (count,):
+            return argument[(torch.arange(self.total) - self.rows.start) % count].contiguous()
+        if isinstance(argument, list) and argument[:1] == [count]:  # a shape
+            return [self.total, *argument[1:]]
+        return argument

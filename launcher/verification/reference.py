@@ -1,0 +1,164 @@
+"""What `verify` holds runs to, and why a recipe may give something else once its batch is split."""
+
+import math
+import pickle
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import nn
+
+from launcher.base.errors import Failure, some
+from launcher.distributed.place import Place
+from launcher.runs.entering import enter
+from launcher.runs.plan import Plan
+from launcher.strategies.assembly import assemble
+from launcher.verification.batches import UNDIVIDED, Layout, collate_is_random
+from launcher.verification.judgement import FP32, Baseline, Pair, Tuning
+from launcher.verification.plain import PlainTraining
+
+_LOSS_FALL = 0.05  # of the loss, in one step, to first order
+_LONGEST_STEP = 0.02  # of the weights' norm
+_HEADROOM = 8  # between the loss scale that the jobs get and the one that overflowed
+_EXACT = 1e-3  # the relative error up to which gradients count as equal
+_UNSPLIT = "train on one rank, without train.micro_batch_size"
+
+
+@dataclass(frozen=True)
+class Dependence:
+    """Plain PyTorch itself gives another result when it runs a layout's micro-batches in turn."""
+
+    kind: Literal["allowed", "fault", "unclear"]
+    explanation: str
+    baseline: Baseline  # what it gives then
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Plain PyTorch on the undivided batch, and the layouts on which the recipe depends."""
+
+    tuning: Tuning
+    baseline: Baseline
+    dependences: dict[Layout, Dependence]
+
+
+def make_reference(plan: Plan, precisions: set[Pair], layouts: set[Layout]) -> bytes:
+    """A pickled `Reference`: between processes, torch would send tensors through shared memory."""
+    enter(plan)
+    hardware = assemble(plan)[1].hardware
+    with hardware.activate(Place("verify")):
+        study = _Study(partial(PlainTraining, plan, hardware), precisions - {FP32})
+        baseline = study.baseline(UNDIVIDED, study.precisions)
+        found = {layout: study.dependence(layout, baseline) for layout in layouts - {UNDIVIDED}}
+    tuning = replace(study.tuning, scale=study.scale / _HEADROOM)
+    dependences = {layout: dependence for layout, dependence in found.items() if dependence}
+    return pickle.dumps(Reference(tuning, baseline, dependences))
+
+
+class _Study:
+    """Runs plain trainings of one recipe, all with the same tuning."""
+
+    def __init__(self, start: "partial[PlainTraining]", precisions: set[Pair]) -> None:
+        self.start, self.precisions = start, precisions
+        first = start()
+        self.scale, self.has_norms = first.scale, bool(first.norms)
+        self.tuning = _tuned(first)
+        self.is_random = first.is_random or collate_is_random(first.source)
+
+    def baseline(self, layout: Layout, precisions: set[Pair], **options: bool) -> Baseline:
+        training = self.start(layout, **options)
+        baseline = Baseline(training.initial, training.trained, training.run(self.tuning), {})
+        self.is_random |= training.is_random
+        for precision in precisions:
+            training = self.start(layout, precision, scale=self.scale)
+            baseline.own[precision] = baseline.distance(training.run(self.tuning))
+            self.scale = training.scale
+        return baseline
+
+    def dependence(self, layout: Layout, undivided: Baseline) -> Dependence | None:
+        split = self.baseline(layout, set())
+        if not (faults := undivided.judge(split.exact, FP32).faults):
+            return None
+        options = {"neutral": True, "from_whole": self.is_random}
+        if self.has_norms or self.is_random:
+            undivided = self.baseline(UNDIVIDED, set(), **options)
+            faults = undivided.judge(self.baseline(layout, set(), **options).exact, FP32).faults
+            if not faults:
+                return Dependence(
+                    "allowed", self._allowance(), self.baseline(layout, self.precisions)
+                )
+        if all(fault.startswith("eval_") for fault in faults):
+            return Dependence(
+                "fault",
+                "Only the evaluation depends on the split. Each value of loss() must be a mean over "
+                "the items that weight() counts; compute any other in score(), from rows that do "
+                "not depend on the rest of their batch.",
+                split,
+            )
+        if cause := self._cause(layout, options):
+            return Dependence("fault", cause, split)
+        if self.is_random:
+            return Dependence(
+                "unclear",
+                "The recipe draws random numbers that follow the micro-batch, so it cannot be told "
+                "whether the split changes anything else. Draw them per sample, in the data set.",
+                split,
+            )
+        return Dependence(
+            "fault",
+            "The loss couples the samples of a batch, as a contrastive one does, so each "
+            "micro-batch computes another loss. It would have to gather the whole batch's rows; "
+            f"{_UNSPLIT}. Padding that the model does not mask has the same effect.",
+            split,
+        )
+
+    def _allowance(self) -> str:
+        what = ["BatchNorm's statistics"] * self.has_norms + [
+            "the recipe's random draws"
+        ] * self.is_random
+        return (
+            f"{' and '.join(what)} depend on the micro-batch, as the manual allows, and nothing "
+            "else does. Runs that split the batch are held to plain PyTorch on the same "
+            "micro-batches."
+        )
+
+    def _cause(self, layout: Layout, options: dict[str, bool]) -> str | None:
+        """Why the result depends on the split, unless the loss couples the samples."""
+        whole, parts = self.start(**options), self.start(layout, **options)
+        gradient = whole.first_gradients()[0]
+        if written := whole.changed():
+            return (
+                f"The loss changes {some(written)}. That happens once per micro-batch, and each "
+                f"rank has its own. Compute it from the weights alone, or {_UNSPLIT}."
+            )
+        # Is the batch's gradient some mixture of the micro-batches', if not the one that we make?
+        columns = torch.stack(parts.first_gradients(), dim=1)
+        shares = torch.linalg.lstsq(columns, gradient[:, None], driver="gelsd").solution[:, 0]
+        size = _EXACT * float(gradient.norm())
+        if len(gradient) > len(shares) and float((columns @ shares - gradient).norm()) > size:
+            return None
+        if abs(float(shares.sum()) - 1) > 0.1:
+            return (
+                "The loss is not a mean: it grows or shrinks with the number of samples. Return a "
+                "mean, and have the recipe's weight() give the number of items that it is over."
+            )
+        return (
+            "A mean of loss() is over another number of items than the recipe's weight() says, "
+            "which by default is the samples. Have weight(batch) give the number of items, such as "
+            "the tokens that are not masked."
+        )
+
+
+def _tuned(training: PlainTraining) -> Tuning:
+    """Steps that are all clipped, long enough to measure and too short to turn chaotic."""
+    loss = training.backward(training.batches(1)[0])
+    norm = float(nn.utils.clip_grad_norm_(training.model.parameters(), math.inf))
+    if not 0 < norm < math.inf:
+        raise Failure(
+            f"in plain PyTorch at fp32, the first step's gradient has norm {norm}.\n"
+            "Check the recipe's data and loss."
+        )
+    size = math.hypot(*(float(training.initial[name].norm()) for name in training.trained))
+    step = min(filter(None, (_LOSS_FALL * abs(loss) / norm, _LONGEST_STEP * size)), default=1.0)
+    return Tuning(lr=step / (norm / 4), clip_norm=norm / 4, scale=training.scale)
