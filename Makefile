@@ -26,7 +26,8 @@ lint: .venv/installed
 
 # The core and ColossalAI on the torch that ColossalAI declares, which is the oldest we support.
 test-floor: .venv-floor/installed
-	.venv-floor/bin/python -m pytest -n 2 tests/contract tests/test_floor.py
+	.venv-floor/bin/python -m pytest -n 2 tests/contract tests/test_floor.py \
+		--ignore tests/contract/test_zoo.py
 
 # Takes settings such as `make bench hardware=cuda only=mlp,gpt`.
 bench: .venv/bench-installed

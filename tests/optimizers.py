@@ -66,6 +66,15 @@ class Nested(torch.optim.Optimizer):
                 p -= group["lr"] * group["scale"] * (1 + size) * sum(state["recent"]) / count
 
 
+class Counting(torch.optim.AdamW):
+    """AdamW's update, with some nested state beside its own."""
+
+    def step(self, closure=None):
+        super().step()
+        for state in self.state.values():
+            state.setdefault("past", {"steps": []})["steps"].append(state["step"].clone())
+
+
 class Unsavable(torch.optim.SGD):
     def step(self, closure=None):
         self.state[self.param_groups[0]["params"][0]]["helpers"] = [object()]

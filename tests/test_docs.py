@@ -12,6 +12,7 @@ from tests.support.manual import follow, set_defaults, table
 from tests.support.plain import TOLERANCE
 from tests.support.ranks import plan_for
 from tests.support.server import ROOT
+from tests.zoo import REFUSED, ZOO
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -57,6 +58,13 @@ def test_the_support_table_is_what_the_plugins_accept():
             }
     rows = table(DOCS / "strategies.md", "Strategy")
     assert {(row.pop("Strategy"), row.pop("Stage")): row for row in rows} == found
+
+
+def test_the_zoo_table_is_what_the_zoo_expects():
+    rows = table(DOCS / "strategies.md", "Model")
+    assert {row["Model"]: row["Refused under"] for row in rows} == {
+        name: ", ".join(REFUSED.get(recipe, ())) or "nothing" for name, recipe in ZOO.items()
+    }
 
 
 def test_every_option_is_listed():

@@ -199,8 +199,8 @@ ZOO = {
     "T5, with generate": EncoderDecoder,
     "ViT": Vision,
     "Mixtral": Experts,
-    "diffusers' UNet": UNet,
-    "PEFT's LoRA": Lora,
+    "UNet": UNet,
+    "LoRA": Lora,
     "nn.Transformer": Transformer,
     "nn.LSTM": Lstm,
 }

@@ -174,8 +174,8 @@ def _report(cases: list[_Case], top: Path) -> Exit:
             numbers |= {"plain_error": verdict.plain, "limit": verdict.limit}
         shown = {name: f"{number:.1e}" for name, number in numbers.items()}
         matches.append({**case.settings, **shown, "verdict": match.word})
-        if words := {name: f.word for name, f in case.findings.items() if name != _MATCH}:
-            others.append({**case.settings, **words})
+        if answers := {name: f.word for name, f in case.findings.items() if name != _MATCH}:
+            others.append({**case.settings, **answers})
         for name, finding in case.findings.items():
             if finding.note:
                 where = table.label(case.settings) + f" ({name})" * (name != _MATCH)

@@ -118,6 +118,8 @@ class Inspector:
                 if _checksum(parameter) != checksum:
                     suspects[id(parameter)] = parameter
                     self._writes.note_write(parameter)
+                    if name := self._writes.name_of(parameter):
+                        self.remarks.on_compiled_write(name)
             return result
 
         return watched

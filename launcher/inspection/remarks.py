@@ -56,6 +56,14 @@ class Remarks:
             "the number of ranks.",
         )
 
+    def on_compiled_write(self, name: str) -> None:
+        self._say(
+            [name],
+            "compiled code writes to {}. If the loss then uses the new value, torch.compile can "
+            "give other gradients than plain PyTorch does. Use train.compile=false, or compare "
+            "the two with `python -m launcher verify train.compile=true`.",
+        )
+
     def on_update(self, before: Snapshot) -> None:
         slots, is_first = self._buffers.slots, self._fingerprints is None
         changed = self._buffers.changed_since(before)

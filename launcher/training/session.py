@@ -70,7 +70,7 @@ class Session:
                 self.phase,
                 held_out,
                 self.solo,
-                plan.trial and plan.trial.eval_batches,
+                plan.trial.eval_batches if plan.trial else None,
             )
             if held_out
             else None

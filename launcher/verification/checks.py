@@ -184,7 +184,8 @@ def _differing(run: Trace, expected: Trace) -> dict[str, float]:
         if got is None or got.shape != wanted.shape:
             errors[name] = float("inf")
         elif not torch.allclose(got, wanted, rtol=0, atol=0, equal_nan=True):
-            errors[name] = float((got.cfloat() - wanted.cfloat()).abs().nan_to_num(1.0).max())
+            difference = got.to(torch.complex64) - wanted.to(torch.complex64)
+            errors[name] = float(difference.abs().nan_to_num(1.0).max())
     return dict(sorted(errors.items(), key=lambda item: -item[1]))
 
 

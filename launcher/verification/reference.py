@@ -91,9 +91,9 @@ class _Study:
         if all(fault.startswith("eval_") for fault in faults):
             return Dependence(
                 "fault",
-                "Only the evaluation depends on the split. Each value of loss() must be a mean over "
-                "the items that weight() counts; compute any other in score(), from rows that do "
-                "not depend on the rest of their batch.",
+                "Only the evaluation depends on the split. Each value of loss() must be a mean "
+                "over the items that weight() counts; compute any other in score(), from rows that "
+                "do not depend on the rest of their batch.",
                 split,
             )
         if cause := self._cause(layout, options):
