@@ -60,8 +60,8 @@ class Remarks:
         self._say(
             [name],
             "compiled code writes to {}. If the loss then uses the new value, torch.compile can "
-            "give other gradients than plain PyTorch does. Use train.compile=false, or compare "
-            "the two with `python -m launcher verify train.compile=true`.",
+            "give other gradients than plain PyTorch does. Use train.compile=false, or keep a "
+            "value that no gradient trains in a buffer.",
         )
 
     def on_update(self, before: Snapshot) -> None:
