@@ -66,6 +66,41 @@ class Teacher(Hazard):
         return {"loss": functional.mse_loss(model(batch[0]) + model.teacher, batch[1])}
 
 
+class WrittenInBackward(Teacher):
+    def loss(self, model, batch):
+        def hook(gradient):
+            model.teacher.data.fill_(0.1 * self.step)
+
+        output = model(batch[0]) + model.teacher.clone()
+        if output.requires_grad:
+            output.register_hook(hook)
+        return {"loss": functional.mse_loss(output, batch[1])}
+
+
+class WrittenThroughViews(Hazard):
+    def model(self):
+        model = super().model()
+        self.views = list(model.last.state_dict().values())
+        return model
+
+    def loss(self, model, batch):
+        for view in self.views if model.training else ():
+            view.clamp_(-0.1, 0.1)
+        return super().loss(model, batch)
+
+
+class Thawed(Teacher):
+    def loss(self, model, batch):
+        model.teacher.requires_grad_(self.step >= 3)
+        return Hazard.loss(self, model, batch)
+
+
+class Shared(Hazard):
+    def loss(self, model, batch):
+        model.gain.detach().numpy()
+        return super().loss(model, batch)
+
+
 class Assigned(Hazard):
     """Only on a step that no costly check looks at."""
 

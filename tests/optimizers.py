@@ -66,6 +66,17 @@ class Nested(torch.optim.Optimizer):
                 p -= group["lr"] * group["scale"] * (1 + size) * sum(state["recent"]) / count
 
 
+class Slowing(torch.optim.SGD):
+    """Keeps a rate of its own in its groups."""
+
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["adapted_lr"] = 0.7 * group.get("adapted_lr", 1.0)
+            for p in group["params"]:
+                p.grad.mul_(group["adapted_lr"])
+        super().step()
+
+
 class Counting(torch.optim.AdamW):
     """AdamW's update, with some nested state beside its own."""
 

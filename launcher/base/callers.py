@@ -7,6 +7,7 @@ from types import FrameType
 _ENGINES = ("deepspeed.", "colossalai.", "torch.distributed.fsdp.", "launcher.strategies.")
 _LIBRARIES = ("torch.", "launcher.", "contextlib.", "copy.", *_ENGINES)
 _ENTRY = "launcher.training."
+_AUTOGRAD = "torch.autograd.graph."  # starts a backward pass, whoever has asked for it
 
 
 def _module(frame: FrameType) -> str:
@@ -14,9 +15,9 @@ def _module(frame: FrameType) -> str:
 
 
 def is_engine_calling() -> bool:
-    """Whether an engine's hook lies between the caller and the launcher's call of the recipe."""
+    """Whether an engine lies between the caller and the call of the recipe or of a hook."""
     frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
-    while frame and not _module(frame).startswith(_ENTRY):
+    while frame and not _module(frame).startswith((_ENTRY, _AUTOGRAD)):
         if _module(frame).startswith(_ENGINES):
             return True
         frame = frame.f_back

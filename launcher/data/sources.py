@@ -16,6 +16,7 @@ from launcher.data.seeding import derive, host_state, seed_host
 from launcher.recipe import Recipe, defines
 
 _CHECKED_WHOLE = 2  # batches at a stream's start; after them, one sample of each is compared
+_REPEATS = 3  # of a reading, before samples count as having no randomness of their own
 
 Cursor = dict[str, Any]
 """Where a source's next batch begins, as JSON. Only the source knows what is in it."""
@@ -37,7 +38,7 @@ class LocalBatch(NamedTuple):
     size: int  # of the global batch
     offset: int  # of the global batch's first sample, in its epoch
     cursor: Cursor  # where the batch after this one begins
-    fingerprint: int = 0  # of samples that every rank has read
+    fingerprint: int = 0  # of samples that every rank has read; 0 if there is none
 
 
 class Source(ABC):
@@ -69,8 +70,9 @@ class Source(ABC):
         """The batches from `cursor` on, of which a loader worker takes one in every `workers`."""
         turns = itertools.cycle(number == worker for number in range(workers))
         for epoch in itertools.islice(itertools.count(cursor["epoch"]), epochs):
-            if self.is_training:
-                _set_epoch(self.data, epoch)
+            for part in self._told_of_epochs():
+                seed_host(derive(self.seed, "set_epoch", epoch))
+                part.set_epoch(epoch)
             yield from self._epoch(
                 epoch, cursor["offset"] if epoch == cursor["epoch"] else 0, turns
             )
@@ -100,6 +102,9 @@ class Source(ABC):
     def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
         """The batches of an epoch from `offset` on. `turns` says of each if it is to be loaded."""
 
+    def _told_of_epochs(self) -> list[Any]:
+        return _with_set_epoch(self.data) if self.is_training else []
+
     def _micro_batch(self, batch: Any, part: range) -> MicroBatch:
         weight = float(self.recipe.weight(batch)) if self._weighs else float(len(part))
         if not 0 <= weight < math.inf:
@@ -118,6 +123,7 @@ class IndexedSource(Source):
         self.shuffle = shuffle
         self._is_tensors = type(data) is TensorDataset and not defines(recipe, "collate")
         self._is_random = False
+        self._is_repeatable = True
 
     def _count(self) -> int:
         return self.size
@@ -127,14 +133,19 @@ class IndexedSource(Source):
             seed_host(self.seed)
             return fingerprint(self._samples(sorted({0, self.size // 2, self.size - 1})))
 
+        if not self._is_repeatable:
+            return None
         first = take()
-        return first if take() == first else None
+        self._is_repeatable = all(take() == first for _ in range(_REPEATS))
+        return first if self._is_repeatable else None
 
     def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
         order = Permutation(self.size, derive(self.seed, epoch)) if self.shuffle else None
+        may_differ = self.split.ranks > 1 and self._told_of_epochs()
         for start in range(offset, self.size, self.split.batch_size):
             if next(turns):
-                yield self._load(epoch, start, order)
+                checksum = self.sample_fingerprint() if may_differ and start == offset else None
+                yield self._load(epoch, start, order)._replace(fingerprint=checksum or 0)
 
     def _load(self, epoch: int, offset: int, order: Permutation | None) -> LocalBatch:
         size = min(self.split.batch_size, self.size - offset)
@@ -210,12 +221,14 @@ class IterableSource(Source):
                 return
 
 
-def _set_epoch(data: Any, epoch: int) -> None:
+def _with_set_epoch(data: Any) -> list[Any]:
     if hasattr(data, "set_epoch"):
-        data.set_epoch(epoch)
-    elif isinstance(data, Subset | ConcatDataset | ChainDataset):  # these do not pass it on
-        for inner in [data.dataset] if isinstance(data, Subset) else data.datasets:
-            _set_epoch(inner, epoch)
+        return [data]
+    if isinstance(data, Subset):  # torch's own wrappers do not pass the call on
+        return _with_set_epoch(data.dataset)
+    if isinstance(data, ConcatDataset | ChainDataset):
+        return [part for inner in data.datasets for part in _with_set_epoch(inner)]
+    return []
 
 
 def open_source(

@@ -96,6 +96,11 @@ class Explanations:
                 f"a block's weights are used outside the call of that block{where}, where each "
                 f"rank holds only a part of them.\n{self.whole_weights}"
             )
+        if "storage that is not resizable" in text and self.strategy.capabilities.shards:
+            return Failure(
+                f"a NumPy array shares the memory of a weight, which {self.who} must free.\n"
+                "Call .clone() before .numpy(), and write to weights with torch's own operations."
+            )
         if self.strategy.computes_on_half_weights and MIXED_DTYPES.match(text):
             return Failure(
                 f"fp32 meets half precision outside autocast{where}: {text.splitlines()[0]}\n"

@@ -18,7 +18,8 @@ from launcher.distributed.world import World
 from launcher.inspection.explanations import Explanations
 from launcher.inspection.remarks import Remarks
 from launcher.inspection.uses import Touches, UsesAtRest
-from launcher.inspection.writes import Backup, Writes
+from launcher.inspection.views import KeptViews
+from launcher.inspection.writes import Backup, Writes, checksum
 from launcher.model.buffers import Buffers, Snapshot
 from launcher.model.modes import modes_of, return_to
 from launcher.precision.promotion import Promotion
@@ -47,12 +48,13 @@ class Inspector:
         buffers: Buffers,
         strategy: Strategy,
         promotion: Promotion,
+        views: KeptViews,
     ) -> None:
         self.explain = Explanations(plan.choice("strategy"), strategy, shapes)
         self.remarks = Remarks(recipe, model, buffers, strategy)
         self.is_thorough = True  # whether the costly checks run on this step
         self._model, self._shapes, self._buffers = model, shapes, buffers
-        self._strategy, self._promotion = strategy, promotion
+        self._strategy, self._promotion, self._views = strategy, promotion, views
         self._world: World = strategy.world
         self._can_watch_calls = not plan.train.compile  # a compiler would trace the watching
         self._shards_weights = "weights" in strategy.capabilities.shards
@@ -112,10 +114,10 @@ class Inspector:
             if torch.compiler.is_compiling() or not (self.is_thorough or suspects):
                 return function(*args, **kwargs)
             candidates = module.parameters() if self.is_thorough else suspects.values()
-            before = [(p, _checksum(p)) for p in candidates if not self._strategy.is_at_rest(p)]
+            before = [(p, checksum(p)) for p in candidates if not self._strategy.is_at_rest(p)]
             result = function(*args, **kwargs)
-            for parameter, checksum in before:
-                if _checksum(parameter) != checksum:
+            for parameter, old in before:
+                if checksum(parameter) != old:
                     suspects[id(parameter)] = parameter
                     self._writes.note_write(parameter)
                     if name := self._writes.name_of(parameter):
@@ -136,11 +138,21 @@ class Inspector:
             for name, mean in means.items()
         }
 
-    def before_backward(self, loss: Tensor) -> None:
+    @contextmanager
+    def backward_pass(self, loss: Tensor) -> Iterator[None]:
+        """Entered around the engine's backward pass, in which the recipe's hooks run."""
         if self.is_thorough:
             self.remarks.on_graph(loss)
+            self._views.check(self.explain.who)
             if names := self._strategy.lost_hooks():
                 raise self.explain.lost_hooks(names)
+        try:
+            with self._writes.watching() as written:
+                yield
+        except RuntimeError as error:
+            raise self.explain.explained(error, evaluating=False) from error.__cause__
+        if written:
+            self._keep_writes(written)
 
     def after_step(self, step: int, skipped: bool, buffers: Snapshot, source: int) -> None:
         """`buffers` is from before the step, and rank `source` has the buffers that count."""
@@ -167,7 +179,7 @@ class Inspector:
         self.remarks.on_writes(written)
         for name, tensor in written.items() if self._world.size > 1 else ():
             if not self._strategy.is_at_rest(tensor):
-                self._checksums[name] = _checksum(tensor)
+                self._checksums[name] = checksum(tensor)
 
     def _watching_calls(self) -> AbstractContextManager[Any]:
         modes = ExitStack()
@@ -246,8 +258,3 @@ class Inspector:
                 modes.enter_context(UsesAtRest(self._strategy, self._shapes, fix))
             modes.enter_context(Touches(self._strategy, self.keep))
             yield
-
-
-def _checksum(tensor: Tensor) -> str:
-    values = tensor.detach()
-    return repr([values.sum(dtype=torch.float64).item(), values.float().norm().item()])

@@ -35,6 +35,9 @@ class StrayState:
         now = self.fingerprints()
         return [name for name in now if name in fingerprints and now[name] != fingerprints[name]]
 
+    def tensors(self) -> list[Tensor]:
+        return [x for _, leaves in self._attributes() for x in leaves if isinstance(x, Tensor)]
+
     def holders_of(self, tensors: list[Tensor]) -> list[str]:
         """The attributes that hold any of these tensors."""
         wanted = set(map(id, tensors))

@@ -108,6 +108,11 @@ def _set_data(parameter: nn.Parameter, value: Tensor) -> None:
     RAW_DATA.__set__(parameter, value)
 
 
+def checksum(tensor: Tensor) -> str:
+    values = tensor.detach()
+    return repr([values.sum(dtype=torch.float64).item(), values.float().norm().item()])
+
+
 class Backup:
     """Host copies of this rank's shards of some parameters, masters and working copies alike."""
 

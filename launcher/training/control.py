@@ -62,7 +62,7 @@ def agree(
         raise Halt(error, _FAIL in halts)
     rows = [table[rank] for rank in world.data.members]
     weights, counts, sizes, fingerprints, *_ = zip(*rows, strict=True)
-    if len(set(sizes)) > 1 or len(set(fingerprints)) > 1:
+    if len(set(sizes)) > 1 or len(set(fingerprints) - {0}) > 1:
         found = (
             "ended on some ranks and not on others"
             if len(set(sizes)) > 1

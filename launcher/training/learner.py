@@ -96,12 +96,12 @@ class Learner:
                     "the recipe's loss() gave a tensor that no parameter affects.\n"
                     "To leave a batch out, have the recipe's weight() give 0 for it."
                 )
-            self.inspector.before_backward(loss)
             if self.compute_dtype is None:
                 self.compute_dtype = observed_dtype(loss)
             if buffers is None and self.settings.train.activation_checkpointing:
                 buffers = self.buffers.snapshot()  # recomputing would update BatchNorm again
-            self.strategy.backward(loss.float() * factor, last)
+            with self.inspector.backward_pass(loss):
+                self.strategy.backward(loss.float() * factor, last)
         self.hardware.mark_step()
         if buffers:
             self.buffers.restore(buffers)
@@ -145,7 +145,10 @@ class Learner:
         return results[0]
 
     def check_still_frozen(self) -> None:
-        if thawed := [n for n in self.layout.frozen if self.strategy.parameters[n].requires_grad]:
+        if not self.layout.frozen:
+            return
+        learning = {name for name, p in self.strategy.visible_parameters() if p.requires_grad}
+        if thawed := [name for name in self.layout.frozen if name in learning]:
             raise Failure(
                 f"{some(thawed)} were frozen when the run began, so the optimizer lacks them.\n"
                 "Train them in a second run, with checkpoint.init_from."

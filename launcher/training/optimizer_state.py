@@ -23,7 +23,8 @@ from launcher.training.phase import Phase
 # State that is one number for a whole tensor. The names matter only for a parameter that is itself
 # one number, where the shape cannot tell.
 _SCALAR_STATE = ("step", "mu_product", "eta", "mu")
-_SCHEDULED = ("params", "param_names", "betas")  # like any key that ends in "lr"
+# What the config and the scheduler set in a group, and set again on a resume.
+_SCHEDULED = ("params", "param_names", "betas", "lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
 
 
 class OptimizerState:
@@ -159,7 +160,7 @@ class OptimizerState:
 
 
 def _unscheduled(group: dict[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in group.items() if not (k in _SCHEDULED or k.endswith("lr"))}
+    return {k: v for k, v in group.items() if k not in _SCHEDULED}
 
 
 def _is_number(value: Any) -> bool:

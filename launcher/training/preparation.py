@@ -11,6 +11,7 @@ from launcher.base.errors import Refusal
 from launcher.distributed.world import World
 from launcher.inspection.hooks import watching_hooks
 from launcher.inspection.inspector import Inspector
+from launcher.inspection.views import KeptViews
 from launcher.model.blocks import inner_first
 from launcher.model.buffers import Buffers
 from launcher.model.building import aliases_of, build_model, undo_channels_last
@@ -42,7 +43,7 @@ def prepare_learner(
     start_training(model)
     if plan.trial and not plan.trial.dropout:
         turn_dropout_off(model)
-    aliases = aliases_of(model)
+    aliases, views = aliases_of(model), KeptViews(recipe, model)
 
     # 2. Set the initial values aside before anything rounds or shards them.
     initial = take_initial_values(recipe, model, settings.seed, strategy.working_dtype)
@@ -78,9 +79,10 @@ def prepare_learner(
     make_optimizer.check_adopted(plan.choice("strategy"))
 
     # 5. Write the initial values into the engine's shards, and compile last of all.
-    inspector = Inspector(plan, recipe, model, layout.shapes, buffers, strategy, promotion)
+    inspector = Inspector(plan, recipe, model, layout.shapes, buffers, strategy, promotion, views)
     learner = Learner(recipe, model, layout, buffers, strategy, inspector, world, settings)
     learner.write(initial)
+    views.find_left_behind(strategy)
     loss = _compiled(learner, blocks) if settings.train.compile else recipe.loss
     trained = [name for name in parameters if name not in layout.frozen]
     return learner, Phase(

@@ -23,6 +23,10 @@ NAMED = {
     hazards.Teacher: dict.fromkeys(["deepspeed3", GEMINI], "writes to teacher"),
     hazards.Assigned: dict.fromkeys(["deepspeed3", GEMINI], "writes to gain"),
     hazards.WrittenInBlock: dict.fromkeys(SHARD_WEIGHTS, r"blocks\.0\.weight"),
+    hazards.WrittenInBackward: dict.fromkeys(SHARD_WEIGHTS, "writes to teacher"),
+    hazards.WrittenThroughViews: dict.fromkeys(
+        [*SHARD_WEIGHTS, "deepspeed1", "deepspeed2"], r"through self\.views|writes to last\.bias"
+    ),
     hazards.Hooked: {},
     hazards.HookedAfterAccumulation: {GEMINI: r"blocks\.0\.weight has a gradient hook"},
     hazards.HookedLate: {GEMINI: r"blocks\.0\.weight has a gradient hook"},
@@ -94,6 +98,17 @@ def test_a_write_that_depends_on_the_batch_is_right_on_one_rank_and_named_on_two
     assert_right(train(*arguments), hazards.Renormed, 1e-5)
     with pytest.raises(Failure, match=r"table\.weight, and the ranks wrote different values"):
         train(*arguments, ranks=2)
+
+
+@over(ranks=[2], keep=engines("32", "16"))
+def test_a_parameter_that_is_thawed_is_named(train, cell, ranks):
+    with pytest.raises(Failure, match="teacher were frozen when the run began"):
+        train(*using(hazards.Thawed), *ARGUMENTS, *cell.overrides(), ranks=ranks)
+
+
+def test_an_array_that_holds_on_to_a_gathered_weight_is_explained(train):
+    with pytest.raises(Failure, match="a NumPy array shares the memory of a weight"):
+        train(*using(hazards.Shared), *ARGUMENTS, "strategy=fsdp", ranks=2)
 
 
 def test_the_pass_that_warms_ddp_up_writes_nothing(train):

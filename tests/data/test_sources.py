@@ -96,6 +96,25 @@ def test_so_are_evaluation_streams_and_indexed_data_sets(train):
         train(*IDS, "+recipe.order=by_rank", "+recipe.kind=indexed", ranks=2)
 
 
+class Reshuffled(Ids):
+    class Data(list):
+        def set_epoch(self, epoch):
+            self.shuffle(self)
+
+    def train_data(self):
+        data = self.Data(range(16))
+        data.shuffle = random.shuffle if self.order == "seeded" else random.Random().shuffle
+        return data
+
+
+def test_what_set_epoch_draws_is_the_same_on_all_ranks_or_named(train):
+    arguments = [*IDS, using(Reshuffled)[1]]
+    one, two = (train(*arguments, "+recipe.order=seeded", ranks=ranks) for ranks in (1, 2))
+    assert one.column("loss") == two.column("loss")
+    with pytest.raises(Failure, match="gives each rank a different stream"):
+        train(*arguments, "+recipe.order=unseeded", ranks=2)
+
+
 def test_an_indexed_data_set_with_randomness_of_its_own_gets_a_notice(train):
     run = train(*IDS, "+recipe.order=unseeded", "+recipe.kind=indexed", ranks=2)
     assert "randomness of their own" in run.record["notices"][0]

@@ -70,6 +70,7 @@ def format_of(run):
     [
         (optimizers.Wrapper, "ddp", 1),
         (optimizers.Wrapper, "fsdp", 1),
+        (optimizers.Slowing, "ddp", 1),
         (optimizers.Pair, "ddp", 2),
         (optimizers.Nested, "ddp", 2),
         (AdamWScheduleFree, "ddp", 2),
