@@ -268,9 +268,11 @@ class Stochastic(Tangle):
 @dataclass
 class Stream(IterableDataset):
     size: int
+    extra: int = 0  # samples, after the same beginning
 
     def __iter__(self):
         yield from points(self.size)
+        yield from points(self.extra) if self.extra else ()
 
 
 class Streamed(Line):
@@ -279,7 +281,7 @@ class Streamed(Line):
         self.uneven = uneven
 
     def train_data(self):
-        return Stream(self.size + self.uneven * int(os.environ["RANK"]))
+        return Stream(self.size, self.uneven * int(os.environ["RANK"]))
 
     def eval_data(self):
         return Stream(5)
