@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -33,9 +34,8 @@ AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-de
 RAW_DATA: Any = vars(torch._C.TensorBase)["data"]  # the descriptor behind `Tensor.data`
 
 
-def version(tensor: Tensor) -> int:
-    """A number that grows with each write to the tensor in place."""
-    return tensor._version
+version: Callable[[Tensor], int] = attrgetter("_version")
+"""A number that grows with each write to a tensor in place."""
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -81,23 +81,48 @@ class Inspector:
         """Whether this rank has seen something that all ranks must `compare`."""
         return bool(self._checksums) or self._buffers.has_grown()
 
-    @contextmanager
-    def training_pass(self) -> Iterator[None]:
-        """Entered around the recipe's loss, inside the engine's forward pass."""
+    @property
+    def has_seen_writes(self) -> bool:
+        """Whether a training pass has ever written to a parameter."""
+        return bool(self._written)
+
+    def forward(self, loss: Callable[[nn.Module, Any], Any], model: nn.Module, batch: Any) -> Any:
+        """Call the recipe's loss, from inside the engine's forward pass."""
+        if self.is_thorough or self._promotion.is_needed:
+            return self._training_pass(self._closely_watched, loss, model, batch)
+        return self._training_pass(loss, model, batch)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """Run the engine's backward pass, in which the recipe's hooks run."""
+        if self.is_thorough:
+            self.remarks.on_graph(loss)
+            self._views.check(self.explain.who)
+            if names := self._strategy.lost_hooks():
+                raise self.explain.lost_hooks(names)
+        self._training_pass(self._strategy.backward, loss, last)
+
+    def _training_pass(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function, explain its errors, and keep what it writes to the weights."""
+        self._writes.start()
         try:
-            with self._writes.watching() as written:
-                if self.is_thorough:
-                    with self.lockstep.held(tell_failures=False), self._watching_calls():
-                        yield
-                else:
-                    with self._promotion.if_needed():
-                        yield
+            result = function(*arguments)
         except OutOfStep as found:
             raise self.explain.out_of_step(found) from None
         except Exception as error:
             raise self.explain.explained(error, evaluating=False) from error.__cause__
+        finally:
+            written = self._writes.stop()
+            self._written.update(written)
         if written:
             self._keep_writes(written)
+        return result
+
+    def _closely_watched(self, loss: Callable[..., T], *arguments: Any) -> T:
+        if not self.is_thorough:
+            with self._promotion:
+                return loss(*arguments)
+        with self.lockstep.held(tell_failures=False), self._watching_calls():
+            return loss(*arguments)
 
     @contextmanager
     def leaving_no_writes(self) -> Iterator[None]:
@@ -138,22 +163,6 @@ class Inspector:
             for name, mean in means.items()
         }
 
-    @contextmanager
-    def backward_pass(self, loss: Tensor) -> Iterator[None]:
-        """Entered around the engine's backward pass, in which the recipe's hooks run."""
-        if self.is_thorough:
-            self.remarks.on_graph(loss)
-            self._views.check(self.explain.who)
-            if names := self._strategy.lost_hooks():
-                raise self.explain.lost_hooks(names)
-        try:
-            with self._writes.watching() as written:
-                yield
-        except RuntimeError as error:
-            raise self.explain.explained(error, evaluating=False) from error.__cause__
-        if written:
-            self._keep_writes(written)
-
     def after_step(self, step: int, skipped: bool, buffers: Snapshot, source: int) -> None:
         """`buffers` is from before the step, and rank `source` has the buffers that count."""
         if self.is_thorough:
@@ -175,7 +184,6 @@ class Inspector:
     def _keep_writes(self, written: dict[str, Tensor]) -> None:
         if lost := self._strategy.keep_writes(written):
             raise self.explain.lost_writes(lost)
-        self._written.update(written)
         self.remarks.on_writes(written)
         for name, tensor in written.items() if self._world.size > 1 else ():
             if not self._strategy.is_at_rest(tensor):
@@ -237,14 +245,14 @@ class Inspector:
     def evaluation_pass(self, *, is_first: bool) -> Iterator[None]:
         """Entered around the recipe's `loss` or `predict`, inside the engine's forward pass."""
         with self.lockstep.held(tell_failures=True):
+            self._writes.start(lambda name: self.keep([name]))
             try:
-                with (
-                    self._writes.watching(lambda name: self.keep([name])) as written,
-                    self._watching_calls() if is_first else self._promotion.if_needed(),
-                ):
+                with self._watching_calls() if is_first else self._promotion.if_needed():
                     yield
             except Exception as error:
                 raise self.explain.explained(error, evaluating=True) from error.__cause__
+            finally:
+                written = self._writes.stop()
             self._spoiled |= {name for name in written if name not in self._backup}
             if self._shards_weights and (lost := written and self._strategy.keep_writes(written)):
                 raise self.explain.lost_writes(lost)

@@ -1,7 +1,7 @@
 """See which parameters a piece of code writes to, and undo that where it must leave no trace."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -32,32 +32,35 @@ class Writes:
         self._before_alias: Callable[[str], None] | None = None
         setattr(nn.Parameter, "data", property(_get_data, _set_data))  # noqa: B010
 
-    @contextmanager
-    def watching(
-        self, before_alias: Callable[[str], None] | None = None
-    ) -> Iterator[dict[str, Tensor]]:
-        """Gives a dictionary that gets the written parameters, by name, as the context ends.
-
-        `before_alias` is told of a parameter as its `.data` is taken, and so before any write.
-        """
+    def start(self, before_alias: Callable[[str], None] | None = None) -> None:
+        """`before_alias` is told of a parameter as its `.data` is taken, so before any write."""
         global _watching
-        written: dict[str, Tensor] = {}
+        self._before = self._look()
+        self._before_alias, _watching = before_alias, self
+
+    def stop(self) -> dict[str, Tensor]:
+        """The parameters that have been written to since `start`, by name."""
+        global _watching
+        _watching = None
+        (known, old), (named, new) = self._before, self._look()
+        if new == old and not (self._aliases or self._displaced):  # as in nearly every pass
+            return {}
         with without_torch_function():
-            before = {id(p): version(p) for _, p in self._strategy.visible_parameters()}
-        self._aliases, self._before_alias, _watching = [], before_alias, self
-        try:
-            yield written
-        finally:
-            _watching = None
-            with without_torch_function():
-                self._settle_assignments()
-                aliased = {id(p) for p, alias in self._aliases if alias is None or version(alias)}
-                written.update(
-                    (name, p)
-                    for name, p in self._strategy.visible_parameters()
-                    if id(p) in aliased or version(p) != before.get(id(p), 0)
-                )
-            self._aliases = []
+            self._settle_assignments()
+            aliased = {id(p) for p, alias in self._aliases if alias is None or version(alias)}
+        self._aliases = []
+        before = {id(p): number for (_, p), number in zip(known, old, strict=True)}
+        return {
+            name: p
+            for (name, p), number in zip(named, new, strict=True)
+            if id(p) in aliased or number != before.get(id(p), 0)
+        }
+
+    def _look(self) -> tuple[list[tuple[str, Tensor]], list[int]]:
+        """The parameters that the recipe can see, and their version counters."""
+        named = list(self._strategy.visible_parameters())
+        with without_torch_function():
+            return named, list(map(version, map(itemgetter(1), named)))
 
     def _settle_assignments(self) -> None:
         """An engine goes on using a parameter's old memory, so assigned values must move there."""

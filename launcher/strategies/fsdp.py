@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,58 +23,17 @@ from launcher.distributed.torch_internals import (
     local_part,
     parameter_slots,
 )
-from launcher.precision import Precision
 from launcher.runs.plan import Plan
 from launcher.strategies.base import Clip, Setup
 from launcher.strategies.capabilities import ZERO_STAGES, Capabilities
 from launcher.strategies.engine import (
     ENGINE_DEVICES,
     HELD_FOR_SECOND_ORDER,
-    EnginePrecision,
     EngineStrategy,
 )
 from launcher.strategies.fsdp_guards import Replaced, has_hooks, relay_hooks, substituted
+from launcher.strategies.fsdp_precision import FSDPPrecision as FSDPPrecision
 from launcher.strategies.gradients import sum_of_squares
-
-DType = Literal["float32", "float16", "bfloat16"]
-
-
-class FSDPPrecision(EnginePrecision):
-    """`param_dtype` is that of the gathered weights, by default the one computed in."""
-
-    def __init__(
-        self,
-        precision: Precision,
-        param_dtype: DType | None = None,
-        reduce_dtype: DType = "float32",
-        buffer_dtype: DType | None = None,
-    ) -> None:
-        super().__init__(precision)
-        self.param_dtype = getattr(torch, param_dtype) if param_dtype else precision.compute_dtype
-        self.reduce_dtype = getattr(torch, reduce_dtype)
-        self.buffer_dtype = getattr(torch, buffer_dtype) if buffer_dtype else None
-
-    def check(self, plan: Plan) -> None:
-        key = "strategy.precision_plugin"
-        for name in ("param_dtype", "buffer_dtype"):
-            if getattr(self, name) not in (None, torch.float32, self.precision.compute_dtype):
-                raise Unsupported(
-                    f"{key}.{name} is {getattr(self, name)}, but {plan.choice('precision')} "
-                    f"computes in {self.precision.compute_dtype}.\n"
-                    f"Choose the dtype with precision=, and use {key}.{name}=null."
-                )
-        for name in ("reduce_dtype", "buffer_dtype"):
-            if getattr(self, name) not in (None, torch.float32):
-                notice(f"{key}.{name} rounds values that other strategies keep in fp32.")
-
-    def policy(self) -> Any:
-        from torch.distributed.fsdp import MixedPrecisionPolicy
-
-        return MixedPrecisionPolicy(self.param_dtype, self.reduce_dtype, cast_forward_inputs=False)
-
-    def convert_buffer(self, buffer: Tensor) -> Tensor:
-        cast = self.buffer_dtype and buffer.is_floating_point()
-        return buffer.to(self.buffer_dtype) if cast else buffer
 
 
 class FSDP(EngineStrategy):

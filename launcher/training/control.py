@@ -54,6 +54,8 @@ def agree(
     """Any one rank's wish becomes that of all. A wish to stop, or an error, raises `Halt`."""
     weight, count = sum(micro.weight for micro in batch.micro_batches), len(batch.micro_batches)
     halt = _FAIL if error else stop
+    if world.size == 1 and not halt:
+        return Agreement(weight, count, 0, not count, save, compare)
     table = world.gather_numbers(
         [weight, count, batch.size, batch.fingerprint, halt, save, compare]
     )

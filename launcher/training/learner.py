@@ -83,8 +83,7 @@ class Learner:
         means: dict[str, Tensor] = {}
 
         def call(model: nn.Module) -> Tensor:
-            with self.inspector.training_pass():
-                result = phase.loss(model, batch)
+            result = self.inspector.forward(phase.loss, model, batch)
             means.update(self.inspector.whole_means(named_means(result)))
             return means["loss"]
 
@@ -100,8 +99,7 @@ class Learner:
                 self.compute_dtype = observed_dtype(loss)
             if buffers is None and self.settings.train.activation_checkpointing:
                 buffers = self.buffers.snapshot()  # recomputing would update BatchNorm again
-            with self.inspector.backward_pass(loss):
-                self.strategy.backward(loss.float() * factor, last)
+            self.inspector.backward(loss.float() if factor == 1 else loss.float() * factor, last)
         self.hardware.mark_step()
         if buffers:
             self.buffers.restore(buffers)
