@@ -3,14 +3,9 @@ import tempfile
 
 import pytest
 import torch
-from hypothesis import settings
 
 from tests.support.command import Commands
 from tests.support.ranks import Pools, Trainer
-
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
-
 
 # What `--quick` leaves out, besides every test that trains under another engine than these.
 SLOW = (
@@ -25,6 +20,14 @@ QUICK_CELLS = ("ddp-32-x2", "fsdp-bf16-x2", "deepspeed2-16-x2", "colossalai2-16-
 def pytest_addoption(parser):
     parser.addoption("--whole-zoo", action="store_true", help="run every cell of the model zoo")
     parser.addoption("--quick", action="store_true", help="leave out SLURM and most of the matrix")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The GPU tests are all in contract/. Others import packages that a GPU machine may lack."""
+    is_elsewhere = (
+        collection_path.name.startswith("test_") and collection_path.parent.name != "contract"
+    )
+    return (config.getoption("markexpr") == "gpu" and is_elsewhere) or None
 
 
 def pytest_collection_modifyitems(config, items):
@@ -43,6 +46,12 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_configure(config):
+    if config.getoption("markexpr") != "gpu":
+        from hypothesis import settings
+
+        repeatable = {"derandomize": True, "deadline": None, "database": None}
+        settings.register_profile("seeded", max_examples=60, **repeatable)
+        settings.load_profile("seeded")
     cache = tempfile.TemporaryDirectory()
     config.add_cleanup(cache.cleanup)
     os.environ["LAUNCHER_CACHE"] = cache.name

@@ -26,6 +26,10 @@ class Failure(Exception):
     """A run cannot go on, for a cause that the message explains better than a traceback."""
 
 
+class Postponed(Exception):
+    """A part of what was asked for has to wait. The message says how to go on with it."""
+
+
 def too_new(what: object, version: int, newest: int) -> Refusal:
     return Refusal(
         f"{what} has format {version}, and this launcher reads up to {newest}.\n"

@@ -8,11 +8,22 @@ import os
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_STALE_READS = 20
+_DISK_FIXES = {
+    **dict.fromkeys(
+        (errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
+        "Make room and try again. The checkpoints that a run already has are whole.",
+    ),
+    **dict.fromkeys(
+        (errno.EROFS, errno.EACCES),
+        "Get access to that folder, or copy it to where you can write and use the copy.",
+    ),
+}
 
 
 @contextmanager
@@ -25,8 +36,37 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        error.filename, error.filename2 = str(path), None  # a failed write names no file by itself
+        raise
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
+
+
+def read_bytes(path: Path) -> bytes:
+    """NFS calls a file stale if it is replaced during a read. The next read finds the new one."""
+    for _ in range(_STALE_READS):
+        try:
+            return path.read_bytes()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            time.sleep(0.05)
+    return path.read_bytes()
+
+
+def disk_trouble(error: BaseException, folder: Path | None = None) -> str | None:
+    """The cause and the fix, if an error is that of a disk that cannot be written to.
+
+    A lack of permission counts only for files inside `folder`, if that is given.
+    """
+    if not isinstance(error, OSError) or error.errno not in _DISK_FIXES:
+        return None
+    name = error.filename or folder or "a file"
+    if error.errno == errno.EACCES and folder and not Path(str(name)).is_relative_to(folder):
+        return None
+    return f"{name}: {error.strerror}.\n{_DISK_FIXES[error.errno]}"
 
 
 def write_text(path: Path, text: str) -> None:
@@ -46,7 +86,7 @@ def wait_for(path: Path, patience: float = math.inf) -> str:
         if time.monotonic() > deadline:
             raise TimeoutError(f"{path} did not appear")
         time.sleep(pause := min(0.2, pause * 1.2))
-    return path.read_text()
+    return read_bytes(path).decode()
 
 
 def sync_folder(path: Path) -> None:

@@ -8,6 +8,7 @@ SWEEP_JOBS = 10_000
 CONFIG_BYTES = 1 << 20
 CONFIG_DEPTH = 32
 CONFIG_VALUES = 50_000  # with YAML aliases expanded
+CONFIG_INTERPOLATIONS = 5_000  # resolved for one config, nested ones included
 LINE_CHARACTERS = 16 << 20
 SNAPSHOT_FILE_BYTES = 1 << 20  # for files that are not Python source
 SNAPSHOT_BYTES = 256 << 20

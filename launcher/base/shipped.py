@@ -13,10 +13,10 @@ FOLDERS = ("conf", "recipes")
 SHIPPED = PACKAGE if (PACKAGE / "conf").is_dir() else PACKAGE.parent
 
 
-def adopt_shipped_folders() -> None:
+def adopt_shipped_folders(shipped: Path = SHIPPED) -> None:
     """Make `launcher.recipes` importable in a checkout, as it is from a wheel."""
     for name in FOLDERS:
         spec = ModuleSpec(f"launcher.{name}", None, is_package=True)
-        spec.submodule_search_locations = [str(SHIPPED / name)]
+        spec.submodule_search_locations = [str(shipped / name)]
         sys.modules[spec.name] = module = module_from_spec(spec)
         setattr(sys.modules["launcher"], name, module)

@@ -1,5 +1,6 @@
 """A run's folder of checkpoints: how one appears all at once, and which ones stay."""
 
+import copy
 import json
 import math
 import shutil
@@ -38,18 +39,24 @@ class Store:
     ) -> None:
         self.folder = folder
         self.losses: dict[int, float] = {}  # of the kept checkpoints, by step; inf if unknown
-        self._world = world
+        self.world = world
         self._settings = settings
         self._beat = beat
 
+    def over(self, world: World) -> "Store":
+        """The same checkpoints, for ranks that confer in another way."""
+        store = copy.copy(self)
+        store.world = world
+        return store
+
     def open_own(self) -> Reader | None:
         """The run's newest whole checkpoint, or None if it has none at all."""
-        found = self._world.broadcast(manifest.newest_first(self.folder))
+        found = self.world.broadcast(manifest.newest_first(self.folder))
         return self.open_newest(found) if found else None
 
     def open_newest(self, choices: list[Path]) -> Reader:
         """The first of `choices` that is whole. The ranks divide its files' checksums."""
-        world, faults = self._world, []
+        world, faults = self.world, []
         for folder in world.broadcast(choices):
             fault = None
             try:
@@ -71,7 +78,7 @@ class Store:
     def continue_from(self, step: int) -> None:
         """Take over the checkpoints in the folder, and clear away those that are not whole."""
         losses = {}
-        if self._world.rank == 0:
+        if self.world.rank == 0:
             for draft in self.folder.glob(".step-*"):
                 shutil.rmtree(draft, ignore_errors=True)
             for path in manifest.newest_first(self.folder):
@@ -82,7 +89,7 @@ class Store:
                     losses[manifest.step_of(path)] = _or_inf(manifest.read(path)["eval_loss"])
                 except manifest.Damaged:
                     continue
-        self.losses = self._world.broadcast(losses)
+        self.losses = self.world.broadcast(losses)
 
     def latest(self) -> Reader:
         folder = self.folder / manifest.folder_name(max(self.losses))
@@ -92,29 +99,28 @@ class Store:
         """Snapshot, write and commit a checkpoint. `loss` ranks it for `checkpoint.keep_best`."""
         final = self.folder / manifest.folder_name(step)
         draft = final.with_name(f".{final.name}.partial")
-        snapshot = Snapshot.of(state, self._world.rank)
-        parts = self._world.gather(self._write(snapshot, draft))
-        problem = _commit(draft, final, parts, state.values) if self._world.rank == 0 else None
-        if problem := self._world.broadcast(problem):
+        snapshot = Snapshot.of(state, self.world.rank)
+        parts = self.world.gather(self._write(snapshot, draft))
+        problem = _commit(draft, final, parts, state.values) if self.world.rank == 0 else None
+        if problem := self.world.broadcast(problem):
             raise Failure(
                 f"{final} could not be written: {problem}. The earlier checkpoints are whole.\n"
                 f"Make room, then: python -m launcher resume {self.folder.parent}"
             )
         self.losses[step] = _or_inf(loss)
-        self._prune()
 
     def rehearse(self, state: TrainState) -> None:
         """Do all that a save does apart from the writing, so that a fault shows early."""
-        snapshot = Snapshot.of(state, self._world.rank)
+        snapshot = Snapshot.of(state, self.world.rank)
         check_dtypes(snapshot.entries)
         size = sum(entry.nbytes for entry in snapshot.entries.values())
-        indexes, sizes = zip(*self._world.gather((snapshot.index, size)), strict=True)
+        indexes, sizes = zip(*self.world.gather((snapshot.index, size)), strict=True)
         merge(indexes)
         try:
             json.dumps(state.values, allow_nan=False)
         except (TypeError, ValueError) as error:
             raise Failure(f"the run's state cannot be saved as JSON: {error}.") from None
-        if self._world.rank == 0 and (free := shutil.disk_usage(self.folder.parent).free) < sum(
+        if self.world.rank == 0 and (free := shutil.disk_usage(self.folder.parent).free) < sum(
             sizes
         ):
             notice(
@@ -127,10 +133,9 @@ class Store:
         step = max(self.losses)
         if _or_inf(loss) < self.losses[step]:
             self.losses[step] = _or_inf(loss)
-            if self._world.rank == 0:
+            if self.world.rank == 0:
                 saved = self.latest()
                 manifest.write(saved.folder, {**saved.manifest, **values})
-        self._prune()
 
     def _write(self, snapshot: Snapshot, draft: Path) -> _Written:
         try:
@@ -140,14 +145,15 @@ class Store:
             return _Written({}, {}, error.strerror)
         return _Written({snapshot.file: file}, snapshot.index)
 
-    def _prune(self) -> None:
+    def prune(self) -> None:
+        """Remove the checkpoints that the settings do not keep."""
         keep = set(sorted(self.losses)[-self._settings.keep :])
         best = min(self.losses, key=self.losses.__getitem__)
         if self._settings.keep_best and self.losses[best] < math.inf:
             keep.add(best)
         for step in self.losses.keys() - keep:
             del self.losses[step]
-            if self._world.rank == 0:
+            if self.world.rank == 0:
                 _remove(self.folder / manifest.folder_name(step))
 
 

@@ -3,13 +3,15 @@
 import os
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from launcher.base.files import is_locked, locked
 from launcher.clusters.slurm import queue
 from launcher.runs.folder import RunFolder
+from launcher.runs.reading import DamagedFile
 from launcher.runs.record import Observed, Record
 
 _SILENCE_WITHOUT_LOCKS = 600
@@ -42,19 +44,23 @@ def is_owned(run: RunFolder, record: Record) -> bool:
 
 def observe(runs: list[RunFolder]) -> list[Observed]:
     """The runs' records, corrected where they are out of date. Nothing is written."""
-    records = [Observed.from_json(run.read()) for run in runs]
-    asked = [str(r.job_id) for r in records if r.is_submitted and r.state != "completed"]
-    jobs = queue.in_queue(asked) if asked else {}
+    records = list(map(_read, runs))
+    unfinished = [record for record in records if record.state != "completed"]
+    queues = {cluster: queue.in_queue(ids, cluster) for cluster, ids in job_ids(unfinished).items()}
     for position, (run, record) in enumerate(zip(runs, records, strict=True)):
         if record.state == "completed":
             continue
-        if record.is_submitted and jobs is None:
+        jobs = queues[record.slurm_cluster] if record.is_submitted else {}
+        job = jobs.get(str(record.job_id)) if jobs else None
+        is_in_queue = bool(job and job.is_active)
+        if (record.is_active or is_in_queue) and (original := run.original()):
+            record.job_id, record.error = None, None
+            record.state, record.reason = "stopped", f"it is a copy of {original}"
+        elif jobs is None:
             if record.is_active:
                 record.state, record.reason = "unknown", "SLURM cannot be asked from here"
                 record.alive = True
-            continue
-        job = jobs.get(str(record.job_id)) if jobs and record.is_submitted else None
-        if job and job.is_active:
+        elif job and is_in_queue:
             record.alive = True
             if job.is_waiting:
                 record.state, record.reason = "queued", job.reason
@@ -63,16 +69,41 @@ def observe(runs: list[RunFolder]) -> list[Observed]:
             if not record.is_submitted and is_owned(run, record):
                 record.alive = True
             else:  # it may have ended in good order just after it was read
-                records[position] = Observed.from_json(run.read())
-    _explain_deaths([r for r in records if r.is_active and not r.alive], jobs or {})
+                records[position] = _read(run)
+    _explain_deaths([r for r in records if r.is_active and not r.alive], queues)
     return records
 
 
-def _explain_deaths(dead: list[Observed], jobs: dict[str, queue.Job]) -> None:
-    forgotten = [str(r.job_id) for r in dead if r.is_submitted and r.job_id not in jobs]
-    jobs = {**jobs, **(queue.in_history(forgotten) if forgotten else {})}
+def job_ids(records: Iterable[Record]) -> dict[str | None, list[str]]:
+    """The ids of the submitted runs' jobs, by the cluster that has them."""
+    ids = defaultdict(list)
+    for record in records:
+        if record.is_submitted:
+            ids[record.slurm_cluster].append(str(record.job_id))
+    return ids
+
+
+def _read(run: RunFolder) -> Observed:
+    try:
+        return Observed.from_json(run.read())
+    except DamagedFile as error:
+        record = Observed(state="unknown", error=str(error), damaged=True)
+    from launcher.runs.stored import load_plan  # which would slow every `status` down
+
+    with suppress(DamagedFile):
+        plan = load_plan(run.path)
+        vars(record).update(plan.headline(), overrides=plan.overrides)
+    return record
+
+
+def _explain_deaths(dead: list[Observed], queues: dict[str | None, queue.Jobs | None]) -> None:
+    known: dict[str | None, queue.Jobs] = {}
+    for cluster, ids in job_ids(dead).items():
+        jobs = queues.get(cluster) or {}
+        forgotten = [job_id for job_id in ids if job_id not in jobs]
+        known[cluster] = jobs | (queue.in_history(forgotten, cluster) if forgotten else {})
     for record in dead:
-        job = jobs.get(str(record.job_id)) if record.is_submitted else None
+        job = known[record.slurm_cluster].get(str(record.job_id)) if record.is_submitted else None
         record.state, record.reason = "failed", None
         if record.cancel_requested or (job and job.state == "CANCELLED"):
             record.state = "cancelled"

@@ -64,8 +64,14 @@ def supervise(
     """Run the plans in turn. A stop signal is passed on; a second Ctrl-C ends them at once."""
     waiting = deque(plans)
     running: dict[int, Ranks] = {}
-    shown, passed_on = 0.0, False
-    with signals.noting() as received:
+    shown, announced = 0.0, False
+
+    def pass_on() -> None:
+        for ranks in running.values():
+            ranks.ask_to_stop()
+
+    # The handler passes a stop on itself, since the loop may be stuck printing to a full pipe.
+    with signals.noting(pass_on) as received:
         try:
             while (running or (waiting and not received)) and received.count(signal.SIGINT) < 2:
                 while waiting and not received and len(running) < lanes:
@@ -73,11 +79,10 @@ def supervise(
                     if plan.run.load().state == "queued":  # not cancelled meanwhile
                         events.starting(plan)
                         running[lane] = start(plan, lane)
-                if received and not passed_on:
-                    passed_on = True
+                if received and not announced:
+                    announced = True
+                    pass_on()  # to ranks that were just being started
                     display.say("saving, then stopping; a second Ctrl-C ends at once")
-                    for ranks in running.values():
-                        ranks.ask_to_stop()
                 time.sleep(_POLL_SECONDS)
                 is_time = time.monotonic() > shown + _SHOW_SECONDS
                 for lane, ranks in list(running.items()):

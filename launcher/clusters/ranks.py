@@ -39,7 +39,8 @@ class Ranks:
     def signal(self, number: int) -> None:
         for rank, pid in self._pids.items():
             if rank not in self._statuses:
-                os.kill(pid, number)
+                with suppress(ProcessLookupError):  # a signal handler may call this during `poll`
+                    os.kill(pid, number)
 
     def ask_to_stop(self) -> None:
         self.signal(signal.SIGUSR2)
@@ -134,9 +135,7 @@ def _become_rank(plan: Plan, place: Place) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(log, 1)
         os.dup2(log, 2)
-        sys.stdout, sys.stderr = (
-            os.fdopen(fd, "w", 1, "utf-8", "backslashreplace", closefd=False) for fd in (1, 2)
-        )
+        sys.stdout, sys.stderr = (os.fdopen(fd, "w", 1, "utf-8", closefd=False) for fd in (1, 2))
         # Libraries read the environment as they load, which only a new interpreter does again.
         if "torch" in sys.modules and (plan.environment or not plan.forkable):
             arguments = ["-m", "launcher.training.worker", plan.folder, json.dumps(asdict(place))]

@@ -6,11 +6,12 @@ import signal
 import sys
 
 from launcher.base import descriptors
-from launcher.base.errors import Exit, Failure, Refusal, labelled, suggest
+from launcher.base.errors import Exit, Failure, Postponed, Refusal, labelled, suggest
+from launcher.base.files import disk_trouble
 from launcher.base.libraries import importing
 from launcher.base.shipped import VERSION
 
-COMMANDS = ("status", "logs", "cancel", "resume", "report", "verify", "prepare", "init")
+COMMANDS = ("status", "logs", "cancel", "resume", "report", "verify", "doctor", "prepare", "init")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -20,11 +21,19 @@ def main(argv: list[str] | None = None) -> int:
     except (Refusal, Failure) as error:
         print(labelled("error", error), file=sys.stderr)
         return Exit.REFUSED if isinstance(error, Refusal) else Exit.FAILED
+    except Postponed as error:
+        print(error)
+        return Exit.STOPPED
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `logs | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        if not (message := disk_trouble(error)):
+            raise
+        print(labelled("error", message), file=sys.stderr)
+        return Exit.FAILED
 
 
 def _dispatch(arguments: list[str]) -> int:

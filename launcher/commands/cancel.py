@@ -1,13 +1,17 @@
-"""Stop a run or a sweep for good. Running jobs save first, so `resume` can still continue them."""
+"""Stop a run, a sweep or a search. Running jobs save first, so `resume` can continue them."""
 
 import time
+from pathlib import Path
 
 from launcher.base.errors import Exit
 from launcher.clusters import liveness
 from launcher.clusters.slurm import queue
 from launcher.commands.arguments import parser_for
 from launcher.reports.display import command_for, shown_path
+from launcher.runs.folder import RunFolder
 from launcher.runs.outputs import find
+from launcher.runs.record import Observed
+from launcher.runs.search import cancel_mark, read_search
 
 _PATIENCE_SECONDS = 60
 
@@ -15,27 +19,42 @@ _PATIENCE_SECONDS = 60
 def main(argv: list[str]) -> int:
     args = parser_for("cancel", __doc__, folder=True).parse_args(argv)
     folder, runs = find(args.dir)
-    alive = [(r, seen) for r, seen in zip(runs, liveness.observe(runs), strict=True) if seen.alive]
-    if not alive:
-        print(f"nothing in {shown_path(folder)} is queued or running")
-        return Exit.OK
+    search = read_search(folder)
+    if was_led := bool(search and search.is_led(folder)):
+        cancel_mark(folder).touch()
+    cancelled: dict[Path, RunFolder] = {}
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        is_led = search and search.is_led(folder)
+        runs = find(str(folder))[1] if was_led else runs  # it may just have begun more trials
+        records = liveness.observe(runs)
+        alive = [(run, seen) for run, seen in zip(runs, records, strict=True) if seen.alive]
+        if not (alive or is_led):
+            break
+        _ask_to_end([(run, seen) for run, seen in alive if run.path not in cancelled])
+        cancelled |= {run.path: run for run, _ in alive}
+        if time.monotonic() > deadline:
+            print(f"still saving; follow it with: {command_for('status', folder)}")
+            return Exit.OK
+        time.sleep(1)
 
-    if submitted := [str(seen.job_id) for _, seen in alive if seen.is_submitted]:
-        queue.cancel(submitted)
+    for run in cancelled.values():
+        run.end("cancelled")  # one that was killed before it could say so
+    if cancelled or was_led:
+        count = f"{len(cancelled)} run{'s' * (len(cancelled) != 1)}"
+        print(f"cancelled {'the search and ' * was_led}{count} in {shown_path(folder)}")
+    else:
+        copied = f": it is a copy of {runs[0].original()}" if runs[0].original() else ""
+        print(f"nothing in {shown_path(folder)} is queued or running{copied}")
+    return Exit.OK
+
+
+def _ask_to_end(alive: list[tuple[RunFolder, Observed]]) -> None:
+    for cluster, ids in liveness.job_ids(seen for _, seen in alive).items():
+        queue.cancel(ids, cluster)
     # A launcher on any machine sees this in the record, and passes it on to its ranks.
     for run, seen in reversed(alive):  # the waiting jobs first, so that none starts in a freed slot
         with run.editing() as record:
             record.cancel_requested = True
             if seen.state != "running" and record.state not in ("running", "completed"):
                 record.state, record.reason = "cancelled", None
-
-    runs, deadline = [run for run, _ in alive], time.monotonic() + _PATIENCE_SECONDS
-    while any(record.alive for record in liveness.observe(runs)):
-        if time.monotonic() > deadline:
-            print(f"still saving; follow it with: {command_for('status', folder)}")
-            return Exit.OK
-        time.sleep(1)
-    for run in runs:
-        run.end("cancelled")  # one that was killed before it could say so
-    print(f"cancelled {len(runs)} run{'s' * (len(runs) > 1)} in {shown_path(folder)}")
-    return Exit.OK

@@ -8,21 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from launcher.base.errors import Exit, Refusal, Unsupported, labelled
+from launcher.base.streams import forgive_failed_writes
 from launcher.clusters import liveness
 from launcher.clusters.base import JobEvents
 from launcher.clusters.choosing import choose_cluster
 from launcher.clusters.external import External, find_external_launch
 from launcher.config.planning import checked_plan
 from launcher.reports import table
-from launcher.reports.display import Display, command_for, headline, shown_path
+from launcher.reports.display import Display, command_for, shown_path
 from launcher.runs.outputs import find, is_sweep, record_sweep
 from launcher.runs.plan import Plan
+from launcher.runs.reading import DamagedFile
 from launcher.runs.record import Headline, Observed, Record
 from launcher.runs.stored import save_config, save_plan
 
 
 def on_rank_zero(command: Callable[[], int]) -> int:
     """Under srun or torchrun, only rank 0 runs the command. The others wait for its plan."""
+    forgive_failed_writes()
     external = find_external_launch()
     if external is None:
         return command()
@@ -71,16 +74,20 @@ def checked(plans: list[Plan], folder: Path) -> list[Plan]:
 
 
 def launch(
-    plans: list[Plan], folder: Path, events: JobEvents, *, earlier: list[Path] | None = None
+    plans: list[Plan],
+    folder: Path,
+    events: JobEvents,
+    *,
+    earlier: list[Path] | None = None,
+    display: Display | None = None,
 ) -> bool:
     """Start checked plans. Returns whether they have also ended.
 
     `earlier` lists the jobs that a new sweep has so far; a resumed one keeps its list.
     """
     cluster, names = choose_cluster(plans[0]), labels(plans, folder)
-    with closing(Display(names)) as display:
-        for line in dict.fromkeys(headline(Headline(**plan.headline())) for plan in plans):
-            display.say(line)
+    with closing(display or Display(names)) as display:
+        display.introduce([Headline(**plan.headline()) for plan in plans])
         display.notices([notice for plan in plans for notice in plan.notices])
         if plans[0].settings.dry_run:
             for name in names.values():
@@ -105,11 +112,17 @@ def _queue(plan: Plan, owner: Path) -> None:
         save_config(plan)
         save_plan(plan)
         return
+    try:
+        run.read()
+    except DamagedFile:
+        run.create(Record(**plan.headline(), overrides=plan.overrides))
     with run.editing() as record:
         if record.restarts != plan.resumed.restarts:
             raise Refusal(f"{run.path} has just been resumed by another command.")
         record.clear_error()
-        record.reason = record.cancel_requested = record.job_id = record.compute_dtype = None
+        record.reason = record.cancel_requested = record.compute_dtype = None
+        record.job_id = record.slurm_cluster = record.submission = None
+        record.pending_overrides = plan.resumed.overrides
         record.state, record.restarts = "queued", record.restarts + 1
         vars(record).update(fields)
         save_plan(plan)

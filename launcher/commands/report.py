@@ -5,12 +5,14 @@ from launcher.clusters import liveness
 from launcher.commands.arguments import parser_for
 from launcher.reports.display import shown_path
 from launcher.reports.report import write_report
-from launcher.runs.outputs import find
+from launcher.runs.outputs import find, refuse_unreadable
 
 
 def main(argv: list[str]) -> int:
     args = parser_for("report", __doc__, folder=True).parse_args(argv)
     folder, runs = find(args.dir)
-    page = write_report(folder, runs, liveness.observe(runs))
+    records = liveness.observe(runs)
+    refuse_unreadable(records)
+    page = write_report(folder, runs, records)
     print(f"wrote {shown_path(page)} and summary.csv beside it")
     return Exit.OK

@@ -1,7 +1,5 @@
-"""Continue a run in its folder, or the jobs of a sweep that have not completed."""
+"""Continue a run in its folder, the jobs of a sweep that have not completed, or a search."""
 
-import os
-from dataclasses import replace
 from pathlib import Path
 
 from launcher.base.errors import Exit, Refusal
@@ -9,35 +7,39 @@ from launcher.clusters import liveness
 from launcher.commands.arguments import add_overrides, parser_for
 from launcher.commands.callbacks import Callbacks
 from launcher.commands.launch import checked, conclude, launch, on_rank_zero
+from launcher.commands.replanning import enter_project, has_more_to_do, replan
 from launcher.config.compose import Composer
-from launcher.config.overrides import key_of
-from launcher.config.planning import draft_plan
-from launcher.config.resumption import Resumption
 from launcher.reports.display import command_for, shown_path
 from launcher.runs.entering import job_config
 from launcher.runs.outputs import find, is_sweep
-from launcher.runs.plan import Resumed
-from launcher.runs.stored import load_plan
+from launcher.runs.search import read_search
 
 
 def main(argv: list[str]) -> int:
     parser = parser_for("resume", __doc__, folder=True)
     add_overrides(parser)
+    parser.add_argument("--project", help="the folder with the code; by default, the run's own")
     args = parser.parse_intermixed_args(argv)
     if args.dir and "=" in args.dir and not Path(args.dir).is_dir():
         args.dir, args.overrides = None, [args.dir, *args.overrides]
     config_dir = args.config_dir and str(Path(args.config_dir).absolute())
-    return on_rank_zero(lambda: _resume(args.dir, args.overrides, config_dir))
+    return on_rank_zero(lambda: _resume(args.dir, args.overrides, config_dir, args.project))
 
 
-def _resume(name: str | None, overrides: list[str], config_dir: str | None) -> Exit:
+def _resume(
+    name: str | None, overrides: list[str], config_dir: str | None, project: str | None
+) -> Exit:
     folder, runs = find(name)
+    if search := read_search(folder):
+        from launcher.commands.search import resume_search
+
+        enter_project(runs[0], project)
+        return resume_search(search, folder, runs, overrides, config_dir)
     records = liveness.observe(runs)
-    longer = {"train.steps", "train.epochs"} & set(map(key_of, overrides))
     chosen = [
         (run, record)
         for run, record in zip(runs, records, strict=True)
-        if not record.alive and (record.state != "completed" or longer)
+        if not record.alive and has_more_to_do(record, overrides)
     ]
     if not chosen and (alive := [record for record in records if record.alive]):
         raise Refusal(
@@ -48,17 +50,8 @@ def _resume(name: str | None, overrides: list[str], config_dir: str | None) -> E
         print(f"{shown_path(folder)} has completed. To train further, add train.steps=N.")
         return Exit.OK
 
-    # Relative paths, the user's modules and their conf/ are those of where the run was started.
-    if Path(started_in := load_plan(chosen[0][0].path).cwd).is_dir():
-        os.chdir(started_in)
-    resumption = Resumption(Composer(config_dir), overrides)
-    drafts = [
-        replace(
-            draft_plan(resumption.of(run), run.path), resumed=Resumed(record.state, record.restarts)
-        )
-        for run, record in chosen
-    ]
-    plans = checked(drafts, folder)
+    enter_project(chosen[0][0], project)
+    plans = checked(replan(chosen, Composer(config_dir), overrides), folder)
     callbacks = Callbacks(job_config(plans[0]))
     with callbacks.around(multirun=is_sweep(folder)):
         return conclude(folder) if launch(plans, folder, callbacks) else Exit.OK

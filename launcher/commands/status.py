@@ -7,7 +7,8 @@ from launcher.clusters import liveness
 from launcher.commands.arguments import parser_for
 from launcher.reports import table
 from launcher.reports.display import describe_failure, headline, shown_path
-from launcher.runs.outputs import find, is_sweep
+from launcher.runs.outputs import find, is_sweep, refuse_unreadable
+from launcher.runs.search import read_search
 
 
 def main(argv: list[str]) -> int:
@@ -16,6 +17,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     folder, runs = find(args.dir)
     records = liveness.observe(runs)
+    refuse_unreadable(records)
     if args.json:
         print(
             json.dumps(
@@ -30,6 +32,9 @@ def main(argv: list[str]) -> int:
         row.update(job=record.job_id, restarts=record.restarts, note=row.pop("note"))
     print(shown_path(folder) + ("" if is_sweep(folder) else f": {headline(records[0])}"))
     print(table.as_text(rows))
+    if search := read_search(folder):
+        state = "is running" if search.is_led(folder) else "is not running"
+        print(f"\nthe search {state}; {len(search.trials)} of {search.total or '?'} trials begun")
     if not is_sweep(folder) and records[0].error:
         print("\n" + table.printable(describe_failure(runs[0], records[0])))
     return Exit.OK

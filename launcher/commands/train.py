@@ -56,11 +56,15 @@ def _train(composer: Composer, overrides: list[str], multirun: bool) -> Exit:
     multirun = multirun or "hydra.mode=MULTIRUN" in overrides
     config = None if multirun else composer.compose(overrides)
     if config is None or config.hydra.mode == RunMode.MULTIRUN:
-        from launcher.commands.sweep import sweep
-
         config = composer.compose(overrides, RunMode.MULTIRUN)
         with _claim(config.hydra.sweep) as folder:
-            return sweep(composer, config, folder)
+            if config.hydra.sweeper["_target_"].endswith(".BasicSweeper"):
+                from launcher.commands.sweep import sweep
+
+                return sweep(composer, config, folder)
+            from launcher.commands.search import start_search
+
+            return start_search(composer, overrides, config, folder)
     with _claim(config.hydra.run) as folder:
         plans = checked([draft_plan(resolve(config, folder), folder)], folder)
         callbacks = Callbacks(config)

@@ -23,6 +23,7 @@ from launcher.config.hydra_internals import (
 )
 from launcher.config.overrides import normalise
 from launcher.config.source import PACKAGED, SCHEME, YamlSource
+from launcher.runs import code
 from launcher.runs.interpolation import import_resolvers, written
 
 
@@ -58,9 +59,18 @@ class _Loader(ConfigLoaderImpl):
 
 
 class Composer:
-    """Hydra, set up to search `--config-dir`, then `./conf`, then the shipped options."""
+    """Hydra, set up to search `--config-dir`, then `./conf`, then the shipped options.
 
-    def __init__(self, config_dir: str | None = None, config_name: str | None = None) -> None:
+    With a `snapshot` of the code, the last two are its copies of those.
+    """
+
+    def __init__(
+        self,
+        config_dir: str | None = None,
+        config_name: str | None = None,
+        snapshot: Path | None = None,
+    ) -> None:
+        self.config_dir = config_dir
         self.config_name = config_name or "config"
         if str(Path.cwd()) not in sys.path:
             sys.path.insert(0, str(Path.cwd()))
@@ -69,8 +79,11 @@ class Composer:
 
         hydra_version.setbase("1.3")
         SourcesRegistry.instance().register(YamlSource)
-        search_path = create_config_search_path(f"{SCHEME}://{SHIPPED / 'conf'}")
-        for provider, folder in (("command-line", config_dir), ("working-directory", "conf")):
+        shipped = (code.shipped_in(snapshot) if snapshot else SHIPPED) / "conf"
+        is_checkout = Path.cwd() == SHIPPED  # whose conf/ is the shipped one
+        own = (snapshot / code.PROJECT if snapshot and not is_checkout else Path()) / "conf"
+        search_path = create_config_search_path(f"{SCHEME}://{shipped}")
+        for provider, folder in (("command-line", config_dir), ("working-directory", own)):
             if folder and Path(folder).is_dir() and Path(folder).resolve() != SHIPPED / "conf":
                 path = f"{SCHEME}://{Path(folder).absolute()}"
                 search_path.prepend(provider, path, SearchPathQuery(provider=PACKAGED))

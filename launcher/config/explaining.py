@@ -10,14 +10,24 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from launcher.base.errors import Refusal, nearest, suggest
-from launcher.config.hydra_internals import root_of
+from launcher.base.limits import too_deep
+from launcher.config.expansion import limited_expansion
+from launcher.config.hydra_internals import configs_in_loop, root_of
 from launcher.config.overrides import GROUPS
 
 
 @contextmanager
 def explained() -> Iterator[None]:
     try:
-        yield
+        with limited_expansion():
+            yield
+    except RecursionError as error:
+        if not (names := configs_in_loop(error)):
+            raise too_deep("the config") from None
+        raise Refusal(
+            f"{' includes '.join([*names, names[0]])}, without end.\n"
+            f"Take {names[0].rpartition('/')[2]} out of the defaults list of {names[-1]}.yaml."
+        ) from None
     except MissingConfigException as error:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         if not (group and error.options):
@@ -53,6 +63,8 @@ def _message(error: Exception) -> str:
 
 
 def _interpolation_problem(text: str) -> str:
+    if "RecursionError" in text:
+        return "its interpolations refer to one another without end, or through too many others."
     if unknown := re.search(r"Unsupported interpolation type (\S+)", text):
         return (
             f"there is no resolver called {unknown[1]}.\nRegister it with "

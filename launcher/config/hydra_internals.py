@@ -1,6 +1,9 @@
 """Every use of Hydra's and OmegaConf's private names. pyproject.toml bounds both versions."""
 
-from collections.abc import Sequence
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from hydra._internal.callbacks import Callbacks
@@ -10,8 +13,8 @@ from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.override_parser.types import Override
-from omegaconf import DictConfig
-from omegaconf._utils import get_yaml_loader
+from omegaconf import Container, DictConfig
+from omegaconf._utils import _get_value, get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
 __all__ = [
@@ -51,3 +54,30 @@ def sweep_of(override: Override) -> object:
 def root_of(error: OmegaConfBaseException) -> Any:
     """The whole config in which an error was raised."""
     return error.parent_node._get_root()
+
+
+@contextmanager
+def watching_interpolations(on_result: Callable[[Any], None]) -> Iterator[None]:
+    """Have `on_result` told of each value that an interpolation gives, nested ones included."""
+    resolve = Container._resolve_interpolation_from_parse_tree
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        node = resolve(*args, **kwargs)
+        on_result(_get_value(node))
+        return node
+
+    Container._resolve_interpolation_from_parse_tree = watched  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Container._resolve_interpolation_from_parse_tree = resolve  # type: ignore[method-assign]
+
+
+def configs_in_loop(error: RecursionError) -> list[str]:
+    """The configs whose defaults lists Hydra was expanding over and over, if that is the cause."""
+    expanded = Counter(
+        frame.f_locals["root"].node.get_config_path()
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+        if frame.f_code.co_name == "_create_defaults_tree_impl"
+    )
+    return [name for name, count in expanded.items() if count > 1]

@@ -1,6 +1,7 @@
 """The config of a run that is resumed: the one that it ran with, and the overrides on top."""
 
 import copy
+from pathlib import Path
 
 from launcher.base.errors import Refusal
 from launcher.config.compose import Composer
@@ -13,11 +14,21 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.interpolation import import_resolvers, written
 from launcher.runs.settings import SECTIONS, Settings, declared
 from launcher.runs.stored import load_config, load_plan
-from launcher.targets import is_set
+from launcher.targets import escaped, is_set
 
 # A new option of these groups keeps the shared keys, such as hardware.devices and optimizer.lr.
 _KEEP_SHARED = ("hardware", "optimizer", "scheduler", "precision")
 _FIXED = ("experiment", "checkpoint.load", "checkpoint.init_from")
+
+
+def on_top(earlier: list[str], later: list[str]) -> list[str]:
+    """The overrides of two resumes as those of one. A new option drops its group's own keys."""
+    keys = set(map(key_of, later))
+    replaced = {key_of(o) for o in later if o not in earlier} & (set(GROUPS) - set(_KEEP_SHARED))
+    if "train.steps" in keys:
+        keys.add("train.epochs")
+    kept = [o for o in earlier if key_of(o) not in keys and key_of(o).split(".")[0] not in replaced]
+    return [*kept, *later]
 
 
 class Resumption:
@@ -61,6 +72,7 @@ class Resumption:
         if "train.steps" in keys and "train.epochs" not in keys:
             config["train"]["epochs"] = None  # which would otherwise still decide the length
         hydra["runtime"]["choices"] |= choices
+        hydra["runtime"]["cwd"] = escaped(str(Path.cwd()))  # the project may have been copied
         own = [override for override in self.overrides if key_of(override) != "hydra.verbose"]
         hydra["overrides"]["task"] = [*stored.overrides, *own]
         with explained():

@@ -1,9 +1,10 @@
-"""Checksums of samples, by which ranks see that they have the same data."""
+"""Checksums of samples, by which ranks and resumes see that they have the same data."""
 
 import dataclasses
+import math
 import zlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,21 +12,59 @@ from torch import Tensor
 
 _MOST_ELEMENTS, _MOST_MEMBERS = 4096, 256  # of one array, and of one container
 _BITS = 24  # the ranks' message is in fp32
+_ROUNDING = 1e-4  # of a sample's norm
+_HUGE = 1e30
+
+Piece = bytes | np.ndarray
 
 
 def fingerprint(samples: Any) -> int:
+    """A checksum of the exact values."""
+    return _checksum(_pieces(samples)) % (1 << _BITS)
+
+
+class Digest(NamedTuple):
+    """A sample in three numbers. Another machine may round its real numbers differently."""
+
+    checksum: int  # of all but the real numbers
+    weighted_sum: float
+    norm: float
+
+    @classmethod
+    def of(cls, sample: Any) -> "Digest":
+        pieces = list(_pieces(sample))
+        reals = np.concatenate([[], *filter(_is_real, pieces)], dtype=np.float64)
+        reals = np.nan_to_num(reals).clip(-_HUGE, _HUGE)
+        checksum = _checksum(piece for piece in pieces if not _is_real(piece))
+        weights = np.cos(np.arange(len(reals)))
+        return cls(checksum, float((reals * weights).sum()), math.sqrt(np.square(reals).sum()))
+
+    def matches(self, other: "Digest") -> bool:
+        distance = math.dist((self.weighted_sum, self.norm), (other.weighted_sum, other.norm))
+        return self.checksum == other.checksum and distance <= _ROUNDING * self.norm
+
+
+def _is_real(piece: Piece) -> bool:
+    return isinstance(piece, np.ndarray) and piece.dtype.kind == "f"
+
+
+def _checksum(pieces: Iterable[Piece]) -> int:
     checksum = 0
-    for piece in _pieces(samples):
-        checksum = zlib.crc32(piece, checksum)
-    return checksum % (1 << _BITS)
+    for piece in pieces:
+        checksum = zlib.crc32(piece if isinstance(piece, bytes) else piece.tobytes(), checksum)
+    return checksum
 
 
-def _pieces(value: Any) -> Iterator[bytes]:
+def _pieces(value: Any) -> Iterator[Piece]:
     if isinstance(value, Tensor) and value.layout == torch.strided:
         flat = value.detach().reshape(-1)
         spread = flat[:: 1 + len(flat) // _MOST_ELEMENTS].cpu().contiguous()
-        yield spread.clone().view(torch.uint8).numpy().tobytes()
-    elif isinstance(value, str | bytes | int | float | np.generic):
+        yield (
+            spread.double() if spread.is_floating_point() else spread.clone().view(torch.uint8)
+        ).numpy()
+    elif isinstance(value, float | np.generic):
+        yield np.array([value])
+    elif isinstance(value, str | bytes | int):
         yield repr(value).encode()
     elif isinstance(value, Mapping):
         yield from _pieces([value[key] for key in sorted(value, key=str)])
@@ -33,7 +72,7 @@ def _pieces(value: Any) -> Iterator[bytes]:
         for member in value[:: 1 + len(value) // _MOST_MEMBERS]:
             yield from _pieces(member)
     elif hasattr(value, "__array_interface__") and (array := np.asarray(value)).dtype != object:
-        yield array.flat[:: 1 + array.size // _MOST_ELEMENTS].tobytes()  # images too
+        yield array.flat[:: 1 + array.size // _MOST_ELEMENTS]  # images too
     elif dataclasses.is_dataclass(value) or hasattr(value, "__dict__"):
         fields = getattr(value, "__dict__", None) or dataclasses.asdict(value)
         yield from _pieces(

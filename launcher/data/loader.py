@@ -7,11 +7,12 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from launcher.base import signals
 from launcher.base.descriptors import unshare_files
+from launcher.base.errors import Failure, Refusal
 from launcher.data.sources import Cursor, LocalBatch, Source
 
 
 @dataclass
-class _Batches(IterableDataset[LocalBatch]):
+class _Batches(IterableDataset[LocalBatch | Refusal | Failure]):
     """A source's batches, in the form that a DataLoader can run."""
 
     source: Source
@@ -19,7 +20,13 @@ class _Batches(IterableDataset[LocalBatch]):
     epochs: int | None
     first_step: int | None
 
-    def __iter__(self) -> Iterator[LocalBatch]:
+    def __iter__(self) -> Iterator[LocalBatch | Refusal | Failure]:
+        try:
+            yield from self.batches()
+        except (Refusal, Failure) as error:  # a DataLoader would bury its message in a traceback
+            yield error
+
+    def batches(self) -> Iterator[LocalBatch]:
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         batches = self.source.batches(self.start, self.epochs, worker, workers)
@@ -45,7 +52,7 @@ def load(
     """This rank's batches from `start` on. `first_step` is the step that the first one is for."""
     batches = _Batches(source, start, epochs, first_step)
     if not workers:
-        yield from batches
+        yield from batches.batches()
         return
     loader = DataLoader(
         batches,
@@ -59,7 +66,10 @@ def load(
     # A stop signal must not kill a worker in mid-step. They inherit the block, and keep it.
     with signals.blocked():
         running = iter(loader)
-    yield from running
+    for item in running:
+        if isinstance(item, Exception):
+            raise item
+        yield item
 
 
 def _start_worker(number: int) -> None:

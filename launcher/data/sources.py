@@ -1,22 +1,20 @@
-"""Load one rank's part of each global batch, from an indexed or an iterable data set."""
+"""What every kind of data set becomes: a source of one rank's part of each global batch."""
 
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import torch
-from torch.utils.data import ChainDataset, ConcatDataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
-from launcher.base.errors import Failure, Refusal
-from launcher.data.fingerprints import fingerprint
-from launcher.data.order import Permutation, Split
-from launcher.data.seeding import derive, host_state, seed_host
+from launcher.base.errors import Failure
+from launcher.data.fingerprints import Digest
+from launcher.data.order import Split
+from launcher.data.seeding import derive, seed_host
+from launcher.data.witness import Witness, changed_data
 from launcher.recipe import Recipe, defines
-
-_CHECKED_WHOLE = 2  # batches at a stream's start; after them, one sample of each is compared
-_REPEATS = 3  # of a reading, before samples count as having no randomness of their own
 
 Cursor = dict[str, Any]
 """Where a source's next batch begins, as JSON. Only the source knows what is in it."""
@@ -39,6 +37,7 @@ class LocalBatch(NamedTuple):
     offset: int  # of the global batch's first sample, in its epoch
     cursor: Cursor  # where the batch after this one begins
     fingerprint: int = 0  # of samples that every rank has read; 0 if there is none
+    witness: Witness | None = None  # of its samples, on the few batches that have one
 
 
 class Source(ABC):
@@ -53,6 +52,8 @@ class Source(ABC):
         self.split = split
         self.seed = seed
         self._weighs = defines(recipe, "weight")
+        self._checks_data = False
+        self._expected: Witness | None = None
 
     is_training = False
     """Training data is told each epoch, if it has a `set_epoch`."""
@@ -70,12 +71,16 @@ class Source(ABC):
         """The batches from `cursor` on, of which a loader worker takes one in every `workers`."""
         turns = itertools.cycle(number == worker for number in range(workers))
         for epoch in itertools.islice(itertools.count(cursor["epoch"]), epochs):
-            for part in self._told_of_epochs():
-                seed_host(derive(self.seed, "set_epoch", epoch))
-                part.set_epoch(epoch)
+            self._set_epoch(epoch)
             yield from self._epoch(
                 epoch, cursor["offset"] if epoch == cursor["epoch"] else 0, turns
             )
+
+    def expect(self, witness: Witness | None) -> None:
+        """On a resume: have the first batch refused if the data is not what the run has had."""
+        self._checks_data, self._expected = True, witness
+        if witness and witness["length"] not in (None, length := self._length()):
+            raise changed_data(f"it had {witness['length']} samples, and now has {length}")
 
     def workers(self, asked: int) -> int:
         """How many of the loader workers that were asked for can be used."""
@@ -102,6 +107,29 @@ class Source(ABC):
     def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
         """The batches of an epoch from `offset` on. `turns` says of each if it is to be loaded."""
 
+    def _length(self) -> int | None:
+        return len(self.data) if isinstance(self.data, Sized) else None
+
+    def _witness(self, epoch: int, places: Iterable[int], digests: list[Digest]) -> Witness:
+        return {
+            "epoch": epoch,
+            "step": self.recipe.step,
+            "length": self._length(),
+            "places": list(places)[: len(digests)],
+            "digests": digests,
+        }
+
+    @contextmanager
+    def _at_step(self, step: int) -> Iterator[None]:
+        now, self.recipe.step = self.recipe.step, step
+        yield
+        self.recipe.step = now
+
+    def _set_epoch(self, epoch: int) -> None:
+        for part in self._told_of_epochs():
+            seed_host(derive(self.seed, "set_epoch", epoch))
+            part.set_epoch(epoch)
+
     def _told_of_epochs(self) -> list[Any]:
         return _with_set_epoch(self.data) if self.is_training else []
 
@@ -112,115 +140,6 @@ class Source(ABC):
         return MicroBatch(batch, weight, part.start, len(part))
 
 
-class IndexedSource(Source):
-    """A data set with `__getitem__`, of which each rank loads only its own samples."""
-
-    size: int
-
-    def __init__(self, recipe: Recipe, data: Any, split: Split, seed: int, shuffle: bool) -> None:
-        super().__init__(recipe, data, split, seed)
-        self.size = len(data)
-        self.shuffle = shuffle
-        self._is_tensors = type(data) is TensorDataset and not defines(recipe, "collate")
-        self._is_random = False
-        self._is_repeatable = True
-
-    def _count(self) -> int:
-        return self.size
-
-    def sample_fingerprint(self) -> int | None:
-        def take() -> int:
-            seed_host(self.seed)
-            return fingerprint(self._samples(sorted({0, self.size // 2, self.size - 1})))
-
-        if not self._is_repeatable:
-            return None
-        first = take()
-        self._is_repeatable = all(take() == first for _ in range(_REPEATS))
-        return first if self._is_repeatable else None
-
-    def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
-        order = Permutation(self.size, derive(self.seed, epoch)) if self.shuffle else None
-        may_differ = self.split.ranks > 1 and self._told_of_epochs()
-        for start in range(offset, self.size, self.split.batch_size):
-            if next(turns):
-                checksum = self.sample_fingerprint() if may_differ and start == offset else None
-                yield self._load(epoch, start, order)._replace(fingerprint=checksum or 0)
-
-    def _load(self, epoch: int, offset: int, order: Permutation | None) -> LocalBatch:
-        size = min(self.split.batch_size, self.size - offset)
-        micro_batches = []
-        for part in self.split.micro_batches(size):
-            first, end = offset + part.start, offset + part.stop
-            indices = torch.from_numpy(order[first:end]) if order else torch.arange(first, end)
-            if self._is_tensors:
-                batch = [tensor.index_select(0, indices) for tensor in self.data.tensors]
-            else:
-                batch = self._fetch(indices.tolist(), epoch, first)
-            micro_batches.append(self._micro_batch(batch, part))
-        return LocalBatch(micro_batches, size, offset, {"epoch": epoch, "offset": offset + size})
-
-    def _fetch(self, indices: list[int], epoch: int, offset: int) -> Any:
-        """Seeding each sample can cost more than loading it, so that starts when one needs it."""
-        if not self._is_random:
-            before = host_state()
-            batch = self.recipe.collate(self._samples(indices))
-            if host_state() == before:
-                return batch
-            self._is_random = True
-        samples = []
-        for index in indices:
-            seed_host(derive(self.seed, epoch, index))
-            samples += self._samples([index])
-        seed_host(derive(self.seed, "collate", epoch, offset))
-        return self.recipe.collate(samples)
-
-    def _samples(self, indices: list[int]) -> list[Any]:
-        if many := getattr(self.data, "__getitems__", None):
-            return list(many(indices))
-        return [self.data[index] for index in indices]
-
-
-class IterableSource(Source):
-    """Every rank reads the whole stream, under the same seeds, and keeps its own samples."""
-
-    def workers(self, asked: int) -> int:
-        return min(asked, 1)
-
-    def _count(self) -> int:
-        return len(self.data) if isinstance(self.data, Sized) else sum(1 for _ in self._read(0))
-
-    def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
-        stream = itertools.islice(self._read(epoch), offset, None)
-        checked_whole = offset + _CHECKED_WHOLE * self.split.batch_size
-        while samples := list(itertools.islice(stream, self.split.batch_size)):
-            checked = samples if offset < checked_whole else samples[-1]
-            checksum = fingerprint(checked) if self.split.ranks > 1 else 0  # before `collate`
-            micro_batches = []
-            for part in self.split.micro_batches(len(samples)):
-                seed_host(derive(self.seed, "collate", epoch, offset + part.start))
-                batch = self.recipe.collate(samples[part.start : part.stop])
-                micro_batches.append(self._micro_batch(batch, part))
-            after = {"epoch": epoch, "offset": offset + len(samples)}
-            yield LocalBatch(micro_batches, len(samples), offset, after, checksum)
-            offset += len(samples)
-        if offset == 0:
-            raise Failure(
-                f"{type(self.data).__name__} gave no samples in epoch {epoch + 1}.\n"
-                "Its __iter__ must start from the beginning each time that it is called."
-            )
-
-    def _read(self, epoch: int) -> Iterator[Any]:
-        seed_host(derive(self.seed, epoch))
-        stream = iter(self.data)
-        for index in itertools.count():
-            seed_host(derive(self.seed, epoch, index))
-            try:
-                yield next(stream)
-            except StopIteration:
-                return
-
-
 def _with_set_epoch(data: Any) -> list[Any]:
     if hasattr(data, "set_epoch"):
         return [data]
@@ -229,19 +148,3 @@ def _with_set_epoch(data: Any) -> list[Any]:
     if isinstance(data, ConcatDataset | ChainDataset):
         return [part for inner in data.datasets for part in _with_set_epoch(inner)]
     return []
-
-
-def open_source(
-    recipe: Recipe, method: str, data: Any, split: Split, seed: int, shuffle: bool
-) -> Source:
-    seed = derive(seed, method)
-    if isinstance(data, IterableDataset):
-        return IterableSource(recipe, data, split, seed)
-    if not (isinstance(data, Sized) and hasattr(data, "__getitem__")):
-        raise Refusal(
-            f"the recipe's {method}() gave a {type(data).__name__}.\nReturn a Dataset with "
-            "__len__ and __getitem__, or an IterableDataset; the launcher makes the batches."
-        )
-    if len(data) == 0:
-        raise Refusal(f"the recipe's {method}() gave an empty data set.")
-    return IndexedSource(recipe, data, split, seed, shuffle)

@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 
 from launcher.base.files import wait_for, write_json
+from launcher.distributed import addresses
 from launcher.distributed.place import Place
-from launcher.distributed.torch_internals import HashStore, TCPStore
+from launcher.distributed.torch_internals import HashStore, TCPStore, set_default_timeout
 
 # Ranks wait in a collective for as long as `prepare` takes. The watchdog is what times a run out.
 _PATIENCE = datetime.timedelta(days=7)
@@ -22,6 +23,7 @@ _PATIENCE = datetime.timedelta(days=7)
 @contextmanager
 def process_group(backend: str, place: Place, folder: Path) -> Iterator[None]:
     store = _meet(place, folder) if place.size > 1 else HashStore()
+    set_default_timeout(_PATIENCE)
     dist.init_process_group(
         backend, store=store, rank=place.rank, world_size=place.size, timeout=_PATIENCE
     )
@@ -31,15 +33,21 @@ def process_group(backend: str, place: Place, folder: Path) -> Iterator[None]:
 
 def _meet(place: Place, folder: Path) -> TCPStore:
     """The system picks the port, so no other run can have it."""
-    card = folder / f"rendezvous-{place.attempt}.json"
+    card, names = (folder / f"{kind}-{place.attempt}.json" for kind in ("rendezvous", "last-node"))
+    is_spread = place.size > place.local_size
+    if is_spread and place.rank == place.size - 1:
+        write_json(names, addresses.node_names())
     if place.rank:
         host, port = json.loads(wait_for(card))
+        _guide_gloo(addresses.route_to(host))
         return TCPStore(host, port, place.size, timeout=_PATIENCE)
-    host = "127.0.0.1" if place.size == place.local_size else _node_name()
-    # Given no socket, the store would listen on every interface even on one machine.
-    listener = socket.create_server(
-        (host if host.startswith("127.") else "", 0), backlog=place.size
-    )
+    if is_spread:
+        host = addresses.reachable(lambda: json.loads(wait_for(names)))
+    else:
+        host = addresses.loopback()
+    _guide_gloo(host)
+    # Given no socket, the store would listen on every interface.
+    listener = socket.create_server((host, 0), family=addresses.family_of(host), backlog=place.size)
     port = listener.getsockname()[1]
     write_json(card, [host, port])
     store = TCPStore(
@@ -52,15 +60,10 @@ def _meet(place: Place, folder: Path) -> TCPStore:
         use_libuv=torch.__version__ >= "2.13",  # in older ones, that server cannot take a socket
     )
     card.unlink()
+    names.unlink(missing_ok=True)
     return store
 
 
-def _node_name() -> str:
-    """A name by which other nodes reach this one. SLURM's own need not be a host name."""
-    for name in filter(None, map(os.environ.get, ("SLURMD_NODENAME", "MASTER_ADDR"))):
-        try:
-            socket.gethostbyname(name)
-        except OSError:
-            continue
-        return name
-    return socket.gethostname()
+def _guide_gloo(address: str | None) -> None:
+    if address and (interface := addresses.interface_for_gloo(address)):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from operator import attrgetter
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch._C._distributed_c10d import GradBucket as GradBucket
 from torch._C._distributed_c10d import HashStore as HashStore
 from torch._C._distributed_c10d import TCPStore as TCPStore
+from torch.distributed import distributed_c10d
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 # Operations on many tensors at once
@@ -137,6 +139,16 @@ def has_own_state_dict(optimizer: torch.optim.Optimizer) -> bool:
 
 
 # Collectives
+
+
+def default_store() -> Any:
+    """The key-value store through which the ranks met."""
+    return distributed_c10d._get_default_store()
+
+
+def set_default_timeout(timeout: timedelta) -> None:
+    """For groups that are made later, such as an engine's. NCCL's would get ten minutes."""
+    vars(distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
 
 
 def unfinished_collectives() -> dict[str, str]:

@@ -111,6 +111,10 @@ class Hardware:
         """Entered around each forward and backward pass that is not compiled."""
         return nullcontext()
 
+    def side_context(self) -> AbstractContextManager[Any]:
+        """Entered by a thread that reads tensors while the rank's work on the device is stuck."""
+        return nullcontext()
+
     def mark_step(self) -> None:
         """Called after a backward pass, an optimizer step and an evaluation step."""
 

@@ -29,6 +29,8 @@ _WIDENED = {
     aten.mkldnn_rnn_layer_backward.default: None,
 }
 
+_are_replaced = False
+
 
 @cache
 def has_fast_kernels(dtype: torch.dtype) -> bool:
@@ -57,7 +59,8 @@ class WidenedKernels(torch_internals.TorchDispatchMode):
 @contextmanager
 def replaced_kernels() -> Iterator[None]:
     """The same for compiled code, which no dispatch mode reaches: torch's own kernels give way."""
-    if not hasattr(torch.library, "get_kernel"):
+    global _are_replaced
+    if _are_replaced or not hasattr(torch.library, "get_kernel"):  # some torches refuse a second
         yield
         return
     slow = {dtype for dtype in (torch.float16, torch.bfloat16) if not has_fast_kernels(dtype)}
@@ -69,7 +72,11 @@ def replaced_kernels() -> Iterator[None]:
             warnings.simplefilter("ignore")  # that a kernel is being replaced
             for operation in filter(dtypes.get, dtypes):
                 _replace(library, operation, dtypes[operation])
-        yield
+        _are_replaced = True
+        try:
+            yield
+        finally:
+            _are_replaced = False
 
 
 def _replace(library: torch.library.Library, operation: Any, dtypes: set[torch.dtype]) -> None:

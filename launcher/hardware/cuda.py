@@ -1,9 +1,12 @@
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from launcher.base.errors import Unsupported
+from launcher.base.errors import Refusal, Unsupported
+from launcher.base.notices import notice
 from launcher.distributed.place import Place
 from launcher.hardware.base import Hardware
 
@@ -27,7 +30,16 @@ class CUDA(Hardware):
 
     def check_machine(self, dtype: torch.dtype) -> None:
         super().check_machine(dtype)
-        if torch.cuda.get_device_capability()[0] >= 8:
+        try:
+            generation, _ = torch.cuda.get_device_capability()
+        except (RuntimeError, AssertionError) as error:  # NVML has counted it without starting CUDA
+            raise Refusal(
+                f"this machine has a GPU, but torch {torch.__version__} cannot start it: "
+                f"{str(error).strip().splitlines()[0]}\nInstall this version of torch in a build "
+                "for the CUDA version that nvidia-smi shows, or update the driver, or use "
+                "hardware=cpu."
+            ) from None
+        if generation >= 8:
             return
         gpu = torch.cuda.get_device_name()
         if dtype == torch.bfloat16:
@@ -43,6 +55,11 @@ class CUDA(Hardware):
     def setup(self, place: Place) -> None:
         self.device = torch.device("cuda", _index(place))
         torch.cuda.set_device(self.device)
+        if _sees_only_its_own() and place.local_size > 1:
+            notice(
+                "each task sees only its own GPU. If NCCL fails with 'invalid device ordinal', ask "
+                "SLURM for --gpus-per-node in place of --gpus-per-task, or add --gpu-bind=none."
+            )
         # cuDNN uses TF32 unless told not to, which would make precision=32 less than fp32.
         torch.backends.cuda.matmul.allow_tf32 = self.tf32
         torch.backends.cudnn.allow_tf32 = self.tf32
@@ -55,13 +72,21 @@ class CUDA(Hardware):
             tensor = tensor.contiguous().pin_memory()
         return tensor.to(self.device, non_blocking=True)
 
+    @contextmanager
+    def side_context(self) -> Iterator[None]:
+        # The usual stream may be waiting for a collective. The last update ran before that.
+        with torch.cuda.device(self.device), torch.cuda.stream(torch.cuda.Stream(self.device)):
+            yield
+
     def peak_memory(self) -> int:
         return torch.cuda.max_memory_allocated(self.device)
 
 
 def _sees_only_its_own() -> bool:
     """`srun --gpus-per-task=1` shows each task one GPU, as number 0."""
-    return "SLURM_GPUS_PER_TASK" in os.environ and torch.cuda.device_count() == 1
+    get = os.environ.get
+    per_task = get("SLURM_GPUS_PER_TASK") or "gpu" in get("SLURM_TRES_PER_TASK", "")  # from 23.11
+    return bool(per_task) and torch.cuda.device_count() == 1
 
 
 def _index(place: Place) -> int:

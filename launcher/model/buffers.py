@@ -45,9 +45,13 @@ class Buffers:
         """The buffers that a checkpoint holds, as they are now."""
         return _persistent(_slots_of(self._model))
 
-    def late(self) -> list[str]:
+    def persistent_in(self, snapshot: Snapshot) -> dict[str, Tensor]:
+        """The same, as they were."""
+        return {n: t for n, t in snapshot.items() if t is not None and self.slots[n].is_persistent}
+
+    def late(self, persistent: dict[str, Tensor]) -> list[str]:
         """Those of them that training has made, or has given another shape."""
-        return [name for name, t in self.persistent().items() if self._built.get(name) != t.shape]
+        return [name for name, t in persistent.items() if self._built.get(name) != t.shape]
 
     def has_grown(self) -> bool:
         """Whether a buffer has been registered that `adopt` has yet to see."""

@@ -71,6 +71,10 @@ class Display:
         else:
             print(printable(text), file=sys.stderr if error else sys.stdout, flush=True)
 
+    def introduce(self, jobs: list[Headline]) -> None:
+        for line in dict.fromkeys(map(headline, jobs)):
+            self.say(line)
+
     def notices(self, notices: list[str]) -> None:
         for notice in notices:
             if notice not in self._notices:
@@ -78,6 +82,14 @@ class Display:
                 self.say(notice if notice.startswith("warning") else labelled("notice", notice))
 
     def show(self, run: RunFolder, record: Record, *, over: bool) -> None:
+        """It never raises, since the caller has running ranks in its care."""
+        try:
+            self._show(run, record, over)
+        except Exception as error:
+            self._bars, self._on_terminal = None, False
+            self.notices([f"warning: the display has failed ({error!r}). The run goes on."])
+
+    def _show(self, run: RunFolder, record: Record, over: bool) -> None:
         seen = self._seen.setdefault(run.path, _Seen())
         name = self._labels.get(run.path)
         prefix = f"[{name}] " if name else ""
@@ -142,7 +154,7 @@ class Display:
         self._bars.update(seen.bar, completed=step, total=last, text=text, refresh=True)
 
     def _end(self, run: RunFolder, record: Record, seen: _Seen, prefix: str) -> None:
-        if seen.bar is not None:
+        if self._bars and seen.bar is not None:
             self._bars.remove_task(seen.bar)
             if not self._bars.tasks:
                 self.close()

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from hydra.conf import HydraConf
@@ -11,6 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import configure_log
 from omegaconf import DictConfig, OmegaConf
 
+from launcher.runs.code import import_from
 from launcher.runs.interpolation import import_resolvers
 from launcher.runs.plan import Plan
 from launcher.runs.settings import Config
@@ -24,6 +26,8 @@ def enter(plan: Plan) -> None:
     os.chdir(plan.cwd)
     if not plan.from_snapshot and plan.cwd not in sys.path:
         sys.path.insert(0, plan.cwd)
+    if plan.snapshot and not plan.from_snapshot:
+        import_from(Path(plan.snapshot))
     set_hydra_config(plan)
 
 

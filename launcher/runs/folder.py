@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from launcher.base.errors import Refusal, too_new
-from launcher.base.files import locked, write_json
+from launcher.base.files import locked, read_bytes, write_json
+from launcher.runs.reading import DamagedFile, read_stored
 from launcher.runs.record import FORMAT, Record, State, now
 
 _RESERVE_BYTES = 64 << 10
@@ -25,6 +26,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.checkpoints = path / "checkpoints"
         self.private = path / ".launcher"
+        self._last_seen: dict[str, Any] | None = None
 
     def log(self, rank: int) -> Path:
         return self.path / "logs" / f"rank-{rank}.log"
@@ -35,19 +37,40 @@ class RunFolder:
             return None
         return Path(os.path.normpath(self.path / record.slurm_logs / f"{record.job_id}_0_log.out"))
 
+    def planned_in(self) -> Path:
+        """Where the run was when it was last planned: elsewhere, if it has been copied or moved."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return Path(json.loads(read_bytes(self.private / "plan.json"))["folder"])
+        return self.path
+
+    def original(self) -> Path | None:
+        """The run that this one is a copy of, if that is still there."""
+        with suppress(OSError):
+            if not (planned := self.planned_in()).samefile(self.path):
+                return planned
+        return None
+
     def create(self, record: Record) -> None:
         for folder in (self.private, self.path / "logs", self.path / ".hydra"):
             folder.mkdir(parents=True, exist_ok=True)
-        write_json(self.record, record.as_json())
+        self._write(record)
+
+    def _write(self, record: Record) -> None:
+        write_json(self.record, values := record.as_json())
+        self._last_seen = values
 
     def read(self) -> dict[str, Any]:
-        """The record as JSON."""
+        """The record as JSON. If the file is lost under a live run, it is the last one seen."""
         try:
-            values: dict[str, Any] = json.loads(self.record.read_bytes())
-            version = int(values["format"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise Refusal(f"{self.record} is not the record of a run: {error}") from None
-        if version > FORMAT:
+            self._last_seen = read_stored(self.record, self._parse, "`resume` writes a new one.")
+        except DamagedFile:
+            if self._last_seen is None:
+                raise
+        return self._last_seen
+
+    def _parse(self, contents: bytes) -> dict[str, Any]:
+        values: dict[str, Any] = json.loads(contents)
+        if (version := int(values["format"])) > FORMAT:
             raise too_new(self.record, version, FORMAT)
         return values
 
@@ -61,7 +84,7 @@ class RunFolder:
         with _threads, locked(self.private / "record.lock", patience=60):
             record = self.load()
             yield record
-            write_json(self.record, record.as_json())
+            self._write(record)
 
     def update(self, **fields: Any) -> None:
         with self.editing() as record:
@@ -74,6 +97,20 @@ class RunFolder:
             if record.is_active:
                 cancelled = state == "stopped" and record.cancel_requested
                 vars(record).update(fields, state="cancelled" if cancelled else state, ended=now())
+
+    def check_not_lost(self, record: Record) -> None:
+        """Call this if the run has no checkpoint: refuse to start it again if it once had one."""
+        # Release 0.1 did not record its saves, but a run that ended in good order had made one.
+        ended_well = record.state in ("completed", "stopped", "cancelled") and not record.reason
+        step = record.saved_step or (record.step if ended_well else 0)
+        weights = next(self.path.glob("model.safetensors*"), None)
+        if step or weights:
+            start = f", from its weights with checkpoint.init_from={weights}"
+            raise Refusal(
+                f"{self.checkpoints} is empty or gone, so resuming would start at step 0 and "
+                f"overwrite the results of {step or 'its'} steps.\nRestore the checkpoints, or "
+                f"start a new run{start if weights and weights.suffix != '.json' else ''}"
+            )
 
     @contextmanager
     def training(self) -> Iterator[bool]:

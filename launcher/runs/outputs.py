@@ -9,7 +9,8 @@ from pathlib import Path
 from launcher.base.errors import Refusal
 from launcher.base.files import write_json
 from launcher.runs.folder import RunFolder
-from launcher.runs.record import FORMAT
+from launcher.runs.reading import read_stored
+from launcher.runs.record import FORMAT, Observed
 
 _SWEEP = "sweep.json"
 _RESULTS = ("run.json", _SWEEP, "metrics.jsonl", "checkpoints", "model.safetensors")
@@ -67,15 +68,22 @@ def find(name: str | None) -> tuple[Path, list[RunFolder]]:
     """The folder called `name`, or the latest under outputs/, and the runs in it."""
     folder = Path(name).expanduser().absolute() if name else _latest()
     if is_sweep(folder):
-        jobs = [
-            RunFolder(folder / job) for job in json.loads((folder / _SWEEP).read_text())["jobs"]
-        ]
-        if kept := [job for job in jobs if job.record.exists()]:
+        fix = f"Restore it, or give the folder of one job, such as {folder / '0'}"
+        jobs = read_stored(
+            folder / _SWEEP, lambda text: [folder / job for job in json.loads(text)["jobs"]], fix
+        )
+        if kept := [RunFolder(job) for job in jobs if _is_run(job)]:
             return folder, kept
-    if (folder / "run.json").is_file():
+    if _is_run(folder):
         return folder, [RunFolder(folder)]
     problem = "holds no run or sweep" if folder.is_dir() else "does not exist"
     raise Refusal(f"{folder} {problem}.\nGive the folder that was printed when the run started.")
+
+
+def refuse_unreadable(records: list[Observed]) -> None:
+    """A damaged record is one row among others. If all are damaged, there is nothing to show."""
+    if all(record.damaged for record in records):
+        raise Refusal(records[0].error)
 
 
 def _latest() -> Path:
@@ -92,7 +100,11 @@ def _latest() -> Path:
 
 
 def _holds_results(folder: Path) -> bool:
-    return is_sweep(folder) or (folder / "run.json").is_file()
+    return is_sweep(folder) or _is_run(folder)
+
+
+def _is_run(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("run.json", ".launcher/plan.json"))
 
 
 def _started(folder: Path) -> tuple[float, str]:

@@ -18,6 +18,8 @@ class Resumed:
 
     state: State  # a refusal puts this back
     restarts: int  # to notice another resume that came between
+    pending: list[str] = field(default_factory=list)  # the record's `pending_overrides`
+    overrides: list[str] = field(default_factory=list)  # those, and this resume's on top
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Plan:
     forkable: bool = True  # whether a rank may be forked from the command
     resource: str | None = None  # what SLURM calls the devices
     from_snapshot: bool = False  # whether the user's modules come from a copy, and not from `cwd`
+    snapshot: str | None = None  # the copy that all jobs of a search share
+    entry: str | None = None  # `module:function` that the ranks run in place of training
     trial: Trial | None = None
     resumed: Resumed | None = None
 
@@ -89,6 +93,17 @@ class Plan:
     def notice(self, message: str) -> None:
         """Tell the user something about this job."""
         notices.notice(message)
+
+    def fail(self, *, refused: bool, **fields: Any) -> None:
+        """Record an error. Before training, it takes a resume's overrides back.
+
+        A refusal then takes the whole resume back.
+        """
+        state: State = "failed"
+        if self.resumed and self.run.load().pending_overrides is not None:
+            fields["pending_overrides"] = self.resumed.pending or None
+            state = self.resumed.state if refused else state
+        self.run.end(state, refused=refused, **fields)
 
     def headline(self) -> dict[str, Any]:
         """How the job is executed: the fields of a `Headline`."""

@@ -33,6 +33,7 @@ class Record(Headline):
     state: State = "queued"
     reason: str | None = None  # why it waits, or why it stopped
     overrides: list[str] = field(default_factory=list)
+    pending_overrides: list[str] | None = None  # of a resume, until it has begun to train
     notices: list[str] = field(default_factory=list)
     created: str = field(default_factory=now)
     started: str | None = None
@@ -43,6 +44,7 @@ class Record(Headline):
     first_step: int | None = None  # of the latest attempt
     last_step: int | None = None
     logged_step: int | None = None
+    saved_step: int | None = None  # of the latest checkpoint that it has written
     metrics: dict[str, Any] = field(default_factory=dict)
     samples_per_s: float | None = None
     peak_memory: int | None = None
@@ -54,7 +56,9 @@ class Record(Headline):
     refused: bool | None = None  # whether the error came before any training
 
     owner: str | None = None  # the lock that a local launcher holds while it lives
+    submission: str | None = None  # names the sbatch call whose job may run it
     job_id: str | None = None
+    slurm_cluster: str | None = None  # where the job is, if `--clusters` has sent it elsewhere
     slurm_logs: str | None = None
     attempt: str | None = None
     restarts: int = 0
@@ -106,3 +110,4 @@ class Observed(Record):
     """A record, corrected by what the locks and SLURM say."""
 
     alive: bool = False  # whether a process or a SLURM job may still change the run
+    damaged: bool = False  # whether run.json cannot be read, so that nothing is known

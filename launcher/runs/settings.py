@@ -57,6 +57,7 @@ class CheckpointSettings:
     keep_best: bool = True
     load: str | None = None
     init_from: str | None = None
+    check_data: bool = True
 
 
 # The fields of a `Target` exist in every option of its group, so that sweeps compose. Null leaves

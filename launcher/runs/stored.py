@@ -15,7 +15,8 @@ from launcher.base.errors import too_new
 from launcher.base.files import write_json, write_text
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan, Resumed, Trial, with_values
-from launcher.runs.settings import Config, with_defaults
+from launcher.runs.reading import read_stored
+from launcher.runs.settings import PLUGIN_GROUPS, Config, with_defaults
 from launcher.targets import escaped
 
 FORMAT = 2  # of both. Format 1 carried no number.
@@ -38,12 +39,20 @@ def save_plan(plan: Plan) -> None:
 
 def load_plan(folder: Path) -> Plan:
     path = RunFolder(folder).private / "plan.json"
-    values = json.loads(path.read_bytes())
-    values = _migrated(path, values, values.pop("format", 1), {1: _plan_from_format_1})
-    values |= {name: with_defaults(values[name]) for name in ("asked", "config")}
-    resumed = values["resumed"] and Resumed(**values["resumed"])
-    trial = values.get("trial") and Trial(**values["trial"])
-    return Plan(**{**values, "folder": str(folder), "resumed": resumed, "trial": trial})
+
+    def parse(contents: bytes) -> Plan:
+        values = json.loads(contents)
+        values = _migrated(path, values, values.pop("format", 1), {1: _plan_from_format_1})
+        values |= {name: with_defaults(values[name]) for name in ("asked", "config")}
+        resumed = values["resumed"] and Resumed(**values["resumed"])
+        trial = values.get("trial") and Trial(**values["trial"])
+        return Plan(**{**values, "folder": str(folder), "resumed": resumed, "trial": trial})
+
+    return read_stored(path, parse, _way_on(folder))
+
+
+def _way_on(folder: Path) -> str:
+    return f"Restore it, or give a new run the same settings and checkpoint.load={folder}"
 
 
 def save_config(plan: Plan) -> None:
@@ -61,13 +70,22 @@ def save_config(plan: Plan) -> None:
 
 
 def load_config(run: RunFolder) -> StoredConfig:
-    def read(name: str) -> Any:
-        return yaml.safe_load(_yaml(run, name).read_bytes())
+    def read(name: str, take: Callable[[Any], Any]) -> Any:
+        path = _yaml(run, name)
+        return read_stored(path, lambda text: take(yaml.safe_load(text)), _way_on(run.path))
 
-    version = read("format")["format"] if _yaml(run, "format").exists() else 1
+    is_numbered = _yaml(run, "format").exists()
+    version = read("format", lambda values: int(values["format"])) if is_numbered else 1
     # Format 1 held the resolved values as plain text.
-    config = _migrated(_yaml(run, "config"), read("config"), version, {1: escaped})
-    return StoredConfig(with_defaults(config), read("choices"), read("overrides"))
+    config = _migrated(_yaml(run, "config"), read("config", _whole), version, {1: escaped})
+    return StoredConfig(with_defaults(config), read("choices", _whole), read("overrides", list))
+
+
+def _whole(values: dict[str, Any]) -> dict[str, Any]:
+    """A YAML file that was cut short is still valid, but it lacks the groups that come last."""
+    if lacking := [group for group in PLUGIN_GROUPS if group not in values]:
+        raise ValueError(f"it has no {lacking[0]}")
+    return values
 
 
 def _yaml(run: RunFolder, name: str) -> Path:

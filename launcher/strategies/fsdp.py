@@ -59,7 +59,7 @@ class FSDP(EngineStrategy):
         return Capabilities(ZERO_STAGES[3], ENGINE_DEVICES)
 
     def check(self, plan: Plan) -> None:
-        require(plan.choice("strategy"), "torch", ">=2.13", Unsupported)
+        require(plan.choice("strategy"), "torch", ">=2.8", Unsupported)
         super().check(plan)
         if self.hybrid and plan.nodes == 1:
             notice("strategy.hybrid does not apply to one node.")
@@ -110,6 +110,8 @@ class FSDP(EngineStrategy):
                 reshard_after_forward=self.reshard_after_forward and is_block,
                 ignored_params=set(self._scalars.values()),  # FSDP cannot shard them
             )
+            if self.hardware.backend == "gloo":  # whose average is a sum in some torches
+                unit.set_force_sum_reduction_for_comms(True)
             self._watch_gathered(unit, [name for name in job.parameters if name in own])
 
         self.parameters = {name: getattr(*self._slots[name]) for name in job.parameters}

@@ -59,26 +59,27 @@ def agree(
     table = world.gather_numbers(
         [weight, count, batch.size, batch.fingerprint, halt, save, compare]
     )
-    *_, halts, saves, compares = zip(*table, strict=True)
+    _, _, sizes, fingerprints, halts, saves, compares = zip(*table, strict=True)
     if any(halts):
         raise Halt(error, _FAIL in halts)
-    rows = [table[rank] for rank in world.data.members]
-    weights, counts, sizes, fingerprints, *_ = zip(*rows, strict=True)
-    if len(set(sizes)) > 1 or len(set(fingerprints) - {0}) > 1:
-        found = (
-            "ended on some ranks and not on others"
-            if len(set(sizes)) > 1
-            else "gives each rank a different stream"
-        )
-        raise Failure(
-            f"the data set {found}, so samples would be lost or repeated.\nIt must give every "
-            "rank the same, whole stream: the launcher does the splitting. Do not split it by "
-            "rank, and shuffle only with the global generators, which are seeded."
-        )
+    if len(set(sizes)) > 1:
+        raise _unlike_streams("ended on some ranks and not on others")
+    if len(set(fingerprints) - {0}) > 1:
+        raise _unlike_streams("gives each rank a different stream")
+    weights, counts, *_ = zip(*(table[rank] for rank in world.data.members), strict=True)
     passes = max(counts)
     return Agreement(
         sum(weights), int(passes), counts.index(passes), 0 in counts, any(saves), any(compares)
     )
+
+
+def _unlike_streams(found: str) -> Halt:
+    failure = Failure(
+        f"the data set {found}, so samples would be lost or repeated.\nIt must give every "
+        "rank the same, whole stream: the launcher does the splitting. Do not split it by "
+        "rank, and shuffle only with the global generators, which are seeded."
+    )
+    return Halt(failure, is_failure=True)
 
 
 def fillers(

@@ -99,7 +99,9 @@ class Learner:
                 self.compute_dtype = observed_dtype(loss)
             if buffers is None and self.settings.train.activation_checkpointing:
                 buffers = self.buffers.snapshot()  # recomputing would update BatchNorm again
-            self.inspector.backward(loss.float() if factor == 1 else loss.float() * factor, last)
+            # An engine must get a new tensor: DeepSpeed divides the gradient of its own output.
+            is_needless = factor == 1 and not self.strategy.needs_process_group
+            self.inspector.backward(loss.float() if is_needless else loss.float() * factor, last)
         self.hardware.mark_step()
         if buffers:
             self.buffers.restore(buffers)

@@ -1,12 +1,10 @@
 """The training loop."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from dataclasses import dataclass, field
 
 from launcher.base.errors import Failure
-from launcher.data.loader import load
-from launcher.data.sources import LocalBatch, Source
+from launcher.data.sources import LocalBatch
 from launcher.runs.settings import TrainSettings
 from launcher.training.control import Agreement, Halt, agree, next_batch
 from launcher.training.evaluation import Evaluation
@@ -23,7 +21,6 @@ class Loop:
 
     settings: TrainSettings
     learner: Learner
-    source: Source
     update: Update
     evaluation: Evaluation | None
     saver: Saver
@@ -32,25 +29,15 @@ class Loop:
     should_stop: Callable[[], bool]  # also tells the watchdog that this rank is alive
     _stuck: int = field(default=0, init=False)
 
-    def run(self) -> bool:
+    def run(self, batches: Iterator[LocalBatch]) -> bool:
         """Train to the last step and return True, or until asked to stop. Both end with a save."""
-        batches = load(
-            self.source,
-            self.progress.cursor,
-            epochs=None,
-            first_step=self.progress.step + 1,
-            workers=self.settings.workers,
-            pin=self.learner.hardware.pins_memory,
-        )
-        first_step = self.progress.step
         try:
-            with closing(batches):
-                self._evaluate_if_due()  # a stop may have cut one short
-                while self.progress.step < self.progress.last_step:
-                    self._step(batches)
+            self._evaluate_if_due()  # a stop may have cut one short
+            while self.progress.step < self.progress.last_step:
+                self._step(batches)
         except Halt as halt:
-            if self.progress.step > first_step or not halt.is_failure:
-                self._save()
+            if self.saver.has_unsaved_steps(self.progress) or not halt.is_failure:
+                self._save(after_failure=halt.is_failure)
             if halt.error:
                 raise halt.error from halt.error.__cause__
             return False
@@ -87,9 +74,8 @@ class Loop:
 
     def _account(self, batch: LocalBatch, agreed: Agreement, outcome: Outcome) -> None:
         progress = self.progress
-        progress.advance(batch.cursor, outcome.skipped)
+        progress.advance(batch, outcome.skipped)
         self.reporter.step(progress, outcome, batch.size, agreed.weight)
-        self.learner.check_still_frozen()
 
         # Skips that lower the loss scale are how fp16 finds it, and are not held against the run.
         if not outcome.skipped:
@@ -100,10 +86,11 @@ class Loop:
         if self._stuck >= self.settings.max_skipped or learnt_nothing:
             count = progress.step if learnt_nothing else self._stuck
             cause = "the gradient was not finite" if agreed.weight else "the batch had weight 0"
-            raise Failure(
+            failure = Failure(
                 f"the last {count} steps were all skipped: {cause}.\nCheck the data and the loss; "
                 "try a lower optimizer.lr or precision.initial_scale, or precision=32."
             )
+            raise Halt(failure, is_failure=True)
 
     def _evaluate_if_due(self) -> None:
         progress, every = self.progress, self.settings.eval_every
@@ -119,7 +106,7 @@ class Loop:
         progress.evaluated, progress.eval_loss = True, metrics["eval_loss"]
         self.reporter.evaluation(progress, metrics)
 
-    def _save(self) -> None:
+    def _save(self, after_failure: bool = False) -> None:
         with self.reporter.off_the_clock():
             self.reporter.sync()  # a checkpoint must never be ahead of the metrics
-            self.saver.save(self.progress)
+            self.saver.save(self.progress, after_failure)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from launcher.distributed.world import World
@@ -27,10 +28,12 @@ class Means:
             self._read()
 
     def _read(self) -> None:
-        for means, weight in self._pending:
-            for name, mean in means.items():
-                total, weights = self._sums.get(name, (0.0, 0.0))
-                self._sums[name] = (total + mean.item() * weight, weights + weight)
+        pending = [(name, mean, w) for means, w in self._pending for name, mean in means.items()]
+        for (name, _, weight), value in zip(
+            pending, _numbers([p[1] for p in pending]), strict=True
+        ):
+            total, weights = self._sums.get(name, (0.0, 0.0))
+            self._sums[name] = (total + value * weight, weights + weight)
         self._pending.clear()
 
     def across(self, world: World) -> dict[str, float]:
@@ -44,3 +47,10 @@ class Means:
             name: sum(total for total, _ in each) / sum(weight for _, weight in each)
             for name, each in parts.items()
         }
+
+
+def _numbers(scalars: list[Tensor]) -> list[float]:
+    """The scalars' values, with one read of the device for all."""
+    remote = [scalar.double() for scalar in scalars if scalar.is_cuda]
+    values = iter(torch.stack(remote).tolist() if remote else [])
+    return [next(values) if scalar.is_cuda else scalar.item() for scalar in scalars]

@@ -16,6 +16,7 @@ from launcher.checkpoints import trees
 from launcher.checkpoints.reader import Reader
 from launcher.distributed.shard import Shard
 from launcher.distributed.state import Collection, TrainState
+from launcher.distributed.world import World
 from launcher.training.learner import Learner
 from launcher.training.optimizer_view import View, load, view_of
 from launcher.training.phase import Phase
@@ -40,7 +41,7 @@ class OptimizerState:
         groups = [group for o in phase.optimizers for group in view_of(o).groups]
         self._groups_at_start = [copy.deepcopy(_unscheduled(group)) for group in groups]
 
-    def capture(self) -> TrainState:
+    def capture(self, world: World) -> TrainState:
         """All ranks must call it."""
         strategy, shapes = self._learner.strategy, self._learner.layout.shapes
         views = list(map(view_of, self._phase.optimizers))
@@ -63,7 +64,7 @@ class OptimizerState:
             f"optimizer/{kind}": Collection(shards[kind], whole_shapes[kind], strategy.replica())
             for kind in shards
         }
-        everywhere = self._learner.world.gather(dict(scalars))
+        everywhere = world.gather(dict(scalars))
         numbers, others = self._changes_to_groups([g for view in views for g in view.groups])
         values = {
             "optimizer_scalars": {name: each for rank in everywhere for name, each in rank.items()},

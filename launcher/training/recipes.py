@@ -6,9 +6,10 @@ from torch import nn
 
 from launcher.base.errors import Refusal
 from launcher.base.notices import notice
+from launcher.data.opening import open_source
 from launcher.data.order import Split
 from launcher.data.seeding import derive, seed_host
-from launcher.data.sources import Source, open_source
+from launcher.data.sources import Source
 from launcher.distributed.world import World
 from launcher.recipe import Recipe
 from launcher.runs.plan import Plan

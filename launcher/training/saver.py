@@ -1,8 +1,12 @@
 import math
 import time
+from contextlib import suppress
 
 from launcher.checkpoints.store import Store
-from launcher.runs.settings import CheckpointSettings
+from launcher.distributed.state import TrainState
+from launcher.distributed.world import World
+from launcher.model.buffers import Snapshot
+from launcher.runs.plan import Plan
 from launcher.training.progress import Progress
 from launcher.training.state import LiveState, results
 
@@ -10,10 +14,12 @@ from launcher.training.state import LiveState, results
 class Saver:
     """Knows when a checkpoint is due, and saves the live state into the run's store."""
 
-    def __init__(self, store: Store, state: LiveState, settings: CheckpointSettings) -> None:
+    def __init__(self, plan: Plan, store: Store, state: LiveState, start: Progress) -> None:
         self._store = store
         self._state = state
-        self._settings = settings
+        self._settings = plan.checkpoint
+        self._run = plan.run
+        self._updates_saved = start.updates
         self._saved_at = time.monotonic()
         self._is_proved = False
 
@@ -36,10 +42,30 @@ class Saver:
             self._is_proved = True
             self._store.rehearse(self._state.capture(progress, is_rehearsal=True))
 
-    def save(self, progress: Progress) -> None:
-        """All ranks call it, and it returns once the checkpoint is whole."""
+    def has_unsaved_steps(self, progress: Progress) -> bool:
+        return progress.updates > self._updates_saved
+
+    def save(self, progress: Progress, after_failure: bool = False) -> None:
+        """All ranks call it, and it returns once the checkpoint is whole.
+
+        After a failure the earlier checkpoints all stay, as the user may need to go back to one.
+        """
         if progress.step in self._store.losses:
             self._store.amend_latest(progress.eval_loss, results(progress))
         else:
-            self._store.save(progress.step, progress.eval_loss, self._state.capture(progress))
+            self._write(self._store, progress, self._state.capture(progress))
+        if not after_failure:
+            self._store.prune()
         self._saved_at = time.monotonic()
+
+    def save_aside(self, progress: Progress, world: World, buffers: Snapshot) -> None:
+        """Save the steps before an unfinished one, given the buffers from before it."""
+        state = self._state.capture_aside(progress, world, buffers)
+        self._write(self._store.over(world), progress, state)
+
+    def _write(self, store: Store, progress: Progress, state: TrainState) -> None:
+        store.save(step := progress.step, progress.eval_loss, state)
+        self._updates_saved = progress.updates
+        if store.world.rank == 0:
+            with suppress(OSError):  # the checkpoint is what counts
+                self._run.update(saved_step=step, step=step, updates=progress.updates)

@@ -1,9 +1,10 @@
 """One rank's work from start to end: build the parts, restore, fit, export."""
 
+import itertools
 import math
 import platform
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from launcher.base.errors import Failure, Refusal
@@ -13,9 +14,12 @@ from launcher.base.shipped import VERSION
 from launcher.checkpoints import manifest
 from launcher.checkpoints.reader import read_plain_file
 from launcher.checkpoints.store import Store
+from launcher.data.loader import load
+from launcher.data.sources import LocalBatch
 from launcher.distributed.solo import Solo
 from launcher.distributed.world import World
 from launcher.hardware.heap import release_freed_memory
+from launcher.model.buffers import Snapshot
 from launcher.recipe import defines
 from launcher.runs.interpolation import with_real_length
 from launcher.runs.plan import Plan
@@ -31,6 +35,7 @@ from launcher.training.preparation import prepare_learner
 from launcher.training.progress import Progress
 from launcher.training.recipes import build_recipe, check_same_data, open_sources
 from launcher.training.reporter import Reporter
+from launcher.training.rescue import Rescue
 from launcher.training.saver import Saver
 from launcher.training.scheduling import follows_length, start_schedule
 from launcher.training.state import LiveState
@@ -107,19 +112,45 @@ class Session:
         start_training_weights(self.phase)
         if self.evaluation:  # so that a fault in a module's eval() shows now, and not at the end
             self.learner.inspector.try_modes()
-        update = Update(self.learner, self.phase, schedules, plan.train)
-        saver = Saver(self.store, self.state, plan.checkpoint)
-        if self.world.rank == 0:
-            save_config(plan)  # only now, so that a resume that is refused changes nothing
-            self._record_start()
 
         def should_stop() -> bool:
             self.watchdog.beat()
             return stop_asked() or bool(plan.trial and progress.step == plan.trial.stop_at)
 
-        with closing(Reporter(plan, self.learner, progress)) as reporter:
-            parts = (self.source, update, self.evaluation, saver, reporter)
-            return Loop(plan.train, self.learner, *parts, progress, should_stop).run()
+        with self._batches() as batches:
+            if self.world.rank == 0:
+                save_config(plan)  # only now, so that a resume that is refused changes nothing
+                self._record_start()
+            with closing(Reporter(plan, self.learner, progress)) as reporter:
+                saver = Saver(plan, self.store, self.state, progress)
+                rescue = self._rescue(saver, reporter)
+                update = Update(self.learner, self.phase, schedules, plan.train, rescue)
+                parts = (update, self.evaluation, saver, reporter, progress, should_stop)
+                with rescue.standing_by():
+                    return Loop(plan.train, self.learner, *parts).run(batches)
+
+    @contextmanager
+    def _batches(self) -> Iterator[Iterator[LocalBatch]]:
+        """The training batches. A resume loads its first at once, which shows changed data."""
+        plan, progress = self.plan, self.progress
+        batches = load(
+            self.source,
+            progress.cursor,
+            epochs=None,
+            first_step=progress.step + 1,
+            workers=plan.train.workers,
+            pin=self.learner.hardware.pins_memory,
+        )
+        with closing(batches):
+            is_resumed = 0 < progress.step < progress.last_step
+            yield itertools.chain([next(batches)] if is_resumed else [], batches)
+
+    def _rescue(self, saver: Saver, reporter: Reporter) -> Rescue:
+        def save(world: World, buffers: Snapshot) -> None:
+            reporter.sync()  # a checkpoint must never be ahead of the metrics
+            saver.save_aside(self.progress, world, buffers)
+
+        return Rescue(self.learner, save, lambda: saver.has_unsaved_steps(self.progress))
 
     def evaluate(self) -> dict[str, float]:
         """The metrics of the weights as they stand. Nothing is trained, logged or saved."""
@@ -147,12 +178,16 @@ class Session:
 
     def _restore(self) -> Progress:
         """The run's own checkpoints come first, so that a requeued job does not start over."""
-        load, init_from = self.plan.checkpoint.load, self.plan.checkpoint.init_from
+        other, init_from = self.plan.checkpoint.load, self.plan.checkpoint.init_from
         progress, reader = Progress(self.source.start), self.store.open_own()
-        if reader is None and load:
-            reader = self.store.open_newest(manifest.candidates("checkpoint.load", load))
+        if self.world.rank == 0 and reader is None:
+            self.plan.run.check_not_lost(self.plan.run.load())
+        if reader is None and other:
+            reader = self.store.open_newest(manifest.candidates("checkpoint.load", other))
         if reader:
             progress = self.state.restore(reader)
+            if self.plan.checkpoint.check_data:
+                self.source.expect(progress.witness)
         elif init_from and Path(init_from).is_file():
             self.state.restore_weights(read_plain_file(Path(init_from), self.watchdog.beat))
         elif init_from:
@@ -190,7 +225,8 @@ class Session:
         libraries = {name: installed_version(name) for name in _LIBRARIES}
         with self.plan.run.editing() as record:
             vars(record).update(self.plan.headline())
-            record.overrides, record.started = self.plan.overrides, now()
+            record.overrides, record.pending_overrides = self.plan.overrides, None
+            record.started = now()
             record.first_step, record.last_step = self.progress.step, self.progress.last_step
             record.master_dtype = str(self.strategy.master_dtype).removeprefix("torch.")
             record.parameters = sum(map(math.prod, self.learner.layout.shapes.values()))

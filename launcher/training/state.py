@@ -4,12 +4,15 @@ import math
 from contextlib import suppress
 from typing import Any
 
+from torch import Tensor
+
 from launcher.base.errors import Refusal, some
 from launcher.checkpoints.reader import Reader
 from launcher.distributed.shard import Shard
 from launcher.distributed.state import Collection, TrainState
+from launcher.distributed.world import World
 from launcher.inspection.writes import Backup
-from launcher.model.buffers import register
+from launcher.model.buffers import Snapshot, register
 from launcher.runs.plan import Plan
 from launcher.training.averaging import evaluation_weights, is_averaging
 from launcher.training.learner import Learner
@@ -45,14 +48,23 @@ class LiveState:
 
     def capture(self, progress: Progress, *, is_rehearsal: bool = False) -> TrainState:
         """All ranks must call it. The result refers to live tensors."""
-        learner, strategy, scaler = self._learner, self._learner.strategy, self._phase.scaler
+        learner = self._learner
         if not is_rehearsal:  # settling would average the ranks' weights under local SGD
-            strategy.settle()
-        optimizers = self._optimizers.capture()
-        buffers = learner.buffers.persistent() if learner.world.rank == 0 else {}
+            learner.strategy.settle()
+        return self._capture(progress, learner.world, learner.buffers.persistent(), is_rehearsal)
+
+    def capture_aside(self, progress: Progress, world: World, buffers: Snapshot) -> TrainState:
+        """The same in the middle of a step, with the buffers from before it, and no collective."""
+        return self._capture(progress, world, self._learner.buffers.persistent_in(buffers), False)
+
+    def _capture(
+        self, progress: Progress, world: World, buffers: dict[str, Tensor], is_rehearsal: bool
+    ) -> TrainState:
+        learner, strategy, scaler = self._learner, self._learner.strategy, self._phase.scaler
+        optimizers = self._optimizers.capture(world)
         collections = {
             "weights": Collection(strategy.shards(), learner.layout.shapes, strategy.replica()),
-            "buffers": Collection.whole(buffers),
+            "buffers": Collection.whole(buffers if world.rank == 0 else {}),
             **optimizers.collections,
             **({} if is_rehearsal else self._averaged()),
         }
@@ -60,6 +72,7 @@ class LiveState:
             "step": progress.step,
             "updates": progress.updates,
             "position": progress.cursor,
+            "data_witness": progress.witness,
             "schedule": {"updates": progress.updates, "steps": progress.last_step},
             "loss_scale": scaler.state_dict() if scaler else None,
             **results(progress),
@@ -68,7 +81,7 @@ class LiveState:
             "aliases": learner.layout.aliases,
             **optimizers.values,
         }
-        if late := learner.world.broadcast(learner.buffers.late()):
+        if late := world.broadcast(learner.buffers.late(buffers)):
             values["late_buffers"] = late
         if "averaged" in collections or "optimizer_rest" in values:
             values["format"] = 2
@@ -108,6 +121,7 @@ class LiveState:
             updates=saved["updates"],
             last_step=saved["schedule"]["steps"],
             eval_loss=saved["eval_loss"],
+            witness=saved.get("data_witness"),
             metrics=saved["metrics"],
         )
 

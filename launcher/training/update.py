@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch.optim import Optimizer
+
 from launcher.data.sources import MicroBatch
 from launcher.runs.settings import TrainSettings
 from launcher.training.clipping import Clipper
@@ -12,6 +14,7 @@ from launcher.training.control import Agreement, fillers
 from launcher.training.learner import Learner
 from launcher.training.means import Means
 from launcher.training.phase import Phase
+from launcher.training.rescue import Rescue
 
 
 class Outcome(NamedTuple):
@@ -32,6 +35,7 @@ class Update:
     phase: Phase
     schedules: Sequence[Callable[[], None]]  # each moves an optimizer's rates on by one update
     settings: TrainSettings
+    rescue: Rescue
 
     def __post_init__(self) -> None:
         self._needs_warmup = self.learner.strategy.needs_warmup_pass
@@ -42,7 +46,7 @@ class Update:
         if not agreed.weight:  # nothing to learn from, and no reason to lower the scale
             return Outcome(means, math.nan, lr, scale, skipped=True)
 
-        buffers = learner.buffers.snapshot()
+        self.rescue.arm(buffers := learner.buffers.snapshot())
         padding = fillers(learner.world, mine, agreed, extra=self._needs_warmup)
         if self._needs_warmup:
             self._warm_up(padding.pop())
@@ -52,9 +56,10 @@ class Update:
             factor = micro.weight / agreed.weight * data.size * scale
             last = number == agreed.passes
             means.add(learner.accumulate(phase, micro, factor, last), micro.weight)
+        learner.check_still_frozen()
 
-        clip = Clipper(scale, self.settings.clip_norm, self.settings.clip_value)
-        norm = learner.strategy.step(clip) / scale  # the step's one read of the device
+        norm = learner.strategy.step(self._clip) / scale  # the step's one read of the device
+        self.rescue.disarm()
         learner.hardware.mark_step()
 
         skipped = not math.isfinite(norm)
@@ -68,6 +73,11 @@ class Update:
             phase.scaler.update(skipped)
         learner.inspector.after_step(learner.recipe.step, skipped, buffers, agreed.busiest)
         return Outcome(means, norm, lr, scale, skipped)
+
+    def _clip(self, optimizer: Optimizer, scaled_norm: float) -> None:
+        self.rescue.disarm()  # the weights are about to change
+        limits = self.settings.clip_norm, self.settings.clip_value
+        Clipper(self.phase.loss_scale, *limits)(optimizer, scaled_norm)
 
     def _warm_up(self, filler: MicroBatch) -> None:
         self._needs_warmup = False

@@ -8,6 +8,7 @@ import faulthandler
 import gc
 import json
 import os
+import pkgutil
 import sys
 import traceback
 from collections.abc import Callable
@@ -17,8 +18,10 @@ from typing import NoReturn
 
 from launcher.base import signals
 from launcher.base.errors import Exit, Failure, Refusal, labelled
+from launcher.base.files import disk_trouble
 from launcher.base.libraries import import_torch
 from launcher.base.notices import collecting, notice
+from launcher.base.streams import forgive_failed_writes
 from launcher.distributed.place import Place
 from launcher.runs.plan import Plan
 from launcher.runs.record import State
@@ -29,6 +32,7 @@ from launcher.training.watchdog import Watchdog
 def work(plan: Plan, place: Place) -> Exit:
     """Run one rank in this process, and record how the run ended."""
     signals.die_with_parent()
+    forgive_failed_writes()
     faulthandler.enable(sys.stderr)
     faulthandler.register(signals.DUMP_STACK, sys.stderr)
     os.environ.update(plan.environment)
@@ -70,10 +74,14 @@ def _run(plan: Plan, place: Place, held: ExitStack, stop_asked: Callable[[], boo
     held.enter_context(hardware.activate(place))
     with watchdog.paused():
         strategy.import_engine()
-    if place.size > 1 or strategy.needs_process_group:
+    if place.size > 1 or strategy.needs_process_group or plan.entry:
         held.enter_context(process_group(hardware.backend, place, plan.run.private))
     world = World(place.rank, place.size, hardware.device)
-    state = Session(plan, strategy, world, watchdog).run(stop_asked)
+    state: State
+    if plan.entry:
+        state = pkgutil.resolve_name(plan.entry)(plan, strategy, world, watchdog, stop_asked)
+    else:
+        state = Session(plan, strategy, world, watchdog).run(stop_asked)
     if place.rank == 0:
         plan.run.end(state)
     world.barrier()  # srun and torchrun end every rank once one has left with status 75
@@ -81,14 +89,15 @@ def _run(plan: Plan, place: Place, held: ExitStack, stop_asked: Callable[[], boo
 
 
 def _record_error(plan: Plan, place: Place, error: BaseException) -> Exit:
-    explained = isinstance(error, Refusal | Failure)
-    trace = None if explained else "".join(traceback.format_exception(error))
-    message = str(error) if explained else f"{type(error).__name__}: {error}"
+    message = str(error) if isinstance(error, Refusal | Failure) else None
+    trace = None if message else "".join(traceback.format_exception(error))
     refused = isinstance(error, Refusal)
+    if trouble := disk_trouble(error, plan.run.path):
+        print(trace, file=sys.stderr)
+        message, trace = trouble, None
+    message = message or f"{type(error).__name__}: {error}"
     try:
-        # A resume that is refused leaves the run as it was.
-        state = plan.resumed.state if refused and plan.resumed else "failed"
-        plan.run.end(state, error=message, traceback=trace, failed_rank=place.rank, refused=refused)
+        plan.fail(refused=refused, error=message, traceback=trace, failed_rank=place.rank)
     finally:
         print(trace or labelled("error", message), file=sys.stderr, flush=True)
     return Exit.REFUSED if refused else Exit.FAILED

@@ -1,4 +1,4 @@
-"""Grids, searches, and what they write when they end."""
+"""Grids, and what they write when they end."""
 
 import csv
 import json
@@ -9,7 +9,6 @@ from tests.recipes import Line
 from tests.support.command import wait_until
 
 LINE = ["recipe=line", "train.steps=4", "hydra.sweep.dir=sweep"]
-SEARCH = ["-m", *LINE, "hydra/sweeper=optuna", "hydra.sweeper.sampler.seed=0"]
 
 
 def states(cli):
@@ -81,18 +80,3 @@ def test_sweeper_params_take_numeric_options(cli):
     )
     cli(*LINE, "experiment=grid").expect(0)
     assert [cli.run(f"sweep/{job}").record["precision"] for job in range(2)] == ["32", "16"]
-
-
-def test_a_search_minimises_the_evaluation_loss_past_failed_trials(cli):
-    space = ["optimizer.lr=tag(log,interval(1e-4,1e-1))", "+recipe.event=choice(raise,none)"]
-    trials = ["hydra.sweeper.n_trials=8", "hydra.sweeper.n_jobs=2", "precision=choice(32,16)"]
-    result = cli(*SEARCH, "recipe=eventful", *space, *trials, "train.steps=12").expect(0)
-    records = json.loads(cli("status", "sweep", "--json").out)
-    assert len(records) == 8 and set(states(cli)) == {"completed", "failed"}
-    best = min(r["metrics"]["eval_loss"] for r in records if r["state"] == "completed")
-    found = (cli.folder / "sweep/optimization_results.yaml").read_text()
-    assert f"best_value: {best}" in found and "best: job" in result.out
-
-
-def test_a_search_of_a_mistyped_key_is_refused(cli):
-    cli(*SEARCH, "optimizer.lrr=interval(0,1)").refused("Did you mean optimizer.lr?")

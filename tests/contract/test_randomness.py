@@ -12,7 +12,8 @@ RANDOM = ["recipe=stochastic", *Setting(micro_batch_size=2).overrides(), "train.
 INITIAL = plain_run(recipes.Tangle, Setting()).initial
 
 
-@over(ranks=[2, 3], keep=one_of_each("32", "16"))
+# On a GPU, dropout's masks depend on the dtype.
+@over(ranks=[2, 3], keep=one_of_each("32", "16"), gpu=one_of_each("32"))
 def test_shuffling_augmentation_and_dropout_are_those_of_one_process(train, cell, ranks):
     alone = train(*RANDOM, "strategy=single", f"hardware={cell.hardware}")
     run = train(*RANDOM, *cell.overrides(), f"train.workers={ranks - 2}", ranks=ranks)

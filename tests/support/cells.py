@@ -13,7 +13,7 @@ import torch
 from launcher.base.errors import Refusal
 from tests.support.plain import TOLERANCE
 from tests.support.ranks import plan_for
-from tests.support.server import ROOT
+from tests.support.server import REHEARSES_GPU, ROOT
 
 STRATEGIES = sorted(path.stem for path in (ROOT / "conf" / "strategy").glob("*.yaml"))
 
@@ -94,14 +94,26 @@ def engines(*precisions):
     return lambda cell: first(cell) and cell.engine in (*chosen, "colossalai_gemini")
 
 
+def _on_gpus(ranks, keep):
+    gpus = 1 if REHEARSES_GPU else torch.cuda.device_count()
+    found = cells("cpu" if REHEARSES_GPU else "cuda") if gpus else []
+    kept = [cell for cell in found if keep(cell) and cell.hardware != "gaudi_double"]
+    return [
+        (cell, count, "-gpu" * REHEARSES_GPU) for count in ranks if count <= gpus for cell in kept
+    ]
+
+
 def over(ranks, keep=lambda cell: True, gpu=True):
-    """Parametrise a test over `cell` and `ranks`: on the CPU, and on CUDA where there is one."""
-    gpus = torch.cuda.device_count() if gpu else 0
+    """Parametrise a test over `cell` and `ranks`: on the CPU, and on as many GPUs as there are.
+
+    `gpu` may be False, or a filter that takes the place of `keep` there.
+    """
+    on_cpu = [(cell, count, "") for count in ranks for cell in cells() if keep(cell)]
+    on_gpus = _on_gpus(ranks, keep if gpu is True else gpu) if gpu else []
     chosen = [
-        pytest.param(cell, count, id=f"{cell}-x{count}", marks=marks)
-        for hardware, marks in [("cpu", [])] + [("cuda", [pytest.mark.gpu])] * bool(gpus)
-        for count in ranks
-        for cell in cells(hardware)
-        if keep(cell) and (hardware == "cpu" or count <= gpus) and accepts(cell, min(count, 2))
+        pytest.param(cell, count, id=f"{cell}{suffix}-x{count}", marks=marks)
+        for found, marks in ((on_cpu, []), (on_gpus, [pytest.mark.gpu]))
+        for cell, count, suffix in found
+        if accepts(cell, min(count, 2))
     ]
     return pytest.mark.parametrize(("cell", "ranks"), chosen)

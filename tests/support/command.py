@@ -95,7 +95,7 @@ class Commands:
     def __init__(self, folder: Path):
         self.folder = folder / "project"
         shutil.copytree(CONF, self.folder / "conf")
-        self.environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+        self.environment = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
         self.outputs = (folder / f"command-{number}" for number in itertools.count())
         self.started = []
 

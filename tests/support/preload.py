@@ -1,9 +1,12 @@
+"""What the fork server imports. Its children use no GPU: importing an engine would start CUDA."""
+
 import gc
 import importlib
 import os
 
 from launcher.base.libraries import import_torch, installed_version
 
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 import_torch()
 for module in ("commands.train", "commands.resume", "config.plugin_checks", "training.session"):
     importlib.import_module(f"launcher.{module}")

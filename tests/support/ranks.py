@@ -20,7 +20,7 @@ from launcher.distributed.place import Place
 from launcher.runs.record import Record
 from launcher.runs.stored import load_plan, save_plan
 from tests.support.results import Run
-from tests.support.server import CONF, gaudi_double, processes
+from tests.support.server import CONF, REHEARSES_GPU, gaudi_double, new_interpreters, processes
 
 PATIENCE = 240
 
@@ -77,10 +77,11 @@ class Pool:
     def __init__(self, size, hardware):
         self.folder = tempfile.TemporaryDirectory()
         self.connections, self.processes = [], []
+        context = new_interpreters if hardware == "cuda" or REHEARSES_GPU else processes
         for rank in range(size):
-            ours, theirs = processes.Pipe()
+            ours, theirs = context.Pipe()
             place = Place("pool", rank, size, rank, size)
-            process = processes.Process(
+            process = context.Process(
                 target=_serve, args=(theirs, place, Path(self.folder.name), hardware)
             )
             process.start()

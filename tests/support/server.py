@@ -1,6 +1,7 @@
 """A fork server with the slow imports done, so that a new process costs milliseconds."""
 
 import multiprocessing
+import os
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,10 @@ RELEASED = ROOT / "tests" / "released"
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["tests.support.preload"])
+new_interpreters = multiprocessing.get_context("spawn")  # for ranks on GPUs
+
+# With this set, `pytest -m gpu` goes through its tests on a CPU, as it would on one GPU.
+REHEARSES_GPU = bool(os.environ.get("REHEARSE_GPU_TESTS"))
 
 
 @contextmanager

@@ -1,13 +1,15 @@
-import os
 import shutil
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from launcher.base.errors import Refusal
+from launcher.base.errors import Failure, Postponed, Refusal, some
+from launcher.base.notices import notice
 from launcher.clusters import liveness
 from launcher.clusters.base import Cluster, JobEvents
-from launcher.clusters.slurm import queue
+from launcher.clusters.slurm import site
 from launcher.clusters.slurm.request import Request
 from launcher.reports.display import Display, command_for
 from launcher.runs.plan import Plan
@@ -21,7 +23,7 @@ class Slurm(Request, Cluster):
     runs_here = False
 
     def __init__(self, wait: bool = False, **request: Any) -> None:
-        super().__init__(**request)
+        super().__init__(**site.with_variables(request))
         self.wait = wait
 
     def check(self, plan: Plan) -> None:
@@ -37,41 +39,77 @@ class Slurm(Request, Cluster):
                 f"{plan.choice('cluster')} needs SLURM's sbatch, which is not on this machine.\n"
                 "Run it on a login node, or add dry_run=true to see the batch script."
             )
+        if ignored := site.ignored_variables():
+            notice(f"{some(ignored)} is not passed on to sbatch: the launcher sets that itself.")
 
     def hardware(self) -> str:
-        partition = self.partition or os.environ.get("SBATCH_PARTITION")
-        return "cuda" if self.gpu_type or self.mem_per_gpu or queue.has_gpus(partition) else "cpu"
+        if self.gpu_type or self.mem_per_gpu:
+            return "cuda"
+        try:
+            nodes = site.nodes(self.partition, self.clusters())
+        except Failure as error:
+            if shutil.which("sbatch"):
+                raise Refusal(
+                    f"hardware=auto cannot tell whether the partition has GPUs: {error}.\n"
+                    "Say hardware=cuda or hardware=cpu, or try again."
+                ) from None
+            nodes = []  # a dry run, away from the cluster
+        if not nodes:
+            notice(
+                f"hardware=auto knows no nodes of {self.partition or 'a default partition'}, so it "
+                "asks for no GPU. For GPUs, say hardware=cuda."
+            )
+        return "cuda" if any(node.gpus for node in nodes) else "cpu"
 
     def check_resources(self, plan: Plan, devices_here: int | None) -> None:
         self.options(plan)
 
     def describe(self, plans: list[Plan], folder: Path) -> str:
-        from launcher.clusters.slurm.submission import arrays
+        from launcher.clusters.slurm.submission import Submission
 
-        return "\n".join(array.script() for array in arrays(_with_requests(plans), folder))
+        return "\n".join(array.script() for array in Submission(_with_requests(plans), folder).left)
 
     def launch(self, plans: list[Plan], folder: Path, display: Display, events: JobEvents) -> None:
-        from launcher.clusters.slurm.submission import submit
+        from launcher.clusters.slurm.submission import Submission
 
         for plan in plans:
             events.starting(plan)
-        for line in submit(_with_requests(plans), folder):
-            display.say(line)
-        if self.wait:
-            _follow(plans, folder, display, events)
-        else:
-            display.say(f"follow it: {command_for('status', folder)}")
-            display.say(f"           {command_for('logs -f', plans[0].run.path)}")
+        submission = Submission(_with_requests(plans), folder)
+        submitted = submission.begin(display, may_wait=self.wait)
+        count = f"{len(plans) - len(submitted)} of {len(plans)} jobs"
+        try:
+            if self.wait:
+                if submission.left:
+                    display.say(f"{count} are over the site's submit limit, and wait here for room")
+                follow(submitted, folder, display, events, partial(submission.go_on, display))
+                return
+        finally:
+            submission.leave_the_rest()
+        display.say(f"follow it: {command_for('status', folder)}")
+        display.say(f"           {command_for('logs -f', plans[0].run.path)}")
+        if len(submitted) < len(plans):
+            raise Postponed(
+                f"{count} are over the site's submit limit. Once there is room: "
+                f"{command_for('resume', folder)}\nWith cluster.wait=true, that submits each as "
+                "soon as it can."
+            )
 
 
 def _with_requests(plans: list[Plan]) -> list[tuple[Plan, Request]]:
     return [(plan, plan.settings.cluster.build(Slurm)) for plan in plans]
 
 
-def _follow(plans: list[Plan], folder: Path, display: Display, events: JobEvents) -> None:
-    began = time.monotonic()
+def follow(
+    plans: list[Plan],
+    folder: Path,
+    display: Display,
+    events: JobEvents,
+    submit_more: Callable[[], list[Plan] | None] = lambda: None,
+) -> None:
+    """Show submitted jobs until all have ended. `submit_more` gives None once none is left."""
+    began, has_more = time.monotonic(), True
     try:
-        while plans:
+        while plans or has_more:
             time.sleep(min(_LONGEST_PAUSE, 0.5 + (time.monotonic() - began) / 60))
             seen = list(zip(plans, liveness.observe([plan.run for plan in plans]), strict=True))
             for plan, record in seen:
@@ -79,6 +117,9 @@ def _follow(plans: list[Plan], folder: Path, display: Display, events: JobEvents
                 if not record.alive:
                     events.ended(plan, record)
             plans = [plan for plan, record in seen if record.alive]
+            if has_more and (len(plans) < len(seen) or not plans):  # then there may be room
+                more = submit_more()
+                has_more, plans = more is not None, plans + (more or [])
     except KeyboardInterrupt:
         display.say(f"the jobs go on; to end them: {command_for('cancel', folder)}")
         raise

@@ -3,16 +3,19 @@
 import re
 import shlex
 import sys
+from contextlib import suppress
 from typing import Any
 
-from launcher.base.errors import Refusal, Unsupported
+from launcher.base.errors import Failure, Refusal, Unsupported
+from launcher.clusters.slurm import site
 from launcher.runs.plan import Plan
 from launcher.runs.settings import Lines, SbatchOptions, SlurmSettings, declared
 
 MAX_REQUEUES = 20  # unless cluster.max_requeues is set
 
 _PLAIN = tuple(declared(SbatchOptions))
-_MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")
+# The CPUs for each GPU where the site has no default: at most, and if its nodes are not known.
+_MOST_CPUS, _USUAL_CPUS = 8, 4
 _FROM_HARDWARE = r"nodes|ntasks.*|tasks_per_node|gpus.*"
 _OURS = r"array|output|error|open_mode|signal|wrap|chdir|(no_)?requeue|wait|parsable"
 
@@ -27,7 +30,7 @@ class Request(SlurmSettings):
                 f"cluster.signal_seconds={self.signal_seconds} would stop the job as it starts, "
                 f"with cluster.time={self.time}.\nLower the first, or raise the second."
             )
-        memory = [key for key in _MEMORY if getattr(self, key) is not None]
+        memory = [key for key in site.MEMORY_KEYS if getattr(self, key) is not None]
         for key in memory:
             if not re.fullmatch(r"(?i)\d+([KMGT]B?)?", getattr(self, key)):
                 raise Refusal(
@@ -97,6 +100,7 @@ class Request(SlurmSettings):
             "cpus_per_task": self.cpus(plan),
             "signal": f"USR2@{self.warning_seconds()}",
             "requeue": True,
+            "clusters": self.clusters(),
         }
         if plan.resource == "gpu":
             options["gpus_per_node"] = ":".join(filter(None, [self.gpu_type, str(plan.devices)]))
@@ -108,6 +112,9 @@ class Request(SlurmSettings):
         elif plan.resource:
             options["gres"] = f"{plan.resource}:{plan.devices}"
         options |= self._extra()
+        options.pop(
+            "cpus_per_gpu", None
+        )  # a task has one GPU, and sbatch takes only one of the two
         # sbatch takes a backslash as an escape even between quotes.
         return {
             key: value.replace("\\", "\\\\") if isinstance(value, str) else value
@@ -115,8 +122,24 @@ class Request(SlurmSettings):
             if value is not None and value is not False
         }
 
+    def clusters(self) -> str | None:
+        """sbatch's `--clusters`, which every later question about the job needs too."""
+        named = self._extra().get("clusters")
+        return str(named) if named else site.clusters_variable()
+
     def cpus(self, plan: Plan) -> int:
-        return self.cpus_per_task or (plan.settings.hardware.threads or 1) + plan.train.workers
+        """For each task. Many sites grant memory by the CPU, so a GPU gets its share of them."""
+        needed = (plan.settings.hardware.threads or 1) + plan.train.workers
+        if self.cpus_per_task or not plan.resource:
+            return self.cpus_per_task or needed
+        return self._extra().get("cpus_per_gpu") or max(needed, self._cpus_per_gpu())
+
+    def _cpus_per_gpu(self) -> int:
+        where = self.partition, self.clusters()
+        with suppress(Failure):
+            if shares := [node.cpus // node.gpus for node in site.nodes(*where) if node.gpus]:
+                return site.cpus_per_gpu(*where) or min(*shares, _MOST_CPUS)
+        return _USUAL_CPUS
 
     def setup_lines(self) -> list[str]:
         return [self.setup] if isinstance(self.setup, str) else list(self.setup or [])

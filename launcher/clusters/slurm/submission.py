@@ -1,143 +1,108 @@
-"""Group plans into job arrays, and hand them to submitit."""
+"""Group plans into job arrays, and submit as many as the site has room for."""
 
-import os
-import shlex
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import submitit
-from submitit.core.utils import FailedJobError, FailedSubmissionError
-
-from launcher.base.errors import Refusal
-from launcher.clusters.slurm import queue
+from launcher.base.errors import Failure, Refusal
+from launcher.base.files import disk_trouble
+from launcher.clusters import liveness
+from launcher.clusters.slurm import queue, site
+from launcher.clusters.slurm.array import Array, NoAnswer, OverSubmitLimit
 from launcher.clusters.slurm.request import Request
-from launcher.clusters.slurm.task import run_task
-from launcher.clusters.snapshot import import_paths, take_snapshot
+from launcher.clusters.snapshot import Project, next_snapshot
+from launcher.reports.display import Display, command_for
+from launcher.runs.code import import_paths
 from launcher.runs.plan import Plan
 
-# sbatch lets these variables overrule the script. Most are named after their option.
-_VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE", "requeue": "NO_REQUEUE"}
 
+class Submission:
+    """The jobs of one command. `left` has the arrays that are still to be submitted."""
 
-class _Executor(submitit.SlurmExecutor):
-    """submitit's executor, which can also show its script without submitting it."""
+    def __init__(self, jobs: list[tuple[Plan, Request]], folder: Path) -> None:
+        self._plans, self._folder = [plan for plan, _ in jobs], folder
+        shared = self._plans[0].snapshot
+        self._snapshot = Path(shared) if shared else next_snapshot(folder)
+        self._project = None if shared else Project(Path(self._plans[0].cwd))
+        paths = import_paths(self._snapshot, self._project.import_roots if self._project else None)
+        alike = defaultdict(list)
+        for plan, request in jobs:
+            alike[repr((request, request.options(plan), plan.cwd))].append((plan, request))
+        self.left: list[Array] = []
+        for group in alike.values():
+            request, plans = group[0][1], [plan for plan, _ in group]
+            limit = site.array_limit(request.clusters())
+            self.left += [
+                Array(plans[start : start + limit], request, folder / "slurm", paths)
+                for start in range(0, len(plans), limit)
+            ]
 
-    def script(self) -> str:
-        return self._make_submission_file_text(self._submitit_command_str, "")
+    def begin(self, display: Display, *, may_wait: bool) -> list[Plan]:
+        """Take the snapshot, and submit what fits. If a job is refused, all are taken back."""
+        try:
+            if self._project:
+                display.notices(self._project.take_snapshot(self._snapshot))
+            submitted, full = self._submit(display)
+            if full and not (submitted or may_wait):
+                resume = command_for("resume", self._folder)
+                raise Refusal(f"{full}\nOnce more of your jobs have ended: {resume}")
+        except NoAnswer:
+            raise
+        except BaseException as error:
+            self._take_back(error)
+            raise
+        return submitted
 
-    @classmethod
-    def affinity(cls) -> int:
-        return 1  # so that a script can be shown where SLURM is not installed
+    def go_on(self, display: Display) -> list[Plan] | None:
+        """Submit what fits now. None if nothing was left."""
+        waiting = [  # not what has been cancelled meanwhile
+            replace(array, plans=[p for p in array.plans if p.run.load().state == "queued"])
+            for array in self.left
+        ]
+        self.left = [array for array in waiting if array.plans]
+        return self._submit(display)[0] if self.left else None
 
+    def leave_the_rest(self, reason: str = "over the site's submit limit") -> None:
+        """Record what has not been submitted as stopped, which `resume` continues."""
+        for plan in (plan for array in self.left for plan in array.plans):
+            plan.run.end("stopped", reason=f"not submitted: {reason}")
+        self.left = []
 
-@dataclass
-class Array:
-    """The jobs that one sbatch call submits: they all have the same request."""
+    def _submit(self, display: Display) -> tuple[list[Plan], OverSubmitLimit | None]:
+        """The site does not say how much room there is, so an array is halved until it fits."""
+        submitted: list[Plan] = []
+        while self.left:
+            array = self.left[0]
+            try:
+                array.submit()
+            except OverSubmitLimit as full:
+                if len(array.plans) == 1:
+                    return submitted, full
+                self.left[:1] = array.halves()
+                continue
+            except NoAnswer as error:
+                for plan in self.left.pop(0).plans:
+                    with plan.run.editing() as record:
+                        if not record.job_id:  # which a job that has started fills in
+                            record.state, record.error = "failed", str(error)
+                self.leave_the_rest("sbatch got no answer")
+                raise
+            submitted += self.left.pop(0).plans
+            first, last = (array.plans[end].run.load().job_id for end in (0, -1))
+            display.say(
+                f"submitted job {first}" if first == last else f"submitted jobs {first} to {last}"
+            )
+        return submitted, None
 
-    plans: list[Plan]
-    request: Request
-    folder: Path
-    snapshot: Path
-
-    def _executor(self) -> _Executor:
-        plan, request = self.plans[0], self.request
-        paths = import_paths(Path(plan.cwd), self.snapshot)
-        executor = _Executor(self.folder / "slurm", python=request.command())
-        options = request.options(plan)
-        parameters: dict[str, Any] = {
-            "nodes": options.pop("nodes"),
-            **dict.fromkeys(("time", "wckey", "job_name")),  # or submitit adds its own defaults
-            "additional_parameters": options,
-            "array_parallelism": request.array_throttle or len(self.plans),
-            "stderr_to_stdout": True,
-            "setup": [
-                f"cd {shlex.quote(plan.cwd)}",
-                *request.setup_lines(),
-                f"export PYTHONPATH={shlex.quote(os.pathsep.join(map(str, paths)))}"
-                '"${PYTHONPATH:+:$PYTHONPATH}"',
-                f"cd {shlex.quote(str(paths[0]))}",  # Python looks here first
-            ],
-            "srun_args": [
-                "--kill-on-bad-exit=1",  # or a job whose rank has died can stay RUNNING
-                f"--cpus-per-task={request.cpus(plan)}",  # srun does not always inherit it
-                *request.srun_arguments(),
-            ],
-        }
-        executor.update_parameters(**parameters)
-        return executor
-
-    def script(self) -> str:
-        executor = self._executor()
-        if len(self.plans) > 1:
-            executor.parameters["map_count"] = len(self.plans)
-        return executor.script()
-
-    def submit(self) -> list[str]:
-        with _environment_for(self.request.options(self.plans[0])):
-            jobs = self._executor().map_array(run_task, [plan.folder for plan in self.plans])
-        return [job.job_id for job in jobs]
-
-
-def arrays(jobs: list[tuple[Plan, Request]], folder: Path) -> list[Array]:
-    """One for each distinct request, split where the site's limit says."""
-    taken = len(list((folder / ".launcher").glob("code-*")))
-    snapshot = folder / ".launcher" / f"code-{taken + 1}"
-    alike = defaultdict(list)
-    for plan, request in jobs:
-        alike[repr((request, request.options(plan), plan.cwd))].append((plan, request))
-    limit = queue.array_limit()
-    return [
-        Array([plan for plan, _ in group[start : start + limit]], group[0][1], folder, snapshot)
-        for group in alike.values()
-        for start in range(0, len(group), limit)
-    ]
-
-
-def submit(jobs: list[tuple[Plan, Request]], folder: Path) -> list[str]:
-    """Submit all the plans or none. Returns one line for each array."""
-    batches = arrays(jobs, folder)
-    snapshot = batches[0].snapshot
-    submitted: list[str] = []
-    lines = []
-    try:
-        take_snapshot(Path(jobs[0][0].cwd), snapshot)
-        for array in batches:
-            ids = array.submit()
-            submitted += ids
-            for plan, job_id in zip(array.plans, ids, strict=True):
-                plan.run.update(job_id=job_id, owner=None, slurm_logs=_logs(folder, plan))
-            what = f"job {ids[0]}" if len(ids) == 1 else f"jobs {ids[0]} to {ids[-1]}"
-            lines.append(f"submitted {what}")
-    except BaseException as error:
-        if submitted:
-            queue.cancel(submitted)
-        else:
-            shutil.rmtree(snapshot, ignore_errors=True)
-        refused = isinstance(error, FailedJobError | FailedSubmissionError)
-        message = f"sbatch refused the job:\n{str(error).strip()}" if refused else str(error)
-        for plan, _ in jobs:
-            state = plan.resumed.state if plan.resumed else "failed"
-            plan.run.end(state, error=message or "the submission was interrupted.", refused=True)
-        if refused:
-            raise Refusal(message) from None
-        raise
-    return lines
-
-
-def _logs(folder: Path, plan: Plan) -> str:
-    return os.path.relpath(folder / "slurm", plan.folder)
-
-
-@contextmanager
-def _environment_for(options: dict[str, Any]) -> Iterator[None]:
-    """Without the ids of a job that this command may be running in, and without SBATCH_* rivals."""
-    rivals = [f"SBATCH_{_VARIABLES.get(name, name.upper())}" for name in options]
-    where = {k: v for k, v in os.environ.items() if k in ("SLURM_CONF", "SLURM_CONF_SERVER")}
-    with submitit.helpers.clean_env(extra_names=rivals):
-        os.environ.update(where)
-        yield
+    def _take_back(self, error: BaseException) -> None:
+        submitted = liveness.job_ids(plan.run.load() for plan in self._plans)
+        for cluster, ids in submitted.items():
+            with suppress(Failure):  # a job that does start finds that it is no longer wanted
+                queue.cancel(ids, cluster)
+        if self._project and not submitted:
+            shutil.rmtree(self._snapshot, ignore_errors=True)
+        message = disk_trouble(error) or str(error) or "the submission was interrupted."
+        for plan in self._plans:
+            plan.fail(refused=True, error=message, submission=None)

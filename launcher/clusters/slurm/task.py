@@ -1,5 +1,9 @@
-"""What each task of a submitted job runs: one rank, and on rank 0 the decision to requeue."""
+"""What each task of a submitted job runs: one rank, and on rank 0 the decision to requeue.
 
+`python -m launcher.clusters.slurm.task FILE` is given the list of its array's run folders.
+"""
+
+import json
 import os
 import signal
 import sys
@@ -9,6 +13,7 @@ from typing import NoReturn
 
 from launcher.base import signals
 from launcher.base.errors import Exit, Failure, labelled
+from launcher.base.files import read_bytes, write_text
 from launcher.clusters.external import wait_passing_signals
 from launcher.clusters.ranks import Ranks
 from launcher.clusters.slurm import queue
@@ -17,11 +22,23 @@ from launcher.distributed.place import Place
 from launcher.runs.plan import Plan
 from launcher.runs.stored import load_plan
 
+REQUEUE_FOR_TASKS = """status=$?
 
-def run_task(folder: str) -> NoReturn:
-    # In place of submitit's handlers, which act on rank 0 alone and ignore SIGTERM.
+# Where the tasks have no scontrol, as in a container, they leave the requeue to this script.
+job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+note=$SUBMITIT_FOLDER/$job.stopped
+if why=$(cat "$note" 2>/dev/null) && rm "$note"; then
+    if [ "$why" = warned ] || scontrol show job "$job" | grep -q ' PreemptTime=[0-9]'; then
+        scontrol requeue "$job"
+    fi
+fi
+exit $status
+"""
+
+
+def run_task(folder: str, listing: Path | None = None) -> NoReturn:
     received = signals.note()
-    task = _Task(load_plan(Path(folder)))
+    task = _Task(load_plan(Path(folder)), listing)
     plan = task.plan
     if not task.begin():
         sys.exit(Exit.OK if plan.run.load().state == "completed" else Exit.FAILED)
@@ -38,7 +55,8 @@ def run_task(folder: str) -> NoReturn:
 class _Task:
     """One task of one attempt of a SLURM job."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, listing: Path | None) -> None:
+        self.listing = listing
         get = os.environ.get
         # Not SLURM_JOB_ID for a task of an array: the last task's is that of the whole array.
         array = get("SLURM_ARRAY_JOB_ID")
@@ -60,6 +78,10 @@ class _Task:
     def begin(self) -> bool:
         """The first rank to come opens this attempt in the record. False if it is not to run."""
         with self.plan.run.editing() as record:
+            if self.listing and record.submission != self.listing.stem:
+                print("the run has been planned again since this job was submitted.")
+                return False
+            record.job_id, record.owner = self.job_id, None  # sbatch may never have told it
             is_over = record.state == "completed" or record.cancel_requested
             if record.attempt != self.place.attempt and not is_over:
                 record.attempt, record.state, record.reason = self.place.attempt, "queued", None
@@ -87,7 +109,9 @@ class _Task:
         still_running = job.get("JobState", "RUNNING") == "RUNNING"
         if run.load().state != "stopped":
             return
-        if int(job.get("Restarts", 0)) > self.restarts:
+        if not job and self.listing and self.restarts < self.cap:
+            self._leave_to_script(self.listing, warned)
+        elif int(job.get("Restarts", 0)) > self.restarts:
             run.update(state="queued", reason="SLURM has requeued it")
         elif not (still_running or preempted or out_of_time):
             run.update(state="cancelled")
@@ -103,5 +127,15 @@ class _Task:
             except Failure as error:
                 run.update(state="stopped", reason=str(error))
 
+    def _leave_to_script(self, listing: Path, warned: bool) -> None:
+        self.plan.run.update(reason="time limit" if warned else "it was sent a signal to stop")
+        write_text(listing.with_name(f"{self.job_id}.stopped"), "warned" if warned else "signalled")
+
     def _at_cap(self) -> str:
         return f"it has used its cluster.max_requeues={self.cap}; `resume` submits it again."
+
+
+if __name__ == "__main__":
+    _listing = Path(sys.argv[1])
+    _folders = json.loads(read_bytes(_listing))
+    run_task(_folders[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))], _listing)

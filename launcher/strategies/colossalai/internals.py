@@ -67,7 +67,8 @@ class BoostedZero(Boosted):
     """The Booster with its low-level ZeRO plugin."""
 
     def __init__(self, job: Setup, optimizer: Optimizer, **arguments: Any) -> None:
-        overlap = job.world.device.type == "cuda"
+        # Overlapping makes the host wait for the device after each pass, which one rank can spare.
+        overlap = job.world.device.type == "cuda" and job.world.size > 1
         super().__init__(
             job,
             optimizer,
@@ -182,7 +183,7 @@ class BoostedGemini(Boosted):
     def __init__(
         self, job: Setup, optimizer: Optimizer, chunk_size: int, offload: bool, **arguments: Any
     ) -> None:
-        ranks, on_gpu = job.world.size, job.world.device.type == "cuda"
+        ranks = job.world.size
         # Chunks that stay gathered would count accumulated gradients once for each rank.
         chunks = {ranks: {"chunk_size": -(-chunk_size // ranks) * ranks, "keep_gathered": False}}
         for parameter in job.parameters.values():
@@ -198,7 +199,9 @@ class BoostedGemini(Boosted):
             lambda: GeminiPlugin(
                 chunk_config_dict=chunks,
                 enable_gradient_accumulation=True,
-                enable_async_reduce=on_gpu,
+                # With it, accumulated chunks are freed while another stream still uses them, and
+                # an offloaded chunk keeps a pinned copy that goes stale when we write its weights.
+                enable_async_reduce=False,
                 offload_optim_frac=float(offload),
                 **arguments,
             ),

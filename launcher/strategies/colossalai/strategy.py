@@ -46,11 +46,13 @@ class _BoosterStrategy(EngineStrategy):
         self.offload = offload
 
     def check(self, plan: Plan) -> None:
-        if (version := installed_version("colossalai")) != _VERSION:
+        version, lacking = installed_version("colossalai"), not installed_version("einops")
+        if version != _VERSION or lacking:
+            found = "einops is not" if version == _VERSION else f"{version or 'none'} is"
             raise Refusal(
-                f"{plan.choice('strategy')} needs colossalai {_VERSION}, and "
-                f"{version or 'none'} is installed.\nTo keep your torch, run: "
-                f"pip install --no-deps colossalai=={_VERSION} && pip install psutil einops"
+                f"{plan.choice('strategy')} needs colossalai {_VERSION} and einops, and {found} "
+                f"installed.\nRun: pip install --no-deps colossalai=={_VERSION} einops\n"
+                "Without --no-deps, pip would replace your torch with 2.5.1."
             )
         super().check(plan)
 

@@ -178,6 +178,8 @@ def _pinned(config: dict[str, Any], job: Setup, dtype: torch.dtype) -> dict[str,
         zero_allow_untested_optimizer=True,
         zero_force_ds_cpu_optimizer=False,  # its own would need a compiler
     )
+    # This timer makes the host wait for the device several times in each step.
+    config.setdefault("timers", {"throughput": {"enabled": False}})
     zero = config["zero_optimization"]
     # It would replace torch's `linear` for the whole process, and never put it back.
     zero["memory_efficient_linear"] = False

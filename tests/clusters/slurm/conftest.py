@@ -1,5 +1,6 @@
 """A real, private SLURM cluster of two nodes, on loopback."""
 
+import getpass
 import json
 import os
 import re
@@ -13,6 +14,8 @@ import pytest
 from tests.support.command import wait_until
 from tests.support.server import ROOT
 
+LEAN = "PartitionName=lean Nodes=ALL DefCpuPerGPU=3"
+
 
 def sandbox(**settings):
     if not shutil.which("sbatch"):
@@ -22,8 +25,24 @@ def sandbox(**settings):
     environment = os.environ | {f"SLURM_SANDBOX_{key}": value for key, value in settings.items()}
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
         subprocess.run([tool, "up", folder], env=environment, check=True)
-        yield f"{folder}/etc/slurm.conf"
+        conf = f"{folder}/etc/slurm.conf"
+        if settings["ACCOUNTING"] == "1":
+            add_account(conf)
+        yield conf
         subprocess.run([tool, "down", folder], check=True)
+
+
+def add_account(conf):
+    """The user's jobs go to `free`, unless they name `scarce`, which takes two at a time."""
+    user = getpass.getuser()
+    for order in (
+        "add account free,scarce",
+        f"add user {user} account=free,scarce",
+        f"modify user {user} set defaultaccount=free",
+        f"modify user {user} where account=scarce set maxsubmitjobs=2",
+    ):
+        environment = os.environ | {"SLURM_CONF": conf}
+        subprocess.run(["sacctmgr", "-Qi", *order.split()], env=environment, check=True)
 
 
 @pytest.fixture(scope="session")
@@ -33,7 +52,7 @@ def plain_site():
 
 @pytest.fixture(scope="session")
 def gpu_site():
-    yield from sandbox(ACCOUNTING="1", GPUS="2")
+    yield from sandbox(ACCOUNTING="1", GPUS="2", CONF="AccountingStorageEnforce=limits\n" + LEAN)
 
 
 class Slurm:
@@ -47,6 +66,12 @@ class Slurm:
     def submit(self, name, *overrides):
         self.cli("cluster=slurm", *overrides, f"hydra.run.dir={name}").expect(0)
         return self.cli.run(name)
+
+    def with_program(self, name, script):
+        """A PATH on which a shell script stands in front of one of SLURM's programs, as $REAL."""
+        path = self.cli.write(f".bin/{name}", f"#!/bin/sh\nREAL={shutil.which(name)}\n{script}\n")
+        path.chmod(0o755)
+        return f"{path.parent}:{self.cli.environment['PATH']}"
 
     def job(self, job_id):
         return dict(re.findall(r"(\S+?)=(\S*)", self("scontrol", "show", "job", job_id)))

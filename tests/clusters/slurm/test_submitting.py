@@ -1,5 +1,5 @@
 import re
-import shutil
+import signal
 import sys
 
 import pytest
@@ -51,9 +51,8 @@ def test_each_request_has_its_arrays_and_status_asks_once(cli, slurm):
     assert [job["NumNodes"][0] for job in jobs] == list("1111122222")
     assert jobs[0]["ArrayTaskThrottle"] == "2"
 
-    spy = cli.write("spy/squeue", f'#!/bin/sh\necho >> asked\nexec {shutil.which("squeue")} "$@"')
-    spy.chmod(0o755)
-    cli("status", "sweep", PATH=f"{spy.parent}:{cli.environment['PATH']}").expect(0)
+    spy = slurm.with_program("squeue", 'echo >> asked; exec $REAL "$@"')
+    cli("status", "sweep", PATH=spy).expect(0)
     assert (cli.folder / "asked").read_text() == "\n"
 
     cli("cancel", "sweep").expect(0)
@@ -131,11 +130,16 @@ def test_gpus_reach_slurm_as_asked_and_are_checked_in_the_job(cli, gpu_slurm):
     assert run.record["state"] == "failed" and "no such device" in run.record["error"]
 
 
-def test_a_search_waits_for_its_jobs(cli, slurm):
-    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "optimizer.lr=interval(0.01,0.1)"]
-    result = cli("-m", *LINE, *search, "cluster=slurm", "hydra.sweep.dir=sweep").expect(0)
-    assert "best: job" in result.out
-    assert [record["cluster"] for record in slurm.status("sweep")] == ["slurm"] * 2
+def test_a_search_has_one_snapshot_and_resume_takes_over_its_running_trial(cli, slurm):
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "hydra.sweeper.n_jobs=1"]
+    search += ["optimizer.lr=interval(0.01,0.1)", "hydra.sweep.dir=sweep"]
+    command = cli.start("-m", *LINE, *search, "cluster=slurm")
+    wait_until(lambda: "submitted job" in command.printed())
+    command.signal(signal.SIGKILL)
+    command.wait()
+    assert "best: job" in cli("resume", "sweep").expect(0).out
+    assert [(r["cluster"], r["restarts"]) for r in slurm.status("sweep")] == [("slurm", 0)] * 2
+    assert [path.name for path in cli.folder.glob("sweep/.launcher/code-*")] == ["code-1"]
 
 
 def test_inside_the_users_own_batch_script(cli, slurm):

@@ -1,5 +1,7 @@
 """Whatever interrupts a job, it ends as the uninterrupted run does."""
 
+import sys
+
 import pytest
 
 from tests.support.command import wait_until
@@ -8,6 +10,8 @@ from tests.support.results import assert_identical
 pytestmark = pytest.mark.slurm
 
 RUN = ["recipe=eventful", "train.steps=130", "train.batch_size=6", "precision=16"]
+# As in a container, the tasks find none of SLURM's programs.
+CONTAINER = ["cluster.container='env PATH=/nonexistent'", f"cluster.python={sys.executable}"]
 
 
 def start(cli, slurm, name, *overrides):
@@ -29,12 +33,14 @@ def assert_finish_as_if_uninterrupted(cli, slurm, runs, ranks):
 
 
 def test_a_real_time_limit(cli, slurm):
-    run = start(cli, slurm, "run", "hardware.nodes=2", "cluster.time=1")
-    assert_finish_as_if_uninterrupted(cli, slurm, [run], ranks=2)
+    limited = ["hardware.nodes=2", "cluster.time=1"]
+    runs = [start(cli, slurm, "run", *limited), start(cli, slurm, "boxed", *limited, *CONTAINER)]
+    assert_finish_as_if_uninterrupted(cli, slurm, runs, ranks=2)
 
 
 def test_preemption_with_and_without_grace(cli, slurm):
     runs = [start(cli, slurm, name, f"cluster.partition={name}") for name in ("main", "grace")]
+    runs.append(start(cli, slurm, "boxed", "cluster.partition=grace", *CONTAINER))
     wait_until(lambda: all(run.step() >= 3 for run in runs))
     slurm("sbatch", "-p", "urgent", "-N", "2", "--exclusive", "-o", "/dev/null", "--wrap", "true")
     assert_finish_as_if_uninterrupted(cli, slurm, runs, ranks=1)

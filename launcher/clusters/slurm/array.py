@@ -1,0 +1,159 @@
+"""One job array: its batch script, which submitit writes, and the call of sbatch."""
+
+import os
+import re
+import shlex
+import time
+import uuid
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import submitit
+from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+from launcher.base.errors import Failure, Refusal
+from launcher.base.files import write_json
+from launcher.clusters.slurm import queue, site
+from launcher.clusters.slurm.request import Request
+from launcher.clusters.slurm.task import REQUEUE_FOR_TASKS
+from launcher.runs.plan import Plan
+
+_NO_ANSWER = re.compile(
+    r"(?i)timed? ?out|unable to contact|zero bytes|connection|communication|make sense of sbatch"
+)
+_OVER_LIMIT = re.compile(r"(Max|Grp)Submit")
+_PAUSES = (1, 2, 4)  # seconds between looks for a job that sbatch got no answer about
+
+
+class OverSubmitLimit(Refusal):
+    """The site lets no more of this user's jobs into the queue just now."""
+
+
+class NoAnswer(Failure):
+    """sbatch gave up on the controller, which may still accept the job."""
+
+
+class _Executor(submitit.SlurmExecutor):
+    """submitit's executor, for a command of ours in place of a pickled call.
+
+    submitit puts a pickle in place only once sbatch has answered, so a job that was accepted
+    without an answer could not run.
+    """
+
+    after_srun = ""
+    script_id = ""  # is in the path of the script that was last submitted
+    answer = ""
+
+    def script(self, command: str) -> str:
+        return self._make_submission_file_text(command, "")
+
+    def submit_command(self, command: str) -> str:
+        return self._submit_command(command).job_id
+
+    def _make_submission_file_text(self, command: str, uid: str) -> str:
+        self.script_id = uid
+        return super()._make_submission_file_text(command, uid) + self.after_srun
+
+    def _get_job_id_from_submission_command(self, string: Any) -> str:  # type: ignore[override]
+        self.answer = str(string)
+        return super()._get_job_id_from_submission_command(string)
+
+    @classmethod
+    def affinity(cls) -> int:
+        return 1  # so that a script can be shown where SLURM is not installed
+
+
+@dataclass
+class Array:
+    """The jobs that one sbatch call submits: they all have the same request."""
+
+    plans: list[Plan]
+    request: Request
+    folder: Path  # for the script and what it prints
+    import_paths: list[Path]
+    name: str = field(default_factory=lambda: uuid.uuid4().hex[:12], init=False)
+
+    def halves(self) -> list["Array"]:
+        middle = len(self.plans) // 2
+        return [replace(self, plans=part) for part in (self.plans[:middle], self.plans[middle:])]
+
+    def script(self) -> str:
+        return self._executor().script(self._command())
+
+    def submit(self) -> None:
+        """Submit it, and record each job's id in its run."""
+        self.folder.mkdir(exist_ok=True)
+        write_json(self._listing, [plan.folder for plan in self.plans])
+        for plan in self.plans:  # first, so that a job can run although its id never reaches us
+            logs = os.path.relpath(self.folder, plan.folder)
+            plan.run.update(submission=self.name, slurm_logs=logs)
+        array_id, cluster = self._sbatch()
+        for index, plan in enumerate(self.plans):
+            job_id = f"{array_id}_{index}" if len(self.plans) > 1 else array_id
+            plan.run.update(job_id=job_id, slurm_cluster=cluster, owner=None)
+
+    def _sbatch(self) -> tuple[str, str | None]:
+        """The array's id, and its cluster if that is not the one that we are on."""
+        executor, clusters = self._executor(), self.request.clusters()
+        try:
+            with site.environment_for_sbatch(self.request.options(self.plans[0])):
+                array_id = executor.submit_command(self._command())
+        except (FailedJobError, FailedSubmissionError) as error:
+            message = str(error).strip()
+        else:
+            named = re.search(r" on cluster (\S+)", executor.answer)
+            return array_id, named[1] if named else None
+        if not _NO_ANSWER.search(message):
+            self._listing.unlink()
+            for script in self.folder.glob(f".*{executor.script_id}*"):
+                script.unlink()
+            kind = OverSubmitLimit if _OVER_LIMIT.search(message) else Refusal
+            raise kind(f"sbatch refused the job:\n{message}")
+        for pause in (0, *_PAUSES):
+            time.sleep(pause)
+            if found := queue.find_by_script(executor.script_id, clusters):
+                return found
+        raise NoAnswer(
+            f"sbatch got no answer, and the job cannot be seen in the queue:\n{message}\n"
+            "If SLURM has accepted it after all, it will run. `resume` submits it again, and then "
+            "only that job trains."
+        )
+
+    @property
+    def _listing(self) -> Path:
+        return self.folder / f"{self.name}.json"
+
+    def _command(self) -> str:
+        arguments = ["-u", "-m", "launcher.clusters.slurm.task", str(self._listing)]
+        return f"{self.request.command()} {shlex.join(arguments)}"
+
+    def _executor(self) -> _Executor:
+        plan, request, paths = self.plans[0], self.request, self.import_paths
+        executor, options = _Executor(self.folder), request.options(plan)
+        parameters: dict[str, Any] = {
+            "nodes": options.pop("nodes"),
+            **dict.fromkeys(("time", "wckey", "job_name")),  # or submitit adds its own defaults
+            "additional_parameters": options,
+            "array_parallelism": request.array_throttle or len(self.plans),
+            "stderr_to_stdout": True,
+            "setup": [
+                f"cd {shlex.quote(plan.cwd)}",
+                *request.setup_lines(),
+                f"export PYTHONPATH={shlex.quote(os.pathsep.join(map(str, paths)))}"
+                '"${PYTHONPATH:+:$PYTHONPATH}"',
+                f"export SUBMITIT_FOLDER={shlex.quote(str(self.folder))}",
+                "export SLURM_EXPORT_ENV=ALL",  # or --export=NONE would keep those from the tasks
+                f"cd {shlex.quote(str(paths[0]))}",  # Python looks here first
+            ],
+            "srun_args": [
+                "--kill-on-bad-exit=1",  # or a job whose rank has died can stay RUNNING
+                f"--cpus-per-task={request.cpus(plan)}",  # srun does not always inherit it
+                *request.srun_arguments(),
+            ],
+        }
+        executor.update_parameters(**parameters)
+        executor.after_srun = REQUEUE_FOR_TASKS
+        if len(self.plans) > 1:
+            executor.parameters["map_count"] = len(self.plans)
+        return executor

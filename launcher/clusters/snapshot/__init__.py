@@ -1,0 +1,10 @@
+"""A copy of the code, so that a job that waits or is requeued runs what was submitted.
+
+The job imports from the copy and works in the original folder, so relative paths keep their
+meaning. What is not source is linked, for code that looks for data beside itself.
+"""
+
+from launcher.clusters.snapshot.project import Project, next_snapshot, renew_launcher
+from launcher.clusters.snapshot.survey import TooLarge
+
+__all__ = ["Project", "TooLarge", "next_snapshot", "renew_launcher"]

@@ -1,0 +1,69 @@
+"""All that a snapshot holds: the launcher, the project, and editable installs."""
+
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from launcher.base.shipped import FOLDERS, PACKAGE, SHIPPED, VERSION
+from launcher.clusters.snapshot.editables import Editable, find_editables
+from launcher.clusters.snapshot.survey import Survey, is_in_environment
+from launcher.runs import code
+
+
+def next_snapshot(folder: Path) -> Path:
+    """A place for a new snapshot in the folder of a run or a sweep."""
+    taken = [path.name.removeprefix("code-") for path in (folder / ".launcher").glob("code-*")]
+    return folder / ".launcher" / f"code-{max(map(int, filter(str.isdigit, taken)), default=0) + 1}"
+
+
+class Project:
+    """The code that a command can import, apart from installed packages."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        entries = (Path(entry).absolute() for entry in sys.path)
+        inside = [p for p in entries if p.is_relative_to(folder) and not is_in_environment(p)]
+        self._editables = {
+            Path("editable", str(number)): editable
+            for number, editable in enumerate(find_editables(besides=[folder, *inside]))
+        }
+        roots = [code.PROJECT / path.relative_to(folder) for path in (folder, *inside)]
+        for place, editable in self._editables.items():
+            roots += [place / parent.relative_to(editable.root) for parent in editable.parents]
+        self.import_roots = list(dict.fromkeys([code.PACKAGES, *roots]))
+
+    def take_snapshot(self, snapshot: Path, more: Mapping[Path, Path] | None = None) -> list[str]:
+        """`more` gives further folders, by their place in it. Returns notices for the user."""
+        survey = Survey(snapshot)
+        for place, folder in {code.PROJECT: self._folder, **(more or {})}.items():
+            survey.add_root(folder, place)
+        for place, editable in self._editables.items():
+            _add_editable(survey, editable, place)
+        _copy_launcher(snapshot)
+        survey.write()
+        code.write_index(snapshot, self.import_roots)
+        return survey.notices()
+
+
+def renew_launcher(snapshot: Path) -> None:
+    """After an upgrade, the launcher in an earlier snapshot might not read a new plan."""
+    version, roots = code.read_index(snapshot)
+    if version != VERSION:
+        shutil.rmtree(code.shipped_in(snapshot))
+        _copy_launcher(snapshot)
+        code.write_index(snapshot, roots)
+
+
+def _copy_launcher(snapshot: Path) -> None:
+    package, ignore = code.shipped_in(snapshot), shutil.ignore_patterns("__pycache__")
+    shutil.copytree(PACKAGE, package, ignore=ignore)
+    for part in FOLDERS:
+        shutil.copytree(SHIPPED / part, package / part, ignore=ignore, dirs_exist_ok=True)
+
+
+def _add_editable(survey: Survey, editable: Editable, place: Path) -> None:
+    survey.add_parts(editable.root, place, set(editable.modules.values()), editable.hidden())
+    for name, path in editable.modules.items():
+        if path.name.partition(".")[0] != name:  # its build settings give the folder another name
+            survey.add_alias(code.PACKAGES / name, place / path.relative_to(editable.root))

@@ -1,0 +1,192 @@
+"""Decide of each file whether a snapshot copies it, links to it or leaves it out."""
+
+import os
+import shutil
+import sys
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from launcher.base import limits
+from launcher.base.errors import Refusal, some
+from launcher.clusters.snapshot.ignored import ignored_in
+
+_CODE = (".py", ".pyi", ".so", ".pyx", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".sh")
+_CONFIG = (".yaml", ".yml")
+_SMALL_TEXT = (*_CONFIG, ".json", ".toml", ".cfg", ".ini", ".txt", ".jinja", ".md")
+_RESULTS = ("outputs", "multirun", "wandb")  # at the top of a project
+_CACHES = ("__pycache__", "node_modules")
+_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
+_CROWDED = 500  # so many entries that are neither code nor configs are a data set
+_LONGEST_SEARCH = 10_000  # entries, after which a folder counts as having no code
+
+
+class TooLarge(Refusal):
+    """There is more source than a snapshot may hold."""
+
+
+def is_in_environment(path: Path) -> bool:
+    return any((folder / mark).exists() for folder in path.parents for mark in _ENVIRONMENT)
+
+
+class Survey:
+    """What a snapshot is to hold, by places relative to it. Only `write` writes anything."""
+
+    def __init__(self, snapshot: Path) -> None:
+        self._snapshot = snapshot
+        self._copies: dict[Path, Path] = {}
+        self._links: dict[Path, Path] = {}
+        self._bytes = 0
+        self._ignored: set[Path] = set()
+        self._crowded: list[Path] = []
+        self._too_large: list[Path] = []
+        files = (
+            getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()]
+        )
+        self._imported = {Path(file) for file in files if isinstance(file, str)}
+        self._imported_from = {file.parent for file in self._imported}
+
+    def add_root(self, folder: Path, place: Path) -> None:
+        self._ignored |= ignored_in(folder)
+        self._add_contents(folder, place, ())
+
+    def add_parts(self, root: Path, place: Path, parts: set[Path], hidden: set[Path]) -> None:
+        """Add only `parts` of a folder as source, with links to what is around them."""
+        self._ignored |= ignored_in(root)
+        ways = {folder for part in parts for folder in part.parents if folder.is_relative_to(root)}
+        for path in {root, *(path for way in ways for path in _entries(way))} - ways - hidden:
+            there = place / path.relative_to(root)
+            if path in parts:
+                self._add_or_link(partial(self._add, path, there, (root,)), path, there)
+            else:
+                self._links[there] = path
+
+    def add_alias(self, place: Path, other: Path) -> None:
+        self._links[place] = Path(os.path.relpath(other, place.parent))
+
+    def write(self) -> None:
+        for place in {place.parent for place in (*self._copies, *self._links)}:
+            (self._snapshot / place).mkdir(parents=True, exist_ok=True)
+        for place, path in self._copies.items():
+            shutil.copy2(path, self._snapshot / place)
+        for place, path in self._links.items():
+            (self._snapshot / place).symlink_to(path)
+
+    def notices(self) -> list[str]:
+        """Where the job will not see the code and the files as the command sees them now."""
+        linked = set(self._links.values())
+        live = [file for file in self._imported if not linked.isdisjoint((file, *file.parents))]
+        found = {
+            "git ignores {}, so the snapshot links to it, and later edits of it reach the job.": [
+                file for file in live if not self._ignored.isdisjoint((file, *file.parents))
+            ],
+            "{} is too large for the snapshot, so later edits reach the job.": self._too_large,
+            "{} has too many files to link, so the snapshot has only its code. Reach the others "
+            "by a relative path, not through __file__.": self._crowded,
+        }
+        return [
+            text.format(some(sorted(map(str, paths)))) for text, paths in found.items() if paths
+        ]
+
+    def _add(self, path: Path, place: Path, above: tuple[Path, ...]) -> None:
+        if not path.is_dir():
+            is_copied = path.is_file() and self._takes_file(path)
+            (self._copies if is_copied else self._links)[place] = path
+        elif path.resolve() in above or _is_no_source(path, is_on_top=len(above) == 1):
+            pass
+        elif path in self._ignored or not self._is_source_folder(path):
+            if not self._snapshot.resolve().is_relative_to(path.resolve()):  # a link would loop
+                self._links[place] = path
+        elif path.is_symlink() or (path / ".git").exists():  # it has its own ignored files
+            self._ignored |= ignored_in(path)
+            self._add_or_link(partial(self._add_contents, path, place, above), path, place)
+        else:
+            self._add_contents(path, place, above)
+
+    def _add_contents(self, folder: Path, place: Path, above: tuple[Path, ...]) -> None:
+        entries = _entries(folder)
+        if _is_crowded([path.name for path in entries]):
+            self._crowded.append(folder)
+            entries = [p for p in entries if p.suffix in (*_CODE, *_CONFIG) or _is_code_folder(p)]
+        for path in entries:
+            if os.access(path, os.R_OK):
+                self._add(path, place / path.name, (*above, folder.resolve()))
+
+    def _add_or_link(self, add: Callable[[], None], path: Path, place: Path) -> None:
+        """For code from outside the project, which may be as large as a build of torch."""
+        before = dict(self._copies), dict(self._links), self._bytes
+        try:
+            add()
+        except TooLarge:
+            self._copies, self._links, self._bytes = before
+            self._links[place] = path
+            self._too_large.append(path)
+
+    def _is_source_folder(self, folder: Path) -> bool:
+        if folder in self._imported_from or _is_package(folder):
+            return True
+        names = _names(folder)
+        if _is_crowded(names):
+            return False
+        has_text, others, seen, pending = False, 0, 0, deque([folder])
+        while pending and seen < _LONGEST_SEARCH:
+            names = _names(current := pending.popleft())
+            if any(name.endswith(_CODE) for name in names):
+                return True
+            seen += len(names)
+            has_text |= any(name.endswith(_SMALL_TEXT) for name in names)
+            others += sum(not name.endswith(_CONFIG) for name in names)
+            if not _is_crowded(names):
+                inner = (path for name in names if (path := current / name).is_dir())
+                pending += (p for p in inner if p not in self._ignored and not _is_no_source(p))
+        return has_text and others < _CROWDED
+
+    def _takes_file(self, path: Path) -> bool:
+        if path in self._ignored and path.suffix != ".so":  # an extension that was built in place
+            return False
+        size = path.stat().st_size
+        if path.suffix not in _CODE:
+            fits = size <= limits.SNAPSHOT_FILE_BYTES and self._bytes < limits.SNAPSHOT_BYTES // 4
+            if not (path.suffix in _SMALL_TEXT and fits) or path.is_symlink():
+                return False
+        self._bytes += size
+        if self._bytes > limits.SNAPSHOT_BYTES:
+            raise TooLarge(
+                f"with {path}, the project has over {limits.SNAPSHOT_BYTES >> 20} MB of source, "
+                "the limit for a code snapshot.\nStart from the project's own folder."
+            )
+        return True
+
+
+def _names(folder: Path) -> list[str]:
+    with suppress(OSError):
+        names = os.listdir(folder)  # noqa: PTH208 (no need of a million Path objects)
+        return [name for name in names if not name.startswith(".")]
+    return []
+
+
+def _entries(folder: Path) -> list[Path]:
+    return [folder / name for name in sorted(_names(folder))]
+
+
+def _is_crowded(names: list[str]) -> bool:
+    return sum(not name.endswith((*_CODE, *_CONFIG)) for name in names) >= _CROWDED
+
+
+def _is_package(folder: Path) -> bool:
+    return os.path.exists(folder / "__init__.py")  # noqa: PTH110 (false if it cannot be read)
+
+
+def _is_code_folder(path: Path) -> bool:
+    return any(name.endswith((*_CODE, *_CONFIG)) for name in _names(path)) or path.name == "conf"
+
+
+def _is_no_source(folder: Path, is_on_top: bool = False) -> bool:
+    """Whether it holds results, a cache or an environment."""
+    if _is_package(folder):
+        return False
+    if folder.name in _CACHES or (is_on_top and folder.name in _RESULTS):
+        return True
+    return any(os.path.lexists(folder / mark) for mark in (*_ENVIRONMENT, ".launcher"))

@@ -1,0 +1,89 @@
+"""What resuming a run and resuming a search share: which jobs go on, where, and with what plans."""
+
+import os
+import sys
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from launcher.base.errors import Refusal, labelled
+from launcher.base.notices import collecting, notice
+from launcher.checkpoints import manifest
+from launcher.config.compose import Composer
+from launcher.config.overrides import key_of
+from launcher.config.planning import draft_plan
+from launcher.config.resumption import Resumption, on_top
+from launcher.runs.folder import RunFolder
+from launcher.runs.plan import Plan, Resumed
+from launcher.runs.record import Observed
+from launcher.runs.stored import load_plan
+
+Job = tuple[RunFolder, Observed]
+
+
+def has_more_to_do(record: Observed, overrides: list[str]) -> bool:
+    keys = set(map(key_of, on_top(record.pending_overrides or [], overrides)))
+    return record.state != "completed" or not keys.isdisjoint(("train.steps", "train.epochs"))
+
+
+def enter_project(run: RunFolder, chosen: str | None) -> None:
+    """Work in the run's project, which gives relative paths, the user's modules and their conf/."""
+    here, started_in = Path.cwd(), Path(load_plan(run.path).cwd)
+    if chosen and not Path(chosen).is_dir():
+        raise Refusal(f"--project {chosen} is not a folder.")
+    project = Path(chosen).resolve() if chosen else _project_around(run, started_in) or started_in
+    if not project.is_dir():
+        project = here
+    if project != started_in:
+        print(labelled("notice", f"the run began in {started_in}, and goes on in {project}."))
+    elif not here.is_relative_to(project):
+        advice = "For those of another folder, add --project DIR."
+        print(labelled("notice", f"the code and relative paths are those of {project}. {advice}"))
+    os.chdir(project)
+    if project != here:  # Python has put the folder of the command first
+        sys.path[:] = [str(project), *(p for p in sys.path if p not in ("", str(here)))]
+
+
+def _project_around(run: RunFolder, started_in: Path) -> Path | None:
+    """The copy of the project that a run is in, if the two were copied or moved together."""
+    planned, now = run.planned_in(), run.path.resolve()
+    if not planned.is_relative_to(started_in):
+        return None
+    way = Path(os.path.normpath(planned.relative_to(started_in))).parts
+    for folder in (Path(os.path.normpath(run.path)), now):  # outputs/ may be a link to scratch
+        if way and folder.parts[-len(way) :] == way:
+            project = folder.parents[len(way) - 1]
+            # A backup of outputs/ alone is laid out the same, but has nothing else of the project.
+            names = {path.name for path in project.iterdir()} - {way[0]}
+            if any((started_in / name).exists() or not started_in.exists() for name in names):
+                return project.resolve()
+    return None
+
+
+def replan(jobs: list[Job], composer: Composer, overrides: list[str]) -> list[Plan]:
+    """Drafts that continue the jobs, with the overrides of earlier resumes that never started."""
+    resumption = cache(lambda *overrides: Resumption(composer, list(overrides)))
+    drafts = []
+    for run, record in jobs:
+        pending = record.pending_overrides or []
+        merged = on_top(pending, overrides)
+        with collecting([]) as notices:
+            _check_checkpoints(run, record)
+            if kept := [override for override in merged if override not in overrides]:
+                notice(f"an earlier resume never started, so this one keeps its {' '.join(kept)}")
+        draft = draft_plan(resumption(*merged).of(run), run.path)
+        state = "stopped" if record.damaged else record.state
+        resumed = Resumed(state, record.restarts, pending, merged)
+        drafts.append(replace(draft, resumed=resumed, notices=[*notices, *draft.notices]))
+    return drafts
+
+
+def _check_checkpoints(run: RunFolder, record: Observed) -> None:
+    found = manifest.newest_first(run.checkpoints)
+    if not found:
+        run.check_not_lost(record)
+    elif (step := manifest.step_of(found[0])) < (record.saved_step or 0):
+        notice(
+            f"warning: the checkpoint of step {record.saved_step} is gone, so the run goes back to "
+            f"step {step}."
+        )

@@ -1,0 +1,247 @@
+"""A search: trials that a sweeper plugin chooses, to minimise the final evaluation loss.
+
+It is one experiment, so all trials come from one snapshot of the code and the configs. A resume
+runs the sweeper again from its seed, and answers the trials that it repeats from their records.
+"""
+
+import os
+import shutil
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from launcher.base.errors import Exit, Failure, Refusal, Unsupported, labelled
+from launcher.clusters import liveness
+from launcher.clusters.slurm.cluster import follow
+from launcher.clusters.snapshot import Project, TooLarge, next_snapshot, renew_launcher
+from launcher.commands.callbacks import Callbacks
+from launcher.commands.launch import checked, conclude, labels, launch
+from launcher.commands.replanning import has_more_to_do, replan
+from launcher.commands.sweep import Jobs
+from launcher.commands.sweeper import Outcome, check_sweeper, run_sweeper, seeding, total_trials
+from launcher.config.compose import Composer
+from launcher.config.overrides import key_of
+from launcher.config.planning import checked_plan
+from launcher.config.resumption import on_top
+from launcher.reports import table
+from launcher.reports.display import Display, command_for, shown_path
+from launcher.runs.code import import_from
+from launcher.runs.folder import RunFolder
+from launcher.runs.outputs import is_sweep
+from launcher.runs.plan import Plan
+from launcher.runs.record import Observed
+from launcher.runs.search import SearchRecord, cancel_mark, forget_search
+from launcher.runs.stored import load_plan
+
+_CONFIG_DIR = Path("config-dir")  # in the snapshot
+_WAITING = "cluster.wait=true"
+
+
+def start_search(composer: Composer, typed: list[str], config: DictConfig, folder: Path) -> Exit:
+    check_sweeper(config)
+    config_dir = composer.config_dir and str(Path(composer.config_dir).absolute())
+    record = SearchRecord([*typed, *seeding(config)], composer.config_name, config_dir, None)
+    snapshot = next_snapshot(folder)
+    try:
+        if config.get("dry_run") is not True:
+            record.snapshot = _take_snapshot(snapshot, folder, config_dir)
+        return _Search(record, folder, [], None).run()
+    finally:
+        if not is_sweep(folder):  # no trial has begun, so the folder is given back
+            forget_search(folder)
+            shutil.rmtree(snapshot, ignore_errors=True)
+
+
+def _take_snapshot(snapshot: Path, folder: Path, config_dir: str | None) -> str | None:
+    display, more = Display({}), {_CONFIG_DIR: Path(config_dir)} if config_dir else {}
+    try:
+        display.notices(Project(Path.cwd()).take_snapshot(snapshot, more))
+    except TooLarge as error:
+        display.notices([f"later edits will reach this search's trials: {error}"])
+        return None
+    return os.path.relpath(snapshot, folder)
+
+
+def resume_search(
+    record: SearchRecord,
+    folder: Path,
+    runs: list[RunFolder],
+    overrides: list[str],
+    config_dir: str | None,
+) -> Exit:
+    if record.is_led(folder):
+        raise Refusal(
+            f"the search in {shown_path(folder)} is still running.\n"
+            f"Wait for it, or stop it first: {command_for('cancel', folder)}"
+        )
+    if record.snapshot:
+        renew_launcher(folder / record.snapshot)
+    cancel_mark(folder).unlink(missing_ok=True)
+    record.later = on_top(record.later, overrides)
+    return _Search(record, folder, runs, config_dir).run(overrides)
+
+
+class _Halt(BaseException):
+    """Ends a search from inside its sweeper, which would take an Exception for a failed trial."""
+
+
+class _Search:
+    """Leads a search in this command, given the runs of the trials that it has had so far."""
+
+    def __init__(
+        self, record: SearchRecord, folder: Path, runs: list[RunFolder], config_dir: str | None
+    ) -> None:
+        self.record, self.folder = record, folder
+        self.snapshot = folder / record.snapshot if record.snapshot else None
+        if self.snapshot:
+            import_from(self.snapshot)
+        if not config_dir and record.config_dir:
+            config_dir = str(self.snapshot / _CONFIG_DIR) if self.snapshot else record.config_dir
+        composer = Composer(config_dir, record.config_name, self.snapshot)
+        # The sweeper must not see a resume's other overrides, or it would propose other trials.
+        for_sweeper, self.for_trials = _divided(record.later)
+        config = composer.compose(on_top(record.overrides, for_sweeper), RunMode.MULTIRUN)
+        check_sweeper(config)
+        record.total = total_trials(config)
+        self.jobs, self.callbacks = Jobs(composer, config, folder), Callbacks(config)
+        self.runs = {int(load_plan(run.path).hydra["job"]["num"]): run for run in runs}
+        self.unasked = dict(enumerate(record.trials))  # what a replay has yet to propose again
+        self.is_stopped = self.is_dry = False
+
+    def run(self, overrides: list[str] | None = None) -> Exit:
+        """`overrides` are those of a resume."""
+        with liveness.ownership(self.folder) as owner, self.callbacks.around(multirun=True):
+            self.record.owner = os.path.relpath(owner, self.folder)
+            try:
+                if overrides is not None:
+                    self._finish_earlier(overrides)
+                run_sweeper(self.jobs, self.callbacks, self._judge, len(self.record.trials))
+            except _Halt:
+                if self.is_dry:
+                    return Exit.OK
+            except ValueError as error:  # Optuna's, when no trial has a result or no range is valid
+                if not self.runs:
+                    raise Refusal(f"the search could run no trial: {error}") from None
+                if self._losses() and overrides is None:
+                    raise
+            return self._conclude()
+
+    def _finish_earlier(self, overrides: list[str]) -> None:
+        """Continue interrupted trials. One that the sweeper has been told has failed stays so."""
+        _, own = _divided(overrides)
+        if own:  # a typing mistake must not use the remaining trials up
+            self._plan(next(iter(self.runs)))
+        seen = self._observe(list(self.runs))
+        if alive := [load_plan(self.runs[n].path) for n, record in seen.items() if record.alive]:
+            with closing(Display(labels(alive, self.folder))) as display:
+                follow(alive, self.folder, display, self.callbacks)
+            seen = self._observe(list(self.runs))
+        jobs = [
+            (self.runs[number], record)
+            for number, record in seen.items()
+            if has_more_to_do(record, own)
+            if number >= self.record.judged or record.state != "failed"
+        ]
+        drafts = replan(jobs, self.jobs.composer, on_top(own, [_WAITING]))
+        if drafts:
+            self._launch(checked(drafts, self.folder), earlier=None)
+
+    def _judge(self, batch: list[list[str]]) -> list[Outcome]:
+        trials, known = self.record.trials, len(self.record.trials)
+        numbers = []
+        for proposal in batch:
+            number = next((n for n, old in self.unasked.items() if old == proposal), None)
+            if number is not None:
+                numbers.append(number)
+                del self.unasked[number]
+            # A sweeper that does not repeat itself would otherwise go past the total.
+            elif not self.unasked or len(trials) < (self.record.total or len(trials) + 1):
+                numbers.append(len(trials))
+                trials.append(proposal)
+        outcomes: dict[int, Outcome] = {}
+        plans = {}
+        for number in (n for n in numbers if n not in self.runs):
+            try:
+                plans[number] = self._plan(number)
+            except Refusal as error:
+                if not (self.runs or plans or isinstance(error, Unsupported)):
+                    raise  # most likely a typing mistake, which every trial would share
+                print(labelled(f"trial {number} is refused", error))
+                outcomes[number] = error
+        if plans:
+            if cancel_mark(self.folder).exists():
+                del trials[known:]
+                self.is_stopped = True
+                raise _Halt
+            earlier = [run.path for run in self.runs.values()]
+            self.runs |= {number: plan.run for number, plan in plans.items()}
+            self._launch(list(plans.values()), earlier)
+        if len(numbers) < len(batch):
+            raise _Halt
+        seen = self._observe([number for number in numbers if number in self.runs])
+        outcomes |= {number: _objective(record) for number, record in seen.items()}
+        self.record.judged = max(self.record.judged, max(numbers) + 1)
+        self.record.save(self.folder)
+        return [outcomes[number] for number in numbers]
+
+    def _plan(self, number: int) -> Plan:
+        overrides = on_top(self.record.trials[number], self.for_trials)
+        return checked_plan(self.jobs.draft(number, [*overrides, _WAITING]))
+
+    def _launch(self, plans: list[Plan], earlier: list[Path] | None) -> None:
+        """Run trials to their end, and halt the search if it has been stopped meanwhile."""
+        plans = [
+            replace(plan, snapshot=str(self.snapshot)) if self.snapshot else plan for plan in plans
+        ]
+        self.is_dry = plans[0].settings.dry_run
+        if not self.is_dry:
+            self.record.save(self.folder)
+        launch(plans, self.folder, self.callbacks, earlier=earlier)
+        if self.is_dry:
+            raise _Halt
+        # `cancel` on one trial's folder ends only that trial. `scancel` may be meant for all.
+        self.is_stopped = cancel_mark(self.folder).exists() or any(
+            record.state in ("stopped", "cancelled") and not record.cancel_requested
+            for record in liveness.observe([plan.run for plan in plans])
+        )
+        if self.is_stopped:
+            raise _Halt
+
+    def _observe(self, numbers: list[int]) -> dict[int, Observed]:
+        return dict(zip(numbers, liveness.observe([self.runs[n] for n in numbers]), strict=True))
+
+    def _losses(self) -> dict[int, float]:
+        seen = self._observe(list(self.runs)).items()
+        losses = {
+            n: record.metrics.get("eval_loss") for n, record in seen if record.state == "completed"
+        }
+        return {number: loss for number, loss in losses.items() if loss is not None}
+
+    def _conclude(self) -> Exit:
+        status, losses = conclude(self.folder), self._losses()
+        if losses:
+            best = min(losses, key=losses.__getitem__)
+            values = table.label(table.varied(self.record.trials)[best])
+            name, loss = self.runs[best].path.name, table.cell(losses[best])
+            print(f"best: job {name}, eval_loss {loss}, {values}")
+        if self.is_stopped and status != Exit.STOPPED:
+            print(f"continue: {command_for('resume', self.folder)}")
+        return Exit.STOPPED if self.is_stopped else Exit.OK if losses else Exit.FAILED
+
+
+def _divided(overrides: list[str]) -> tuple[list[str], list[str]]:
+    """Those for the sweeper, and those for the trials."""
+    for_sweeper = [each for each in overrides if key_of(each).startswith("hydra.sweeper.")]
+    return for_sweeper, [each for each in overrides if each not in for_sweeper]
+
+
+def _objective(record: Observed) -> Outcome:
+    if record.state != "completed":
+        return Failure(table.note(record) or record.state)
+    if "eval_loss" not in record.metrics:
+        raise Failure("a search minimises the evaluation loss, and the recipe has no eval_data().")
+    loss = record.metrics["eval_loss"]
+    return Failure("the evaluation loss is not finite") if loss is None else float(loss)

@@ -1,0 +1,86 @@
+"""Set up the sweeper plugin that leads a search, and run it."""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from launcher.base.errors import Refusal
+from launcher.commands.callbacks import Callbacks
+from launcher.commands.sweep import Jobs
+from launcher.config.overrides import check_job_count
+from launcher.runs.interpolation import written
+from launcher.targets import escaped
+
+Outcome = float | Exception  # a trial's final evaluation loss, or why it has none
+
+# Where sweepers say which way to search, and the value that means downward.
+_DIRECTIONS = {
+    "direction": "minimize",
+    "optim.maximize": False,
+    "ax_config.experiment.minimize": True,
+}
+_SEEDS = ("sampler.seed", "optim.seed")
+_TOTALS = ("n_trials", "optim.budget", "ax_config.max_trials")
+
+
+def _settings(config: DictConfig) -> DictConfig:
+    """A copy that can be asked for any key."""
+    return OmegaConf.create(written(config.hydra.sweeper))
+
+
+def check_sweeper(config: DictConfig) -> None:
+    for key, downward in _DIRECTIONS.items():
+        given = OmegaConf.select(_settings(config), key)
+        if given not in (None, downward, [downward]):
+            raise Refusal(
+                f"hydra.sweeper.{key}={given} would search for the worst run: the objective is "
+                f"the final evaluation loss.\nUse hydra.sweeper.{key}={downward}."
+            )
+    check_job_count(total_trials(config) or 1)
+
+
+def total_trials(config: DictConfig) -> int | None:
+    counts = (OmegaConf.select(config, f"hydra.sweeper.{key}") for key in _TOTALS)
+    return next(filter(None, counts), None)
+
+
+def seeding(config: DictConfig) -> list[str]:
+    """Overrides that give an unseeded sweeper a seed, so that a resume can replay its choices."""
+    unset = (key for key in _SEEDS if OmegaConf.select(_settings(config), key, default=0) is None)
+    return [f"hydra.sweeper.{key}={random.SystemRandom().randrange(1 << 31)}" for key in unset]
+
+
+def run_sweeper(
+    jobs: Jobs, callbacks: Callbacks, judge: Callable[[list[list[str]]], list[Outcome]], done: int
+) -> None:
+    """`judge` is given each batch that the sweeper proposes. `done` trials came before."""
+    config, settings = jobs.config, jobs.config.hydra.sweeper
+    with open_dict(config):
+        config.hydra.sweep.dir = escaped(str(jobs.folder))
+        if settings.get("max_failure_rate") == 0:  # Optuna's default ends at the first failure
+            settings.max_failure_rate = 1.0
+        if settings.get("storage") and settings.get("study_name"):  # it remembers them itself
+            settings.n_trials = max(0, settings.n_trials - done)
+
+    def run_batch(batch: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
+        return list(map(_as_hydra_result, judge(list(map(list, batch)))))
+
+    task: Any = run_batch  # ClusterLauncher calls it with a whole batch
+    context = HydraContext(jobs.composer.loader, callbacks.hydra)
+    plugin = Plugins.instance().instantiate_sweeper(
+        hydra_context=context, task_function=task, config=config
+    )
+    plugin.sweep(jobs.typed)
+
+
+def _as_hydra_result(outcome: Outcome) -> JobReturn:
+    result = JobReturn(
+        status=JobStatus.FAILED if isinstance(outcome, Exception) else JobStatus.COMPLETED
+    )
+    result.return_value = outcome
+    return result

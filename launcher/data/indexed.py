@@ -1,0 +1,112 @@
+"""A source for a data set that has `__getitem__`."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import TensorDataset
+
+from launcher.data.fingerprints import Digest, fingerprint
+from launcher.data.order import Permutation, Split
+from launcher.data.seeding import derive, host_state, seed_host
+from launcher.data.sources import LocalBatch, Source
+from launcher.data.witness import MOST_SAMPLES, Witness, confirm, digests_of
+from launcher.recipe import Recipe, defines
+
+_REPEATS = 3  # of a reading, before samples count as having no randomness of their own
+
+
+class IndexedSource(Source):
+    """A data set with `__getitem__`, of which each rank loads only its own samples."""
+
+    size: int
+
+    def __init__(self, recipe: Recipe, data: Any, split: Split, seed: int, shuffle: bool) -> None:
+        super().__init__(recipe, data, split, seed)
+        self.size = len(data)
+        self.shuffle = shuffle
+        self._is_tensors = type(data) is TensorDataset and not defines(recipe, "collate")
+        self._is_random = False
+        self._is_repeatable = True
+
+    def expect(self, witness: Witness | None) -> None:
+        if witness is None:
+            return
+        self._set_epoch(witness["epoch"])
+        read = partial(self._seeded_samples, witness["places"], witness["epoch"])
+        with self._at_step(witness["step"]):
+            confirm(witness, read(), read)
+
+    def _count(self) -> int:
+        return self.size
+
+    def sample_fingerprint(self) -> int | None:
+        def take() -> int:
+            seed_host(self.seed)
+            return fingerprint(self._samples(sorted({0, self.size // 2, self.size - 1})))
+
+        if not self._is_repeatable:
+            return None
+        first = take()
+        self._is_repeatable = all(take() == first for _ in range(_REPEATS))
+        return first if self._is_repeatable else None
+
+    def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
+        order = Permutation(self.size, derive(self.seed, epoch)) if self.shuffle else None
+        may_differ = self.split.ranks > 1 and self._told_of_epochs()
+        for start in range(offset, self.size, self.split.batch_size):
+            if next(turns):
+                checksum = self.sample_fingerprint() if may_differ and start == offset else None
+                yield self._load(epoch, start, order)._replace(fingerprint=checksum or 0)
+
+    def _load(self, epoch: int, offset: int, order: Permutation | None) -> LocalBatch:
+        size = min(self.split.batch_size, self.size - offset)
+        micro_batches, witness = [], None
+        for part in self.split.micro_batches(size):
+            first, end = offset + part.start, offset + part.stop
+            indices = torch.from_numpy(order[first:end]) if order else torch.arange(first, end)
+            digests: list[Digest] | None = [] if self.is_training and epoch == first == 0 else None
+            if self._is_tensors and digests is None:
+                batch = [tensor.index_select(0, indices) for tensor in self.data.tensors]
+            else:
+                batch = self._fetch(indices.tolist(), epoch, first, digests)
+            micro_batches.append(self._micro_batch(batch, part))
+            witness = self._witness(epoch, indices.tolist(), digests) if digests else witness
+        after = {"epoch": epoch, "offset": offset + size}
+        return LocalBatch(micro_batches, size, offset, after, witness=witness)
+
+    def _fetch(
+        self, indices: list[int], epoch: int, offset: int, digests: list[Digest] | None
+    ) -> Any:
+        """Seeding each sample can cost more than loading it, so that starts when one needs it.
+
+        `digests` is given those of the samples, before `collate` can change them.
+        """
+
+        def collate(samples: list[Any]) -> Any:
+            if digests is not None:
+                digests[:] = digests_of(samples[:MOST_SAMPLES])
+            return self.recipe.collate(samples)
+
+        if not self._is_random:
+            before = host_state()
+            batch = collate(self._samples(indices))
+            if host_state() == before:
+                return batch
+            self._is_random = True
+        samples = self._seeded_samples(indices, epoch)
+        seed_host(derive(self.seed, "collate", epoch, offset))
+        return collate(samples)
+
+    def _seeded_samples(self, indices: list[int], epoch: int) -> list[Any]:
+        samples = []
+        for index in indices:
+            seed_host(derive(self.seed, epoch, index))
+            samples += self._samples([index])
+        return samples
+
+    def _samples(self, indices: list[int]) -> list[Any]:
+        if many := getattr(self.data, "__getitems__", None):
+            return list(many(indices))
+        return [self.data[index] for index in indices]

@@ -1,0 +1,83 @@
+"""A source for an `IterableDataset`."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from launcher.base.errors import Failure
+from launcher.data.fingerprints import fingerprint
+from launcher.data.seeding import derive, seed_host
+from launcher.data.sources import Cursor, LocalBatch, Source
+from launcher.data.witness import MOST_SAMPLES, changed_data, confirm, digests_of
+
+_CHECKED_WHOLE = 2  # batches at a stream's start; after them, one sample of each is compared
+
+
+class IterableSource(Source):
+    """Every rank reads the whole stream, under the same seeds, and keeps its own samples."""
+
+    def workers(self, asked: int) -> int:
+        return min(asked, 1)
+
+    def _count(self) -> int:
+        return self._length() or sum(1 for _ in self._read(0))
+
+    def steps_left(self, cursor: Cursor, epochs: int) -> int:
+        left = super().steps_left(cursor, epochs)
+        if left <= 0 and self._checks_data:  # no batch would be loaded, and so none refused
+            self._from(cursor["epoch"], cursor["offset"])
+        return left
+
+    def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
+        stream = self._from(epoch, offset)
+        checked_whole = offset + _CHECKED_WHOLE * self.split.batch_size
+        while samples := list(itertools.islice(stream, self.split.batch_size)):
+            checked = samples if offset < checked_whole else samples[-1]
+            checksum = fingerprint(checked) if self.split.ranks > 1 else 0  # before `collate`
+            witness = None
+            if self.is_training and offset == 0:
+                witness = self._witness(
+                    epoch, range(len(samples)), digests_of(samples[:MOST_SAMPLES])
+                )
+            micro_batches = []
+            for part in self.split.micro_batches(len(samples)):
+                seed_host(derive(self.seed, "collate", epoch, offset + part.start))
+                batch = self.recipe.collate(samples[part.start : part.stop])
+                micro_batches.append(self._micro_batch(batch, part))
+            after = {"epoch": epoch, "offset": offset + len(samples)}
+            yield LocalBatch(micro_batches, len(samples), offset, after, checksum, witness)
+            offset += len(samples)
+        if offset == 0:
+            raise Failure(
+                f"{type(self.data).__name__} gave no samples in epoch {epoch + 1}.\n"
+                "Its __iter__ must start from the beginning each time that it is called."
+            )
+
+    def _from(self, epoch: int, offset: int) -> Iterator[Any]:
+        """The stream from `offset` on. On a resume, what comes before must be what it was."""
+        stream, witness, passed = self._read(epoch), self._expected, 0
+        is_checked = self._checks_data
+        if offset and witness and witness["epoch"] == epoch:
+
+            def head(stream: Iterator[Any]) -> list[Any]:
+                with self._at_step(witness["step"]):
+                    return list(itertools.islice(stream, len(witness["places"])))
+
+            passed = len(samples := head(stream))
+            is_checked = confirm(witness, samples, lambda: head(self._read(epoch)))
+            if not is_checked:  # it has been begun again, which a stream need not bear
+                stream, passed = self._read(epoch), 0
+        passed += sum(1 for _ in itertools.islice(stream, offset - passed))
+        if is_checked and passed < offset:
+            raise changed_data(f"the run had read {offset} samples, and it now ends after {passed}")
+        return stream
+
+    def _read(self, epoch: int) -> Iterator[Any]:
+        seed_host(derive(self.seed, epoch))
+        stream = iter(self.data)
+        for index in itertools.count():
+            seed_host(derive(self.seed, epoch, index))
+            try:
+                yield next(stream)
+            except StopIteration:
+                return

@@ -1,0 +1,85 @@
+"""The one address at which a rank can be reached, in IPv4 or IPv6."""
+
+import ipaddress
+import os
+import socket
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+
+from launcher.base.errors import Failure
+
+
+def node_names() -> list[str]:
+    """What this node may be called. SLURM's name for it need not be a host name."""
+    return list(filter(None, [os.environ.get("SLURMD_NODENAME"), socket.gethostname()]))
+
+
+def loopback() -> str:
+    return next(_ours(["127.0.0.1", "::1"]))
+
+
+def reachable(other_nodes_names: Callable[[], list[str]]) -> str:
+    """An address of this node's that the other nodes can connect to.
+
+    Many systems give their own host name a loopback address. Then it is the address from which
+    this node would reach another, whose names are only asked for in that case.
+    """
+    names = [*node_names(), *filter(None, [os.environ.get("MASTER_ADDR")])]
+    if address := next((a for a in _ours(_resolved(names)) if not is_loopback(a)), None):
+        return address
+    others = other_nodes_names()
+    if address := next(filter(None, map(route_to, _resolved(others))), None):
+        return address
+    raise Failure(
+        f"this node has no address for its names ({', '.join(names)}), and no route to "
+        f"{', '.join(others)}.\nAdd a line that exports this node's address as MASTER_ADDR to "
+        "cluster.setup."
+    )
+
+
+def route_to(address: str) -> str | None:
+    """This node's end of the route to an address. Nothing is sent."""
+    with suppress(OSError), socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 1))
+        return str(probe.getsockname()[0])
+    return None
+
+
+def interface_for_gloo(address: str) -> str | None:
+    """The interface that has `address`, where gloo's own choice by the host name would be wrong."""
+    by_name = next(_ours(_resolved([socket.gethostname()])), None)
+    if is_loopback(address) or (by_name and not is_loopback(by_name)):
+        return None
+    import psutil
+
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, held in interfaces if address in [a.address for a in held]), None)
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _resolved(names: Iterable[str]) -> Iterator[str]:
+    for name in names:
+        with suppress(OSError):
+            found = (
+                str(info[4][0]) for info in socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM)
+            )
+            yield from (
+                a for a in found if not (":" in a and ipaddress.ip_address(a).is_link_local)
+            )
+
+
+def _ours(addresses: Iterable[str]) -> Iterator[str]:
+    for address in addresses:
+        try:
+            with socket.socket(family_of(address)) as probe:
+                probe.bind((address, 0))
+        except OSError:
+            continue
+        yield address

@@ -1,0 +1,59 @@
+"""What a search keeps in its folder, so that `cancel` can end it and `resume` can continue it."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from launcher.base.errors import too_new
+from launcher.base.files import is_locked, write_json
+from launcher.runs.reading import read_stored
+
+FORMAT = 1
+
+
+@dataclass
+class SearchRecord:
+    """The contents of .launcher/search.json. Only the command that leads the search writes it."""
+
+    overrides: list[str]  # as they were typed
+    config_name: str
+    config_dir: str | None
+    snapshot: str | None  # relative to the search's folder
+    later: list[str] = field(default_factory=list)  # the overrides of resumes
+    trials: list[list[str]] = field(default_factory=list)  # what the sweeper has proposed
+    judged: int = 0  # how many of them it has been told the outcome of
+    total: int | None = None  # how many it is to propose, if it says
+    owner: str | None = None  # the lock that the leading command holds
+
+    def save(self, folder: Path) -> None:
+        write_json(_record(folder), {"format": FORMAT, **asdict(self)})
+
+    def is_led(self, folder: Path) -> bool:
+        """Whether another command is running the search. Without locks, whether it says so."""
+        return self.owner is not None and is_locked(folder / self.owner) is not False
+
+
+def read_search(folder: Path) -> SearchRecord | None:
+    """None for a folder that is not that of a search."""
+
+    def parse(contents: bytes) -> SearchRecord:
+        values = json.loads(contents)
+        if (version := values.pop("format")) > FORMAT:
+            raise too_new(_record(folder), version, FORMAT)
+        return SearchRecord(**values)
+
+    fix = "Restore it, or delete it to keep the trials so far as a plain sweep."
+    return read_stored(_record(folder), parse, fix) if _record(folder).exists() else None
+
+
+def forget_search(folder: Path) -> None:
+    _record(folder).unlink(missing_ok=True)
+
+
+def cancel_mark(folder: Path) -> Path:
+    """While this file exists, the search starts no further trial."""
+    return folder / ".launcher" / "search-cancelled"
+
+
+def _record(folder: Path) -> Path:
+    return folder / ".launcher" / "search.json"

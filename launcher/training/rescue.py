@@ -1,0 +1,89 @@
+"""Contract point 12 in the middle of a step: save the steps before it when a rank fails there.
+
+The other ranks are then stuck in a collective, or about to be. But none can have changed its
+weights, as that takes the gradient of every rank. So a thread of each writes its part of the
+checkpoint while its main thread waits, and the ranks confer through a side channel.
+"""
+
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from launcher.base.errors import labelled
+from launcher.distributed.side_channel import SideChannel
+from launcher.distributed.world import World
+from launcher.model.buffers import Snapshot
+from launcher.training.learner import Learner
+
+_POLL_SECONDS = 0.25
+
+
+class Rescue:
+    """Between `arm` and `disarm`, the state is that of the last finished step, and can be saved.
+
+    `save` is given a world to confer in and the buffers to save. `has_unsaved_steps` must give
+    the same on all ranks.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        save: Callable[[World, Snapshot], None],
+        has_unsaved_steps: Callable[[], bool],
+    ) -> None:
+        self._learner = learner
+        self._save = save
+        self._has_unsaved_steps = has_unsaved_steps
+        self._channel = SideChannel(learner.world, "rescue")
+        self._buffers: Snapshot | None = None
+        self._saving = threading.Lock()
+
+    def arm(self, buffers: Snapshot) -> None:
+        """Call this before a step's first pass, with the buffers as they are then."""
+        self._buffers = buffers
+
+    def disarm(self) -> None:
+        """Call this before the optimizer steps. It waits for a save that has begun."""
+        with self._saving:
+            self._buffers = None
+
+    @contextmanager
+    def standing_by(self) -> Iterator[None]:
+        """Start a save if the block raises, and join one that another rank starts."""
+        done = threading.Event()
+        if self._channel.size > 1:
+            threading.Thread(target=self._listen, args=(done,), daemon=True).start()
+        try:
+            yield
+        except Exception:
+            self._take_part()
+            raise
+        finally:
+            done.set()
+
+    def _listen(self, done: threading.Event) -> None:
+        earlier = None
+        while not done.wait(_POLL_SECONDS):
+            # Only a step that lasts gives reason to ask, and all ranks ask the same server.
+            is_slow, earlier = self._buffers is earlier is not None, self._buffers
+            if is_slow and self._channel.has_begun():
+                self._take_part()
+                return
+
+    def _take_part(self) -> None:
+        learner = self._learner
+        with self._saving:
+            buffers, self._buffers = self._buffers, None
+            # Ranks that drift apart would have to be averaged, which takes a collective.
+            is_possible = buffers is not None and not learner.strategy.capabilities.lets_ranks_drift
+            if not (is_possible and self._has_unsaved_steps()):
+                return
+            try:
+                # A loss that writes to the weights may have done so in the unfinished step.
+                if not any(self._channel.gather(learner.inspector.has_seen_writes)):
+                    with learner.hardware.side_context():
+                        self._save(self._channel, buffers or {})
+                    self._channel.gather(None)  # the first rank to leave ends the others
+            except Exception:  # the error that is worth reporting is the one that led here
+                print(labelled("the finished steps could not be saved", traceback.format_exc()))

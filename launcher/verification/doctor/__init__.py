@@ -1,0 +1,1 @@
+"""The job of `doctor`: what its ranks examine, and what they find."""

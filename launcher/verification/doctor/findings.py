@@ -1,0 +1,27 @@
+"""doctor.json: what the job has found so far, which the command shows. It needs no torch."""
+
+import json
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from launcher.base.files import read_bytes, write_json
+
+Word = Literal["ok", "FAILED", "not tested", "begun"]
+
+
+class Finding(NamedTuple):
+    """The outcome of one check. One that stays `begun` is where the job ended."""
+
+    word: Word
+    detail: str = ""
+    fix: str = ""
+
+
+def write_findings(folder: Path, findings: dict[str, Finding]) -> None:
+    write_json(folder / "doctor.json", findings)
+
+
+def read_findings(folder: Path) -> dict[str, Finding]:
+    path = folder / "doctor.json"
+    stored = json.loads(read_bytes(path)) if path.exists() else {}
+    return {name: Finding(*values) for name, values in stored.items()}

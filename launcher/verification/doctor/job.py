@@ -1,0 +1,85 @@
+"""What each rank of the doctor's job does in place of training."""
+
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from launcher.base.errors import Unsupported
+from launcher.distributed.world import World
+from launcher.runs.plan import Plan
+from launcher.runs.record import State
+from launcher.runs.stored import load_plan
+from launcher.strategies import Strategy
+from launcher.strategies.assembly import assemble
+from launcher.training.session import Session
+from launcher.training.watchdog import Watchdog
+from launcher.verification.doctor import machine
+from launcher.verification.doctor.checkup import Checkup, train_plainly
+from launcher.verification.doctor.findings import Finding, write_findings
+from launcher.verification.trial import read_trace
+
+WARNING_AFTER = 50  # seconds into the job. SLURM may send it half a minute early, or late.
+_WARNING_PATIENCE = WARNING_AFTER + 35
+
+
+def examine(
+    plan: Plan, strategy: Strategy, world: World, watchdog: Watchdog, signalled: Callable[[], bool]
+) -> State:
+    """The trainings to try are the runs that the command has planned in cases/."""
+    folder, deadline = plan.run.path, time.monotonic() + _WARNING_PATIENCE
+    checks: dict[str, Callable[[], Finding]] = {
+        "devices": partial(machine.devices, world),
+        "software": partial(machine.software, world),
+        "shared folder": partial(machine.shared_folder, world, plan.run.private),
+        "locks": partial(machine.locks, world, plan.run.private, plan.nodes),
+        "all-reduce": partial(machine.all_reduce, world),
+    }
+    for case in map(load_plan, sorted(Path(folder, "cases").iterdir())):
+        name = f"{case.choice('strategy')} {case.choice('precision')}"
+        checks[name] = partial(_train, case, strategy, world, watchdog)
+    if plan.settings.cluster.signal_seconds:
+        checks["warning signal"] = partial(machine.warning_signal, world, signalled, deadline)
+
+    findings = dict.fromkeys(checks, Finding("not tested", "the job ended before it"))
+    for name, check in checks.items():
+        if world.rank == 0:
+            write_findings(folder, findings | {name: Finding("begun")})
+        watchdog.beat()
+        findings[name] = check()
+    if world.rank == 0:
+        write_findings(folder, findings)
+    return "completed"
+
+
+def _train(case: Plan, host: Strategy, world: World, watchdog: Watchdog) -> Finding:
+    """Train in this job's own processes. `host` has the hardware that they have set up."""
+    fix = f"Do not use {case.choice('strategy')} with {case.choice('precision')} here."
+    failure = None
+    try:
+        case, strategy = assemble(case)
+        strategy.hardware = host.hardware
+        precision = strategy.precision
+        host.hardware.check_machine(precision.compute_dtype)
+        with watchdog.paused():
+            strategy.import_engine()
+        Session(case, strategy, world, watchdog).run(lambda: False)
+    except Unsupported as error:
+        failure = Finding("not tested", str(error).partition("\n")[0])
+    except Exception as error:
+        traceback.print_exc()
+        log = case.run.path.parents[1] / "logs" / f"rank-{world.rank}.log"
+        failure = Finding("FAILED", f"{type(error).__name__}: {error}", f"{fix} See {log}")
+    if failure := next(filter(None, world.gather(failure)), None):
+        return failure
+    if world.rank:
+        return Finding("ok")
+    baseline = train_plainly(Checkup(case.train.batch_size), world.device)
+    verdict = baseline.judge(read_trace(case), (precision.compute_dtype, precision.weight_dtype))
+    if verdict.faults:
+        advice = f"{fix} If the all-reduce is right, it is a fault of the launcher's: report it."
+        return Finding("FAILED", f"against plain PyTorch, {verdict.faults[0]}", advice)
+    return Finding(
+        "ok", f"{verdict.error.update:.0e} from plain PyTorch; the limit is {verdict.limit:.0e}"
+    )

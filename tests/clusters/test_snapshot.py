@@ -1,0 +1,118 @@
+"""What a snapshot copies, what it links to, and what a job then imports."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from launcher.base import limits
+from launcher.clusters.snapshot import Project
+from launcher.runs.code import import_paths
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+@pytest.fixture
+def project(tmp_path):
+    write(tmp_path / "project", {"mine.py": ""})
+    return tmp_path / "project"
+
+
+def take(project):
+    snapshot = project / "runs" / "first" / ".launcher" / "code-1"
+    snapshot.parent.mkdir(parents=True)
+    return snapshot, Project(project).take_snapshot(snapshot)
+
+
+def listing(folder):
+    """The copied files, and the links."""
+    paths = [Path(top, name) for top, inner, files in os.walk(folder) for name in inner + files]
+    links = {str(path.relative_to(folder)) for path in paths if path.is_symlink()}
+    return {str(path.relative_to(folder)) for path in paths if path.is_file()} - links, links
+
+
+def imported(snapshot, name):
+    path = os.pathsep.join(map(str, import_paths(snapshot)))
+    command = [sys.executable, "-S", "-c", f"import {name}; print({name}.WORD)"]
+    return subprocess.check_output(command, env={"PYTHONPATH": path}, text=True).strip()
+
+
+@pytest.mark.parametrize("is_repository", [True, False])
+def test_what_git_ignores_is_linked_and_never_copied(project, is_repository):
+    secrets = ["secrets.yaml", "conf/local/keys.json", "private/token.py", "local_settings.py"]
+    write(project, dict.fromkeys([*secrets, "conf/recipe/mine.yaml"], "x = 1"))
+    write(project, {".gitignore": "secrets.yaml\nlocal*\nprivate/\n"})
+    if is_repository:
+        subprocess.run(["git", "init", "-q"], cwd=project, check=True)
+    copies, links = listing(take(project)[0] / "project")
+    assert copies == {"mine.py", "conf/recipe/mine.yaml"}
+    assert links == {"secrets.yaml", "conf/local", "private", "local_settings.py"}
+
+
+def test_a_project_inside_an_ignored_folder_is_still_copied(project):
+    write(project.parent, {".gitignore": "*"})
+    subprocess.run(["git", "init", "-q"], cwd=project.parent, check=True)
+    assert listing(take(project)[0] / "project")[0] == {"mine.py"}
+
+
+def test_a_folder_of_data_is_one_link(project):
+    write(project, {f"flat/{n}.png": "" for n in range(600)} | {"flat/download.py": ""})
+    write(project, {f"nested/{n % 9}/{n}.txt": "" for n in range(600)} | {"nested/README.md": ""})
+    write(project, {f"library/{n}.png": "" for n in range(600)} | {"library/__init__.py": ""})
+    snapshot, notices = take(project)
+    assert listing(snapshot / "project") == ({"mine.py", "library/__init__.py"}, {"flat", "nested"})
+    assert "library has too many files to link" in notices[0]
+
+
+def test_source_is_known_by_what_it_is_and_not_by_a_files_name(project):
+    source = ["tuning/__init__.py", "tuning/sweep.json", "tools/run.json", "tools/a.py"]
+    source += ["conf/outputs/a.yaml", "deep/er/still/code.py"]
+    others = ["outputs/a.py", "env/pyvenv.cfg", "env/a.py", "old/.launcher/x", "old/run.json"]
+    write(project, dict.fromkeys([*source, *others], ""))
+    assert listing(take(project)[0] / "project") == ({"mine.py", *source}, set())
+
+
+def test_edits_in_a_symlinked_folder_do_not_get_through(project, tmp_path):
+    write(tmp_path, {"common/nets/__init__.py": "WORD = 'submitted'"})
+    for name in ("common", "again"):
+        (project / name).symlink_to(tmp_path / "common")
+    (tmp_path / "common" / "loop").symlink_to(project)
+    snapshot, _ = take(project)
+    write(tmp_path, {"common/nets/__init__.py": "WORD = 'edited'"})
+    assert [imported(snapshot, f"{name}.nets") for name in ("common", "again")] == ["submitted"] * 2
+
+
+def install_editable(root, site, monkeypatch):
+    origin = json.dumps({"url": root.as_uri(), "dir_info": {"editable": True}})
+    info = {"METADATA": "Name: theirs", "direct_url.json": origin}
+    write(site / "theirs-1.dist-info", info)
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(root)])
+
+
+def test_nor_do_edits_in_an_editable_install(project, tmp_path, monkeypatch):
+    beside = "import pathlib; WORD = (pathlib.Path(__file__).parents[1] / 'word.bin').read_text()"
+    root = tmp_path / "library"
+    write(root, {"theirs/__init__.py": beside, "word.bin": "submitted", "json/__init__.py": "1/0"})
+    install_editable(root, tmp_path / "site", monkeypatch)
+    snapshot, _ = take(project)
+    write(root, {"theirs/__init__.py": "WORD = 'edited'"})
+    assert imported(snapshot, "theirs") == "submitted"
+    assert not list(snapshot.glob("editable/*/json"))  # it would hide Python's own
+
+
+def test_an_editable_install_that_is_too_large_is_linked_with_a_notice(
+    project, tmp_path, monkeypatch
+):
+    write(tmp_path / "library", {"theirs/__init__.py": "WORD = 'live'" + " " * 2000})
+    install_editable(tmp_path / "library", tmp_path / "site", monkeypatch)
+    monkeypatch.setattr(limits, "SNAPSHOT_BYTES", 1000)
+    snapshot, notices = take(project)
+    assert imported(snapshot, "theirs") == "live" and "theirs is too large" in notices[0]

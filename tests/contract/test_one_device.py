@@ -1,0 +1,70 @@
+"""What a single GPU can show. The other tests of these features need several ranks.
+
+A GPU takes every cell. The CPU takes one, so that these tests are known to work.
+"""
+
+import pytest
+
+from launcher.base.errors import Unsupported
+from tests import recipes
+from tests.support.cells import Cell, one_of_each, over
+from tests.support.plain import Setting, plain_run
+from tests.support.results import assert_identical, update_error
+
+ADAMW = Setting("adamw")
+
+
+def on_one_device(keep=lambda cell: True):
+    return over(ranks=[1], keep=lambda cell: cell == Cell("colossalai", "bf16", 2), gpu=keep)
+
+
+def assert_right(run, cell, recipe, setting=ADAMW):
+    expected = plain_run(recipe, setting)
+    assert update_error(run.weights, expected.weights, expected.initial) < cell.tolerance
+
+
+@on_one_device()
+def test_adamw_resumes_after_an_evaluation_with_or_without_offload(train, cell, ranks):
+    # A stop in the evaluation of step 4 makes the resume evaluate straight after its restore.
+    arguments = ["recipe=line", *ADAMW.overrides(), *cell.overrides(), "train.eval_every=4"]
+    whole, stopped = train(*arguments), train(*arguments, stop_after=4)
+    assert (stopped.checkpoints, stopped.column("eval_loss")) == (["step-000004"], [])
+    run = train(*arguments, resume=stopped)
+    assert_right(run, cell, recipes.Line)
+    assert_identical(run.weights, whole.weights)
+    assert run.column("eval_loss") == whole.column("eval_loss")
+
+
+@on_one_device(one_of_each("32", "bf16"))
+def test_its_checkpoint_goes_on_on_a_cpu(train, cell, ranks):
+    arguments = ["recipe=tangle", *ADAMW.overrides()]
+    stopped = train(*arguments, *cell.overrides(), stop_after=5)
+    assert_right(train(*arguments, resume=stopped), cell, recipes.Tangle)
+
+
+@on_one_device(one_of_each("16"))
+def test_loader_workers(train, cell, ranks):
+    arguments = ["recipe=tangle", *ADAMW.overrides(), *cell.overrides(), "train.workers=2"]
+    assert_right(train(*arguments, "train.micro_batch_size=2"), cell, recipes.Tangle)
+
+
+@on_one_device(one_of_each("32", "16"))
+def test_a_model_on_the_meta_device(train, cell, ranks):
+    arguments = ["recipe=stack", "+recipe.meta=true", *Setting().overrides()]
+    initial, on_cpu = train(*arguments, "optimizer.lr=0").weights, train(*arguments).weights
+    run = train(*arguments, *cell.overrides())
+    assert update_error(run.weights, on_cpu, initial) < cell.tolerance
+
+
+@on_one_device(one_of_each("bf16"))
+def test_compilation_on_one_device(train, cell, ranks):
+    setting = Setting(batch_size=4)
+    arguments = ["recipe=line", "recipe._target_=tests.recipes.Traced", "train.compile=true"]
+    arguments += [*setting.overrides(), *cell.overrides()]
+    if cell.engine in ("deepspeed3", "colossalai_gemini"):
+        with pytest.raises(Unsupported, match=r"cannot run train\.compile=true"):
+            train(*arguments)
+        return
+    run = train(*arguments)
+    assert_right(run, cell, recipes.Line, setting)
+    assert run.column("compiled") == [1] * 9

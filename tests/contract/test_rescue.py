@@ -1,0 +1,74 @@
+"""Point 12 of the contract, for an error in the middle of a step."""
+
+import os
+
+import pytest
+
+from launcher.base.errors import Failure
+from tests import recipes
+from tests.hazards import using
+from tests.support.cells import engines, over
+from tests.support.plain import Setting
+from tests.support.results import assert_identical
+
+ARGUMENTS = Setting("adamw", batch_size=8, micro_batch_size=2).overrides()
+
+
+class Stumbling(recipes.Normed):
+    """On step 5, the ranks in `ranks` raise: in their second forward pass, or in its backward."""
+
+    def __init__(self, ranks=(), where="forward", writes=False):
+        super().__init__(size=32)
+        self.ranks, self.where, self.writes, self.calls = ranks, where, writes, 0
+
+    def loss(self, model, batch):
+        def fail(*_):
+            raise ZeroDivisionError("in mid-step")
+
+        if self.writes:
+            next(model.parameters()).data.clamp_(-5, 5)
+        means = super().loss(model, batch)
+        self.calls += self.step == 5
+        if self.calls == 2 and int(os.environ["RANK"]) in self.ranks:
+            fail() if self.where == "forward" else means["loss"].register_hook(fail)
+        return means
+
+
+def assert_rescued(train, arguments, ranks, *how):
+    with pytest.raises(RuntimeError, match="ZeroDivisionError: in mid-step"):
+        train(*arguments, *how, ranks=ranks)
+    failed = train.last
+    assert (failed.checkpoints, failed.record["saved_step"]) == (["step-000004"], 4)
+    resumed = train(*arguments, ranks=ranks, resume=failed)
+    assert_identical(resumed.weights, train(*arguments, ranks=ranks).weights)  # BatchNorm's too
+    assert resumed.column("step") == [*range(1, 10), 9]
+
+
+@over(ranks=[2], keep=engines("32", "16"))
+def test_when_one_rank_raises_all_save_the_steps_before(train, cell, ranks):
+    arguments = [*using(Stumbling), *ARGUMENTS, *cell.overrides()]
+    assert_rescued(train, arguments, ranks, "+recipe.ranks=[1]")
+
+
+@pytest.mark.parametrize(("ranks", "failing"), [(1, "[0]"), (3, "[0]"), (2, "[0,1]")])
+def test_so_they_do_after_an_error_in_the_backward_pass(train, ranks, failing):
+    how = [f"+recipe.ranks={failing}", "+recipe.where=backward"]
+    assert_rescued(train, [*using(Stumbling), *ARGUMENTS], ranks, *how)
+
+
+def test_weights_that_the_unfinished_step_may_have_written_to_are_not_saved(train):
+    with pytest.raises(RuntimeError, match="in mid-step"):
+        train(*using(Stumbling), *ARGUMENTS, "+recipe.ranks=[0]", "+recipe.writes=true")
+    assert train.last.checkpoints == []
+
+
+class Diverging(recipes.Line):
+    def loss(self, model, batch):
+        return super().loss(model, batch)["loss"] * (1 if self.step < 4 else float("nan"))
+
+
+def test_a_run_that_gives_up_saves_and_keeps_the_checkpoint_before(train):
+    limits = ["train.max_skipped=1", "checkpoint.every=2", "checkpoint.keep=1"]
+    with pytest.raises(Failure, match="all skipped"):
+        train(*using(Diverging), *ARGUMENTS, *limits)
+    assert train.last.checkpoints == ["step-000002", "step-000004"]
