@@ -15,8 +15,8 @@ def test_colossalai_trains_from_a_new_interpreter(cli):
 
 
 def test_fsdp_runs_or_names_the_torch_that_it_needs():
-    if torch.__version__ >= "2.13":
+    if torch.__version__ >= "2.8":
         assert plan_for("strategy=fsdp").choices["strategy"] == "fsdp"
     else:
-        with pytest.raises(Unsupported, match=r"needs torch>=2\.13"):
+        with pytest.raises(Unsupported, match=r"needs torch>=2\.8"):
             plan_for("strategy=fsdp")

@@ -4,6 +4,7 @@ They are found, not listed: a new YAML file in conf/strategy joins the contract 
 """
 
 import itertools
+import multiprocessing
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -51,6 +52,8 @@ class Cell:
 
 @cache
 def accepts(cell, ranks=1):
+    if multiprocessing.parent_process():  # a rank imports a test's module only for its recipe
+        return False
     try:
         plan = plan_for(*cell.overrides(), f"hardware.devices={ranks}", "optimizer=sgd")
     except Refusal:
