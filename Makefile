@@ -38,7 +38,7 @@ bench: .venv/bench-installed
 .venv/run-installed: pyproject.toml constraints.txt
 	test -d .venv || $(PYTHON) -m venv .venv
 	.venv/bin/python $(PIP) -c constraints.txt torch
-	.venv/bin/python $(PIP) -c constraints.txt einops psutil -e .
+	.venv/bin/python $(PIP) -c constraints.txt einops -e .
 	.venv/bin/python $(PIP) -c constraints.txt --no-deps colossalai
 	touch $@
 
