@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 from operator import attrgetter
 from typing import Any
@@ -58,6 +58,23 @@ def is_freed(tensor: Tensor) -> bool:
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     )
     return is_dense and tensor.numel() > 0 and not tensor.untyped_storage().size()
+
+
+def lazy_clone(tensor: Tensor) -> Tensor | None:
+    """A copy that shares its memory until either is written to. None if the tensor can have none.
+
+    Memory that another library was given or has lent cannot be resized, and is written unseen.
+    """
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
+    if is_plain and (tensor.is_cpu or tensor.is_cuda) and tensor.untyped_storage().resizable():
+        with suppress(RuntimeError):  # such as for shared memory
+            return torch._lazy_clone(tensor.detach())
+    return None
+
+
+def is_unwritten(tensor: Tensor) -> bool:
+    """Whether nothing has asked to write to a tensor's memory since its `lazy_clone`."""
+    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
 
 
 def is_dtensor(tensor: Tensor) -> bool:

@@ -1,7 +1,9 @@
 """The ranks of a run, and the few messages that the launcher itself passes between them."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -51,10 +53,11 @@ class World:
         """Every rank's numbers, rounded to fp32, in one message."""
         if self.size == 1:
             return [numbers]
-        mine = torch.tensor(numbers, dtype=torch.float32, device=self.device)
-        table = mine.new_empty(self.size, len(numbers))
-        dist.all_gather(list(table), mine, self.group)
-        return table.tolist()
+        with _own_stream(self.device):
+            mine = torch.tensor(numbers, dtype=torch.float32, device=self.device)
+            table = mine.new_empty(self.size, len(numbers))
+            dist.all_gather(list(table), mine, self.group)
+            return table.tolist()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -82,3 +85,13 @@ class World:
             for tensor, piece in zip(tensors, message.split(list(map(len, pieces))), strict=True):
                 # Cloning aligns the bytes for their dtype.
                 tensor.detach().copy_(piece.clone().view(tensor.dtype).view(tensor.shape))
+
+
+def _own_stream(device: torch.device) -> AbstractContextManager[Any]:
+    """On the usual stream, a message would make the host wait for all that the GPU has queued."""
+    return torch.cuda.stream(_message_stream(device)) if device.type == "cuda" else nullcontext()
+
+
+@cache
+def _message_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

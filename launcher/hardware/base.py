@@ -112,7 +112,9 @@ class Hardware:
         return nullcontext()
 
     def side_context(self) -> AbstractContextManager[Any]:
-        """Entered by a thread that reads tensors while the rank's work on the device is stuck."""
+        """A context in which another thread can read what the device has been told to compute so
+        far, even if later work on it gets stuck. It is made before each step, and rarely entered.
+        """
         return nullcontext()
 
     def mark_step(self) -> None:

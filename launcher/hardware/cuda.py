@@ -1,6 +1,6 @@
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -72,10 +72,13 @@ class CUDA(Hardware):
             tensor = tensor.contiguous().pin_memory()
         return tensor.to(self.device, non_blocking=True)
 
+    def side_context(self) -> AbstractContextManager[Any]:
+        return self._on_another_stream(torch.cuda.current_stream().record_event())
+
     @contextmanager
-    def side_context(self) -> Iterator[None]:
-        # The usual stream may be waiting for a collective. The last update ran before that.
+    def _on_another_stream(self, after: torch.cuda.Event) -> Iterator[None]:
         with torch.cuda.device(self.device), torch.cuda.stream(torch.cuda.Stream(self.device)):
+            after.synchronize()
             yield
 
     def peak_memory(self) -> int:

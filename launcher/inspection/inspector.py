@@ -79,7 +79,7 @@ class Inspector:
     @property
     def has_news(self) -> bool:
         """Whether this rank has seen something that all ranks must `compare`."""
-        return bool(self._checksums) or self._buffers.has_grown()
+        return bool(self._checksums) or self._buffers.has_news()
 
     @property
     def has_seen_writes(self) -> bool:
@@ -174,6 +174,7 @@ class Inspector:
 
     def compare(self, source: int) -> None:
         """See that the ranks still hold one model. All ranks must call it."""
+        self._buffers.catch_up(self._world.data)
         self._buffers.adopt(self._world.data, source)
         everyone, self._checksums = self._world.data.gather(self._checksums), {}
         names = {name for checksums in everyone for name in checksums}
@@ -207,6 +208,7 @@ class Inspector:
 
         `is_saved` says that the run has ended and is saved, so that nothing can harm it.
         """
+        self._buffers.catch_up(self._world.data)
         modes, buffers = modes_of(self._model), self._buffers.snapshot()
         self._strategy.settle()
         self._backup.keep(self._written)

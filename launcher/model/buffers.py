@@ -7,10 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from launcher.distributed.torch_internals import buffer_slots, is_persistent
+from launcher.distributed.torch_internals import (
+    buffer_slots,
+    is_persistent,
+    is_unwritten,
+    lazy_clone,
+)
 from launcher.distributed.world import World
 
 Snapshot = dict[str, Tensor | None]
+_LARGE_BYTES = 1 << 18
 
 
 class Slot(NamedTuple):
@@ -31,8 +37,22 @@ class Slot(NamedTuple):
         buffer_slots(self.module)[self.key] = tensor
 
 
+class _Constant(NamedTuple):
+    """A large buffer that nothing has written to so far, and a copy that costs no memory."""
+
+    slot: Slot
+    tensor: Tensor
+    copy: Tensor
+
+    def holds(self) -> bool:
+        return self.slot.tensor is self.tensor and is_unwritten(self.tensor)
+
+
 class Buffers:
-    """Keeps a model's buffers in their own dtypes and equal on all ranks, late ones included."""
+    """Keeps a model's buffers in their own dtypes and equal on all ranks, late ones included.
+
+    That takes a copy and a broadcast on each step, which constants such as masks are spared.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -40,10 +60,45 @@ class Buffers:
         self.slots = _slots_of(model)
         self._built = {name: tensor.shape for name, tensor in self.persistent().items()}
         self._count = sum(map(len, self._dictionaries))
+        self._constants: dict[str, _Constant] = {}
+        self._source = 0  # the rank whose buffers counted in the last update
+
+    def presume_constants(self, world: World) -> None:
+        """Take each large buffer for a constant until it is written to. All ranks must call it.
+
+        A copy-on-write flag belongs to the memory, so it shows a write by any route, `.data` too.
+        """
+        found = {
+            name: _Constant(slot, tensor, copy)
+            for name, slot in self.slots.items()
+            if (tensor := slot.tensor) is not None
+            if tensor.numel() * tensor.element_size() >= _LARGE_BYTES
+            if (copy := lazy_clone(tensor)) is not None
+        }
+        everywhere = set(found).intersection(*world.gather(list(found)))
+        self._constants = {name: found[name] for name in everywhere}
+
+    def catch_up(self, world: World) -> None:
+        """Share the constants that some rank has written to after all. All ranks must call it."""
+        if not self._constants:
+            return
+        broken = [name for name, constant in self._constants.items() if not constant.holds()]
+        written = {name for names in world.gather(broken) for name in names}
+        for name in written:
+            self._constants.pop(name, None)
+        world.overwrite(
+            [t for n, t in _persistent(self.slots).items() if n in written], self._source
+        )
 
     def persistent(self) -> dict[str, Tensor]:
         """The buffers that a checkpoint holds, as they are now."""
         return _persistent(_slots_of(self._model))
+
+    def to_save(self, world: World) -> dict[str, Tensor]:
+        """The same, once all ranks have them. Saving a constant itself would count as a write."""
+        self.catch_up(world)
+        copies = {name: constant.copy for name, constant in self._constants.items()}
+        return {name: copies.get(name, tensor) for name, tensor in self.persistent().items()}
 
     def persistent_in(self, snapshot: Snapshot) -> dict[str, Tensor]:
         """The same, as they were."""
@@ -53,9 +108,10 @@ class Buffers:
         """Those of them that training has made, or has given another shape."""
         return [name for name, t in persistent.items() if self._built.get(name) != t.shape]
 
-    def has_grown(self) -> bool:
-        """Whether a buffer has been registered that `adopt` has yet to see."""
-        return sum(map(len, self._dictionaries)) != self._count
+    def has_news(self) -> bool:
+        """Whether there is a new buffer for `adopt`, or a written constant for `catch_up`."""
+        has_grown = sum(map(len, self._dictionaries)) != self._count
+        return has_grown or not all(map(_Constant.holds, self._constants.values()))
 
     def adopt(self, world: World, source: int) -> None:
         """Take charge of new buffers, as rank `source` has them. All ranks must call it."""
@@ -77,21 +133,33 @@ class Buffers:
             slot.put(placed[identity])
 
     def snapshot(self) -> Snapshot:
-        tensors = ((name, slot.tensor) for name, slot in self.slots.items())
-        return {name: None if t is None else t.detach().clone() for name, t in tensors}
+        return {name: self._copy_of(name) for name in self.slots}
+
+    def _copy_of(self, name: str) -> Tensor | None:
+        if (constant := self._constants.get(name)) and constant.holds():
+            return constant.copy
+        tensor = self.slots[name].tensor
+        return None if tensor is None else tensor.detach().clone()
+
+    def _maybe_changed(self, snapshot: Snapshot) -> Iterator[tuple[str, Tensor | None]]:
+        for name, old in snapshot.items():
+            if not ((constant := self._constants.get(name)) and constant.holds()):
+                yield name, old
 
     def restore(self, snapshot: Snapshot) -> None:
-        for name, old in snapshot.items():
+        for name, old in self._maybe_changed(snapshot):
             now = self.slots[name].tensor
             if now is None or old is None or (now.shape, now.dtype) != (old.shape, old.dtype):
-                self.slots[name].put(old)
+                self.slots[name].put(None if old is None else old.clone())
             else:
                 with torch.no_grad():
                     now.copy_(old)
 
     def changed_since(self, snapshot: Snapshot) -> list[str]:
         """The buffers that had values, and now have others of the same shape."""
-        pairs = ((name, old, self.slots[name].tensor) for name, old in snapshot.items())
+        pairs = (
+            (name, old, self.slots[name].tensor) for name, old in self._maybe_changed(snapshot)
+        )
         return [
             name
             for name, old, now in pairs
@@ -100,8 +168,11 @@ class Buffers:
         ]
 
     def share(self, world: World, source: int) -> None:
+        """After an update: give every rank the buffers of rank `source`."""
+        self._source = source
         if world.size > 1:
-            world.overwrite(list(_persistent(self.slots).values()), source)
+            buffers = _persistent(self.slots).items()
+            world.overwrite([t for name, t in buffers if name not in self._constants], source)
 
 
 def register(model: nn.Module, name: str, tensor: Tensor) -> None:

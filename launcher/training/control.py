@@ -19,7 +19,7 @@ class Agreement(NamedTuple):
     busiest: int  # the first rank that has as many micro-batches
     someone_idle: bool
     save: bool
-    compare: bool  # whether a rank has written to its weights, or registered a buffer
+    compare: bool  # whether a rank has written to its weights, or has news of its buffers
 
 
 class Halt(Exception):

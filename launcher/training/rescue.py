@@ -41,6 +41,7 @@ class Rescue:
 
     def arm(self, buffers: Snapshot) -> None:
         """Call this before a step's first pass, with the buffers as they are then."""
+        self._aside = self._learner.hardware.side_context()
         self._buffers = buffers
 
     def disarm(self) -> None:
@@ -82,7 +83,7 @@ class Rescue:
             try:
                 # A loss that writes to the weights may have done so in the unfinished step.
                 if not any(self._channel.gather(learner.inspector.has_seen_writes)):
-                    with learner.hardware.side_context():
+                    with self._aside:
                         self._save(self._channel, buffers or {})
                     self._channel.gather(None)  # the first rank to leave ends the others
             except Exception:  # the error that is worth reporting is the one that led here

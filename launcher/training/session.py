@@ -110,6 +110,7 @@ class Session:
             for optimizer in self.phase.optimizers
         ]
         start_training_weights(self.phase)
+        self.learner.buffers.presume_constants(self.world.data)
         if self.evaluation:  # so that a fault in a module's eval() shows now, and not at the end
             self.learner.inspector.try_modes()
 

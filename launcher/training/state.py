@@ -51,7 +51,8 @@ class LiveState:
         learner = self._learner
         if not is_rehearsal:  # settling would average the ranks' weights under local SGD
             learner.strategy.settle()
-        return self._capture(progress, learner.world, learner.buffers.persistent(), is_rehearsal)
+        buffers = learner.buffers.to_save(learner.world.data)
+        return self._capture(progress, learner.world, buffers, is_rehearsal)
 
     def capture_aside(self, progress: Progress, world: World, buffers: Snapshot) -> TrainState:
         """The same in the middle of a step, with the buffers from before it, and no collective."""

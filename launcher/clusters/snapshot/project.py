@@ -10,6 +10,8 @@ from launcher.clusters.snapshot.editables import Editable, find_editables
 from launcher.clusters.snapshot.survey import Survey, is_in_environment
 from launcher.runs import code
 
+_UNFINISHED = shutil.ignore_patterns("*.pyc.*")  # that another process is writing just now
+
 
 def next_snapshot(folder: Path) -> Path:
     """A place for a new snapshot in the folder of a run or a sweep."""
@@ -56,10 +58,11 @@ def renew_launcher(snapshot: Path) -> None:
 
 
 def _copy_launcher(snapshot: Path) -> None:
-    package, ignore = code.shipped_in(snapshot), shutil.ignore_patterns("__pycache__")
-    shutil.copytree(PACKAGE, package, ignore=ignore)
+    """With its bytecode, which every task would otherwise compile as it starts."""
+    package = code.shipped_in(snapshot)
+    shutil.copytree(PACKAGE, package, ignore=_UNFINISHED)
     for part in FOLDERS:
-        shutil.copytree(SHIPPED / part, package / part, ignore=ignore, dirs_exist_ok=True)
+        shutil.copytree(SHIPPED / part, package / part, ignore=_UNFINISHED, dirs_exist_ok=True)
 
 
 def _add_editable(survey: Survey, editable: Editable, place: Path) -> None:
