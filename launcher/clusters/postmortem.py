@@ -17,6 +17,7 @@ _FRAME = re.compile(r'(?m)^  File "(.*)", line (\d+),? in (.*)$')
 _PLUMBING = re.compile(
     r"torch/(nn/modules/module|_dynamo/.*|distributed/c10d_logger)\.py$|contextlib"
 )
+_MAIN_THREAD = re.compile(r"launcher/training/(worker|session)\.py$")
 _MISMATCH = re.compile(r"EnforceNotMet|preamble\.length|[Cc]ollective.{0,20}mismatch")
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 
@@ -54,10 +55,15 @@ def stacks(logs: Mapping[int, str]) -> str:
 
 
 def _last_stack(log: str) -> str:
-    # A dump lists every thread, and only the main one has come through the worker.
     found = [(m.end(), _FRAME.findall(m[2])) for m in _DUMP.finditer(log)]
     found += [(m.end(), _FRAME.findall(m[1])[::-1]) for m in _TRACEBACK.finditer(log)]
-    of_main = [entry for entry in found if any("training/worker.py" in f[0] for f in entry[1])]
+    of_main = [(end, frames) for end, frames in found if _shows_the_work(frames)]
     _, frames = max(of_main or found, default=(0, []))
     kept = [frame for frame in frames if not _PLUMBING.search(frame[0])][:_MOST_FRAMES]
     return "\n".join(f'  File "{file}", line {line}, in {name}' for file, line, name in kept)
+
+
+def _shows_the_work(frames: list[tuple[str, str, str]]) -> bool:
+    """A dump lists every thread, and a rank that failed may since have gone on to its rescue."""
+    is_main = any(_MAIN_THREAD.search(file) for file, _, _ in frames)
+    return is_main and not any(name == "_take_part" for _, _, name in frames)

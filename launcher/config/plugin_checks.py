@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from launcher.base import descriptors
 from launcher.base.errors import Refusal, Unsupported
+from launcher.base.notices import notice
 from launcher.clusters.base import Cluster
 from launcher.hardware import Auto
 from launcher.recipe import Recipe, defines
@@ -55,7 +56,13 @@ def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
 def _with_real_hardware(plan: Plan, cluster: Cluster) -> Plan:
     if plan.settings.hardware.locate() is not Auto:
         return plan
-    option = cluster.hardware() or Auto.detect()
+    try:
+        option = cluster.hardware() or Auto.detect()
+    except Refusal:
+        if not plan.settings.dry_run:  # which submits nothing, and may be far from the cluster
+            raise
+        notice("the cluster does not answer, so no GPU is shown. For GPUs, say hardware=cuda.")
+        option = "cpu"
     plan = plan.with_values({"hardware._target_": f"launcher.hardware.{option.upper()}"})
     return replace(plan, choices={**plan.choices, "hardware": option})
 

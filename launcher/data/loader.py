@@ -1,6 +1,8 @@
 """Run a source in background processes."""
 
+import gc
 from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -64,7 +66,7 @@ def load(
         worker_init_fn=_start_worker,
     )
     # A stop signal must not kill a worker in mid-step. They inherit the block, and keep it.
-    with signals.blocked():
+    with signals.blocked(), _not_collecting():
         running = iter(loader)
     for item in running:
         if isinstance(item, Exception):
@@ -72,6 +74,21 @@ def load(
         yield item
 
 
+@contextmanager
+def _not_collecting() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _start_worker(number: int) -> None:
+    # The rank's garbage is not the worker's to collect. Freeing a process group, for one, joins
+    # threads that a forked process does not have, which hangs or crashes.
+    gc.freeze()
+    gc.enable()
     signals.die_with_parent()
     unshare_files()  # or workers that seek in one file would read each other's samples

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from launcher.base.errors import labelled
+from launcher.base.errors import Failure, Refusal, labelled
 from launcher.distributed.side_channel import SideChannel
 from launcher.distributed.world import World
 from launcher.model.buffers import Snapshot
@@ -57,7 +57,9 @@ class Rescue:
             threading.Thread(target=self._listen, args=(done,), daemon=True).start()
         try:
             yield
-        except Exception:
+        except Exception as error:
+            if self._channel.size > 1 and not isinstance(error, Refusal | Failure):
+                traceback.print_exc()  # now, as this rank is ended if another one has died
             self._take_part()
             raise
         finally:

@@ -48,12 +48,10 @@ class Slurm(Request, Cluster):
         try:
             nodes = site.nodes(self.partition, self.clusters())
         except Failure as error:
-            if shutil.which("sbatch"):
-                raise Refusal(
-                    f"hardware=auto cannot tell whether the partition has GPUs: {error}.\n"
-                    "Say hardware=cuda or hardware=cpu, or try again."
-                ) from None
-            nodes = []  # a dry run, away from the cluster
+            raise Refusal(
+                f"hardware=auto cannot tell whether the partition has GPUs: {error}.\n"
+                "Say hardware=cuda or hardware=cpu, or try again."
+            ) from None
         if not nodes:
             notice(
                 f"hardware=auto knows no nodes of {self.partition or 'a default partition'}, so it "

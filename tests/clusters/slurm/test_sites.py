@@ -43,6 +43,7 @@ def test_sinfos_ways_of_listing_gpus():
 def test_when_sinfo_fails_no_hardware_is_guessed(cli, gpu_slurm):
     path = gpu_slurm.with_program("sinfo", "echo 'Unable to contact slurm controller' >&2; exit 1")
     cli(*HELD, PATH=path).refused("Unable to contact", "Say hardware=cuda")
+    assert "no GPU is shown" in cli(*HELD, "dry_run=true", PATH=path).expect(0).text
     assert gpu_slurm("squeue", "-h") == ""
 
 

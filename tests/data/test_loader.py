@@ -1,0 +1,34 @@
+import gc
+import os
+
+from launcher.data.loader import load
+from launcher.data.opening import open_source
+from launcher.data.order import Split
+from tests.recipes import Line
+
+
+class Litter:
+    """Garbage that only its own process may free, as a process group is."""
+
+    def __init__(self):
+        self.cycle, self.owner = self, os.getpid()
+
+    def __del__(self):
+        if os.getpid() != self.owner:
+            os._exit(1)
+
+
+class Collecting(list):
+    def __getitem__(self, index):
+        gc.collect()
+        return super().__getitem__(index)
+
+
+def test_a_worker_leaves_the_ranks_garbage_alone():
+    source = open_source(Line(), "train_data", Collecting([3, 4]), Split(2, 2, 0, 1), 0, False)
+    litter = Litter()
+    gc.collect()  # it is now old, so this process will not come across it soon
+    del litter
+    batches = load(source, source.start, epochs=1, first_step=1, workers=1, pin=False)
+    assert [batch.micro_batches[0].batch.tolist() for batch in batches] == [[3, 4]]
+    assert gc.isenabled()
