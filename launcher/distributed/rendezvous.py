@@ -4,8 +4,9 @@ import datetime
 import json
 import os
 import socket
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -24,11 +25,28 @@ _PATIENCE = datetime.timedelta(days=7)
 def process_group(backend: str, place: Place, folder: Path) -> Iterator[None]:
     store = _meet(place, folder) if place.size > 1 else HashStore()
     set_default_timeout(_PATIENCE)
-    dist.init_process_group(
-        backend, store=store, rank=place.rank, world_size=place.size, timeout=_PATIENCE
-    )
-    yield
-    dist.destroy_process_group()
+    is_over_gloo = backend == "gloo" and place.size > 1
+    with _without_preemption() if is_over_gloo else nullcontext():
+        dist.init_process_group(
+            backend, store=store, rank=place.rank, world_size=place.size, timeout=_PATIENCE
+        )
+        yield
+        dist.destroy_process_group()
+
+
+@contextmanager
+def _without_preemption() -> Iterator[None]:
+    """Keep a thread that wakes up from taking the core of a running one. New threads inherit this.
+
+    Where ranks fill the cores, gloo's network thread would otherwise displace the thread that
+    holds a connection's lock, and then spin on that lock for a whole time slice.
+    """
+    with ExitStack() as stack:
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with suppress(OSError):  # some sandboxes forbid it, which only costs speed
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _meet(place: Place, folder: Path) -> TCPStore:
