@@ -1,4 +1,5 @@
 from pathlib import Path
+from typing import Any
 
 from launcher.reports.display import Display
 from launcher.runs.plan import Plan
@@ -7,6 +8,8 @@ from launcher.runs.record import Record
 
 class JobEvents:
     """What a cluster tells the command as it launches jobs. The base class ignores it."""
+
+    was_asked_to_stop = False  # by a signal to the command, even if its jobs then completed
 
     def starting(self, plan: Plan) -> None:
         """The job is about to be started or submitted."""
@@ -23,6 +26,10 @@ class Cluster:
 
     def check(self, plan: Plan) -> None:
         """Refuse settings that are wrong in themselves."""
+
+    def implied(self) -> dict[str, Any]:
+        """The `cluster.*` values that come from the environment, which a resume must keep."""
+        return {}
 
     def hardware(self) -> str | None:
         """What hardware=auto means there; None, if it is what this machine has."""

@@ -97,6 +97,7 @@ def supervise(
                     if lane not in running:
                         events.ended(ranks.plan, record)
         finally:
+            events.was_asked_to_stop |= bool(received)
             for ranks in running.values():
                 ranks.kill()
                 ranks.plan.run.end("stopped", reason="ended at once, without a last checkpoint")

@@ -11,7 +11,7 @@ from launcher.reports.display import command_for, shown_path
 from launcher.runs.folder import RunFolder
 from launcher.runs.outputs import find
 from launcher.runs.record import Observed
-from launcher.runs.search import cancel_mark, read_search
+from launcher.runs.search import cancel_mark, is_search, readable_search
 
 _PATIENCE_SECONDS = 60
 
@@ -19,8 +19,9 @@ _PATIENCE_SECONDS = 60
 def main(argv: list[str]) -> int:
     args = parser_for("cancel", __doc__, folder=True).parse_args(argv)
     folder, runs = find(args.dir)
-    search = read_search(folder)
-    if was_led := bool(search and search.is_led(folder)):
+    search = readable_search(folder)
+    was_led = bool(search and search.is_led(folder))
+    if is_search(folder):  # `resume` takes the mark away
         cancel_mark(folder).touch()
     cancelled: dict[Path, RunFolder] = {}
     deadline = time.monotonic() + _PATIENCE_SECONDS

@@ -13,8 +13,9 @@ from launcher.base.errors import Exit, Failure, Refusal, Unsupported, labelled
 from launcher.base.libraries import import_torch
 from launcher.clusters import liveness
 from launcher.clusters.base import Cluster, JobEvents
-from launcher.clusters.slurm import site
+from launcher.clusters.slurm import queue, site
 from launcher.clusters.slurm.cluster import Slurm
+from launcher.clusters.slurm.task import ENDED_BY_WARNING
 from launcher.commands.arguments import add_overrides, parser_for
 from launcher.commands.launch import launch, on_rank_zero
 from launcher.config.compose import Composer
@@ -28,9 +29,10 @@ from launcher.runs.outputs import claim
 from launcher.runs.plan import Plan, Trial
 from launcher.runs.record import Headline, Record
 from launcher.runs.stored import save_plan
-from launcher.verification.doctor.findings import Finding, read_findings
+from launcher.verification.doctor.findings import WARNING, Finding, read_findings
 
 _PACKAGE = "launcher.verification.doctor"
+_ONE_OF = ("cluster", "hardware")
 _MINUTES, _TIMEOUT_SECONDS = 10, 120
 _NEVER_BEGAN = (
     "If there is no log, the nodes cannot see this folder: use one on a shared file system, with "
@@ -72,10 +74,15 @@ def _doctor(composer: Composer, overrides: list[str]) -> Exit:
     is_chosen = "hydra.run.dir" in named
     with claim(Path(configs[0].hydra.run.dir) if is_chosen else folder, may_rename=True) as top:
         jobs = [resolve(config, top) for config in configs]
+        if any(job.config[key] != jobs[0].config[key] for job in jobs for key in _ONE_OF):
+            raise Refusal(
+                "doctor runs one job.\nRun it once for each cluster, partition or hardware."
+            )
         cluster = unchecked_plan(jobs[0], top).settings.cluster.build(Cluster)
         import_torch()
         layout = {k: v for k, v in _layout(cluster).items() if f"hardware.{k}" not in named}
-        cases = list(_cases([_as_checkup(job, cluster, layout) for job in jobs], top))
+        checkups = [_as_checkup(job, cluster, layout) for job in jobs]
+        cases = list(_cases(checkups, top, is_chosen={"strategy", "precision"} <= named))
         plan = replace(cases[0], folder=str(top), entry=f"{_PACKAGE}.job:examine", notices=[])
         for case in [] if plan.settings.dry_run else cases:
             case.run.create(Record())
@@ -118,6 +125,7 @@ def _as_checkup(job: Composed, cluster: Cluster, layout: dict[str, int]) -> Comp
         "clip_norm": TUNING.clip_norm,
         "log_every": 1,
         "timeout": _TIMEOUT_SECONDS,
+        **{key: config["train"][key] for key in ("compile", "activation_checkpointing", "workers")},
     }
     job.choices.update(recipe="checkup", logger="none")
     config["cluster"].update(wait=True, signal_seconds=None)
@@ -128,7 +136,8 @@ def _as_checkup(job: Composed, cluster: Cluster, layout: dict[str, int]) -> Comp
     return job
 
 
-def _cases(jobs: list[Composed], top: Path) -> Iterator[Plan]:
+def _cases(jobs: list[Composed], top: Path, is_chosen: bool) -> Iterator[Plan]:
+    """With `is_chosen`, the user has asked for each of the jobs, and is told of any left out."""
     refusals = []
     for number, job in enumerate(jobs):
         try:
@@ -138,8 +147,15 @@ def _cases(jobs: list[Composed], top: Path) -> Iterator[Plan]:
             refusals.append(error)
     if len(refusals) == len(jobs):
         raise min(refusals, key=lambda error: isinstance(error, Unsupported))
-    for cause in dict.fromkeys(str(e) for e in refusals if not isinstance(e, Unsupported)):
+    for cause in dict.fromkeys(
+        str(e) for e in refusals if is_chosen or not isinstance(e, Unsupported)
+    ):
         print(labelled("left out", cause))
+
+
+def _has_failed(record: Record) -> bool:
+    jobs = queue.in_queue([str(record.job_id)], record.slurm_cluster) or {}
+    return any(job.state == "FAILED" for job in jobs.values())
 
 
 def _report(plan: Plan) -> Exit:
@@ -150,6 +166,8 @@ def _report(plan: Plan) -> Exit:
         cause = describe_failure(plan.run, record) if record.error else f"it was {record.state}"
         fix = "" if record.refused else _BROKE_OFF if record.attempt or findings else _NEVER_BEGAN
         findings[name] = Finding("FAILED", table.note(record) or cause, f"{cause}\n{fix}")
+    elif WARNING in findings and _has_failed(record):  # though its ranks have come to their end
+        findings[WARNING] = Finding("FAILED", "the signal has ended the job", ENDED_BY_WARNING)
     rows = [
         {"check": name, "result": found.word, "found": found.detail.partition("\n")[0]}
         for name, found in findings.items()

@@ -9,13 +9,16 @@ from pathlib import Path
 from launcher.base.errors import Refusal, labelled
 from launcher.base.notices import collecting, notice
 from launcher.checkpoints import manifest
+from launcher.clusters.snapshot import renew_launcher
 from launcher.config.compose import Composer
 from launcher.config.overrides import key_of
 from launcher.config.planning import draft_plan
 from launcher.config.resumption import Resumption, on_top
 from launcher.runs.folder import RunFolder
+from launcher.runs.metrics import read_rows
 from launcher.runs.plan import Plan, Resumed
 from launcher.runs.record import Observed
+from launcher.runs.search import is_search
 from launcher.runs.stored import load_plan
 
 Job = tuple[RunFolder, Observed]
@@ -74,14 +77,29 @@ def replan(jobs: list[Job], composer: Composer, overrides: list[str]) -> list[Pl
         draft = draft_plan(resumption(*merged).of(run), run.path)
         state = "stopped" if record.damaged else record.state
         resumed = Resumed(state, record.restarts, pending, merged)
-        drafts.append(replace(draft, resumed=resumed, notices=[*notices, *draft.notices]))
+        notices += draft.notices
+        if snapshot := _snapshot_to_keep(run, record):
+            renew_launcher(snapshot)
+            draft = replace(draft, snapshot=str(snapshot))
+        drafts.append(replace(draft, resumed=resumed, notices=notices))
     return drafts
+
+
+def _snapshot_to_keep(run: RunFolder, record: Observed) -> Path | None:
+    """A search's trials, and the jobs that a sweep has yet to submit, run its first code."""
+    if not (snapshot := load_plan(run.path).snapshot):
+        return None
+    kept = Path(os.path.normpath(run.path / os.path.relpath(snapshot, run.planned_in())))
+    is_unsubmitted = record.state == "stopped" and not (record.job_id or record.started)
+    return kept if kept.is_dir() and (is_unsubmitted or is_search(kept.parents[1])) else None
 
 
 def _check_checkpoints(run: RunFolder, record: Observed) -> None:
     found = manifest.newest_first(run.checkpoints)
     if not found:
-        run.check_not_lost(record)
+        # Without its record, nothing says whether a run that has logged steps ever saved them.
+        logged = [row["step"] for row in read_rows(run.metrics)] if record.damaged else []
+        run.check_not_lost(replace(record, saved_step=logged[-1]) if logged else record)
     elif (step := manifest.step_of(found[0])) < (record.saved_step or 0):
         notice(
             f"warning: the checkpoint of step {record.saved_step} is gone, so the run goes back to "

@@ -1,5 +1,6 @@
 """Continue a run in its folder, the jobs of a sweep that have not completed, or a search."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.base.errors import Exit, Refusal
@@ -12,6 +13,7 @@ from launcher.config.compose import Composer
 from launcher.reports.display import command_for, shown_path
 from launcher.runs.entering import job_config
 from launcher.runs.outputs import find, is_sweep
+from launcher.runs.plan import Plan
 from launcher.runs.search import read_search
 
 
@@ -52,6 +54,15 @@ def _resume(
 
     enter_project(chosen[0][0], project)
     plans = checked(replan(chosen, Composer(config_dir), overrides), folder)
+    plans = list(map(_from_its_snapshot, plans))
     callbacks = Callbacks(job_config(plans[0]))
     with callbacks.around(multirun=is_sweep(folder)):
         return conclude(folder) if launch(plans, folder, callbacks) else Exit.OK
+
+
+def _from_its_snapshot(plan: Plan) -> Plan:
+    """This command has imported today's code, so such a job's ranks cannot be forked from it."""
+    if not plan.snapshot:
+        return plan
+    note = "this goes on with the code as it was when the sweep began, so that its jobs compare."
+    return replace(plan, forkable=False, notices=[*plan.notices, note])

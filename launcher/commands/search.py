@@ -13,7 +13,7 @@ from pathlib import Path
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from launcher.base.errors import Exit, Failure, Refusal, Unsupported, labelled
+from launcher.base.errors import Exit, Failure, Refusal, Unsupported, labelled, some
 from launcher.clusters import liveness
 from launcher.clusters.slurm.cluster import follow
 from launcher.clusters.snapshot import Project, TooLarge, next_snapshot, renew_launcher
@@ -23,7 +23,7 @@ from launcher.commands.replanning import has_more_to_do, replan
 from launcher.commands.sweep import Jobs
 from launcher.commands.sweeper import Outcome, check_sweeper, run_sweeper, seeding, total_trials
 from launcher.config.compose import Composer
-from launcher.config.overrides import key_of
+from launcher.config.overrides import key_of, normalise, parse
 from launcher.config.planning import checked_plan
 from launcher.config.resumption import on_top
 from launcher.reports import table
@@ -80,11 +80,28 @@ def resume_search(
     if record.snapshot:
         renew_launcher(folder / record.snapshot)
     cancel_mark(folder).unlink(missing_ok=True)
-    record.later = on_top(record.later, overrides)
-    return _Search(record, folder, runs, config_dir).run(overrides)
+    if searched := _searched_keys(record) & set(map(key_of, overrides)):
+        raise Refusal(
+            f"{some(sorted(searched))} is what the search varies, so a resume cannot set it.\n"
+            "Start a new search, or a run of its own."
+        )
+    before, record.later = record.later, on_top(record.later, overrides)
+    search = _Search(record, folder, runs, config_dir)
+    try:
+        return search.run(overrides)
+    except Refusal:  # the overrides of a refused resume are dropped
+        record.later = before
+        record.save(folder)
+        raise
 
 
-class _Halt(BaseException):
+def _searched_keys(record: SearchRecord) -> set[str]:
+    parsed = [parse(normalise(override, sweeping=True)) for override in record.overrides]
+    fixed = {each.key_or_group for each in parsed if not each.is_sweep_override()}
+    return {key_of(override) for trial in record.trials for override in trial} - fixed
+
+
+class _EndOfSearch(BaseException):
     """Ends a search from inside its sweeper, which would take an Exception for a failed trial."""
 
 
@@ -119,7 +136,7 @@ class _Search:
                 if overrides is not None:
                     self._finish_earlier(overrides)
                 run_sweeper(self.jobs, self.callbacks, self._judge, len(self.record.trials))
-            except _Halt:
+            except _EndOfSearch:
                 if self.is_dry:
                     return Exit.OK
             except ValueError as error:  # Optuna's, when no trial has a result or no range is valid
@@ -145,9 +162,18 @@ class _Search:
             if has_more_to_do(record, own)
             if number >= self.record.judged or record.state != "failed"
         ]
-        drafts = replan(jobs, self.jobs.composer, on_top(own, [_WAITING]))
-        if drafts:
+        resumed = {run.path for run, _ in jobs}
+        for number, record in seen.items():
+            if record.state == "failed" and self.runs[number].path not in resumed:
+                retry = command_for("resume", self.runs[number].path)
+                print(labelled("notice", f"trial {number} stays failed. To try it again: {retry}"))
+        if own and len(jobs) < len(seen):
+            print(labelled("notice", f"the trials that have ended did not have {' '.join(own)}."))
+        if drafts := replan(jobs, self.jobs.composer, on_top(own, [_WAITING])):
             self._launch(checked(drafts, self.folder), earlier=None)
+        if own and any(record.refused for record in liveness.observe([run for run, _ in jobs])):
+            conclude(self.folder)
+            raise Refusal(f"a trial has refused {' '.join(own)}, so the search goes no further.")
 
     def _judge(self, batch: list[list[str]]) -> list[Outcome]:
         trials, known = self.record.trials, len(self.record.trials)
@@ -175,12 +201,12 @@ class _Search:
             if cancel_mark(self.folder).exists():
                 del trials[known:]
                 self.is_stopped = True
-                raise _Halt
+                raise _EndOfSearch
             earlier = [run.path for run in self.runs.values()]
             self.runs |= {number: plan.run for number, plan in plans.items()}
             self._launch(list(plans.values()), earlier)
         if len(numbers) < len(batch):
-            raise _Halt
+            raise _EndOfSearch
         seen = self._observe([number for number in numbers if number in self.runs])
         outcomes |= {number: _objective(record) for number, record in seen.items()}
         self.record.judged = max(self.record.judged, max(numbers) + 1)
@@ -201,14 +227,15 @@ class _Search:
             self.record.save(self.folder)
         launch(plans, self.folder, self.callbacks, earlier=earlier)
         if self.is_dry:
-            raise _Halt
+            raise _EndOfSearch
         # `cancel` on one trial's folder ends only that trial. `scancel` may be meant for all.
-        self.is_stopped = cancel_mark(self.folder).exists() or any(
+        is_asked = self.callbacks.was_asked_to_stop or cancel_mark(self.folder).exists()
+        self.is_stopped = is_asked or any(
             record.state in ("stopped", "cancelled") and not record.cancel_requested
             for record in liveness.observe([plan.run for plan in plans])
         )
         if self.is_stopped:
-            raise _Halt
+            raise _EndOfSearch
 
     def _observe(self, numbers: list[int]) -> dict[int, Observed]:
         return dict(zip(numbers, liveness.observe([self.runs[n] for n in numbers]), strict=True))
@@ -226,7 +253,7 @@ class _Search:
             best = min(losses, key=losses.__getitem__)
             values = table.label(table.varied(self.record.trials)[best])
             name, loss = self.runs[best].path.name, table.cell(losses[best])
-            print(f"best: job {name}, eval_loss {loss}, {values}")
+            print(", ".join(filter(None, [f"best: job {name}", f"eval_loss {loss}", values])))
         if self.is_stopped and status != Exit.STOPPED:
             print(f"continue: {command_for('resume', self.folder)}")
         return Exit.STOPPED if self.is_stopped else Exit.OK if losses else Exit.FAILED

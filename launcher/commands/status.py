@@ -8,7 +8,7 @@ from launcher.commands.arguments import parser_for
 from launcher.reports import table
 from launcher.reports.display import describe_failure, headline, shown_path
 from launcher.runs.outputs import find, is_sweep, refuse_unreadable
-from launcher.runs.search import read_search
+from launcher.runs.search import readable_search
 
 
 def main(argv: list[str]) -> int:
@@ -32,7 +32,7 @@ def main(argv: list[str]) -> int:
         row.update(job=record.job_id, restarts=record.restarts, note=row.pop("note"))
     print(shown_path(folder) + ("" if is_sweep(folder) else f": {headline(records[0])}"))
     print(table.as_text(rows))
-    if search := read_search(folder):
+    if search := readable_search(folder):
         state = "is running" if search.is_led(folder) else "is not running"
         print(f"\nthe search {state}; {len(search.trials)} of {search.total or '?'} trials begun")
     if not is_sweep(folder) and records[0].error:

@@ -48,8 +48,10 @@ def draft_plan(job: Composed, folder: Path) -> Plan:
     plan = unchecked_plan(job, folder)
     set_hydra_config(plan)
     with collecting([]) as notices:
-        choose_cluster(plan).check(plan)
+        (cluster := choose_cluster(plan)).check(plan)
         plan.settings.logger.build(Logger).check()
+    if implied := cluster.implied():
+        plan = replace(plan.with_values(implied), asked=with_values(plan.asked, implied))
     return replace(plan.with_values(_starting_point(plan)), notices=notices)
 
 

@@ -25,6 +25,7 @@ class IterableSource(Source):
     def steps_left(self, cursor: Cursor, epochs: int) -> int:
         left = super().steps_left(cursor, epochs)
         if left <= 0 and self._checks_data:  # no batch would be loaded, and so none refused
+            self._set_epoch(cursor["epoch"])
             self._from(cursor["epoch"], cursor["offset"])
         return left
 

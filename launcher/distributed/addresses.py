@@ -24,6 +24,8 @@ def reachable(other_nodes_names: Callable[[], list[str]]) -> str:
     Many systems give their own host name a loopback address. Then it is the address from which
     this node would reach another, whose names are only asked for in that case.
     """
+    if address := next((a for a in _ours(_on_chosen_network()) if not is_loopback(a)), None):
+        return address
     names = [*node_names(), *filter(None, [os.environ.get("MASTER_ADDR")])]
     if address := next((a for a in _ours(_resolved(names)) if not is_loopback(a)), None):
         return address
@@ -35,6 +37,25 @@ def reachable(other_nodes_names: Callable[[], list[str]]) -> str:
         f"{', '.join(others)}.\nAdd a line that exports this node's address as MASTER_ADDR to "
         "cluster.setup."
     )
+
+
+def _on_chosen_network() -> Iterator[str]:
+    """This node's addresses on the interfaces that the user has named for gloo or for NCCL."""
+    chosen = os.environ.get("GLOO_SOCKET_IFNAME") or os.environ.get("NCCL_SOCKET_IFNAME", "")
+    if not chosen or chosen.startswith("^"):  # NCCL's way of only leaving some out
+        return
+    import psutil
+
+    interfaces = psutil.net_if_addrs()
+    for wanted in chosen.removeprefix("=").split(","):
+        # NCCL takes a name for a prefix.
+        names = (
+            [wanted] if wanted in interfaces else [n for n in interfaces if n.startswith(wanted)]
+        )
+        held = (a for name in names for a in interfaces[name])
+        yield from _resolved(
+            a.address for a in held if a.family in (socket.AF_INET, socket.AF_INET6)
+        )
 
 
 def route_to(address: str) -> str | None:

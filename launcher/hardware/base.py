@@ -47,7 +47,8 @@ class Hardware:
             raise Refusal(
                 f"hardware={self.name}: this machine has no such device that torch "
                 f"{torch.__version__} can use.\n"
-                "Use hardware=cpu, or cluster=slurm to run elsewhere."
+                "Install a torch that is built for it, or use hardware=cpu, or cluster=slurm to "
+                "run elsewhere."
             )
         if count is not None and self.devices > count:
             raise Refusal(

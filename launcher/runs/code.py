@@ -9,6 +9,8 @@ from launcher.base.shipped import VERSION, adopt_shipped_folders
 from launcher.runs.reading import read_stored
 
 PACKAGES, PROJECT = Path("packages"), Path("project")  # the launcher is in the first
+# Beside the launcher. With `-m`, Python would look for modules in the live project first.
+TASK_SCRIPT = "launcher_task.py"
 _INDEX = "index.json"
 
 

@@ -1,12 +1,13 @@
 """What a search keeps in its folder, so that `cancel` can end it and `resume` can continue it."""
 
 import json
+import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from launcher.base.errors import too_new
+from launcher.base.errors import labelled, too_new
 from launcher.base.files import is_locked, write_json
-from launcher.runs.reading import read_stored
+from launcher.runs.reading import DamagedFile, read_stored
 
 FORMAT = 1
 
@@ -43,7 +44,20 @@ def read_search(folder: Path) -> SearchRecord | None:
         return SearchRecord(**values)
 
     fix = "Restore it, or delete it to keep the trials so far as a plain sweep."
-    return read_stored(_record(folder), parse, fix) if _record(folder).exists() else None
+    return read_stored(_record(folder), parse, fix) if is_search(folder) else None
+
+
+def is_search(folder: Path) -> bool:
+    return _record(folder).exists()
+
+
+def readable_search(folder: Path) -> SearchRecord | None:
+    """For a command that can do its work on the trials alone."""
+    try:
+        return read_search(folder)
+    except DamagedFile as error:
+        print(labelled("warning", error), file=sys.stderr)
+        return None
 
 
 def forget_search(folder: Path) -> None:

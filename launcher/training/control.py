@@ -40,6 +40,8 @@ def next_batch(batches: Iterator[LocalBatch]) -> tuple[LocalBatch, Exception | N
         return next(batches, empty), None
     except Exception as error:
         return empty, error
+    except SystemExit as error:
+        return empty, Failure(f"the data set has called sys.exit({error.code!r}).")
 
 
 def agree(

@@ -36,7 +36,8 @@ class Rescue:
         self._save = save
         self._has_unsaved_steps = has_unsaved_steps
         self._channel = SideChannel(learner.world, "rescue")
-        self._buffers: Snapshot | None = None
+        self._buffers: Snapshot | None = None  # while it is armed
+        self._aside = learner.hardware.side_context()
         self._saving = threading.Lock()
 
     def arm(self, buffers: Snapshot) -> None:
@@ -57,7 +58,7 @@ class Rescue:
             threading.Thread(target=self._listen, args=(done,), daemon=True).start()
         try:
             yield
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if self._channel.size > 1 and not isinstance(error, Refusal | Failure):
                 traceback.print_exc()  # now, as this rank is ended if another one has died
             self._take_part()
@@ -69,7 +70,9 @@ class Rescue:
         earlier = None
         while not done.wait(_POLL_SECONDS):
             # Only a step that lasts gives reason to ask, and all ranks ask the same server.
-            is_slow, earlier = self._buffers is earlier is not None, self._buffers
+            # Each step has a snapshot of its own.
+            is_slow = earlier is not None and self._buffers is earlier
+            earlier = self._buffers
             if is_slow and self._channel.has_begun():
                 self._take_part()
                 return

@@ -57,9 +57,27 @@ def test_what_git_ignores_is_linked_and_never_copied(project, is_repository):
 
 
 def test_a_project_inside_an_ignored_folder_is_still_copied(project):
-    write(project.parent, {".gitignore": "*"})
+    write(project.parent, {".gitignore": "*\nsecrets.yaml", "project/secrets.yaml": ""})
     subprocess.run(["git", "init", "-q"], cwd=project.parent, check=True)
-    assert listing(take(project)[0] / "project")[0] == {"mine.py"}
+    assert listing(take(project)[0] / "project") == ({"mine.py"}, {"secrets.yaml"})
+
+
+def test_a_link_to_an_ignored_folder_is_not_followed(project):
+    write(project, {".gitignore": "private/", "private/keys.yaml": ""})
+    (project / "settings").symlink_to("private")
+    assert listing(take(project)[0] / "project") == ({"mine.py"}, {"private", "settings"})
+
+
+def test_stray_files_cost_a_project_no_source(project):
+    source = {"src/models/net.py", "model.json", "conf/recipe/mine.yaml"}
+    write(project, dict.fromkeys([*source, *(f"slurm-{n}.out" for n in range(500))], ""))
+    assert listing(take(project)[0] / "project") == ({"mine.py", *source}, set())
+
+
+def test_small_folders_of_data_beside_a_script_are_one_link_each(project):
+    files = [f"data/{scene}/{name}" for scene in "ab" for name in ["meta.json", *range(40)]]
+    write(project, dict.fromkeys([*files, "data/download.sh"], ""))
+    assert listing(take(project)[0] / "project")[1] == {"data/a", "data/b"}
 
 
 def test_a_folder_of_data_is_one_link(project):

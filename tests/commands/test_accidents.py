@@ -189,3 +189,12 @@ def test_a_config_without_end_is_refused(cli, text, phrase):
     cli.write("conf/experiment/bad.yaml", text)
     cli.write("conf/experiment/other.yaml", "defaults: [bad]")
     cli(*LINE, "experiment=bad").refused(phrase)
+
+
+def test_lost_checkpoints_are_refused_when_the_record_is_lost_too(cli):
+    run = cli.train("run", *LINE)
+    shutil.rmtree(run.path / "checkpoints")
+    (run.path / "model.safetensors").unlink()
+    cli.write("run/run.json", "")
+    cli("resume", "run").refused("overwrite the results of 4 steps")
+    assert run.rows[-1]["step"] == 4

@@ -35,3 +35,11 @@ def test_a_job_that_dies_says_in_which_check(cli):
     shown = cli("doctor", "strategy=dying,ddp", "precision=32").expect(1).out
     assert "strategy=dying precision=32  FAILED      SystemExit: no driver" in shown
     assert findings(cli)["strategy=ddp precision=32"] == "not tested"
+
+
+def test_each_case_that_is_asked_for_has_a_row_or_a_reason(cli):
+    asked = ["strategy=colossalai", "strategy.stage=1,2", "precision=32,bf16-true"]
+    assert "cannot run precision=bf16-true" in cli("doctor", *asked).expect(0).out
+    cases = {f"strategy=colossalai precision=32 strategy.stage={stage}": "ok" for stage in (1, 2)}
+    assert cases.items() <= findings(cli).items()
+    cli("doctor", "hardware.devices=1,2").refused("Run it once for each")

@@ -2,10 +2,12 @@
 
 import json
 import signal
+import time
 
 import pytest
 
 from tests.commands.test_sweep import LINE, states
+from tests.recipes import Line
 from tests.support.command import wait_until
 
 UNSEEDED = ["-m", *LINE, "hydra/sweeper=optuna"]
@@ -77,8 +79,31 @@ def test_edits_do_not_reach_later_trials_nor_does_cancelling_one(cli):
     command.wait().expect(0)
     assert states(cli) == ["completed", "completed", "cancelled", "completed", "completed"]
     (cli.folder / "hold").unlink()
-    cli("resume", "sweep").expect(0)
+    cli("resume", "sweep/2").expect(0)
     assert_one_experiment(cli, 5)
+
+    cli("resume", "sweep", "optimizer.lr=0.5").refused("is what the search varies")
+    cli("resume", "sweep", "train.steps=5").refused("a trial has refused train.steps=5")
+    cli("resume", "sweep", "hydra.sweeper.n_trials=6").expect(0)
+    assert cli.run("sweep/5").record["step"] == 40
+    cli.write("sweep/.launcher/search.json", "")
+    for command in ("status", "cancel"):
+        assert "search.json" in cli(command, "sweep").expect(0).err
+
+
+class SlowToExport(Line):
+    def export(self, model, folder):
+        (folder / "exporting").touch()
+        time.sleep(1)
+
+
+def test_ctrl_c_ends_a_search_even_if_the_trial_completes(cli):
+    search = [*SEARCH, f"recipe._target_={__name__}.SlowToExport", "hydra.sweeper.n_jobs=1"]
+    command = cli.start(*search, "hydra.sweeper.n_trials=2", "optimizer.lr=interval(0.001,0.1)")
+    wait_until((cli.folder / "sweep/0/exporting").exists)
+    command.signal(signal.SIGINT)
+    command.wait().expect(75)
+    assert states(cli) == ["completed"]
 
 
 @pytest.mark.parametrize("how", ["cancel", "kill"])

@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from launcher import Recipe, Refusal
 from launcher.base.errors import Failure
 from launcher.data.fingerprints import fingerprint
 from tests.hazards import using
+from tests.recipes import Line
 
 SIZE = 16
 
@@ -187,3 +189,21 @@ def test_a_thread_that_an_import_starts_runs_on_the_rank(cli):
     cli.write("threaded.py", THREADED)
     recipe = ["recipe._target_=threaded.Asking", "+recipe.order=by_epoch", "train.steps=1"]
     assert cli.train("run", *IDS, *recipe).column("loss") == losses(ORDERS["by_epoch"](0))[:1]
+
+
+def test_a_stream_is_told_its_epoch_when_a_resume_has_no_step_left(train):
+    arguments = [*IDS, "+recipe.order=by_epoch", "train.epochs=2"]
+    assert train(*arguments, resume=train(*arguments)).record["state"] == "completed"
+
+
+class Exiting(Line):
+    def collate(self, samples):
+        if self.step == 4:
+            sys.exit("no more")
+        return super().collate(samples)
+
+
+def test_a_data_set_that_exits_costs_no_step(train):
+    with pytest.raises(Failure, match=r"sys\.exit\('no more'\)"):
+        train("recipe=line", f"recipe._target_={__name__}.Exiting")
+    assert train.last.checkpoints == ["step-000003"]

@@ -1,9 +1,15 @@
 import os
+import socket
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
+import pytest
 import torch
 import torch.distributed as dist
+
+from launcher.distributed import addresses
 
 
 def timeout_of_a_new_group(place):
@@ -25,3 +31,14 @@ def policies_of_gloos_threads(place):
 
 def test_gloos_threads_do_not_preempt_the_rank(pools):
     assert pools.call(2, policies_of_gloos_threads) == [{os.SCHED_BATCH}] * 2
+
+
+@pytest.mark.parametrize("setting", ["GLOO_SOCKET_IFNAME=ib0", "NCCL_SOCKET_IFNAME=ib"])
+def test_the_rendezvous_is_on_the_network_that_was_chosen(monkeypatch, setting):
+    held = {"eth0": "192.0.2.1", "ib0": "192.0.2.2"}
+    interfaces = {n: [SimpleNamespace(family=socket.AF_INET, address=a)] for n, a in held.items()}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: interfaces)
+    monkeypatch.setattr(addresses, "_ours", iter)
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    monkeypatch.setenv(*setting.split("="))
+    assert addresses.reachable(list) == held["ib0"]

@@ -17,10 +17,12 @@ from launcher.base.files import write_json
 from launcher.clusters.slurm import queue, site
 from launcher.clusters.slurm.request import Request
 from launcher.clusters.slurm.task import REQUEUE_FOR_TASKS
+from launcher.runs.code import TASK_SCRIPT
 from launcher.runs.plan import Plan
 
 _NO_ANSWER = re.compile(
-    r"(?i)timed? ?out|unable to contact|zero bytes|connection|communication|make sense of sbatch"
+    r"(?i)socket timed out|unable to contact|zero bytes|make sense of sbatch"
+    r"|connection (refused|reset|timed out)|communication \w+ failure"
 )
 _OVER_LIMIT = re.compile(r"(Max|Grp)Submit")
 _PAUSES = (1, 2, 4)  # seconds between looks for a job that sbatch got no answer about
@@ -125,7 +127,7 @@ class Array:
         return self.folder / f"{self.name}.json"
 
     def _command(self) -> str:
-        arguments = ["-u", "-m", "launcher.clusters.slurm.task", str(self._listing)]
+        arguments = ["-u", str(self.import_paths[0] / TASK_SCRIPT), str(self._listing)]
         return f"{self.request.command()} {shlex.join(arguments)}"
 
     def _executor(self) -> _Executor:
@@ -144,7 +146,6 @@ class Array:
                 '"${PYTHONPATH:+:$PYTHONPATH}"',
                 f"export SUBMITIT_FOLDER={shlex.quote(str(self.folder))}",
                 "export SLURM_EXPORT_ENV=ALL",  # or --export=NONE would keep those from the tasks
-                f"cd {shlex.quote(str(paths[0]))}",  # Python looks here first
             ],
             "srun_args": [
                 "--kill-on-bad-exit=1",  # or a job whose rank has died can stay RUNNING

@@ -14,6 +14,7 @@ from launcher.clusters.slurm.request import Request
 from launcher.reports.display import Display, command_for
 from launcher.runs.plan import Plan
 
+_RETRY_SECONDS = 60
 _LONGEST_PAUSE = 30.0  # between questions to the controller, which a whole site shares
 
 
@@ -23,8 +24,12 @@ class Slurm(Request, Cluster):
     runs_here = False
 
     def __init__(self, wait: bool = False, **request: Any) -> None:
-        super().__init__(**site.with_variables(request))
+        self._from_variables = site.from_variables(request)
+        super().__init__(**request | self._from_variables)
         self.wait = wait
+
+    def implied(self) -> dict[str, Any]:
+        return {f"cluster.{key}": value for key, value in self._from_variables.items()}
 
     def check(self, plan: Plan) -> None:
         self.check_settings()
@@ -105,7 +110,8 @@ def follow(
     submit_more: Callable[[], list[Plan] | None] = lambda: None,
 ) -> None:
     """Show submitted jobs until all have ended. `submit_more` gives None once none is left."""
-    began, has_more = time.monotonic(), True
+    began = tried = time.monotonic()
+    has_more = True
     try:
         while plans or has_more:
             time.sleep(min(_LONGEST_PAUSE, 0.5 + (time.monotonic() - began) / 60))
@@ -115,8 +121,10 @@ def follow(
                 if not record.alive:
                     events.ended(plan, record)
             plans = [plan for plan, record in seen if record.alive]
-            if has_more and (len(plans) < len(seen) or not plans):  # then there may be room
-                more = submit_more()
+            # There may be room once one of these jobs has ended, or one of the user's others.
+            is_time = time.monotonic() > tried + _RETRY_SECONDS
+            if has_more and (len(plans) < len(seen) or not plans or is_time):
+                more, tried = submit_more(), time.monotonic()
                 has_more, plans = more is not None, plans + (more or [])
     except KeyboardInterrupt:
         display.say(f"the jobs go on; to end them: {command_for('cancel', folder)}")

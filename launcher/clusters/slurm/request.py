@@ -3,10 +3,10 @@
 import re
 import shlex
 import sys
-from contextlib import suppress
 from typing import Any
 
 from launcher.base.errors import Failure, Refusal, Unsupported
+from launcher.base.notices import notice
 from launcher.clusters.slurm import site
 from launcher.runs.plan import Plan
 from launcher.runs.settings import Lines, SbatchOptions, SlurmSettings, declared
@@ -61,6 +61,8 @@ class Request(SlurmSettings):
                 f"{name} would contradict the hardware settings.\n"
                 "Use hardware.nodes, hardware.devices, hardware=cuda and cluster.gpu_type."
             )
+        if key == "cpus_per_gpu" and not str(value).isdigit():
+            raise Refusal(f"{name}={value} is not a number of CPUs.")
         if re.fullmatch(_OURS, key):
             raise Refusal(f"{name} is set by the launcher itself.\nRemove it.")
         if key in declared(SlurmSettings):
@@ -107,14 +109,14 @@ class Request(SlurmSettings):
         elif self.gpu_type or self.mem_per_gpu:
             raise Unsupported(
                 f"cluster.{'gpu_type' if self.gpu_type else 'mem_per_gpu'} is set, but "
-                f"{plan.choice('hardware')} asks for no GPU.\nUse hardware=cuda, or set it to null."
+                f"{plan.choice('hardware')} asks for no GPU.\n"
+                "Use hardware=cuda, or unset it, and SBATCH_MEM_PER_GPU too."
             )
         elif plan.resource:
             options["gres"] = f"{plan.resource}:{plan.devices}"
         options |= self._extra()
-        options.pop(
-            "cpus_per_gpu", None
-        )  # a task has one GPU, and sbatch takes only one of the two
+        # A task has one GPU, and sbatch takes only one of this and cpus_per_task.
+        options.pop("cpus_per_gpu", None)
         # sbatch takes a backslash as an escape even between quotes.
         return {
             key: value.replace("\\", "\\\\") if isinstance(value, str) else value
@@ -136,9 +138,15 @@ class Request(SlurmSettings):
 
     def _cpus_per_gpu(self) -> int:
         where = self.partition, self.clusters()
-        with suppress(Failure):
-            if shares := [node.cpus // node.gpus for node in site.nodes(*where) if node.gpus]:
-                return site.cpus_per_gpu(*where) or min(*shares, _MOST_CPUS)
+        try:
+            shares = [node.cpus // node.gpus for node in site.nodes(*where) if node.gpus]
+        except Failure as error:
+            notice(
+                f"{error}, so each GPU gets {_USUAL_CPUS} CPUs. Set cluster.cpus_per_task for more."
+            )
+            return _USUAL_CPUS
+        if shares:
+            return site.cpus_per_gpu(*where) or min(*shares, _MOST_CPUS)
         return _USUAL_CPUS
 
     def setup_lines(self) -> list[str]:

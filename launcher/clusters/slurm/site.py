@@ -6,7 +6,8 @@ import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
+from subprocess import CompletedProcess
 from typing import Any, NamedTuple
 
 from launcher.base.errors import Failure
@@ -33,15 +34,26 @@ class Node(NamedTuple):
     number: int  # of such nodes
 
 
-@cache
 def nodes(partitions: str | None, clusters: str | None) -> list[Node]:
     """Those of these partitions, or of the default one. Raises `Failure` if `sinfo` fails."""
-    for pause in (*(_PAUSES if shutil.which("sinfo") else ()), 0):
-        result = ask("sinfo", "--all", "--exact", "-h", "-o", "%P|%c|%D|%G", cluster=clusters)
-        if not result.returncode:
-            return parse_nodes(result.stdout, partitions)
-        time.sleep(pause)
-    raise Failure(f"sinfo failed ({result.stderr.strip().partition(chr(10))[0]})")
+    result = _sinfo(clusters)
+    if result.returncode:
+        raise Failure(f"sinfo failed ({result.stderr.strip().partition(chr(10))[0]})")
+    return parse_nodes(result.stdout, partitions)
+
+
+@cache
+def _sinfo(clusters: str | None) -> CompletedProcess[str]:
+    """A failure is kept too, or each job of a sweep would ask a busy controller again."""
+    question = partial(
+        ask, "sinfo", "--all", "--exact", "-h", "-o", "%P|%c|%D|%G", cluster=clusters
+    )
+    result = question()
+    for pause in _PAUSES:
+        if result.returncode and shutil.which("sinfo"):
+            time.sleep(pause)
+            result = question()
+    return result
 
 
 def parse_nodes(listing: str, partitions: str | None) -> list[Node]:
@@ -84,12 +96,12 @@ def _variable(option: str) -> str:
     return f"SBATCH_{_VARIABLES.get(option, option.upper())}"
 
 
-def with_variables(request: Mapping[str, Any]) -> dict[str, Any]:
-    """The `cluster.*` values, with what SBATCH_* variables say where a key is not set."""
+def from_variables(request: Mapping[str, Any]) -> dict[str, Any]:
+    """What SBATCH_* variables say of the `cluster.*` keys that are not set."""
     has_memory = any(request.get(key) is not None for key in MEMORY_KEYS)
     keys = (*_TAKEN_AS_KEYS, *(() if has_memory else MEMORY_KEYS))
     unset = {key: os.environ.get(_variable(key)) for key in keys if request.get(key) is None}
-    return {**request, **{key: value for key, value in unset.items() if value}}
+    return {key: value for key, value in unset.items() if value}
 
 
 def clusters_variable() -> str | None:
@@ -103,14 +115,14 @@ def ignored_variables() -> list[str]:
 
 @contextmanager
 def environment_for_sbatch(options: Iterable[str]) -> Iterator[None]:
-    """Without the ids of a job that this command may be in, and without rivals of the options."""
+    """Without the ids of a job that this command is in, or variables that overrule the script."""
     from submitit.helpers import clean_env
 
-    rivals = {*map(_variable, (*options, *MEMORY_KEYS, "cpus_per_gpu")), *ignored_variables()}
+    overruling = {*map(_variable, (*options, *MEMORY_KEYS, "cpus_per_gpu")), *ignored_variables()}
     kept = {
         name: value
         for name, value in os.environ.items()
-        if name in _FINDS_SLURM or (name.startswith("SBATCH_") and name not in rivals)
+        if name in _FINDS_SLURM or (name.startswith("SBATCH_") and name not in overruling)
     }
     with clean_env():  # which removes those too
         os.environ.update(kept)

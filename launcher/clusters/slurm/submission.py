@@ -16,6 +16,11 @@ from launcher.clusters.snapshot import Project, next_snapshot
 from launcher.reports.display import Display, command_for
 from launcher.runs.code import import_paths
 from launcher.runs.plan import Plan
+from launcher.runs.stored import save_plan
+
+_THROTTLED_IN_PARTS = (
+    "the submit limit divides the sweep, and cluster.array_throttle holds for each part alone."
+)
 
 
 class Submission:
@@ -23,21 +28,27 @@ class Submission:
 
     def __init__(self, jobs: list[tuple[Plan, Request]], folder: Path) -> None:
         self._plans, self._folder = [plan for plan, _ in jobs], folder
-        shared = self._plans[0].snapshot
-        self._snapshot = Path(shared) if shared else next_snapshot(folder)
-        self._project = None if shared else Project(Path(self._plans[0].cwd))
-        paths = import_paths(self._snapshot, self._project.import_roots if self._project else None)
+        self._snapshot = next_snapshot(folder)  # for the jobs that do not have one already
+        needs_snapshot = not all(plan.snapshot for plan in self._plans)
+        self._project = Project(Path(self._plans[0].cwd)) if needs_snapshot else None
         alike = defaultdict(list)
         for plan, request in jobs:
-            alike[repr((request, request.options(plan), plan.cwd))].append((plan, request))
+            key = repr((request, request.options(plan), plan.cwd, plan.snapshot))
+            alike[key].append((plan, request))
         self.left: list[Array] = []
         for group in alike.values():
             request, plans = group[0][1], [plan for plan, _ in group]
-            limit = site.array_limit(request.clusters())
+            limit, paths = site.array_limit(request.clusters()), self._import_paths(plans[0])
             self.left += [
                 Array(plans[start : start + limit], request, folder / "slurm", paths)
                 for start in range(0, len(plans), limit)
             ]
+
+    def _import_paths(self, plan: Plan) -> list[Path]:
+        if plan.snapshot:
+            return import_paths(Path(plan.snapshot))
+        assert self._project
+        return import_paths(self._snapshot, self._project.import_roots)
 
     def begin(self, display: Display, *, may_wait: bool) -> list[Plan]:
         """Take the snapshot, and submit what fits. If a job is refused, all are taken back."""
@@ -65,8 +76,9 @@ class Submission:
         return self._submit(display)[0] if self.left else None
 
     def leave_the_rest(self, reason: str = "over the site's submit limit") -> None:
-        """Record what has not been submitted as stopped, which `resume` continues."""
+        """Record what is not submitted as stopped. `resume` runs it from the same snapshot."""
         for plan in (plan for array in self.left for plan in array.plans):
+            save_plan(replace(plan, snapshot=plan.snapshot or str(self._snapshot)))
             plan.run.end("stopped", reason=f"not submitted: {reason}")
         self.left = []
 
@@ -81,6 +93,8 @@ class Submission:
                 if len(array.plans) == 1:
                     return submitted, full
                 self.left[:1] = array.halves()
+                if array.request.array_throttle:
+                    display.notices([_THROTTLED_IN_PARTS])
                 continue
             except NoAnswer as error:
                 for plan in self.left.pop(0).plans:

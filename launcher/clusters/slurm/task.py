@@ -1,6 +1,6 @@
 """What each task of a submitted job runs: one rank, and on rank 0 the decision to requeue.
 
-`python -m launcher.clusters.slurm.task FILE` is given the list of its array's run folders.
+A script in the job's snapshot calls `main`, with a file that lists its array's run folders.
 """
 
 import json
@@ -22,6 +22,10 @@ from launcher.distributed.place import Place
 from launcher.runs.plan import Plan
 from launcher.runs.stored import load_plan
 
+ENDED_BY_WARNING = (
+    "the warning of the time limit has ended the job, which so cannot be requeued. A wrapper in "
+    "cluster.container or cluster.python must `exec` Python."
+)
 REQUEUE_FOR_TASKS = """status=$?
 
 # Where the tasks have no scontrol, as in a container, they leave the requeue to this script.
@@ -114,7 +118,7 @@ class _Task:
         elif int(job.get("Restarts", 0)) > self.restarts:
             run.update(state="queued", reason="SLURM has requeued it")
         elif not (still_running or preempted or out_of_time):
-            run.update(state="cancelled")
+            run.update(**{"reason": ENDED_BY_WARNING} if warned else {"state": "cancelled"})
         elif not (warned or preempted or out_of_time):
             run.update(reason="it was sent a signal to stop")
         elif self.restarts >= self.cap:
@@ -135,7 +139,11 @@ class _Task:
         return f"it has used its cluster.max_requeues={self.cap}; `resume` submits it again."
 
 
-if __name__ == "__main__":
-    _listing = Path(sys.argv[1])
-    _folders = json.loads(read_bytes(_listing))
-    run_task(_folders[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))], _listing)
+def main() -> NoReturn:
+    listing = Path(sys.argv[1])
+    folders = json.loads(read_bytes(listing))
+    # A rank that is a new interpreter looks for modules in the working directory first.
+    paths = filter(None, os.environ["PYTHONPATH"].split(os.pathsep))
+    os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in paths)
+    os.chdir(Path(sys.argv[0]).parent)
+    run_task(folders[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))], listing)

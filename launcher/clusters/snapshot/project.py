@@ -63,6 +63,10 @@ def _copy_launcher(snapshot: Path) -> None:
     shutil.copytree(PACKAGE, package, ignore=_UNFINISHED)
     for part in FOLDERS:
         shutil.copytree(SHIPPED / part, package / part, ignore=_UNFINISHED, dirs_exist_ok=True)
+    script = (
+        "from launcher.clusters.slurm.task import main\n\nif __name__ == '__main__':\n    main()\n"
+    )
+    package.with_name(code.TASK_SCRIPT).write_text(script)
 
 
 def _add_editable(survey: Survey, editable: Editable, place: Path) -> None:

@@ -15,11 +15,12 @@ from launcher.clusters.snapshot.ignored import ignored_in
 
 _CODE = (".py", ".pyi", ".so", ".pyx", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".sh")
 _CONFIG = (".yaml", ".yml")
-_SMALL_TEXT = (*_CONFIG, ".json", ".toml", ".cfg", ".ini", ".txt", ".jinja", ".md")
+_SMALL_TEXT = (*_CONFIG, ".json", ".toml", ".cfg", ".ini", ".txt", ".md", ".jinja", ".j2", ".gin")
 _RESULTS = ("outputs", "multirun", "wandb")  # at the top of a project
 _CACHES = ("__pycache__", "node_modules")
 _ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
 _CROWDED = 500  # so many entries that are neither code nor configs are a data set
+_FEW_OTHERS = 20  # the most files that are not text, in a folder that is copied for its text
 _LONGEST_SEARCH = 10_000  # entries, after which a folder counts as having no code
 
 
@@ -83,20 +84,21 @@ class Survey:
                 file for file in live if not self._ignored.isdisjoint((file, *file.parents))
             ],
             "{} is too large for the snapshot, so later edits reach the job.": self._too_large,
-            "{} has too many files to link, so the snapshot has only its code. Reach the others "
-            "by a relative path, not through __file__.": self._crowded,
+            "{} has too many files to link, so the snapshot has only its code and configs. Reach "
+            "the others by a relative path, not through __file__.": self._crowded,
         }
         return [
             text.format(some(sorted(map(str, paths)))) for text, paths in found.items() if paths
         ]
 
     def _add(self, path: Path, place: Path, above: tuple[Path, ...]) -> None:
+        """`above` has the folders that lead here. The first rule that applies decides."""
         if not path.is_dir():
             is_copied = path.is_file() and self._takes_file(path)
             (self._copies if is_copied else self._links)[place] = path
         elif path.resolve() in above or _is_no_source(path, is_on_top=len(above) == 1):
-            pass
-        elif path in self._ignored or not self._is_source_folder(path):
+            return  # a loop of links, or results, a cache or an environment
+        elif self._is_ignored(path) or not self._is_source_folder(path):
             if not self._snapshot.resolve().is_relative_to(path.resolve()):  # a link would loop
                 self._links[place] = path
         elif path.is_symlink() or (path / ".git").exists():  # it has its own ignored files
@@ -109,7 +111,9 @@ class Survey:
         entries = _entries(folder)
         if _is_crowded([path.name for path in entries]):
             self._crowded.append(folder)
-            entries = [p for p in entries if p.suffix in (*_CODE, *_CONFIG) or _is_code_folder(p)]
+            few_texts = sum(p.suffix in _SMALL_TEXT for p in entries) < _CROWDED
+            kept = (*_CODE, *(_SMALL_TEXT if few_texts else _CONFIG))
+            entries = [p for p in entries if p.suffix in kept or self._holds_code(p)]
         for path in entries:
             if os.access(path, os.R_OK):
                 self._add(path, place / path.name, (*above, folder.resolve()))
@@ -124,24 +128,40 @@ class Survey:
             self._links[place] = path
             self._too_large.append(path)
 
+    def _is_ignored(self, path: Path) -> bool:
+        """Whether git ignores it, or what it is a link to."""
+        real = path.resolve() if path.is_symlink() else path
+        return path in self._ignored or not self._ignored.isdisjoint((real, *real.parents))
+
     def _is_source_folder(self, folder: Path) -> bool:
+        """Whether it is worth going into: it has code, or little else than configs and text."""
         if folder in self._imported_from or _is_package(folder):
             return True
-        names = _names(folder)
-        if _is_crowded(names):
+        if _is_crowded(_names(folder)):
             return False
-        has_text, others, seen, pending = False, 0, 0, deque([folder])
+        names = self._names_below(folder)
+        if any(name.endswith(_CODE) for name in names):
+            return True
+        texts = [name for name in names if name.endswith(_SMALL_TEXT)]
+        return bool(texts) and not _is_crowded(names) and len(names) - len(texts) <= _FEW_OTHERS
+
+    def _holds_code(self, folder: Path) -> bool:
+        return any(name.endswith((*_CODE, *_CONFIG)) for name in self._names_below(folder))
+
+    def _names_below(self, folder: Path) -> list[str]:
+        """Its files at any depth, as far as the first code or the end of a short search."""
+        found: list[str] = []
+        seen, pending = 0, deque([folder])
         while pending and seen < _LONGEST_SEARCH:
             names = _names(current := pending.popleft())
-            if any(name.endswith(_CODE) for name in names):
-                return True
             seen += len(names)
-            has_text |= any(name.endswith(_SMALL_TEXT) for name in names)
-            others += sum(not name.endswith(_CONFIG) for name in names)
-            if not _is_crowded(names):
-                inner = (path for name in names if (path := current / name).is_dir())
-                pending += (p for p in inner if p not in self._ignored and not _is_no_source(p))
-        return has_text and others < _CROWDED
+            inner = [] if _is_crowded(names) else [n for n in names if (current / n).is_dir()]
+            found += set(names).difference(inner)
+            if any(name.endswith(_CODE) for name in names):
+                break
+            paths = (current / name for name in inner)
+            pending += (p for p in paths if p not in self._ignored and not _is_no_source(p))
+        return found
 
     def _takes_file(self, path: Path) -> bool:
         if path in self._ignored and path.suffix != ".so":  # an extension that was built in place
@@ -177,10 +197,6 @@ def _is_crowded(names: list[str]) -> bool:
 
 def _is_package(folder: Path) -> bool:
     return os.path.exists(folder / "__init__.py")  # noqa: PTH110 (false if it cannot be read)
-
-
-def _is_code_folder(path: Path) -> bool:
-    return any(name.endswith((*_CODE, *_CONFIG)) for name in _names(path)) or path.name == "conf"
 
 
 def _is_no_source(folder: Path, is_on_top: bool = False) -> bool:

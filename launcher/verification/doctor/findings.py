@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from launcher.base.files import read_bytes, write_json
 
+WARNING = "warning signal"  # the name of that check
 Word = Literal["ok", "FAILED", "not tested", "begun"]
 
 

@@ -1,5 +1,6 @@
 """What each rank of the doctor's job does in place of training."""
 
+import os
 import time
 import traceback
 from collections.abc import Callable
@@ -7,7 +8,9 @@ from functools import partial
 from pathlib import Path
 
 from launcher.base.errors import Unsupported
+from launcher.clusters.slurm import queue
 from launcher.distributed.world import World
+from launcher.reports import table
 from launcher.runs.plan import Plan
 from launcher.runs.record import State
 from launcher.runs.stored import load_plan
@@ -17,7 +20,7 @@ from launcher.training.session import Session
 from launcher.training.watchdog import Watchdog
 from launcher.verification.doctor import machine
 from launcher.verification.doctor.checkup import Checkup, train_plainly
-from launcher.verification.doctor.findings import Finding, write_findings
+from launcher.verification.doctor.findings import WARNING, Finding, write_findings
 from launcher.verification.trial import read_trace
 
 WARNING_AFTER = 50  # seconds into the job. SLURM may send it half a minute early, or late.
@@ -36,11 +39,13 @@ def examine(
         "locks": partial(machine.locks, world, plan.run.private, plan.nodes),
         "all-reduce": partial(machine.all_reduce, world),
     }
-    for case in map(load_plan, sorted(Path(folder, "cases").iterdir())):
-        name = f"{case.choice('strategy')} {case.choice('precision')}"
+    cases = list(map(load_plan, sorted(Path(folder, "cases").iterdir())))
+    for case, values in zip(cases, table.varied([case.overrides for case in cases]), strict=True):
+        name = table.label({key: case.choices[key] for key in ("strategy", "precision")} | values)
         checks[name] = partial(_train, case, strategy, world, watchdog)
     if plan.settings.cluster.signal_seconds:
-        checks["warning signal"] = partial(machine.warning_signal, world, signalled, deadline)
+        late = world.broadcast(world.rank == 0 and _may_have_missed_warning())
+        checks[WARNING] = partial(machine.warning_signal, world, signalled, deadline, late)
 
     findings = dict.fromkeys(checks, Finding("not tested", "the job ended before it"))
     for name, check in checks.items():
@@ -51,6 +56,13 @@ def examine(
     if world.rank == 0:
         write_findings(folder, findings)
     return "completed"
+
+
+def _may_have_missed_warning() -> bool:
+    """Whether the job had run for so long before its tasks began that SLURM may have sent it."""
+    elapsed = queue.details(os.environ["SLURM_JOB_ID"]).get("RunTime", "0").split(":")
+    seconds = sum(int(part) * 60**place for place, part in enumerate(reversed(elapsed)))
+    return seconds > WARNING_AFTER - 30
 
 
 def _train(case: Plan, host: Strategy, world: World, watchdog: Watchdog) -> Finding:

@@ -117,10 +117,16 @@ def all_reduce(world: World) -> Finding:
     )
 
 
-def warning_signal(world: World, has_come: Callable[[], bool], deadline: float) -> Finding:
+def warning_signal(
+    world: World, has_come: Callable[[], bool], deadline: float, is_late: bool
+) -> Finding:
     while not has_come() and time.monotonic() < deadline:
         time.sleep(0.1)
     if deaf := [str(rank) for rank, came in enumerate(world.gather(has_come())) if not came]:
+        if is_late:
+            return Finding(
+                "not tested", "the job began so slowly that the signal may have come first"
+            )
         return Finding(
             "FAILED",
             f"SLURM's SIGUSR2 did not reach rank {some(deaf)}, so a time limit would end a job "

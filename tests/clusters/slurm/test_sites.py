@@ -1,6 +1,7 @@
 """What real sites do: variables, limits, busy controllers, several clusters."""
 
 import shutil
+import sys
 
 import pytest
 
@@ -21,6 +22,8 @@ def test_sbatchs_variables_count_where_no_key_is_set(cli, gpu_slurm):
     asked = [job[key] for key in ("Account", "Partition", "QOS", "TimeLimit", "Network")]
     assert asked == ["scarce", "lean", "normal", "00:09:00", "x"]
     assert "ArrayJobId" not in job and "SBATCH_ARRAY_INX is not passed on" in result.out
+    cli("cancel", "run").expect(0)
+    assert "--partition=lean" in cli("resume", "run", "dry_run=true").expect(0).out
 
 
 @pytest.mark.parametrize(
@@ -45,6 +48,10 @@ def test_when_sinfo_fails_no_hardware_is_guessed(cli, gpu_slurm):
     cli(*HELD, PATH=path).refused("Unable to contact", "Say hardware=cuda")
     assert "no GPU is shown" in cli(*HELD, "dry_run=true", PATH=path).expect(0).text
     assert gpu_slurm("squeue", "-h") == ""
+    path = gpu_slurm.with_program("sinfo", "echo >> asked; exit 1")
+    sweep = ["-m", *HELD, "hardware=cuda", "seed=0,1", "dry_run=true"]
+    assert "each GPU gets 4 CPUs" in cli(*sweep, PATH=path).expect(0).out
+    assert (cli.folder / "asked").read_text() == "\n" * 3
 
 
 def test_jobs_that_were_accepted_without_an_answer_are_found_and_run(cli, slurm):
@@ -78,11 +85,24 @@ def test_a_sweep_over_the_submit_limit_goes_in_parts(cli, gpu_slurm):
         "hardware=cpu",
         "cluster.account=scarce",
     ]
-    result = cli(*sweep, "hydra.sweep.dir=sweep").expect(75)
+    recipe = "from tests.recipes import Line\nclass Mine(Line):\n    def prepare(self): print({!r})"
+    cli.write("mine.py", recipe.format("as submitted"))
+    result = cli(*sweep, "recipe._target_=mine.Mine", "hydra.sweep.dir=sweep").expect(75)
+    cli.write("mine.py", recipe.format("edited"))
     assert "3 of 5 jobs are over the site's submit limit" in result.out
     assert [record["state"] for record in gpu_slurm.status("sweep")][2:] == ["stopped"] * 3
     cli("resume", "sweep", "cluster.wait=true").expect(0)
     assert [record["state"] for record in gpu_slurm.status("sweep")] == ["completed"] * 5
+    assert "as submitted" in cli.run("sweep/4").log()
+
+
+def test_relative_paths_hold_for_a_wrapper_and_for_pythonpath(cli, slurm):
+    cli.write("wrap.sh", 'exec "$@"')
+    cli.write("../lib/theirs.py", "from tests.recipes import Line")
+    job = [*LINE, "recipe._target_=theirs.Line", "cluster=slurm", "cluster.wait=true"]
+    job += ["cluster.container='sh wrap.sh'", f"cluster.python={sys.executable}"]
+    job += ["+hydra.job.env_set.NEW_INTERPRETER=1"]
+    cli(*job, PYTHONPATH=f"../lib:{cli.environment['PYTHONPATH']}").expect(0)
 
 
 def test_a_job_on_a_named_cluster_is_asked_about_there(cli, gpu_slurm):
@@ -123,3 +143,10 @@ def test_the_doctor_examines_two_nodes(cli, slurm):
 def test_the_doctor_explains_a_job_that_cannot_begin(cli, slurm):
     broken = ["cluster=slurm", "strategy=ddp", "precision=32", "cluster.python=/no/python"]
     assert "that they can run this Python" in cli("doctor", *broken).expect(1).out
+
+
+def test_the_doctor_finds_a_wrapper_that_the_warning_kills(cli, slurm):
+    cli.write("wrap.sh", '"$@"; echo done')
+    wrapped = ["cluster.container='sh wrap.sh'", f"cluster.python={sys.executable}"]
+    job = ["cluster=slurm", "strategy=ddp", "precision=32", "hardware.nodes=1", *wrapped]
+    assert "must `exec` Python" in cli("doctor", *job).expect(1).out
