@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from benchmarks.peers import log
 from benchmarks.workloads import CLIP, LR, WORKLOADS
+from launcher.distributed.rendezvous import without_preemption
 
 
 class Engine(ABC):
@@ -170,4 +171,5 @@ def main(name: str, workload: str, steps: str, hardware: str, checkpoint: str = 
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with without_preemption():  # as our ranks run, so that only the launcher's own work differs
+        main(*sys.argv[1:])

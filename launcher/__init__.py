@@ -1,11 +1,39 @@
 """Train a PyTorch recipe under any precision, strategy and hardware, here or on SLURM."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from launcher.base.errors import Refusal, Unsupported
 from launcher.base.shipped import SHIPPED as SHIPPED
 from launcher.base.shipped import VERSION, adopt_shipped_folders
+from launcher.gathering import gather
+from launcher.marks import after_step, phase
 from launcher.recipe import Recipe
+from launcher.running import context
+from launcher.streams import Streams
 
-__all__ = ["Recipe", "Refusal", "Unsupported"]
+if TYPE_CHECKING:
+    from launcher.api import Run, run
+
+__all__ = [
+    "Recipe",
+    "Refusal",
+    "Run",
+    "Streams",
+    "Unsupported",
+    "after_step",
+    "context",
+    "gather",
+    "phase",
+    "run",
+]
 __version__ = VERSION
 
 adopt_shipped_folders()
+
+
+def __getattr__(name: str) -> Any:
+    """`run` and `Run` import much that a quick command should not wait for."""
+    if name in ("Run", "run"):
+        return getattr(importlib.import_module("launcher.api"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

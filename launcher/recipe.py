@@ -5,6 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
+from launcher.marks import PHASE, marked
+
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator, Mapping
     from pathlib import Path
@@ -22,6 +24,11 @@ class Recipe(ABC):
     step: int = 0
     """The current step, counted from 1."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.loss is Recipe.loss and marked(cls, PHASE):
+            cls.loss = _no_loss  # type: ignore[method-assign]
+
     @abstractmethod
     def model(self) -> nn.Module:
         """Build the model, on the CPU or on the meta device."""
@@ -32,15 +39,20 @@ class Recipe(ABC):
 
     @abstractmethod
     def loss(self, model: Any, batch: Any) -> Tensor | Mapping[str, Tensor]:
-        """The mean loss over `batch`, or named means of which one is called "loss"."""
+        """The mean loss over `batch`, or named means of which one is called "loss".
 
-    def eval_data(self) -> Dataset[Any] | None:
+        A recipe that has phases needs it only for evaluation.
+        """
+
+    def eval_data(self) -> Dataset[Any] | Mapping[str, Dataset[Any]] | None:
+        """Held-out data, or several sets of it by name."""
         return None
 
-    def weight(self, batch: Any) -> float:
+    def weight(self, batch: Any) -> float | Mapping[str, float]:
         """How many items the means of `loss` are over. Unless overridden, the batch's samples.
 
-        It gets the batch on the CPU. A batch of weight 0 is left out of training.
+        It gets the batch on the CPU. A batch of weight 0 is left out of training. A mapping has a
+        count for each of several named means, and the loss is then the sum of those means.
         """
         raise NotImplementedError
 
@@ -50,7 +62,7 @@ class Recipe(ABC):
         return default_collate(samples)
 
     def predict(self, model: Any, batch: Any) -> Any:
-        """Tensors with one row per sample, in any nesting, which are gathered for `score`."""
+        """Tensors or lists with one item per sample, in any nesting, to be joined for `score`."""
         raise NotImplementedError
 
     def score(self, predictions: Any) -> Mapping[str, float]:
@@ -85,7 +97,11 @@ class Recipe(ABC):
 def defines(recipe: Recipe | type[Recipe], method: str) -> bool:
     """Whether a recipe has its own version of an optional method."""
     own = getattr(recipe, method)
-    return getattr(own, "__func__", own) is not getattr(Recipe, method)
+    return getattr(own, "__func__", own) not in (getattr(Recipe, method), _no_loss)
+
+
+def _no_loss(self: Recipe, model: Any, batch: Any) -> Any:
+    raise NotImplementedError
 
 
 def _listed_modules(module: nn.Module) -> Iterator[nn.Module]:

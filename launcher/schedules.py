@@ -1,11 +1,11 @@
-"""Learning-rate schedules. Each is a function of the number of updates, so it has no state."""
+"""Learning-rate schedules. They keep no state: what one needs to know, it is given."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from launcher.values import Fraction, Natural
+from launcher.values import Count, Fraction, Natural, NonNegative
 
-__all__ = ["Constant", "Cosine", "Linear", "Schedule"]
+__all__ = ["Constant", "Cosine", "Linear", "Plateau", "Schedule", "WarmupStableDecay"]
 
 
 class Schedule:
@@ -50,3 +50,64 @@ class Cosine(Linear):
 
     def decay(self, progress: float) -> float:
         return super().decay((1 - math.cos(math.pi * progress)) / 2)
+
+
+class WarmupStableDecay(Linear):
+    """Keeps the full rate, and falls in the last `decay_steps`: by default, a fifth of the run."""
+
+    def __init__(
+        self,
+        decay_steps: Count | None = None,
+        shape: Literal["linear", "cosine", "1-sqrt"] = "linear",
+        **common: Any,
+    ) -> None:
+        super().__init__(**common)
+        self.decay_steps = decay_steps
+        self.shape = shape
+
+    def factor(self, updates: int, total: int) -> float:
+        start = max(self.warmup_steps, total - (self.decay_steps or total // 5))
+        if updates < self.warmup_steps:
+            return super().factor(updates, total)
+        return self.decay(max(0, updates - start) / max(1, total - start))
+
+    def decay(self, progress: float) -> float:
+        if self.shape == "cosine":
+            return super().decay((1 - math.cos(math.pi * progress)) / 2)
+        return super().decay(math.sqrt(progress) if self.shape == "1-sqrt" else progress)
+
+
+class Stall(NamedTuple):
+    """What `Plateau` knows of the evaluations so far."""
+
+    best: float | None = None
+    stalled: int = 0  # evaluations since the best, or since the rate was lowered
+    ratio: float = 1.0  # of the full rate
+
+
+class Plateau(Schedule):
+    """Lowers the rate by `factor` after more than `patience` evaluations without gain.
+
+    A gain must be more than `threshold` of the best value so far. The rate stops at `final_ratio`.
+    """
+
+    def __init__(
+        self,
+        factor: Fraction = 0.5,
+        patience: Natural = 2,
+        threshold: NonNegative = 1e-4,
+        final_ratio: Fraction = 0.0,
+        **warmup: Any,
+    ) -> None:
+        super().__init__(**warmup)
+        self.drop, self.patience = factor, patience
+        self.threshold, self.final_ratio = threshold, final_ratio
+
+    def after(self, stall: Stall, cost: float) -> Stall:
+        """Take one more evaluation into account. A lower `cost` is better."""
+        needed = math.inf if stall.best is None else stall.best - self.threshold * abs(stall.best)
+        if cost < needed:
+            return Stall(cost, 0, stall.ratio)
+        if stall.stalled < self.patience:
+            return stall._replace(stalled=stall.stalled + 1)
+        return Stall(stall.best, 0, max(self.final_ratio, stall.ratio * self.drop))

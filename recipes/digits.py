@@ -1,6 +1,6 @@
 """A small convolutional network on scikit-learn's 8 by 8 handwritten digits."""
 
-from functools import cached_property
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,16 @@ _SAMPLES = 1797
 _SPLIT_SEED = 0  # its own, so that runs with different seeds are judged on the same digits
 
 Pair = tuple[Tensor, Tensor]
+
+
+@cache
+def load_digits() -> Pair:
+    """The images, with pixels from 0 to 1, and their labels, in one fixed shuffled order."""
+    from sklearn import datasets
+
+    pixels, labels = map(torch.from_numpy, datasets.load_digits(return_X_y=True))
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(_SPLIT_SEED))
+    return pixels[order].float().view(-1, 1, 8, 8) / 16, labels[order].long()
 
 
 class Augmented(Dataset[Pair]):
@@ -46,14 +56,6 @@ class Digits(Recipe):
         if not 0 < self.held_out < _SAMPLES:
             raise Refusal("recipe.held_out must leave digits both to train and to evaluate on.")
 
-    @cached_property
-    def _digits(self) -> Pair:
-        from sklearn.datasets import load_digits
-
-        pixels, labels = map(torch.from_numpy, load_digits(return_X_y=True))
-        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(_SPLIT_SEED))
-        return pixels[order].float().view(-1, 1, 8, 8) / 16, labels[order].long()
-
     def model(self) -> nn.Module:
         def layer(inputs: int, outputs: int) -> nn.Module:
             convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
@@ -66,10 +68,10 @@ class Digits(Recipe):
         )
 
     def train_data(self) -> Augmented:
-        return Augmented(*(tensor[self.held_out :] for tensor in self._digits))
+        return Augmented(*(tensor[self.held_out :] for tensor in load_digits()))
 
     def eval_data(self) -> TensorDataset:
-        return TensorDataset(*(tensor[: self.held_out] for tensor in self._digits))
+        return TensorDataset(*(tensor[: self.held_out] for tensor in load_digits()))
 
     def loss(self, model: nn.Module, batch: Pair) -> dict[str, Tensor]:
         images, labels = batch

@@ -13,6 +13,8 @@ SLOW = (
     *("test_install", "test_recipes", "test_compilation", "test_the_main_job", "test_hybrid"),
     *("test_a_checkpoint_resumes", "test_every_optimizer", "test_tuning", "wandb", "test_gaudi"),
     *("test_a_users_resolver", "new_interpreter", "data_axis"),
+    *("test_search", "test_accidents", "test_doctor", "test_evaluate", "test_one_device"),
+    *("test_released", "test_it_resumes", "in_compiled_code", "test_parts", "test_phases"),
 )
 QUICK_CELLS = ("ddp-32-x2", "fsdp-bf16-x2", "deepspeed2-16-x2", "colossalai2-16-x2")
 

@@ -34,12 +34,15 @@ def test_the_starter_runs_as_its_readme_says(cli):
 
 
 def test_the_support_table_is_what_the_plugins_accept():
-    def compiles(cell):
-        eager = ["hardware.lazy=false"] * (cell.hardware == "gaudi_double")
+    def takes(*overrides):
         try:
-            return bool(plan_for(*cell.overrides(), *eager, "train.compile=true"))
+            return bool(plan_for(*overrides))
         except Refusal:
             return False
+
+    def compiles(cell):
+        eager = ["hardware.lazy=false"] * (cell.hardware == "gaudi_double")
+        return takes(*cell.overrides(), *eager, "train.compile=true")
 
     found = {}
     for cell in cells():
@@ -52,6 +55,8 @@ def test_the_support_table_is_what_the_plugins_accept():
                 if cell.hardware == "cpu"
                 else ()
             )
+            phased = ["recipe=line", "recipe._target_=tests.research.Duel"]
+            answers["phases"] = takes(*cell.overrides(), *phased)
             found[cell.strategy, stage] = {
                 **{name: "yes" if answer else "no" for name, answer in answers.items()},
                 "Shards": ", ".join(shards) or "nothing",
@@ -79,7 +84,7 @@ def test_every_key_is_described_and_the_defaults_are_right():
     for section in SECTIONS:
         for key in config[section]:
             assert f"{section}.{key}" in manual or f"`{key}`" in manual
-    for page in ("configuration.md", "checkpoints.md"):
+    for page in ("configuration.md", "checkpoints.md", "evaluation.md"):
         for row in table(DOCS / page, "Key"):
             section, _, key = row["Key"].rpartition(".")
             assert config.get(section, config)[key] == yaml.safe_load(row["Default"]), row

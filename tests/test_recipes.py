@@ -111,3 +111,16 @@ def test_what_users_copy_imports_only_public_names(path):
             assert node.module.removeprefix("launcher").lstrip(".") in public
             names = {alias.name for alias in node.names}
             assert names <= set(importlib.import_module(node.module).__all__)
+
+
+def test_the_gan_draws_the_digit_that_it_is_asked_for(cli):
+    run = cli.train("run", "recipe=gan", "train.steps=1200")
+    assert run.record["metrics"]["eval_recognised"] > 0.5  # chance is 0.1
+    assert (run.path / "media/ema%2Fsamples/step-001200.png").exists()
+
+
+def test_contrastive_training_reaches_90_percent_under_a_sharded_strategy(cli):
+    sharded = ["strategy=colossalai", "hardware.devices=2", "train.steps=150"]
+    untrained = cli("evaluate", "recipe=contrastive", "--json").expect(0).out
+    assert json.loads(untrained)["eval_accuracy"] < 0.5
+    assert cli.train("run", "recipe=contrastive", *sharded).record["metrics"]["eval_accuracy"] > 0.9

@@ -1,5 +1,5 @@
 _target_: launcher.strategies.DDP
-find_unused_parameters: false
+find_unused_parameters: true
 static_graph: false
 bucket_cap_mb: null
 comm_hook:

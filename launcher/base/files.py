@@ -69,9 +69,13 @@ def disk_trouble(error: BaseException, folder: Path | None = None) -> str | None
     return f"{name}: {error.strerror}.\n{_DISK_FIXES[error.errno]}"
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, contents: bytes) -> None:
     with replacing(path) as file:
-        file.write(text.encode(errors="backslashreplace"))
+        file.write(contents)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, value: Any) -> None:

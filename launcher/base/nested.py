@@ -24,25 +24,42 @@ def map_tensors(
         if isinstance(item, PackedSequence):  # its batch sizes must stay on the CPU
             data, sizes, *orders = item
             return PackedSequence(visit(data), sizes, *map(visit, orders))
-        if isinstance(item, tuple) and hasattr(item, "_fields"):
-            return type(item)(*map(visit, item))
-        if isinstance(item, list | tuple):
-            return type(item)([visit(member) for member in item])
-        if isinstance(item, MutableMapping):
-            result = copy.copy(item)
-            for key, member in item.items():
-                result[key] = visit(member)
-            return result
-        if isinstance(item, Mapping):
-            return {key: visit(member) for key, member in item.items()}
-        if names := _attributes(item):
-            result = copy.copy(item)
-            for name in names:
-                object.__setattr__(result, name, visit(getattr(item, name)))  # frozen ones too
-            return result
-        return other(item) if other else item
+        return map_members(visit, item, other)
 
     return visit(value)
+
+
+def map_members(
+    function: Callable[[Any], Any], item: Any, other: Callable[[Any], Any] | None = None
+) -> Any:
+    """A copy of a container, with `function` applied to each of its own members.
+
+    Anything else is given to `other`, or comes back as it is.
+    """
+    if isinstance(item, tuple) and hasattr(item, "_fields"):
+        return type(item)(*map(function, item))
+    if isinstance(item, list | tuple):
+        return type(item)([function(member) for member in item])
+    if isinstance(item, MutableMapping):
+        result = copy.copy(item)
+        for key, member in item.items():
+            result[key] = function(member)
+        return result
+    if isinstance(item, Mapping):
+        return {key: function(member) for key, member in item.items()}
+    if names := _attributes(item):
+        result = copy.copy(item)
+        for name in names:
+            object.__setattr__(result, name, function(getattr(item, name)))  # frozen ones too
+        return result
+    return other(item) if other else item
+
+
+def members_of(item: Any) -> list[Any] | None:
+    """A container's own members, or None if it is no container."""
+    members: list[Any] = []
+    is_other = map_members(members.append, item, lambda _: members) is members
+    return None if is_other else members
 
 
 def _attributes(item: Any) -> list[str]:

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +45,29 @@ def candidates(key: str, name: str) -> list[Path]:
     raise Refusal(
         f"{key}={name} {problem}.\nGive a run's folder, or one of its checkpoints/step-*."
     )
+
+
+def evaluation_in(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """The metrics of an evaluation of the checkpoint's own step, if there has been one."""
+    if "evaluation" in manifest:
+        return dict(manifest["evaluation"])
+    last = manifest["metrics"] if manifest["eval_loss"] is not None else {}  # as in release 0.1
+    return {name: value for name, value in last.items() if name.startswith("eval_")}
+
+
+def costs_in(parent: Path, cost: Callable[[Mapping[str, Any]], float]) -> dict[int, float]:
+    """By step, the cost of the evaluation of each checkpoint whose manifest is whole."""
+    costs = {}
+    for folder in reversed(newest_first(parent)):
+        with suppress(Damaged):
+            costs[step_of(folder)] = cost(evaluation_in(read(folder)))
+    return costs
+
+
+def best_of(costs: Mapping[int, float]) -> int | None:
+    """The step that has the lowest cost, and of equal ones the first."""
+    best = min(sorted(costs), key=costs.__getitem__, default=None)
+    return None if best is None or math.isinf(costs[best]) else best
 
 
 def write(folder: Path, manifest: Manifest) -> None:

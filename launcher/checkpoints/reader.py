@@ -64,12 +64,13 @@ class Reader:
         self.fill(Shard.whole(key, tensor), key)
         return tensor
 
-    def state_keys(self, *, to_train_on: bool = False) -> dict[str, str]:
+    def state_keys(self, *, to_train_on: bool = False, ema: bool = False) -> dict[str, str]:
         """For each name in the model's `state_dict`, the key that holds its value.
 
         Where the optimizer averages the weights, that is the average, unless training is to go on.
+        With `ema`, it is the average that `train.ema` keeps.
         """
-        averaged = [] if to_train_on else self.keys("averaged")
+        averaged = [] if to_train_on else self.keys("ema" if ema else "averaged")
         keys = {
             k.partition("/")[2]: k
             for k in (*self.keys("weights"), *self.keys("buffers"), *averaged)

@@ -8,7 +8,7 @@ from typing import Any
 from launcher.base.errors import Failure
 from launcher.checkpoints.tensorfile import Entry
 from launcher.distributed.shard import Shard
-from launcher.distributed.state import Collection, TrainState
+from launcher.distributed.state import TrainState
 
 Index = dict[str, dict[str, Any]]
 """For each key, its tensor's shape and dtype, and where the pieces of it are."""
@@ -26,7 +26,7 @@ class Snapshot:
     def of(cls, state: TrainState, rank: int) -> "Snapshot":
         snapshot = cls(f"rank-{rank:05d}.safetensors")
         for prefix, collection in state.collections.items():
-            for shard in _to_write(collection):
+            for shard in collection.to_write():
                 snapshot.add(f"{prefix}/{shard.name}", shard, collection.shapes[shard.name])
         return snapshot
 
@@ -41,18 +41,6 @@ class Snapshot:
                 "dtype": str(dtype).removeprefix("torch."),
                 "pieces": [{"file": self.file, "start": shard.start, "size": shard.size}],
             }
-
-
-def _to_write(collection: Collection) -> list[Shard]:
-    """Ranks that hold the same shards divide the writing evenly."""
-    replica, replicas = collection.replica
-    loads, own = [0] * replicas, []
-    for shard in collection.shards:
-        writer = loads.index(min(loads))
-        loads[writer] += shard.size
-        if writer == replica:
-            own.append(shard)
-    return own
 
 
 def merge(indexes: Iterable[Index]) -> Index:

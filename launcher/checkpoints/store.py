@@ -2,7 +2,6 @@
 
 import copy
 import json
-import math
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -17,7 +16,7 @@ from launcher.checkpoints.snapshot import Index, Snapshot, merge
 from launcher.checkpoints.tensorfile import check_dtypes, write_tensors
 from launcher.distributed.state import TrainState
 from launcher.distributed.world import World
-from launcher.runs.settings import CheckpointSettings
+from launcher.runs.settings import Settings
 
 
 class _Written(NamedTuple):
@@ -35,12 +34,13 @@ class Store:
     """
 
     def __init__(
-        self, folder: Path, world: World, settings: CheckpointSettings, beat: Callable[[], None]
+        self, folder: Path, world: World, settings: Settings, beat: Callable[[], None]
     ) -> None:
         self.folder = folder
-        self.losses: dict[int, float] = {}  # of the kept checkpoints, by step; inf if unknown
+        self.cost = settings.train.cost
+        self.costs: dict[int, float] = {}  # of the kept checkpoints, by step; inf if unknown
         self.world = world
-        self._settings = settings
+        self._settings = settings.checkpoint
         self._beat = beat
 
     def over(self, world: World) -> "Store":
@@ -77,26 +77,22 @@ class Store:
 
     def continue_from(self, step: int) -> None:
         """Take over the checkpoints in the folder, and clear away those that are not whole."""
-        losses = {}
+        costs = {}
         if self.world.rank == 0:
             for draft in self.folder.glob(".step-*"):
                 shutil.rmtree(draft, ignore_errors=True)
             for path in manifest.newest_first(self.folder):
                 if manifest.step_of(path) > step:
                     _set_aside(path)
-                    continue
-                try:
-                    losses[manifest.step_of(path)] = _or_inf(manifest.read(path)["eval_loss"])
-                except manifest.Damaged:
-                    continue
-        self.losses = self.world.broadcast(losses)
+            costs = manifest.costs_in(self.folder, self.cost)
+        self.costs = self.world.broadcast(costs)
 
-    def latest(self) -> Reader:
-        folder = self.folder / manifest.folder_name(max(self.losses))
+    def open_step(self, step: int) -> Reader:
+        folder = self.folder / manifest.folder_name(step)
         return Reader(folder, manifest.read(folder))
 
-    def save(self, step: int, loss: float | None, state: TrainState) -> None:
-        """Snapshot, write and commit a checkpoint. `loss` ranks it for `checkpoint.keep_best`."""
+    def save(self, step: int, state: TrainState) -> None:
+        """Snapshot, write and commit a checkpoint."""
         final = self.folder / manifest.folder_name(step)
         draft = final.with_name(f".{final.name}.partial")
         snapshot = Snapshot.of(state, self.world.rank)
@@ -107,7 +103,7 @@ class Store:
                 f"{final} could not be written: {problem}. The earlier checkpoints are whole.\n"
                 f"Make room, then: python -m launcher resume {self.folder.parent}"
             )
-        self.losses[step] = _or_inf(loss)
+        self.costs[step] = self.cost(manifest.evaluation_in(state.values))
 
     def rehearse(self, state: TrainState) -> None:
         """Do all that a save does apart from the writing, so that a fault shows early."""
@@ -128,14 +124,14 @@ class Store:
                 f"{free / 1e6:,.0f} MB free. Make room before the first save."
             )
 
-    def amend_latest(self, loss: float | None, values: Mapping[str, Any]) -> None:
+    def amend_latest(self, values: Mapping[str, Any]) -> None:
         """Add an evaluation's results to the checkpoint that was saved just before it."""
-        step = max(self.losses)
-        if _or_inf(loss) < self.losses[step]:
-            self.losses[step] = _or_inf(loss)
-            if self.world.rank == 0:
-                saved = self.latest()
-                manifest.write(saved.folder, {**saved.manifest, **values})
+        step = max(self.costs)
+        self.costs[step] = self.cost(manifest.evaluation_in(values))
+        if self.world.rank == 0 and values["evaluation"]:
+            saved = self.open_step(step)
+            if (amended := {**saved.manifest, **values}) != saved.manifest:
+                manifest.write(saved.folder, amended)
 
     def _write(self, snapshot: Snapshot, draft: Path) -> _Written:
         try:
@@ -147,12 +143,9 @@ class Store:
 
     def prune(self) -> None:
         """Remove the checkpoints that the settings do not keep."""
-        keep = set(sorted(self.losses)[-self._settings.keep :])
-        best = min(self.losses, key=self.losses.__getitem__)
-        if self._settings.keep_best and self.losses[best] < math.inf:
-            keep.add(best)
-        for step in self.losses.keys() - keep:
-            del self.losses[step]
+        best = manifest.best_of(self.costs) if self._settings.keep_best else None
+        for step in set(sorted(self.costs)[: -self._settings.keep]) - {best}:
+            del self.costs[step]
             if self.world.rank == 0:
                 _remove(self.folder / manifest.folder_name(step))
 
@@ -175,10 +168,6 @@ def _commit(
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return None
-
-
-def _or_inf(loss: float | None) -> float:
-    return loss if loss is not None and math.isfinite(loss) else math.inf
 
 
 def _set_aside(folder: Path) -> None:

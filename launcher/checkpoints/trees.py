@@ -14,8 +14,28 @@ from launcher.base.errors import Failure
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 
 
-def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
-    """`value` as JSON. Its tensors go into `tensors`, under numbers. `path` is for an error."""
+class Aside(dict[str, Tensor]):
+    """The tensors of some trees, under numbers that follow a prefix."""
+
+    def __init__(self, prefix: str = "") -> None:
+        self.prefix = prefix
+
+    def add(self, tensor: Tensor) -> str:
+        self[key := f"{self.prefix}{len(self)}"] = tensor
+        return key
+
+
+def branches(tree: Any) -> dict[str, Any]:
+    """The trees of the values in the tree of a dictionary whose keys are text."""
+    return dict(tree["dict"])
+
+
+def from_branches(trees: dict[str, Any]) -> Any:
+    return {"dict": [list(pair) for pair in trees.items()]}
+
+
+def encode(value: Any, path: str, tensors: Aside) -> Any:
+    """`value` as JSON. Its tensors are set aside, and `path` is for an error."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -23,7 +43,7 @@ def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
     if value is None or isinstance(value, int | float | str):
         return value
     if isinstance(value, Tensor | np.ndarray):
-        tensors[key := str(len(tensors))] = tensor = torch.as_tensor(value).detach()
+        key = tensors.add(tensor := torch.as_tensor(value).detach())
         kind = "array" if isinstance(value, np.ndarray) else "host" if tensor.is_cpu else "device"
         return {"tensor": key, "kind": kind}
     if isinstance(value, dict):

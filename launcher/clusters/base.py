@@ -31,6 +31,10 @@ class Cluster:
         """The `cluster.*` values that come from the environment, which a resume must keep."""
         return {}
 
+    def imposed(self) -> dict[str, Any]:
+        """Values, by their dotted keys, that hold for this launch alone."""
+        return {}
+
     def hardware(self) -> str | None:
         """What hardware=auto means there; None, if it is what this machine has."""
         return None

@@ -1,10 +1,13 @@
 from launcher.clusters.base import Cluster
+from launcher.clusters.debugging import InProcess
 from launcher.clusters.external import External, find_external_launch
 from launcher.runs.plan import Plan
 
 
 def choose_cluster(plan: Plan) -> Cluster:
     """The plan's cluster; or, where srun or torchrun has already started the ranks, those."""
+    if plan.settings.debug:
+        return InProcess()
     cluster = plan.settings.cluster.build(Cluster)
     launcher = find_external_launch()
     if launcher and (launcher.size > 1 or (cluster.runs_here and plan.world_size > 1)):

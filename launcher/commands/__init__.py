@@ -10,15 +10,29 @@ from launcher.base.errors import Exit, Failure, Postponed, Refusal, labelled, su
 from launcher.base.files import disk_trouble
 from launcher.base.libraries import importing
 from launcher.base.shipped import VERSION
+from launcher.commands import outcome
 
-COMMANDS = ("status", "logs", "cancel", "resume", "report", "verify", "doctor", "prepare", "init")
+COMMANDS = (
+    "status",
+    "logs",
+    "cancel",
+    "resume",
+    "evaluate",
+    "report",
+    "verify",
+    "doctor",
+    "prepare",
+    "init",
+)
 
 
 def main(argv: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else argv
+    outcome.listen()
     try:
         return _dispatch(arguments)
     except (Refusal, Failure) as error:
+        outcome.tell(error=error)
         print(labelled("error", error), file=sys.stderr)
         return Exit.REFUSED if isinstance(error, Refusal) else Exit.FAILED
     except Postponed as error:

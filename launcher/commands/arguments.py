@@ -1,4 +1,5 @@
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 
 def parser_for(command: str, description: str | None, *, folder: bool = False) -> ArgumentParser:
@@ -11,3 +12,10 @@ def parser_for(command: str, description: str | None, *, folder: bool = False) -
 def add_overrides(parser: ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", help="key=value, as for training")
     parser.add_argument("--config-dir", "-cd", help="another folder of config groups")
+
+
+def split_folder(args: Namespace) -> Namespace:
+    """Where no folder is given, the first override has been taken for one."""
+    if args.dir and "=" in args.dir and not Path(args.dir).is_dir():
+        args.dir, args.overrides = None, [args.dir, *args.overrides]
+    return args

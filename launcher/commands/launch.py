@@ -1,23 +1,27 @@
 """What training, sweeping and resuming share: queue checked plans, start them, and conclude."""
 
+import shutil
 import subprocess
 from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from launcher import pickled
 from launcher.base.errors import Exit, Refusal, Unsupported, labelled
 from launcher.base.streams import forgive_failed_writes
 from launcher.clusters import liveness
 from launcher.clusters.base import JobEvents
 from launcher.clusters.choosing import choose_cluster
 from launcher.clusters.external import External, find_external_launch
+from launcher.commands import outcome
 from launcher.config.planning import checked_plan
 from launcher.reports import table
 from launcher.reports.display import Display, command_for, shown_path
 from launcher.runs.outputs import find, is_sweep, record_sweep
-from launcher.runs.plan import Plan
+from launcher.runs.plan import Plan, with_values
 from launcher.runs.reading import DamagedFile
 from launcher.runs.record import Headline, Observed, Record
 from launcher.runs.stored import save_config, save_plan
@@ -50,6 +54,8 @@ def labels(plans: list[Plan], folder: Path) -> dict[Path, str]:
 def checked(plans: list[Plan], folder: Path) -> list[Plan]:
     """Check every job before any starts. Returns those that are to run."""
     names, kept = labels(plans, folder), []
+    if names and any(plan.settings.debug for plan in plans):
+        raise Refusal("debug=true runs one job, in this process.\nLeave out -m, or name one job.")
     for plan in plans:
         name = names.get(plan.run.path)
         try:
@@ -95,13 +101,24 @@ def launch(
             display.say(cluster.describe(plans, folder) + "dry run: nothing was started")
             return False
         with liveness.ownership(folder) as owner:
+            plans = list(map(_with_own_recipe, plans))
             for plan in plans:
                 _queue(plan, owner)
             if earlier is not None:
                 record_sweep(folder, [*earlier, *(plan.run.path for plan in plans)])
+            outcome.tell(folder=folder)
             display.say(f"folder: {shown_path(folder)}")
             cluster.launch(plans, folder, display, events)
     return cluster.wait
+
+
+def _with_own_recipe(plan: Plan) -> Plan:
+    """A run keeps a copy of a pickled recipe, so that it can be resumed from its folder."""
+    if plan.resumed or not (value := pickled.own_copy(plan.config, plan.run.path)):
+        return plan
+    plan.run.private.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(plan.config["recipe"]["file"], value["recipe.file"])
+    return replace(plan.with_values(value), asked=with_values(plan.asked, value))
 
 
 def _queue(plan: Plan, owner: Path) -> None:

@@ -22,11 +22,12 @@ from launcher.runs.search import is_search
 from launcher.runs.stored import load_plan
 
 Job = tuple[RunFolder, Observed]
+_AFTER_THE_END = ("train.steps", "train.epochs", "train.patience", "checkpoint.export")
 
 
 def has_more_to_do(record: Observed, overrides: list[str]) -> bool:
     keys = set(map(key_of, on_top(record.pending_overrides or [], overrides)))
-    return record.state != "completed" or not keys.isdisjoint(("train.steps", "train.epochs"))
+    return record.state != "completed" or not keys.isdisjoint(_AFTER_THE_END)
 
 
 def enter_project(run: RunFolder, chosen: str | None) -> None:

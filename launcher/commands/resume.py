@@ -5,7 +5,7 @@ from pathlib import Path
 
 from launcher.base.errors import Exit, Refusal
 from launcher.clusters import liveness
-from launcher.commands.arguments import add_overrides, parser_for
+from launcher.commands.arguments import add_overrides, parser_for, split_folder
 from launcher.commands.callbacks import Callbacks
 from launcher.commands.launch import checked, conclude, launch, on_rank_zero
 from launcher.commands.replanning import enter_project, has_more_to_do, replan
@@ -15,15 +15,14 @@ from launcher.runs.entering import job_config
 from launcher.runs.outputs import find, is_sweep
 from launcher.runs.plan import Plan
 from launcher.runs.search import read_search
+from launcher.runs.stored import load_plan
 
 
 def main(argv: list[str]) -> int:
     parser = parser_for("resume", __doc__, folder=True)
     add_overrides(parser)
     parser.add_argument("--project", help="the folder with the code; by default, the run's own")
-    args = parser.parse_intermixed_args(argv)
-    if args.dir and "=" in args.dir and not Path(args.dir).is_dir():
-        args.dir, args.overrides = None, [args.dir, *args.overrides]
+    args = split_folder(parser.parse_intermixed_args(argv))
     config_dir = args.config_dir and str(Path(args.config_dir).absolute())
     return on_rank_zero(lambda: _resume(args.dir, args.overrides, config_dir, args.project))
 
@@ -52,6 +51,8 @@ def _resume(
         print(f"{shown_path(folder)} has completed. To train further, add train.steps=N.")
         return Exit.OK
 
+    if load_plan(chosen[0][0].path).entry:
+        raise Refusal(f"{shown_path(folder)} is not a training.\nRun its command again.")
     enter_project(chosen[0][0], project)
     plans = checked(replan(chosen, Composer(config_dir), overrides), folder)
     plans = list(map(_from_its_snapshot, plans))

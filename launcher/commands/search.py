@@ -1,4 +1,4 @@
-"""A search: trials that a sweeper plugin chooses, to minimise the final evaluation loss.
+"""A search: trials that a sweeper plugin chooses, for the best `train.monitor` of their results.
 
 It is one experiment, so all trials come from one snapshot of the code and the configs. A resume
 runs the sweeper again from its seed, and answers the trials that it repeats from their records.
@@ -21,7 +21,14 @@ from launcher.commands.callbacks import Callbacks
 from launcher.commands.launch import checked, conclude, labels, launch
 from launcher.commands.replanning import has_more_to_do, replan
 from launcher.commands.sweep import Jobs
-from launcher.commands.sweeper import Outcome, check_sweeper, run_sweeper, seeding, total_trials
+from launcher.commands.sweeper import (
+    Outcome,
+    check_sweeper,
+    monitoring,
+    run_sweeper,
+    seeding,
+    total_trials,
+)
 from launcher.config.compose import Composer
 from launcher.config.overrides import key_of, normalise, parse
 from launcher.config.planning import checked_plan
@@ -121,6 +128,7 @@ class _Search:
         # The sweeper must not see a resume's other overrides, or it would propose other trials.
         for_sweeper, self.for_trials = _divided(record.later)
         config = composer.compose(on_top(record.overrides, for_sweeper), RunMode.MULTIRUN)
+        self._train = monitoring(config)
         check_sweeper(config)
         record.total = total_trials(config)
         self.jobs, self.callbacks = Jobs(composer, config, folder), Callbacks(config)
@@ -142,7 +150,7 @@ class _Search:
             except ValueError as error:  # Optuna's, when no trial has a result or no range is valid
                 if not self.runs:
                     raise Refusal(f"the search could run no trial: {error}") from None
-                if self._losses() and overrides is None:
+                if self._results() and overrides is None:
                     raise
             return self._conclude()
 
@@ -208,7 +216,7 @@ class _Search:
         if len(numbers) < len(batch):
             raise _EndOfSearch
         seen = self._observe([number for number in numbers if number in self.runs])
-        outcomes |= {number: _objective(record) for number, record in seen.items()}
+        outcomes |= {number: self._objective(number, record) for number, record in seen.items()}
         self.record.judged = max(self.record.judged, max(numbers) + 1)
         self.record.save(self.folder)
         return [outcomes[number] for number in numbers]
@@ -240,35 +248,37 @@ class _Search:
     def _observe(self, numbers: list[int]) -> dict[int, Observed]:
         return dict(zip(numbers, liveness.observe([self.runs[n] for n in numbers]), strict=True))
 
-    def _losses(self) -> dict[int, float]:
+    def _objective(self, number: int, record: Observed) -> Outcome:
+        """The monitored metric of the weights that a trial has left."""
+        if record.state != "completed":
+            return Failure(table.note(record) or record.state)
+        metrics, monitor = record.exported_metrics or record.evaluation, self._train.monitor
+        if monitor not in metrics:
+            raise Failure(
+                f"a search follows train.monitor, and trial {number} has no {monitor}.\n"
+                "The recipe needs an eval_data(), and a loss() or a score() that gives it."
+            )
+        value = metrics[monitor]
+        return Failure(f"{monitor} is not finite") if value is None else float(value)
+
+    def _results(self) -> dict[int, float]:
         seen = self._observe(list(self.runs)).items()
-        losses = {
-            n: record.metrics.get("eval_loss") for n, record in seen if record.state == "completed"
-        }
-        return {number: loss for number, loss in losses.items() if loss is not None}
+        outcomes = {number: self._objective(number, record) for number, record in seen}
+        return {n: value for n, value in outcomes.items() if not isinstance(value, Exception)}
 
     def _conclude(self) -> Exit:
-        status, losses = conclude(self.folder), self._losses()
-        if losses:
-            best = min(losses, key=losses.__getitem__)
-            values = table.label(table.varied(self.record.trials)[best])
-            name, loss = self.runs[best].path.name, table.cell(losses[best])
-            print(", ".join(filter(None, [f"best: job {name}", f"eval_loss {loss}", values])))
+        status, results, monitor = conclude(self.folder), self._results(), self._train.monitor
+        if results:
+            best = min(results, key=lambda number: self._train.cost({monitor: results[number]}))
+            job, value = self.runs[best].path.name, table.cell(results[best])
+            varied = table.label(table.varied(self.record.trials)[best])
+            print(", ".join(filter(None, [f"best: job {job}", f"{monitor} {value}", varied])))
         if self.is_stopped and status != Exit.STOPPED:
             print(f"continue: {command_for('resume', self.folder)}")
-        return Exit.STOPPED if self.is_stopped else Exit.OK if losses else Exit.FAILED
+        return Exit.STOPPED if self.is_stopped else Exit.OK if results else Exit.FAILED
 
 
 def _divided(overrides: list[str]) -> tuple[list[str], list[str]]:
     """Those for the sweeper, and those for the trials."""
     for_sweeper = [each for each in overrides if key_of(each).startswith("hydra.sweeper.")]
     return for_sweeper, [each for each in overrides if each not in for_sweeper]
-
-
-def _objective(record: Observed) -> Outcome:
-    if record.state != "completed":
-        return Failure(table.note(record) or record.state)
-    if "eval_loss" not in record.metrics:
-        raise Failure("a search minimises the evaluation loss, and the recipe has no eval_data().")
-    loss = record.metrics["eval_loss"]
-    return Failure("the evaluation loss is not finite") if loss is None else float(loss)

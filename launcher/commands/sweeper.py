@@ -14,15 +14,16 @@ from launcher.commands.callbacks import Callbacks
 from launcher.commands.sweep import Jobs
 from launcher.config.overrides import check_job_count
 from launcher.runs.interpolation import written
-from launcher.targets import escaped
+from launcher.runs.settings import TrainSettings, annotation_of
+from launcher.targets import convert, escaped
 
-Outcome = float | Exception  # a trial's final evaluation loss, or why it has none
+Outcome = float | Exception  # a trial's `train.monitor`, or why it has none
 
-# Where sweepers say which way to search, and the value that means downward.
+# Where sweepers say which way to search, with the values for downward and for upward.
 _DIRECTIONS = {
-    "direction": "minimize",
-    "optim.maximize": False,
-    "ax_config.experiment.minimize": True,
+    "direction": ("minimize", "maximize"),
+    "optim.maximize": (False, True),
+    "ax_config.experiment.minimize": (True, False),
 }
 _SEEDS = ("sampler.seed", "optim.seed")
 _TOTALS = ("n_trials", "optim.budget", "ax_config.max_trials")
@@ -33,13 +34,32 @@ def _settings(config: DictConfig) -> DictConfig:
     return OmegaConf.create(written(config.hydra.sweeper))
 
 
+def monitoring(config: DictConfig) -> TrainSettings:
+    """The settings that say what the search is after."""
+    keys = ("monitor", "monitor_mode")
+    given = {
+        key: convert(f"train.{key}", config.train[key], annotation_of(f"train.{key}"))
+        for key in keys
+    }
+    return TrainSettings(**given)
+
+
+def _directions(config: DictConfig) -> dict[str, Any]:
+    """The values by which the sweeper's own keys would follow `train.monitor_mode`."""
+    is_upward = monitoring(config).monitor_mode == "max"
+    known = [key for key in _DIRECTIONS if OmegaConf.select(_settings(config), key) is not None]
+    return {key: _DIRECTIONS[key][is_upward] for key in known}
+
+
 def check_sweeper(config: DictConfig) -> None:
-    for key, downward in _DIRECTIONS.items():
+    for key, wanted in _directions(config).items():
         given = OmegaConf.select(_settings(config), key)
-        if given not in (None, downward, [downward]):
+        downward = _DIRECTIONS[key][0]  # which is every sweeper's default, and so says nothing
+        if given not in (wanted, [wanted], downward):
             raise Refusal(
                 f"hydra.sweeper.{key}={given} would search for the worst run: the objective is "
-                f"the final evaluation loss.\nUse hydra.sweeper.{key}={downward}."
+                f"{monitoring(config).monitor}.\nUse hydra.sweeper.{key}={wanted}, or say what to "
+                "search for with train.monitor and train.monitor_mode."
             )
     check_job_count(total_trials(config) or 1)
 
@@ -62,6 +82,8 @@ def run_sweeper(
     config, settings = jobs.config, jobs.config.hydra.sweeper
     with open_dict(config):
         config.hydra.sweep.dir = escaped(str(jobs.folder))
+        for key, direction in _directions(config).items():
+            OmegaConf.update(settings, key, direction, merge=False)
         if settings.get("max_failure_rate") == 0:  # Optuna's default ends at the first failure
             settings.max_failure_rate = 1.0
         if settings.get("storage") and settings.get("study_name"):  # it remembers them itself

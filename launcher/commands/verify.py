@@ -111,7 +111,8 @@ def _with_one_reference(cases: list[_Case]) -> list[list[_Case]]:
     groups = defaultdict(list)
     for case in cases:
         settings = case.plan.settings
-        data = (settings.train.steps, settings.train.batch_size, settings.train.shuffle)
+        train = settings.train
+        data = (train.steps, train.batch_size, train.shuffle, train.drop_last, train.ema)
         groups[
             json.dumps([settings.recipe.node, settings.seed, settings.hardware.path, data])
         ].append(case)

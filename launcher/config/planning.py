@@ -52,7 +52,7 @@ def draft_plan(job: Composed, folder: Path) -> Plan:
         plan.settings.logger.build(Logger).check()
     if implied := cluster.implied():
         plan = replace(plan.with_values(implied), asked=with_values(plan.asked, implied))
-    return replace(plan.with_values(_starting_point(plan)), notices=notices)
+    return replace(plan.with_values(_starting_point(plan) | cluster.imposed()), notices=notices)
 
 
 def checked_plan(draft: Plan) -> Plan:

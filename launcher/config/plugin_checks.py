@@ -15,14 +15,16 @@ from launcher.base.errors import Refusal, Unsupported
 from launcher.base.notices import notice
 from launcher.clusters.base import Cluster
 from launcher.hardware import Auto
+from launcher.pickled import Pickled
 from launcher.recipe import Recipe, defines
 from launcher.runs.plan import Plan
 from launcher.runs.settings import OptimizerSettings, SchedulerSettings
 from launcher.strategies.assembly import assemble
 from launcher.targets import Target, parameters
+from launcher.training.monitor import plateau_of
 from launcher.training.optimizer import first_argument, rejecting
 from launcher.training.recipes import check_attributes
-from launcher.training.scheduling import check_schedule, follows_length, start_schedule
+from launcher.training.scheduling import Rates, check_schedule, follows_length
 
 _SMALLEST_HALF_EPS = 1e-4
 
@@ -34,16 +36,30 @@ def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
     recipe = _check_recipe(json.dumps(settings.recipe.node))
     # A scheduler's arguments may have to fit the real groups, or the real length.
     is_settled = not defines(recipe, "parameter_groups") and not plan.deferred
-    nodes = json.dumps([settings.optimizer.node, settings.scheduler.node])
-    eps = _check_optimizer(nodes, is_settled or follows_length(settings.scheduler))
+    builds_schedule = is_settled or follows_length(settings.scheduler)
+    eps = {
+        target.key: _check_optimizer(
+            target.key, json.dumps([target.node, settings.scheduler.node]), builds_schedule
+        )
+        for target in (settings.optimizer, *map(settings.optimizer_for, settings.optimizers))
+    }
+    if plateau_of(settings) and not (settings.train.eval_every or plan.trial):
+        raise Refusal(f"{plan.choice('scheduler')} counts evaluations.\nSet train.eval_every too.")
     plan, strategy = assemble(plan)
     hardware = strategy.hardware
-    if strategy.master_dtype == torch.float16 and eps is not None and eps < _SMALLEST_HALF_EPS:
+    strategy.capabilities.check_recipe(plan, recipe)
+    if settings.train.ema is not None and strategy.capabilities.lets_ranks_drift:
         raise Unsupported(
-            f"{plan.choice('precision')} cannot run optimizer.eps={eps}: the optimizer's state is "
-            "in fp16, where small squares round to 0 and the update blows up.\n"
-            f"Use precision=16, or optimizer.eps={_SMALLEST_HALF_EPS}."
+            "train.ema averages one set of weights, and under strategy.model_averaging_period "
+            "each rank has its own.\nLeave one of the two out."
         )
+    for key, value in eps.items() if strategy.master_dtype == torch.float16 else ():
+        if value is not None and value < _SMALLEST_HALF_EPS:
+            raise Unsupported(
+                f"{plan.choice('precision')} cannot run {key}.eps={value}: the optimizer's state "
+                "is in fp16, where small squares round to 0 and the update blows up.\n"
+                f"Use precision=16, or {key}.eps={_SMALLEST_HALF_EPS}."
+            )
     # Forked ranks would share the sockets that the user's code has opened, and lack its threads.
     forkable = hardware.forkable and not descriptors.has_opened_more()
     plan = replace(plan, forkable=forkable, resource=hardware.resource)
@@ -74,25 +90,27 @@ def _with_real_hardware(plan: Plan, cluster: Cluster) -> Plan:
 def _check_recipe(text: str) -> type[Recipe]:
     target = Target(key="recipe", node=json.loads(text))
     kind = target.subclass_of(Recipe)  # type: ignore[type-abstract]
+    if kind is Pickled:
+        kind = type(target.build(Pickled))  # type: ignore[type-abstract]
     if inspect.isabstract(kind):
         missing = ", ".join(f"{name}()" for name in sorted(kind.__abstractmethods__))
         raise Refusal(f"{target.path} lacks {missing}, which every recipe defines.")
     target.check()
     if defines(kind, "check"):  # a constructor may be slow, so only then is the recipe built here
-        recipe = target.build(kind)
+        recipe = target.build(Recipe)  # type: ignore[type-abstract]
         check_attributes(recipe, ["check"])
         recipe.check()
     return kind
 
 
 @lru_cache(maxsize=64)
-def _check_optimizer(text: str, builds_schedule: bool) -> float | None:
+def _check_optimizer(key: str, text: str, builds_schedule: bool) -> float | None:
     """Check what can be without the real parameters. Returns the optimizer's eps, if it has one.
 
     Only torch's own optimizers are built, on a stand-in: another's constructor may inspect them.
     """
     nodes = json.loads(text)
-    target = OptimizerSettings(key="optimizer", node=nodes[0])
+    target = OptimizerSettings(key=key, node=nodes[0])
     scheduler = SchedulerSettings(key="scheduler", node=nodes[1])
     kind = target.subclass_of(Optimizer)
     closure = inspect.signature(kind.step).parameters.get("closure")
@@ -103,8 +121,8 @@ def _check_optimizer(text: str, builds_schedule: bool) -> float | None:
         )
     if scheduler.locate() is ReduceLROnPlateau:
         raise Unsupported(
-            "ReduceLROnPlateau follows a metric, and a schedule here follows the step count.\n"
-            "Use scheduler=cosine, or another that needs no metric."
+            "ReduceLROnPlateau follows a metric, which torch's schedulers are not given here.\n"
+            "Use scheduler=plateau, which has the same rule."
         )
     argument, known = first_argument(target), parameters(target.locate())[0]
     target.check([argument])
@@ -115,6 +133,6 @@ def _check_optimizer(text: str, builds_schedule: bool) -> float | None:
             with rejecting(target):
                 optimizer = target.bind([argument])([torch.nn.Parameter(torch.zeros(2, 2))])
             if builds_schedule:
-                start_schedule(scheduler, optimizer, updates=0, total=1)
+                Rates(scheduler, optimizer, updates=0, total=1)
     check_schedule(scheduler)
     return eps if isinstance(eps, float) else None

@@ -3,6 +3,7 @@
 import copy
 from pathlib import Path
 
+from launcher import pickled
 from launcher.base.errors import Refusal
 from launcher.config.compose import Composer
 from launcher.config.explaining import explained
@@ -12,6 +13,7 @@ from launcher.config.resolving import Composed, is_interpolated, resolve
 from launcher.runs.entering import with_hydra_node
 from launcher.runs.folder import RunFolder
 from launcher.runs.interpolation import import_resolvers, written
+from launcher.runs.plan import with_values
 from launcher.runs.settings import SECTIONS, Settings, declared
 from launcher.runs.stored import load_config, load_plan
 from launcher.targets import escaped, is_set
@@ -34,26 +36,29 @@ def on_top(earlier: list[str], later: list[str]) -> list[str]:
 class Resumption:
     """The overrides of one `resume` command, which apply to each run that it continues."""
 
-    def __init__(self, composer: Composer, overrides: list[str]) -> None:
+    def __init__(self, composer: Composer, overrides: list[str], command: str = "resume") -> None:
         self.overrides = overrides
         for key in map(key_of, overrides):
             if key in _FIXED or (key.startswith("hydra") and key != "hydra.verbose"):
                 raise Refusal(
-                    f"resume cannot change {key}: the run goes on in its own folder.\n"
+                    f"{command} cannot change {key}: it takes the run as it is.\n"
                     "Start a new run instead, with checkpoint.load=DIR."
                 )
         groups = [override for override in overrides if key_of(override) in GROUPS]
         self._values = [parse(normalise(o)) for o in overrides if o not in groups]
         for value in self._values:
             if value.is_sweep_override():
-                raise Refusal(f"resume takes one value for each key; got {value.input_line}.")
+                raise Refusal(f"{command} takes one value for each key; got {value.input_line}.")
         fresh = written(composer.compose(groups))
         chosen = fresh["hydra"]["runtime"]["choices"]
         self._options = {g: (chosen[g], fresh.get(g, {})) for g in map(key_of, groups)}
 
     def of(self, run: RunFolder) -> Composed:
         stored, hydra = load_config(run), load_plan(run.path).hydra
-        config, choices = stored.config, stored.choices
+        config, choices = {**stored.config, "debug": False}, stored.choices
+        config = with_values(
+            config, escaped(pickled.own_copy(config, run.path))
+        )  # it may have moved
         for group, (choice, node) in copy.deepcopy(self._options).items():
             if (choice, node.get("_target_")) == (choices[group], config[group].get("_target_")):
                 continue

@@ -10,17 +10,18 @@ from torch.utils.data import TensorDataset
 from launcher.data.fingerprints import Digest, fingerprint
 from launcher.data.order import Permutation, Split
 from launcher.data.seeding import derive, host_state, seed_host
-from launcher.data.sources import LocalBatch, Source
+from launcher.data.sources import LocalBatch, SequenceSource
 from launcher.data.witness import MOST_SAMPLES, Witness, confirm, digests_of
 from launcher.recipe import Recipe, defines
 
 _REPEATS = 3  # of a reading, before samples count as having no randomness of their own
 
 
-class IndexedSource(Source):
+class IndexedSource(SequenceSource):
     """A data set with `__getitem__`, of which each rank loads only its own samples."""
 
     size: int
+    _may_repeat = False  # whether an epoch may have a sample twice, which then needs two seeds
 
     def __init__(self, recipe: Recipe, data: Any, split: Split, seed: int, shuffle: bool) -> None:
         super().__init__(recipe, data, split, seed)
@@ -55,7 +56,8 @@ class IndexedSource(Source):
     def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
         order = Permutation(self.size, derive(self.seed, epoch)) if self.shuffle else None
         may_differ = self.split.ranks > 1 and self._told_of_epochs()
-        for start in range(offset, self.size, self.split.batch_size):
+        end = self.size - (self.split.batch_size - 1) * self.drops_last
+        for start in range(offset, end, self.split.batch_size):
             if next(turns):
                 checksum = self.sample_fingerprint() if may_differ and start == offset else None
                 yield self._load(epoch, start, order)._replace(fingerprint=checksum or 0)
@@ -71,7 +73,7 @@ class IndexedSource(Source):
                 batch = [tensor.index_select(0, indices) for tensor in self.data.tensors]
             else:
                 batch = self._fetch(indices.tolist(), epoch, first, digests)
-            micro_batches.append(self._micro_batch(batch, part))
+            micro_batches.append(self.micro_batch(batch, part))
             witness = self._witness(epoch, indices.tolist(), digests) if digests else witness
         after = {"epoch": epoch, "offset": offset + size}
         return LocalBatch(micro_batches, size, offset, after, witness=witness)
@@ -87,7 +89,7 @@ class IndexedSource(Source):
         def collate(samples: list[Any]) -> Any:
             if digests is not None:
                 digests[:] = digests_of(samples[:MOST_SAMPLES])
-            return self.recipe.collate(samples)
+            return self.collate(samples)
 
         if not self._is_random:
             before = host_state()
@@ -95,14 +97,14 @@ class IndexedSource(Source):
             if host_state() == before:
                 return batch
             self._is_random = True
-        samples = self._seeded_samples(indices, epoch)
+        samples = self._seeded_samples(indices, epoch, offset)
         seed_host(derive(self.seed, "collate", epoch, offset))
         return collate(samples)
 
-    def _seeded_samples(self, indices: list[int], epoch: int) -> list[Any]:
+    def _seeded_samples(self, indices: list[int], epoch: int, offset: int = 0) -> list[Any]:
         samples = []
-        for index in indices:
-            seed_host(derive(self.seed, epoch, index))
+        for position, index in enumerate(indices, offset):
+            seed_host(derive(self.seed, epoch, position if self._may_repeat else index))
             samples += self._samples([index])
         return samples
 

@@ -7,13 +7,13 @@ from typing import Any
 from launcher.base.errors import Failure
 from launcher.data.fingerprints import fingerprint
 from launcher.data.seeding import derive, seed_host
-from launcher.data.sources import Cursor, LocalBatch, Source
+from launcher.data.sources import Cursor, LocalBatch, SequenceSource, too_few
 from launcher.data.witness import MOST_SAMPLES, changed_data, confirm, digests_of
 
 _CHECKED_WHOLE = 2  # batches at a stream's start; after them, one sample of each is compared
 
 
-class IterableSource(Source):
+class IterableSource(SequenceSource):
     """Every rank reads the whole stream, under the same seeds, and keeps its own samples."""
 
     def workers(self, asked: int) -> int:
@@ -33,6 +33,10 @@ class IterableSource(Source):
         stream = self._from(epoch, offset)
         checked_whole = offset + _CHECKED_WHOLE * self.split.batch_size
         while samples := list(itertools.islice(stream, self.split.batch_size)):
+            if self.drops_last and len(samples) < self.split.batch_size:
+                if offset:
+                    return
+                raise Failure(too_few(len(samples), self.split.batch_size))
             checked = samples if offset < checked_whole else samples[-1]
             checksum = fingerprint(checked) if self.split.ranks > 1 else 0  # before `collate`
             witness = None
@@ -43,8 +47,8 @@ class IterableSource(Source):
             micro_batches = []
             for part in self.split.micro_batches(len(samples)):
                 seed_host(derive(self.seed, "collate", epoch, offset + part.start))
-                batch = self.recipe.collate(samples[part.start : part.stop])
-                micro_batches.append(self._micro_batch(batch, part))
+                batch = self.collate(samples[part.start : part.stop])
+                micro_batches.append(self.micro_batch(batch, part))
             after = {"epoch": epoch, "offset": offset + len(samples)}
             yield LocalBatch(micro_batches, len(samples), offset, after, checksum, witness)
             offset += len(samples)

@@ -52,7 +52,15 @@ def load(
     pin: bool,
 ) -> Generator[LocalBatch, None, None]:
     """This rank's batches from `start` on. `first_step` is the step that the first one is for."""
-    batches = _Batches(source, start, epochs, first_step)
+
+    def run(cursor: Cursor, epochs: int | None, done: int) -> Generator[LocalBatch, None, None]:
+        step = None if first_step is None else first_step + done
+        return _run(_Batches(source, cursor, epochs, step), source.workers(workers), pin)
+
+    yield from source.delivered(run, start, epochs)
+
+
+def _run(batches: _Batches, workers: int, pin: bool) -> Generator[LocalBatch, None, None]:
     if not workers:
         yield from batches.batches()
         return
@@ -60,7 +68,7 @@ def load(
         batches,
         batch_size=None,
         collate_fn=lambda batch: batch,
-        num_workers=source.workers(workers),
+        num_workers=workers,
         pin_memory=pin,
         multiprocessing_context="fork",
         worker_init_fn=_start_worker,

@@ -1,30 +1,77 @@
 """Choose the source for what a recipe gives as its data."""
 
 from collections.abc import Sized
+from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from launcher.base.errors import Refusal
+from launcher.base.notices import notice
+from launcher.data.hugging_face import as_streams
 from launcher.data.indexed import IndexedSource
 from launcher.data.iterable import IterableSource
 from launcher.data.order import Split
+from launcher.data.parted import PartedSource
+from launcher.data.sampled import SampledSource
 from launcher.data.seeding import derive
 from launcher.data.sources import Source
+from launcher.distributed.world import World
 from launcher.recipe import Recipe
+from launcher.streams import Streams
 
 
 def open_source(
-    recipe: Recipe, method: str, data: Any, split: Split, seed: int, shuffle: bool
+    recipe: Recipe, method: str, data: Any, split: Split, seed: int, shuffle: bool, world: World
 ) -> Source:
+    """`world` is the data axis."""
+    if isinstance(data, DataLoader):
+        return _from_loader(recipe, method, data, split, seed, world)
     seed = derive(seed, method)
+    if isinstance(data, Streams):
+        return PartedSource(recipe, data, split, seed, shuffle, world)
     if isinstance(data, IterableDataset):
-        return IterableSource(recipe, data, split, seed)
+        whole = IterableSource(recipe, data, split, seed)
+        if method == "train_data" and (streams := as_streams(data)):
+            parted = PartedSource(recipe, streams, split, seed, shuffle, world)
+            parted.whole = whole
+            return parted
+        return whole
+    _check_indexed(method, data)
+    return IndexedSource(recipe, data, split, seed, shuffle)
+
+
+def _check_indexed(method: str, data: Any) -> None:
     if not (isinstance(data, Sized) and hasattr(data, "__getitem__")):
         raise Refusal(
-            f"the recipe's {method}() gave a {type(data).__name__}.\nReturn a Dataset with "
-            "__len__ and __getitem__, or an IterableDataset; the launcher makes the batches."
+            f"the recipe's {method}() gave a {type(data).__name__}.\nReturn a Dataset with __len__ "
+            "and __getitem__, an IterableDataset, a DataLoader or a launcher.Streams."
         )
     if len(data) == 0:
         raise Refusal(f"the recipe's {method}() gave an empty data set.")
-    return IndexedSource(recipe, data, split, seed, shuffle)
+
+
+def _from_loader(
+    recipe: Recipe, method: str, loader: DataLoader[Any], split: Split, seed: int, world: World
+) -> Source:
+    if loader.batch_sampler is None:
+        raise Refusal(
+            f"the recipe's {method}() gave a DataLoader with batch_size=None, whose batches could "
+            "not be split.\nGive it a batch_size or a batch_sampler."
+        )
+    source: Source
+    if isinstance(loader.dataset, IterableDataset):
+        sized = replace(split, batch_size=loader.batch_size or 1)
+        source = open_source(recipe, method, loader.dataset, sized, seed, False, world)
+        source.drops_last = loader.drop_last
+    else:
+        _check_indexed(method, loader.dataset)
+        source = SampledSource(recipe, loader, split, derive(seed, method))
+    if loader.collate_fn is not default_collate:
+        source.collate = loader.collate_fn
+    if method == "train_data" and (source.split != split or loader.num_workers):
+        notice(
+            "the DataLoader decides the batches, so train.batch_size and train.shuffle do not "
+            "apply. Its num_workers does not either: use train.workers."
+        )
+    return source

@@ -3,21 +3,26 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
-from launcher.base.errors import Failure
+from launcher.base.errors import Failure, Refusal
 from launcher.data.fingerprints import Digest
 from launcher.data.order import Split
 from launcher.data.seeding import derive, seed_host
 from launcher.data.witness import Witness, changed_data
 from launcher.recipe import Recipe, defines
+from launcher.running import context
 
 Cursor = dict[str, Any]
 """Where a source's next batch begins, as JSON. Only the source knows what is in it."""
+
+Load = Callable[[Cursor, int | None, int], Generator["LocalBatch", None, None]]
+"""Runs a source's `batches`, in workers if there are any: from a cursor, for so many epochs, and
+after so many batches."""
 
 
 class MicroBatch(NamedTuple):
@@ -27,6 +32,9 @@ class MicroBatch(NamedTuple):
     weight: float
     offset: int  # of its first sample, in the global batch
     samples: int
+    counts: Mapping[str, float] | None = (
+        None  # if `weight` gives one for each mean; it is their sum
+    )
 
 
 class LocalBatch(NamedTuple):
@@ -43,7 +51,7 @@ class LocalBatch(NamedTuple):
 class Source(ABC):
     """Gives one rank its part of each global batch, from any cursor on.
 
-    The cursors here are an epoch and the offset of a sample in it. A batch never spans two epochs.
+    A cursor has an epoch and the offset of a sample in it. A batch never spans two epochs.
     """
 
     def __init__(self, recipe: Recipe, data: Any, split: Split, seed: int) -> None:
@@ -51,12 +59,16 @@ class Source(ABC):
         self.data = data
         self.split = split
         self.seed = seed
+        self.collate: Callable[[list[Any]], Any] = recipe.collate
         self._weighs = defines(recipe, "weight")
         self._checks_data = False
         self._expected: Witness | None = None
 
     is_training = False
     """Training data is told each epoch, if it has a `set_epoch`."""
+
+    drops_last = False
+    """Whether an epoch's short last batch is left out."""
 
     size: int | None = None
     """The samples in an epoch, where that is known without reading them."""
@@ -65,16 +77,31 @@ class Source(ABC):
     def start(self) -> Cursor:
         return {"epoch": 0, "offset": 0}
 
+    def train(self, drops_last: bool) -> None:
+        """Make this the training data."""
+        self.is_training, self.drops_last = True, self.drops_last or drops_last
+        if self.drops_last and self.size is not None and self.size < self.split.batch_size:
+            raise Refusal(too_few(self.size, self.split.batch_size))
+
+    def resumed_at(self, cursor: Cursor) -> "Source":
+        """The source that can go on from a checkpoint's cursor."""
+        if "lanes" in cursor:
+            raise changed_data("it was a Streams, and is no longer one")
+        return self
+
+    def delivered(self, load: Load, start: Cursor, epochs: int | None) -> Iterator[LocalBatch]:
+        """The batches, in the rank's own process, where a source may confer with other ranks."""
+        return load(start, epochs, 0)
+
+    @abstractmethod
     def batches(
         self, cursor: Cursor, epochs: int | None, worker: int = 0, workers: int = 1
     ) -> Iterator[LocalBatch]:
         """The batches from `cursor` on, of which a loader worker takes one in every `workers`."""
-        turns = itertools.cycle(number == worker for number in range(workers))
-        for epoch in itertools.islice(itertools.count(cursor["epoch"]), epochs):
-            self._set_epoch(epoch)
-            yield from self._epoch(
-                epoch, cursor["offset"] if epoch == cursor["epoch"] else 0, turns
-            )
+
+    @abstractmethod
+    def steps_left(self, cursor: Cursor, epochs: int) -> int:
+        """The number of batches from `cursor` to the end of a run of `epochs` epochs."""
 
     def expect(self, witness: Witness | None) -> None:
         """On a resume: have the first batch refused if the data is not what the run has had."""
@@ -92,20 +119,6 @@ class Source(ABC):
         None for a stream, and for a data set that has randomness of its own.
         """
         return None
-
-    def steps_left(self, cursor: Cursor, epochs: int) -> int:
-        """The number of batches from `cursor` to the end of a run of `epochs` epochs."""
-        size, batch = self._count(), self.split.batch_size
-        rest_of_epoch: int = -(-(size - cursor["offset"]) // batch)
-        return rest_of_epoch + int(epochs - cursor["epoch"] - 1) * -(-size // batch)
-
-    @abstractmethod
-    def _count(self) -> int:
-        """The samples in an epoch, even if they have to be read to know."""
-
-    @abstractmethod
-    def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
-        """The batches of an epoch from `offset` on. `turns` says of each if it is to be loaded."""
 
     def _length(self) -> int | None:
         return len(self.data) if isinstance(self.data, Sized) else None
@@ -126,6 +139,8 @@ class Source(ABC):
         self.recipe.step = now
 
     def _set_epoch(self, epoch: int) -> None:
+        if self.is_training:
+            context.epoch = epoch
         for part in self._told_of_epochs():
             seed_host(derive(self.seed, "set_epoch", epoch))
             part.set_epoch(epoch)
@@ -133,11 +148,55 @@ class Source(ABC):
     def _told_of_epochs(self) -> list[Any]:
         return _with_set_epoch(self.data) if self.is_training else []
 
-    def _micro_batch(self, batch: Any, part: range) -> MicroBatch:
-        weight = float(self.recipe.weight(batch)) if self._weighs else float(len(part))
-        if not 0 <= weight < math.inf:
-            raise Failure(f"the recipe's weight() gave {weight}: it must be a count, 0 or more.")
-        return MicroBatch(batch, weight, part.start, len(part))
+    def micro_batch(self, batch: Any, part: range) -> MicroBatch:
+        if not self._weighs:
+            return MicroBatch(batch, float(len(part)), part.start, len(part))
+        given = self.recipe.weight(batch)
+        if not isinstance(given, Mapping):
+            return MicroBatch(batch, _as_count(given), part.start, len(part))
+        counts = {name: _as_count(count) for name, count in given.items()}
+        return MicroBatch(batch, sum(counts.values()), part.start, len(part), counts)
+
+
+class SequenceSource(Source):
+    """A source whose epoch is one sequence of samples, which every rank knows."""
+
+    def batches(
+        self, cursor: Cursor, epochs: int | None, worker: int = 0, workers: int = 1
+    ) -> Iterator[LocalBatch]:
+        turns = itertools.cycle(number == worker for number in range(workers))
+        for epoch in itertools.islice(itertools.count(cursor["epoch"]), epochs):
+            self._set_epoch(epoch)
+            yield from self._epoch(
+                epoch, cursor["offset"] if epoch == cursor["epoch"] else 0, turns
+            )
+
+    def steps_left(self, cursor: Cursor, epochs: int) -> int:
+        size, batch = self._count(), self.split.batch_size
+        short = 0 if self.drops_last else batch - 1
+        rest_of_epoch: int = (size - cursor["offset"] + short) // batch
+        return rest_of_epoch + int(epochs - cursor["epoch"] - 1) * ((size + short) // batch)
+
+    @abstractmethod
+    def _count(self) -> int:
+        """The samples in an epoch, even if they have to be read to know."""
+
+    @abstractmethod
+    def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
+        """The batches of an epoch from `offset` on. `turns` says of each if it is to be loaded."""
+
+
+def too_few(samples: int, batch_size: int) -> str:
+    return (
+        f"an epoch's {samples} samples fill no batch of {batch_size}, and a short one is dropped.\n"
+        "Use a smaller batch, or train.drop_last=false."
+    )
+
+
+def _as_count(given: Any) -> float:
+    if not 0 <= (count := float(given)) < math.inf:
+        raise Failure(f"the recipe's weight() gave {count}: it must be a count, 0 or more.")
+    return count
 
 
 def _with_set_epoch(data: Any) -> list[Any]:

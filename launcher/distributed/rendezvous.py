@@ -26,7 +26,7 @@ def process_group(backend: str, place: Place, folder: Path) -> Iterator[None]:
     store = _meet(place, folder) if place.size > 1 else HashStore()
     set_default_timeout(_PATIENCE)
     is_over_gloo = backend == "gloo" and place.size > 1
-    with _without_preemption() if is_over_gloo else nullcontext():
+    with without_preemption() if is_over_gloo else nullcontext():
         dist.init_process_group(
             backend, store=store, rank=place.rank, world_size=place.size, timeout=_PATIENCE
         )
@@ -35,7 +35,7 @@ def process_group(backend: str, place: Place, folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _without_preemption() -> Iterator[None]:
+def without_preemption() -> Iterator[None]:
     """Keep a thread that wakes up from taking the core of a running one. New threads inherit this.
 
     Where ranks fill the cores, gloo's network thread would otherwise displace the thread that

@@ -24,6 +24,17 @@ class Collection:
         shards = [Shard.whole(name, tensor) for name, tensor in tensors.items()]
         return cls(shards, {name: tensor.shape for name, tensor in tensors.items()}, replica)
 
+    def to_write(self) -> list[Shard]:
+        """Ranks that hold the same shards divide the writing evenly."""
+        replica, replicas = self.replica
+        loads, own = [0] * replicas, []
+        for shard in self.shards:
+            writer = loads.index(min(loads))
+            loads[writer] += shard.size
+            if writer == replica:
+                own.append(shard)
+        return own
+
 
 @dataclass(frozen=True)
 class TrainState:

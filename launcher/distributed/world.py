@@ -49,6 +49,18 @@ class World:
             dist.all_reduce(tensor, group=group or self.group)
         return tensor
 
+    def union(self, tensor: Tensor) -> Tensor:
+        """Join contiguous tensors that are zero wherever another rank's is not. It is exact."""
+        return self.sum(tensor.view(-1).view(torch.uint8)).view(tensor.dtype).view(tensor.shape)
+
+    def all_to_all(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Send each rank a stretch of a flat tensor. The lists have the stretches' lengths."""
+        if self.size == 1:
+            return tensor
+        result = tensor.new_empty(sum(received))
+        dist.all_to_all_single(result, tensor, received, sent, self.group)
+        return result
+
     def gather_numbers(self, numbers: Sequence[float]) -> list[Sequence[float]]:
         """Every rank's numbers, rounded to fp32, in one message."""
         if self.size == 1:

@@ -9,6 +9,7 @@ from launcher.base.errors import Failure, some
 from launcher.distributed.lockstep import OutOfStep
 from launcher.precision.promotion import MIXED_DTYPES
 from launcher.strategies import Strategy
+from launcher.strategies.reach import SAME_PATH_ADVICE
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class Explanations:
             f"{blocks}use a strategy that keeps the weights whole: ddp, colossalai, or deepspeed "
             "below stage 3."
         ).capitalize()
+
+    @property
+    def _needs_every_parameter(self) -> bool:
+        return "phases" in self.strategy.capabilities.cannot
 
     def lost_writes(self, names: Iterable[str]) -> Failure:
         return Failure(
@@ -71,8 +76,7 @@ class Explanations:
         return Failure(
             f"the ranks call different modules: {what}. Under {self.who} they gather weights "
             "together, so all must call the same modules in the same order.\n"
-            "Make the path through the model independent of the batch, or use strategy=ddp "
-            "strategy.find_unused_parameters=true."
+            + (self.whole_weights if self._needs_every_parameter else SAME_PATH_ADVICE)
         )
 
     def explained(self, error: Exception, *, evaluating: bool) -> Exception:
@@ -84,6 +88,12 @@ class Explanations:
             return Failure(
                 f"the recipe takes a gradient in evaluation{where}, which runs without them.\n"
                 "Put that code inside `with torch.enable_grad():`."
+            )
+        if "mark a variable ready only once" in text:
+            return Failure(
+                "a parameter gets its gradient from a backward pass inside the backward pass, "
+                f"which {self.who} cannot follow on several ranks.\n"
+                "If the model checkpoints its own activations, it must pass use_reentrant=False."
             )
         if "has no attribute 'ds_status'" in text:
             return Failure(

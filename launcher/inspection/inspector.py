@@ -4,7 +4,7 @@ Cheap checks run on every pass. The costly ones run until a process has made two
 that only on round-numbered steps, which is when a recipe's periodic code tends to run.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -34,6 +34,10 @@ _FIRST_UPDATES = 2
 def is_round(step: int) -> bool:
     """True of powers of two, and of 1, 2 or 5 times a power of ten: ever more rarely."""
     return step & (step - 1) == 0 or str(step).rstrip("0") in ("1", "2", "5")
+
+
+def _zeros(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else torch.zeros_like(gradient)
 
 
 class Inspector:
@@ -92,14 +96,21 @@ class Inspector:
             return self._training_pass(self._closely_watched, loss, model, batch)
         return self._training_pass(loss, model, batch)
 
-    def backward(self, loss: Tensor, last: bool) -> None:
-        """Run the engine's backward pass, in which the recipe's hooks run."""
+    def backward(self, loss: Tensor, last: bool, zeroed: Collection[str]) -> None:
+        """Run the engine's backward pass, in which the recipe's hooks run.
+
+        The parameters that are named in `zeroed` get zeros for their gradients.
+        """
         if self.is_thorough:
             self.remarks.on_graph(loss)
             self._views.check(self.explain.who)
             if names := self._strategy.lost_hooks():
                 raise self.explain.lost_hooks(names)
-        self._training_pass(self._strategy.backward, loss, last)
+        with ExitStack() as hooks:
+            for name, tensor in self._strategy.visible_parameters() if zeroed else ():
+                if name in zeroed and tensor.requires_grad and not is_dtensor(tensor):
+                    hooks.enter_context(tensor.register_hook(_zeros))
+            self._training_pass(self._strategy.backward, loss, last)
 
     def _training_pass(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call a function, explain its errors, and keep what it writes to the weights."""
@@ -124,12 +135,29 @@ class Inspector:
         with self.lockstep.held(tell_failures=False), self._watching_calls():
             return loss(*arguments)
 
+    def on_stand_ins(self, method: Callable[[], None], name: str) -> None:
+        """Call a method that has stand-ins for the weights, and must write to no others."""
+        self._writes.start()
+        try:
+            method()
+        except Exception as error:
+            raise self.explain.explained(error, evaluating=False) from error.__cause__
+        finally:
+            written = self._writes.stop()
+        if written:
+            raise Failure(
+                f"{name}() writes to {some(sorted(written))} through a reference that the recipe "
+                "has kept.\nLook the parameter up on the model that it is given."
+            )
+
     @contextmanager
     def leaving_no_writes(self) -> Iterator[None]:
         """For a pass that only warms the engine up, which must not count as a call of the loss."""
         self._backup.keep(self._shapes)
-        yield
-        self._backup.restore()
+        try:
+            yield
+        finally:
+            self._backup.restore()
 
     def around_compiled(self, function: Callable[..., T], module: nn.Module) -> Callable[..., T]:
         """Compiled code writes through `.data` unseen, so there the values are compared."""
@@ -151,9 +179,9 @@ class Inspector:
 
         return watched
 
-    def whole_means(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+    def whole_means(self, means: dict[str, Tensor], terms: Collection[str]) -> dict[str, Tensor]:
         """The recipe's means, of which one that it computed from shards is summed over them."""
-        if is_dtensor(means["loss"]):
+        if any(is_dtensor(means[name]) for name in terms if name in means):
             raise Failure(
                 "the loss has a term, such as a penalty, that reads a block's weights outside the "
                 f"call of that block.\n{self.explain.whole_weights}"

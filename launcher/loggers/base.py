@@ -14,5 +14,8 @@ class Logger:
     def log(self, row: dict[str, Any]) -> None:
         """A value that is not finite is None."""
 
+    def log_file(self, name: str, path: Path, step: int) -> None:
+        """A text (.txt) or an image (.png) that the recipe has logged."""
+
     def close(self) -> None:
         pass

@@ -1,3 +1,4 @@
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,16 @@ class TensorBoard(Logger):
         for name, value in row.items():
             if name != "step" and value is not None:
                 self._writer.add_scalar(name, float(value), row["step"])
+
+    def log_file(self, name: str, path: Path, step: int) -> None:
+        import numpy as np
+        from PIL import Image
+
+        if path.suffix == ".txt":  # TensorBoard reads Markdown, which leaves indented text alone
+            self._writer.add_text(name, textwrap.indent(path.read_text("utf-8"), "    "), step)
+            return
+        with Image.open(path) as image:
+            self._writer.add_image(name, np.array(image.convert("RGB")), step, dataformats="HWC")
 
     def close(self) -> None:
         self._writer.close()

@@ -1,3 +1,4 @@
+import html
 import uuid
 from pathlib import Path
 from typing import Any, Literal
@@ -51,6 +52,15 @@ class WandB(Logger):
 
     def log(self, row: dict[str, Any]) -> None:
         self._run.log({name: float(value) for name, value in row.items() if value is not None})
+
+    def log_file(self, name: str, path: Path, step: int) -> None:
+        import wandb
+
+        if path.suffix == ".txt":
+            value: Any = wandb.Html(f"<pre>{html.escape(path.read_text('utf-8'))}</pre>")
+        else:
+            value = wandb.Image(str(path))
+        self._run.log({name: value, "step": step})
 
     def close(self) -> None:
         self._run.finish()

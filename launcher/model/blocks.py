@@ -1,6 +1,7 @@
 """The blocks of a model: its units of sharding and of activation checkpointing."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from torch import nn
 
@@ -28,3 +29,13 @@ def children_first(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
     visit(model)
     return [(names[module], module) for module in order]
+
+
+def separable(blocks: Sequence[nn.Module], root: nn.Module) -> list[nn.Module]:
+    """The blocks that share no parameter with the rest of the model."""
+
+    def uses(module: nn.Module) -> Counter[int]:
+        return Counter(id(p) for m in module.modules() for p in m.parameters(recurse=False))
+
+    everywhere = uses(root)
+    return [b for b in blocks if all(everywhere[key] == n for key, n in uses(b).items())]

@@ -72,3 +72,13 @@ def aliases_of(model: nn.Module) -> dict[str, str]:
             "buffers; write anything else in the recipe's export()."
         )
     return {n: first[id(t)] for n, t in tensors if first.setdefault(id(t), n) != n}
+
+
+def slots_of(model: nn.Module) -> list[tuple[str, nn.Module, str]]:
+    """Each place that holds a parameter: that parameter's first name, the module, and the key."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    return [
+        (names[id(parameter)], module, key)
+        for module in model.modules()
+        for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+    ]

@@ -32,12 +32,8 @@ def has_sparse_gradient(loss: Tensor) -> bool:
 
 
 def unused(loss: Tensor, parameters: Mapping[str, Tensor]) -> list[str]:
-    """The parameters that `loss` gives no gradient.
-
-    Asking before the backward pass lets a rank name them, where an engine would hang in a
-    collective, mix up its buckets, or apply weight decay to them.
-    """
-    used = set(map(id, leaves(loss)))
+    """The parameters that `loss` gives no gradient. An engine must know beforehand."""
+    used = {id(leaf) for leaf in leaves(loss) if leaf.requires_grad}
     return [name for name, parameter in parameters.items() if id(parameter) not in used]
 
 

@@ -1,6 +1,6 @@
 """What engines wrap: not the model, but the call of the recipe on it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -25,14 +25,19 @@ class Objective(nn.Module):
             return call(self.model)
 
 
-def named_means(result: Any) -> dict[str, Tensor]:
-    """What a recipe's `loss` returned, as scalars of which one is called "loss"."""
+def named_means(
+    result: Any, counted: Collection[str] = (), method: str = "loss"
+) -> dict[str, Tensor]:
+    """What a loss returned, as scalars: one called "loss", or some that `weight` has `counted`."""
     means = dict(result) if isinstance(result, Mapping) else {"loss": result}
-    if isinstance(result, Mapping) and "loss" not in means:
-        raise Failure(f'the recipe\'s loss() gave {list(means)}: one of them must be "loss".')
-    if means["loss"] is None:
+    # A phase need not use every count.
+    is_enough = any if method != "loss" else all
+    if not is_enough(name in means for name in counted or ["loss"]):
+        wanted = f"weight() counts {list(counted)}" if counted else 'one of them must be "loss"'
+        raise Failure(f"the recipe's {method}() gave {list(means)}: {wanted}.")
+    if means.get("loss", 0) is None:
         raise Failure(
-            "the recipe's loss() gave None.\n"
+            f"the recipe's {method}() gave None.\n"
             "To leave a batch out, have the recipe's weight() give 0 for it."
         )
     for name, value in means.items():
@@ -43,7 +48,7 @@ def named_means(result: Any) -> dict[str, Tensor]:
                 f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
             )
             raise Failure(
-                f"the recipe's loss() gave {got} for {name}.\n"
+                f"the recipe's {method}() gave {got} for {name}.\n"
                 "It must be a tensor of one number: the mean over the batch."
             )
         elif value.ndim:

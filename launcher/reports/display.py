@@ -164,6 +164,10 @@ class Display:
             return
         results = _pairs({"loss": record.metrics.get("loss"), **record.evaluation})
         details = [results, record.reason]
+        if record.state == "completed" and record.exported_step not in (None, record.step):
+            details.append(
+                f"keeping step {record.exported_step} ({_pairs(record.exported_metrics)})"
+            )
         if skipped := record.skipped:
             details.append(f"{skipped} skipped")
         text = f"{prefix}{record.state} at step {record.step}"

@@ -1,5 +1,6 @@
 """report.html and summary.csv."""
 
+from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Sequence
 from html import escape
@@ -9,6 +10,7 @@ from launcher.base.files import write_text
 from launcher.reports import table
 from launcher.reports.charts import CHART_STYLE, Series, line_chart, stroke, thin
 from launcher.reports.display import headline
+from launcher.runs import media
 from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import read_rows
 from launcher.runs.record import Record
@@ -36,6 +38,8 @@ th, td { padding: .3em .8em; text-align: left; border-bottom: 1px solid #8884; }
 .charts { display: grid; gap: 1.5em; }
 .charts { grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)); }
 figure { margin: 0; }
+img { width: 100%; image-rendering: pixelated; }
+pre { white-space: pre-wrap; max-height: 24em; overflow: auto; }
 figcaption { font-weight: 600; }
 """
 
@@ -73,9 +77,25 @@ def write_report(folder: Path, runs: list[RunFolder], records: Sequence[Record])
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{title}</title><style>{_STYLE}{CHART_STYLE}</style>\n"
         f"<h1>{title}</h1><p>{escape(about)}</p>\n{_table(rows)}\n{choice}"
-        f'<ul class="legend">{legend}</ul>\n<div class="charts">{"".join(charts)}</div></html>\n',
+        f'<ul class="legend">{legend}</ul>\n<div class="charts">{"".join(charts)}</div>\n'
+        f'<div class="charts">{"".join(_media(runs[n], labels[n]) for n in drawn)}</div></html>\n',
     )
     return page
+
+
+def _media(run: RunFolder, label: str) -> str:
+    """The latest of each text and image that the recipe has logged."""
+    figures = []
+    for name, files in media.logged_in(run.path).items():
+        path = files[step := max(files)]
+        if path.suffix == ".png":
+            source = f"data:image/png;base64,{b64encode(path.read_bytes()).decode()}"
+            shown = f'<img src="{source}" alt="{escape(name)}">'
+        else:
+            shown = f"<pre>{escape(path.read_text('utf-8', 'replace'))}</pre>"
+        caption = escape(f"{name}, step {step}: {label}")
+        figures.append(f"<figure><figcaption>{caption}</figcaption>{shown}</figure>")
+    return "".join(figures)
 
 
 def _rank(record: Record) -> float:
@@ -87,7 +107,9 @@ def _read(run: RunFolder, number: int, label: str) -> dict[str, Series]:
     lines: dict[str, Series] = defaultdict(lambda: Series(number, label))
     for row in read_rows(run.metrics):
         for name, value in row.items():
-            if value is not None and (name in _TITLES or name.startswith("eval_")):
+            if value is not None and (
+                name in _TITLES or name.startswith("eval_") or name.endswith("_loss")
+            ):
                 lines[name].points.append((row["step"], value))
         if row.get("skipped"):
             lines["loss_scale"].marks.append((row["step"], row["loss_scale"]))

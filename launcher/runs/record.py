@@ -45,6 +45,8 @@ class Record(Headline):
     last_step: int | None = None
     logged_step: int | None = None
     saved_step: int | None = None  # of the latest checkpoint that it has written
+    exported_step: int | None = None  # whose weights the results hold
+    exported_metrics: dict[str, Any] = field(default_factory=dict)  # of that step's evaluation
     metrics: dict[str, Any] = field(default_factory=dict)
     samples_per_s: float | None = None
     peak_memory: int | None = None

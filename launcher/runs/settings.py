@@ -3,15 +3,16 @@
 Hydra's base config, the checks of a user's values and the typed view in a plan all come from here.
 """
 
+import math
 import typing
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, is_dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from launcher.base.errors import Refusal, suggest
 from launcher.targets import Target, convert
-from launcher.values import Count, Natural, NonNegative, Positive
+from launcher.values import Count, Fraction, Natural, NonNegative, Positive
 
 _hints = cache(typing.get_type_hints)
 
@@ -28,15 +29,27 @@ class TrainSettings:
     batch_size: Count = 32
     micro_batch_size: Count | None = None
     shuffle: bool = True
+    drop_last: bool = False
     clip_norm: Positive | None = 1.0
     clip_value: Positive | None = None
     max_skipped: Count = 20
     log_every: Count = 10
     eval_every: Count | None = None
+    monitor: str = "eval_loss"
+    monitor_mode: Literal["min", "max"] = "min"
+    patience: Count | None = None
+    ema: Fraction | None = None
     workers: Natural = 0
     compile: bool = False
     activation_checkpointing: bool = False
     timeout: Positive | None = 1800
+
+    def cost(self, metrics: Mapping[str, Any]) -> float:
+        """The monitored metric in a form in which lower is better. Without a value, it is inf."""
+        value = metrics.get(self.monitor)
+        if value is None or not math.isfinite(value):
+            return math.inf
+        return float(value if self.monitor_mode == "min" else -value)
 
     def largest_micro_batch(self, ranks: int) -> int:
         share = -(-self.batch_size // ranks)
@@ -58,6 +71,8 @@ class CheckpointSettings:
     load: str | None = None
     init_from: str | None = None
     check_data: bool = True
+    export: Literal["last", "best"] = "last"
+    strict: bool = True
 
 
 # The fields of a `Target` exist in every option of its group, so that sweeps compose. Null leaves
@@ -163,6 +178,7 @@ class Settings:
     seed: Natural = 0
     dry_run: bool = False
     skip_unsupported: bool = False
+    debug: bool = False
     train: TrainSettings = field(default_factory=TrainSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     recipe: Target = field(default_factory=Target)
@@ -171,6 +187,7 @@ class Settings:
     hardware: HardwareSettings = field(default_factory=HardwareSettings)
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
+    optimizers: dict[str, dict[str, Any]] = field(default_factory=dict)
     scheduler: SchedulerSettings = field(default_factory=SchedulerSettings)
     logger: Target = field(default_factory=Target)
 
@@ -184,6 +201,15 @@ class Settings:
                 own = {"key": name, "node": node} if name in PLUGIN_GROUPS else {}
                 values[name] = kind(**{k: node[k] for k in declared(kind) if k in node}, **own)
         return cls(**values)
+
+    def optimizer_for(self, name: str) -> OptimizerSettings:
+        """That of a phase or a group. An entry without a `_target_` only changes `optimizer`."""
+        if (entry := self.optimizers.get(name)) is None:
+            return self.optimizer
+        base = {"lr": self.optimizer.lr} if "_target_" in entry else self.optimizer.node
+        node = {**base, **entry}
+        shared = {key: node.get(key) for key in declared(OptimizerSettings)}
+        return OptimizerSettings(key=f"optimizers.{name}", node=node, **shared)
 
     def targets(self) -> list[Target]:
         return [getattr(self, group) for group in PLUGIN_GROUPS]
@@ -243,15 +269,30 @@ def validated(config: Mapping[str, Any]) -> Config:
             elif name not in PLUGIN_GROUPS:
                 raise unknown_key(key, keys, f"{name}.")
 
-    settings = Settings.of(result)
-    if settings.train.steps is None and settings.train.epochs is None:
+    _check_together(Settings.of(result))
+    return result
+
+
+def _check_together(settings: Settings) -> None:
+    train, checkpoint = settings.train, settings.checkpoint
+    if train.steps is None and train.epochs is None:
         raise Refusal("train.steps and train.epochs are both null.\nSet one of them.")
-    if settings.checkpoint.load and settings.checkpoint.init_from:
+    if checkpoint.load and checkpoint.init_from:
         raise Refusal(
             "checkpoint.load and checkpoint.init_from are both set.\n"
             "Keep load to continue that run, or init_from to take only its weights."
         )
-    return result
+    if not train.monitor.startswith("eval_"):
+        raise Refusal(
+            f"train.monitor={train.monitor} is no metric of an evaluation.\n"
+            f"Use train.monitor=eval_{train.monitor}, if the recipe's loss() or score() gives that."
+        )
+    if train.patience and not train.eval_every:
+        raise Refusal("train.patience counts evaluations.\nSet train.eval_every too.")
+    if checkpoint.export == "best" and not checkpoint.keep_best:
+        raise Refusal(
+            "checkpoint.export=best needs the best checkpoint.\nUse checkpoint.keep_best=true."
+        )
 
 
 def unknown_key(key: str, known: Mapping[str, Any], prefix: str = "") -> Refusal:

@@ -37,6 +37,7 @@ class Setup:
     parameters: dict[str, nn.Parameter]  # under the recipe's own names
     blocks: Sequence[nn.Module]
     make_optimizer: Callable[[Mapping[str, Tensor]], Optimizer]  # given a tensor for each name
+    steps_at_once: bool = False  # whether that optimizer must have all gradients in one call
 
 
 class Strategy:

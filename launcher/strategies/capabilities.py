@@ -8,26 +8,18 @@ import torch
 
 from launcher.base.errors import Unsupported
 from launcher.hardware import Hardware
+from launcher.marks import PHASE, marked
 from launcher.precision import Precision
 from launcher.runs.plan import Plan
 
 Part = Literal["state", "gradients", "weights"]
-Feature = Literal["fp32", "half weights", "compile"]
+Feature = Literal["fp32", "half weights", "compile", "phases"]
 
 ZERO_STAGES: tuple[tuple[Part, ...], ...] = (
     (),
     ("state",),
     ("state", "gradients"),
     ("state", "gradients", "weights"),
-)
-
-# Optimizers that treat each element alone, and so do not notice a flattened shard.
-_ELEMENTWISE = tuple(
-    getattr(torch.optim, name)
-    for name in (
-        *("ASGD", "Adadelta", "Adam", "AdamW", "Adamax"),
-        *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
-    )
 )
 
 
@@ -49,22 +41,18 @@ class Capabilities:
             "compile": plan.train.compile and "train.compile=true",
         }
         for feature, explanation in self.cannot.items():
-            if asked[feature]:
+            if asked.get(feature):
                 raise Unsupported(f"{who} cannot run {asked[feature]}: {explanation}")
         if self.device_types and hardware.device_type not in self.device_types:
             raise Unsupported(
                 f"{who} runs on {' and '.join(self.device_types)}, not on {hardware.name}.\n"
                 "Use strategy=ddp, or strategy=hpu_parallel on a Gaudi."
             )
-        optimizer = plan.settings.optimizer
-        is_elementwise = optimizer.elementwise
-        if is_elementwise is None:
-            is_elementwise = optimizer.locate() in _ELEMENTWISE
-        if "state" in self.shards and not is_elementwise:
+
+    def check_recipe(self, plan: Plan, recipe: type) -> None:
+        if "phases" in self.cannot and marked(recipe, PHASE):
             raise Unsupported(
-                f"{who} cannot run {optimizer.path}: it hands the optimizer pieces of parameters, "
-                "which is right only for an elementwise rule.\n"
-                "Use strategy=ddp, or optimizer.elementwise=true if this one is elementwise."
+                f"{plan.choice('strategy')} cannot run phases: {self.cannot['phases']}"
             )
 
 

@@ -27,7 +27,7 @@ class DDP(Strategy):
 
     def __init__(
         self,
-        find_unused_parameters: bool = False,
+        find_unused_parameters: bool = True,
         static_graph: bool = False,
         bucket_cap_mb: Positive | None = None,
         comm_hook: Factory | None = None,
@@ -57,7 +57,9 @@ class DDP(Strategy):
     def needs_warmup_pass(self) -> bool:
         # DDP rearranges its buckets after its first pass, and among three or more ranks that
         # changes the order of the sums. A resumed run must not take its first step before then.
-        return self.world.size > 2 or super().needs_warmup_pass
+        # Where it looks for unused parameters, it leaves the buckets as they are.
+        rearranges = self.world.size > 2 and not self.find_unused_parameters
+        return rearranges or super().needs_warmup_pass
 
     def check(self, plan: Plan) -> None:
         if self.comm_hook is None and (self.comm_state or self.comm_wrapper):
@@ -70,8 +72,6 @@ class DDP(Strategy):
                 "post_localSGD_hook lets the ranks' weights drift apart unless they are averaged.\n"
                 "Set strategy.model_averaging_period."
             )
-        if self.static_graph and plan.settings.strategy.node.get("find_unused_parameters"):
-            notice("strategy.static_graph turns strategy.find_unused_parameters off.")
         for key in ("comm_hook", "model_averaging_period"):
             if getattr(self, key) and plan.world_size == 1:
                 notice(f"strategy.{key} does not apply to one rank.")

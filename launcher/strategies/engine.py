@@ -4,15 +4,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from launcher.base.notices import notice
 from launcher.distributed.shard import Shard, padded_slice
 from launcher.distributed.torch_internals import accumulation_hooks
-from launcher.model.graph import unused
 from launcher.precision import Precision
 from launcher.runs.plan import Plan
-from launcher.strategies.base import Setup, Strategy
-from launcher.strategies.gradients import unused_error
+from launcher.strategies.base import Clip, Setup, Strategy
+from launcher.strategies.reach import Reach
 from launcher.targets import Factory
 
 ENGINE_DEVICES = ("cpu", "cuda")
@@ -58,6 +58,7 @@ class EngineStrategy(Strategy):
         if self.is_sharded and job.world.size > 1:
             self.hardware.favour_memory()
         super().setup(job)
+        self._reach = Reach(list(self._trainable), self.gathered_together(), job.world)
         self._model_modules = list(job.objective.modules())[1:]
         self._own_hooks = {name: len(accumulation_hooks(p)) for name, p in self._trainable.items()}
 
@@ -73,9 +74,22 @@ class EngineStrategy(Strategy):
     def replica(self) -> tuple[int, int]:
         return (0, 1) if self.is_sharded else super().replica()
 
-    def require_gradients(self, loss: Tensor) -> None:
-        if names := unused(loss, self._trainable):
-            raise unused_error(names, "use strategy=ddp strategy.find_unused_parameters=true")
+    def gathered_together(self) -> list[list[str]]:
+        """The trainable parameters of each unit that the engine gathers for a pass."""
+        return []
+
+    def sparing_unreached(self, clip: Clip) -> Clip:
+        """`clip`, after taking the gradient from what no rank has reached. It is a collective."""
+        names = set(self._reach.unreached())
+        shards = (*self.shards(), *self.working_shards()) if names else ()
+        tensors = [shard.optimizer_key for shard in shards if shard.name in names]
+
+        def sparing(optimizer: Optimizer, norm: float) -> None:
+            for tensor in tensors:
+                tensor.grad = None
+            clip(optimizer, norm)
+
+        return sparing
 
 
 def masters_for_frozen(job: Setup) -> list[Shard]:

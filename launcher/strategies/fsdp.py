@@ -1,8 +1,7 @@
 """FSDP2: weights, gradients and optimizer state are all sharded, block by block."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -23,6 +22,7 @@ from launcher.distributed.torch_internals import (
     local_part,
     parameter_slots,
 )
+from launcher.model.blocks import separable
 from launcher.runs.plan import Plan
 from launcher.strategies.base import Clip, Setup
 from launcher.strategies.capabilities import ZERO_STAGES, Capabilities
@@ -34,6 +34,7 @@ from launcher.strategies.engine import (
 from launcher.strategies.fsdp_guards import Replaced, has_hooks, relay_hooks, substituted
 from launcher.strategies.fsdp_precision import FSDPPrecision as FSDPPrecision
 from launcher.strategies.gradients import sum_of_squares
+from launcher.strategies.reach import give_zeros
 
 
 class FSDP(EngineStrategy):
@@ -94,15 +95,18 @@ class FSDP(EngineStrategy):
         for scalar in self._scalars.values():
             scalar.data = scalar.data.to(job.world.device)
 
-        self._units: list[Any] = [*_separable(job.blocks, job.objective), job.objective]
+        self._units: list[Any] = [*separable(job.blocks, job.objective), job.objective]
         self._built = dict(job.parameters)
         self._gathered: dict[str, Tensor] = {}
         self._relayed: set[str] = set()
+        self._came_frozen: set[str] = set()
         self._is_in_forward = self._is_held = False
+        self._members: dict[nn.Module, list[str]] = {}  # the trainable parameters of each unit
         claimed = set(self._scalars)
         for unit in self._units:
             own = {name_of.get(id(parameter)) for parameter in unit.parameters()} - claimed
             claimed |= own  # type: ignore[arg-type]
+            self._members[unit] = [name for name in self._trainable if name in own]
             unit.register_forward_hook(torch.compiler.disable(self._after_call))
             is_block = unit is not job.objective
             shard(
@@ -141,8 +145,10 @@ class FSDP(EngineStrategy):
                 gathered = self._gathered[name] = held[key]
                 if name in self._trainable:
                     self._trainable[name] = gathered
+                    gathered.requires_grad = learns = self.parameters[name].requires_grad
+                    (self._came_frozen.discard if learns else self._came_frozen.add)(name)
                     sources = (self._built[name], self.parameters[name])
-                    if name not in self._relayed and has_hooks(sources):
+                    if learns and name not in self._relayed and has_hooks(sources):
                         self._relayed.add(name)
                         relay_hooks(sources, gathered)
 
@@ -150,6 +156,9 @@ class FSDP(EngineStrategy):
         unit.register_forward_pre_hook(torch.compiler.disable(after_gathering))
 
     def _after_call(self, module: nn.Module, args: Any, output: Any) -> Any:
+        for name in self._members[module]:  # what the call has frozen or thawed must stay so
+            if (learns := self._gathered[name].requires_grad) != (name not in self._came_frozen):
+                self.parameters[name].requires_grad = learns
         # An in-place operation on a view drops the hook by which FSDP gathers in the backward pass.
         output = map_tensors(lambda t: t.clone() if t.requires_grad and is_view(t) else t, output)
         for tensor in flat_tensors(output):
@@ -216,8 +225,13 @@ class FSDP(EngineStrategy):
     def backward(self, loss: Tensor, last: bool) -> None:
         # Every micro-batch reduces: holding back would keep whole gradients on each rank.
         self._is_in_forward = False
-        self.require_gradients(loss)
-        loss.backward()
+        with self._reach.backward(loss, self._trainable) as missed:
+            # FSDP reduces what has a gradient, so in a unit that is used, that must be everything.
+            for names in self._members.values() if missed else ():
+                for name in () if missed.issuperset(names) else missed.intersection(names):
+                    if self.parameters[name].requires_grad:
+                        give_zeros(self._gathered[name])
+            loss.backward()
         if self._is_held:
             # A gradient may have reached a block after FSDP had finished with it. The end of an
             # empty backward pass has it reduce those.
@@ -226,12 +240,16 @@ class FSDP(EngineStrategy):
     def step(self, clip: Clip) -> float:
         for name, master in self._masters.items():
             parameter = self.parameters[name]
-            assert parameter.grad is not None
+            gradient, parameter.grad = parameter.grad, None
             if name in self._scalars:
-                parameter.grad = self.world.sum(parameter.grad).div_(self.world.size)
+                gradient = torch.zeros_like(parameter) if gradient is None else gradient
+                gradient = self.world.sum(gradient).div_(self.world.size)
             master.data = local_part(parameter)  # FSDP may move a shard as it starts
-            master.grad, parameter.grad = local_part(parameter.grad), None
-        return super().step(clip)
+            master.grad = None if gradient is None else local_part(gradient)
+        return super().step(self.sparing_unreached(clip))
+
+    def gathered_together(self) -> list[list[str]]:
+        return list(self._members.values())
 
     def grad_norm(self) -> float:
         device = self.world.device
@@ -269,13 +287,3 @@ class FSDP(EngineStrategy):
 
     def replica(self) -> tuple[int, int]:
         return self.world.rank // self._parts, self._copies
-
-
-def _separable(blocks: Sequence[nn.Module], root: nn.Module) -> list[nn.Module]:
-    """The blocks that share no parameter with the rest of the model. The others join the root."""
-
-    def uses(module: nn.Module) -> Counter[int]:
-        return Counter(id(p) for m in module.modules() for p in m.parameters(recurse=False))
-
-    everywhere = uses(root)
-    return [b for b in blocks if all(everywhere[key] == n for key, n in uses(b).items())]

@@ -34,7 +34,7 @@ def sum_of_squares(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
 def unused_error(names: list[str], fix: str) -> Failure:
     return Failure(
         f"no gradient reaches {some(names)} in a micro-batch, and this strategy cannot leave "
-        f"such parameters alone as torch does.\n"
+        "such parameters alone as torch does.\n"
         f"Freeze them in model() with requires_grad_(False), or {fix}.\n"
         "If the model checkpoints its own activations, it must pass use_reentrant=False."
     )

@@ -1,5 +1,3 @@
-from typing import Any
-
 from launcher.base.errors import Unsupported
 from launcher.hardware import HPU
 from launcher.runs.plan import Plan
@@ -8,9 +6,6 @@ from launcher.strategies.ddp import DDP
 
 class HPUParallel(DDP):
     """DDP on Intel Gaudi. The backend, the step markers and the environment are in `HPU`."""
-
-    def __init__(self, find_unused_parameters: bool = True, **options: Any) -> None:
-        super().__init__(find_unused_parameters, **options)
 
     def check(self, plan: Plan) -> None:
         if not isinstance(self.hardware, HPU):

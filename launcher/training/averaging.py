@@ -3,7 +3,7 @@
 Their `train()` and `eval()` move the weights from one to the other in place.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,25 +14,29 @@ def is_averaging(optimizer: Any) -> bool:
     return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 
 
-def _averaging(phase: Phase) -> list[Any]:
-    return list(filter(is_averaging, phase.optimizers))
+def averaging(phases: Sequence[Phase]) -> list[Any]:
+    return [
+        optimizer for phase in phases for optimizer in phase.optimizers if is_averaging(optimizer)
+    ]
 
 
-def start_training_weights(phase: Phase) -> None:
-    for optimizer in _averaging(phase):
+def start_training_weights(phases: Sequence[Phase]) -> None:
+    for optimizer in averaging(phases):
         optimizer.train()
 
 
 @contextmanager
-def evaluation_weights(phase: Phase, keep: Callable[[list[str]], None]) -> Iterator[None]:
+def evaluation_weights(
+    phases: Sequence[Phase], keep: Callable[[list[str]], None]
+) -> Iterator[None]:
     """Give the model the weights to evaluate.
 
     The way back rounds, so `keep` is first given the parameters that the caller must restore.
     """
-    for optimizer in _averaging(phase):
-        keep(list(phase.parameters))
+    for optimizer in averaging(phases):
+        keep([name for phase in phases for name in phase.parameters])
         optimizer.eval()
     try:
         yield
     finally:
-        start_training_weights(phase)
+        start_training_weights(phases)

@@ -1,6 +1,6 @@
 """The one small message that the ranks exchange before each step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from launcher.base.errors import Failure
@@ -20,6 +20,8 @@ class Agreement(NamedTuple):
     someone_idle: bool
     save: bool
     compare: bool  # whether a rank has written to its weights, or has news of its buffers
+    samples: int  # of the whole global batch
+    counts: Mapping[str, float]  # of that too, if the recipe's `weight` has one for each mean
 
 
 class Halt(Exception):
@@ -55,24 +57,38 @@ def agree(
 ) -> Agreement:
     """Any one rank's wish becomes that of all. A wish to stop, or an error, raises `Halt`."""
     weight, count = sum(micro.weight for micro in batch.micro_batches), len(batch.micro_batches)
-    halt = _FAIL if error else stop
+    halt, counts = _FAIL if error else stop, _total(micro.counts for micro in batch.micro_batches)
     if world.size == 1 and not halt:
-        return Agreement(weight, count, 0, not count, save, compare)
+        return Agreement(weight, count, 0, not count, save, compare, batch.size, counts)
     table = world.gather_numbers(
-        [weight, count, batch.size, batch.fingerprint, halt, save, compare]
+        [weight, count, batch.size, batch.fingerprint, halt, save, compare, len(counts)]
     )
-    _, _, sizes, fingerprints, halts, saves, compares = zip(*table, strict=True)
+    _, _, sizes, fingerprints, halts, saves, compares, named = zip(*table, strict=True)
     if any(halts):
         raise Halt(error, _FAIL in halts)
     if len(set(sizes)) > 1:
         raise _unlike_streams("ended on some ranks and not on others")
     if len(set(fingerprints) - {0}) > 1:
         raise _unlike_streams("gives each rank a different stream")
-    weights, counts, *_ = zip(*(table[rank] for rank in world.data.members), strict=True)
-    passes = max(counts)
+    weights, passes, *_ = zip(*(table[rank] for rank in world.data.members), strict=True)
     return Agreement(
-        sum(weights), int(passes), counts.index(passes), 0 in counts, any(saves), any(compares)
+        weight=sum(weights),
+        passes=int(max(passes)),
+        busiest=passes.index(max(passes)),
+        someone_idle=0 in passes,
+        save=any(saves),
+        compare=any(compares),
+        samples=batch.size,
+        counts=_total(world.data.gather(counts)) if any(named) else {},
     )
+
+
+def _total(counts: Iterable[Mapping[str, float] | None]) -> dict[str, float]:
+    total: dict[str, float] = {}
+    for each in filter(None, counts):
+        for name, count in each.items():
+            total[name] = total.get(name, 0.0) + count
+    return total
 
 
 def _unlike_streams(found: str) -> Halt:

@@ -22,11 +22,13 @@ from launcher.training.recipes import build_recipe, open_sources
 FILE_BYTES = 5 * 10**9
 
 
-def write_weights(reader: Reader, folder: Path, file_bytes: int = FILE_BYTES) -> None:
-    """model.safetensors, with every name that `load_state_dict` asks for."""
+def write_weights(
+    reader: Reader, folder: Path, file_bytes: int = FILE_BYTES, stem: str = "model"
+) -> None:
+    """model.safetensors or ema.safetensors, with every name that `load_state_dict` asks for."""
     files: list[dict[str, Entry]] = [{}]
     total = used = 0
-    for name, key in reader.state_keys().items():
+    for name, key in reader.state_keys(ema=stem == "ema").items():
         entry = Entry(reader.dtype(key), reader.shape(key), partial(reader.parts, key))
         if files[-1] and used + entry.nbytes > file_bytes:
             files.append({})
@@ -36,25 +38,25 @@ def write_weights(reader: Reader, folder: Path, file_bytes: int = FILE_BYTES) ->
         total += entry.nbytes
 
     if len(files) == 1:
-        write_tensors(folder / "model.safetensors", files[0])
+        write_tensors(folder / f"{stem}.safetensors", files[0])
         return
     weight_map: dict[str, str] = {}
     for number, entries in enumerate(files, start=1):
-        file = f"model-{number:05d}-of-{len(files):05d}.safetensors"
+        file = f"{stem}-{number:05d}-of-{len(files):05d}.safetensors"
         write_tensors(folder / file, entries)
         weight_map |= dict.fromkeys(entries, file)
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    write_json(folder / "model.safetensors.index.json", index)
-    (folder / "model.safetensors").unlink(missing_ok=True)  # from before a resume in fp32
+    write_json(folder / f"{stem}.safetensors.index.json", index)
+    (folder / f"{stem}.safetensors").unlink(missing_ok=True)  # from before a resume in fp32
 
 
 @torch.no_grad()
-def plain_model(recipe: Recipe, seed: int, reader: Reader) -> torch.nn.Module:
+def plain_model(recipe: Recipe, seed: int, reader: Reader, ema: bool = False) -> torch.nn.Module:
     """A new model of the recipe's, in fp32 on the CPU, with a checkpoint's weights."""
     model = build_model(recipe, seed)
     start_training(model)  # the mode in which the weights were saved
     initial = take_initial_values(recipe, model, seed, torch.float32)
-    tensors, keys = named_tensors(model), reader.state_keys()
+    tensors, keys = named_tensors(model), reader.state_keys(ema=ema)
     for name, value in initial:  # a buffer that is not persistent has only its initial value
         tensors[name].data = reader.read(keys[name]) if name in keys else value
     for name in reader.manifest.get("late_buffers", []):

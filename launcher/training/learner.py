@@ -1,9 +1,9 @@
 """A recipe's model, placed by a strategy: what runs forward and backward."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +22,11 @@ from launcher.model.objective import named_means
 from launcher.recipe import Recipe
 from launcher.runs.settings import Settings
 from launcher.strategies import Strategy
+from launcher.training.control import Agreement
 from launcher.training.phase import Phase
+from launcher.training.rows import NeedsCollecting, Rows
+from launcher.training.terms import check_sum, weighted_sum
+from launcher.training.whole_weights import copies_by_name
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Layout:
 
     shapes: dict[str, list[int]]
     aliases: dict[str, str]  # for each further name of a tied tensor, its first name
+    slots: list[tuple[str, nn.Module, str]]  # each holder of a parameter, and the key that it has
     frozen: list[str]
 
 
@@ -46,6 +51,7 @@ class Learner:
     inspector: Inspector
     world: World
     settings: Settings
+    hooks: dict[str, set[str]]  # the `@after_step` methods, and the parameters that each is given
     compute_dtype: torch.dtype | None = None  # once it has been seen
 
     def __post_init__(self) -> None:
@@ -53,10 +59,7 @@ class Learner:
 
     def write(self, values: Iterable[tuple[str, Tensor]]) -> None:
         """Give the named parameters and buffers rank 0's values. All ranks must call it."""
-        shards = defaultdict(list)
-        for shard in (*self.strategy.shards(), *self.strategy.working_shards()):
-            shards[shard.name].append(shard)
-        buffers = dict(self.model.named_buffers())
+        shards, buffers = copies_by_name(self.strategy), dict(self.model.named_buffers())
         for name, value in values:
             self.world.overwrite([value])  # the recipe may have drawn it without the seed
             if name in buffers:
@@ -69,31 +72,51 @@ class Learner:
             return nullcontext()
         return self.hardware.compute_context(self.strategy.precision.compute_dtype)
 
-    def _reseed(self, *parts: object) -> None:
+    def reseed(self, *parts: object) -> None:
         seed = derive(self.settings.seed, *parts)
         seed_host(seed)
         self.hardware.seed(seed)
 
+    def _begin_pass(self, phase: Phase, micro: MicroBatch, may_recur: bool) -> Any:
+        """Seed a training pass, and give it its batch, which a loss may change."""
+        self.reseed(self.recipe.step, micro.offset, *filter(None, [phase.name]))
+        is_shared = may_recur or phase.name
+        return self.hardware.to_device(
+            map_tensors(Tensor.clone, micro.batch) if is_shared else micro.batch
+        )
+
     def accumulate(
-        self, phase: Phase, micro: MicroBatch, factor: float, last: bool
+        self, phase: Phase, micro: MicroBatch, agreed: Agreement, rows: Rows, last: bool
     ) -> dict[str, Tensor]:
-        """Add `factor` times a micro-batch's gradient to the step's. Returns the recipe's means."""
-        self._reseed(self.recipe.step, micro.offset)
-        batch = self.hardware.to_device(micro.batch)
+        """Add a micro-batch's share of the gradient to the step's. Returns the recipe's means."""
+        # The batch's loss is the sum of weight * mean over the sum of the weights. Engines
+        # average over the data axis, which its size undoes.
+        share = micro.weight / agreed.weight
+        factor = share * self.world.data.size * phase.loss_scale
+        batch = self._begin_pass(phase, micro, rows.may_restart)
         means: dict[str, Tensor] = {}
 
         def call(model: nn.Module) -> Tensor:
-            result = self.inspector.forward(phase.loss, model, batch)
-            means.update(self.inspector.whole_means(named_means(result)))
-            return means["loss"]
+            try:
+                result = rows.call(
+                    partial(self.inspector.forward, phase.loss, model, batch), micro, share
+                )
+            except NeedsCollecting:  # the engine must still finish its pass
+                return torch.zeros(())
+            means.update(self.means_of(result, micro, phase.name or "loss"))
+            return (
+                weighted_sum(means, micro.counts, agreed.counts) if micro.counts else means["loss"]
+            )
 
         buffers = None if micro.weight else self.buffers.snapshot()  # a filler leaves no trace
         with self._kernels(), self.strategy.micro_batch_context(last):
             loss = self.strategy.module(call)
+            if not means:
+                raise NeedsCollecting
             if not loss.requires_grad:
                 raise Failure(
-                    "the recipe's loss() gave a tensor that no parameter affects.\n"
-                    "To leave a batch out, have the recipe's weight() give 0 for it."
+                    f"the recipe's {phase.name or 'loss'}() gave a tensor that no parameter "
+                    "affects.\nTo leave a batch out, have the recipe's weight() give 0 for it."
                 )
             if self.compute_dtype is None:
                 self.compute_dtype = observed_dtype(loss)
@@ -101,11 +124,33 @@ class Learner:
                 buffers = self.buffers.snapshot()  # recomputing would update BatchNorm again
             # An engine must get a new tensor: DeepSpeed divides the gradient of its own output.
             is_needless = factor == 1 and not self.strategy.needs_process_group
-            self.inspector.backward(loss.float() if is_needless else loss.float() * factor, last)
+            scaled = loss.float() if is_needless else loss.float() * factor
+            self.inspector.backward(scaled, last, zeroed=phase.others)
         self.hardware.mark_step()
         if buffers:
             self.buffers.restore(buffers)
         return means
+
+    def means_of(self, result: Any, micro: MicroBatch, method: str) -> dict[str, Tensor]:
+        """What a loss has returned for a micro-batch, checked."""
+        counts = micro.counts or {}
+        means = named_means(result, counts, method)
+        means = self.inspector.whole_means(means, counts or ["loss"])
+        if counts and self.inspector.is_thorough:
+            check_sum(means, counts)
+        return means
+
+    @torch.no_grad()
+    def collect(self, phase: Phase, rows: Rows, micro: MicroBatch) -> None:
+        """Run a training pass as far as its call of `gather`, without gradients."""
+        batch = self._begin_pass(phase, micro, may_recur=True)
+
+        def call(model: nn.Module) -> None:
+            rows.call(partial(self.inspector.forward, phase.loss, model, batch), micro, 1.0)
+
+        with self._kernels():
+            self.strategy.evaluate(call)
+        self.hardware.mark_step()
 
     @torch.no_grad()
     def infer(
@@ -119,11 +164,9 @@ class Learner:
 
         Raises `OutOfStep` on all ranks if they do not call the same modules.
         """
-        self._reseed("evaluation", offset)
-        # New containers, in case the recipe pops from them. A pass may be repeated, and then the
-        # tensors must be new too.
-        copy = Tensor.clone if self.inspector.lockstep.is_needed else lambda tensor: tensor
-        batch = self.hardware.to_device(map_tensors(copy, micro.batch))
+        self.reseed("evaluation", offset)
+        # A copy, since the recipe may change it, and other passes are given the same micro-batch.
+        batch = self.hardware.to_device(map_tensors(Tensor.clone, micro.batch))
         results: list[Any] = []
         errors: list[BaseException] = []
 
@@ -131,7 +174,11 @@ class Learner:
             try:
                 with self.inspector.evaluation_pass(is_first=is_first):
                     results.append(method(model, batch))
-            except (Exception, OutOfStep) as error:  # the engine must still finish its pass
+            except (
+                Exception,
+                OutOfStep,
+                NeedsCollecting,
+            ) as error:  # the engine must still finish its pass
                 errors.append(error)
 
         try:
@@ -151,5 +198,18 @@ class Learner:
         if thawed := [name for name in self.layout.frozen if name in learning]:
             raise Failure(
                 f"{some(thawed)} were frozen when the run began, so the optimizer lacks them.\n"
-                "Train them in a second run, with checkpoint.init_from."
+                "Leave them trainable in model(), and freeze them for a time in the loss."
             )
+
+    def paused(self) -> list[str]:
+        """The parameters that began trainable, and that the recipe has frozen for now."""
+        frozen = set(self.layout.frozen)
+        return [
+            n for n, p in self.strategy.parameters.items() if not (p.requires_grad or n in frozen)
+        ]
+
+    def pause(self, names: Iterable[str]) -> None:
+        """Freeze these, and thaw the other parameters that began trainable."""
+        names = set(names)
+        for name in names.symmetric_difference(self.paused()):
+            self.strategy.parameters[name].requires_grad = name not in names

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from launcher.distributed.world import World
 from launcher.training.learner import Learner
 from launcher.training.optimizer_view import View, load, view_of
 from launcher.training.phase import Phase
+from launcher.training.steppers import Stepper
 
 # State that is one number for a whole tensor. The names matter only for a parameter that is itself
 # one number, where the shape cannot tell.
@@ -32,52 +33,69 @@ class OptimizerState:
     """Captures and restores the state of a phase's optimizers, by the parameters' names.
 
     Tensors and numbers that belong to one parameter move between strategies. The rest, such as a
-    list of matrices or a counter beside the groups, is stored as one tree per optimizer.
+    list of matrices or a counter beside the groups, is stored as a tree. A named phase has
+    collections of its own, since two phases may train one parameter.
     """
 
     def __init__(self, learner: Learner, phase: Phase) -> None:
         self._learner = learner
         self._phase = phase
+        suffix = f"@{phase.name}" if phase.name else ""
+        self._key, self._rest_key = f"optimizer{suffix}", f"optimizer_rest{suffix}"
         groups = [group for o in phase.optimizers for group in view_of(o).groups]
         self._groups_at_start = [copy.deepcopy(_unscheduled(group)) for group in groups]
 
     def capture(self, world: World) -> TrainState:
         """All ranks must call it."""
-        strategy, shapes = self._learner.strategy, self._learner.layout.shapes
-        views = list(map(view_of, self._phase.optimizers))
-        state = {key: value for view in views for key, value in view.state.items()}
+        shapes, views = self._learner.layout.shapes, list(map(view_of, self._phase.optimizers))
         shards: dict[str, list[Shard]] = defaultdict(list)
         whole_shapes: dict[str, dict[str, Sequence[int]]] = defaultdict(dict)
         scalars: dict[str, dict[str, Any]] = defaultdict(dict)
-        nested: dict[str, dict[str, Any]] = defaultdict(dict)
-        for shard in strategy.shards():
-            for kind, value in state.get(shard.optimizer_key, {}).items():
-                if scalar := _as_scalar(kind, value, shard):
-                    scalars[shard.name][kind] = scalar
-                elif isinstance(value, Tensor) and isinstance(kind, str) and "/" not in kind:
-                    part, shape = _as_shard(kind, value, shard, shapes[shard.name])
-                    shards[kind].append(part)
-                    whole_shapes[kind][shard.name] = shape
-                else:
-                    nested[shard.name][kind] = value
-        collections = {
-            f"optimizer/{kind}": Collection(shards[kind], whole_shapes[kind], strategy.replica())
-            for kind in shards
-        }
-        everywhere = world.gather(dict(scalars))
-        numbers, others = self._changes_to_groups([g for view in views for g in view.groups])
+        nested: dict[str, Any] = {}
+        aside = trees.Aside(f"{world.rank}-" if world.rank else "")
+        for stepper, view in zip(self._phase.steppers, views, strict=True):
+            parts: dict[str, list[Shard]] = defaultdict(list)
+            for shard in stepper.shards():
+                others = {}
+                for kind, value in view.state.get(shard.optimizer_key, {}).items():
+                    if scalar := _as_scalar(kind, value, shard):
+                        scalars[shard.name][kind] = scalar
+                    elif isinstance(value, Tensor) and isinstance(kind, str) and "/" not in kind:
+                        part, shape = _as_shard(kind, value, shard, shapes[shard.name])
+                        parts[kind].append(part)
+                        whole_shapes[kind][shard.name] = shape
+                    else:
+                        others[kind] = value
+                if others and stepper.replica()[0] == 0:
+                    nested[shard.name] = self._encode(others, stepper, aside)
+            for kind, own in parts.items():
+                shards[kind] += Collection(own, shapes, stepper.replica()).to_write()
+        collections = {f"{self._key}/{k}": Collection(shards[k], whole_shapes[k]) for k in shards}
+        everywhere = world.gather((dict(scalars), nested))
+        numbers, changes = self._changes_to_groups([g for view in views for g in view.groups])
         values = {
-            "optimizer_scalars": {name: each for rank in everywhere for name, each in rank.items()},
+            "optimizer_scalars": {name: s for rank, _ in everywhere for name, s in rank.items()},
             "optimizer_groups": numbers,
         }
-        rest = {"state": dict(nested), "groups": others, "other": [view.other for view in views]}
-        if nested or any(others) or any(rest["other"]):
-            tensors: dict[str, Tensor] = {}
-            values["optimizer_rest"] = trees.encode(rest, "the optimizer's state_dict", tensors)
-            if tensors and "state" in strategy.capabilities.shards:
-                raise _not_elementwise("nested state")
-            collections["optimizer_rest"] = Collection.whole(tensors, strategy.replica())
-        return TrainState(collections, values)
+        nested = {name: tree for _, rank in everywhere for name, tree in rank.items()}
+        if world.rank == 0 and (nested or any(changes) or any(view.other for view in views)):
+            steppers = zip(self._phase.steppers, views, strict=True)
+            other = [self._encode(view.other, stepper, aside) for stepper, view in steppers]
+            groups = trees.encode(changes, "the optimizer's groups", aside)
+            values["optimizer_rest"] = trees.from_branches(
+                {"state": trees.from_branches(nested), "groups": groups, "other": {"list": other}}
+            )
+        return TrainState({**collections, self._rest_key: Collection.whole(aside)}, values)
+
+    def _is_piecewise(self, stepper: Stepper) -> bool:
+        return "state" in self._learner.strategy.capabilities.shards and not stepper.has_whole_state
+
+    def _encode(self, value: Any, stepper: Stepper, aside: trees.Aside) -> Any:
+        before = len(aside)
+        tree = trees.encode(value, "the optimizer's state_dict", aside)
+        if len(aside) > before and self._is_piecewise(stepper):
+            raise _not_elementwise("nested state")
+        return tree
 
     def _changes_to_groups(self, groups: list[dict[str, Any]]) -> tuple[list[Any], list[Any]]:
         """The numbers, and the other values, that training has changed. The config has the rest."""
@@ -92,67 +110,67 @@ class OptimizerState:
             others.append({key: value for key, value in changed.items() if not _is_number(value)})
         return numbers, others
 
-    def restore(self, reader: Reader) -> None:
-        strategy, saved = self._learner.strategy, reader.manifest
-        views = list(map(view_of, self._phase.optimizers))
-        rest = {"state": {}, "groups": [], "other": [view.other for view in views]}
-        if "optimizer_rest" in saved:
-            if reader.keys("optimizer_rest") and "state" in strategy.capabilities.shards:
-                raise Refusal(str(_not_elementwise("nested state")))
-            rest = trees.decode(
-                saved["optimizer_rest"],
-                lambda number: reader.read(f"optimizer_rest/{number}"),
-                self._learner.world.device,
-            )
-        self._restore_by_parameter(reader, views, rest["state"])
+    def restore(self, reader: Reader, saved: Mapping[str, Any]) -> None:
+        """`saved` has the values that `capture` gave."""
+        steppers, views = self._phase.steppers, list(map(view_of, self._phase.optimizers))
+        rest = trees.branches(saved["optimizer_rest"]) if "optimizer_rest" in saved else {}
+        nested = trees.branches(rest["state"]) if rest else {}
+
+        def decode(tree: Any, stepper: Stepper | None = None) -> Any:
+            def read(key: str) -> Tensor:
+                if stepper and self._is_piecewise(stepper):
+                    raise Refusal(str(_not_elementwise("nested state")))
+                return reader.read(f"{self._rest_key}/{key}")
+
+            return trees.decode(tree, read, self._learner.world.device)
+
         groups = [group for view in views for group in view.groups]
-        for changes in (saved["optimizer_groups"], rest["groups"]):
+        for changes in (saved["optimizer_groups"], decode(rest["groups"]) if rest else []):
             for group, changed in zip(groups, changes, strict=False):
                 group.update(changed)
-        for optimizer, view, other in zip(
-            self._phase.optimizers, views, rest["other"], strict=True
-        ):
-            load(optimizer, replace(view, other=other))
+        for number, (stepper, view) in enumerate(zip(steppers, views, strict=True)):
+            if not (shards := [*stepper.shards(), *stepper.copies()]):
+                continue
+            for shard in (shard for shard in shards if shard.name in nested):
+                view.state[shard.optimizer_key].update(decode(nested[shard.name], stepper))
+            self._restore_by_parameter(reader, saved["optimizer_scalars"], stepper, view, shards)
+            other = decode(rest["other"]["list"][number], stepper) if rest else view.other
+            load(stepper.optimizer, replace(view, other=other))
 
-    def _restore_by_parameter(self, reader: Reader, views: list[View], nested: Any) -> None:
-        strategy, scalars = self._learner.strategy, reader.manifest["optimizer_scalars"]
+    def _restore_by_parameter(
+        self, reader: Reader, scalars: Any, stepper: Stepper, view: View, shards: list[Shard]
+    ) -> None:
         kinds = defaultdict(list)
-        for key in reader.keys("optimizer"):
+        for key in reader.keys(self._key):
             _, kind, name = key.split("/", 2)
             kinds[name].append(kind)
-        pairs = list(zip(self._phase.optimizers, views, strict=True))
-        owners = {p: pair for pair in pairs for g in pair[0].param_groups for p in g["params"]}
-
-        stepped = [shard for shard in strategy.working_shards() if shard.stepped_as is not None]
         first_in: dict[int, str] = {}
-        for shard in (*strategy.shards(), *stepped):
+        for shard in shards:
             name = shard.name
-            # An engine that flattens parameters into one tensor has one step count for them all.
+            # A strategy that flattens parameters into one tensor has one step count for them all.
             other = first_in.setdefault(id(shard.optimizer_key), name)
             if (scalars.get(name), kinds[name]) != (scalars.get(other), kinds[other]):
                 raise Refusal(
                     f"{name} and {other} have had different numbers of updates, which this "
                     "strategy cannot represent.\nResume under strategy=ddp."
                 )
-            if not (kinds[name] or name in scalars or name in nested):
-                continue
-            # Between its steps, ZeRO stage 3 leaves the groups empty.
-            optimizer, view = owners.get(shard.optimizer_key, pairs[0])
-            state = view.state[shard.optimizer_key]
-            state.update(nested.get(name, {}))
-            for kind, saved in scalars.get(name, {}).items():
-                state[kind] = _from_scalar(saved, shard, optimizer.defaults)
-            for kind in kinds[name]:
-                self._restore_tensor(reader, state, kind, shard)
+            if kinds[name] or name in scalars:
+                state = view.state[shard.optimizer_key]
+                for kind, saved in scalars.get(name, {}).items():
+                    state[kind] = _from_scalar(saved, shard, stepper.optimizer.defaults)
+                for kind in kinds[name]:
+                    self._restore_tensor(reader, state, kind, shard)
 
     def _restore_tensor(
         self, reader: Reader, state: dict[str, Any], kind: str, shard: Shard
     ) -> None:
-        key, storage = f"optimizer/{kind}/{shard.name}", shard.storage.detach()
+        key, storage = f"{self._key}/{kind}/{shard.name}", shard.storage.detach()
         # State that had its weight's dtype follows the weight into another precision.
         follows = reader.dtype(key) == reader.dtype(f"weights/{shard.name}")
         dtype = storage.dtype if follows else reader.dtype(key)
         if reader.shape(key) != self._learner.layout.shapes[shard.name]:
+            if list(storage.shape) != self._learner.layout.shapes[shard.name]:
+                raise Refusal(str(_not_elementwise(f"state {kind}")))
             state[kind] = reader.read(key).to(storage.device, dtype)
             return
         if kind not in state:
@@ -196,5 +214,6 @@ def _as_shard(kind: str, value: Tensor, shard: Shard, shape: list[int]) -> tuple
 
 def _not_elementwise(what: str) -> Failure:
     return Failure(
-        f"the optimizer's {what} is not elementwise, so it cannot be sharded.\nUse strategy=ddp."
+        f"the optimizer's {what} is not elementwise, so it cannot be cut into pieces.\n"
+        "Use optimizer.elementwise=false."
     )

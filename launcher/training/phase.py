@@ -6,25 +6,38 @@ from torch import nn
 from torch.optim import Optimizer
 
 from launcher.precision import LossScaler
+from launcher.strategies.relay import Relay
+from launcher.training.steppers import Stepper
 
 
 @dataclass(frozen=True)
 class Phase:
     """What one update trains: some parameters, by a loss, with their optimizers.
 
-    A recipe's `loss` is one phase, over all the parameters that are not frozen.
+    A recipe without `@phase` has one, with no name, over all the parameters that are not frozen.
     """
 
+    name: str
+    every: int
     parameters: Sequence[str]
+    others: frozenset[str]  # the parameters that only other phases train
     loss: Callable[[nn.Module, Any], Any]
-    optimizers: Sequence[Optimizer]
+    steppers: Sequence[Stepper]
     scaler: LossScaler | None
-    lr_scales: Sequence[float]  # of the recipe's groups
+    relay: Relay | None  # what the strategy steps, unless that is this phase's only optimizer
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [stepper.optimizer for stepper in self.steppers]
 
     @property
     def loss_scale(self) -> float:
         return self.scaler.scale if self.scaler else 1.0
 
     @property
-    def groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+    def lr(self) -> float:
+        return float(self.steppers[0].optimizer.param_groups[0]["lr"])
+
+    def step(self) -> None:
+        for stepper in self.steppers:
+            stepper.step()

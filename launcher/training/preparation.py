@@ -1,8 +1,8 @@
 """Build a recipe's model and hand it to a strategy. The order of these steps matters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,7 +14,7 @@ from launcher.inspection.inspector import Inspector
 from launcher.inspection.views import KeptViews
 from launcher.model.blocks import inner_first
 from launcher.model.buffers import Buffers
-from launcher.model.building import aliases_of, build_model, undo_channels_last
+from launcher.model.building import aliases_of, build_model, slots_of, undo_channels_last
 from launcher.model.dropout import turn_dropout_off
 from launcher.model.modes import start_training
 from launcher.model.objective import Objective
@@ -24,14 +24,15 @@ from launcher.precision.promotion import Promotion
 from launcher.recipe import Recipe
 from launcher.runs.plan import Plan
 from launcher.strategies import Setup, Strategy
+from launcher.training.assignment import assign, marked_hooks
 from launcher.training.learner import Layout, Learner
-from launcher.training.optimizer import OptimizerFactory
+from launcher.training.optimizers import Optimizers
 from launcher.training.phase import Phase
 
 
 def prepare_learner(
     plan: Plan, recipe: Recipe, strategy: Strategy, world: World
-) -> tuple[Learner, Phase]:
+) -> tuple[Learner, list[Phase]]:
     """The model as the strategy holds it, with its initial weights, and what is to train it."""
     settings, precision, hardware = plan.settings, strategy.precision, strategy.hardware
 
@@ -47,11 +48,13 @@ def prepare_learner(
 
     # 2. Set the initial values aside before anything rounds or shards them.
     initial = take_initial_values(recipe, model, settings.seed, strategy.working_dtype)
-    make_optimizer = OptimizerFactory(recipe, model, settings.optimizer, hardware.has_fused_adam)
+    optimizers = Optimizers(plan, assign(recipe, model, settings), strategy)
+    hooks = marked_hooks(recipe, model)
     parameters = dict(model.named_parameters())
     layout = Layout(
         shapes={name: list(parameter.shape) for name, parameter in parameters.items()},
         aliases=aliases,
+        slots=slots_of(model),
         frozen=[name for name, parameter in parameters.items() if not parameter.requires_grad],
     )
 
@@ -74,31 +77,27 @@ def prepare_learner(
     objective = Objective(model, partial(precision.forward_context, hardware.device_type))
     parameters = dict(model.named_parameters())
     with buffers.kept(strategy.place_buffer):
-        strategy.setup(Setup(plan, world, objective, parameters, blocks, make_optimizer))
+        job = Setup(plan, world, objective, parameters, blocks, optimizers, optimizers.are_relayed)
+        strategy.setup(job)
     check_hooks()
-    make_optimizer.check_adopted(plan.choice("strategy"))
 
     # 5. Write the initial values into the engine's shards, and compile last of all.
     inspector = Inspector(plan, recipe, model, layout.shapes, buffers, strategy, promotion, views)
-    learner = Learner(recipe, model, layout, buffers, strategy, inspector, world, settings)
+    learner = Learner(recipe, model, layout, buffers, strategy, inspector, world, settings, hooks)
     learner.write(initial)
     views.find_left_behind(strategy)
-    loss = _compiled(learner, blocks) if settings.train.compile else recipe.loss
-    trained = [name for name in parameters if name not in layout.frozen]
-    return learner, Phase(
-        trained, loss, [strategy.optimizer], precision.scaler, make_optimizer.lr_scales
-    )
+    phases = optimizers.phases(layout.shapes)
+    return learner, _compiled(learner, blocks, phases) if settings.train.compile else phases
 
 
-def _compiled(learner: Learner, blocks: Sequence[nn.Module]) -> Callable[[nn.Module, Any], Any]:
-    strategy, loss, watched = (
-        learner.strategy,
-        learner.recipe.loss,
-        learner.inspector.around_compiled,
-    )
+def _compiled(learner: Learner, blocks: Sequence[nn.Module], phases: list[Phase]) -> list[Phase]:
+    strategy, watched = learner.strategy, learner.inspector.around_compiled
     backend = strategy.hardware.compile_backend
     if not strategy.compiles_blocks:
-        return watched(torch.compile(loss, backend=backend), learner.model)
+        return [
+            replace(p, loss=watched(torch.compile(p.loss, backend=backend), learner.model))
+            for p in phases
+        ]
     if not blocks:
         raise Refusal(
             "train.compile=true compiles block by block under this strategy, and no block was "
@@ -106,4 +105,4 @@ def _compiled(learner: Learner, blocks: Sequence[nn.Module]) -> Callable[[nn.Mod
         )
     for block in blocks:
         block.forward = watched(torch.compile(block.forward, backend=backend), block)
-    return loss
+    return phases

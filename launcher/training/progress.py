@@ -1,8 +1,27 @@
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from launcher.data.sources import Cursor, LocalBatch
 from launcher.data.witness import Witness
 from launcher.runs.metrics import Row
+from launcher.schedules import Stall
+
+
+class Trend(NamedTuple):
+    """How the monitored metric has gone, over the evaluations of `train.eval_every`."""
+
+    watched: str = ""  # the mode and the metric
+    step: int = 0  # of the last of them
+    best: float | None = None  # as a cost, so lower is better
+    stalled: int = 0  # how many have come since the best
+    plateau: Stall = Stall()
+
+    def as_json(self) -> dict[str, Any]:
+        return self._asdict() | {"plateau": self.plateau._asdict()}
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any] | None) -> "Trend":
+        return cls(**values)._replace(plateau=Stall(**values["plateau"])) if values else cls()
 
 
 @dataclass
@@ -13,8 +32,8 @@ class Progress:
     step: int = 0
     updates: int = 0  # the steps that were not skipped, which the schedule counts
     last_step: int = 0  # the length of the run
-    evaluated: bool = False  # at this step
-    eval_loss: float | None = None  # at this step
+    evaluation: Row = field(default_factory=dict)  # the metrics of this step's, if it has had one
+    trend: Trend = field(default_factory=Trend)
     witness: Witness | None = None  # by which a resume knows that the data is the same
     metrics: Row = field(default_factory=dict)  # the last value of each, on rank 0
 
@@ -22,4 +41,4 @@ class Progress:
         self.step += 1
         self.updates += not skipped
         self.cursor, self.witness = batch.cursor, batch.witness or self.witness
-        self.evaluated, self.eval_loss = False, None
+        self.evaluation = {}

@@ -1,9 +1,11 @@
 """Build a job's recipe, and open its data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from torch import nn
 
+from launcher import running
 from launcher.base.errors import Refusal
 from launcher.base.notices import notice
 from launcher.data.opening import open_source
@@ -12,6 +14,7 @@ from launcher.data.seeding import derive, seed_host
 from launcher.data.sources import Source
 from launcher.distributed.world import World
 from launcher.recipe import Recipe
+from launcher.running import Kind
 from launcher.runs.plan import Plan
 from launcher.runs.settings import Settings
 
@@ -19,6 +22,15 @@ _ALWAYS_CALLED = (
     *("model", "train_data", "loss", "eval_data", "weight", "collate"),
     *("prepare", "parameter_groups", "blocks", "export"),
 )
+
+
+def begin_recipe(plan: Plan, log: Callable[[Kind, str, Any], None] = lambda *_: None) -> Recipe:
+    """Build the job's recipe, with `context` pointing at the job."""
+    built: list[Recipe] = []
+    steps = plan.train.steps if plan.train.epochs is None else None
+    running.begin(plan.run.path, steps, lambda: built[0].step if built else 0, log)
+    built.append(build_recipe(plan.settings))
+    return built[0]
 
 
 def build_recipe(settings: Settings) -> Recipe:
@@ -47,21 +59,27 @@ def check_attributes(recipe: Recipe, called: Sequence[str] = _ALWAYS_CALLED) -> 
         )
 
 
-def open_sources(plan: Plan, recipe: Recipe, data: World) -> tuple[Source, Source | None]:
-    """The training and the evaluation data, for one rank of the data axis."""
+def open_sources(plan: Plan, recipe: Recipe, data: World) -> tuple[Source, dict[str, Source]]:
+    """The training data and the sets of held-out data by name, for one rank of the data axis."""
     settings, seed = plan.train, plan.settings.seed
     split = Split(settings.batch_size, settings.micro_batch_size, data.rank, data.size)
     # The same seed for both, so that a random_split made in each gives parts that do not overlap.
     seed_host(derive(seed, "data"))
-    source = open_source(recipe, "train_data", recipe.train_data(), split, seed, settings.shuffle)
-    source.is_training = True
+    source = open_source(
+        recipe, "train_data", recipe.train_data(), split, seed, settings.shuffle, data
+    )
+    source.train(settings.drop_last)
     if source.workers(settings.workers) < settings.workers:
         notice("an iterable data set is read in order, by one of the train.workers.")
     seed_host(derive(seed, "data"))
     held_out = recipe.eval_data()
-    if held_out is None:
-        return source, None
-    return source, open_source(recipe, "eval_data", held_out, split, seed, shuffle=False)
+    # A dictionary by number is an indexed data set.
+    is_named = isinstance(held_out, Mapping) and all(isinstance(key, str) for key in held_out)
+    sets: Any = held_out if is_named else {} if held_out is None else {"": held_out}
+    return source, {
+        name: open_source(recipe, "eval_data", each, split, seed, False, data)
+        for name, each in sets.items()
+    }
 
 
 def check_same_data(source: Source, method: str, world: World) -> None:

@@ -14,7 +14,9 @@ from launcher.reports.table import cell
 from launcher.runs.metrics import MetricsFile, Row, finite_or_none
 from launcher.runs.plan import Plan
 from launcher.training.learner import Learner
+from launcher.training.media import MediaLog
 from launcher.training.progress import Progress
+from launcher.training.step import Outcomes
 from launcher.training.update import Outcome
 
 _RECORD_SECONDS = 0.5
@@ -37,14 +39,22 @@ class Reporter:
     Every rank has one, since a row's means are over all ranks. Only rank 0 writes.
     """
 
-    def __init__(self, plan: Plan, learner: Learner, progress: Progress) -> None:
+    def __init__(self, plan: Plan, learner: Learner, progress: Progress, media: MediaLog) -> None:
         self._learner = learner
         self._every = plan.train.log_every
         self._window = _Window(time.perf_counter())
         self._samples, self._seconds = 0, 0.0
-        self._writer = _Writer(plan, progress) if learner.world.rank == 0 else None
+        self._writer = _Writer(plan, progress, media) if learner.world.rank == 0 else None
         last_row = learner.world.broadcast(self._writer and self._writer.metrics.last_row) or {}
-        progress.evaluated = last_row.get("step") == progress.step and "eval_loss" in last_row
+        is_this_step = last_row.get("step") == progress.step
+        self.logged_evaluation = {
+            k: v for k, v in last_row.items() if k.startswith("eval_") and is_this_step
+        }
+
+    @property
+    def error(self) -> OSError | None:
+        """Why metrics.jsonl could not be written. The run is to save, and then fail with it."""
+        return self._writer.error if self._writer else None
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -60,13 +70,15 @@ class Reporter:
         yield
         self._window.began += time.perf_counter() - began
 
-    def step(self, progress: Progress, outcome: Outcome, samples: int, items: float) -> None:
+    def step(self, progress: Progress, outcomes: Outcomes, samples: int, items: float) -> None:
         window, step = self._window, progress.step
         window.samples += samples
         window.items += items
-        if step % self._every and step not in (1, progress.last_step) and not outcome.skipped:
+        has_skipped = any(outcome.skipped for outcome in outcomes.phases.values())
+        if step % self._every and step not in (1, progress.last_step) and not has_skipped:
             return
-        means = outcome.means.across(self._learner.world.data)
+        data = self._learner.world.data
+        means = {name: outcome.means.across(data) for name, outcome in outcomes.phases.items()}
         now = time.perf_counter()
         seconds, self._window = now - window.began, _Window(now)
         if self._writer is None:
@@ -75,19 +87,23 @@ class Reporter:
         self._seconds += seconds
         row = {
             "step": step,
-            "loss": means.get("loss"),
-            "grad_norm": outcome.grad_norm,
-            "lr": outcome.lr,
-            "loss_scale": outcome.loss_scale,
-            "skipped": outcome.skipped,
+            # With several phases, these are the first one's of this step.
+            **next((_numbers(outcomes.phases[name], means[name]) for name in means), {}),
+            "skipped": outcomes.skipped,
             "samples_per_s": window.samples / seconds,
             "items_per_s": window.items / seconds,
             "data_wait": window.waited / seconds,
             "peak_memory": self._learner.hardware.peak_memory(),
         }
-        # A recipe's metric cannot take the place of ours, nor pass for an evaluation's.
-        for name in means.keys() - {"loss"}:
-            row[f"train_{name}" if name in row or name.startswith("eval_") else name] = means[name]
+        for phase, outcome in outcomes.phases.items():
+            prefix = f"{phase}_" * bool(phase)
+            own = _numbers(outcome, means[phase]) if phase else {}
+            # A recipe's metric cannot take the place of ours, nor pass for an evaluation's.
+            for name, value in ((n, v) for n, v in means[phase].items() if n != "loss"):
+                own[f"train_{name}" if name in own else name] = value
+            for name, value in own.items():
+                is_taken = (key := prefix + name) in row or key.startswith("eval_")
+                row[f"train_{key}" if is_taken else key] = value
         fields: dict[str, Any] = {
             "logged_step": step,
             "samples_per_s": self._samples / self._seconds,
@@ -101,7 +117,7 @@ class Reporter:
             self._writer.write({"step": progress.step, **metrics}, {})
 
     def sync(self) -> None:
-        if self._writer:
+        if self._writer and not self.error:
             self._writer.metrics.sync()
 
     def close(self) -> None:
@@ -109,16 +125,29 @@ class Reporter:
             self._writer.close()
 
 
+def _numbers(outcome: Outcome, means: dict[str, float]) -> Row:
+    return {
+        "loss": means.get("loss"),
+        "grad_norm": outcome.grad_norm,
+        "lr": outcome.lr,
+        "loss_scale": outcome.loss_scale,
+        "skipped": outcome.skipped,
+    }
+
+
 class _Writer:
     """Rank 0's side: metrics.jsonl, the logger, and a thread that keeps run.json up to date."""
 
-    def __init__(self, plan: Plan, progress: Progress) -> None:
+    def __init__(self, plan: Plan, progress: Progress, media: MediaLog) -> None:
+        self.error: OSError | None = None
         self._plan = plan
         self._progress = progress
         self._fields: dict[str, Any] = {}
         self.metrics = MetricsFile(plan.run.metrics, progress.step)
         self._logger: Logger | None = plan.settings.logger.build(Logger)
         self._tell_logger(lambda logger: logger.open(plan.run.path, plan.asked, progress.step))
+        media.continue_from(progress.step)
+        media.on_written = lambda *file: self._tell_logger(lambda logger: logger.log_file(*file))
         self._save_record()
         # Replacing run.json can take milliseconds on a shared disk, so the loop does not wait.
         self._closing = threading.Event()
@@ -127,7 +156,10 @@ class _Writer:
 
     def write(self, row: Row, fields: dict[str, Any]) -> None:
         row = finite_or_none(row)
-        self.metrics.append(row)
+        try:
+            self.metrics.append(row)
+        except OSError as error:
+            self.error, error.filename = error, str(self._plan.run.metrics)
         print(", ".join(f"{name} {cell(row[name])}" for name in row if name not in _NOT_PRINTED))
         self._progress.metrics = {**self._progress.metrics, **row}
         self._fields = {**self._fields, **fields}
@@ -137,6 +169,7 @@ class _Writer:
         self._closing.set()
         self._thread.join()
         self._tell_logger(lambda logger: logger.close())
+        self._logger = None
         with suppress(OSError):  # a full disk has been reported by now, with its cause
             self._save_record()
             self.metrics.close()

@@ -30,11 +30,15 @@ class Saver:
 
     def is_due(self, progress: Progress) -> bool:
         every = self._settings.every
-        if every and progress.step % every == 0:
-            return True
-        if progress.eval_loss is None or not self._settings.keep_best:
+        return bool(every and progress.step % every == 0) or self.is_best(progress)
+
+    def is_best(self, progress: Progress) -> bool:
+        """Whether this step's evaluation beats those of the checkpoints, and is to be kept."""
+        if not (progress.evaluation and self._settings.keep_best):
             return False
-        return progress.eval_loss < min(self._store.losses.values(), default=math.inf)
+        return self._store.cost(progress.evaluation) < min(
+            self._store.costs.values(), default=math.inf
+        )
 
     def prove_once(self, progress: Progress) -> None:
         """After the first update, when the optimizer has its state: see that a save would work."""
@@ -50,8 +54,8 @@ class Saver:
 
         After a failure the earlier checkpoints all stay, as the user may need to go back to one.
         """
-        if progress.step in self._store.losses:
-            self._store.amend_latest(progress.eval_loss, results(progress))
+        if progress.step in self._store.costs:
+            self._store.amend_latest(results(progress))
         else:
             self._write(self._store, progress, self._state.capture(progress))
         if not after_failure:
@@ -64,7 +68,7 @@ class Saver:
         self._write(self._store.over(world), progress, state)
 
     def _write(self, store: Store, progress: Progress, state: TrainState) -> None:
-        store.save(step := progress.step, progress.eval_loss, state)
+        store.save(step := progress.step, state)
         self._updates_saved = progress.updates
         if store.world.rank == 0:
             with suppress(OSError):  # the checkpoint is what counts

@@ -28,36 +28,52 @@ def check_schedule(scheduler: Target) -> None:
     replace(scheduler, node=_members_unbuilt(scheduler.node)).check(["optimizer"])
 
 
-def start_schedule(
-    scheduler: Target, optimizer: Optimizer, updates: int, total: int, scales: Sequence[float] = ()
-) -> Callable[[], None]:
-    """Set the rates that follow `updates` updates. The result moves them on by one.
+class Rates:
+    """An optimizer's learning rates: the schedule's, times each group's scale and a common one."""
 
-    `scales` has each group's `lr_scale`, which multiplies whatever rate the schedule gives it.
-    """
-    advance = _start(scheduler, optimizer, updates, total)
-    if set(scales) <= {1}:
-        return advance
-    if len(scales) != len(optimizer.param_groups):
-        raise Refusal(
-            f"{type(optimizer).__name__} regroups its parameters, so lr_scale cannot be applied.\n"
-            "Give each group an lr instead."
-        )
-    rates: list[float] = []
+    def __init__(
+        self,
+        scheduler: Target,
+        optimizer: Optimizer,
+        updates: int,
+        total: int,
+        scales: Sequence[float] = (),
+    ) -> None:
+        """Set the rates that follow `updates` updates. `scales` has each group's `lr_scale`."""
+        self._optimizer, self._ratio = optimizer, 1.0
+        self._scales = scales if set(scales) - {1} else []
+        self._advance = _start(scheduler, optimizer, updates, total)
+        self._scheduled: list[Any] = []  # the schedule's own rates, while others are in their place
+        if self._scales and len(scales) != len(optimizer.param_groups):
+            raise Refusal(
+                f"{type(optimizer).__name__} regroups its parameters, so lr_scale cannot be "
+                "applied.\nGive each group an lr instead."
+            )
+        self._scale()
 
-    def scale() -> None:
-        rates[:] = [group["lr"] for group in optimizer.param_groups]
-        for group, factor in zip(optimizer.param_groups, scales, strict=True):
-            group["lr"] = group["lr"] * factor
+    def advance(self) -> None:
+        """Move on by one update."""
+        self._unscale()  # many schedulers work from the rate that they last set
+        self._advance()
+        self._scale()
 
-    def advance_scaled() -> None:
-        for group, rate in zip(optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate  # many schedulers work from the rate that they last set
-        advance()
-        scale()
+    def lower_to(self, ratio: float) -> None:
+        """From now on, use this ratio of the schedule's rates."""
+        self._unscale()
+        self._ratio = ratio
+        self._scale()
 
-    scale()
-    return advance_scaled
+    def _scale(self) -> None:
+        if self._scales or self._ratio != 1:
+            groups = self._optimizer.param_groups
+            self._scheduled = [group["lr"] for group in groups]
+            for group, scale in zip(groups, self._scales or [1] * len(groups), strict=True):
+                group["lr"] = group["lr"] * scale * self._ratio
+
+    def _unscale(self) -> None:
+        for group, rate in zip(self._optimizer.param_groups, self._scheduled, strict=False):
+            group["lr"] = rate
+        self._scheduled = []
 
 
 def _start(scheduler: Target, optimizer: Optimizer, updates: int, total: int) -> Callable[[], None]:
@@ -114,7 +130,7 @@ def _stepper(scheduler: Any, path: str) -> Callable[[], None]:
     except TypeError:
         raise Unsupported(
             f"{path} follows a metric or an epoch, and a schedule here follows the step count.\n"
-            "Use scheduler=cosine, or another whose step() needs no argument."
+            "Use scheduler=plateau, or another whose step() needs no argument."
         ) from None
     step: Callable[[], None] = scheduler.step
     return step

@@ -1,18 +1,14 @@
 """One rank's work from start to end: build the parts, restore, fit, export."""
 
 import itertools
-import math
-import platform
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from launcher.base.errors import Failure, Refusal
-from launcher.base.libraries import installed_version
+from launcher.base.errors import Refusal
 from launcher.base.notices import notice
-from launcher.base.shipped import VERSION
 from launcher.checkpoints import manifest
-from launcher.checkpoints.reader import read_plain_file
+from launcher.checkpoints.reader import Reader, read_plain_file
 from launcher.checkpoints.store import Store
 from launcher.data.loader import load
 from launcher.data.sources import LocalBatch
@@ -21,32 +17,36 @@ from launcher.distributed.world import World
 from launcher.hardware.heap import release_freed_memory
 from launcher.model.buffers import Snapshot
 from launcher.recipe import defines
+from launcher.running import context
 from launcher.runs.interpolation import with_real_length
 from launcher.runs.plan import Plan
-from launcher.runs.record import State, now
+from launcher.runs.record import State
 from launcher.runs.stored import save_config
 from launcher.strategies import Strategy
 from launcher.training.averaging import start_training_weights
-from launcher.training.control import Halt
+from launcher.training.ema import MovingAverage
 from launcher.training.evaluation import Evaluation
 from launcher.training.export import export_model, write_weights
+from launcher.training.loading import load_weights
 from launcher.training.loop import Loop
+from launcher.training.media import MediaLog
+from launcher.training.monitor import Monitor, plateau_of, refuse_without_evaluation
 from launcher.training.preparation import prepare_learner
 from launcher.training.progress import Progress
-from launcher.training.recipes import build_recipe, check_same_data, open_sources
+from launcher.training.recipes import begin_recipe, check_same_data, open_sources
+from launcher.training.recording import record_start
 from launcher.training.reporter import Reporter
 from launcher.training.rescue import Rescue
 from launcher.training.saver import Saver
-from launcher.training.scheduling import follows_length, start_schedule
+from launcher.training.scheduling import Rates, follows_length
 from launcher.training.state import LiveState
+from launcher.training.step import Step
 from launcher.training.update import Update
 from launcher.training.watchdog import Watchdog
 
-_LIBRARIES = ("torch", "hydra-core", "safetensors", "submitit", "deepspeed", "colossalai")
-
 
 class Session:
-    """One rank's job, built once and restored: ready to fit, evaluate or export."""
+    """One rank's job, built once and restored: ready to fit and to export."""
 
     def __init__(self, plan: Plan, strategy: Strategy, world: World, watchdog: Watchdog) -> None:
         self.plan = plan
@@ -54,7 +54,8 @@ class Session:
         self.world = world = strategy.arrange(world)
         self.watchdog = watchdog
 
-        self.recipe = build_recipe(plan.settings)
+        self.media = MediaLog(plan.run.path)
+        self.recipe = begin_recipe(plan, self.media if world.rank == 0 else lambda *_: None)
         is_needed = any(defines(self.recipe, name) for name in ("prepare", "score", "export"))
         self.solo = Solo(world, is_needed)
         with watchdog.paused():
@@ -63,25 +64,25 @@ class Session:
                     self.recipe.prepare()
             world.barrier()
         self.source, held_out = open_sources(plan, self.recipe, world.data)
-        for method, source in (("train_data", self.source), ("eval_data", held_out)):
-            if source:
-                check_same_data(source, method, world)
-        self.learner, self.phase = prepare_learner(plan, self.recipe, strategy, world)
+        check_same_data(self.source, "train_data", world)
+        for source in held_out.values():
+            check_same_data(source, "eval_data", world)
+        if not held_out:
+            refuse_without_evaluation(plan)
+        # A DataLoader has a batch size of its own, by which an engine must size its buffers.
+        sized = plan.with_values({"train.batch_size": self.source.split.batch_size})
+        self.learner, self.phases = prepare_learner(sized, self.recipe, strategy, world)
         release_freed_memory()  # that of the model as the recipe built it
         watchdog.beat()
+        decay, most_batches = plan.train.ema, plan.trial.eval_batches if plan.trial else None
+        self.average = None if decay is None else MovingAverage(self.learner, decay)
+        parts = (self.learner, self.phases, self.average)
         self.evaluation = (
-            Evaluation(
-                self.learner,
-                self.phase,
-                held_out,
-                self.solo,
-                plan.trial.eval_batches if plan.trial else None,
-            )
-            if held_out
-            else None
+            Evaluation(*parts, held_out, self.solo, most_batches) if held_out else None
         )
-        self.state = LiveState(plan, self.learner, self.phase, self.source.size)
-        self.store = Store(plan.run.checkpoints, world, plan.checkpoint, watchdog.beat)
+        self.state = LiveState(plan, *parts, self.source.size)
+        self.store = Store(plan.run.checkpoints, world, plan.settings, watchdog.beat)
+        self.origin: Reader | None = None  # what `checkpoint.init_from` has given the weights
         self.progress = self._restore()
 
     def run(self, stop_asked: Callable[[], bool]) -> State:
@@ -102,14 +103,18 @@ class Session:
         """Train to the last step and return True, or until a stop is asked for."""
         plan, progress = self.plan, self.progress
         self._settle_length()
+        context.epoch = progress.cursor["epoch"]
         scheduler = with_real_length(plan, progress.last_step).settings.scheduler
-        schedules = [
-            start_schedule(
-                scheduler, optimizer, progress.updates, progress.last_step, self.phase.lr_scales
-            )
-            for optimizer in self.phase.optimizers
+        rates = [
+            Rates(scheduler, each.optimizer, progress.updates, progress.last_step, each.lr_scales)
+            for phase in self.phases
+            for each in phase.steppers
         ]
-        start_training_weights(self.phase)
+        # `verify` asks whether evaluating changes anything, and a plateau is meant to.
+        monitor = Monitor(
+            plan.train, None if plan.trial else plateau_of(plan.settings), rates, progress
+        )
+        start_training_weights(self.phases)
         self.learner.buffers.presume_constants(self.world.data)
         if self.evaluation:  # so that a fault in a module's eval() shows now, and not at the end
             self.learner.inspector.try_modes()
@@ -121,14 +126,18 @@ class Session:
         with self._batches() as batches:
             if self.world.rank == 0:
                 save_config(plan)  # only now, so that a resume that is refused changes nothing
-                self._record_start()
-            with closing(Reporter(plan, self.learner, progress)) as reporter:
+                record_start(plan, self.learner, progress)
+            with closing(Reporter(plan, self.learner, progress, self.media)) as reporter:
                 saver = Saver(plan, self.store, self.state, progress)
                 rescue = self._rescue(saver, reporter)
-                update = Update(self.learner, self.phase, schedules, plan.train, rescue)
-                parts = (update, self.evaluation, saver, reporter, progress, should_stop)
+                updates = [Update(self.learner, phase, plan.train, rescue) for phase in self.phases]
+                step = Step(self.learner, updates, rates, self.average, rescue)
+                parts = (step, self.evaluation, monitor, saver, reporter, progress, should_stop)
                 with rescue.standing_by():
-                    return Loop(plan.train, self.learner, *parts).run(batches)
+                    finished = Loop(plan.train, self.learner, *parts).run(batches)
+        if finished and progress.step < progress.last_step and self.world.rank == 0:
+            plan.run.update(reason=monitor.reason_to_end)
+        return finished
 
     @contextmanager
     def _batches(self) -> Iterator[Iterator[LocalBatch]]:
@@ -153,49 +162,50 @@ class Session:
 
         return Rescue(self.learner, save, lambda: saver.has_unsaved_steps(self.progress))
 
-    def evaluate(self) -> dict[str, float]:
-        """The metrics of the weights as they stand. Nothing is trained, logged or saved."""
-        if self.evaluation is None:
-            raise Refusal("the recipe has no eval_data().")
-        self.recipe.step = self.progress.step
-
-        def never_stop() -> bool:
-            self.watchdog.beat()
-            return False
-
-        try:
-            return self.evaluation(never_stop, is_saved=True)
-        except Halt as halt:
-            raise halt.error or Failure("the evaluation has failed on another rank.") from None
-
     def export(self) -> None:
-        """Write the run's results from its latest checkpoint. One rank does this alone."""
-        folder = self.plan.run.path
-        write_weights(self.store.latest(), folder)
+        """Write the run's results from one of its checkpoints. One rank does this alone."""
+        plan, costs = self.plan, self.store.costs
+        best = manifest.best_of(costs) if plan.checkpoint.export == "best" else None
+        if best is None and plan.checkpoint.export == "best":
+            notice(
+                f"no evaluation gave a finite {plan.train.monitor}, so the last weights are kept."
+            )
+        reader = self.store.open_step(step := max(costs) if best is None else best)
+        write_weights(reader, plan.run.path)
+        if reader.keys("ema"):
+            write_weights(reader, plan.run.path, stem="ema")
+        metrics = manifest.evaluation_in(reader.manifest)
+        plan.run.update(exported_step=step, exported_metrics=metrics, notices=list(plan.notices))
         if defines(self.recipe, "export"):
-            self.recipe.step = self.progress.step
+            self.recipe.step = step
             with self.solo():
-                export_model(self.plan, self.recipe, self.learner.model, self.store.latest())
+                export_model(plan, self.recipe, self.learner.model, reader)
 
     def _restore(self) -> Progress:
         """The run's own checkpoints come first, so that a requeued job does not start over."""
-        other, init_from = self.plan.checkpoint.load, self.plan.checkpoint.init_from
+        settings = self.plan.checkpoint
         progress, reader = Progress(self.source.start), self.store.open_own()
         if self.world.rank == 0 and reader is None:
             self.plan.run.check_not_lost(self.plan.run.load())
-        if reader is None and other:
-            reader = self.store.open_newest(manifest.candidates("checkpoint.load", other))
+        if reader is None and settings.load:
+            reader = self.store.open_newest(manifest.candidates("checkpoint.load", settings.load))
         if reader:
             progress = self.state.restore(reader)
-            if self.plan.checkpoint.check_data:
+            self.source = self.source.resumed_at(progress.cursor)
+            if settings.check_data:
                 self.source.expect(progress.witness)
-        elif init_from and Path(init_from).is_file():
-            self.state.restore_weights(read_plain_file(Path(init_from), self.watchdog.beat))
-        elif init_from:
-            choices = manifest.candidates("checkpoint.init_from", init_from)
-            self.state.restore_weights(self.store.open_newest(choices))
+        elif settings.init_from:
+            self.origin = self._open_origin(settings.init_from)
+            load_weights(self.learner, self.origin, strict=settings.strict)
+        if self.average:
+            self.average.start(reader)
         self.store.continue_from(progress.step)
         return progress
+
+    def _open_origin(self, name: str) -> Reader:
+        if Path(name).is_file():
+            return read_plain_file(Path(name), self.watchdog.beat)
+        return self.store.open_newest(manifest.candidates("checkpoint.init_from", name))
 
     def _settle_length(self) -> None:
         plan, progress, planned = self.plan, self.progress, self.progress.last_step
@@ -204,7 +214,7 @@ class Session:
             with self.watchdog.paused():  # a stream may have to be counted
                 left = self.source.steps_left(progress.cursor, plan.train.epochs)
             last_step = progress.step + left
-        progress.last_step = last_step = self.world.broadcast(last_step)
+        context.total_steps = progress.last_step = last_step = self.world.broadcast(last_step)
         if last_step < progress.step:
             key = "train.steps" if plan.train.epochs is None else "train.epochs"
             raise Refusal(
@@ -221,22 +231,3 @@ class Session:
                 f"the run now has {last_step} steps, where it had {planned}, and the scheduler's "
                 "arguments are the same. Write ${total_steps:} for one that means the run's length."
             )
-
-    def _record_start(self) -> None:
-        libraries = {name: installed_version(name) for name in _LIBRARIES}
-        with self.plan.run.editing() as record:
-            vars(record).update(self.plan.headline())
-            record.overrides, record.pending_overrides = self.plan.overrides, None
-            record.started = now()
-            record.first_step, record.last_step = self.progress.step, self.progress.last_step
-            record.master_dtype = str(self.strategy.master_dtype).removeprefix("torch.")
-            record.parameters = sum(map(math.prod, self.learner.layout.shapes.values()))
-            record.plugins = {
-                role: f"{type(plugin).__module__}.{type(plugin).__qualname__}"
-                for role, plugin in self.strategy.plugins().items()
-            }
-            record.versions = {
-                "launcher": VERSION,
-                "python": platform.python_version(),
-                **{name: version for name, version in libraries.items() if version},
-            }

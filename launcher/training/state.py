@@ -1,30 +1,34 @@
 """Between a live training and its `TrainState`: capture it for a save, restore it from one."""
 
-import math
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from launcher.base.errors import Refusal, some
+from launcher.base.errors import Refusal
+from launcher.checkpoints import manifest
 from launcher.checkpoints.reader import Reader
 from launcher.distributed.shard import Shard
 from launcher.distributed.state import Collection, TrainState
 from launcher.distributed.world import World
 from launcher.inspection.writes import Backup
-from launcher.model.buffers import Snapshot, register
+from launcher.model.buffers import Snapshot
+from launcher.runs.metrics import finite_or_none
 from launcher.runs.plan import Plan
-from launcher.training.averaging import evaluation_weights, is_averaging
+from launcher.training import ema
+from launcher.training.averaging import averaging, evaluation_weights
 from launcher.training.learner import Learner
+from launcher.training.loading import load_weights
 from launcher.training.optimizer_state import OptimizerState
 from launcher.training.phase import Phase
-from launcher.training.progress import Progress
+from launcher.training.progress import Progress, Trend
 
 # What must be the same for a run to go on from a checkpoint, and what a message calls it.
 _IDENTITY = {
     "seed": "seed",
     "shuffle": "train.shuffle",
     "data_size": "the training set's size",
+    "phase_names": "the list of phases",
     "optimizer": "the optimizer",
     "frozen": "the list of frozen parameters",
 }
@@ -33,16 +37,25 @@ _IDENTITY = {
 class LiveState:
     """The state of one rank's training. docs/checkpoints.md lists its collections and values."""
 
-    def __init__(self, plan: Plan, learner: Learner, phase: Phase, data_size: int | None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        learner: Learner,
+        phases: Sequence[Phase],
+        average: ema.MovingAverage | None,
+        data_size: int | None,
+    ) -> None:
         self._learner = learner
-        self._phase = phase
-        self._optimizers = OptimizerState(learner, phase)
+        self._phases = phases
+        self._average = average
+        self._optimizers = [OptimizerState(learner, phase) for phase in phases]
         self._written_by = plan.headline()
         self._identity = {
             "seed": plan.settings.seed,
             "shuffle": plan.train.shuffle,
             "data_size": data_size,
-            "optimizer": ", ".join(type(o).__qualname__ for o in phase.optimizers),
+            "optimizer": ", ".join(type(o).__qualname__ for p in phases for o in p.optimizers),
+            "phase_names": [phase.name for phase in phases if phase.name],
             "frozen": sorted(learner.layout.frozen),
         }
 
@@ -61,12 +74,17 @@ class LiveState:
     def _capture(
         self, progress: Progress, world: World, buffers: dict[str, Tensor], is_rehearsal: bool
     ) -> TrainState:
-        learner, strategy, scaler = self._learner, self._learner.strategy, self._phase.scaler
-        optimizers = self._optimizers.capture(world)
+        learner, strategy = self._learner, self._learner.strategy
+        optimizers = [each.capture(world) for each in self._optimizers]
+        phases = {
+            phase.name: {"loss_scale": phase.scaler and phase.scaler.state_dict(), **own.values}
+            for phase, own in zip(self._phases, optimizers, strict=True)
+        }
         collections = {
             "weights": Collection(strategy.shards(), learner.layout.shapes, strategy.replica()),
             "buffers": Collection.whole(buffers if world.rank == 0 else {}),
-            **optimizers.collections,
+            **{key: each for own in optimizers for key, each in own.collections.items()},
+            **({ema.KEY: self._average.collection()} if self._average else {}),
             **({} if is_rehearsal else self._averaged()),
         }
         values = {
@@ -75,36 +93,37 @@ class LiveState:
             "position": progress.cursor,
             "data_witness": progress.witness,
             "schedule": {"updates": progress.updates, "steps": progress.last_step},
-            "loss_scale": scaler.state_dict() if scaler else None,
             **results(progress),
             **self._identity,
             "written_by": self._written_by,
             "aliases": learner.layout.aliases,
-            **optimizers.values,
+            **phases.get("", {"phases": phases}),
         }
         if late := world.broadcast(learner.buffers.late(buffers)):
             values["late_buffers"] = late
-        if "averaged" in collections or "optimizer_rest" in values:
+        if paused := learner.paused():
+            values["paused"] = paused
+        if {"averaged", ema.KEY, "optimizer_rest", "phases", "paused"} & {*collections, *values}:
             values["format"] = 2
         return TrainState(collections, values)
 
     def _averaged(self) -> dict[str, Collection]:
         """A copy of the weights to evaluate, if the optimizer trains on others."""
-        if not any(map(is_averaging, self._phase.optimizers)):
+        if not averaging(self._phases):
             return {}
         strategy, backup = self._learner.strategy, Backup(self._learner.strategy)
-        with evaluation_weights(self._phase, backup.keep):
+        with evaluation_weights(self._phases, backup.keep):
             shards = [
                 Shard(shard.name, shard.start, shard.size, shard.values.to("cpu", copy=True))
                 for shard in strategy.shards()
-                if shard.name in self._phase.parameters
+                if shard.name in backup
             ]
         backup.restore()
         return {"averaged": Collection(shards, self._learner.layout.shapes, strategy.replica())}
 
     def restore(self, reader: Reader) -> Progress:
         """Go on from a checkpoint, or refuse if it is that of another training."""
-        saved, scaler = reader.manifest, self._phase.scaler
+        saved = {"phase_names": [], **reader.manifest}
         for key, name in _IDENTITY.items():
             if saved[key] != self._identity[key]:
                 raise Refusal(
@@ -112,57 +131,31 @@ class LiveState:
                     f"{self._identity[key]}.\nChange it back, or take only the weights with "
                     f"checkpoint.init_from={reader.folder}"
                 )
-        self.restore_weights(reader, to_train_on=True)
-        self._optimizers.restore(reader)
-        if scaler and saved["loss_scale"]:
-            scaler.load_state_dict(saved["loss_scale"])
+        load_weights(self._learner, reader, to_train_on=True)
+        self._learner.pause(saved.get("paused", []))
+        for phase, optimizers in zip(self._phases, self._optimizers, strict=True):
+            own = saved["phases"][phase.name] if phase.name else saved
+            optimizers.restore(reader, own)
+            if phase.scaler and own["loss_scale"]:
+                phase.scaler.load_state_dict(own["loss_scale"])
         return Progress(
             cursor=saved["position"],
             step=saved["step"],
             updates=saved["updates"],
             last_step=saved["schedule"]["steps"],
-            eval_loss=saved["eval_loss"],
+            evaluation=manifest.evaluation_in(saved),
+            trend=Trend.from_json(saved.get("trend")),
             witness=saved.get("data_witness"),
             metrics=saved["metrics"],
         )
 
-    def restore_weights(self, reader: Reader, *, to_train_on: bool = False) -> None:
-        """Take only the weights and the buffers from a checkpoint."""
-        layout, strategy = self._learner.layout, self._learner.strategy
-        for name in reader.manifest.get("late_buffers", []):
-            with suppress(AttributeError):  # a module that the model lacks is named below
-                register(
-                    self._learner.model, name, strategy.place_buffer(reader.read(f"buffers/{name}"))
-                )
-        self._learner.buffers.adopt(self._learner.world, source=0)
-        buffers = self._learner.buffers.persistent()
-        shapes = {**layout.shapes, **{name: list(buffer.shape) for name, buffer in buffers.items()}}
-        keys = reader.state_keys(to_train_on=to_train_on)
-        for alias, name in layout.aliases.items():  # a file may have a tied weight under any name
-            if alias in keys:
-                keys.setdefault(name, keys[alias])
-        faults = [f"it lacks {name}" for name in shapes if name not in keys]
-        faults += [
-            f"the model lacks {n}" for n in keys if n not in shapes and n not in layout.aliases
-        ]
-        faults += [
-            f"{name} has shape {reader.shape(keys[name])} there and {shape} here"
-            for name, shape in shapes.items()
-            if name in keys and reader.shape(keys[name]) != shape
-        ]
-        if faults:
-            raise Refusal(
-                f"{reader.folder} does not fit the recipe's model: {some(faults, 3)}.\n"
-                "Use the recipe settings that it was trained with."
-            )
-        for shard in (*strategy.shards(), *strategy.working_shards()):
-            reader.fill(shard, keys[shard.name])
-        for name, buffer in buffers.items():
-            buffer.copy_(reader.read(keys[name]))
-
 
 def results(progress: Progress) -> dict[str, Any]:
     """The values of a checkpoint that an evaluation changes."""
-    loss = progress.eval_loss
-    is_finite = loss is not None and math.isfinite(loss)
-    return {"eval_loss": loss if is_finite else None, "metrics": progress.metrics}
+    evaluation = finite_or_none(progress.evaluation)
+    return {
+        "eval_loss": evaluation.get("eval_loss"),
+        "evaluation": evaluation,
+        "trend": progress.trend.as_json(),
+        "metrics": progress.metrics,
+    }

@@ -1,13 +1,14 @@
-"""One update: scaled backward, reduce, unscale, global norm, clip, optimizer, scheduler."""
+"""One update: scaled backward, reduce, unscale, global norm, clip, optimizer."""
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from torch.optim import Optimizer
 
 from launcher.data.sources import MicroBatch
+from launcher.model.buffers import Snapshot
 from launcher.runs.settings import TrainSettings
 from launcher.training.clipping import Clipper
 from launcher.training.control import Agreement, fillers
@@ -15,6 +16,7 @@ from launcher.training.learner import Learner
 from launcher.training.means import Means
 from launcher.training.phase import Phase
 from launcher.training.rescue import Rescue
+from launcher.training.rows import NeedsCollecting, Rows
 
 
 class Outcome(NamedTuple):
@@ -33,31 +35,32 @@ class Update:
 
     learner: Learner
     phase: Phase
-    schedules: Sequence[Callable[[], None]]  # each moves an optimizer's rates on by one update
     settings: TrainSettings
     rescue: Rescue
 
     def __post_init__(self) -> None:
         self._needs_warmup = self.learner.strategy.needs_warmup_pass
+        self._gathers = False  # whether the loss has been seen to need the whole batch's rows
 
-    def __call__(self, mine: list[MicroBatch], agreed: Agreement) -> Outcome:
-        learner, phase, data = self.learner, self.phase, self.learner.world.data
-        scale, lr, means = phase.loss_scale, float(phase.groups[0]["lr"]), Means()
+    def __call__(self, mine: list[MicroBatch], agreed: Agreement, buffers: Snapshot) -> Outcome:
+        """`buffers` is a snapshot of the buffers as they are now."""
+        learner, phase = self.learner, self.phase
+        scale, lr = phase.loss_scale, phase.lr
         if not agreed.weight:  # nothing to learn from, and no reason to lower the scale
-            return Outcome(means, math.nan, lr, scale, skipped=True)
+            return Outcome(Means(), math.nan, lr, scale, skipped=True)
 
-        self.rescue.arm(buffers := learner.buffers.snapshot())
-        padding = fillers(learner.world, mine, agreed, extra=self._needs_warmup)
-        if self._needs_warmup:
-            self._warm_up(padding.pop())
-        for number, micro in enumerate([*mine, *padding], start=1):
-            # The batch's loss is the sum of weight * mean over the sum of the weights. Engines
-            # average over the data axis, which its size undoes.
-            factor = micro.weight / agreed.weight * data.size * scale
-            last = number == agreed.passes
-            means.add(learner.accumulate(phase, micro, factor, last), micro.weight)
+        micros = [*mine, *fillers(learner.world, mine, agreed, extra=self._needs_warmup)]
+        try:
+            means = self._accumulate(micros, agreed, buffers)
+        except NeedsCollecting:
+            self._gathers = True
+            learner.strategy.settle()
+            learner.buffers.restore(buffers)
+            means = self._accumulate(micros, agreed, buffers)
         learner.check_still_frozen()
 
+        if phase.relay:
+            phase.relay.on_step = phase.step
         norm = learner.strategy.step(self._clip) / scale  # the step's one read of the device
         self.rescue.disarm()
         learner.hardware.mark_step()
@@ -66,22 +69,31 @@ class Update:
         if skipped:
             learner.buffers.restore(buffers)
         else:
-            learner.buffers.share(data, agreed.busiest)
-            for advance in self.schedules:
-                advance()
+            learner.buffers.share(learner.world.data, agreed.busiest)
         if phase.scaler:
             phase.scaler.update(skipped)
-        learner.inspector.after_step(learner.recipe.step, skipped, buffers, agreed.busiest)
         return Outcome(means, norm, lr, scale, skipped)
+
+    def _accumulate(self, micros: list[MicroBatch], agreed: Agreement, buffers: Snapshot) -> Means:
+        """Leave the batch's gradient with the strategy. One extra micro-batch is to warm up."""
+        learner, phase, means = self.learner, self.phase, Means()
+        rows = Rows(learner.world.data, agreed.samples, is_one_pass=len(micros) == 1)
+        if self._gathers and len(micros) > 1:
+            rows.collect(micros, partial(learner.collect, phase, rows))
+            learner.strategy.settle()
+            learner.buffers.restore(buffers)
+        if self._needs_warmup:
+            with learner.inspector.leaving_no_writes():
+                learner.accumulate(phase, micros[-1], agreed, rows, last=True)
+            learner.strategy.optimizer.zero_grad()  # DDP rounds differently into one that exists
+            self._needs_warmup = False
+        for number, micro in enumerate(micros[: agreed.passes], start=1):
+            means.add(
+                learner.accumulate(phase, micro, agreed, rows, number == agreed.passes), micro
+            )
+        return means
 
     def _clip(self, optimizer: Optimizer, scaled_norm: float) -> None:
         self.rescue.disarm()  # the weights are about to change
         limits = self.settings.clip_norm, self.settings.clip_value
         Clipper(self.phase.loss_scale, *limits)(optimizer, scaled_norm)
-
-    def _warm_up(self, filler: MicroBatch) -> None:
-        self._needs_warmup = False
-        with self.learner.inspector.leaving_no_writes():
-            self.learner.accumulate(self.phase, filler, 0.0, last=True)
-        for optimizer in self.phase.optimizers:
-            optimizer.zero_grad()  # DDP rounds differently into a gradient that exists

@@ -29,9 +29,10 @@ from launcher.runs.stored import load_plan
 from launcher.training.watchdog import Watchdog
 
 
-def work(plan: Plan, place: Place) -> Exit:
+def work(plan: Plan, place: Place, *, is_child: bool = True) -> Exit:
     """Run one rank in this process, and record how the run ended."""
-    signals.die_with_parent()
+    if is_child:
+        signals.die_with_parent()
     forgive_failed_writes()
     faulthandler.enable(sys.stderr)
     faulthandler.register(signals.DUMP_STACK, sys.stderr)
@@ -42,7 +43,7 @@ def work(plan: Plan, place: Place) -> Exit:
     try:
         state = _run(plan, place, held, lambda: bool(received))
     except BaseException as error:
-        return _record_error(plan, place, error)
+        return _record_error(plan, place, error, prints=is_child)
     held.close()
     return Exit.OK if state == "completed" else Exit.STOPPED
 
@@ -88,7 +89,7 @@ def _run(plan: Plan, place: Place, held: ExitStack, stop_asked: Callable[[], boo
     return state
 
 
-def _record_error(plan: Plan, place: Place, error: BaseException) -> Exit:
+def _record_error(plan: Plan, place: Place, error: BaseException, prints: bool) -> Exit:
     message = str(error) if isinstance(error, Refusal | Failure) else None
     trace = None if message else "".join(traceback.format_exception(error))
     refused = isinstance(error, Refusal)
@@ -99,7 +100,8 @@ def _record_error(plan: Plan, place: Place, error: BaseException) -> Exit:
     try:
         plan.fail(refused=refused, error=message, traceback=trace, failed_rank=place.rank)
     finally:
-        print(trace or labelled("error", message), file=sys.stderr, flush=True)
+        if prints:  # otherwise the command shows it, on the same terminal
+            print(trace or labelled("error", message), file=sys.stderr, flush=True)
     return Exit.REFUSED if refused else Exit.FAILED
 
 

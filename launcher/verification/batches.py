@@ -7,13 +7,25 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from launcher.base.nested import map_tensors
+from launcher.data.loader import load
 from launcher.data.order import Split
 from launcher.data.seeding import host_state
 from launcher.data.sources import LocalBatch, MicroBatch, Source
-from launcher.recipe import defines
 
-Ranks = list[list[MicroBatch]]
-"""One global batch, as each rank's micro-batches."""
+
+class Batch(NamedTuple):
+    """One global batch."""
+
+    ranks: list[list[MicroBatch]]  # each one's micro-batches
+    epoch: int = 0
+
+    @property
+    def micros(self) -> list[MicroBatch]:
+        return [micro for rank in self.ranks for micro in rank]
+
+    @property
+    def samples(self) -> int:
+        return sum(micro.samples for micro in self.micros)
 
 
 class Layout(NamedTuple):
@@ -30,13 +42,16 @@ class Layout(NamedTuple):
 UNDIVIDED = Layout()
 
 
-def collated_apart(source: Source, layout: Layout, count: int) -> list[Ranks]:
+def collated_apart(source: Source, layout: Layout, count: int) -> list[Batch]:
     """The first `count` batches, each micro-batch collated by itself as in a run."""
     ranks = [_load(source, split, count) for split in layout.splits(source)]
-    return [[batch.micro_batches for batch in step] for step in zip(*ranks, strict=True)]
+    return [
+        Batch([own.micro_batches for own in step], step[0].cursor["epoch"])
+        for step in zip(*ranks, strict=True)
+    ]
 
 
-def cut_from_whole(source: Source, layout: Layout, count: int) -> list[Ranks]:
+def cut_from_whole(source: Source, layout: Layout, count: int) -> list[Batch]:
     """The same, but cut from the collated whole, so that a random `collate` draws alike."""
 
     def cut(whole: MicroBatch, rows: range) -> MicroBatch:
@@ -44,31 +59,30 @@ def cut_from_whole(source: Source, layout: Layout, count: int) -> list[Ranks]:
             has_rows = tensor.shape[:1] == (whole.samples,)
             return tensor[rows.start : rows.stop] if has_rows else tensor
 
-        batch = map_tensors(part, whole.batch)
-        weight = source.recipe.weight(batch) if defines(source.recipe, "weight") else len(rows)
-        return MicroBatch(batch, float(weight), rows.start, len(rows))
+        return source.micro_batch(map_tensors(part, whole.batch), rows)
 
-    return [
-        [
+    def split_up(whole: MicroBatch) -> list[list[MicroBatch]]:
+        return [
             [cut(whole, rows) for rows in split.micro_batches(whole.samples)]
             for split in layout.splits(source)
         ]
-        for ((whole,),) in collated_apart(source, UNDIVIDED, count)
+
+    return [
+        Batch(split_up(*batch.micros), batch.epoch)
+        for batch in collated_apart(source, UNDIVIDED, count)
     ]
 
 
 def collate_is_random(source: Source) -> bool:
-    recipe, draws = copy.copy(source.recipe), []
+    watched, draws = copy.copy(source), []
 
     def collate(samples: list[Any]) -> Any:
         before = host_state()
-        batch = source.recipe.collate(samples)
+        batch = source.collate(samples)
         draws.append(host_state() != before)
         return batch
 
-    vars(recipe)["collate"] = collate
-    watched = copy.copy(source)
-    watched.recipe = recipe
+    watched.collate = collate
     collated_apart(watched, UNDIVIDED, 1)
     return any(draws)
 
@@ -77,9 +91,6 @@ def _load(source: Source, split: Split, count: int) -> list[LocalBatch]:
     """Training data goes on through its epochs, and held-out data is read once."""
     source = copy.copy(source)
     source.split = split
-    batches, loaded = source.batches(source.start, None if source.is_training else 1), []
-    for step in range(1, count + 1):
-        if source.is_training:
-            source.recipe.step = step
-        loaded += list(itertools.islice(batches, 1))
-    return loaded
+    epochs, first_step = (None, 1) if source.is_training else (1, None)
+    batches = load(source, source.start, epochs=epochs, first_step=first_step, workers=0, pin=False)
+    return list(itertools.islice(batches, count))

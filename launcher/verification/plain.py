@@ -5,34 +5,39 @@ starts from a new recipe, with dropout off.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from launcher.base.nested import map_tensors, tensors_in
+from launcher.base.nested import map_tensors
 from launcher.data.seeding import derive, host_state, seed_host
 from launcher.data.sources import MicroBatch, Source
 from launcher.distributed.torch_internals import has_running_statistics
 from launcher.distributed.world import World
+from launcher.gathering import answering
 from launcher.hardware import Hardware
+from launcher.marks import AFTER_STEP, marked
 from launcher.model.buffers import Buffers
 from launcher.model.building import build_model
 from launcher.model.dropout import turn_dropout_off
 from launcher.model.modes import start_training
 from launcher.model.objective import named_means
 from launcher.model.weights import named_tensors, take_initial_values
-from launcher.recipe import defines
+from launcher.running import context
 from launcher.runs.plan import Plan
-from launcher.targets import Target
-from launcher.training.optimizer import OptimizerFactory
-from launcher.training.recipes import build_recipe, open_sources
-from launcher.verification.batches import UNDIVIDED, Layout, Ranks, collated_apart, cut_from_whole
+from launcher.training.assignment import Assignment, assign
+from launcher.training.recipes import begin_recipe, open_sources
+from launcher.training.rows import Rows
+from launcher.verification.batches import UNDIVIDED, Batch, Layout, collated_apart, cut_from_whole
 from launcher.verification.draws import DrawsByRow
 from launcher.verification.judgement import FP32, Pair, Trace, Tuning
+
+Method = Callable[[nn.Module, Any], Any]
 
 
 @dataclass
@@ -52,10 +57,11 @@ class PlainTraining:
     from_whole: bool = False  # whether micro-batches are cut from the collated whole batch
     scale: float = 2.0**16  # of fp16's loss
     is_random: bool = False  # whether the loss has drawn random numbers
+    gathering: set[str] = field(default_factory=set)  # the losses that are known to call `gather`
 
     def __post_init__(self) -> None:
         plan, self.seed = self.plan, self.plan.settings.seed
-        self.recipe = build_recipe(plan.settings)
+        self.recipe = begin_recipe(plan)
         self.recipe.prepare()
         self.source, self.held_out = open_sources(
             plan, self.recipe, World(0, 1, self.hardware.device)
@@ -71,43 +77,51 @@ class PlainTraining:
         self.norms = [m for m in model.modules() if has_running_statistics(m) and m.training]
         for norm in self.norms if self.neutral else []:
             norm.eval()
-        self._sgd(model, lr=0.0)  # which freezes what is in no parameter group
+        self.phases = assign(self.recipe, model, plan.settings)  # which freezes all else
         self.model = model.to(self.hardware.device)
         self.trained = [name for name, p in model.named_parameters() if p.requires_grad]
+        self.average = {
+            name: parameter.detach().clone()
+            for name, parameter in model.named_parameters()
+            if name in self.trained and plan.train.ema is not None
+        }
         self.initial = self.state()
         torch.backends.mha.set_fastpath_enabled(self.precision == FP32)  # it ignores autocast
 
-    def _sgd(self, model: nn.Module, lr: float) -> torch.optim.Optimizer:
-        target = Target(node={"_target_": "torch.optim.SGD", "lr": lr})
-        groups = OptimizerFactory(self.recipe, model, target, fuse=False)
-        optimizer = groups(dict(model.named_parameters()))
-        for group, factor in zip(optimizer.param_groups, groups.lr_scales, strict=True):
-            group["lr"] *= factor
+    def parameters_of(self, phase: Assignment) -> list[Tensor]:
+        return list(map(self.model.get_parameter, phase.parameters))
+
+    def _sgd(self, phase: Assignment, lr: float) -> torch.optim.Optimizer:
+        groups = [
+            {**group, "params": list(map(self.model.get_parameter, group["params"]))}
+            for _, own in phase.optimizers
+            for group in own
+        ]
+        optimizer = torch.optim.SGD(groups, lr)
+        for group in optimizer.param_groups:
+            group["lr"] *= group.get("lr_scale", 1)
         return optimizer
 
     def state(self) -> dict[str, Tensor]:
         """Everything that a checkpoint would hold."""
-        parameters, buffers = dict(self.model.named_parameters()), Buffers(self.model).persistent()
-        return {n: t.detach().to("cpu", copy=True) for n, t in {**parameters, **buffers}.items()}
+        tensors = dict(self.model.named_parameters()) | Buffers(self.model).persistent()
+        tensors |= {f"ema/{name}": tensor for name, tensor in self.average.items()}
+        return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
 
     def run(self, tuning: Tuning) -> Trace:
-        compute, stored = self.precision
-        optimizer, norms = self._sgd(self.model, tuning.lr), []
-        for step, ranks in enumerate(self.batches(self.plan.train.steps or 0), start=1):
-            self.recipe.step = step
-            self._round(stored)
-            while True:
-                before, scale = self._keep(), self.scale if compute == torch.float16 else 1.0
-                self.backward(ranks, scale)
-                norm = float(nn.utils.clip_grad_norm_(self.model.parameters(), tuning.clip_norm))
-                if math.isfinite(norm):
-                    optimizer.step()
-                    break
-                before()
-                if scale == 1.0:
-                    break
-                self.scale /= 2
-            norms.append(norm)
+        """Train to the end. The result has no metrics yet."""
+        stored, norms = self.precision[1], []
+        optimizers = [self._sgd(phase, tuning.lr) for phase in self.phases]
+        for step, batch in enumerate(self.batches(self.plan.train.steps or 0), start=1):
+            self.recipe.step, context.epoch = step, batch.epoch
+            own = [
+                self._update(phase, optimizer, batch, tuning)
+                for phase, optimizer in zip(self.phases, optimizers, strict=True)
+                if step % phase.every == 0
+            ]
+            norms += own
+            if not own or any(map(math.isfinite, own)):
+                self._after_step()
         self._round(stored)
         state = self.state()
         state |= {
@@ -115,72 +129,103 @@ class PlainTraining:
             for n, p in self.model.named_parameters()
             if p.is_floating_point()
         }
-        return Trace(state, norms, self._evaluate() if self.held_out else {})
+        return Trace(state, norms, {})
 
-    def backward(self, ranks: Ranks, scale: float = 1.0, size: int | None = None) -> float:
+    def _update(
+        self, phase: Assignment, optimizer: torch.optim.Optimizer, batch: Batch, tuning: Tuning
+    ) -> float:
+        """Step once, at a loss scale that does not overflow. Returns the gradient's norm."""
+        compute, stored = self.precision
+        self._round(stored)
+        while True:
+            before, scale = self._keep(), self.scale if compute == torch.float16 else 1.0
+            self.backward(phase, batch, scale)
+            norm = float(nn.utils.clip_grad_norm_(self.parameters_of(phase), tuning.clip_norm))
+            if math.isfinite(norm):
+                optimizer.step()
+                return norm
+            before()
+            if scale == 1.0:
+                return norm
+            self.scale /= 2
+
+    @torch.no_grad()
+    def _after_step(self) -> None:
+        for name in marked(type(self.recipe), AFTER_STEP):
+            self.seed_pass(self.recipe.step, name)
+            getattr(self.recipe, name)(self.model)
+        decay = self.plan.train.ema or 0.0
+        for name, average in self.average.items():
+            average.mul_(decay).add_(self.model.get_parameter(name), alpha=1 - decay)
+
+    def backward(
+        self, phase: Assignment, batch: Batch, scale: float = 1.0, size: int | None = None
+    ) -> float:
         """Leave the step's unscaled gradient in the model, and return its loss."""
-        total, loss = sum(micro.weight for rank in ranks for micro in rank), 0.0
-        size = size or sum(micro.samples for rank in ranks for micro in rank)
+        micros, loss = [micro for micro in batch.micros if micro.weight], 0.0
+        shares, when = shares_of(micros), (self.recipe.step, *filter(None, [phase.name]))
+        call = self.calling(phase.loss, batch, size or batch.samples, when)
         self.model.zero_grad()
         # Each rank starts from the same state, and that of the first busiest rank is kept.
-        busiest, put_back = max(ranks, key=len), self._keep() if len(ranks) > 1 else lambda: None
-        for rank in sorted(ranks, key=lambda rank: rank is busiest):
+        busiest = max(batch.ranks, key=len)
+        put_back = self._keep() if len(batch.ranks) > 1 else lambda: None
+        for rank in sorted(batch.ranks, key=lambda rank: rank is busiest):
             put_back()
             for micro in (micro for micro in rank if micro.weight):
-                with self._computing(micro, size, self.recipe.step):
-                    mean = self._call(self.recipe.loss, micro)
-                    share = named_means(mean)["loss"].float() * (micro.weight / total)
-                    (share * scale).backward()
+                with call(micro, shares(micro).get("loss", 1.0)) as result:
+                    means = named_means(result, micro.counts or (), phase.name or "loss")
+                    terms = [means[n].float() * s for n, s in shares(micro).items() if n in means]
+                    (share := sum(terms[1:], terms[0])).mul(scale).backward()
                 loss += share.item()
         for parameter in self.model.parameters():
             if parameter.grad is not None:
                 parameter.grad /= scale
         return loss
 
-    @torch.no_grad()
-    def _evaluate(self) -> dict[str, float]:
-        assert self.held_out and self.plan.trial
-        self.model.eval()
-        sums: dict[str, tuple[float, float]] = {}
-        rows, start = [], 0
-        for ranks in self._load(self.held_out, self.plan.trial.eval_batches):
-            micros = sorted((micro for rank in ranks for micro in rank), key=lambda m: m.offset)
-            size = sum(micro.samples for micro in micros)
-            for micro in micros:
-                with self._computing(micro, size, "evaluation", start):
-                    means = named_means(self._call(self.recipe.loss, micro)) if micro.weight else {}
-                for name, mean in means.items():
-                    total, weight = sums.get(name, (0.0, 0.0))
-                    sums[name] = (total + mean.item() * micro.weight, weight + micro.weight)
-                if defines(self.recipe, "score"):
-                    with self._computing(micro, size, "evaluation", start):
-                        rows.append(self._call(self.recipe.predict, micro))
-            start += size
-        metrics = {name: total / weight for name, (total, weight) in sums.items()}
-        if rows:
-            columns = zip(*map(tensors_in, rows), strict=True)
-            joined = map_tensors(lambda _: _on_host(torch.cat(next(columns))), rows[0])
-            metrics |= {name: float(value) for name, value in self.recipe.score(joined).items()}
-        return {f"eval_{name}": value for name, value in metrics.items()}
+    def calling(
+        self, method: Method, batch: Batch, size: int, when: tuple[object, ...], start: int = 0
+    ) -> Callable[[MicroBatch, float], AbstractContextManager[Any]]:
+        """What calls a loss on a micro-batch, given its share, and stays in its contexts.
 
-    def batches(self, steps: int) -> list[Ranks]:
+        In an undivided batch, `gather` gives its arguments back, as it does outside a run.
+        """
+        micros, name = [m for m in batch.micros if m.weight], getattr(method, "__name__", "loss")
+        rows = Rows(World(0, 1, self.hardware.device), batch.samples, is_one_pass=False)
+        is_divided = len(batch.micros) > 1 and name in self.gathering
+
+        def note(given: tuple[Any, ...]) -> tuple[Any, ...]:
+            self.gathering.add(name)
+            return given
+
+        @contextmanager
+        def call(micro: MicroBatch, share: float) -> Iterator[Any]:
+            run = partial(self.call, method, micro)
+            with self.computing(micro, size, when, start), answering(note):
+                yield rows.call(run, micro, share) if is_divided else run()
+
+        def collect(micro: MicroBatch) -> None:
+            with torch.no_grad(), call(micro, 1.0):
+                pass
+
+        if is_divided:
+            put_back = self._keep()
+            rows.collect(micros, collect)
+            put_back()
+        return call
+
+    def batches(self, steps: int) -> list[Batch]:
         """Each rank's micro-batches, for each of the first steps."""
-        return self._load(self.source, steps)
+        return self.load(self.source, steps)
 
-    def _load(self, source: Source, count: int) -> list[Ranks]:
+    def load(self, source: Source, count: int) -> list[Batch]:
         return (cut_from_whole if self.from_whole else collated_apart)(source, self.layout, count)
 
-    def first_gradients(self) -> list[Tensor]:
+    def first_gradients(self, phase: Assignment) -> list[Tensor]:
         """The gradient of each micro-batch of the first step by itself, flat and thinned out."""
-        gradients = []
-        micros = [micro for rank in self.batches(1)[0] for micro in rank]
-        for micro in (micro for micro in micros if micro.weight):
-            self.backward([[micro]], size=sum(micro.samples for micro in micros))
-            grads = [
-                p.grad if p.grad is not None else 0 * p
-                for p in self.model.parameters()
-                if p.requires_grad
-            ]
+        gradients, (batch,) = [], self.batches(1)
+        for micro in (micro for micro in batch.micros if micro.weight):
+            self.backward(phase, Batch([[micro]]), size=batch.samples)
+            grads = [p.grad if p.grad is not None else 0 * p for p in self.parameters_of(phase)]
             thinned = [grad.detach().flatten()[:: 1 + grad.numel() // 1000] for grad in grads]
             gradients.append(torch.cat(thinned).to("cpu", torch.float64))
         return gradients
@@ -193,11 +238,10 @@ class PlainTraining:
         ]
 
     @contextmanager
-    def _computing(
-        self, micro: MicroBatch, size: int, when: object, start: int = 0
+    def computing(
+        self, micro: MicroBatch, size: int, when: tuple[object, ...], start: int = 0
     ) -> Iterator[None]:
-        seed_host(seed := derive(self.seed, when, start + (0 if self.neutral else micro.offset)))
-        self.hardware.seed(seed)
+        self.seed_pass(when[0], start + (0 if self.neutral else micro.offset), *when[1:])
         rows, before = range(micro.offset, micro.offset + micro.samples), self._generators()
         with (
             self.hardware.compute_context(self.precision[0]),
@@ -206,12 +250,16 @@ class PlainTraining:
             yield
         self.is_random |= self._generators() != before
 
+    def seed_pass(self, *parts: object) -> None:
+        seed_host(seed := derive(self.seed, *parts))
+        self.hardware.seed(seed)
+
     def _generators(self) -> Any:
         device = self.hardware.device
         on_device = device.type == "cuda" and torch.cuda.get_rng_state(device).tolist()
         return host_state(), on_device
 
-    def _call(self, method: Callable[[nn.Module, Any], Any], micro: MicroBatch) -> Any:
+    def call(self, method: Method, micro: MicroBatch) -> Any:
         dtype, batch = self.precision[0], map_tensors(Tensor.clone, micro.batch)
         with torch.autocast(self.hardware.device_type, dtype, enabled=dtype != torch.float32):
             return method(self.model, self.hardware.to_device(batch))
@@ -233,5 +281,14 @@ class PlainTraining:
                 parameter.data = parameter.data.to(dtype).float()
 
 
-def _on_host(rows: Tensor) -> Tensor:
-    return rows.to("cpu", torch.float32 if rows.dtype in (torch.float16, torch.bfloat16) else None)
+def shares_of(micros: list[MicroBatch]) -> Callable[[MicroBatch], dict[str, float]]:
+    """What gives a micro-batch's share of the whole batch, for each term of the loss."""
+
+    def counts(micro: MicroBatch) -> Mapping[str, float]:
+        return micro.counts or {"loss": micro.weight}
+
+    return lambda micro: {
+        name: count / sum(counts(each).get(name, 0.0) for each in micros)
+        for name, count in counts(micro).items()
+        if count
+    }

@@ -15,8 +15,9 @@ from launcher.runs.entering import enter
 from launcher.runs.plan import Plan
 from launcher.strategies.assembly import assemble
 from launcher.verification.batches import UNDIVIDED, Layout, collate_is_random
-from launcher.verification.judgement import FP32, Baseline, Pair, Tuning
+from launcher.verification.judgement import FP32, Baseline, Pair, Trace, Tuning
 from launcher.verification.plain import PlainTraining
+from launcher.verification.plain_evaluation import evaluate_plainly
 
 _LOSS_FALL = 0.05  # of the loss, in one step, to first order
 _LONGEST_STEP = 0.02  # of the weights' norm
@@ -48,7 +49,7 @@ def make_reference(plan: Plan, precisions: set[Pair], layouts: set[Layout]) -> b
     enter(plan)
     hardware = assemble(plan)[1].hardware
     with hardware.activate(Place("verify")):
-        study = _Study(partial(PlainTraining, plan, hardware), precisions - {FP32})
+        study = _Study(partial(PlainTraining, plan, hardware, gathering=set()), precisions - {FP32})
         baseline = study.baseline(UNDIVIDED, study.precisions)
         found = {layout: study.dependence(layout, baseline) for layout in layouts - {UNDIVIDED}}
     tuning = replace(study.tuning, scale=study.scale / _HEADROOM)
@@ -68,13 +69,16 @@ class _Study:
 
     def baseline(self, layout: Layout, precisions: set[Pair], **options: bool) -> Baseline:
         training = self.start(layout, **options)
-        baseline = Baseline(training.initial, training.trained, training.run(self.tuning), {})
+        baseline = Baseline(training.initial, training.trained, self._trace(training), {})
         self.is_random |= training.is_random
         for precision in precisions:
             training = self.start(layout, precision, scale=self.scale)
-            baseline.own[precision] = baseline.distance(training.run(self.tuning))
+            baseline.own[precision] = baseline.distance(self._trace(training))
             self.scale = training.scale
         return baseline
+
+    def _trace(self, training: PlainTraining) -> Trace:
+        return training.run(self.tuning)._replace(metrics=evaluate_plainly(training))
 
     def dependence(self, layout: Layout, undivided: Baseline) -> Dependence | None:
         split = self.baseline(layout, set())
@@ -108,8 +112,8 @@ class _Study:
         return Dependence(
             "fault",
             "The loss couples the samples of a batch, as a contrastive one does, so each "
-            "micro-batch computes another loss. It would have to gather the whole batch's rows; "
-            f"{_UNSPLIT}. Padding that the model does not mask has the same effect.",
+            "micro-batch computes another loss. Pass the rows that it compares through "
+            "launcher.gather. Padding that the model does not mask has the same effect.",
             split,
         )
 
@@ -126,19 +130,22 @@ class _Study:
     def _cause(self, layout: Layout, options: dict[str, bool]) -> str | None:
         """Why the result depends on the split, unless the loss couples the samples."""
         whole, parts = self.start(**options), self.start(layout, **options)
-        gradient = whole.first_gradients()[0]
+        gradients = [whole.first_gradients(phase)[0] for phase in whole.phases]
         if written := whole.changed():
             return (
                 f"The loss changes {some(written)}. That happens once per micro-batch, and each "
                 f"rank has its own. Compute it from the weights alone, or {_UNSPLIT}."
             )
         # Is the batch's gradient some mixture of the micro-batches', if not the one that we make?
-        columns = torch.stack(parts.first_gradients(), dim=1)
-        shares = torch.linalg.lstsq(columns, gradient[:, None], driver="gelsd").solution[:, 0]
-        size = _EXACT * float(gradient.norm())
-        if len(gradient) > len(shares) and float((columns @ shares - gradient).norm()) > size:
-            return None
-        if abs(float(shares.sum()) - 1) > 0.1:
+        sums = []
+        for phase, gradient in zip(parts.phases, gradients, strict=True):
+            columns = torch.stack(parts.first_gradients(phase), dim=1)
+            shares = torch.linalg.lstsq(columns, gradient[:, None], driver="gelsd").solution[:, 0]
+            size = _EXACT * float(gradient.norm())
+            if len(gradient) > len(shares) and float((columns @ shares - gradient).norm()) > size:
+                return None
+            sums.append(float(shares.sum()))
+        if any(abs(total - 1) > 0.1 for total in sums):
             return (
                 "The loss is not a mean: it grows or shrinks with the number of samples. Return a "
                 "mean, and have the recipe's weight() give the number of items that it is over."
@@ -152,8 +159,8 @@ class _Study:
 
 def _tuned(training: PlainTraining) -> Tuning:
     """Steps that are all clipped, long enough to measure and too short to turn chaotic."""
-    loss = training.backward(training.batches(1)[0])
-    norm = float(nn.utils.clip_grad_norm_(training.model.parameters(), math.inf))
+    loss = training.backward(training.phases[0], training.batches(1)[0])
+    norm = float(nn.utils.clip_grad_norm_(training.parameters_of(training.phases[0]), math.inf))
     if not 0 < norm < math.inf:
         raise Failure(
             f"in plain PyTorch at fp32, the first step's gradient has norm {norm}.\n"

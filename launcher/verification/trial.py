@@ -21,6 +21,7 @@ def with_sgd(job: Composed, tuning: Tuning) -> Composed:
     job = copy.deepcopy(job)
     config = job.config
     config["optimizer"] = {"_target_": "torch.optim.SGD", "lr": tuning.lr}
+    config["optimizers"] = {}
     config["scheduler"] = {"_target_": "launcher.schedules.Constant"}
     job.choices.update(optimizer="sgd", scheduler="constant")
     job.deferred.clear()
@@ -42,19 +43,23 @@ def plan_trial(
     config["logger"] = {"_target_": "launcher.loggers.Logger"}
     config["cluster"] = {"_target_": "launcher.clusters.Local"}
     job.choices.update(logger="none", cluster="local")
-    config["train"].update(epochs=None, log_every=1, eval_every=eval_every)
-    config["checkpoint"].update(every=None, load=None, init_from=None)
+    config["train"].update(epochs=None, log_every=1, eval_every=eval_every, patience=None)
+    config["checkpoint"].update(every=None, load=None, init_from=None, export="last")
     config["hardware"].update({"devices": ranks} if ranks else {})
-    config["dry_run"] = False
+    config["dry_run"] = config["debug"] = False
     return checked_plan(replace(draft_plan(job, folder), trial=trial))
 
 
 def read_trace(plan: Plan) -> Trace:
     folder = manifest.newest_first(plan.run.checkpoints)[0]
     reader = Reader(folder, manifest.read(folder))
-    norms = [row["grad_norm"] for row in read_rows(plan.run.metrics) if "grad_norm" in row]
+    keys = [f"{phase}_grad_norm" for phase in reader.manifest.get("phase_names", [])] or [
+        "grad_norm"
+    ]
+    norms = [row[key] for row in read_rows(plan.run.metrics) for key in keys if key in row]
+    state = {name: reader.read(key) for name, key in reader.state_keys().items()}
     return Trace(
-        {name: reader.read(key) for name, key in reader.state_keys().items()},
+        state | {key: reader.read(key) for key in reader.keys("ema")},
         [math.nan if norm is None else norm for norm in norms],
         {name: math.nan if v is None else v for name, v in plan.run.load().evaluation.items()},
     )

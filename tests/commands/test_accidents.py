@@ -198,3 +198,10 @@ def test_lost_checkpoints_are_refused_when_the_record_is_lost_too(cli):
     cli.write("run/run.json", "")
     cli("resume", "run").refused("overwrite the results of 4 steps")
     assert run.rows[-1]["step"] == 4
+
+
+def test_metrics_that_cannot_be_written_cost_no_step(cli):
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (30_000, 30_000))
+    long = ["recipe=line", "train.steps=400", "train.log_every=1"]
+    run = cli.train("run", *long, status=1, prepare=limit)
+    assert run.record["step"] > 50 and run.checkpoints == [f"step-{run.record['step']:06d}"]

@@ -127,3 +127,10 @@ def test_an_interrupted_search_ends_as_the_uninterrupted_one(cli, how):
     assert trials(cli) == trials(cli, "whole")
     cli("resume", "sweep", "hydra.sweeper.n_trials=6").expect(0)
     assert trials(cli)[:-1] == trials(cli, "whole")
+
+
+def test_a_search_follows_the_monitored_metric_upward(cli):
+    upward = ["train.monitor_mode=max", "optimizer.lr=interval(0.001,0.1)"]
+    cli(*SEARCH, *upward, "hydra.sweeper.n_trials=2").expect(0)
+    found = (cli.folder / "sweep/optimization_results.yaml").read_text()
+    assert f"best_value: {max(loss for _, loss in trials(cli))}" in found

@@ -112,7 +112,8 @@ def test_an_array_that_holds_on_to_a_gathered_weight_is_explained(train):
 
 
 def test_the_pass_that_warms_ddp_up_writes_nothing(train):
-    assert_right(train(*using(hazards.Teacher), *ARGUMENTS, ranks=3), hazards.Teacher, 1e-5)
+    warmed_up = [*ARGUMENTS, "strategy.find_unused_parameters=false"]
+    assert_right(train(*using(hazards.Teacher), *warmed_up, ranks=3), hazards.Teacher, 1e-5)
 
 
 def test_a_write_in_compiled_code_is_named(train):

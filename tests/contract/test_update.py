@@ -121,12 +121,13 @@ def test_activation_checkpointing(train, cell, ranks):
 def test_an_unused_parameter_is_left_alone_or_named(train, cell, ranks, special):
     arguments = [*cell.overrides(), *Setting().overrides(), "recipe=unused"]
     arguments.append(f"+recipe.special={special}")
-    if cell.strategy == "hpu_parallel":  # the one that finds unused parameters by default
-        expected = plain_run(recipes.Unused, Setting(), special=special)
-        assert_matches(train(*arguments, ranks=ranks), expected, cell.tolerance)
-    else:
+    # Stage 3 gathers each module by itself, so all ranks must call the same ones.
+    if cell.strategy == "colossalai_gemini" or (cell.engine == "deepspeed3" and special > 0):
         with pytest.raises(Failure, match=r"(reaches|needs) rare\.weight, rare\.bias"):
             train(*arguments, ranks=ranks)
+    else:
+        expected = plain_run(recipes.Unused, Setting(), special=special)
+        assert_matches(train(*arguments, ranks=ranks), expected, cell.tolerance)
 
 
 @over(ranks=[2], keep=one_of_each("32", "16"))

@@ -1,10 +1,15 @@
 import gc
 import os
 
+import torch
+
 from launcher.data.loader import load
 from launcher.data.opening import open_source
 from launcher.data.order import Split
+from launcher.distributed.world import World
 from tests.recipes import Line
+
+ALONE = World(0, 1, torch.device("cpu"))
 
 
 class Litter:
@@ -25,7 +30,9 @@ class Collecting(list):
 
 
 def test_a_worker_leaves_the_ranks_garbage_alone():
-    source = open_source(Line(), "train_data", Collecting([3, 4]), Split(2, 2, 0, 1), 0, False)
+    source = open_source(
+        Line(), "train_data", Collecting([3, 4]), Split(2, 2, 0, 1), 0, False, ALONE
+    )
     litter = Litter()
     gc.collect()  # it is now old, so this process will not come across it soon
     del litter

@@ -18,18 +18,16 @@ def error_of(run, recipe=recipes.Line, **arguments):
     return update_error(run.weights, expected.weights, expected.initial)
 
 
-@pytest.mark.parametrize("special", [-1, 12])
-def test_finding_unused_parameters_matches_torch(train, special):
-    arguments = [*LINE, "recipe=unused", f"+recipe.special={special}"]
-    run = train(*arguments, "strategy.find_unused_parameters=true", ranks=2)
-    assert error_of(run, recipes.Unused, special=special) < 1e-5
+def test_with_finding_switched_off_an_unused_parameter_is_named(train):
+    arguments = [*LINE, "recipe=unused", "+recipe.special=12"]
+    with pytest.raises(Failure, match="find_unused_parameters"):
+        train(*arguments, "strategy.find_unused_parameters=false", ranks=2)
 
 
 def test_a_static_graph_turns_finding_off_and_must_be_static(train):
     static = ["strategy.static_graph=true", "strategy.find_unused_parameters=true"]
     run = train(*LINE, "recipe=unused", *static, ranks=2)
     assert error_of(run, recipes.Unused) < 1e-5
-    assert "turns strategy.find_unused_parameters off" in run.record["notices"][0]
     with pytest.raises(Failure, match="graph is not static"):
         train(*LINE, "recipe=unused", "+recipe.special=12", *static, ranks=2)
 

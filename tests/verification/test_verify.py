@@ -187,3 +187,10 @@ def test_what_cannot_be_told_is_no_success(cli):
         "verify", *using(Unrepeatable), *ONE_WAY, "optimizer=sgd", "optimizer.lr=1"
     ).expect(1)
     assert "UNCLEAR" in result.out and "another result each time" in result.out
+
+
+@pytest.mark.parametrize("recipe", ["Duel", "Experts", "Coupled", "Counted"])
+def test_research_that_is_more_than_one_loss_is_understood(cli, recipe):
+    target = ["recipe=line", f"recipe._target_=tests.research.{recipe}", "train.batch_size=7"]
+    way = ["strategy=fsdp", "precision=32", "train.micro_batch_size=2", "train.ema=0.5"]
+    assert "1 of 1 match" in cli("verify", *target, *way, "train.shuffle=false").expect(0).out

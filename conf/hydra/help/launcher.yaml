@@ -10,6 +10,7 @@ template: |-
     python -m launcher logs [DIR] [-f] [--rank N]
     python -m launcher cancel [DIR]
     python -m launcher resume [DIR] [OVERRIDES]
+    python -m launcher evaluate [DIR] [--checkpoint best|last|PATH] [--json] [OVERRIDES]
     python -m launcher report [DIR]           write report.html and summary.csv
     python -m launcher verify [OVERRIDES]     does my recipe train the same under every strategy?
     python -m launcher doctor [OVERRIDES]     does this machine, or cluster=..., work?

@@ -16,6 +16,8 @@ from launcher.distributed.torch_internals import is_freed
 from launcher.model.operations import operation_name, reads_values
 from launcher.strategies.base import Setup
 from launcher.strategies.colossalai.loading import import_booster
+from launcher.strategies.gradients import unused_error
+from launcher.strategies.reach import InOrder, give_zeros
 
 import_booster()
 
@@ -34,9 +36,14 @@ class Boosted(ABC):
     def __init__(self, job: Setup, optimizer: object, plugin: Callable[[], Any]) -> None:
         use_device(job.world.device)
         self.parameters = job.parameters
+        self.trainable = {name: p for name, p in job.parameters.items() if p.requires_grad}
         self.rank = job.world.rank
         self.booster = Booster(plugin=plugin())
         self.module, self.optimizer, *_ = self.booster.boost(job.objective, optimizer)
+
+    @abstractmethod
+    def begin_backward(self, missed: set[str]) -> None:
+        """Get ready for a backward pass that will not reach these parameters."""
 
     @abstractmethod
     def gradients(self) -> list[Tensor]:
@@ -84,6 +91,18 @@ class BoostedZero(Boosted):
         if job.plan.train.micro_batches(job.world.size) > 1:
             add = zero._add_grad  # it would sum the micro-batches in half precision
             zero._add_grad = lambda gradient, *where: add(gradient.float(), *where)
+        self._order: InOrder | None = None
+        if zero._partition_grads or overlap:  # otherwise it goes through them after the pass
+            groups = list(zero._working_param_groups.values())
+            self._order = zero._add_to_bucket = InOrder(groups, zero._add_to_bucket)
+
+    def begin_backward(self, missed: set[str]) -> None:
+        if self._order:
+            self._order.begin(self.trainable, missed)
+            return
+        for name in missed:
+            if self.trainable[name].requires_grad:
+                give_zeros(self.trainable[name])
 
     def gradients(self) -> list[Tensor]:
         (store,) = self.optimizer.pg_to_grad_store.values()
@@ -99,11 +118,10 @@ class BoostedZero(Boosted):
 
     def masters(self) -> list[Shard]:
         shards = []
-        for name, parameter in self.parameters.items():
-            if parameter.requires_grad:
-                master = self.optimizer.working_to_master_param[id(parameter)]
-                start, size = padded_slice(parameter.numel(), master.numel(), self.rank)
-                shards.append(Shard(name, start, size, master))
+        for name, parameter in self.trainable.items():
+            master = self.optimizer.working_to_master_param[id(parameter)]
+            start, size = padded_slice(parameter.numel(), master.numel(), self.rank)
+            shards.append(Shard(name, start, size, master))
         return shards
 
     def working_copies(self) -> list[Shard]:
@@ -210,6 +228,10 @@ class BoostedGemini(Boosted):
         self.guard = _WeightGuard(job.parameters)
         self.module.hooks.append(self.guard)
 
+    def begin_backward(self, missed: set[str]) -> None:
+        if missed:  # it would wait for ever to reduce their chunks
+            raise unused_error(sorted(missed), "use strategy=colossalai or strategy=fsdp")
+
     def gradients(self) -> list[Tensor]:
         chunks = [chunk.grad_chunk for chunk in self._chunks.get_chunks(self.module.fp16_params)]
         return [chunk.payload[: chunk.valid_end].to(self._device) for chunk in chunks]
@@ -232,13 +254,12 @@ class BoostedGemini(Boosted):
         stepped = {self._order[i]: p for i, p in self.optimizer.id_to_fake_params.items()}
         return [
             self._shard(name, parameter, master=True, stepped_as=stepped.get(id(parameter)))
-            for name, parameter in self.parameters.items()
-            if parameter.requires_grad
+            for name, parameter in self.trainable.items()
         ]
 
     def working_copies(self) -> list[Shard]:
         return [
-            self._shard(name, p, master=False) if p.requires_grad else Shard.whole(name, p)
+            self._shard(name, p, master=False) if name in self.trainable else Shard.whole(name, p)
             for name, p in self.parameters.items()
         ]
 

@@ -73,8 +73,9 @@ class _BoosterStrategy(EngineStrategy):
         return self._engine.module, optimizer
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        self.require_gradients(loss)
-        self.engine_precision.backward(self._engine.booster, loss, self._engine.optimizer)
+        with self._reach.backward(loss, self._trainable) as missed:
+            self._engine.begin_backward(missed)
+            self.engine_precision.backward(self._engine.booster, loss, self._engine.optimizer)
 
     def gradients(self) -> list[Tensor]:
         return self._engine.gradients()
@@ -84,7 +85,7 @@ class _BoosterStrategy(EngineStrategy):
 
     def step(self, clip: Clip) -> float:
         # The engine's clip_grad_by_norm does not clip, and under bf16 it does not look for NaN.
-        norm = self.grad_norm()
+        clip, norm = self.sparing_unreached(clip), self.grad_norm()
         if math.isfinite(norm):
             self._engine.step(lambda: clip(self.optimizer, norm))
         self._engine.clear()
@@ -129,6 +130,8 @@ class Gemini(_BoosterStrategy):
             "Use precision=16 or precision=bf16, or strategy=colossalai.",
             **_ALWAYS_MASTERS,
             "compile": untraceable_hooks("strategy=colossalai"),
+            "phases": "Gemini needs a gradient for every parameter in every pass.\n"
+            "Use strategy=colossalai or strategy=fsdp.",
         }
         return Capabilities(ZERO_STAGES[3], ENGINE_DEVICES, cannot=cannot)
 

@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import deepspeed
@@ -10,14 +12,18 @@ from deepspeed.accelerator import set_accelerator
 from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 from deepspeed.runtime.zero import parameter_offload
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.utils import set_z3_leaf_module
 from pydantic import ValidationError
 
 from launcher.base.errors import Refusal
 from launcher.base.notices import notice
 from launcher.distributed.shard import Shard, padded_slice
 from launcher.strategies.base import Setup
+from launcher.strategies.deepspeed.choosers import Choosers, find_choosers
 from launcher.strategies.deepspeed.reconcile import stage_of
 from launcher.strategies.engine import HELD_FOR_SECOND_ORDER
+from launcher.strategies.reach import InOrder, give_zeros
+from launcher.strategies.relay import Relay
 
 
 class _PlainCpu(CPU_Accelerator):  # type: ignore[misc]
@@ -54,11 +60,16 @@ def check_blocks(source: str, blocks: dict[str, Any]) -> None:
 
 
 class Engine:
-    """A model and its optimizer inside a DeepSpeed engine."""
+    """A model inside a DeepSpeed engine, with an optimizer beside it.
+
+    ZeRO joins the parameters into flat tensors. The optimizer steps a view of those for each
+    parameter, which so keeps its own state and count of updates.
+    """
 
     def __init__(self, job: Setup, config: dict[str, Any], dtype: torch.dtype) -> None:
         use_device(job.world.device)
         self.parameters = job.parameters
+        self._trainable = {name: p for name, p in job.parameters.items() if p.requires_grad}
         self.rank = job.world.rank
         self.stage = stage_of(config)
         config = _pinned(config, job, dtype)
@@ -66,6 +77,9 @@ class Engine:
         # At stage 0 the engine is told of fp32 only, and insists on seeing it as it starts.
         if self.stage == 0:
             _cast(job, torch.float32)
+        choosers = find_choosers(job) if self.stage == 3 else []
+        for module in choosers:
+            set_z3_leaf_module(module, True)
         if self.stage == 3:
             # Left to itself, the engine moves the whole model to the device before sharding it.
             offload = config["zero_optimization"].get("offload_param", {})
@@ -78,16 +92,58 @@ class Engine:
             )
         else:
             job.objective.to(job.world.device)
+        self.relay = Relay(self._trainable.values())
         self.module, self.zero, *_ = deepspeed.initialize(
-            model=job.objective, optimizer=job.make_optimizer(job.parameters), config=config
+            model=job.objective, optimizer=self.relay, config=config
         )
         if self.stage == 0:
             _cast(job, dtype)
-        # ZeRO builds Adagrad anew, so the optimizer that it steps may not be the one it was given.
-        self.inner_optimizer = self.zero.optimizer if self.stage else self.zero
+        by_flat = self._masters_by_parameter if self.stage == 3 else self._masters_by_stretch
+        self._in_flat = list(by_flat()) if self.stage else []
+        self.masters = [
+            replace(shard, storage=torch.nn.Parameter(shard.values), offset=0)
+            for shard in self._in_flat
+        ]
+        views = {shard.name: shard.storage for shard in self.masters}
+        self.optimizer = job.make_optimizer(views or self._trainable)
+        self._order: InOrder | None = None
+        if self.stage == 2:
+            self._order = InOrder(self.zero.bit16_groups, self.zero.process_gradients)
+            self.zero.process_gradients = self._order
+        self.choosers = Choosers(self._take_leaf_hooks(choosers))
         self._held: list[Any] = []
         if self.stage == 3:
             self._hold_for_second_order(self.zero.parameter_offload)
+
+    def _take_leaf_hooks(self, leaves: list[torch.nn.Module]) -> dict[torch.nn.Module, Any]:
+        """The engine's own hooks would run too early for a leaf whose input has no gradient."""
+        handles = self.zero._leaf_module_hooks if leaves else []
+        hooks = {
+            leaf: leaf._backward_hooks.pop(handle.id)
+            for leaf, handle in zip(
+                self.zero.leaf_parameters if leaves else (), handles, strict=True
+            )
+        }
+        return {leaf: hooks.get(leaf) for leaf in leaves}
+
+    def begin_backward(self, missed: set[str]) -> None:
+        """Get ready for a backward pass that will not reach these parameters."""
+        if self._order:
+            self._order.begin(self._trainable, missed)
+        elif self.stage == 1:  # the other stages make up for a missing gradient themselves
+            for name in missed:
+                give_zeros(self._trainable[name])
+
+    @contextmanager
+    def gradients_by_parameter(self) -> Iterator[None]:
+        """Give the views their parts of the gradients that the engine is about to step with."""
+        stepped = set(map(id, self.relay.param_groups[0]["params"]))
+        for whole, view in zip(self._in_flat, self.masters, strict=True):
+            if id(whole.storage) in stepped and whole.storage.grad is not None:
+                view.storage.grad = whole.within(whole.storage.grad)
+        yield
+        for view in self.masters:
+            view.storage.grad = None
 
     def _hold_for_second_order(self, offload: Any) -> None:
         """The graph that `create_graph` makes refers to weights, which must then stay gathered."""
@@ -122,33 +178,28 @@ class Engine:
     def is_partitioned(self, tensor: torch.Tensor) -> bool:
         return getattr(tensor, "ds_status", None) is ZeroParamStatus.NOT_AVAILABLE
 
-    def masters(self) -> list[Shard]:
-        return list(self._masters_by_parameter() if self.stage == 3 else self._masters_by_group())
-
     def _masters_by_parameter(self) -> Iterator[Shard]:
-        for name, parameter in self.parameters.items():
-            if parameter.requires_grad:
-                group, offset, _ = self.zero.grad_position[self.zero.get_param_id(parameter)]
-                flat = self.zero.fp32_partitioned_groups_flat[group]
-                yield Shard(name, *self._slice(parameter), flat, offset)
+        for name, parameter in self._trainable.items():
+            group, offset, _ = self.zero.grad_position[self.zero.get_param_id(parameter)]
+            flat = self.zero.fp32_partitioned_groups_flat[group]
+            yield Shard(name, *self._slice(parameter), flat, offset)
 
-    def _masters_by_group(self) -> Iterator[Shard]:
-        """Each group lies end to end, and a rank holds an equal stretch of it.
+    def _masters_by_stretch(self) -> Iterator[Shard]:
+        """The parameters lie end to end, and a rank holds an equal stretch of them.
 
         The engine's own map of this, `_hp_mapping`, is wrong under `round_robin_gradients`.
         """
         names = {id(parameter): name for name, parameter in self.parameters.items()}
-        for flat, members, offsets in zip(
-            self.zero.single_partition_of_fp32_groups,
+        (flat,) = self.zero.single_partition_of_fp32_groups
+        (members,), (offsets,) = (
             self.zero.round_robin_bit16_groups,
             self.zero.round_robin_bit16_offsets,
-            strict=True,
-        ):
-            for parameter, offset in zip(members, offsets, strict=True):
-                at = offset - self.rank * len(flat)  # where the parameter begins in the stretch
-                begin, end = max(at, 0), min(at + parameter.numel(), len(flat))
-                if begin < end:
-                    yield Shard(names[id(parameter)], begin - at, end - begin, flat, begin)
+        )
+        for parameter, offset in zip(members, offsets, strict=True):
+            at = offset - self.rank * len(flat)  # where the parameter begins in the stretch
+            begin, end = max(at, 0), min(at + parameter.numel(), len(flat))
+            start, size, begin = (begin - at, end - begin, begin) if begin < end else (0, 0, 0)
+            yield Shard(names[id(parameter)], start, size, flat, begin)
 
     def working_copies(self) -> list[Shard]:
         parameters: dict[str, Any] = self.parameters
@@ -188,8 +239,11 @@ def _pinned(config: dict[str, Any], job: Setup, dtype: torch.dtype) -> dict[str,
     zero["overlap_comm"] = overlap and zero["stage"] > 1
 
     # At stage 1 this setting would swap ZeRO's optimizer for another, with a layout of its own.
-    if slots > 1 and zero["stage"] > 1 and dtype != torch.float32:
+    accumulates = job.plan.train.micro_batches(job.world.size) > 1
+    if accumulates and zero["stage"] > 1 and dtype != torch.float32:
         config.setdefault("data_types", {})["grad_accum_dtype"] = "fp32"
+    if job.steps_at_once:
+        zero["sub_group_size"] = 1 << 62
     _size_buffers(zero, job)
     return config
 

@@ -1,5 +1,6 @@
 import importlib
 import math
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import torch
@@ -89,29 +90,41 @@ class DeepSpeed(EngineStrategy):
         self._frozen = masters_for_frozen(job) if self.is_sharded else []
         config = {**self.config, **self.engine_precision.config(self.stage)}
         self._engine = internals.Engine(job, config, self.working_dtype)
-        return self._engine.module, self._engine.inner_optimizer
+        return self._engine.module, self._engine.optimizer
+
+    def micro_batch_context(self, last: bool) -> AbstractContextManager[Any]:
+        self._engine.choosers.begin_pass()
+        return super().micro_batch_context(last)
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        self.require_gradients(loss)
-        self.engine_precision.backward(self.module, loss)
+        with self._reach.backward(loss, self._trainable) as missed:
+            self._engine.begin_backward(missed)
+            self.engine_precision.backward(self.module, self._engine.choosers.anchored(loss))
         self._engine.end_pass()
 
     def step(self, clip: Clip) -> float:
-        # The engine finishes reducing inside its step, so the norm is first known in this hook.
-        # ZeRO calls it for each group of parameters, or not at all if the gradient is not finite.
-        norm = math.inf
+        # The engine finishes reducing inside its step, so the norm is first known in there. ZeRO
+        # steps each of its flat tensors in turn, or none if the gradient is not finite.
+        clip, norm = self.sparing_unreached(clip), math.inf
 
-        def prepare(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        def update() -> None:
             nonlocal norm
             norm = self._engine.zero_norm() if self.is_sharded else self.grad_norm()
             if math.isfinite(norm):
-                clip(optimizer, norm)
-            else:
-                optimizer.zero_grad()
+                with self._engine.gradients_by_parameter():
+                    clip(self.optimizer, norm)
+                    self.optimizer.step()
 
-        with self.optimizer.register_step_pre_hook(prepare):
-            self.engine_precision.step(self.module)
+        self._engine.relay.on_step = update
+        self.engine_precision.step(self.module)
         return norm
+
+    def gathered_together(self) -> list[list[str]]:
+        return self._engine.choosers.units(self._trainable) if self.stage == 3 else []
+
+    def gathering_modules(self) -> list[nn.Module]:
+        inner = self._engine.choosers.inner_modules()
+        return [module for module in super().gathering_modules() if module not in inner]
 
     def is_at_rest(self, tensor: Tensor) -> bool:
         return self._engine.is_partitioned(tensor)
@@ -121,7 +134,7 @@ class DeepSpeed(EngineStrategy):
 
     def shards(self) -> list[Shard]:
         if self.is_sharded:
-            return [*self._engine.masters(), *self._frozen]
+            return [*self._engine.masters, *self._frozen]
         return Strategy.shards(self)
 
     def working_shards(self) -> list[Shard]:

@@ -1,3 +1,4 @@
+import json
 import re
 import signal
 import sys
@@ -158,3 +159,10 @@ def test_inside_the_users_own_batch_script(cli, slurm):
 
 def test_the_manuals_examples_run(cli, slurm):
     follow(cli, ROOT / "docs" / "slurm.md")
+
+
+def test_evaluate_runs_as_a_job_of_its_own(cli, slurm):
+    run = cli.train("run", "recipe=line", "train.steps=4")
+    shown = cli("evaluate", "run", "--json", "cluster=slurm", "hardware.nodes=2").expect(0)
+    assert "submitted job" in shown.err
+    assert json.loads(shown.out)["eval_loss"] == pytest.approx(run.rows[-1]["eval_loss"], rel=1e-5)

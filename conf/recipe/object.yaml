@@ -1,0 +1,3 @@
+# What launcher.run chooses when it is given a recipe object.
+_target_: launcher.pickled.Pickled
+file: ???

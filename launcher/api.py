@@ -1,0 +1,147 @@
+"""Start a run from a script or a notebook, and read one back."""
+
+import json
+import os
+import signal
+import site
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from launcher.base.errors import Exit, Failure, Refusal
+from launcher.clusters import liveness
+from launcher.commands.outcome import OUTCOME_FILE
+from launcher.recipe import Recipe
+from launcher.runs.metrics import Row, read_rows
+from launcher.runs.outputs import find, is_sweep
+from launcher.runs.record import Observed, State
+from launcher.runs.stored import load_plan
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class Run:
+    """A run's folder. Each attribute says how the run stands at that moment."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder, runs = find(os.fspath(folder))
+        if is_sweep(self.folder):
+            raise Refusal(
+                f"{self.folder} is a sweep.\nGive one of its jobs, such as {runs[0].path}"
+            )
+        (self._run,) = runs
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r})"
+
+    def _record(self) -> Observed:
+        return liveness.observe([self._run])[0]
+
+    @property
+    def state(self) -> State:
+        """`queued`, `running`, `stopped`, `completed`, `failed` or `cancelled`."""
+        return self._record().state
+
+    @property
+    def error(self) -> str | None:
+        """Why it has failed, if it has."""
+        return self._record().error
+
+    @property
+    def metrics(self) -> Row:
+        """The last value of each metric."""
+        return self._run.load().metrics
+
+    def history(self) -> list[Row]:
+        """The rows of metrics.jsonl, as `pandas.DataFrame` takes them."""
+        return list(read_rows(self._run.metrics))
+
+    def model(self, weights: Literal["model", "ema"] = "model") -> "nn.Module":
+        """The recipe's plain model on the CPU, in evaluation mode, with the run's results.
+
+        Until it has completed, the weights are those of its latest checkpoint.
+        """
+        from launcher.training.reloading import reloaded_model
+
+        record = self._run.load()
+        step = record.exported_step if record.state == "completed" else None
+        return reloaded_model(load_plan(self.folder), step, ema=weights == "ema")
+
+
+def run(*arguments: str | Recipe) -> Run:
+    """Train as `python -m launcher` would with these overrides. The first may be a recipe.
+
+    The command runs in a process of its own. Where it would exit with 2, this raises `Refusal`.
+    Any other outcome is in the result's `state`.
+    """
+    recipes = [each for each in arguments[:1] if isinstance(each, Recipe)]
+    overrides = [each for each in arguments[len(recipes) :] if isinstance(each, str)]
+    if len(recipes) + len(overrides) < len(arguments) or not all("=" in o for o in overrides):
+        raise Refusal(
+            "launcher.run starts one run, from a recipe object and overrides such as "
+            '"precision=16".\nFor a sweep, call it in a loop.'
+        )
+    with tempfile.TemporaryDirectory() as scratch:
+        outcome = Path(scratch, "outcome")
+        for recipe in recipes:
+            overrides = [*_as_overrides(recipe, Path(scratch, "recipe.pkl")), *overrides]
+        path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path if _is_own(entry))
+        environment = {**os.environ, "PYTHONPATH": path, OUTCOME_FILE: str(outcome)}
+        status = _follow([sys.executable, "-u", "-m", "launcher", *overrides], environment)
+        told = json.loads(outcome.read_bytes()) if outcome.exists() else {}
+    if status == Exit.REFUSED:
+        cause = told.get("error") or ("folder" in told and Run(told["folder"]).error)
+        raise Refusal(cause or "the command has refused its arguments.")
+    if "folder" not in told:
+        cause = told.get("error") or f"the command has ended with status {status}"
+        raise Failure(f"no run was started: {cause}")
+    return Run(told["folder"])
+
+
+def _as_overrides(recipe: Recipe, file: Path) -> list[str]:
+    import cloudpickle
+
+    try:
+        file.write_bytes(cloudpickle.dumps(recipe))
+    except Exception as error:
+        raise Refusal(
+            f"the recipe cannot be sent to the run's processes: {error}.\n"
+            "Keep only settings in it, and open files and connections in its methods."
+        ) from None
+    return ["recipe=object", f"recipe.file={file}"]
+
+
+def _is_own(entry: str) -> bool:
+    """Whether an entry of `sys.path` is one that a new interpreter would not have by itself."""
+    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    roots = (sys.prefix, sys.base_prefix, site.getusersitepackages())
+    return entry in inherited or not any(map(Path(entry).absolute().is_relative_to, roots))
+
+
+def _follow(command: list[str], environment: dict[str, str]) -> int:
+    """Pass the command's output to `sys.stdout`, which a notebook shows, and Ctrl-C back to it."""
+    with subprocess.Popen(
+        command,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        start_new_session=True,  # or a terminal's Ctrl-C would reach it twice
+    ) as process:
+        assert process.stdout
+        interrupt = None
+        while True:
+            try:
+                for line in process.stdout:
+                    print(line, end="", flush=True)
+                break
+            except KeyboardInterrupt as caught:
+                interrupt = caught
+                process.send_signal(signal.SIGINT)
+    if interrupt:  # now that the run has saved, the caller's loop must end too
+        raise interrupt
+    return process.returncode

@@ -1,0 +1,122 @@
+"""Evaluate a run's weights, or those of each job of a sweep. It trains nothing."""
+
+import itertools
+import json
+import sys
+from argparse import Namespace
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.base.errors import Exit, Refusal
+from launcher.checkpoints import manifest
+from launcher.clusters.base import JobEvents
+from launcher.commands.arguments import add_overrides, parser_for, split_folder
+from launcher.commands.launch import checked, conclude, launch, on_rank_zero
+from launcher.commands.replanning import enter_project
+from launcher.config.compose import Composer
+from launcher.config.overrides import key_of
+from launcher.config.planning import draft_plan
+from launcher.config.resolving import Composed, resolve
+from launcher.config.resumption import Resumption
+from launcher.runs.folder import RunFolder
+from launcher.runs.outputs import claim, find, is_sweep
+from launcher.runs.plan import Plan
+from launcher.runs.settings import Settings, validated
+
+_ENTRY = "launcher.training.assessment:evaluate"
+_NAMED = ("best", "last")
+
+
+def main(argv: list[str]) -> int:
+    parser = parser_for("evaluate", __doc__, folder=True)
+    add_overrides(parser)
+    parser.add_argument(
+        "--checkpoint",
+        help="best, last, or the path of a checkpoint or of a .safetensors file; by default, as "
+        "checkpoint.export says",
+    )
+    parser.add_argument("--json", action="store_true", help="wait, and print only the metrics")
+    parser.add_argument("--project", help="the folder with the code; by default, the run's own")
+    args = split_folder(parser.parse_intermixed_args(argv))
+    if args.checkpoint not in (None, *_NAMED):
+        args.checkpoint = str(Path(args.checkpoint).expanduser().absolute())
+    return on_rank_zero(lambda: _evaluate(args))
+
+
+def _evaluate(args: Namespace) -> Exit:
+    values = {key_of(override): override.partition("=")[2] for override in args.overrides}
+    chosen = Path(values["hydra.run.dir"]).absolute() if "hydra.run.dir" in values else None
+    overrides = [override for override in args.overrides if key_of(override) != "hydra.run.dir"]
+    config_dir = args.config_dir and str(Path(args.config_dir).absolute())
+    with ExitStack() as stack:
+        if args.json:
+            stack.enter_context(redirect_stdout(sys.stderr))
+        if not args.dir and values.keys() & {"recipe", "experiment"}:  # a model that had no run
+            if args.checkpoint in _NAMED:
+                raise Refusal(f"--checkpoint {args.checkpoint} needs a run.\nGive its folder.")
+            config = Composer(config_dir).compose(overrides)
+            wanted, is_several = chosen or _unused(Path("outputs/evaluations")), False
+            folder = stack.enter_context(claim(wanted, may_rename=not chosen))
+            plans = [_draft(resolve(config, folder), folder, args.checkpoint, args)]
+        else:
+            source, runs = find(args.dir or _run_around(args.checkpoint))
+            enter_project(runs[0], args.project)
+            wanted, is_several = chosen or _unused(source / "evaluations"), is_sweep(source)
+            folder = stack.enter_context(claim(wanted, may_rename=not chosen))
+            resumption, plans = Resumption(Composer(config_dir), overrides, "evaluate"), []
+            for run in [r for r in runs if manifest.newest_first(r.checkpoints)] or runs:
+                job = resumption.of(run)
+                weights = _weights(run, args.checkpoint, Settings.of(validated(job.config)))
+                plans.append(_draft(job, folder / run.path.relative_to(source), weights, args))
+        plans = checked(plans, folder)
+        if not launch(plans, folder, JobEvents(), earlier=[] if is_several else None):
+            return Exit.OK
+        status = conclude(folder)
+    if args.json and status == Exit.OK:
+        metrics = {plan.run.path.name: plan.run.load().evaluation for plan in plans}
+        print(json.dumps(metrics if is_several else metrics[folder.name]))
+    return status
+
+
+def _run_around(checkpoint: str | None) -> str | None:
+    """The run that a checkpoint lies in, if it does."""
+    path = Path(checkpoint) if checkpoint and checkpoint not in _NAMED else None
+    around = [path, *path.parents[:2]] if path else []
+    return next((str(folder) for folder in around if RunFolder(folder).record.is_file()), None)
+
+
+def _unused(parent: Path) -> Path:
+    return next(path for n in itertools.count(1) if not (path := parent / str(n)).exists())
+
+
+def _weights(run: RunFolder, asked: str | None, settings: Settings) -> str:
+    """The path of the weights to evaluate."""
+    if asked and asked not in _NAMED:
+        return asked
+    if not (found := manifest.newest_first(run.checkpoints)):
+        raise Refusal(
+            f"{run.path} has no checkpoint.\nWait for one, or give weights with --checkpoint PATH."
+        )
+    if (asked or settings.checkpoint.export) == "last":
+        return str(found[0])
+    if (best := manifest.best_of(manifest.costs_in(run.checkpoints, settings.train.cost))) is None:
+        raise Refusal(
+            f"no checkpoint of {run.path} has a finite {settings.train.monitor}, so none is the "
+            "best.\nUse --checkpoint last."
+        )
+    return str(run.checkpoints / manifest.folder_name(best))
+
+
+def _draft(job: Composed, folder: Path, weights: str | None, args: Namespace) -> Plan:
+    """Without `weights`, they are those that a training would start from."""
+    config, named = job.config, set(map(key_of, args.overrides))
+    checkpoint = config["checkpoint"]
+    checkpoint.update(load=None, init_from=weights or checkpoint["load"] or checkpoint["init_from"])
+    if weights and "checkpoint.strict" not in named:  # it was for those that the run began from
+        checkpoint["strict"] = True
+    if "logger" not in named:
+        config["logger"], job.choices["logger"] = {"_target_": "launcher.loggers.Logger"}, "none"
+    if args.json:
+        config["cluster"]["wait"] = True
+    return replace(draft_plan(job, folder), entry=_ENTRY)

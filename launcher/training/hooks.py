@@ -1,0 +1,93 @@
+"""Run a recipe's `@after_step` methods on whole master weights, wherever those are kept."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from launcher.base.callers import users_line
+from launcher.base.errors import Failure
+from launcher.distributed.torch_internals import parameter_slots, without_torch_function
+from launcher.model.operations import read_tensors
+from launcher.training.learner import Learner
+from launcher.training.whole_weights import by_name, copies_by_name, joined
+
+
+class AfterStep:
+    """Every rank runs each method, with the same seed, and keeps its own part of the result."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner, strategy = learner, learner.strategy
+        self._has_masters = not learner.hooks or not any(
+            learner.world.gather(bool(strategy.capabilities.shards or strategy.working_shards()))
+        )
+
+    def __call__(self) -> None:
+        learner = self._learner
+        for name, given in learner.hooks.items():
+            learner.reseed(learner.recipe.step, name)
+            method = partial(getattr(learner.recipe, name), learner.model)
+            with torch.no_grad():
+                if self._has_masters:  # the model's own parameters are those
+                    method()
+                    continue
+                with self._stand_ins(given):
+                    learner.inspector.on_stand_ins(method, name)
+
+    @contextmanager
+    def _stand_ins(self, given: set[str]) -> Iterator[None]:
+        """Put whole copies of some parameters in the model, and afterwards train on from those."""
+        layout, strategy = self._learner.layout, self._learner.strategy
+        strategy.settle()
+        masters, stand_ins = by_name(strategy.shards()), {}
+        for name, shape in layout.shapes.items():
+            learns = strategy.parameters[name].requires_grad
+            if name in given:
+                stand_ins[name] = nn.Parameter(joined(masters[name], shape, strategy), learns)
+            else:
+                stand_ins[name] = _Withheld(torch.empty(shape, device="meta"), learns)
+                vars(stand_ins[name])["name_in_model"] = name
+        slots = [(name, parameter_slots(module), key) for name, module, key in layout.slots]
+        own = [dict.get(held, key) for _, held, key in slots]
+        for name, held, key in slots:
+            held[key] = stand_ins[name]
+        try:
+            yield
+        finally:
+            replaced = [
+                name for name, held, key in slots if dict.get(held, key) is not stand_ins[name]
+            ]
+            for (_, held, key), parameter in zip(slots, own, strict=True):
+                held[key] = parameter
+        if replaced:
+            raise Failure(
+                f"an @after_step method has put another tensor in the place of {replaced[0]}.\n"
+                "Write to the one that is there, with copy_()."
+            )
+        copies = copies_by_name(strategy)
+        for name, tensor in stand_ins.items():
+            strategy.parameters[name].requires_grad = tensor.requires_grad
+            for shard in copies[name] if name in given else ():
+                shard.copy_from(tensor)
+
+
+class _Withheld(nn.Parameter):
+    """Stands for a parameter that the method has not asked for, and that is not gathered."""
+
+    name_in_model: str
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        for tensor in read_tensors(func, args, kwargs or {}):
+            if isinstance(tensor, cls):
+                raise Failure(
+                    f"an @after_step method uses {tensor.name_in_model}{users_line()}, and does "
+                    "not name it.\nAdd it to the names, or give none, which gathers every weight."
+                )
+        with without_torch_function():
+            return func(*args, **kwargs or {})

@@ -1,0 +1,147 @@
+"""Go through held-out data, counting every sample exactly once, however the ranks divide them."""
+
+import itertools
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from launcher.base.errors import Failure
+from launcher.base.notices import collecting, notice
+from launcher.data.loader import load
+from launcher.data.sources import LocalBatch, MicroBatch, Source
+from launcher.distributed.lockstep import OutOfStep
+from launcher.gathering import answering
+from launcher.recipe import defines
+from launcher.training.control import Agreement, agree, fillers, next_batch
+from launcher.training.learner import Learner
+from launcher.training.means import Means
+from launcher.training.predictions import join, on_host
+from launcher.training.rows import COLLECTED, NeedsCollecting, Rows
+
+
+class Prediction(NamedTuple):
+    """What `predict` gave for one micro-batch."""
+
+    offset: int  # of its first sample, in the data set
+    samples: int
+    value: Any
+
+
+class Inference:
+    """Calls the recipe's `loss`, and perhaps its `predict`, on each of this rank's samples."""
+
+    def __init__(self, learner: Learner, predicts: bool, most_batches: int | None) -> None:
+        self._learner, self._predicts, self._most_batches = learner, predicts, most_batches
+        self._has_loss = defines(learner.recipe, "loss")
+        self._gathers = False  # whether the loss has been seen to need the whole batch's rows
+        self._tried: set[str] = set()  # the methods that have had their first, watched pass
+        self._uneven: set[str] = set()  # those in which the ranks call the model differently
+
+    @property
+    def is_new(self) -> bool:
+        return not self._tried
+
+    def __call__(
+        self, source: Source, should_stop: Callable[[], bool]
+    ) -> tuple[Means, list[Prediction]]:
+        learner, means, failure = self._learner, Means(), None
+        predictions: list[Prediction] = []
+        batches = load(
+            source,
+            source.start,
+            epochs=1,
+            first_step=None,
+            workers=learner.settings.train.workers,
+            pin=learner.hardware.pins_memory,
+        )
+        with closing(batches):
+            wanted = itertools.islice(batches, self._most_batches)
+            while True:
+                batch, error = next_batch(wanted)
+                agreed = agree(learner.world, batch, stop=should_stop(), error=failure or error)
+                if not batch.size:
+                    return means, predictions
+                try:
+                    try:
+                        self._batch(batch, agreed, means, predictions)
+                    except NeedsCollecting:
+                        self._gathers = True
+                        self._batch(batch, agreed, means, predictions)
+                except OutOfStep:
+                    pass  # another rank has failed, and says so in the next message
+                except Exception as caught:
+                    failure = caught
+
+    def _batch(
+        self, batch: LocalBatch, agreed: Agreement, means: Means, predictions: list[Prediction]
+    ) -> None:
+        world = self._learner.world
+        micros = [*batch.micro_batches, *fillers(world, batch.micro_batches, agreed)]
+        rows = Rows(world.data, batch.size, is_one_pass=len(micros) == world.data.size == 1)
+        loss = partial(self._loss, rows)
+        if self._gathers:
+            rows.collect(micros, partial(self._run, "loss", loss, batch.offset))
+        for micro in micros:
+            if self._has_loss:
+                means.add(self._run("loss", loss, batch.offset, micro), micro)
+            if self._predicts:
+                value = self._run("predict", self._predict, batch.offset, micro)
+                if micro.samples:
+                    predictions.append(
+                        Prediction(batch.offset + micro.offset, micro.samples, value)
+                    )
+        if batch.offset == 0 and predictions:  # so that a fault shows before all is predicted
+            with collecting([]):
+                join([predictions[0].value], [predictions[0].samples])
+
+    def _loss(self, rows: Rows, micro: MicroBatch, model: nn.Module, batch: Any) -> Any:
+        return rows.call(partial(self._learner.recipe.loss, model, batch), micro, 1.0)
+
+    def _predict(self, micro: MicroBatch, model: nn.Module, batch: Any) -> Any:
+        with answering(_refuse_gather):
+            value = self._learner.recipe.predict(model, batch)
+        return on_host(value) if micro.samples else None
+
+    def _run(self, name: str, method: Callable[..., Any], start: int, micro: MicroBatch) -> Any:
+        """This rank's result of `loss` or `predict`. All ranks must call it together."""
+        result = self._in_step(name, method, start, micro)
+        if name == "predict":
+            return result
+        is_counted = micro.weight and result is not COLLECTED
+        return self._learner.means_of(result, micro, name) if is_counted else {}
+
+    def _in_step(self, name: str, method: Callable[..., Any], start: int, mine: MicroBatch) -> Any:
+        learner, data = self._learner, self._learner.world.data
+        is_first = name not in self._tried
+        self._tried.add(name)
+
+        def infer(micro: MicroBatch) -> Any:
+            return learner.infer(partial(method, micro), micro, start + micro.offset, is_first)
+
+        try:
+            if name not in self._uneven:
+                return infer(mine)
+        except OutOfStep as found:
+            if found.has_failure:
+                raise
+            if name == "loss" and self._gathers:
+                raise learner.inspector.explain.out_of_step(found) from None
+            self._uneven.add(name)
+            notice(
+                f"in evaluation, {name}() calls the model differently from rank to rank, as "
+                "generation does. The weights are sharded, so every rank runs every batch of it, "
+                f"which takes {data.size} times as long."
+            )
+        try:
+            return [infer(micro) for micro in data.gather(mine)][data.rank]
+        except OutOfStep as found:
+            raise (
+                found if found.has_failure else learner.inspector.explain.out_of_step(found)
+            ) from None
+
+
+def _refuse_gather(rows: tuple[Any, ...]) -> tuple[Any, ...]:
+    raise Failure("predict() calls gather().\nGive the rows as they are: score() gets them all.")

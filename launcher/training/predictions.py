@@ -1,0 +1,86 @@
+"""Join what `predict` gave for each micro-batch into what `score` is given."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.base.errors import Failure
+from launcher.base.nested import map_members, map_tensors, members_of
+from launcher.base.notices import notice
+
+
+def on_host(prediction: Any) -> Any:
+    def take(tensor: Tensor) -> Tensor:
+        is_half = tensor.dtype in (torch.float16, torch.bfloat16)
+        return tensor.detach().to("cpu", torch.float32 if is_half else None, copy=True)
+
+    return map_tensors(take, prediction)
+
+
+def join(parts: Sequence[Any], samples: Sequence[int]) -> Any:
+    """The parts' tensors concatenated, and their lists that have an item per sample chained.
+
+    `samples` has the number of samples of each part.
+    """
+    first = parts[0]
+    if isinstance(first, Tensor):
+        return _concatenated(parts, samples)
+    if not _may_be_by_sample(parts, samples):
+        return _joined_by_member(parts, samples)
+    with suppress(Failure):
+        joined = _joined_by_member(parts, samples)
+        notice(
+            f"predict() gives a list of {len(first)} items with as many rows each, for as many "
+            "samples, and each item is taken for a column. For columns, give a tuple; for an item "
+            "per sample, stack them."
+        )
+        return joined
+    return [item for part in parts for item in part]
+
+
+def _may_be_by_sample(parts: Sequence[Any], samples: Sequence[int]) -> bool:
+    """A tuple counts only if it has plain values, since torch collates strings into one."""
+    return all(
+        (type(part) is list or (type(part) is tuple and all(map(_is_plain, part))))
+        and len(part) == count
+        for part, count in zip(parts, samples, strict=True)
+    )
+
+
+def _is_plain(item: Any) -> bool:
+    return not isinstance(item, Tensor) and members_of(item) is None
+
+
+def _joined_by_member(parts: Sequence[Any], samples: Sequence[int]) -> Any:
+    first = parts[0]
+    is_mapping = all(isinstance(part, Mapping) for part in parts)
+    if is_mapping and any(part.keys() != first.keys() for part in parts):
+        raise Failure("the recipe's predict() gave other keys from one batch to the next.")
+    if is_mapping:
+        parts = [{key: part[key] for key in first} for part in parts]
+    members = [each for each in map(members_of, parts) if each is not None]
+    if len(members) < len(parts) or len(set(map(len, members))) > 1:
+        raise Failure(
+            f"the recipe's predict() gave a {type(first).__name__} that has no item for each "
+            "sample.\nGive tensors with one row per sample, or lists with one item per sample."
+        )
+    columns = zip(*members, strict=True)
+    return map_members(lambda _: join(next(columns), samples), first)
+
+
+def _concatenated(tensors: Sequence[Tensor], samples: Sequence[int]) -> Tensor:
+    for tensor, count in zip(tensors, samples, strict=True):
+        if not isinstance(tensor, Tensor) or tensor.shape[:1] != (count,):
+            raise Failure(
+                f"the recipe's predict() gave shape {list(getattr(tensor, 'shape', []))} for "
+                f"{count} samples.\nEach tensor must have one row per sample."
+            )
+    if len({tensor.shape[1:] for tensor in tensors}) > 1:
+        raise Failure(
+            "the recipe's predict() gave rows of different shapes.\n"
+            "Pad them to one, or give a list with a tensor for each sample."
+        )
+    return torch.cat(list(tensors))

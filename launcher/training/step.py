@@ -1,0 +1,75 @@
+"""One step: an update for each phase that is due, then all that follows the updates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from launcher.base.errors import Failure
+from launcher.data.sources import MicroBatch
+from launcher.training.control import Agreement, Halt
+from launcher.training.ema import MovingAverage
+from launcher.training.hooks import AfterStep
+from launcher.training.learner import Learner
+from launcher.training.rescue import Rescue
+from launcher.training.scheduling import Rates
+from launcher.training.update import Outcome, Update
+
+
+class Outcomes(NamedTuple):
+    """What one step came to."""
+
+    phases: dict[str, Outcome]  # of those that were due, by name
+    skipped: bool  # whether all of those were
+
+
+@dataclass
+class Step:
+    """Takes the model from one step to the next, given this rank's part of the batch."""
+
+    learner: Learner
+    updates: Sequence[Update]
+    rates: Sequence[Rates]
+    average: MovingAverage | None
+    rescue: Rescue
+
+    def __post_init__(self) -> None:
+        self._after_step = AfterStep(self.learner)
+        self._stuck = {update.phase.name: 0 for update in self.updates}
+
+    def __call__(self, mine: list[MicroBatch], agreed: Agreement) -> Outcomes:
+        learner, step = self.learner, self.learner.recipe.step
+        outcomes: dict[str, Outcome] = {}
+        self.rescue.arm(before := learner.buffers.snapshot())
+        for update in self.updates:
+            if step % update.phase.every == 0:
+                buffers = learner.buffers.snapshot() if outcomes else before
+                outcomes[update.phase.name] = update(mine, agreed, buffers)
+        self.rescue.disarm()
+        skipped = bool(outcomes) and all(outcome.skipped for outcome in outcomes.values())
+        learner.inspector.after_step(step, skipped or not outcomes, before, agreed.busiest)
+        if not skipped:
+            self._after_step()
+            if self.average:
+                self.average.move()
+            for rates in self.rates:
+                rates.advance()
+        return Outcomes(outcomes, skipped)
+
+    def check_learning(self, outcomes: Outcomes, agreed: Agreement, in_vain: int) -> None:
+        """Halt a run that skips for ever. `in_vain` is its length, if it ends with no update."""
+        for phase in (update.phase for update in self.updates):
+            if (outcome := outcomes.phases.get(phase.name)) is None:
+                continue
+            # Skips that lower the loss scale are how fp16 finds it, so they do not count.
+            is_stuck = phase.loss_scale == outcome.loss_scale
+            stuck = self._stuck[phase.name] + is_stuck if outcome.skipped else 0
+            self._stuck[phase.name] = stuck
+            if in_vain or stuck >= self.learner.settings.train.max_skipped:
+                what = f"updates of {phase.name}()" if phase.name else "steps"
+                cause = "the gradient was not finite" if agreed.weight else "the batch had weight 0"
+                failure = Failure(
+                    f"the last {in_vain or stuck} {what} were all skipped: {cause}.\nCheck the "
+                    "data and the loss; try a lower optimizer.lr or precision.initial_scale, or "
+                    "precision=32."
+                )
+                raise Halt(failure, is_failure=True)

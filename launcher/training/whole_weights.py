@@ -1,0 +1,38 @@
+"""Between a parameter's shards and the whole of it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from launcher.distributed.shard import Shard
+from launcher.strategies import Strategy
+
+
+def by_name(shards: Iterable[Shard]) -> dict[str, list[Shard]]:
+    found = defaultdict(list)
+    for shard in shards:
+        found[shard.name].append(shard)
+    return found
+
+
+def copies_by_name(strategy: Strategy) -> dict[str, list[Shard]]:
+    """All that this rank holds of each parameter: its masters, and any working copies."""
+    return by_name((*strategy.shards(), *strategy.working_shards()))
+
+
+def joined(shards: Sequence[Shard], shape: list[int], strategy: Strategy) -> Tensor:
+    """A whole tensor, given this rank's shards of it, laid out as the masters are.
+
+    All ranks must call it.
+    """
+    world, (replica, replicas) = strategy.world, strategy.replica()
+    dtype = shards[0].storage.dtype if shards else torch.float32
+    whole, is_whole_here = (
+        torch.zeros(shape, dtype=dtype, device=world.device),
+        replicas == world.size,
+    )
+    for shard in shards if replica == 0 or is_whole_here else ():
+        whole.view(-1)[shard.start : shard.start + shard.size] = shard.values
+    return whole if is_whole_here else world.union(whole)

@@ -1,0 +1,179 @@
+"""Phases, experts, `gather`, several weights, averages and Muon, against a plain loop."""
+
+import json
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from launcher.base.errors import Failure, Unsupported
+from launcher.hardware import CPU
+from launcher.optimizers import Muon
+from tests import research
+from tests.contract.test_resume import without_timing
+from tests.research import DECAY, Counted, Coupled, Duel, Experts, Research, plain_research
+from tests.support.cells import Cell, engines, one_of_each, over
+from tests.support.plain import Setting
+from tests.support.results import assert_identical, update_error
+
+ADAMW, SGD = research.by_setting("adamw"), research.by_setting("sgd")
+MUON = {"lr": 0.05, "weight_decay": 0.1}
+
+
+def adamw_and_sgd(method, named):
+    return SGD(method, named) if method == "judge" else ADAMW(method, named)
+
+
+def muon(method, named):
+    matrices = [p for name, p in named.items() if p.ndim > 1 and name.startswith("layers")]
+    rest = [p for p in named.values() if all(p is not matrix for matrix in matrices)]
+    return [Muon(matrices, **MUON), torch.optim.AdamW(rest, eps=1e-2, **MUON)]
+
+
+def adafactor(method, named):
+    return [torch.optim.Adafactor(named.values(), lr=0.05)]
+
+
+JUDGED = "++optimizers.judge={_target_:torch.optim.SGD,lr:0.3,momentum:0.8,weight_decay:0.01}"
+COMMON = [each for each in Setting().overrides() if not each.startswith("optimizer")]
+OTHER = ["optimizer=custom", "optimizer._target_=torch.optim.Adafactor", "optimizer.lr=0.05"]
+CASES = {
+    "phases": (Duel, adamw_and_sgd, [*Setting("adamw").overrides(), JUDGED]),
+    "experts": (Experts, ADAMW, Setting("adamw").overrides()),
+    "gather": (Coupled, SGD, Setting().overrides()),
+    "counts": (Counted, SGD, Setting().overrides()),
+    "muon": (
+        Research,
+        muon,
+        [*COMMON, "optimizer=muon", "optimizer.eps=0.01"]
+        + [f"optimizer.{key}={value}" for key, value in MUON.items()],
+    ),
+    "adafactor": (Research, adafactor, [*COMMON, *OTHER]),
+}
+NOT_ON_GEMINI = {"phases": "cannot run phases", "experts": "(reaches|needs) .*(experts|dropped)"}
+
+
+def arguments(case, cell, ranks):
+    recipe, _, overrides = CASES[case]
+    # With 3 ranks, an epoch's last batch of 2 leaves one of them nothing.
+    micro = f"train.micro_batch_size={'null' if ranks == 3 else 2}"
+    target = [
+        "recipe=line",
+        f"recipe._target_=tests.research.{recipe.__name__}",
+        "+recipe.poison=2",
+    ]
+    return [*target, *overrides, *cell.overrides(), micro, f"train.ema={DECAY}"]
+
+
+def is_refused(train, case, cell, ranks):
+    if cell.strategy != "colossalai_gemini" or case not in NOT_ON_GEMINI:
+        return False
+    with pytest.raises((Unsupported, Failure), match=NOT_ON_GEMINI[case]):
+        train(*arguments(case, cell, ranks), ranks=ranks)
+    return True
+
+
+def assert_ends_as_plain(run, case, tolerance):
+    recipe_class, optimizers, _ = CASES[case]
+    expected, average = (
+        plain_research(recipe_class, optimizers),
+        load_file(run.path / "ema.safetensors"),
+    )
+    assert update_error(run.weights, expected.weights, expected.initial) < tolerance
+    assert update_error(average, expected.average, expected.initial) < tolerance
+    recipe = recipe_class()
+    model, recipe.step = recipe.model(), 9
+    for name, weights in (("eval_loss", run.weights), ("eval_ema_loss", average)):
+        model.load_state_dict(weights)
+        wanted = recipe.whole_loss("loss", model, recipe.eval_data().tensors).item()
+        assert run.rows[-1][name] == pytest.approx(wanted, rel=tolerance)
+    return expected
+
+
+def check(train, case, cell, ranks):
+    if is_refused(train, case, cell, ranks):
+        return
+    run = train(*arguments(case, cell, ranks), ranks=ranks)
+    expected = assert_ends_as_plain(run, case, cell.tolerance)
+    for got, wanted in zip(run.rows, expected.rows, strict=False):
+        for name, value in wanted.items():
+            near = pytest.approx(value, rel=2 * cell.tolerance) if math.isfinite(value) else None
+            assert got[name] == near, (name, got["step"])
+    if case == "phases" and cell.is_fp16:  # only the phase that overflowed lowers its scale
+        assert run.column("judge_loss_scale")[1:3] == [256, 128]
+        assert set(run.column("fool_loss_scale")) == {256}
+
+
+@pytest.mark.parametrize("case", ["phases", "experts", "gather", "muon"])
+@over(ranks=[2, 3], keep=one_of_each("32", "16"))
+def test_it_is_the_plain_loop_on_the_undivided_batch(train, cell, ranks, case):
+    check(train, case, cell, ranks)
+
+
+@pytest.mark.parametrize("case", ["phases", "experts", "gather", "muon"])
+@over(ranks=[1], keep=engines("16"))
+def test_so_it_is_on_one_rank_in_half_precision(train, cell, ranks, case):
+    check(train, case, cell, ranks)
+
+
+@pytest.mark.parametrize("case", ["counts", "adafactor"])
+@over(ranks=[2], keep=engines("32", "16"))
+def test_so_it_is_with_several_weights_and_with_any_optimizer(train, cell, ranks, case):
+    check(train, case, cell, ranks)
+
+
+@pytest.mark.parametrize("case", ["phases", "experts", "muon"])
+@over(ranks=[2], keep=lambda cell: cell.offload and cell.is_fp16 and cell.stage != 1)
+def test_so_it_is_with_offloading(train, cell, ranks, case):
+    check(train, case, cell, ranks)
+
+
+WAYS = {
+    "phases": (Cell("colossalai", "16", 2), Cell("fsdp", "32")),
+    "experts": (Cell("deepspeed", "16", 2), Cell("deepspeed", "32", 3)),
+    "gather": (Cell("fsdp", "16"), Cell("colossalai", "32", 1)),
+    "muon": (Cell("deepspeed", "16", 3), Cell("ddp", "32")),
+    "adafactor": (Cell("ddp", "16"), Cell("fsdp", "32")),
+}
+
+
+@pytest.mark.parametrize("case", WAYS)
+def test_it_resumes_exactly_and_under_another_strategy(train, case):
+    cell, other = WAYS[case]
+    same = [*arguments(case, cell, 2), "train.eval_every=3"]
+    whole = train(*same, ranks=2)
+    stopped = train(*same, ranks=2, stop_after=8)
+    moved = train(*arguments(case, other, 3), f"checkpoint.load='{stopped.path}'", ranks=3)
+    assert 3 < moved.record["first_step"] < 7
+    assert_ends_as_plain(moved, case, cell.tolerance)
+    resumed = train(*same, ranks=2, resume=stopped)
+    assert_identical(resumed.weights, whole.weights)
+    assert without_timing(resumed.rows) == without_timing(whole.rows)
+
+
+@over(ranks=[2], keep=lambda cell: engines("32", "16")(cell) and cell.strategy != "ddp")
+def test_the_average_and_muons_state_are_divided_between_the_ranks(train, cell, ranks):
+    run = train(*arguments("muon", cell, ranks), "train.steps=3", ranks=ranks)
+    tensors = json.loads(next(run.path.glob("checkpoints/*/manifest.json")).read_text())["tensors"]
+    for prefix, total in (("ema/", 90), ("optimizer/momentum_buffer/", 50)):
+        pieces = [p for key in tensors if key.startswith(prefix) for p in tensors[key]["pieces"]]
+        held = [
+            sum(p["size"] for p in pieces if p["file"].startswith(f"rank-{r:05d}")) for r in (0, 1)
+        ]
+        assert sum(held) == total and max(held) <= 0.62 * total
+
+
+class Traced(CPU):
+    compile_backend = "aot_eager"  # it is the tracing that is tested, and generating code is slow
+
+
+QUICKLY_COMPILED = [f"hardware._target_={__name__}.Traced"]
+
+
+@over(ranks=[2], gpu=False, keep=lambda cell: engines("32")(cell) and cell.strategy == "ddp")
+def test_compilation_of_a_loss_that_gathers(train, cell, ranks):
+    run = train(
+        *arguments("gather", cell, ranks), "train.compile=true", *QUICKLY_COMPILED, ranks=ranks
+    )
+    assert_ends_as_plain(run, "gather", cell.tolerance)

@@ -1,0 +1,215 @@
+"""`Streams`, `DataLoader`s and `train.drop_last`: what each step gets, and who reads it."""
+
+import json
+import os
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, WeightedRandomSampler
+
+from launcher import Recipe, Refusal, Streams, context
+from launcher.data.loader import load
+from launcher.data.opening import open_source
+from launcher.data.order import Split
+from tests.data.test_loader import ALONE
+
+
+class Part:
+    """Yields its own numbers, and notes each one that it reads in a run's folder."""
+
+    def __init__(self, number, size):
+        self.number, self.size, self.first = number, size, 0
+
+    def __iter__(self):
+        for done in range(self.first + 1, self.size + 1):
+            self.done = done
+            if context.folder.is_absolute():
+                with (context.folder / f"read-{os.environ['RANK']}").open("a") as file:
+                    print(self.number, file=file)
+            yield 100 * self.number + self.done
+
+
+class Seekable(Part):
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.first = self.done = state["done"]
+
+
+class Buckets:
+    """Batches of unequal sizes, of which each epoch has its own number."""
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return (
+            batch.tolist() for batch in torch.randperm(23).split([2, 9, 12] if self.epoch else 5)
+        )
+
+
+def numbers_of(shards):
+    yield from ({"n": 100 * shard + n} for shard in shards for n in range(6))
+
+
+class Noting(Recipe):
+    """Writes down each micro-batch that it is given."""
+
+    def __init__(self, kind):
+        self.kind = kind
+
+    def model(self):
+        return torch.nn.Linear(1, 1)
+
+    def train_data(self):
+        numbers = list(range(23))
+        if self.kind in ("parts", "seekable"):
+            kind = Seekable if self.kind == "seekable" else Part
+            return Streams(kind(number, 4 + number % 3) for number in range(64))
+        if self.kind == "weighted":
+            own = torch.Generator().manual_seed(0)
+            sampler = WeightedRandomSampler([n % 2 for n in numbers], 20, generator=own)
+            return DataLoader(numbers, 6, sampler=sampler, collate_fn=lambda s: -torch.tensor(s))
+        if self.kind == "buckets":
+            return DataLoader(numbers, batch_sampler=Buckets())
+        if self.kind.startswith("hub"):
+            import datasets
+
+            data = datasets.IterableDataset.from_generator(
+                numbers_of, gen_kwargs={"shards": [0, 1, 2, 3]}
+            )
+            return data.skip(3) if self.kind == "hub_skip" else data
+        return numbers
+
+    def collate(self, samples):
+        return torch.tensor([s["n"] if isinstance(s, dict) else s for s in samples])
+
+    def loss(self, model, batch):
+        with (context.folder / f"seen-{os.environ['RANK']}").open("a") as file:
+            print(json.dumps([self.step, batch.tolist()]), file=file)
+        return model(batch.float()[:, None] / 1000).square().mean()
+
+
+def noting(kind, *more):
+    return ["recipe=line", f"recipe._target_={__name__}.Noting", f"+recipe.kind={kind}", *more]
+
+
+def batches_of(run):
+    """Each step's samples. A filler repeats a micro-batch, which is counted once."""
+    steps = {}
+    for path in sorted(run.path.glob("seen-*")):
+        for step, samples in map(json.loads, path.read_text().splitlines()):
+            steps.setdefault(step, {})[tuple(samples)] = None
+    return [[sample for micro in steps[step] for sample in micro] for step in sorted(steps)]
+
+
+def reads_of(run, rank):
+    return (run.path / f"read-{rank}").read_text().split()
+
+
+def test_a_rank_reads_its_share_of_the_parts_in_the_order_of_one_rank(train):
+    arguments = noting("parts", "train.batch_size=16", "train.steps=30")
+    alone, four = train(*arguments), train(*arguments, "train.workers=1", ranks=4)
+    assert batches_of(four) == batches_of(alone)
+    assert four.column("loss") == pytest.approx(alone.column("loss"), rel=1e-5)
+    share = len(reads_of(alone, 0)) / 4
+    assert all(len(reads_of(four, rank)) <= 1.5 * share for rank in range(4))
+
+
+@pytest.mark.parametrize(("kind", "most_reread"), [("parts", 8 * 6), ("seekable", 0)])
+def test_a_resume_rereads_no_finished_part(train, kind, most_reread):
+    arguments = noting(kind, "train.batch_size=8", "train.steps=50")
+    whole, stopped = train(*arguments), train(*arguments, ranks=2, stop_after=20)
+    resumed = train(*arguments, f"checkpoint.load='{stopped.path}'")
+    assert batches_of(resumed) == batches_of(whole)[20:]
+    assert 0 <= len(reads_of(resumed, 0)) - sum(map(len, batches_of(resumed))) <= most_reread
+    with pytest.raises(Refusal, match="read 8 parts at once"):
+        train(*arguments, "train.batch_size=4", f"checkpoint.load='{stopped.path}'")
+
+
+def batches_from(source, cursor, epochs):
+    return list(load(source, cursor, epochs=epochs, first_step=1, workers=0, pin=False))
+
+
+@given(
+    st.lists(st.integers(0, 9), min_size=1, max_size=9).filter(any),
+    st.integers(1, 8),
+    st.integers(1, 3),
+    st.data(),
+)
+def test_an_epoch_has_each_sample_once_from_any_cursor_on_any_ranks(sizes, batch_size, ranks, data):
+    parts = [range(100 * number, 100 * number + size) for number, size in enumerate(sizes)]
+
+    def source(rank, ranks):
+        split = Split(batch_size, 2, rank, ranks)
+        return open_source(Noting(""), "train_data", Streams(parts), split, 0, True, ALONE)
+
+    def samples(cursor, epochs, ranks):
+        each = zip(
+            *(batches_from(source(r, ranks), cursor, epochs) for r in range(ranks)), strict=True
+        )
+        micros = ([micro for own in step for micro in own.micro_batches] for step in each)
+        return [
+            [(m.offset + n, int(s)) for m in step for n, s in enumerate(m.batch)] for step in micros
+        ]
+
+    alone = source(0, 1)
+    whole = samples(alone.start, 2, 1)
+    assert Counter(s for step in whole for _, s in step) == Counter(
+        2 * [s for p in parts for s in p]
+    )
+    assert all([offset for offset, _ in step] == list(range(len(step))) for step in whole)
+    done = data.draw(st.integers(1, len(whole)))
+    cursor = json.loads(json.dumps(batches_from(alone, alone.start, 2)[done - 1].cursor))
+    assert samples(cursor, 2 - cursor["epoch"], ranks) == whole[done:]
+    assert alone.steps_left(cursor, 2) == len(whole) - done
+
+
+@pytest.mark.parametrize(
+    ("kind", "first"), [("hub", [0, 100, 200, 300]), ("hub_skip", [3, 4, 5, 100])]
+)
+def test_hugging_faces_shards_are_parts_unless_the_stream_counts_across_them(kind, first):
+    recipe = Noting(kind)
+    source = open_source(
+        recipe, "train_data", recipe.train_data(), Split(4, None, 0, 1), 0, False, ALONE
+    )
+    assert batches_from(source, source.start, 1)[0].micro_batches[0].batch.tolist() == first
+    as_released = source.resumed_at(cursor := {"epoch": 0, "offset": 20})
+    assert batches_from(as_released, cursor, 1)[0].micro_batches[0].batch[-1] == 305
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"), [("weighted", [6, 6, 6, 2] * 2), ("buckets", [5, 5, 5, 5, 3, 2, 9, 12])]
+)
+def test_a_loaders_batches_are_the_global_batches(train, kind, sizes):
+    arguments = noting(kind, "train.epochs=2")
+    alone = train(*arguments)
+    batches = batches_of(alone)
+    assert list(map(len, batches)) == sizes and batches[:4] != batches[4:]
+    assert kind != "weighted" or all(sample < 0 and sample % 2 for b in batches for sample in b)
+    stopped = train(
+        *arguments, "train.micro_batch_size=2", "train.workers=2", ranks=2, stop_after=6
+    )
+    resumed = train(*arguments, "strategy=fsdp", ranks=3, resume=stopped)
+    assert resumed.column("loss") == pytest.approx(alone.column("loss"), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"), [("list", 7), ("hub_skip", 4), ("weighted", 6), ("parts", 32)]
+)
+def test_drop_last_leaves_only_full_batches(train, kind, size):
+    run = train(*noting(kind, f"train.batch_size={size}", "train.drop_last=true", "train.epochs=2"))
+    assert set(map(len, batches_of(run))) == {size}
+    last = json.loads(next(run.path.glob("checkpoints/*/manifest.json")).read_text())["position"]
+    assert last["epoch"] == 1 and (kind != "list" or last["offset"] == 21)
+
+
+def test_data_that_gives_no_batch_is_named(train):
+    with pytest.raises(Refusal, match="23 samples fill no batch of 32"):
+        train(*noting("list", "train.drop_last=true"))
+    with pytest.raises(Refusal, match="given a str as a part"):
+        Streams(["a.jsonl"])

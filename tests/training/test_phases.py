@@ -1,0 +1,160 @@
+"""What phases, `@after_step`, `gather` and Muon do on their own, and what they refuse."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from launcher import after_step, gather, phase
+from launcher.base.errors import Failure, Refusal
+from launcher.optimizers import Muon
+from tests.research import Counted, Duel, Research, Stack
+from tests.support.results import update_error
+
+
+def using(recipe, *more):
+    target = f"recipe._target_={recipe.__module__}.{recipe.__name__}"
+    return ["recipe=line", target, "train.steps=4", "train.batch_size=7", *more]
+
+
+@pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
+@pytest.mark.parametrize("adjust", ["original", "match_rms_adamw"])
+def test_muon_is_torchs_up_to_its_bf16(shape, adjust):
+    torch.manual_seed(0)
+    start = torch.randn(shape)
+    weights = [nn.Parameter(start.clone()) for _ in range(2)]
+    options = {"lr": 0.1, "weight_decay": 0.1, "adjust_lr_fn": adjust}
+    optimizers = [Muon(weights[:1], **options), torch.optim.Muon(weights[1:], **options)]
+    for gradient in torch.randn(4, *shape):
+        for weight, optimizer in zip(weights, optimizers, strict=True):
+            weight.grad = gradient.clone()
+            optimizer.step()
+    assert update_error(*({"w": w} for w in (*weights, start))) < 3e-2
+
+
+class Labelled(Research):
+    def parameter_groups(self, model):
+        head = {"params": model.head.parameters(), "optimizer": "head", "lr_scale": 0.5}
+        return [{"params": model.layers.parameters()}, head]
+
+
+def test_phases_and_groups_get_the_optimizers_that_they_name(cli):
+    run = cli.train("duel", *using(Duel, "scheduler=constant", "+optimizers.fool.lr=0.25"))
+    assert (run.rows[-2]["judge_lr"], run.rows[-2]["fool_lr"]) == (0.001, 0.25)
+    cli(*using(Duel, "+optimizers.fol.lr=1")).refused("Did you mean optimizers.fool?")
+    cli(*using(Duel, "+optimizers.fool.lrr=1")).refused("Did you mean optimizers.fool.lr?")
+    cli(*using(Duel, "strategy=colossalai_gemini", "precision=16")).refused("cannot run phases")
+
+    run = cli.train("groups", *using(Labelled, "+optimizer@optimizers.head=muon"))
+    manifest = (run.path / "checkpoints/step-000004/manifest.json").read_text()
+    assert "momentum_buffer/head.weight" in manifest and "exp_avg/layers.0.weight" in manifest
+    cli("resume", "groups", "train.steps=6", "strategy=fsdp", "hardware.devices=2").expect(0)
+
+
+class Normalising(torch.optim.SGD):
+    """It couples its parameters, so they cannot be divided among owners."""
+
+    def step(self):
+        weights = [p for group in self.param_groups for p in group["params"]]
+        norm = nn.utils.get_total_norm([p.grad for p in weights])
+        for weight in weights:
+            weight.grad /= norm
+        super().step()
+
+
+def test_an_optimizer_that_couples_its_parameters_has_one_owner(train):
+    coupled = using(Research, "optimizer=custom", f"optimizer._target_={__name__}.Normalising")
+    coupled += ["optimizer.lr=0.1"]
+    alone, sharded = train(*coupled), train(*coupled, "strategy=fsdp", ranks=2)
+    assert update_error(sharded.weights, alone.weights, Research().model().state_dict()) < 1e-5
+    assert "rank 0 steps them all" in sharded.record["notices"][0]
+
+
+class Distilling(Research):
+    def model(self):
+        return nn.ModuleDict({"student": Stack(), "teacher": Stack().requires_grad_(False)})
+
+    def loss(self, model, batch):
+        return (model.student(batch[0]) - model.teacher(batch[1])).float().square().mean()
+
+    @after_step
+    def follow(self, model):
+        for ours, theirs in zip(
+            model.teacher.parameters(), model.student.parameters(), strict=True
+        ):
+            assert ours.dtype == torch.float32
+            ours.data = ours.lerp(theirs, 0.5)
+
+
+@pytest.mark.parametrize(
+    "strategy", [["strategy=colossalai_gemini"], ["strategy=deepspeed", "strategy.stage=3"]]
+)
+def test_after_step_writes_frozen_weights_under_the_engines_that_round_them(train, strategy):
+    arguments = using(Distilling, "optimizer=sgd", "optimizer.lr=0.1")
+    start, alone = train(*arguments, "train.steps=1"), train(*arguments)
+    run = train(*arguments, *strategy, "precision=16", "precision.initial_scale=256", ranks=2)
+    teacher = {name: t for name, t in start.weights.items() if name.startswith("teacher")}
+    assert update_error(run.weights, alone.weights, teacher) < 5e-3
+
+
+class Unnamed(Duel):
+    @after_step("maker")
+    def then(self, model):
+        super().then(model)
+
+
+class Mistyped(Duel):
+    @phase("critik")
+    def judge(self, model, batch):
+        return super().judge(model, batch)
+
+
+class GathersTwice(Research):
+    def loss(self, model, batch):
+        return gather(model(batch[0])).mean() + gather(batch[1]).mean()
+
+
+class GathersViews(Research):
+    def loss(self, model, batch):
+        return gather(model(torch.cat(batch[:2]))).mean()
+
+
+class OtherSum(Counted):
+    def loss(self, model, batch):
+        means = super().loss(model, batch)
+        return {**means, "loss": means["values"] + 3 * means["rows"]}
+
+
+class Reentrant(Research):
+    def loss(self, model, batch):
+        x = batch[0].requires_grad_()
+        return model.head(checkpoint(model.layers[0], x, use_reentrant=True)).square().mean()
+
+
+class DropsByRank(Research):
+    def loss(self, model, batch):
+        x = model.layers[0](batch[0])
+        return model.head(model.layers[1](x) if 0 in batch[2] else x).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "strategy", "cause"),
+    [
+        (Unnamed, "fsdp", r"uses critic\.head\.weight.*does not name it"),
+        (Mistyped, "ddp", "Did you mean critic"),
+        (GathersTwice, "ddp", r"gather\(\) twice"),
+        (GathersViews, "ddp", "one row per sample"),
+        (OtherSum, "ddp", "not the sum of values, rows"),
+        (Reentrant, "colossalai", "use_reentrant=False"),
+        (Reentrant, "ddp", "use_reentrant=False"),
+        (DropsByRank, "fsdp", r"needs layers\.1\.weight"),
+    ],
+)
+def test_what_cannot_be_right_is_named(train, recipe, strategy, cause):
+    with pytest.raises((Failure, Refusal), match=cause):
+        train(*using(recipe, f"strategy={strategy}", "train.shuffle=false"), ranks=2)
+
+
+def test_outside_a_run_gather_gives_its_arguments():
+    one, other = torch.zeros(1), torch.ones(1)
+    assert gather(one) is one and gather(one, other) == (one, other)
