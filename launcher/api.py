@@ -55,6 +55,11 @@ class Run:
         """The last value of each metric."""
         return self._run.load().metrics
 
+    @property
+    def exported_metrics(self) -> Row:
+        """The evaluation of the weights that a completed run has left, which may be its best."""
+        return self._run.load().exported_metrics
+
     def history(self) -> list[Row]:
         """The rows of metrics.jsonl, as `pandas.DataFrame` takes them."""
         return list(read_rows(self._run.metrics))
@@ -66,6 +71,11 @@ class Run:
         """
         from launcher.training.reloading import reloaded_model
 
+        if weights not in ("model", "ema"):
+            raise Refusal(
+                f'Run.model takes "model" or "ema", and was given {weights!r}.\n'
+                "checkpoint.export decides whether those are the last or the best."
+            )
         record = self._run.load()
         step = record.exported_step if record.state == "completed" else None
         return reloaded_model(load_plan(self.folder), step, ema=weights == "ema")
@@ -77,6 +87,8 @@ def run(*arguments: str | Recipe) -> Run:
     The command runs in a process of its own. Where it would exit with 2, this raises `Refusal`.
     Any other outcome is in the result's `state`.
     """
+    for kind in (each.__name__ for each in arguments if isinstance(each, type)):
+        raise Refusal(f"launcher.run was given the class {kind}.\nGive an object: {kind}(...).")
     recipes = [each for each in arguments[:1] if isinstance(each, Recipe)]
     overrides = [each for each in arguments[len(recipes) :] if isinstance(each, str)]
     if len(recipes) + len(overrides) < len(arguments) or not all("=" in o for o in overrides):
@@ -96,7 +108,8 @@ def run(*arguments: str | Recipe) -> Run:
         cause = told.get("error") or ("folder" in told and Run(told["folder"]).error)
         raise Refusal(cause or "the command has refused its arguments.")
     if "folder" not in told:
-        cause = told.get("error") or f"the command has ended with status {status}"
+        ending = f"the command has ended with status {status}" if status else "it was a dry run"
+        cause = told.get("error") or ending
         raise Failure(f"no run was started: {cause}")
     return Run(told["folder"])
 

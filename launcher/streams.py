@@ -1,5 +1,6 @@
 """`Streams`, for data that comes in many parts which can only be read in order."""
 
+import copy
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -28,4 +29,9 @@ class Streams:
 
     def __iter__(self) -> Iterator[Any]:
         for part in self.parts:
-            yield from part
+            yield from at_its_beginning(part)
+
+
+def at_its_beginning(part: Any) -> Any:
+    """A part to read, such that the next epoch does not find it where this one has left it."""
+    return copy.copy(part) if hasattr(part, "load_state_dict") else part

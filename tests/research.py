@@ -157,20 +157,80 @@ class Coupled(Research):
         return self.poisoned(coupled + (seen - y).square().mean(), index)
 
 
+class Centred(Research):
+    """Each micro-batch's own rows meet the gathered ones, so every pass has its own function."""
+
+    def loss(self, model, batch):
+        x, y, index = batch
+        out = model(x + 0).float()
+        whole = gather(out)
+        x.add_(1)  # a pass that is repeated must not see this
+        return self.poisoned(functional.mse_loss(out - 2 * whole.mean(0).tanh(), y), index)
+
+    def whole_loss(self, method, model, batch):
+        return self.loss(model, [tensor.clone() for tensor in batch])
+
+
 class Counted(Research):
     """Two means over different numbers of items, of which one is often none."""
+
+    def model(self):
+        model = Stack()
+        model.aside = nn.ModuleList([Layer()])  # a block that only one of the means reaches
+        return randomise(model)
 
     def weight(self, batch):
         return {"values": (batch[1] > 0).sum(), "rows": (batch[2] % 3 == 0).sum()}
 
     def loss(self, model, batch):
         x, y, index = batch
-        error = (model(x).float() - y).square()
-        values = self.poisoned(error[y > 0].mean(), index)
-        return {"values": values, "rows": 0.5 * error[index % 3 == 0].sqrt().mean()}
+        out = model(x)
+        values = self.poisoned((out.float() - y).square()[y > 0].mean(), index)
+        distances = (model.aside[0](out).float() - y).square()[index % 3 == 0].sqrt()
+        return {"values": values, "rows": 0.5 * distances.mean()}
 
     def whole_loss(self, method, model, batch):
         return sum(self.loss(model, batch).values())
+
+
+class CountedInPhases(Counted):
+    """The second phase has nothing to count in some micro-batches, where its mean is 0 / 0."""
+
+    PHASES = (("first", "layers", 1), ("second", "head", 1))
+
+    def model(self):
+        return randomise(Stack())
+
+    def loss(self, model, batch):
+        return self.first(model, batch) | self.second(model, batch)
+
+    @phase("layers")
+    def first(self, model, batch):
+        x, y, index = batch
+        return {"values": self.poisoned((model(x).float() - y).square()[y > 0].mean(), index)}
+
+    @phase("head")
+    def second(self, model, batch):
+        is_counted = batch[2] % 3 == 0
+        errors = (model(batch[0]).float() - batch[1]).square().mean(1)
+        return {"rows": (errors * is_counted).sum() / is_counted.sum()}
+
+    def whole_loss(self, method, model, batch):
+        return sum(getattr(self, method)(model, batch).values())
+
+
+class Taught(Research):
+    """A frozen block follows a trained one, by way of `load_state_dict`."""
+
+    def model(self):
+        model = super().model()
+        model.layers[1].requires_grad_(False)
+        return model
+
+    @after_step("layers")
+    def then(self, model):
+        own, old = (layer.state_dict() for layer in model.layers)
+        model.layers[1].load_state_dict({key: old[key].lerp(own[key], 0.1) for key in own})
 
 
 def by_setting(name):

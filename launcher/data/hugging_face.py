@@ -1,5 +1,6 @@
 """Recognise a streamed data set of Hugging Face's that has several shards, as `Streams`."""
 
+import itertools
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,13 +8,28 @@ from typing import Any
 
 from launcher.streams import Streams
 
-# These count along the whole stream, so each shard by itself would give other samples.
-_COUNTING = ("Skip", "Take", "Step", "Repeat", "Cycling")
+# The steps of a pipeline under which the shards, each by itself, give the whole stream's samples.
+_BY_SHARD = {
+    "ArrowExamplesIterable",
+    "BufferShuffledExamplesIterable",
+    "ExamplesIterable",
+    "FilteredExamplesIterable",
+    "FormattedExamplesIterable",
+    "InterleavedShardsExamplesIterable",
+    "MappedExamplesIterable",
+    "RebatchedArrowExamplesIterable",
+    "SelectColumnsIterable",
+    "ShuffledDataSourcesArrowExamplesIterable",
+    "ShuffledDataSourcesExamplesIterable",
+    "VerticallyConcatenatedMultiSourcesExamplesIterable",
+}
+_COUNTING = ("with_indices", "drop_last_batch")  # options that count along the whole stream
+_SAMPLES_COMPARED = 4
 
 
 @dataclass
-class _Shard:
-    """It has no `state_dict`: the library's own forgets what is in a shuffle buffer."""
+class Shard:
+    """One shard, as a part of `Streams`."""
 
     data: Any
     number: int
@@ -28,14 +44,35 @@ class _Shard:
         yield from shard
 
 
-def as_streams(data: Any) -> Streams | None:
+def is_streamed(data: Any) -> bool:
     kind = getattr(sys.modules.get("datasets"), "IterableDataset", None)
-    if not (kind and isinstance(data, kind) and getattr(data, "num_shards", 1) > 1):
+    return kind is not None and isinstance(data, kind)
+
+
+def as_streams(data: Any) -> Streams | None:
+    if not is_streamed(data) or getattr(data, "num_shards", 1) < 2:
         return None
     steps = list(_steps(getattr(data, "_ex_iterable", None)))
-    if not steps or any(word in type(step).__name__ for step in steps for word in _COUNTING):
+    if not steps or getattr(data, "_distributed", None) or not all(map(_is_by_shard, steps)):
         return None
-    return Streams(_Shard(data, number) for number in range(data.num_shards))
+    return Streams(Shard(data, number) for number in range(data.num_shards))
+
+
+def first_samples(part: Any) -> list[Any]:
+    """A few samples, if the part is the library's: reading those leaves no trace."""
+    is_known = isinstance(part, Shard) or is_streamed(part)
+    return list(itertools.islice(part, _SAMPLES_COMPARED)) if is_known else []
+
+
+def forgets_samples(part: Any) -> bool:
+    """Whether a part's `state_dict` leaves out what is in its shuffle buffer."""
+    steps = _steps(getattr(part, "_ex_iterable", None)) if is_streamed(part) else ()
+    return any("BufferShuffled" in type(step).__name__ for step in steps)
+
+
+def _is_by_shard(step: Any) -> bool:
+    is_counting = any(getattr(step, option, False) for option in _COUNTING)
+    return type(step).__name__ in _BY_SHARD and not is_counting
 
 
 def _steps(step: Any) -> Iterator[Any]:

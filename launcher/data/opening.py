@@ -26,11 +26,11 @@ def open_source(
 ) -> Source:
     """`world` is the data axis."""
     if isinstance(data, DataLoader):
-        return _from_loader(recipe, method, data, split, seed, world)
+        return _from_loader(recipe, method, data, split, seed)
     seed = derive(seed, method)
-    if isinstance(data, Streams):
+    if isinstance(data, Streams) and method == "train_data":
         return PartedSource(recipe, data, split, seed, shuffle, world)
-    if isinstance(data, IterableDataset):
+    if isinstance(data, IterableDataset | Streams):  # `score` needs held-out parts in their order
         whole = IterableSource(recipe, data, split, seed)
         if method == "train_data" and (streams := as_streams(data)):
             parted = PartedSource(recipe, streams, split, seed, shuffle, world)
@@ -52,17 +52,22 @@ def _check_indexed(method: str, data: Any) -> None:
 
 
 def _from_loader(
-    recipe: Recipe, method: str, loader: DataLoader[Any], split: Split, seed: int, world: World
+    recipe: Recipe, method: str, loader: DataLoader[Any], split: Split, seed: int
 ) -> Source:
     if loader.batch_sampler is None:
         raise Refusal(
             f"the recipe's {method}() gave a DataLoader with batch_size=None, whose batches could "
             "not be split.\nGive it a batch_size or a batch_sampler."
         )
+    if type(loader).__iter__ is not DataLoader.__iter__:
+        raise Refusal(
+            f"the recipe's {method}() gave a {type(loader).__name__}, whose own __iter__ would not "
+            "be run.\nGive a plain DataLoader, and change its batches in its collate_fn."
+        )
     source: Source
     if isinstance(loader.dataset, IterableDataset):
         sized = replace(split, batch_size=loader.batch_size or 1)
-        source = open_source(recipe, method, loader.dataset, sized, seed, False, world)
+        source = IterableSource(recipe, loader.dataset, sized, derive(seed, method))
         source.drops_last = loader.drop_last
     else:
         _check_indexed(method, loader.dataset)

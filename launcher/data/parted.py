@@ -5,24 +5,26 @@ A rank reads only the lanes that feed its places. A lane that has run dry leaves
 and the epoch ends when all have. So the ranks tell each other after each batch what they have read.
 """
 
-import copy
 import itertools
 import os
 from collections.abc import Iterator, Sized
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from launcher.base.errors import Failure, Refusal
 from launcher.base.notices import notice
 from launcher.data.fingerprints import fingerprint
+from launcher.data.hugging_face import first_samples
 from launcher.data.lanes import Lane, Position
 from launcher.data.order import Permutation, Split
 from launcher.data.seeding import derive, seed_host
 from launcher.data.sources import Cursor, Load, LocalBatch, Source
-from launcher.data.witness import changed_data
 from launcher.distributed.world import World
 from launcher.recipe import Recipe
 from launcher.streams import Streams
+
+_COUNTED_AT_ONCE = 64
 
 Report = dict[int, tuple[int, Position]]
 """For each lane that a rank reads: how many samples it gave a batch, and where it then stood."""
@@ -47,10 +49,16 @@ class PartedSource(Source):
                 f"the batch size has no large divisor up to the {len(self._parts)} parts, so only "
                 f"{self._lanes} are read at once, and several ranks read each."
             )
-        if len(set(world.gather(fingerprint(list(map(_identity, self._parts)))))) > 1:
+        if world.size > 1:
+            self._check_same_parts()
+
+    def _check_same_parts(self) -> None:
+        seed_host(self.seed)
+        marks = [first_samples(self._parts[0]), list(map(_identity, self._parts))]
+        if len(set(self._world.gather(fingerprint(marks)))) > 1:
             raise Refusal(
-                "the recipe gives each rank other parts, or the same in another order.\n"
-                "Give Streams all of them, sorted: the launcher does the splitting."
+                "the recipe gives each rank other parts, or the same in another order.\nGive all "
+                "of them, sorted, and give any shuffle a seed: the launcher does the splitting."
             )
 
     @property
@@ -66,8 +74,10 @@ class PartedSource(Source):
             self.whole.train(self.drops_last)
             return self.whole
         if cursor.get("parts") != len(self._parts):
-            raise changed_data(
-                f"it had {cursor.get('parts', 'no')} parts, and has {len(self._parts)}"
+            raise Refusal(
+                f"the training data had {cursor.get('parts', 'no')} parts at the checkpoint, and "
+                f"has {len(self._parts)}, so the run's place in it is lost.\nPut the data back, or "
+                "start a new run with checkpoint.init_from."
             )
         if len(cursor["lanes"]) != self._lanes:
             raise Refusal(
@@ -86,25 +96,33 @@ class PartedSource(Source):
         return [order[lane :: self._lanes] for lane in range(self._lanes)]
 
     def steps_left(self, cursor: Cursor, epochs: int) -> int:
+        """Epochs are counted one by one only if the first two differ in their parts' lengths."""
+        numbers = range(cursor["epoch"], epochs)
+        counted = [self._lengths(epoch) for epoch in numbers[:2]]
+        counted += [
+            counted[0] if counted[0] == counted[1] else self._lengths(e) for e in numbers[2:]
+        ]
+        starts = [cursor, *map(self._beginning_of, numbers[1:])]
+        return sum(map(self._steps, starts, counted)) if numbers else -1
+
+    def _lengths(self, epoch: int) -> dict[int, int]:
+        def length(number: int) -> int:
+            if isinstance(part := self._parts[number], Sized) and not hasattr(part, "set_epoch"):
+                return len(part)
+            lane = Lane(self._parts, [number], self.seed, epoch, Position())
+            return sum(map(len, iter(partial(lane.take, _COUNTED_AT_ONCE), [])))
+
         world = self._world
-        mine = {
-            n: _length_of(self._parts[n]) for n in range(world.rank, len(self._parts), world.size)
-        }
-        lengths = {number: length for each in world.gather(mine) for number, length in each.items()}
+        mine = {n: length(n) for n in range(world.rank, len(self._parts), world.size)}
+        return {number: count for each in world.gather(mine) for number, count in each.items()}
 
-        def steps(start: Cursor) -> int:
-            left = [
-                sum(lengths[number] for number in numbers[finished:]) - samples
-                for numbers, (finished, samples, _) in zip(
-                    self._dealt(start["epoch"]), start["lanes"], strict=True
-                )
-            ]
-            return int(
-                min(left) // self._width if self.drops_last else -(-max(left) // self._width)
-            )
-
-        later = map(self._beginning_of, range(cursor["epoch"] + 1, epochs))
-        return steps(cursor) + sum(map(steps, later)) if epochs > cursor["epoch"] else -1
+    def _steps(self, start: Cursor, lengths: dict[int, int]) -> int:
+        lanes = zip(self._dealt(start["epoch"]), start["lanes"], strict=True)
+        left = [
+            sum(lengths[number] for number in numbers[finished:]) - samples
+            for numbers, (finished, samples, _) in lanes
+        ]
+        return int(min(left) // self._width if self.drops_last else -(-max(left) // self._width))
 
     def batches(
         self, cursor: Cursor, epochs: int | None, worker: int = 0, workers: int = 1
@@ -161,7 +179,14 @@ class PartedSource(Source):
         report = {lane: each for rank in reports for lane, each in (rank or {}).items()}
         counts = [report[lane][0] if lane in report else 0 for lane in range(self._lanes)]
         size = sum(counts)
-        if not size or (self.drops_last and size < self.split.batch_size):
+        if not size:
+            return None
+        if self.drops_last and size < self.split.batch_size:
+            if self._width in counts:
+                notice(
+                    "train.drop_last ends each epoch as the first lane of parts runs dry, and the "
+                    "other lanes' last samples are left out. Parts of equal length lose the fewest."
+                )
             return None
         # Empty places are closed up, so that an offset counts the samples before it.
         closed_up = [
@@ -177,11 +202,11 @@ class PartedSource(Source):
         return LocalBatch(closed_up, size, before["offset"], after)
 
 
-def _length_of(part: Any) -> int:
-    return len(part) if isinstance(part, Sized) else sum(1 for _ in copy.copy(part))
-
-
-def _identity(part: Any) -> list[str]:
+def _identity(part: Any) -> list[Any]:
     """What tells a part from the others without reading it, such as the name of its file."""
-    values = getattr(part, "__dict__", {}).values()
-    return [str(value) for value in values if isinstance(value, str | int | os.PathLike)]
+    values = vars(part).values() if hasattr(part, "__dict__") else [part]
+    return [
+        os.fspath(value) if isinstance(value, os.PathLike) else value
+        for value in values
+        if isinstance(value, str | int | list | tuple | os.PathLike)
+    ]

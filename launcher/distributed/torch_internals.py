@@ -1,8 +1,8 @@
 """Every use of torch's private names. pyproject.toml has the oldest torch that they work on."""
 
 import json
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from operator import attrgetter
 from typing import Any
@@ -135,6 +135,23 @@ def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
     """The module's own, live dictionary of parameters."""
     return module._parameters
+
+
+@contextmanager
+def without_sharding_load_hooks(model: nn.Module) -> Iterator[None]:
+    """Keep `load_state_dict` from telling FSDP, which expects its own shards in the model."""
+    hooks = {module: module._load_state_dict_post_hooks for module in model.modules()}
+    for module, own in hooks.items():
+        module._load_state_dict_post_hooks = {
+            key: hook
+            for key, hook in own.items()
+            if not getattr(hook, "__module__", "").startswith("torch.distributed.")
+        }
+    try:
+        yield
+    finally:
+        for module, own in hooks.items():
+            module._load_state_dict_post_hooks = own
 
 
 def has_running_statistics(module: nn.Module) -> bool:

@@ -81,8 +81,9 @@ class Remarks:
             self._say(
                 [*unsaved, *self._stray.changed_since(self._fingerprints or {})],
                 "{} changes in training, and no checkpoint holds it: it starts again on a resume, "
-                "and each rank has its own. If the training depends on it, keep it in a "
-                "persistent buffer of the model.",
+                "each rank has its own, and each micro-batch overwrites it. If the training "
+                "depends on it, compute it again where it is needed, or keep it in a persistent "
+                "buffer of the model.",
             )
         self._fingerprints = self._stray.fingerprints()
 

@@ -1,6 +1,6 @@
 """What the autograd graph behind a loss says about the forward pass."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -25,6 +25,22 @@ def graph_nodes(loss: Tensor) -> Iterator[Any]:
 def leaves(loss: Tensor) -> list[Tensor]:
     """The tensors that `loss` gives a gradient."""
     return [node.variable for node in graph_nodes(loss) if type(node) is AccumulateGrad]
+
+
+def silenced(term: Tensor, sparing: Iterable[Tensor]) -> Tensor:
+    """A zero whose backward pass is that of `term`, with zeros where a factor of 0 could give NaN.
+
+    The steps that it shares with the tensors in `sparing` are left as they are.
+    """
+    shared = {node for tensor in sparing for node in graph_nodes(tensor)}
+    for node in graph_nodes(term):
+        if node not in shared and type(node) is not AccumulateGrad:
+            node.register_hook(_zeros)
+    return term.nan_to_num() * 0
+
+
+def _zeros(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
+    return tuple(None if each is None else torch.zeros_like(each) for each in gradients)
 
 
 def has_sparse_gradient(loss: Tensor) -> bool:

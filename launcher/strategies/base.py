@@ -150,6 +150,12 @@ class Strategy:
                 parameter.grad = None
         return norm
 
+    def discard_gradients(self) -> None:
+        """Forget the gradient that a step's passes have left, so that they can be run again."""
+        self.optimizer.zero_grad()
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
     def evaluate(self, call: Callable[[nn.Module], None]) -> None:
         """Run `call` on the model, with gradients off."""
         self.module(call)

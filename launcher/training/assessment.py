@@ -20,7 +20,7 @@ def evaluate(
     plan: Plan, strategy: Strategy, world: World, watchdog: Watchdog, stop_asked: Callable[[], bool]
 ) -> State:
     """Evaluate the weights of `checkpoint.init_from`, as of the step at which they were saved."""
-    session = Session(plan, strategy, world, watchdog)
+    session = Session(plan.with_values({"train.drop_last": False}), strategy, world, watchdog)
     evaluation, origin, progress = session.evaluation, session.origin, session.progress
     if evaluation is None:
         raise Refusal("the recipe has no eval_data(), so there is nothing to evaluate on.")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from launcher.base.errors import Refusal, some
 from launcher.base.files import write_json
 from launcher.checkpoints.reader import Reader
 from launcher.checkpoints.tensorfile import Entry, write_tensors
@@ -57,6 +58,7 @@ def plain_model(recipe: Recipe, seed: int, reader: Reader, ema: bool = False) ->
     start_training(model)  # the mode in which the weights were saved
     initial = take_initial_values(recipe, model, seed, torch.float32)
     tensors, keys = named_tensors(model), reader.state_keys(ema=ema)
+    _check_fit(model, reader)
     for name, value in initial:  # a buffer that is not persistent has only its initial value
         tensors[name].data = reader.read(keys[name]) if name in keys else value
     for name in reader.manifest.get("late_buffers", []):
@@ -66,6 +68,22 @@ def plain_model(recipe: Recipe, seed: int, reader: Reader, ema: bool = False) ->
             parameter.data = parameter.data.float()
     model.eval()
     return model
+
+
+def _check_fit(model: torch.nn.Module, reader: Reader) -> None:
+    keys, late = reader.state_keys(), reader.manifest.get("late_buffers", [])
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    known = {*parameters, *dict(model.named_buffers(remove_duplicate=False)), *late}
+    misfits = [name for name in keys if name not in known] + [
+        name
+        for name, parameter in parameters.items()
+        if name not in keys or reader.shape(keys[name]) != list(parameter.shape)
+    ]
+    if misfits:
+        raise Refusal(
+            f"{reader.folder} does not fit the recipe's model, at {some(misfits)}.\n"
+            "Use the recipe as it was when it was trained."
+        )
 
 
 def export_model(plan: Plan, recipe: Recipe, trained: torch.nn.Module, reader: Reader) -> None:

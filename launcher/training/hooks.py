@@ -10,7 +10,11 @@ from torch import nn
 
 from launcher.base.callers import users_line
 from launcher.base.errors import Failure
-from launcher.distributed.torch_internals import parameter_slots, without_torch_function
+from launcher.distributed.torch_internals import (
+    parameter_slots,
+    without_sharding_load_hooks,
+    without_torch_function,
+)
 from launcher.model.operations import read_tensors
 from launcher.training.learner import Learner
 from launcher.training.whole_weights import by_name, copies_by_name, joined
@@ -34,7 +38,7 @@ class AfterStep:
                 if self._has_masters:  # the model's own parameters are those
                     method()
                     continue
-                with self._stand_ins(given):
+                with self._stand_ins(given), without_sharding_load_hooks(learner.model):
                     learner.inspector.on_stand_ins(method, name)
 
     @contextmanager

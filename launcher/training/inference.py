@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from launcher.recipe import defines
 from launcher.training.control import Agreement, agree, fillers, next_batch
 from launcher.training.learner import Learner
 from launcher.training.means import Means
-from launcher.training.predictions import join, on_host
+from launcher.training.predictions import Ambiguous, join, on_host
 from launcher.training.rows import COLLECTED, NeedsCollecting, Rows
 
 
@@ -94,7 +94,7 @@ class Inference:
                         Prediction(batch.offset + micro.offset, micro.samples, value)
                     )
         if batch.offset == 0 and predictions:  # so that a fault shows before all is predicted
-            with collecting([]):
+            with collecting([]), suppress(Ambiguous):
                 join([predictions[0].value], [predictions[0].samples])
 
     def _loss(self, rows: Rows, micro: MicroBatch, model: nn.Module, batch: Any) -> Any:

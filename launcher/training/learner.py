@@ -80,10 +80,11 @@ class Learner:
     def _begin_pass(self, phase: Phase, micro: MicroBatch, may_recur: bool) -> Any:
         """Seed a training pass, and give it its batch, which a loss may change."""
         self.reseed(self.recipe.step, micro.offset, *filter(None, [phase.name]))
-        is_shared = may_recur or phase.name
-        return self.hardware.to_device(
-            map_tensors(Tensor.clone, micro.batch) if is_shared else micro.batch
-        )
+        if not (may_recur or phase.name):
+            return self.hardware.to_device(micro.batch)
+        kind = self.world.device.type  # moving a tensor there copies it anyway
+        own = map_tensors(lambda t: t.clone() if t.device.type == kind else t, micro.batch)
+        return self.hardware.to_device(own)
 
     def accumulate(
         self, phase: Phase, micro: MicroBatch, agreed: Agreement, rows: Rows, last: bool
@@ -93,7 +94,7 @@ class Learner:
         # average over the data axis, which its size undoes.
         share = micro.weight / agreed.weight
         factor = share * self.world.data.size * phase.loss_scale
-        batch = self._begin_pass(phase, micro, rows.may_restart)
+        batch = self._begin_pass(phase, micro, rows.may_repeat)
         means: dict[str, Tensor] = {}
 
         def call(model: nn.Module) -> Tensor:

@@ -21,15 +21,20 @@ def plateau_of(settings: Settings) -> Plateau | None:
     return settings.scheduler.build(Plateau) if is_plateau else None
 
 
-def refuse_without_evaluation(plan: Plan) -> None:
-    """Call this for a recipe that has no held-out data."""
+def followers(plan: Plan) -> list[str]:
+    """The settings that act on the monitored metric."""
     needs = {
         "train.monitor": plan.train.monitor != TrainSettings.monitor,
         "train.patience": plan.train.patience,
         "checkpoint.export=best": plan.checkpoint.export == "best",
         plan.choice("scheduler"): plateau_of(plan.settings),
     }
-    for key in filter(needs.get, needs):
+    return list(filter(needs.get, needs))
+
+
+def refuse_without_evaluation(plan: Plan) -> None:
+    """Call this for a recipe that has no held-out data."""
+    for key in followers(plan):
         raise Refusal(f"{key} follows the evaluation, and the recipe has no eval_data().")
 
 
@@ -41,6 +46,7 @@ class Monitor:
     plateau: Plateau | None
     rates: Sequence[Rates]
     progress: Progress
+    is_followed: bool  # whether anything acts on the metric, which must then exist
 
     def __post_init__(self) -> None:
         trend, watched = (
@@ -57,7 +63,7 @@ class Monitor:
         """Take this step's evaluation into account, unless that has been done before a resume."""
         settings, progress, trend = self.settings, self.progress, self.progress.trend
         progress.evaluation = metrics
-        if settings.monitor not in metrics and settings.monitor != TrainSettings.monitor:
+        if settings.monitor not in metrics and self.is_followed:
             failure = Failure(
                 f"train.monitor={settings.monitor} is not among the evaluation's metrics.\n"
                 f"{suggest(settings.monitor, metrics)} Then `resume` with the right train.monitor."

@@ -31,6 +31,11 @@ class Phase:
         return [stepper.optimizer for stepper in self.steppers]
 
     @property
+    def may_draw(self) -> bool:
+        """Whether an optimizer may use random numbers, which none of torch's own does."""
+        return not all(type(each).__module__.startswith("torch.") for each in self.optimizers)
+
+    @property
     def loss_scale(self) -> float:
         return self.scaler.scale if self.scaler else 1.0
 

@@ -1,7 +1,6 @@
 """Join what `predict` gave for each micro-batch into what `score` is given."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,6 +9,10 @@ from torch import Tensor
 from launcher.base.errors import Failure
 from launcher.base.nested import map_members, map_tensors, members_of
 from launcher.base.notices import notice
+
+
+class Ambiguous(Failure):
+    """Predictions that have two readings, unless a micro-batch of another size rules one out."""
 
 
 def on_host(prediction: Any) -> Any:
@@ -30,15 +33,31 @@ def join(parts: Sequence[Any], samples: Sequence[int]) -> Any:
         return _concatenated(parts, samples)
     if not _may_be_by_sample(parts, samples):
         return _joined_by_member(parts, samples)
-    with suppress(Failure):
-        joined = _joined_by_member(parts, samples)
+    by_sample = [item for part in parts for item in part]
+    try:
+        columns = _joined_by_member(parts, samples)
+    except Failure:
+        return by_sample
+    found = (
+        f"predict() gives a list of {len(first)} items with as many rows each, for as many samples"
+    )
+    if _has_only_tensors(first):
         notice(
-            f"predict() gives a list of {len(first)} items with as many rows each, for as many "
-            "samples, and each item is taken for a column. For columns, give a tuple; for an item "
+            f"{found}, and each item is taken for a column. For columns, give a tuple; for an item "
             "per sample, stack them."
         )
-        return joined
-    return [item for part in parts for item in part]
+        return columns
+    if len(first) == 1 or all(isinstance(item, Mapping) for item in first):
+        return by_sample
+    raise Ambiguous(
+        f"{found}, so an item could be a column or a sample.\nFor columns, give a dict of lists; "
+        "for an item per sample, give a list of dicts."
+    )
+
+
+def _has_only_tensors(value: Any) -> bool:
+    members = members_of(value)
+    return isinstance(value, Tensor) if members is None else all(map(_has_only_tensors, members))
 
 
 def _may_be_by_sample(parts: Sequence[Any], samples: Sequence[int]) -> bool:

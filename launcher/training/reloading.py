@@ -1,10 +1,12 @@
 """A run's trained model, for the process of a script or a notebook."""
 
+import filecmp
 import os
 import random
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import numpy as np
@@ -36,11 +38,27 @@ def reloaded_model(plan: Plan, step: int | None, *, ema: bool) -> nn.Module:
     if ema and not reader.keys("ema"):
         raise Refusal(f"{plan.run.path} has no average of its weights.\nTrain with train.ema.")
     plan = plan.with_values(pickled.own_copy(plan.config, plan.run.path))
+    _check_not_shadowed(plan.settings.recipe.path, plan.cwd)
     with _visiting(Path(plan.cwd)):
         recipe = build_recipe(plan.settings)
         recipe.prepare()
         open_sources(plan, recipe, World(0, 1, torch.device("cpu")))  # the model may depend on it
         return plain_model(recipe, plan.settings.seed, reader, ema)
+
+
+def _check_not_shadowed(target: str, project: str) -> None:
+    """Python keeps one module of a name, which may be that of a project opened before."""
+    folders, parts = [project], target.split(".")
+    for name in (".".join(parts[:count]) for count in range(1, len(parts))):
+        if (own := PathFinder.find_spec(name, folders)) is None:
+            return
+        loaded = getattr(sys.modules.get(name), "__file__", None)
+        if loaded and own.origin and not filecmp.cmp(loaded, own.origin):
+            raise Refusal(
+                f"the run's recipe is in {own.origin}, and this process has imported {loaded} "
+                "under that name.\nOpen the run in a new process."
+            )
+        folders = list(own.submodule_search_locations or [])
 
 
 @contextmanager

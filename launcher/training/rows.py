@@ -1,10 +1,10 @@
 """What `gather` gives: the rows of a whole global batch, with one micro-batch's rows live.
 
-Every micro-batch then computes the same coupled loss, and the usual weights add up to one. Each
-gets the gradient of its own rows alone, so that gradient is divided by the micro-batch's share.
 Where ranks have several micro-batches, a first round of passes without gradients collects the rows.
+`RowGradient` decides what flows back into the live ones.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,11 +13,14 @@ import torch
 from torch import Tensor
 
 from launcher.base.errors import Failure
+from launcher.base.notices import notice
 from launcher.data.sources import MicroBatch
 from launcher.distributed.world import World
 from launcher.gathering import answering
+from launcher.training.row_gradient import RowGradient
 
 Tensors = tuple[Tensor, ...]
+_ROUNDING = 1e-5  # of a gradient in fp32
 COLLECTED = object()
 """In place of the result of a loss that was called only for its rows."""
 
@@ -40,13 +43,14 @@ class Rows:
         self._data, self._samples, self._is_one_pass = data, samples, is_one_pass
         self._mine: list[tuple[MicroBatch, Tensors]] = []
         self._table: Tensors | None = None
-        self._is_collecting = self._has_answered = False
+        self._gradients: dict[int, RowGradient] = {}  # by the tensor's place in the call
+        self._is_collecting = self._has_answered = self._is_in_loss = False
         self._is_first_pass = True
 
     @property
-    def may_restart(self) -> bool:
-        """Whether the next pass may turn out to need the rows, and so be run again."""
-        return self._is_first_pass and not self._is_one_pass
+    def may_repeat(self) -> bool:
+        """Whether the next pass may have to be run again."""
+        return not (self._is_one_pass and self._data.size == 1)
 
     def collect(self, micros: Sequence[MicroBatch], run: Callable[[MicroBatch], Any]) -> None:
         """Get the rows from a pass over each micro-batch. All ranks must call it."""
@@ -58,14 +62,33 @@ class Rows:
 
     def call(self, loss: Callable[[], Any], micro: MicroBatch, share: float) -> Any:
         """The loss's result, or `COLLECTED`. `share` is the micro-batch's of the whole weight."""
-        self._has_answered = False
+        self._has_answered, self._is_in_loss = False, True
         try:
             with answering(partial(_answer, self, micro, share)):
                 return loss()
         except _Collected:
             return COLLECTED
         finally:
-            self._is_first_pass = False
+            self._is_first_pass = self._is_in_loss = False
+
+    def needs_second_round(self, dtype: torch.dtype) -> bool:
+        """After passes that computed in `dtype`: whether they gave their rows a wrong gradient.
+
+        If so, the same passes now give the right one. All ranks must call it.
+        """
+        if self._table is None:
+            return False
+        errors = [self._gradients[place].error(self._data) for place in sorted(self._gradients)]
+        errors = [error for rank in self._data.gather(errors) for error in rank]
+        if all(error <= max(_ROUNDING, 4 * torch.finfo(dtype).eps) for error in errors):
+            return False
+        if all(map(math.isfinite, errors)):
+            notice(
+                "after gather(), the loss uses the micro-batch's own samples or draws random "
+                "numbers together with the gathered rows. Its exact gradient takes each pass "
+                "twice; a loss of the gathered rows alone takes each once."
+            )
+        return True
 
     def answer(self, micro: MicroBatch, share: float, rows: Tensors) -> Tensors:
         self._check(micro, rows)
@@ -82,7 +105,24 @@ class Rows:
         if [_form(tensor) for tensor in self._table or ()] != list(map(_form, rows)):
             raise _unlike()
         assert self._table
-        return tuple(map(partial(_with_live_rows, micro.offset, share or 1.0), self._table, rows))
+        live = partial(self._with_live_rows, micro.offset, share)
+        return tuple(map(live, range(len(rows)), self._table, rows))
+
+    def _with_live_rows(
+        self, offset: int, share: float, place: int, table: Tensor, rows: Tensor
+    ) -> Tensor:
+        def hook(gradient: Tensor | None) -> Tensor | None:
+            if gradient is None or self._is_in_loss:  # a penalty's own call of autograd
+                return gradient
+            return self._gradients[place].passed_on(gradient, share)
+
+        whole = table.to(rows.device)
+        whole = torch.cat([whole[:offset], rows, whole[offset + len(rows) :]])
+        if whole.requires_grad:
+            if place not in self._gradients:
+                self._gradients[place] = RowGradient(table)
+            whole.register_hook(hook)
+        return whole
 
     def _check(self, micro: MicroBatch, rows: Tensors) -> None:
         if self._has_answered:
@@ -136,11 +176,3 @@ def _unlike() -> Failure:
         "gather() is given other tensors, or rows of another shape, from one micro-batch to the "
         "next.\nCall it alike in every pass, and pad the rows to a fixed length."
     )
-
-
-def _with_live_rows(offset: int, share: float, whole: Tensor, rows: Tensor) -> Tensor:
-    if rows.requires_grad:
-        rows = rows.view_as(rows)  # other uses of the tensor keep their gradient
-        rows.register_hook(lambda gradient: None if gradient is None else gradient / share)
-    whole = whole.to(rows.device)
-    return torch.cat([whole[:offset], rows, whole[offset + len(rows) :]])

@@ -30,7 +30,7 @@ from launcher.training.export import export_model, write_weights
 from launcher.training.loading import load_weights
 from launcher.training.loop import Loop
 from launcher.training.media import MediaLog
-from launcher.training.monitor import Monitor, plateau_of, refuse_without_evaluation
+from launcher.training.monitor import Monitor, followers, plateau_of, refuse_without_evaluation
 from launcher.training.preparation import prepare_learner
 from launcher.training.progress import Progress
 from launcher.training.recipes import begin_recipe, check_same_data, open_sources
@@ -111,9 +111,8 @@ class Session:
             for each in phase.steppers
         ]
         # `verify` asks whether evaluating changes anything, and a plateau is meant to.
-        monitor = Monitor(
-            plan.train, None if plan.trial else plateau_of(plan.settings), rates, progress
-        )
+        plateau = None if plan.trial else plateau_of(plan.settings)
+        monitor = Monitor(plan.train, plateau, rates, progress, bool(followers(plan)))
         start_training_weights(self.phases)
         self.learner.buffers.presume_constants(self.world.data)
         if self.evaluation:  # so that a fault in a module's eval() shows now, and not at the end

@@ -182,9 +182,10 @@ def _balanced(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
 
 
 def _treats_tensors_alone(factory: OptimizerFactory) -> bool:
-    """Whether a small matrix trains the same with another beside it as by itself.
+    """Whether a small matrix trains the same between two others as by itself.
 
-    It does not under an optimizer that has a global norm, or that estimates one rate for all.
+    It does not under an optimizer that has a global norm, that estimates one rate for all, or
+    that seeds a parameter by its place.
     """
 
     def trained(names: list[str]) -> list[object]:
@@ -193,15 +194,15 @@ def _treats_tensors_alone(factory: OptimizerFactory) -> bool:
         optimizer = OptimizerFactory(factory.target, groups, fuse=False)(tensors)
         assert not has_own_state_dict(optimizer), "its state could not be joined from several ranks"
         for step in range(_PROBE_STEPS):
-            for number, tensor in enumerate(tensors.values()):
-                tensor.grad = (tensor.detach() + step / 10).cos() * 100**number
+            for name, tensor in tensors.items():
+                tensor.grad = (tensor.detach() + step / 10).cos() * (1 if name == "own" else 100)
             optimizer.step()
         numbers = [v for v in optimizer.param_groups[0].values() if isinstance(v, int | float)]
-        return [tensors["first"].tolist(), numbers]
+        return [tensors["own"].tolist(), numbers]
 
     try:
         with collecting([]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return trained(["first"]) == trained(["first", "second"])
+            return trained(["own"]) == trained(["before", "own", "after"])
     except Exception:  # it is another's optimizer on made-up tensors, and one owner is always right
         return False

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from launcher.base.errors import Failure
+from launcher.model.graph import silenced
 
 _ROUNDING = 2e-2  # of a sum that the recipe has made in half precision
 
@@ -15,16 +16,10 @@ def weighted_sum(
 ) -> Tensor:
     """A loss that, weighted by its share of all the counts, gives each mean its own share."""
     share = sum(counts.values()) / sum(totals.values())
-    terms = [
-        means[name].float() * (count / totals[name] / share)
-        for name, count in counts.items()
-        if count and name in means  # the mean of nothing may be NaN
-    ]
-    if not terms:
-        raise Failure(
-            f"a micro-batch has nothing to count for {', '.join(counts.keys() & means.keys())}, "
-            "which is all that a phase trains on.\nHave weight() give 1 for a mean that is then 0."
-        )
+    given = {name: means[name].float() for name in counts if name in means}
+    terms = [mean * (counts[n] / totals[n] / share) for n, mean in given.items() if counts[n]]
+    # A mean of nothing stays in the graph, since sharded ranks must run the same backward pass.
+    terms += [silenced(mean, sparing=terms) for name, mean in given.items() if not counts[name]]
     return sum(terms[1:], terms[0])
 
 

@@ -61,6 +61,8 @@ class Update:
 
         if phase.relay:
             phase.relay.on_step = phase.step
+        if phase.may_draw:  # every rank must draw the same
+            learner.reseed(learner.recipe.step, phase.name, "optimizer")
         norm = learner.strategy.step(self._clip) / scale  # the step's one read of the device
         self.rescue.disarm()
         learner.hardware.mark_step()
@@ -76,7 +78,7 @@ class Update:
 
     def _accumulate(self, micros: list[MicroBatch], agreed: Agreement, buffers: Snapshot) -> Means:
         """Leave the batch's gradient with the strategy. One extra micro-batch is to warm up."""
-        learner, phase, means = self.learner, self.phase, Means()
+        learner, phase = self.learner, self.phase
         rows = Rows(learner.world.data, agreed.samples, is_one_pass=len(micros) == 1)
         if self._gathers and len(micros) > 1:
             rows.collect(micros, partial(learner.collect, phase, rows))
@@ -87,10 +89,18 @@ class Update:
                 learner.accumulate(phase, micros[-1], agreed, rows, last=True)
             learner.strategy.optimizer.zero_grad()  # DDP rounds differently into one that exists
             self._needs_warmup = False
+        means = self._passes(micros, agreed, rows)
+        if rows.needs_second_round(learner.strategy.precision.compute_dtype):
+            learner.strategy.discard_gradients()
+            learner.buffers.restore(buffers)
+            self._passes(micros, agreed, rows)
+        return means
+
+    def _passes(self, micros: list[MicroBatch], agreed: Agreement, rows: Rows) -> Means:
+        means = Means()
         for number, micro in enumerate(micros[: agreed.passes], start=1):
-            means.add(
-                learner.accumulate(phase, micro, agreed, rows, number == agreed.passes), micro
-            )
+            last = number == agreed.passes
+            means.add(self.learner.accumulate(self.phase, micro, agreed, rows, last), micro)
         return means
 
     def _clip(self, optimizer: Optimizer, scaled_norm: float) -> None:

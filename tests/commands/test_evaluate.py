@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+from launcher import Refusal, Run
 from tests.research import Research, Stack
 from tests.training.test_monitor import WATCHED
 
@@ -59,6 +60,24 @@ def test_without_strict_what_does_not_fit_is_left_out_and_listed(train, cli):
     assert "gives 4 of the model's 6 tensors: head.weight" in run.record["notices"][0]
     assert torch.equal(run.weights["layers.0.weight"], first.weights["layers.0.weight"])
     assert torch.equal(run.weights["head.weight"], train(*second).weights["head.weight"])
+
+
+def test_a_model_that_is_no_longer_the_trained_one_is_refused(train, monkeypatch):
+    run = Run(train(*WATCHED).path)
+    assert torch.equal(run.model().head.weight, train.last.weights["head.weight"])
+    with pytest.raises(Refusal, match="was given 'last'"):
+        run.model("last")
+    monkeypatch.setattr(Research, "model", lambda _: torch.nn.ModuleDict({"renamed": Stack()}))
+    with pytest.raises(Refusal, match="does not fit the recipe's model"):
+        run.model()
+
+
+def test_another_projects_module_of_the_same_name_is_not_taken(train, monkeypatch, tmp_path):
+    run = Run(train(*WATCHED).path)
+    (other := tmp_path / "other.py").write_text("class Scripted: ...")
+    monkeypatch.setattr("tests.training.test_monitor.__file__", str(other))
+    with pytest.raises(Refusal, match=r"this process has imported .*other\.py"):
+        run.model()
 
 
 class Pausing(Research):

@@ -42,6 +42,8 @@ CASES = {
     "phases": (Duel, adamw_and_sgd, [*Setting("adamw").overrides(), JUDGED]),
     "experts": (Experts, ADAMW, Setting("adamw").overrides()),
     "gather": (Coupled, SGD, Setting().overrides()),
+    "own_rows": (research.Centred, SGD, Setting().overrides()),
+    "phase_counts": (research.CountedInPhases, SGD, Setting().overrides()),
     "counts": (Counted, SGD, Setting().overrides()),
     "muon": (
         Research,
@@ -51,7 +53,11 @@ CASES = {
     ),
     "adafactor": (Research, adafactor, [*COMMON, *OTHER]),
 }
-NOT_ON_GEMINI = {"phases": "cannot run phases", "experts": "(reaches|needs) .*(experts|dropped)"}
+NOT_ON_GEMINI = {
+    "phases": "cannot run phases",
+    "phase_counts": "cannot run phases",
+    "experts": "(reaches|needs) .*(experts|dropped)",
+}
 
 
 def arguments(case, cell, ranks):
@@ -100,6 +106,7 @@ def check(train, case, cell, ranks):
         for name, value in wanted.items():
             near = pytest.approx(value, rel=2 * cell.tolerance) if math.isfinite(value) else None
             assert got[name] == near, (name, got["step"])
+    assert any("each pass twice" in each for each in run.record["notices"]) == (case == "own_rows")
     if case == "phases" and cell.is_fp16:  # only the phase that overflowed lowers its scale
         assert run.column("judge_loss_scale")[1:3] == [256, 128]
         assert set(run.column("fool_loss_scale")) == {256}
@@ -117,9 +124,11 @@ def test_so_it_is_on_one_rank_in_half_precision(train, cell, ranks, case):
     check(train, case, cell, ranks)
 
 
-@pytest.mark.parametrize("case", ["counts", "adafactor"])
+@pytest.mark.parametrize("case", ["counts", "phase_counts", "own_rows", "adafactor"])
 @over(ranks=[2], keep=engines("32", "16"))
-def test_so_it_is_with_several_weights_and_with_any_optimizer(train, cell, ranks, case):
+def test_so_it_is_with_several_weights_any_use_of_gather_and_any_optimizer(
+    train, cell, ranks, case
+):
     check(train, case, cell, ranks)
 
 
@@ -162,6 +171,40 @@ def test_the_average_and_muons_state_are_divided_between_the_ranks(train, cell, 
             sum(p["size"] for p in pieces if p["file"].startswith(f"rank-{r:05d}")) for r in (0, 1)
         ]
         assert sum(held) == total and max(held) <= 0.62 * total
+
+
+@over(ranks=[2], keep=lambda cell: engines("32")(cell) and cell.strategy in ("fsdp", "deepspeed"))
+def test_load_state_dict_works_after_a_step(train, cell, ranks):
+    job = ["recipe=line", "recipe._target_=tests.research.Taught", *Setting().overrides()]
+    expected = plain_research(research.Taught, SGD, poison=None)
+    run = train(*job, *cell.overrides(), ranks=ranks)
+    assert update_error(run.weights, expected.weights, expected.initial) < cell.tolerance
+
+
+class Langevin(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        for place, parameter in enumerate(self.param_groups[0]["params"]):
+            parameter.add_(self.noise(place, parameter), alpha=0.01)
+
+    def noise(self, place, parameter):
+        return torch.randn_like(parameter)
+
+
+class SeededByPlace(Langevin):
+    def noise(self, place, parameter):
+        return torch.randn(parameter.shape, generator=torch.Generator().manual_seed(place))
+
+
+@pytest.mark.parametrize("kind", ["Langevin", "SeededByPlace"])
+def test_an_optimizer_that_draws_random_numbers_draws_the_same_on_any_ranks(train, kind):
+    job = ["recipe=line", "recipe._target_=tests.research.Research", *COMMON, "optimizer=custom"]
+    job += [f"optimizer._target_={__name__}.{kind}", "optimizer.lr=0.1"]
+    alone, initial = train(*job), Research().model().state_dict()
+    for strategy in ("ddp", "fsdp"):
+        run = train(*job, f"strategy={strategy}", "train.micro_batch_size=2", ranks=2)
+        assert update_error(run.weights, alone.weights, initial) < Cell(strategy, "32").tolerance
 
 
 class Traced(CPU):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 from collections import Counter
 
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from launcher import Recipe, Refusal, Streams, context
+from launcher.base.errors import Failure
 from launcher.data.loader import load
 from launcher.data.opening import open_source
 from launcher.data.order import Split
@@ -40,6 +42,25 @@ class Seekable(Part):
         self.first = self.done = state["done"]
 
 
+class Shuffling:
+    """Its state is a place in an order that it draws as it begins. Each sample draws too."""
+
+    first = 0
+
+    def __iter__(self):
+        order = random.sample(range(9), 9)
+        for place in range(self.first, 9):
+            self.done = place + 1
+            yield 100 * order[place] + random.randrange(100)
+
+    state_dict, load_state_dict = Seekable.state_dict, Seekable.load_state_dict
+
+
+class Thinned:
+    def __iter__(self):
+        return (number for number in range(12) if random.random() < 0.5)
+
+
 class Buckets:
     """Batches of unequal sizes, of which each epoch has its own number."""
 
@@ -54,6 +75,28 @@ class Buckets:
 
 def numbers_of(shards):
     yield from ({"n": 100 * shard + n} for shard in shards for n in range(6))
+
+
+def streamed(shards):
+    import datasets
+
+    return datasets.IterableDataset.from_generator(numbers_of, gen_kwargs={"shards": shards})
+
+
+def by_node(data):
+    from datasets.distributed import split_dataset_by_node
+
+    return split_dataset_by_node(data, int(os.environ["RANK"]), 2)
+
+
+HUB = {
+    "hub": lambda data: data,
+    "hub_skip": lambda data: data.skip(3),
+    "hub_numbered": lambda data: data.map(lambda _, index: {"n": index}, with_indices=True),
+    "hub_loader": lambda data: DataLoader(data, 4),
+    "hub_by_node": by_node,
+    "hub_by_rank": lambda _: streamed([0, 1] if os.environ["RANK"] == "0" else [2, 3]),
+}
 
 
 class Noting(Recipe):
@@ -76,13 +119,10 @@ class Noting(Recipe):
             return DataLoader(numbers, 6, sampler=sampler, collate_fn=lambda s: -torch.tensor(s))
         if self.kind == "buckets":
             return DataLoader(numbers, batch_sampler=Buckets())
+        if self.kind == "thinned":
+            return Streams(Thinned() for _ in range(4))
         if self.kind.startswith("hub"):
-            import datasets
-
-            data = datasets.IterableDataset.from_generator(
-                numbers_of, gen_kwargs={"shards": [0, 1, 2, 3]}
-            )
-            return data.skip(3) if self.kind == "hub_skip" else data
+            return HUB[self.kind](streamed([0, 1, 2, 3]))
         return numbers
 
     def collate(self, samples):
@@ -170,16 +210,68 @@ def test_an_epoch_has_each_sample_once_from_any_cursor_on_any_ranks(sizes, batch
 
 
 @pytest.mark.parametrize(
-    ("kind", "first"), [("hub", [0, 100, 200, 300]), ("hub_skip", [3, 4, 5, 100])]
+    ("kind", "first", "last"),
+    [
+        ("hub", [0, 100, 200, 300], 305),
+        ("hub_skip", [3, 4, 5, 100], 305),
+        ("hub_numbered", [0, 1, 2, 3], 23),
+        ("hub_loader", [0, 1, 2, 3], 305),
+    ],
 )
-def test_hugging_faces_shards_are_parts_unless_the_stream_counts_across_them(kind, first):
+def test_hugging_faces_shards_are_parts_unless_the_stream_counts_across_them(kind, first, last):
     recipe = Noting(kind)
     source = open_source(
         recipe, "train_data", recipe.train_data(), Split(4, None, 0, 1), 0, False, ALONE
     )
     assert batches_from(source, source.start, 1)[0].micro_batches[0].batch.tolist() == first
     as_released = source.resumed_at(cursor := {"epoch": 0, "offset": 20})
-    assert batches_from(as_released, cursor, 1)[0].micro_batches[0].batch[-1] == 305
+    assert batches_from(as_released, cursor, 1)[0].micro_batches[0].batch[-1] == last
+
+
+@pytest.mark.parametrize("kind", ["hub_by_node", "hub_by_rank"])
+def test_a_stream_of_hugging_faces_that_differs_by_rank_is_named(train, kind):
+    with pytest.raises((Refusal, Failure), match="gives each rank"):
+        train(*noting(kind, "train.batch_size=4"), ranks=2)
+
+
+def samples_from(source, cursor, epochs=1):
+    return [b.micro_batches[0].batch.tolist() for b in batches_from(source, cursor, epochs)]
+
+
+def opened(data, batch_size, method="train_data"):
+    return open_source(Noting(""), method, data, Split(batch_size, None, 0, 1), 0, True, ALONE)
+
+
+@pytest.mark.parametrize("batch_size", [2, 4, 6])
+@pytest.mark.parametrize(
+    "part", [lambda n: Shuffling(), lambda n: streamed([n]).shuffle(seed=n, buffer_size=4)]
+)
+def test_a_part_whose_state_lacks_its_order_resumes_exactly(part, batch_size):
+    source = opened(Streams(map(part, range(2))), batch_size)
+    whole = samples_from(source, source.start)
+    for done, batch in enumerate(batches_from(source, source.start, 1), start=1):
+        assert samples_from(source, batch.cursor) == whole[done:]
+
+
+def test_epochs_of_random_length_are_counted_as_they_will_be_read(train):
+    source = opened(Noting("thinned").train_data(), 4)
+    assert source.steps_left(source.start, 4) == len(samples_from(source, source.start, 4))
+    arguments = noting("thinned", "train.batch_size=4", "train.epochs=3")
+    assert train(*arguments, ranks=2).record["step"] == train(*arguments).record["step"]
+
+
+def test_held_out_parts_are_read_in_their_order_each_time():
+    source = opened(Streams(Seekable(number, 2) for number in range(2)), 2, "eval_data")
+    assert samples_from(source, source.start, 2) == [[1, 2], [101, 102]] * 2
+
+
+def test_a_loader_that_iterates_in_its_own_way_is_refused():
+    class Doubling(DataLoader):
+        def __iter__(self):
+            return (2 * batch for batch in super().__iter__())
+
+    with pytest.raises(Refusal, match="Doubling, whose own __iter__"):
+        opened(Doubling([1, 2]), 2)
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,18 @@ def test_a_list_is_by_sample_unless_it_could_be_columns_and_then_that_is_said(le
     assert is_square or list(map(len, joined)) == [n for part in lengths for n in part]
 
 
+@given(st.lists(st.integers(1, 3), min_size=1, max_size=3), st.integers(1, 3))
+def test_lists_of_texts_are_by_sample_or_named_whatever_the_micro_batches(sizes, width):
+    texts = [f"text {number}" for number in range(width)]
+    as_dicts = join([[{"texts": texts}] * size for size in sizes], sizes)
+    assert as_dicts == [{"texts": texts}] * sum(sizes)
+    if set(sizes) == {width} != {1}:
+        with pytest.raises(Failure, match="a column or a sample"):
+            join([[texts] * size for size in sizes], sizes)
+    else:
+        assert join([[texts] * size for size in sizes], sizes) == [texts] * sum(sizes)
+
+
 def test_columns_stay_columns_and_collated_strings_are_chained():
     parts = [([torch.ones(n), torch.zeros(n, 2)], ("a",) * n) for n in (2, 1)]
     (ones, zeros), names = join(parts, [2, 1])

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import get_wsd_schedule
 
+from launcher import Recipe, phase
 from launcher.base.errors import Failure, Refusal
 from launcher.schedules import Plateau, Stall, WarmupStableDecay
 from tests.contract.test_resume import without_timing
@@ -50,6 +51,21 @@ def test_a_stop_at_any_moment_changes_neither_the_end_nor_the_rates(train, stop_
     resumed = train(*arguments, resume=train(*arguments, stop_after=stop_after))
     assert without_timing(resumed.rows) == without_timing(whole.rows)
     assert_identical(resumed.weights, whole.weights)
+
+
+class Lossless(Scripted):
+    loss = Recipe.loss
+
+    @phase("head")
+    def fit(self, model, batch):
+        return Research.loss(self, model, batch)
+
+
+def test_patience_does_not_wait_on_a_loss_that_is_never_evaluated(train):
+    job = [*SCRIPTED, f"recipe._target_={__name__}.Lossless", "train.eval_every=1"]
+    with pytest.raises(Failure, match="monitor=eval_loss is not among"):
+        train(*job, "train.patience=2")
+    assert train(*job).record["step"] == 10
 
 
 def test_a_mistyped_metric_is_named_and_costs_no_step(train):

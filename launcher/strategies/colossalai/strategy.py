@@ -91,6 +91,9 @@ class _BoosterStrategy(EngineStrategy):
         self._engine.clear()
         return norm
 
+    def discard_gradients(self) -> None:
+        self._engine.clear()
+
     def shards(self) -> list[Shard]:
         return [*self._engine.masters(), *self._frozen]
 

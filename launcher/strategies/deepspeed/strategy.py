@@ -119,6 +119,10 @@ class DeepSpeed(EngineStrategy):
         self.engine_precision.step(self.module)
         return norm
 
+    def discard_gradients(self) -> None:
+        self._engine.relay.on_step = lambda: None
+        self.engine_precision.step(self.module)
+
     def gathered_together(self) -> list[list[str]]:
         return self._engine.choosers.units(self._trainable) if self.stage == 3 else []
 
