@@ -7,8 +7,9 @@ PIP = -m pip install --quiet --disable-pip-version-check
 run: .venv/run-installed
 	.venv/bin/python -m launcher $(ARGS)
 
+# Three workers keep two cores busy while a test waits for SLURM.
 test: .venv/installed
-	.venv/bin/python -m pytest -n 2 --dist worksteal
+	.venv/bin/python -m pytest -n 3 --dist worksteal
 
 # What needs neither SLURM nor the whole matrix of strategies and precisions.
 test-quick: .venv/installed

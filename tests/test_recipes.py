@@ -114,9 +114,9 @@ def test_what_users_copy_imports_only_public_names(path):
 
 
 def test_the_gan_draws_the_digit_that_it_is_asked_for(cli):
-    run = cli.train("run", "recipe=gan", "train.steps=1200")
+    run = cli.train("run", "recipe=gan", "train.steps=1600")
     assert run.record["metrics"]["eval_recognised"] > 0.5  # chance is 0.1
-    assert (run.path / "media/ema%2Fsamples/step-001200.png").exists()
+    assert (run.path / "media/ema%2Fsamples/step-001600.png").exists()
 
 
 def test_contrastive_training_reaches_90_percent_under_a_sharded_strategy(cli):

@@ -50,6 +50,12 @@ class MetricsFile:
         self._file.write(json.dumps(row).encode() + b"\n")
         self._file.flush()
 
+    def catch_up(self, rows: list[Row]) -> None:
+        """Append the rows that a full disk has kept out, unless an earlier resume has done so."""
+        for row in rows[rows.index(self.last_row) + 1 :] if self.last_row in rows else rows:
+            self.append(row)
+            self.last_row = row
+
     def sync(self) -> None:
         os.fsync(self._file.fileno())
 

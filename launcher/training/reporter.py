@@ -144,6 +144,8 @@ class _Writer:
         self._progress = progress
         self._fields: dict[str, Any] = {}
         self.metrics = MetricsFile(plan.run.metrics, progress.step)
+        self.metrics.catch_up(progress.unlogged)
+        progress.unlogged = []
         self._logger: Logger | None = plan.settings.logger.build(Logger)
         self._tell_logger(lambda logger: logger.open(plan.run.path, plan.asked, progress.step))
         media.continue_from(progress.step)
@@ -157,9 +159,12 @@ class _Writer:
     def write(self, row: Row, fields: dict[str, Any]) -> None:
         row = finite_or_none(row)
         try:
-            self.metrics.append(row)
+            if not self.error:
+                self.metrics.append(row)
         except OSError as error:
             self.error, error.filename = error, str(self._plan.run.metrics)
+        if self.error:
+            self._progress.unlogged.append(row)
         print(", ".join(f"{name} {cell(row[name])}" for name in row if name not in _NOT_PRINTED))
         self._progress.metrics = {**self._progress.metrics, **row}
         self._fields = {**self._fields, **fields}

@@ -103,7 +103,13 @@ class LiveState:
             values["late_buffers"] = late
         if paused := learner.paused():
             values["paused"] = paused
-        if {"averaged", ema.KEY, "optimizer_rest", "phases", "paused"} & {*collections, *values}:
+        if progress.unlogged:
+            values["unlogged"] = progress.unlogged
+        if (
+            {"averaged", ema.KEY} & collections.keys()
+            or {"optimizer_rest", "phases", "paused"} & values.keys()
+            or "lanes" in progress.cursor
+        ):
             values["format"] = 2
         return TrainState(collections, values)
 
@@ -147,6 +153,7 @@ class LiveState:
             trend=Trend.from_json(saved.get("trend")),
             witness=saved.get("data_witness"),
             metrics=saved["metrics"],
+            unlogged=saved.get("unlogged", []),
         )
 
 

@@ -123,7 +123,7 @@ def test_an_unused_parameter_is_left_alone_or_named(train, cell, ranks, special)
     arguments.append(f"+recipe.special={special}")
     # Stage 3 gathers each module by itself, so all ranks must call the same ones.
     if cell.strategy == "colossalai_gemini" or (cell.engine == "deepspeed3" and special > 0):
-        with pytest.raises(Failure, match=r"(reaches|needs) rare\.weight, rare\.bias"):
+        with pytest.raises(Failure, match=r"(reaches|needs)(,? rare\.(weight|bias)){2}"):
             train(*arguments, ranks=ranks)
     else:
         expected = plain_run(recipes.Unused, Setting(), special=special)

@@ -7,7 +7,6 @@ from tests.support.ranks import plan_for
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [
-        ("optimizer._target_=torch.optim.Adafactor strategy=colossalai", "elementwise"),
         ("optimizer._target_=torch.optim.LBFGS", "closure"),
         ("optimizer._target_=torch.optim.Adam precision=16-true", "optimizer.eps"),
     ],

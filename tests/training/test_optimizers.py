@@ -70,6 +70,7 @@ def format_of(run):
     [
         (optimizers.Wrapper, "ddp", 1),
         (optimizers.Wrapper, "fsdp", 1),
+        (optimizers.Wrapper, "deepspeed", 1),
         (optimizers.Slowing, "ddp", 1),
         (optimizers.Pair, "ddp", 2),
         (optimizers.Nested, "ddp", 2),
@@ -86,8 +87,14 @@ def test_an_optimizer_trains_evaluates_and_resumes_as_by_hand(train, kind, strat
     assert_identical(train(*arguments, ranks=2, resume=stopped).weights, whole.weights)
 
 
-@pytest.mark.parametrize("kind", [optimizers.Wrapper, AdamWScheduleFree])
-@pytest.mark.parametrize("strategy", ["deepspeed", "colossalai"])
+@pytest.mark.parametrize(
+    ("kind", "strategy"),
+    [
+        (optimizers.Wrapper, "colossalai"),
+        (AdamWScheduleFree, "colossalai"),
+        (AdamWScheduleFree, "deepspeed"),
+    ],
+)
 def test_an_optimizer_that_an_engine_would_break_is_refused(train, kind, strategy):
     with pytest.raises(Unsupported, match=f"cannot run {kind.__name__}"):
         train(*custom(kind), f"strategy={strategy}", "optimizer.elementwise=true")
