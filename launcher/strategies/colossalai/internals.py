@@ -1,5 +1,6 @@
 """Every use of ColossalAI's private names. The strategy checks the version first."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -225,6 +226,8 @@ class BoostedGemini(Boosted):
             ),
         )
         self._chunks = self.module.chunk_manager
+        # Its own logger walks the whole stack after each pass, for a line that it then drops.
+        self.module._logger = logging.getLogger("colossalai")
         self.guard = _WeightGuard(job.parameters)
         self.module.hooks.append(self.guard)
 
