@@ -2,18 +2,24 @@ PYTHON ?= python3
 ARGS ?= strategy=colossalai precision=16
 PIP = -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-quick test-zoo lint test-floor bench
+.PHONY: run test test-quick test-ranks test-zoo lint test-floor bench
 
 run: .venv/run-installed
 	.venv/bin/python -m launcher $(ARGS)
 
-# Three workers keep two cores busy while a test waits for SLURM.
+# Three workers keep two cores busy while a test waits for SLURM. The bytecode is for the many new
+# interpreters, which may not be allowed to write it.
 test: .venv/installed
+	.venv/bin/python -m compileall -q launcher recipes
 	.venv/bin/python -m pytest -n 3 --dist worksteal
 
 # What needs neither SLURM nor the whole matrix of strategies and precisions.
 test-quick: .venv/installed
 	.venv/bin/python -m pytest -n 2 --dist worksteal --quick
+
+# Each cell of the contract on both 2 and 3 ranks, where `test` takes one of the two.
+test-ranks: .venv/installed
+	.venv/bin/python -m pytest -n 2 --dist worksteal --all-ranks tests/contract
 
 # Every model of the zoo under every strategy, where `test` takes a spread of those cells.
 test-zoo: .venv/installed

@@ -1,5 +1,7 @@
 import os
 import tempfile
+import zlib
+from collections import defaultdict
 
 import pytest
 import torch
@@ -21,6 +23,7 @@ QUICK_CELLS = ("ddp-32-x2", "fsdp-bf16-x2", "deepspeed2-16-x2", "colossalai2-16-
 
 def pytest_addoption(parser):
     parser.addoption("--whole-zoo", action="store_true", help="run every cell of the model zoo")
+    parser.addoption("--all-ranks", action="store_true", help="run each cell on both 2 and 3 ranks")
     parser.addoption("--quick", action="store_true", help="leave out SLURM and most of the matrix")
 
 
@@ -32,7 +35,19 @@ def pytest_ignore_collect(collection_path, config):
     return (config.getoption("markexpr") == "gpu" and is_elsewhere) or None
 
 
+def spare_rank_counts(items):
+    """Where a CPU cell is tested on both 2 and 3 ranks, one of the two, by a checksum."""
+    pairs = defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("gpu"):
+            pairs[item.nodeid.replace("-x3", "-x2")].append(item)
+    return {pair[zlib.crc32(name.encode()) % 2] for name, pair in pairs.items() if len(pair) == 2}
+
+
 def pytest_collection_modifyitems(config, items):
+    is_spread = not (config.getoption("--all-ranks") or config.getoption("--quick"))
+    spare = spare_rank_counts(items) if is_spread else set()
+
     def is_quick(item):
         is_in_matrix = "cell" in item.fixturenames
         is_slow = any(part in item.nodeid for part in SLOW)
@@ -41,7 +56,7 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         if item.get_closest_marker("whole_zoo"):
             return config.getoption("--whole-zoo")
-        return is_quick(item) or not config.getoption("--quick")
+        return is_quick(item) if config.getoption("--quick") else item not in spare
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)

@@ -18,4 +18,6 @@ for module in ("tests.hazards", "tests.zoo", "torch.distributed.fsdp", "torch.di
 if installed_version("peft") and not os.environ.get("QUICK_TESTS"):
     for recipe in importlib.import_module("tests.zoo").ZOO.values():
         recipe().build()  # which imports its model
+if installed_version("scikit-learn") and not os.environ.get("QUICK_TESTS"):
+    importlib.import_module("sklearn.datasets")
 gc.freeze()
