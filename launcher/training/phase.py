@@ -1,5 +1,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import nn
@@ -30,7 +31,7 @@ class Phase:
     def optimizers(self) -> list[Optimizer]:
         return [stepper.optimizer for stepper in self.steppers]
 
-    @property
+    @cached_property
     def may_draw(self) -> bool:
         """Whether an optimizer may use random numbers, which none of torch's own does."""
         return not all(type(each).__module__.startswith("torch.") for each in self.optimizers)
