@@ -16,7 +16,9 @@ SLOW = (
     *("test_a_checkpoint_resumes", "test_every_optimizer", "test_tuning", "wandb", "test_gaudi"),
     *("test_a_users_resolver", "new_interpreter", "data_axis"),
     *("test_search", "test_accidents", "test_doctor", "test_evaluate", "test_one_device"),
-    *("test_released", "test_it_resumes", "in_compiled_code", "test_parts", "test_phases"),
+    *("test_released", "test_research", "in_compiled_code", "test_parts", "test_phases"),
+    *("test_store.py", "test_hydra", "test_monitor", "test_witness", "test_sources", "mid_epoch"),
+    *("test_optimizers.py", "test_scheduling", "test_rescue", "test_buffers", "test_looking"),
 )
 QUICK_CELLS = ("ddp-32-x2", "fsdp-bf16-x2", "deepspeed2-16-x2", "colossalai2-16-x2")
 
