@@ -56,9 +56,8 @@ class Resumption:
     def of(self, run: RunFolder) -> Composed:
         stored, hydra = load_config(run), load_plan(run.path).hydra
         config, choices = {**stored.config, "debug": False}, stored.choices
-        config = with_values(
-            config, escaped(pickled.own_copy(config, run.path))
-        )  # it may have moved
+        moved = pickled.own_copy(config, run.path)  # the run may be elsewhere by now
+        config = with_values(config, escaped(moved))
         for group, (choice, node) in copy.deepcopy(self._options).items():
             if (choice, node.get("_target_")) == (choices[group], config[group].get("_target_")):
                 continue

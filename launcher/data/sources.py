@@ -32,9 +32,7 @@ class MicroBatch(NamedTuple):
     weight: float
     offset: int  # of its first sample, in the global batch
     samples: int
-    counts: Mapping[str, float] | None = (
-        None  # if `weight` gives one for each mean; it is their sum
-    )
+    counts: Mapping[str, float] | None = None  # if there is one per mean; `weight` is their sum
 
 
 class LocalBatch(NamedTuple):
@@ -86,7 +84,10 @@ class Source(ABC):
     def resumed_at(self, cursor: Cursor) -> "Source":
         """The source that can go on from a checkpoint's cursor."""
         if "lanes" in cursor:
-            raise changed_data("it was a Streams, and is no longer one")
+            raise Refusal(
+                "the training data was a Streams at the checkpoint, so the run's place in it is "
+                "lost.\nPut the data back, or start a new run with checkpoint.init_from."
+            )
         return self
 
     def delivered(self, load: Load, start: Cursor, epochs: int | None) -> Iterator[LocalBatch]:

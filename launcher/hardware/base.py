@@ -14,6 +14,8 @@ from launcher.distributed.place import Place
 from launcher.runs.plan import Plan
 from launcher.values import Count
 
+_HOST = torch.device("cpu")
+
 
 class Hardware:
     """A kind of device, and how a rank is set up on it. The base class is a plain CPU."""
@@ -31,7 +33,7 @@ class Hardware:
         self.devices = devices
         self.nodes = nodes
         self.threads = threads
-        self.device = torch.device("cpu")  # until `setup`
+        self.device = _HOST  # until `setup`
 
     def count(self) -> int | None:
         """How many devices this machine has; None if any number of ranks can share it."""
@@ -97,7 +99,7 @@ class Hardware:
         """Seed the device's own generator."""
 
     def to_device(self, batch: Any) -> Any:
-        if self.device.type == "cpu":
+        if self.device == _HOST:
             return batch
 
         def move_object(item: Any) -> Any:

@@ -21,6 +21,7 @@ from launcher.inspection.uses import Touches, UsesAtRest
 from launcher.inspection.views import KeptViews
 from launcher.inspection.writes import Backup, Writes, checksum
 from launcher.model.buffers import Buffers, Snapshot
+from launcher.model.graph import zeros_for
 from launcher.model.modes import modes_of, return_to
 from launcher.precision.promotion import Promotion
 from launcher.recipe import Recipe
@@ -34,10 +35,6 @@ _FIRST_UPDATES = 2
 def is_round(step: int) -> bool:
     """True of powers of two, and of 1, 2 or 5 times a power of ten: ever more rarely."""
     return step & (step - 1) == 0 or str(step).rstrip("0") in ("1", "2", "5")
-
-
-def _zeros(gradient: Tensor | None) -> Tensor | None:
-    return None if gradient is None else torch.zeros_like(gradient)
 
 
 class Inspector:
@@ -106,10 +103,13 @@ class Inspector:
             self._views.check(self.explain.who)
             if names := self._strategy.lost_hooks():
                 raise self.explain.lost_hooks(names)
+        if not zeroed:
+            self._training_pass(self._strategy.backward, loss, last)
+            return
         with ExitStack() as hooks:
-            for name, tensor in self._strategy.visible_parameters() if zeroed else ():
+            for name, tensor in self._strategy.visible_parameters():
                 if name in zeroed and tensor.requires_grad and not is_dtensor(tensor):
-                    hooks.enter_context(tensor.register_hook(_zeros))
+                    hooks.enter_context(tensor.register_hook(zeros_for))
             self._training_pass(self._strategy.backward, loss, last)
 
     def _training_pass(self, function: Callable[..., T], *arguments: Any) -> T:

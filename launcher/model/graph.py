@@ -35,12 +35,12 @@ def silenced(term: Tensor, sparing: Iterable[Tensor]) -> Tensor:
     shared = {node for tensor in sparing for node in graph_nodes(tensor)}
     for node in graph_nodes(term):
         if node not in shared and type(node) is not AccumulateGrad:
-            node.register_hook(_zeros)
+            node.register_hook(lambda gradients, _: tuple(map(zeros_for, gradients)))
     return term.nan_to_num() * 0
 
 
-def _zeros(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
-    return tuple(None if each is None else torch.zeros_like(each) for each in gradients)
+def zeros_for(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else torch.zeros_like(gradient)
 
 
 def has_sparse_gradient(loss: Tensor) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from launcher.distributed.shard import Shard
+from launcher.distributed.torch_internals import step_optimizer
 from launcher.distributed.world import World
 from launcher.hardware import Hardware
 from launcher.precision import Precision
@@ -144,7 +145,7 @@ class Strategy:
         norm = self.grad_norm()
         if math.isfinite(norm):
             clip(self.optimizer, norm)
-            self.optimizer.step()
+            step_optimizer(self.optimizer)
         for group in self.optimizer.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None

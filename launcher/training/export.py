@@ -12,7 +12,7 @@ from launcher.checkpoints.tensorfile import Entry, write_tensors
 from launcher.data.seeding import derive, seed_host
 from launcher.distributed.world import World
 from launcher.inspection.stray import holds_any
-from launcher.model.buffers import register
+from launcher.model.buffers import Buffers, register
 from launcher.model.building import build_model
 from launcher.model.modes import start_training
 from launcher.model.weights import named_tensors, take_initial_values
@@ -74,10 +74,12 @@ def _check_fit(model: torch.nn.Module, reader: Reader) -> None:
     keys, late = reader.state_keys(), reader.manifest.get("late_buffers", [])
     parameters = dict(model.named_parameters(remove_duplicate=False))
     known = {*parameters, *dict(model.named_buffers(remove_duplicate=False)), *late}
-    misfits = [name for name in keys if name not in known] + [
+    misfits = [name for name in keys if name not in known]
+    misfits += [name for name in (*parameters, *Buffers(model).persistent()) if name not in keys]
+    misfits += [
         name
         for name, parameter in parameters.items()
-        if name not in keys or reader.shape(keys[name]) != list(parameter.shape)
+        if name in keys and reader.shape(keys[name]) != list(parameter.shape)
     ]
     if misfits:
         raise Refusal(

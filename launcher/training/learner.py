@@ -80,10 +80,14 @@ class Learner:
     def _begin_pass(self, phase: Phase, micro: MicroBatch, may_recur: bool) -> Any:
         """Seed a training pass, and give it its batch, which a loss may change."""
         self.reseed(self.recipe.step, micro.offset, *filter(None, [phase.name]))
-        if not (may_recur or phase.name):
-            return self.hardware.to_device(micro.batch)
+        if may_recur or phase.name:
+            return self._own_copy(micro.batch)
+        return self.hardware.to_device(micro.batch)
+
+    def _own_copy(self, batch: Any) -> Any:
+        """For a pass that may change its batch, where another pass is given the same one."""
         kind = self.world.device.type  # moving a tensor there copies it anyway
-        own = map_tensors(lambda t: t.clone() if t.device.type == kind else t, micro.batch)
+        own = map_tensors(lambda t: t.clone() if t.device.type == kind else t, batch)
         return self.hardware.to_device(own)
 
     def accumulate(
@@ -166,8 +170,7 @@ class Learner:
         Raises `OutOfStep` on all ranks if they do not call the same modules.
         """
         self.reseed("evaluation", offset)
-        # A copy, since the recipe may change it, and other passes are given the same micro-batch.
-        batch = self.hardware.to_device(map_tensors(Tensor.clone, micro.batch))
+        batch = self._own_copy(micro.batch)
         results: list[Any] = []
         errors: list[BaseException] = []
 
@@ -175,12 +178,8 @@ class Learner:
             try:
                 with self.inspector.evaluation_pass(is_first=is_first):
                     results.append(method(model, batch))
-            except (
-                Exception,
-                OutOfStep,
-                NeedsCollecting,
-            ) as error:  # the engine must still finish its pass
-                errors.append(error)
+            except (Exception, OutOfStep, NeedsCollecting) as error:
+                errors.append(error)  # the engine must still finish its pass
 
         try:
             with self._kernels():

@@ -28,10 +28,9 @@ class Means:
         counts = micro.counts or {}
         self._terms.update(counts)
         for name, mean in means.items() if micro.weight else ():
+            # The mean of nothing may be NaN, which a weight of 0 would not remove.
             if weight := counts.get(name, micro.samples if counts else micro.weight):
-                self._pending.append(
-                    (name, mean.detach(), weight)
-                )  # the mean of nothing may be NaN
+                self._pending.append((name, mean.detach(), weight))
         if len(self._pending) >= _MOST_PENDING:
             self._read()
 

@@ -162,21 +162,30 @@ class PlainTraining:
         self, phase: Assignment, batch: Batch, scale: float = 1.0, size: int | None = None
     ) -> float:
         """Leave the step's unscaled gradient in the model, and return its loss."""
-        micros, loss = [micro for micro in batch.micros if micro.weight], 0.0
-        shares, when = shares_of(micros), (self.recipe.step, *filter(None, [phase.name]))
-        call = self.calling(phase.loss, batch, size or batch.samples, when)
-        self.model.zero_grad()
+        shares = shares_of([micro for micro in batch.micros if micro.weight])
+        when = (self.recipe.step, *filter(None, [phase.name]))
+        call, rows = self.calling(phase.loss, batch, size or batch.samples, when)
         # Each rank starts from the same state, and that of the first busiest rank is kept.
         busiest = max(batch.ranks, key=len)
-        put_back = self._keep() if len(batch.ranks) > 1 else lambda: None
-        for rank in sorted(batch.ranks, key=lambda rank: rank is busiest):
-            put_back()
-            for micro in (micro for micro in rank if micro.weight):
-                with call(micro, shares(micro).get("loss", 1.0)) as result:
-                    means = named_means(result, micro.counts or (), phase.name or "loss")
-                    terms = [means[n].float() * s for n, s in shares(micro).items() if n in means]
-                    (share := sum(terms[1:], terms[0])).mul(scale).backward()
-                loss += share.item()
+        put_back = self._keep() if len(batch.ranks) > 1 or self.gathering else lambda: None
+
+        def passes() -> float:
+            loss = 0.0
+            self.model.zero_grad()
+            for rank in sorted(batch.ranks, key=lambda rank: rank is busiest):
+                put_back()
+                for micro in (micro for micro in rank if micro.weight):
+                    own = shares(micro)
+                    with call(micro, own.get("loss", 1.0)) as result:
+                        means = named_means(result, micro.counts or (), phase.name or "loss")
+                        if terms := [means[n].float() * own[n] for n in own if n in means]:
+                            (share := sum(terms[1:], terms[0])).mul(scale).backward()
+                            loss += share.item()
+            return loss
+
+        loss = passes()
+        if rows.needs_second_round(self.precision[0]):
+            passes()
         for parameter in self.model.parameters():
             if parameter.grad is not None:
                 parameter.grad /= scale
@@ -184,8 +193,9 @@ class PlainTraining:
 
     def calling(
         self, method: Method, batch: Batch, size: int, when: tuple[object, ...], start: int = 0
-    ) -> Callable[[MicroBatch, float], AbstractContextManager[Any]]:
-        """What calls a loss on a micro-batch, given its share, and stays in its contexts.
+    ) -> tuple[Callable[[MicroBatch, float], AbstractContextManager[Any]], Rows]:
+        """What calls a loss on a micro-batch, given its share, and stays in its contexts; and
+        what answers its `gather`.
 
         In an undivided batch, `gather` gives its arguments back, as it does outside a run.
         """
@@ -211,7 +221,7 @@ class PlainTraining:
             put_back = self._keep()
             rows.collect(micros, collect)
             put_back()
-        return call
+        return call, rows
 
     def batches(self, steps: int) -> list[Batch]:
         """Each rank's micro-batches, for each of the first steps."""

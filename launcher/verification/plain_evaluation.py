@@ -39,7 +39,7 @@ def _evaluate_set(training: PlainTraining, source: Source) -> dict[str, float]:
     rows, samples, start, terms = [], [], 0, set[str]()
     for batch in training.load(source, training.plan.trial.eval_batches):
         size, when = batch.samples, ("evaluation",)
-        call = training.calling(training.recipe.loss, batch, size, when, start)
+        call, _ = training.calling(training.recipe.loss, batch, size, when, start)
         for micro in sorted(batch.micros, key=lambda micro: micro.offset):
             counts, means = micro.counts or {}, {}
             if micro.weight and defines(training.recipe, "loss"):

@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 
+from launcher import gather
 from launcher.strategies import DDP
 from tests import hazards, recipes
 from tests.hazards import using
@@ -125,6 +126,17 @@ class Noisy(recipes.Line):
 def test_an_allowed_dependence_is_reported_as_that(cli, recipe, phrase):
     result = cli("verify", *using(recipe), *ONE_WAY, "train.micro_batch_size=4").expect(0)
     assert phrase in result.out and "as the manual allows" in result.out
+
+
+class NoisyAroundTheMean(recipes.Line):
+    def loss(self, model, batch):
+        out = model(batch[0] + torch.randn_like(batch[0]))
+        return torch.nn.functional.mse_loss(out - 2 * gather(out).mean(0).tanh(), batch[1])
+
+
+def test_the_split_reference_is_exact_where_own_rows_meet_gathered_ones(cli):
+    split = [*ONE_WAY, "train.micro_batch_size=4"]
+    assert "random draws" in cli("verify", *using(NoisyAroundTheMean), *split).expect(0).out
 
 
 class Counting(recipes.Line):
