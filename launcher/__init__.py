@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from launcher.base.errors import Refusal, Unsupported
+from launcher.base.notices import notice
 from launcher.base.shipped import SHIPPED as SHIPPED
 from launcher.base.shipped import VERSION, adopt_shipped_folders
 from launcher.gathering import gather
@@ -24,6 +25,7 @@ __all__ = [
     "after_step",
     "context",
     "gather",
+    "notice",
     "phase",
     "run",
 ]

@@ -21,6 +21,9 @@ class Context:
         """The name of the set that is being evaluated, if `eval_data` gives several."""
         self.is_ema = False
         """Whether the weights that are being evaluated are the average of `train.ema`."""
+        self.is_filler = False
+        """In `loss` and `predict`: whether this pass only keeps the ranks in step, and so must
+        not be counted."""
         self._step: Callable[[], int] = lambda: 0
         self._log: Callable[[Kind, str, Any], None] = lambda *_: None
 

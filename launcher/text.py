@@ -1,8 +1,10 @@
 """Read text as people save it: any Unicode encoding, any line ends. Recipes may use this too."""
 
 import codecs
+import gzip
 import io
 import json
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,12 +31,20 @@ def existing_file(key: str, name: str | Path) -> Path:
 
 
 def read_chunks(path: Path) -> Iterator[str]:
-    """A file's text in pieces of bounded size, with every line ending in a line feed."""
+    """A file's text in pieces of bounded size, with every line ending in a line feed.
+
+    A file whose name ends in .gz is decompressed.
+    """
     try:
-        file = path.open("rb")
+        yield from _decoded(path)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise Refusal(f"{path} is not a whole gzip file ({error}).\nCopy it again.") from None
     except OSError as error:
         raise Refusal(f"{path} cannot be read: {error.strerror}.") from None
-    with file:
+
+
+def _decoded(path: Path) -> Iterator[str]:
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         data = file.read(_CHUNK_BYTES)
         encoding = json.detect_encoding(data)
         decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)

@@ -1,70 +1,81 @@
-"""Fine-tune a Hugging Face causal language model on text or JSON Lines."""
+"""Fine-tune a Hugging Face causal language model on text, pairs or chats, whole or with LoRA."""
 
-import itertools
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import Dataset
 
-from launcher import Recipe, Refusal
+from launcher import Recipe, Refusal, notice
 from launcher.cache import cached
-from launcher.plugins import require
-from launcher.text import existing_file, read_json_lines
+from launcher.plugins import require, suggest
+from launcher.text import existing_file
 from launcher.values import Count, Fraction
+from launcher.weights import from_files
 
-from .corpus import IGNORED, TokenFile, identity, spread, text_chunks
+from .corpus import IGNORED, spread
 from .gpt import decay_matrices_only
-
-_PIECE = 1 << 16  # characters of plain text that are tokenised at once
-_NOT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-
-Example = tuple[list[int], int]  # its tokens, and how many at the start are not to be learnt
-Batch = dict[str, Tensor]
-
-
-class Examples(Dataset[tuple[Tensor, int]]):
-    """Tokenised examples in the cache, each with the length of its prompt."""
-
-    def __init__(self, folder: Path, numbers: range) -> None:
-        self.tokens = TokenFile(folder / "tokens", "<u4")
-        self.index = TokenFile(folder / "index", "<i8")  # start, end and prompt length of each
-        self.numbers = numbers
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        row = 3 * self.numbers[index]
-        start, end, prompt = self.index.read(row, row + 3).tolist()
-        return self.tokens.read(start, end), prompt
+from .hf import batches
+from .hf.batches import Batch
+from .hf.examples import Examples, Long, Sample, Tokenising
+from .hf.layouts import Layouts
+from .hf.lora import Lora, merging, plain_name, save_adapter
+from .hf.pretrained import Pretrained
+from .hf.probe import logits_only_at
+from .hf.records import Data
+from .hf.tokens import Encoder
 
 
 class CausalLM(Recipe):
-    """The last `held_out` of the examples is for evaluation, of which `eval_examples` are used."""
+    """docs/fine-tuning.md describes the arguments."""
 
     def __init__(
         self,
         model: str = "distilbert/distilgpt2",
-        data: str | None = None,
+        data: str | list[str] | None = None,
         context: Count = 128,
         held_out: Fraction = 0.1,
         eval_examples: Count | None = 256,
+        eval_data: str | list[str] | None = None,
+        subset: str | None = None,
+        split: str = "train",
+        eval_split: str | None = None,
+        columns: Mapping[str, str | None] | None = None,
+        chat_template: str | None = None,
+        long: Long = "refuse",
+        packing: bool = False,
+        freeze: str | list[str] | None = None,
+        lora: Lora | None = None,
     ) -> None:
-        self.name = model
-        self.data = None if data is None else existing_file("recipe.data", data)
-        self.context = context
-        self.held_out = held_out
-        self.eval_examples = eval_examples
+        template = existing_file("recipe.chat_template", chat_template) if chat_template else None
+        self.name, self.pretrained = model, Pretrained(model, template)
+        self.data = Data("recipe.data", data, subset, split)
+        self.evaluated = None
+        if eval_data or eval_split:
+            self.evaluated = Data(
+                "recipe.eval_data", eval_data or data, subset, eval_split or split
+            )
+            if self.evaluated.identity == self.data.identity and not eval_data:
+                raise Refusal(
+                    f"recipe.eval_split={eval_split} is the training data.\n"
+                    "Name another split of a data set, or a file with recipe.eval_data."
+                )
+        self.held_out, self.eval_examples = held_out, eval_examples
+        self.columns = Layouts(columns or {}).renamed
+        self.context, self.long, self.packing = context, long, packing
+        self.freeze = [freeze] if isinstance(freeze, str) else freeze or []
+        self.lora = lora or Lora()
 
     def check(self) -> None:
-        require("recipe=hf_causal_lm", "transformers", ">=4.51")
+        require("recipe=hf_causal_lm", "transformers", ">=4.56")
+        if self.lora.rank:
+            require("recipe.lora", "peft", ">=0.17")
+        elif self.lora != Lora():
+            raise Refusal("recipe.lora.* has settings, but no rank.\nAdd recipe.lora.rank=8.")
         is_path = self.name.startswith((".", "/", "~")) or Path(self.name).exists()
         if is_path and not Path(self.name, "config.json").expanduser().is_file():
             raise Refusal(
@@ -75,166 +86,137 @@ class CausalLM(Recipe):
             raise Refusal("recipe.context must be at least 2: one token, and the next to predict.")
 
     def prepare(self) -> None:
-        from transformers import AutoConfig
-
-        config = AutoConfig.from_pretrained(self._pretrained)
-        if self.context > (most := getattr(config, "max_position_embeddings", self.context)):
-            raise Refusal(f"{self.name} takes {most} tokens at most.\nUse recipe.context={most}.")
-        if not len(self.train_data()):
+        self.pretrained.check(self.context)
+        behaviour = self.pretrained.behaviour
+        if self.packing and not (behaviour.can_pack and behaviour.has_plain_loss):
+            why = "a term of its loss needs them apart" if behaviour.can_pack else "it mixes them"
             raise Refusal(
-                f"{self.data} leaves no example to train on.\nAdd data, or lower recipe.held_out."
+                f"{self.name} cannot have several examples in one row: {why}.\n"
+                "Use recipe.packing=false."
             )
-
-    @cached_property
-    def _pretrained(self) -> Path:
-        """The model's folder. The hub is asked only if an earlier `prepare` has not fetched it."""
-        if (folder := Path(self.name).expanduser()).is_dir():
-            return folder
-        from huggingface_hub import snapshot_download
-
-        for local in (True, False):
-            try:
-                patterns = [*_NOT_WEIGHTS, "*.safetensors"]
-                folder = Path(
-                    snapshot_download(
-                        self.name,
-                        allow_patterns=patterns,
-                        ignore_patterns=["*/*"],
-                        local_files_only=local,
-                    )
+        if not behaviour.has_plain_loss:
+            notice(
+                f"the loss of {self.name} has terms besides the cross-entropy. One that balances "
+                "experts does so in each micro-batch, so it depends on train.micro_batch_size and "
+                "on the number of ranks."
+            )
+        self._adapted(self.pretrained.skeleton())  # which refuses names that the model lacks
+        for data in filter(None, [self.data, self.evaluated]):
+            (examples := self._examples(data)).describe(data.name)
+            if not len(examples):
+                raise Refusal(
+                    f"{data.name} has no example that fits.\nAdd data, or raise recipe.context."
                 )
-            except Exception as error:  # the hub's client has no common class for its errors
-                problem = str(error).strip().splitlines()[0]
-                continue
-            if any(folder.glob("*.safetensors")):
-                return folder
-            problem = "it has no safetensors weights"
-        raise Refusal(
-            f"recipe.model={self.name} could not be fetched: {problem}\nCheck the name. For nodes "
-            "without a network, first run `python -m launcher prepare` with the same overrides."
-        )
+        if not len(train := self.train_data()):
+            raise Refusal(
+                f"{self.data.name} leaves no example to train on.\nLower recipe.held_out."
+            )
+        print(f"its first example, with [[what is learnt]]:\n{train.shown(0, self.tokenizer)}")
 
-    @cached_property
+    # Data
+
+    @property
     def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
+        return self.pretrained.tokenizer
 
-        return AutoTokenizer.from_pretrained(self._pretrained)
+    def _examples(self, data: Data) -> Examples:
+        def tokenise(folder: Path) -> None:
+            parts = (data, Layouts(self.columns), Encoder(self.tokenizer))
+            Tokenising(*parts, self.context, self.long)(folder)
 
-    @cached_property
-    def _folder(self) -> Path:
-        files = sorted(path for pattern in _NOT_WEIGHTS for path in self._pretrained.glob(pattern))
-        return cached("hf_causal_lm", [identity(self.data), self.context, *files], self._tokenise)
+        settings = [self.columns, self.context, self.long]
+        inputs = [*data.identity, *settings, *self.pretrained.tokenizer_files]
+        return Examples(cached("hf_examples", inputs, tokenise))
 
-    def _tokenise(self, folder: Path) -> None:
-        examples = self._records(self.data) if self.data and _is_json(self.data) else self._text()
-        with (folder / "tokens").open("wb") as tokens, (folder / "index").open("wb") as index:
-            end = 0
-            for ids, prompt in examples:
-                start, end = end, end + len(ids)
-                tokens.write(np.array(ids, "<u4").tobytes())
-                index.write(np.array([start, end, prompt], "<i8").tobytes())
+    def _divided(self) -> tuple[Examples, Examples]:
+        """Without data of its own, the evaluation gets the last `held_out` of the examples."""
+        whole = self._examples(self.data)
+        if self.evaluated:
+            return whole, self._examples(self.evaluated)
+        count = len(whole)
+        cut = count - (max(1, round(count * self.held_out)) if self.held_out and count > 1 else 0)
+        return Examples(whole.folder, range(cut)), Examples(whole.folder, range(cut, count))
 
-    def _encode(self, text: str, first: bool) -> list[int]:
-        ids: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return [*self._opening, *ids] if first else ids
+    def train_data(self) -> Examples:
+        return self._divided()[0]
 
-    @cached_property
-    def _opening(self) -> list[int]:
-        """The start-of-text token, for the models whose tokenizer adds one."""
-        ids, start = self.tokenizer("a")["input_ids"], self.tokenizer.bos_token_id
-        return [start] if ids[0] == start else []
+    def eval_data(self) -> Examples | None:
+        held_out = self._divided()[1]
+        numbers = spread(held_out.numbers, self.eval_examples)
+        return Examples(held_out.folder, numbers) if numbers else None
 
-    def _text(self) -> Iterator[Example]:
-        pieces = enumerate(_pieces(text_chunks(self.data)))
-        return self._windows(t for n, piece in pieces for t in self._encode(piece, first=n == 0))
+    def collate(self, samples: list[Sample]) -> Batch:
+        if not self.pretrained.behaviour.has_plain_loss:
+            return batches.whole(samples)
+        return batches.packed(samples, self.context) if self.packing else batches.padded(samples)
 
-    def _windows(self, ids: Iterable[int]) -> Iterator[Example]:
-        """Windows that overlap by one token, so that every token after the first is learnt once."""
-        stream = iter(ids)
-        window = list(itertools.islice(stream, 1))
-        while len(window := window[-1:] + list(itertools.islice(stream, self.context - 1))) > 1:
-            yield window, 0
+    def weight(self, batch: Batch) -> float:
+        targets = batch["labels"][:, 1:] if "labels" in batch else batch["targets"]
+        return int((targets != IGNORED).sum())
 
-    def _records(self, path: Path) -> Iterator[Example]:
-        end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
-        for line, record in read_json_lines(path):
-            keys = ("prompt", "completion") if {"prompt", "completion"} & set(record) else ("text",)
-            if not all(isinstance(record.get(key), str) for key in keys):
-                raise Refusal(
-                    f"{path}, line {line}: it needs {' and '.join(keys)} as text, and has "
-                    f"{', '.join(record) or 'no keys'}.\n"
-                    'Each line has "text", or "prompt" and "completion".'
-                )
-            if keys == ("text",):
-                yield from self._windows(self._encode(record["text"], first=True) + end)
-                continue
-            prompt = self._encode(record["prompt"], first=True)
-            ids = prompt + self._encode(record["completion"], first=False) + end
-            if len(ids) > self.context:
-                raise Refusal(
-                    f"{path}, line {line}: it has {len(ids)} tokens, and recipe.context is "
-                    f"{self.context}.\nRaise recipe.context, or shorten the example."
-                )
-            yield ids, len(prompt)
+    # The model
 
     def model(self) -> nn.Module:
-        from transformers import AutoModelForCausalLM
-
-        model: nn.Module = AutoModelForCausalLM.from_pretrained(self._pretrained)
+        model: nn.Module = self._adapted(self.pretrained.build())
         return model
+
+    def _adapted(self, base: Any) -> Any:
+        base.name_or_path = self.pretrained.address  # which an adapter names as its base
+        model = self.lora.add_to(base) if self.lora.rank else base
+        weights = {plain_name(n): p for n, p in model.named_parameters(remove_duplicate=False)}
+        for pattern in self.freeze:
+            # It may stand for any whole parts of a name, as "layers.0" does.
+            matched = [
+                p for name, p in weights.items() if fnmatchcase(f".{name}.", f"*.{pattern}.*")
+            ]
+            if not matched:
+                parts = dict.fromkeys(name.rpartition(".")[0] for name in weights)
+                raise Refusal(
+                    f"recipe.freeze has {pattern}, which matches no parameter.\n"
+                    + suggest(pattern, list(parts)[:12])
+                )
+            for weight in matched:
+                weight.requires_grad_(False)
+        return model
+
+    def init_weights(self, module: nn.Module) -> None:
+        self.pretrained.fill(module)
 
     def parameter_groups(self, model: nn.Module) -> Iterable[dict[str, Any]]:
         return decay_matrices_only(model)
 
-    def _split(self) -> tuple[range, range]:
-        count = len(TokenFile(self._folder / "index", "<i8")) // 3
-        cut = count - (max(1, round(count * self.held_out)) if self.held_out and count > 1 else 0)
-        return range(cut), range(cut, count)
-
-    def train_data(self) -> Examples:
-        return Examples(self._folder, self._split()[0])
-
-    def eval_data(self) -> Examples | None:
-        numbers = spread(self._split()[1], self.eval_examples)
-        return Examples(self._folder, numbers) if numbers else None
-
-    def collate(self, samples: list[tuple[Tensor, int]]) -> Batch:
-        """Padding goes on the right, where a causal model's real tokens cannot see it."""
-        targets = [
-            ids[1:].masked_fill(torch.arange(1, len(ids)) < p, IGNORED) for ids, p in samples
-        ]
-        return {
-            "inputs": pad_sequence([ids[:-1] for ids, _ in samples], batch_first=True),
-            "targets": pad_sequence(targets, batch_first=True, padding_value=IGNORED),
-        }
-
-    def weight(self, batch: Batch) -> float:
-        return int((batch["targets"] != IGNORED).sum())
-
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        logits = model(input_ids=batch["inputs"], use_cache=False).logits
-        return functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten())
+        if "labels" in batch:
+            own: Tensor = model(**batch, use_cache=False).loss
+            return own
+        # A compiler would have to start again for each number of learnt tokens.
+        selects = self.pretrained.behaviour.can_select and not torch.compiler.is_compiling()
+        positions = {"position_ids": batch["positions"]} if "positions" in batch else {}
+        with logits_only_at(model, batch["learnt"]) if selects else nullcontext():
+            logits = model(input_ids=batch["inputs"], use_cache=False, **positions).logits
+        targets = batch["targets"].flatten()
+        targets = targets[batch["learnt"]] if selects else targets
+        return functional.cross_entropy(logits.flatten(0, 1).float(), targets)
 
+    @from_files
     def export(self, model: Any, folder: Path) -> None:
-        model.save_pretrained(folder / "pretrained")
+        """`model` is the run's files, unless a subclass passes on a whole model."""
+        weights = model.state_dict() if isinstance(model, nn.Module) else model
+        pretrained, read = self.pretrained, weights.__getitem__
+        if self.lora.rank:
+            adapted = self._adapted(pretrained.skeleton())
+            save_adapter(adapted, weights, folder / "adapter", bool(pretrained.added_tokens))
+            self.tokenizer.save_pretrained(folder / "adapter")
+            if not self.lora.merge:
+                return
+            read = merging(adapted, weights)
+        if pretrained.is_direct:
+            pretrained.save(folder / "pretrained", read)
+        else:  # transformers has to turn its weights back into those of the files
+            whole = pretrained.skeleton()
+            whole.load_state_dict(
+                {name: read(name).float() for name in whole.state_dict()}, assign=True
+            )
+            whole.tie_weights()
+            whole.save_pretrained(folder / "pretrained")
         self.tokenizer.save_pretrained(folder / "pretrained")
-
-
-def _is_json(path: Path) -> bool:
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        return True
-    start = next(text_chunks(path), "").lstrip()
-    return start.startswith(('{"text"', '{"prompt"', '{"completion"'))
-
-
-def _pieces(chunks: Iterable[str]) -> Iterator[str]:
-    """The text in pieces that end before a space, and do not depend on how the file was read."""
-    rest = ""
-    for chunk in chunks:
-        rest += chunk
-        while len(rest) > _PIECE:
-            cut = rest.rfind(" ", 1, _PIECE)
-            cut = cut if cut > 0 else _PIECE
-            yield rest[:cut]
-            rest = rest[cut:]
-    yield rest

@@ -74,7 +74,7 @@ def test_the_export_loads_and_has_the_reported_loss_on_completions(train, folder
 def test_prepare_tokenises_ahead(cli, folder, tmp_path):
     cache = tmp_path / "cache"
     cli("prepare", *fine_tuning(folder), LAUNCHER_CACHE=str(cache)).expect(0)
-    assert sorted(path.name for path in cache.glob("*/*")) == ["index", "tokens"]
+    assert any(cache.glob("*/tokens"))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,9 @@ def test_a_bad_example_is_named_by_its_line(folder, tmp_path, line, cause):
 
 
 @pytest.mark.parametrize(
-    "path", [*ROOT.glob("recipes/*.py"), *ROOT.glob("launcher/starter/*.py")], ids=lambda p: p.name
+    "path",
+    [*ROOT.glob("recipes/**/*.py"), *ROOT.glob("launcher/starter/*.py")],
+    ids=lambda p: p.name,
 )
 def test_what_users_copy_imports_only_public_names(path):
     public = (
@@ -105,6 +107,7 @@ def test_what_users_copy_imports_only_public_names(path):
         "strategies",
         "text",
         "values",
+        "weights",
     )
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("launcher"):

@@ -6,6 +6,30 @@ recipe:
   context: 128
   held_out: 0.1
   eval_examples: 256
+  eval_data: null
+  subset: null
+  split: train
+  eval_split: null
+  columns:
+    text: null
+    prompt: null
+    completion: null
+    messages: null
+    instruction: null
+    input: null
+    output: null
+    system: null
+  chat_template: null
+  long: refuse
+  packing: false
+  freeze: null
+  lora:
+    _target_: launcher.recipes.hf.lora.Lora
+    rank: null
+    alpha: null
+    dropout: 0.0
+    targets: all-linear
+    merge: false
 
 # The general defaults suit training from scratch, and would wreck pretrained weights.
 optimizer:

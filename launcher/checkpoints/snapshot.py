@@ -16,19 +16,11 @@ Index = dict[str, dict[str, Any]]
 
 @dataclass
 class Snapshot:
-    """One rank's file of a checkpoint. It refers to live tensors: nothing is gathered or copied."""
+    """One file of a checkpoint. It refers to live tensors: nothing is gathered or copied."""
 
     file: str
     entries: dict[str, Entry] = field(default_factory=dict)
     index: Index = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, state: TrainState, rank: int) -> "Snapshot":
-        snapshot = cls(f"rank-{rank:05d}.safetensors")
-        for prefix, collection in state.collections.items():
-            for shard in collection.to_write():
-                snapshot.add(f"{prefix}/{shard.name}", shard, collection.shapes[shard.name])
-        return snapshot
 
     def add(self, key: str, shard: Shard, shape: Sequence[int]) -> None:
         is_whole, dtype = shard.size == math.prod(shape), shard.storage.dtype
@@ -41,6 +33,16 @@ class Snapshot:
                 "dtype": str(dtype).removeprefix("torch."),
                 "pieces": [{"file": self.file, "start": shard.start, "size": shard.size}],
             }
+
+
+def snapshots_of(state: TrainState, rank: int) -> tuple[Snapshot, Snapshot]:
+    """A rank's two files: what training changes, and the frozen weights, which it seldom does."""
+    live, frozen = (Snapshot(f"{stem}-{rank:05d}.safetensors") for stem in ("rank", "frozen"))
+    for prefix, collection in state.collections.items():
+        for shard in collection.to_write():
+            snapshot = frozen if shard.name in collection.frozen else live
+            snapshot.add(f"{prefix}/{shard.name}", shard, collection.shapes[shard.name])
+    return live, frozen
 
 
 def merge(indexes: Iterable[Index]) -> Index:

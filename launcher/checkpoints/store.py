@@ -2,8 +2,10 @@
 
 import copy
 import json
+import math
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +14,8 @@ from launcher.base.files import sync_folder
 from launcher.base.notices import notice
 from launcher.checkpoints import manifest
 from launcher.checkpoints.reader import Reader
-from launcher.checkpoints.snapshot import Index, Snapshot, merge
-from launcher.checkpoints.tensorfile import check_dtypes, write_tensors
+from launcher.checkpoints.snapshot import Index, Snapshot, merge, snapshots_of
+from launcher.checkpoints.tensorfile import check_dtypes, describe, write_tensors
 from launcher.distributed.state import TrainState
 from launcher.distributed.world import World
 from launcher.runs.settings import Settings
@@ -95,8 +97,7 @@ class Store:
         """Snapshot, write and commit a checkpoint."""
         final = self.folder / manifest.folder_name(step)
         draft = final.with_name(f".{final.name}.partial")
-        snapshot = Snapshot.of(state, self.world.rank)
-        parts = self.world.gather(self._write(snapshot, draft))
+        parts = self.world.gather(self._write(*snapshots_of(state, self.world.rank), draft))
         problem = _commit(draft, final, parts, state.values) if self.world.rank == 0 else None
         if problem := self.world.broadcast(problem):
             raise Failure(
@@ -107,18 +108,17 @@ class Store:
 
     def rehearse(self, state: TrainState) -> None:
         """Do all that a save does apart from the writing, so that a fault shows early."""
-        snapshot = Snapshot.of(state, self.world.rank)
-        check_dtypes(snapshot.entries)
-        size = sum(entry.nbytes for entry in snapshot.entries.values())
-        indexes, sizes = zip(*self.world.gather((snapshot.index, size)), strict=True)
+        live, frozen = snapshots_of(state, self.world.rank)
+        check_dtypes(entries := live.entries | frozen.entries)
+        size = sum(entry.nbytes for entry in entries.values())
+        indexes, sizes = zip(*self.world.gather((live.index | frozen.index, size)), strict=True)
         merge(indexes)
         try:
             json.dumps(state.values, allow_nan=False)
         except (TypeError, ValueError) as error:
             raise Failure(f"the run's state cannot be saved as JSON: {error}.") from None
-        if self.world.rank == 0 and (free := shutil.disk_usage(self.folder.parent).free) < sum(
-            sizes
-        ):
+        free = shutil.disk_usage(self.folder.parent).free if self.world.rank == 0 else math.inf
+        if free < sum(sizes):
             notice(
                 f"warning: a checkpoint takes {sum(sizes) / 1e6:,.0f} MB, and the run's disk has "
                 f"{free / 1e6:,.0f} MB free. Make room before the first save."
@@ -133,13 +133,36 @@ class Store:
             if (amended := {**saved.manifest, **values}) != saved.manifest:
                 manifest.write(saved.folder, amended)
 
-    def _write(self, snapshot: Snapshot, draft: Path) -> _Written:
+    def _write(self, live: Snapshot, frozen: Snapshot, draft: Path) -> _Written:
         try:
             draft.mkdir(parents=True, exist_ok=True)
-            file = write_tensors(draft / snapshot.file, snapshot.entries, self._beat)
+            files = {live.file: write_tensors(draft / live.file, live.entries, self._beat)}
+            if frozen.entries:
+                files[frozen.file] = self._link(frozen, draft) or write_tensors(
+                    draft / frozen.file, frozen.entries, self._beat
+                )
         except OSError as error:
             return _Written({}, {}, error.strerror)
-        return _Written({snapshot.file: file}, snapshot.index)
+        return _Written(files, live.index | frozen.index)
+
+    def _link(self, snapshot: Snapshot, draft: Path) -> dict[str, Any] | None:
+        """Share the latest checkpoint's file, if it has these very bytes. Returns its checksum.
+
+        A hard link takes no room, and leaves each checkpoint whole when it is copied or another
+        is removed.
+        """
+        if not self.costs:
+            return None
+        latest = self.folder / manifest.folder_name(max(self.costs))
+        with suppress(OSError, manifest.Damaged, KeyError):  # then the file is written anew
+            recorded = manifest.read(latest)["files"][snapshot.file]
+            status, committed = (latest / snapshot.file).stat(), (latest / manifest.NAME).stat()
+            is_untouched = status.st_mtime_ns <= committed.st_mtime_ns
+            is_whole = is_untouched and status.st_size == recorded["bytes"]
+            if is_whole and describe(snapshot.entries, self._beat) == recorded:
+                (draft / snapshot.file).hardlink_to(latest / snapshot.file)
+                return dict(recorded)
+        return None
 
     def prune(self) -> None:
         """Remove the checkpoints that the settings do not keep."""

@@ -6,7 +6,7 @@ The library's writer wants every tensor in host memory at once, which a rank may
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from launcher.base.errors import Failure
-from launcher.base.files import replacing
+from launcher.base.files import replacing, write_json
 
 _CODES = {
     torch.float64: "F64",
@@ -30,6 +30,7 @@ _CODES = {
     torch.bool: "BOOL",
 }
 _CHUNK_ELEMENTS = 1 << 22
+FILE_BYTES = 5 * 10**9
 
 
 class Entry(NamedTuple):
@@ -54,6 +55,55 @@ def write_tensors(
     path: Path, entries: Mapping[str, Entry], beat: Callable[[], None] = lambda: None
 ) -> dict[str, Any]:
     """Write the file atomically, and return its size and checksum."""
+    with replacing(path) as file:
+        return _digest(entries, beat, file.write)
+
+
+def describe(entries: Mapping[str, Entry], beat: Callable[[], None]) -> dict[str, Any]:
+    """The size and checksum that the file would have."""
+    return _digest(entries, beat, lambda _: None)
+
+
+def write_model(
+    folder: Path, entries: Mapping[str, Entry], stem: str = "model", file_bytes: int = FILE_BYTES
+) -> None:
+    """STEM.safetensors, or several files and their index, in Hugging Face's layout."""
+    files: list[dict[str, Entry]] = [{}]
+    used = 0
+    for name, entry in entries.items():
+        if files[-1] and used + entry.nbytes > file_bytes:
+            files.append({})
+            used = 0
+        files[-1][name] = entry
+        used += entry.nbytes
+
+    if len(files) == 1:
+        write_tensors(folder / f"{stem}.safetensors", files[0])
+        return
+    weight_map: dict[str, str] = {}
+    for number, own in enumerate(files, start=1):
+        file = f"{stem}-{number:05d}-of-{len(files):05d}.safetensors"
+        write_tensors(folder / file, own)
+        weight_map |= dict.fromkeys(own, file)
+    total = sum(entry.nbytes for entry in entries.values())
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    write_json(folder / f"{stem}.safetensors.index.json", index)
+    (folder / f"{stem}.safetensors").unlink(missing_ok=True)  # from before a resume in fp32
+
+
+def _digest(
+    entries: Mapping[str, Entry], beat: Callable[[], None], write: Callable[[Any], object]
+) -> dict[str, Any]:
+    digest, size = hashlib.sha256(), 0
+    for data in _contents(entries):
+        digest.update(data)
+        write(data)
+        size += len(data)
+        beat()
+    return {"bytes": size, "sha256": digest.hexdigest()}
+
+
+def _contents(entries: Mapping[str, Entry]) -> Iterator[bytes | memoryview]:
     # Widest first, so that every tensor is aligned for its dtype.
     ordered = sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize)
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -67,17 +117,12 @@ def write_tensors(
         }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    preamble = len(text).to_bytes(8, "little") + text
+    yield len(text).to_bytes(8, "little") + text
 
-    digest = hashlib.sha256(preamble)
-    with replacing(path) as file:
-        file.write(preamble)
-        for _, entry in ordered:
-            for part in entry.parts():
-                for chunk in part.detach().reshape(-1).split(_CHUNK_ELEMENTS):
-                    data = chunk.to("cpu", entry.dtype).contiguous().view(torch.uint8).numpy().data
-                    digest.update(data)
-                    file.write(data)
-                    beat()
-        assert file.tell() == len(preamble) + end, "the parts do not add up to their shapes"
-    return {"bytes": len(preamble) + end, "sha256": digest.hexdigest()}
+    for _, entry in ordered:
+        for part in entry.parts():
+            for chunk in part.detach().reshape(-1).split(_CHUNK_ELEMENTS):
+                data = chunk.to("cpu", entry.dtype).contiguous().view(torch.uint8).numpy().data
+                end -= len(data)
+                yield data
+    assert end == 0, "the parts do not add up to their shapes"

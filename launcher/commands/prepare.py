@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from launcher.base.errors import Exit
+from launcher.base.errors import Exit, labelled
+from launcher.base.notices import collecting
 from launcher.commands.arguments import add_overrides, parser_for
 from launcher.config.compose import Composer
 from launcher.config.overrides import expand
@@ -25,8 +26,11 @@ def main(argv: list[str]) -> int:
 
             prepared.append(plan.settings.recipe)
             set_hydra_config(plan)
-            recipe = build_recipe(plan.settings)
-            recipe.check()
-            recipe.prepare()
+            recipe = build_recipe(plan)
+            with collecting([]) as notices:
+                recipe.check()
+                recipe.prepare()
+            for message in notices:
+                print(labelled("notice", message))
             print(f"prepared {plan.choice('recipe')}")
     return Exit.OK

@@ -21,6 +21,7 @@ from launcher.runs.plan import Plan
 from launcher.runs.settings import OptimizerSettings, SchedulerSettings
 from launcher.strategies.assembly import assemble
 from launcher.targets import Target, parameters
+from launcher.training.guest import Guest, OwnOptimizer, OwnSchedule
 from launcher.training.monitor import plateau_of
 from launcher.training.optimizer import first_argument, rejecting
 from launcher.training.recipes import check_attributes
@@ -34,6 +35,7 @@ def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
     plan = _with_real_hardware(plan, cluster)
     settings = plan.settings
     recipe = _check_recipe(json.dumps(settings.recipe.node))
+    _check_own(plan, recipe)
     # A scheduler's arguments may have to fit the real groups, or the real length.
     is_settled = not defines(recipe, "parameter_groups") and not plan.deferred
     builds_schedule = is_settled or follows_length(settings.scheduler)
@@ -67,6 +69,23 @@ def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
         hardware.check_machine(strategy.precision.compute_dtype)
     cluster.check_resources(plan, hardware.count() if cluster.runs_here else None)
     return plan
+
+
+def _check_own(plan: Plan, recipe: type[Recipe]) -> None:
+    optimizer, scheduler = plan.settings.optimizer, plan.settings.scheduler
+    owned = {"optimizer": optimizer.locate() is OwnOptimizer}
+    owned["scheduler"] = scheduler.locate() is OwnSchedule
+    for target in (t for t in (optimizer, scheduler) if owned[t.key]):
+        if not issubclass(recipe, Guest):
+            raise Refusal(
+                f"{target.key}=module takes the {target.key} of a LightningModule.\n"
+                f"Use recipe=lightning, or another {target.key}."
+            )
+        for key in (key for key in target.unused_keys() if key != "elementwise"):
+            raise Refusal(
+                f"{target.key}.{key} is set, and configure_optimizers() decides the {target.key}.\n"
+                f"Set the module's argument under recipe.module, or choose another {target.key}."
+            )
 
 
 def _with_real_hardware(plan: Plan, cluster: Cluster) -> Plan:

@@ -16,6 +16,7 @@ class Collection:
     shards: Sequence[Shard]
     shapes: Mapping[str, Sequence[int]]  # of the whole tensors
     replica: tuple[int, int] = (0, 1)  # its number among the ranks that hold these, and their count
+    frozen: frozenset[str] = frozenset()  # the tensors that are not expected to change
 
     @classmethod
     def whole(

@@ -17,7 +17,12 @@ from launcher.recipe import Recipe
 _DEPTH, _WIDTH, _ELEMENTS = 6, 64, 4096  # how much of anything is looked at
 _BOOKKEEPING = {*vars(nn.Module()), "forward"}
 _DEEPSPEEDS = ("ds_", "applied_pre_backward")  # counters that it keeps on each module
-_NOT_THE_USERS = ("deepspeed", "colossalai", "logging", "threading", "torch.distributed")
+_NOT_THE_USERS = (
+    *("deepspeed", "colossalai", "logging", "threading", "torch.distributed"),
+    *("launcher.lightning", "launcher.runs"),
+)
+LOOKED_AFTER = "launcher_looks_after"
+"""An attribute of a module whose state the launcher keeps right between the ranks."""
 
 
 class StrayState:
@@ -49,7 +54,9 @@ class StrayState:
         seen.add(id(self._recipe))
         owners: list[tuple[str, object, set[str]]] = [("self", self._recipe, {"step"})]
         owners += [(f"model.{n}".rstrip("."), m, _BOOKKEEPING) for n, m in model.named_modules()]
-        for prefix, owner, ignored in owners:
+        for prefix, owner, ignored in (
+            each for each in owners if LOOKED_AFTER not in vars(each[1])
+        ):
             for name, value in list(vars(owner).items()):
                 if name not in ignored and not name.startswith(_DEEPSPEEDS):
                     yield f"{prefix}.{name}", list(_leaves(value, seen, _DEPTH))

@@ -1,50 +1,34 @@
-"""report.html and summary.csv."""
+"""report.html and summary.csv. The page has all that it needs, so it opens without a network."""
 
+import json
+import math
 from base64 import b64encode
-from collections import defaultdict
 from collections.abc import Sequence
 from html import escape
+from importlib.resources import files
 from pathlib import Path
 
 from launcher.base.files import write_text
 from launcher.reports import table
-from launcher.reports.charts import CHART_STYLE, Series, line_chart, stroke, thin
+from launcher.reports.curves import charts_of
 from launcher.reports.display import headline
 from launcher.runs import media
 from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import read_rows
 from launcher.runs.record import Record
 
-_MOST_CURVES = 21  # as many as there are colours and dashes to tell apart
-_MOST_POINTS = 500
-_TITLES = {
-    "loss": "Training loss",
-    "eval_loss": "Evaluation loss",
-    "grad_norm": "Gradient norm, before clipping",
-    "loss_scale": "Loss scale; a cross is a skipped step",
-    "samples_per_s": "Speed, samples per second",
-    "lr": "Learning rate",
-}
-_LOGARITHMIC = ("grad_norm", "loss_scale")
-_STYLE = """
-:root { color-scheme: light dark; }
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 1180px; margin: 2em auto; padding: 0 1em; }
-h1 { font-size: 1.3em; margin-bottom: .2em; overflow-wrap: anywhere; }
-.table { overflow-x: auto; }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-th, td { padding: .3em .8em; text-align: left; border-bottom: 1px solid #8884; }
-.failed { color: #d03030; }
-.legend { list-style: none; padding: 0; display: flex; flex-wrap: wrap; gap: .2em 1.5em; }
-.charts { display: grid; gap: 1.5em; }
-.charts { grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)); }
-figure { margin: 0; }
-img { width: 100%; image-rendering: pixelated; }
-pre { white-space: pre-wrap; max-height: 24em; overflow: auto; }
-figcaption { font-weight: 600; }
-"""
+# Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888888")
+_MOST_RUNS = 200  # that get curves
+_MOST_MEDIA = 60  # steps of one name, over all runs
+_POLICY = (
+    "default-src 'none'; img-src data: blob:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
+)
 
 
 def write_report(folder: Path, runs: list[RunFolder], records: Sequence[Record]) -> Path:
+    from plotly.offline import get_plotlyjs
+
     rows = table.summary(folder, runs, records)
     write_text(folder / "summary.csv", table.as_csv(rows))
 
@@ -52,80 +36,101 @@ def write_report(folder: Path, runs: list[RunFolder], records: Sequence[Record])
         table.label(values) or row["run"]
         for values, row in zip(table.varied([r.overrides for r in records]), rows, strict=True)
     ]
-    drawn = sorted(sorted(range(len(runs)), key=lambda n: _rank(records[n]))[:_MOST_CURVES])
-    curves: dict[str, list[Series]] = {name: [] for name in _TITLES}
-    for number, position in enumerate(drawn):
-        for name, series in _read(runs[position], number, labels[position]).items():
-            curves.setdefault(name, []).append(series)
-    legend = "".join(
-        f'<li><svg width="28" height="10"><path d="M0 5H28" {stroke(number)}/></svg> '
-        f"{escape(labels[position])}</li>"
-        for number, position in enumerate(drawn)
-    )
-    charts = (
-        line_chart(_TITLES.get(n, n), lines, n in _LOGARITHMIC) for n, lines in curves.items()
-    )
-    choice = f"<p>Curves of the {len(drawn)} runs with the lowest loss.</p>" * (
-        len(drawn) < len(runs)
-    )
-    title = escape("/".join(folder.parts[-2:]))
-    about = headline(records[0]) if len(runs) == 1 else f"{len(runs)} runs"
-    page = folder / "report.html"
+    judged_by, ranking = _ranking(records)
+    best = ranking[0] if judged_by and len(runs) > 1 else None
+    drawn = sorted({0, *ranking[:_MOST_RUNS]})
+    data = {
+        "runs": [
+            {
+                "label": labels[n],
+                "colour": _COLOURS[place % len(_COLOURS)],
+                "rank": ranking.index(n),
+            }
+            for place, n in enumerate(drawn)
+        ],
+        "best": None if best is None else drawn.index(best),
+        "charts": charts_of((read_rows(runs[n].metrics) for n in drawn), len(drawn)),
+    }
+    about = headline(records[0]) if len(runs) == 1 else f"{len(runs)} runs."
+    about += f" ★ The best by {judged_by} is {labels[best]}." if best is not None else ""
+    about += f" The best {_MOST_RUNS} have curves." * (len(drawn) < len(runs))
+    most = max(1, _MOST_MEDIA // len(drawn))
+    shown = "".join(_media(runs[n], labels[n], place, most) for place, n in enumerate(drawn))
+    title, own = escape("/".join(folder.parts[-2:])), files(__package__)
+    as_text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     write_text(
-        page,
+        page := folder / "report.html",
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{title}</title><style>{_STYLE}{CHART_STYLE}</style>\n"
-        f"<h1>{title}</h1><p>{escape(about)}</p>\n{_table(rows)}\n{choice}"
-        f'<ul class="legend">{legend}</ul>\n<div class="charts">{"".join(charts)}</div>\n'
-        f'<div class="charts">{"".join(_media(runs[n], labels[n]) for n in drawn)}</div></html>\n',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f"<title>{title}</title><style>{(own / 'report.css').read_text('utf-8')}</style>\n"
+        f"<h1>{title}</h1><p>{escape(about)}</p>\n{_table(rows, drawn, best)}\n"
+        '<main id="charts"></main>\n'
+        + f'<h2>Texts and images</h2><div class="grid">{shown}</div>\n'
+        * bool(shown)
+        + f'<script id="data" type="application/json">{as_text}</script>\n'
+        f"<script>{get_plotlyjs()}</script>\n"
+        f"<script>{(own / 'report.js').read_text('utf-8')}</script></html>\n",
     )
     return page
 
 
-def _media(run: RunFolder, label: str) -> str:
-    """The latest of each text and image that the recipe has logged."""
+def _ranking(records: Sequence[Record]) -> tuple[str | None, list[int]]:
+    """The metric that the runs are judged by, and their numbers from the best to the worst.
+
+    It is that of the weights which they export. Runs that have not completed come after the others.
+    """
+    monitor, mode = next(((r.monitor, r.monitor_mode) for r in records if r.started), ("", "min"))
+    results = [record.metrics | record.exported_metrics for record in records]
+    for name, sign in ((monitor, 1 if mode == "min" else -1), ("loss", 1)):
+        values = [result.get(name) for result in results]
+        if any(value is not None for value in values):
+            costs = [
+                (
+                    value is None,
+                    record.state != "completed",
+                    math.inf if value is None else sign * value,
+                )
+                for record, value in zip(records, values, strict=True)
+            ]
+            return name, sorted(range(len(records)), key=costs.__getitem__)
+    return None, list(range(len(records)))
+
+
+def _media(run: RunFolder, label: str, place: int, most: int) -> str:
+    """Each text and image that the recipe has logged, at evenly spaced steps up to the latest."""
     figures = []
-    for name, files in media.logged_in(run.path).items():
-        path = files[step := max(files)]
-        if path.suffix == ".png":
-            source = f"data:image/png;base64,{b64encode(path.read_bytes()).decode()}"
-            shown = f'<img src="{source}" alt="{escape(name)}">'
-        else:
-            shown = f"<pre>{escape(path.read_text('utf-8', 'replace'))}</pre>"
-        caption = escape(f"{name}, step {step}: {label}")
-        figures.append(f"<figure><figcaption>{caption}</figcaption>{shown}</figure>")
+    for name, paths in media.logged_in(run.path).items():
+        steps = sorted(paths, reverse=True)[:: math.ceil(len(paths) / most)][::-1]
+        frames = "".join(
+            f'<div data-step="{step}"{" hidden" * (step != steps[-1])}>'
+            f"{_shown(paths[step], name)}</div>"
+            for step in steps
+        )
+        last = len(steps) - 1
+        slider = f'<input type="range" max="{last}" value="{last}" aria-label="step">' * bool(last)
+        figures.append(
+            f'<figure data-run="{place}"><figcaption>{escape(name)} <small>{escape(label)}, step '
+            f"<output>{steps[-1]}</output></small></figcaption>{slider}{frames}</figure>"
+        )
     return "".join(figures)
 
 
-def _rank(record: Record) -> float:
-    loss = record.metrics.get("eval_loss", record.metrics.get("loss"))
-    return float("inf") if loss is None else float(loss)
+def _shown(path: Path, name: str) -> str:
+    if path.suffix != ".png":
+        return f"<pre>{escape(path.read_text('utf-8', 'replace'))}</pre>"
+    source = f"data:image/png;base64,{b64encode(path.read_bytes()).decode()}"
+    return f'<img src="{source}" alt="{escape(name)}">'
 
 
-def _read(run: RunFolder, number: int, label: str) -> dict[str, Series]:
-    lines: dict[str, Series] = defaultdict(lambda: Series(number, label))
-    for row in read_rows(run.metrics):
-        for name, value in row.items():
-            if value is not None and (
-                name in _TITLES or name.startswith("eval_") or name.endswith("_loss")
-            ):
-                lines[name].points.append((row["step"], value))
-        if row.get("skipped"):
-            lines["loss_scale"].marks.append((row["step"], row["loss_scale"]))
-    for series in lines.values():
-        series.points = thin(series.points, _MOST_POINTS)
-        series.marks = thin(series.marks, _MOST_POINTS)
-    return lines
-
-
-def _table(rows: list[table.Row]) -> str:
-    names = table.columns(rows)
-    head = "".join(f"<th>{escape(name)}</th>" for name in names)
-    body = "\n".join(
-        f'<tr class="{escape(row["state"])}">'
-        + "".join(f"<td>{escape(table.cell(row.get(name)))}</td>" for name in names)
-        + "</tr>"
-        for row in rows
-    )
-    return f'<div class="table"><table><tr>{head}</tr>\n{body}</table></div>'
+def _table(rows: list[table.Row], drawn: list[int], best: int | None) -> str:
+    names, places = table.columns(rows), {number: place for place, number in enumerate(drawn)}
+    lines = ["<thead><tr><th></th>" + "".join(f"<th>{escape(n)}</th>" for n in names) + "</thead>"]
+    for number, row in enumerate(rows):
+        box = f'<input type="checkbox" value="{places.get(number)}" checked aria-label="show">'
+        lines.append(
+            f'<tr class="{escape(row["state"])}{" best" * (number == best)}">'
+            f"<td><label>{box * (number in places)}</label>{' ★' * (number == best)}</td>"
+            + "".join(f"<td>{escape(table.cell(row.get(name)))}</td>" for name in names)
+        )
+    return '<div class="table"><table>' + "\n".join(lines) + "</table></div>"

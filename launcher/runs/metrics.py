@@ -39,11 +39,16 @@ class MetricsFile:
         """Open it to go on after `step`. Later rows are dropped, as those steps will run again."""
         self._file = path.open("ab+")
         self.last_row: Row | None = None
+        self.of_step: Row = {}  # all that the rows of `step` have
         keep = 0
         for end, line in _backwards(self._file):
             if (row := _parse(line)) and row["step"] <= step:
-                keep, self.last_row = end, row
-                break
+                if self.last_row is None:
+                    keep, self.last_row = end, row
+                if row["step"] < step:
+                    break
+                self.of_step = row | self.of_step
+        self._step = step
         self._file.truncate(keep)
 
     def append(self, row: Row) -> None:
@@ -55,6 +60,7 @@ class MetricsFile:
         for row in rows[rows.index(self.last_row) + 1 :] if self.last_row in rows else rows:
             self.append(row)
             self.last_row = row
+            self.of_step |= row if row["step"] == self._step else {}
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())

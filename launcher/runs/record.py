@@ -48,6 +48,8 @@ class Record(Headline):
     exported_step: int | None = None  # whose weights the results hold
     exported_metrics: dict[str, Any] = field(default_factory=dict)  # of that step's evaluation
     metrics: dict[str, Any] = field(default_factory=dict)
+    monitor: str = "eval_loss"
+    monitor_mode: str = "min"
     samples_per_s: float | None = None
     peak_memory: int | None = None
 

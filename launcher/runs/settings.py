@@ -34,7 +34,7 @@ class TrainSettings:
     clip_value: Positive | None = None
     max_skipped: Count = 20
     log_every: Count = 10
-    eval_every: Count | None = None
+    eval_every: Count | Literal["epoch"] | None = None
     monitor: str = "eval_loss"
     monitor_mode: Literal["min", "max"] = "min"
     patience: Count | None = None
@@ -50,6 +50,10 @@ class TrainSettings:
         if value is None or not math.isfinite(value):
             return math.inf
         return float(value if self.monitor_mode == "min" else -value)
+
+    def evaluates_at(self, step: int) -> bool:
+        """Whether `eval_every` is a number of steps, and asks for an evaluation after this one."""
+        return isinstance(self.eval_every, int) and step % self.eval_every == 0
 
     def largest_micro_batch(self, ranks: int) -> int:
         share = -(-self.batch_size // ranks)

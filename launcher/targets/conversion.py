@@ -106,5 +106,5 @@ def _describe(annotation: Any) -> str:
     if kind in _UNIONS:
         return ", or ".join(map(_describe, arguments))
     if kind is Literal:
-        return "one of " + ", ".join(map(str, arguments))
+        return "one of " * (len(arguments) > 1) + ", ".join(map(str, arguments))
     return _NAMES.get(kind, "an object")

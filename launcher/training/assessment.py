@@ -43,7 +43,7 @@ def evaluate(
         record_start(plan, session.learner, progress)
     with closing(Reporter(plan, session.learner, progress, session.media)) as reporter:
         try:
-            reporter.evaluation(progress, evaluation(should_stop, is_saved=True))
+            reporter.results(progress, evaluation(should_stop, is_saved=True))
         except Halt as halt:
             if halt.error:
                 raise halt.error from halt.error.__cause__

@@ -44,7 +44,8 @@ class Evaluation:
                 "the recipe has eval_data(), and nothing to evaluate with.\n"
                 "Give it a loss(), or predict() and score()."
             )
-        self._inference = Inference(self.learner, self._scores, self.most_batches)
+        has_loss = defines(recipe, "loss")
+        self._inference = Inference(self.learner, has_loss, self._scores, self.most_batches)
 
     def __call__(self, should_stop: Callable[[], bool], *, is_saved: bool) -> Metrics:
         """The metrics, the same on all ranks. A stop or an error on any rank raises `Halt`."""
@@ -68,7 +69,7 @@ class Evaluation:
             try:
                 metrics = self._of_set(source, should_stop, is_saved, phases)
             finally:
-                context.eval_set = None
+                context.eval_set, context.is_filler = None, False
             if name and not named and "loss" in metrics:
                 named.append(("loss", metrics["loss"]))
             named += [(f"{name}_{key}" if name else key, value) for key, value in metrics.items()]

@@ -6,9 +6,8 @@ from pathlib import Path
 import torch
 
 from launcher.base.errors import Refusal, some
-from launcher.base.files import write_json
 from launcher.checkpoints.reader import Reader
-from launcher.checkpoints.tensorfile import Entry, write_tensors
+from launcher.checkpoints.tensorfile import FILE_BYTES, Entry, write_model
 from launcher.data.seeding import derive, seed_host
 from launcher.distributed.world import World
 from launcher.inspection.stray import holds_any
@@ -19,36 +18,18 @@ from launcher.model.weights import named_tensors, take_initial_values
 from launcher.recipe import Recipe
 from launcher.runs.plan import Plan
 from launcher.training.recipes import build_recipe, open_sources
-
-FILE_BYTES = 5 * 10**9
+from launcher.weights import WeightFiles, is_from_files
 
 
 def write_weights(
     reader: Reader, folder: Path, file_bytes: int = FILE_BYTES, stem: str = "model"
 ) -> None:
     """model.safetensors or ema.safetensors, with every name that `load_state_dict` asks for."""
-    files: list[dict[str, Entry]] = [{}]
-    total = used = 0
-    for name, key in reader.state_keys(ema=stem == "ema").items():
-        entry = Entry(reader.dtype(key), reader.shape(key), partial(reader.parts, key))
-        if files[-1] and used + entry.nbytes > file_bytes:
-            files.append({})
-            used = 0
-        files[-1][name] = entry
-        used += entry.nbytes
-        total += entry.nbytes
-
-    if len(files) == 1:
-        write_tensors(folder / f"{stem}.safetensors", files[0])
-        return
-    weight_map: dict[str, str] = {}
-    for number, entries in enumerate(files, start=1):
-        file = f"{stem}-{number:05d}-of-{len(files):05d}.safetensors"
-        write_tensors(folder / file, entries)
-        weight_map |= dict.fromkeys(entries, file)
-    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    write_json(folder / f"{stem}.safetensors.index.json", index)
-    (folder / f"{stem}.safetensors").unlink(missing_ok=True)  # from before a resume in fp32
+    entries = {
+        name: Entry(reader.dtype(key), reader.shape(key), partial(reader.parts, key))
+        for name, key in reader.state_keys(ema=stem == "ema").items()
+    }
+    write_model(folder, entries, stem, file_bytes)
 
 
 @torch.no_grad()
@@ -90,6 +71,9 @@ def _check_fit(model: torch.nn.Module, reader: Reader) -> None:
 
 def export_model(plan: Plan, recipe: Recipe, trained: torch.nn.Module, reader: Reader) -> None:
     """Call the recipe's `export` with a plain model, in place of the one that the engine has."""
+    if is_from_files(recipe.export):
+        recipe.export(WeightFiles(plan.run.path), plan.run.path)
+        return
     seed, names = plan.settings.seed, {module: name for name, module in trained.named_modules()}
     held = {
         k: names[v]
@@ -98,7 +82,7 @@ def export_model(plan: Plan, recipe: Recipe, trained: torch.nn.Module, reader: R
     }
     builder = recipe
     if holds_any(recipe, list(names)):  # its model() may give those modules again
-        builder = build_recipe(plan.settings)
+        builder = build_recipe(plan)
         builder.prepare()
         open_sources(plan, builder, World(0, 1, torch.device("cpu")))
     model = plain_model(builder, seed, reader)

@@ -1,6 +1,6 @@
 """Run a recipe's `@after_step` methods on whole master weights, wherever those are kept."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -21,25 +21,37 @@ from launcher.training.whole_weights import by_name, copies_by_name, joined
 
 
 class AfterStep:
-    """Every rank runs each method, with the same seed, and keeps its own part of the result."""
+    """Calls a recipe's `@after_step` methods."""
 
     def __init__(self, learner: Learner) -> None:
-        self._learner, strategy = learner, learner.strategy
-        self._has_masters = not learner.hooks or not any(
-            learner.world.gather(bool(strategy.capabilities.shards or strategy.working_shards()))
-        )
+        self._learner = learner
+        self._weights = WholeWeights(learner) if learner.hooks else None
 
     def __call__(self) -> None:
         learner = self._learner
         for name, given in learner.hooks.items():
-            learner.reseed(learner.recipe.step, name)
-            method = partial(getattr(learner.recipe, name), learner.model)
-            with torch.no_grad():
-                if self._has_masters:  # the model's own parameters are those
-                    method()
-                    continue
-                with self._stand_ins(given), without_sharding_load_hooks(learner.model):
-                    learner.inspector.on_stand_ins(method, name)
+            assert self._weights
+            self._weights.run(name, partial(getattr(learner.recipe, name), learner.model), given)
+
+
+class WholeWeights:
+    """Every rank runs a method, with the same seed, and keeps its own part of the result."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner, strategy = learner, learner.strategy
+        has_copies = bool(strategy.capabilities.shards or strategy.working_shards())
+        self._has_masters = not any(learner.world.gather(has_copies))
+
+    @torch.no_grad()
+    def run(self, name: str, method: Callable[[], None], given: set[str]) -> None:
+        """Meanwhile, the model has the parameters that are named in `given` whole."""
+        learner = self._learner
+        learner.reseed(learner.recipe.step, name)
+        if self._has_masters:  # the model's own parameters are those
+            method()
+            return
+        with self._stand_ins(given), without_sharding_load_hooks(learner.model):
+            learner.inspector.on_stand_ins(method, name)
 
     @contextmanager
     def _stand_ins(self, given: set[str]) -> Iterator[None]:

@@ -14,7 +14,7 @@ from launcher.data.loader import load
 from launcher.data.sources import LocalBatch, MicroBatch, Source
 from launcher.distributed.lockstep import OutOfStep
 from launcher.gathering import answering
-from launcher.recipe import defines
+from launcher.running import context
 from launcher.training.control import Agreement, agree, fillers, next_batch
 from launcher.training.learner import Learner
 from launcher.training.means import Means
@@ -31,11 +31,13 @@ class Prediction(NamedTuple):
 
 
 class Inference:
-    """Calls the recipe's `loss`, and perhaps its `predict`, on each of this rank's samples."""
+    """Calls the recipe's `loss`, its `predict` or both, on each of this rank's samples."""
 
-    def __init__(self, learner: Learner, predicts: bool, most_batches: int | None) -> None:
+    def __init__(
+        self, learner: Learner, has_loss: bool, predicts: bool, most_batches: int | None
+    ) -> None:
         self._learner, self._predicts, self._most_batches = learner, predicts, most_batches
-        self._has_loss = defines(learner.recipe, "loss")
+        self._has_loss = has_loss
         self._gathers = False  # whether the loss has been seen to need the whole batch's rows
         self._tried: set[str] = set()  # the methods that have had their first, watched pass
         self._uneven: set[str] = set()  # those in which the ranks call the model differently
@@ -118,7 +120,8 @@ class Inference:
         is_first = name not in self._tried
         self._tried.add(name)
 
-        def infer(micro: MicroBatch) -> Any:
+        def infer(micro: MicroBatch, is_mine: bool = True) -> Any:
+            context.is_filler = not (is_mine and micro.samples)
             return learner.infer(partial(method, micro), micro, start + micro.offset, is_first)
 
         try:
@@ -136,7 +139,9 @@ class Inference:
                 f"which takes {data.size} times as long."
             )
         try:
-            return [infer(micro) for micro in data.gather(mine)][data.rank]
+            return [infer(m, rank == data.rank) for rank, m in enumerate(data.gather(mine))][
+                data.rank
+            ]
         except OutOfStep as found:
             raise (
                 found if found.has_failure else learner.inspector.explain.out_of_step(found)

@@ -20,6 +20,7 @@ from launcher.model.buffers import Buffers
 from launcher.model.graph import observed_dtype
 from launcher.model.objective import named_means
 from launcher.recipe import Recipe
+from launcher.running import context
 from launcher.runs.settings import Settings
 from launcher.strategies import Strategy
 from launcher.training.control import Agreement
@@ -80,6 +81,7 @@ class Learner:
     def _begin_pass(self, phase: Phase, micro: MicroBatch, may_recur: bool) -> Any:
         """Seed a training pass, and give it its batch, which a loss may change."""
         self.reseed(self.recipe.step, micro.offset, *filter(None, [phase.name]))
+        context.is_filler = not micro.samples
         if may_recur or phase.name:
             return self._own_copy(micro.batch)
         return self.hardware.to_device(micro.batch)

@@ -8,6 +8,7 @@ from launcher.running import context
 from launcher.runs.settings import TrainSettings
 from launcher.training.control import Halt, agree, next_batch
 from launcher.training.evaluation import Evaluation
+from launcher.training.guest import Guest
 from launcher.training.learner import Learner
 from launcher.training.monitor import Monitor
 from launcher.training.progress import Progress
@@ -29,6 +30,7 @@ class Loop:
     reporter: Reporter
     progress: Progress
     should_stop: Callable[[], bool]  # also tells the watchdog that this rank is alive
+    guest: Guest | None  # the recipe, if it is one
 
     def run(self, batches: Iterator[LocalBatch]) -> bool:
         """Train to the end and return True, or until asked to stop. Both end with a save."""
@@ -36,19 +38,23 @@ class Loop:
             self._catch_up()
             while self.progress.step < self.progress.last_step and not self.monitor.reason_to_end:
                 self._take_step(batches)
+            self._save()
+            if self.guest:
+                self.reporter.results(self.progress, self.guest.finish())
         except Halt as halt:
             if self.saver.has_unsaved_steps(self.progress) or not halt.is_failure:
                 self._save(after_failure=halt.is_failure)
             if halt.error:
                 raise halt.error from halt.error.__cause__
             return False
-        self._save()
         if self.reporter.error:
             raise self.reporter.error
         return True
 
     def _catch_up(self) -> None:
         """A stop may have come between a checkpoint and the evaluation of the same step."""
+        if self.guest:
+            self.guest.begin(self.progress.step, self.progress.guest)
         if logged := self.reporter.logged_evaluation:
             self.monitor.note(logged)
         elif self.progress.step:
@@ -73,11 +79,19 @@ class Loop:
             learner.inspector.compare(agreed.busiest)
         if agreed.save:
             self._save()
+        if batch.cursor["epoch"] > progress.cursor["epoch"]:  # nothing else shows a stream's end
+            self._end_epoch()
+            if self.monitor.reason_to_end:
+                return
 
         learner.recipe.step, context.epoch = progress.step + 1, batch.cursor["epoch"]
+        if self.guest:
+            self.guest.before_step()
         outcomes = self.step(batch.micro_batches, agreed)
         progress.advance(batch, outcomes.skipped)
         self.reporter.step(progress, outcomes, batch.size, agreed.weight)
+        if self.guest:
+            self.guest.after_step()
         is_in_vain = progress.step == progress.last_step and not progress.updates
         self.step.check_learning(outcomes, agreed, in_vain=progress.step * is_in_vain)
         if not outcomes.skipped:
@@ -87,18 +101,30 @@ class Loop:
         if self.saver.is_due(progress):
             self._save()
 
+    def _end_epoch(self) -> None:
+        progress = self.progress
+        self.learner.recipe.step, context.epoch = progress.step, progress.cursor["epoch"]
+        if self.evaluation and self.settings.eval_every == "epoch":
+            self.monitor.note(progress.evaluation or self._evaluate(), ends_epoch=True)
+            if self.saver.is_due(progress):
+                self._save()
+        if self.guest and not self.monitor.reason_to_end:
+            self.reporter.results(progress, self.guest.end_epoch(progress.evaluation))
+
     def _evaluate_if_due(self) -> None:
-        progress, every = self.progress, self.settings.eval_every
-        is_last = progress.step == progress.last_step
-        if not (self.evaluation and (is_last or (every and progress.step % every == 0))):
-            return
-        if is_last:
-            self._save()  # first, so that not even a crash in the evaluation costs the training
-        self.learner.recipe.step = progress.step
+        is_last = self.progress.step == self.progress.last_step
+        if self.evaluation and (is_last or self.settings.evaluates_at(self.progress.step)):
+            if is_last:
+                self._save()  # first, so that not even a crash in the evaluation costs the training
+            self.monitor.note(self._evaluate(is_saved=is_last))
+
+    def _evaluate(self, is_saved: bool = False) -> dict[str, float]:
+        assert self.evaluation
+        self.learner.recipe.step = self.progress.step
         with self.reporter.off_the_clock():
-            metrics = self.evaluation(self.should_stop, is_saved=is_last)
-        self.reporter.evaluation(progress, metrics)
-        self.monitor.note(metrics)
+            metrics = self.evaluation(self.should_stop, is_saved=is_saved)
+        self.reporter.results(self.progress, metrics)
+        return metrics
 
     def _save(self, after_failure: bool = False) -> None:
         with self.reporter.off_the_clock():

@@ -59,7 +59,7 @@ class Monitor:
             self.progress.trend = Trend(watched, plateau=Stall(ratio=trend.plateau.ratio))
         self._set_rates()
 
-    def note(self, metrics: Row) -> None:
+    def note(self, metrics: Row, ends_epoch: bool = False) -> None:
         """Take this step's evaluation into account, unless that has been done before a resume."""
         settings, progress, trend = self.settings, self.progress, self.progress.trend
         progress.evaluation = metrics
@@ -70,7 +70,7 @@ class Monitor:
             )
             raise Halt(failure, is_failure=True)
         # The one at the end does not count, so that a run which is extended goes as a longer one.
-        is_regular = settings.eval_every and progress.step % settings.eval_every == 0
+        is_regular = ends_epoch or settings.evaluates_at(progress.step)
         if not is_regular or trend.step >= progress.step:
             return
         cost = settings.cost(metrics)

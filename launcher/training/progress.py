@@ -37,6 +37,7 @@ class Progress:
     witness: Witness | None = None  # by which a resume knows that the data is the same
     metrics: Row = field(default_factory=dict)  # the last value of each, on rank 0
     unlogged: list[Row] = field(default_factory=list)  # what a full disk has kept from the log
+    guest: dict[str, Any] = field(default_factory=dict)  # a `Guest`'s memory
 
     def advance(self, batch: LocalBatch, skipped: bool) -> None:
         self.step += 1

@@ -16,7 +16,7 @@ from launcher.distributed.world import World
 from launcher.recipe import Recipe
 from launcher.running import Kind
 from launcher.runs.plan import Plan
-from launcher.runs.settings import Settings
+from launcher.training.guest import Guest
 
 _ALWAYS_CALLED = (
     *("model", "train_data", "loss", "eval_data", "weight", "collate"),
@@ -29,14 +29,17 @@ def begin_recipe(plan: Plan, log: Callable[[Kind, str, Any], None] = lambda *_: 
     built: list[Recipe] = []
     steps = plan.train.steps if plan.train.epochs is None else None
     running.begin(plan.run.path, steps, lambda: built[0].step if built else 0, log)
-    built.append(build_recipe(plan.settings))
+    built.append(build_recipe(plan))
     return built[0]
 
 
-def build_recipe(settings: Settings) -> Recipe:
+def build_recipe(plan: Plan) -> Recipe:
+    settings = plan.settings
     seed_host(derive(settings.seed, "recipe"))
     recipe = settings.recipe.build(Recipe)  # type: ignore[type-abstract]
     check_attributes(recipe)
+    if isinstance(recipe, Guest):
+        recipe.plan = plan
     return recipe
 
 

@@ -19,6 +19,7 @@ def record_start(plan: Plan, learner: Learner, progress: Progress) -> None:
         vars(record).update(plan.headline())
         record.overrides, record.pending_overrides = plan.overrides, None
         record.started = now()
+        record.monitor, record.monitor_mode = plan.train.monitor, plan.train.monitor_mode
         record.first_step, record.last_step = progress.step, progress.last_step
         record.master_dtype = str(learner.strategy.master_dtype).removeprefix("torch.")
         record.parameters = sum(map(math.prod, learner.layout.shapes.values()))

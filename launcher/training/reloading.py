@@ -40,7 +40,7 @@ def reloaded_model(plan: Plan, step: int | None, *, ema: bool) -> nn.Module:
     plan = plan.with_values(pickled.own_copy(plan.config, plan.run.path))
     _check_not_shadowed(plan.settings.recipe.path, plan.cwd)
     with _visiting(Path(plan.cwd)):
-        recipe = build_recipe(plan.settings)
+        recipe = build_recipe(plan)
         recipe.prepare()
         open_sources(plan, recipe, World(0, 1, torch.device("cpu")))  # the model may depend on it
         return plain_model(recipe, plan.settings.seed, reader, ema)

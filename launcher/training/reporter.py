@@ -45,11 +45,8 @@ class Reporter:
         self._window = _Window(time.perf_counter())
         self._samples, self._seconds = 0, 0.0
         self._writer = _Writer(plan, progress, media) if learner.world.rank == 0 else None
-        last_row = learner.world.broadcast(self._writer and self._writer.metrics.last_row) or {}
-        is_this_step = last_row.get("step") == progress.step
-        self.logged_evaluation = {
-            k: v for k, v in last_row.items() if k.startswith("eval_") and is_this_step
-        }
+        logged = learner.world.broadcast(self._writer and self._writer.metrics.of_step) or {}
+        self.logged_evaluation = {k: v for k, v in logged.items() if k.startswith("eval_")}
 
     @property
     def error(self) -> OSError | None:
@@ -112,8 +109,9 @@ class Reporter:
             fields["compute_dtype"] = str(dtype).removeprefix("torch.")
         self._writer.write(row, fields)
 
-    def evaluation(self, progress: Progress, metrics: dict[str, float]) -> None:
-        if self._writer:
+    def results(self, progress: Progress, metrics: dict[str, float]) -> None:
+        """A row for an evaluation, or for a whole epoch."""
+        if self._writer and metrics:
             self._writer.write({"step": progress.step, **metrics}, {})
 
     def sync(self) -> None:

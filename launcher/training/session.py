@@ -27,6 +27,8 @@ from launcher.training.averaging import start_training_weights
 from launcher.training.ema import MovingAverage
 from launcher.training.evaluation import Evaluation
 from launcher.training.export import export_model, write_weights
+from launcher.training.guest import Guest, OwnSchedule
+from launcher.training.hosting import GuestEvaluation, host_for
 from launcher.training.loading import load_weights
 from launcher.training.loop import Loop
 from launcher.training.media import MediaLog
@@ -77,13 +79,15 @@ class Session:
         decay, most_batches = plan.train.ema, plan.trial.eval_batches if plan.trial else None
         self.average = None if decay is None else MovingAverage(self.learner, decay)
         parts = (self.learner, self.phases, self.average)
-        self.evaluation = (
-            Evaluation(*parts, held_out, self.solo, most_batches) if held_out else None
-        )
+        self.guest = self.recipe if isinstance(self.recipe, Guest) else None
+        kind = GuestEvaluation if self.guest else Evaluation
+        self.evaluation = kind(*parts, held_out, self.solo, most_batches) if held_out else None
         self.state = LiveState(plan, *parts, self.source.size)
         self.store = Store(plan.run.checkpoints, world, plan.settings, watchdog.beat)
         self.origin: Reader | None = None  # what `checkpoint.init_from` has given the weights
         self.progress = self._restore()
+        if self.guest:
+            self.guest.attach(host_for(self.learner, self.phases))
 
     def run(self, stop_asked: Callable[[], bool]) -> State:
         """Fit, then export if the fit has finished. Returns the state in which the run ends."""
@@ -109,6 +113,7 @@ class Session:
             Rates(scheduler, each.optimizer, progress.updates, progress.last_step, each.lr_scales)
             for phase in self.phases
             for each in phase.steppers
+            if scheduler.locate() is not OwnSchedule
         ]
         # `verify` asks whether evaluating changes anything, and a plateau is meant to.
         plateau = None if plan.trial else plateau_of(plan.settings)
@@ -133,7 +138,7 @@ class Session:
                 step = Step(self.learner, updates, rates, self.average, rescue)
                 parts = (step, self.evaluation, monitor, saver, reporter, progress, should_stop)
                 with rescue.standing_by():
-                    finished = Loop(plan.train, self.learner, *parts).run(batches)
+                    finished = Loop(plan.train, self.learner, *parts, self.guest).run(batches)
         if finished and progress.step < progress.last_step and self.world.rank == 0:
             plan.run.update(reason=monitor.reason_to_end)
         return finished

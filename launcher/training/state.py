@@ -80,8 +80,9 @@ class LiveState:
             phase.name: {"loss_scale": phase.scaler and phase.scaler.state_dict(), **own.values}
             for phase, own in zip(self._phases, optimizers, strict=True)
         }
+        shapes, frozen = learner.layout.shapes, frozenset(learner.layout.frozen)
         collections = {
-            "weights": Collection(strategy.shards(), learner.layout.shapes, strategy.replica()),
+            "weights": Collection(strategy.shards(), shapes, strategy.replica(), frozen),
             "buffers": Collection.whole(buffers if world.rank == 0 else {}),
             **{key: each for own in optimizers for key, each in own.collections.items()},
             **({ema.KEY: self._average.collection()} if self._average else {}),
@@ -103,6 +104,8 @@ class LiveState:
             values["late_buffers"] = late
         if paused := learner.paused():
             values["paused"] = paused
+        if progress.guest:
+            values["guest"] = progress.guest
         if progress.unlogged:
             values["unlogged"] = progress.unlogged
         if (
@@ -154,6 +157,7 @@ class LiveState:
             witness=saved.get("data_witness"),
             metrics=saved["metrics"],
             unlogged=saved.get("unlogged", []),
+            guest=saved.get("guest", {}),
         )
 
 

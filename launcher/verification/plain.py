@@ -31,6 +31,7 @@ from launcher.model.weights import named_tensors, take_initial_values
 from launcher.running import context
 from launcher.runs.plan import Plan
 from launcher.training.assignment import Assignment, assign
+from launcher.training.guest import Guest, Host
 from launcher.training.recipes import begin_recipe, open_sources
 from launcher.training.rows import Rows
 from launcher.verification.batches import UNDIVIDED, Batch, Layout, collated_apart, cut_from_whole
@@ -86,7 +87,15 @@ class PlainTraining:
             if name in self.trained and plan.train.ema is not None
         }
         self.initial = self.state()
+        self.guest = self.recipe if isinstance(self.recipe, Guest) else None
+        if self.guest:
+            self.guest.attach(Host(World(0, 1, self.hardware.device), [], self._with_weights))
         torch.backends.mha.set_fastpath_enabled(self.precision == FP32)  # it ignores autocast
+
+    @torch.no_grad()
+    def _with_weights(self, name: str, function: Callable[[], None]) -> None:
+        self.seed_pass(self.recipe.step, name)
+        function()
 
     def parameters_of(self, phase: Assignment) -> list[Tensor]:
         return list(map(self.model.get_parameter, phase.parameters))
@@ -112,8 +121,16 @@ class PlainTraining:
         """Train to the end. The result has no metrics yet."""
         stored, norms = self.precision[1], []
         optimizers = [self._sgd(phase, tuning.lr) for phase in self.phases]
-        for step, batch in enumerate(self.batches(self.plan.train.steps or 0), start=1):
+        batches, guest = self.batches(self.plan.train.steps or 0), self.guest
+        self.recipe.step = context.epoch = 0
+        if guest:
+            guest.begin(0, {})
+        for step, batch in enumerate(batches, start=1):
+            if guest and batch.epoch > context.epoch:
+                guest.end_epoch({})
             self.recipe.step, context.epoch = step, batch.epoch
+            if guest:
+                guest.before_step()
             own = [
                 self._update(phase, optimizer, batch, tuning)
                 for phase, optimizer in zip(self.phases, optimizers, strict=True)
@@ -122,6 +139,8 @@ class PlainTraining:
             norms += own
             if not own or any(map(math.isfinite, own)):
                 self._after_step()
+            if guest:
+                guest.after_step()
         self._round(stored)
         state = self.state()
         state |= {
@@ -152,8 +171,7 @@ class PlainTraining:
     @torch.no_grad()
     def _after_step(self) -> None:
         for name in marked(type(self.recipe), AFTER_STEP):
-            self.seed_pass(self.recipe.step, name)
-            getattr(self.recipe, name)(self.model)
+            self._with_weights(name, partial(getattr(self.recipe, name), self.model))
         decay = self.plan.train.ema or 0.0
         for name, average in self.average.items():
             average.mul_(decay).add_(self.model.get_parameter(name), alpha=1 - decay)

@@ -1,11 +1,13 @@
 import json
 import resource
+import shutil
 import signal
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from launcher import after_step
 from launcher.checkpoints import manifest
 from launcher.checkpoints.reader import Reader
 from launcher.training.export import write_weights
@@ -42,6 +44,37 @@ def test_ranks_share_the_writing_and_nothing_is_pickled(train, strategy):
     assert sorted(path.name for path in folder.iterdir()) == files
     sizes = [sum(map(torch.numel, load_file(folder / name).values())) for name in files[1:]]
     assert sum(sizes) == 3 * run.record["parameters"] and min(sizes) > 0.45 * sum(sizes)
+
+
+class PartlyFrozen(recipes.Stack):
+    def model(self):
+        model = super().model()
+        self.first = next(name for name, _ in model.named_parameters())
+        model.get_parameter(self.first).requires_grad_(False)
+        return model
+
+
+class Teaching(PartlyFrozen):
+    @after_step
+    def write(self, model):
+        model.get_parameter(self.first).add_(self.step == 3)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "colossalai"])
+@pytest.mark.parametrize(("recipe", "copies"), [(PartlyFrozen, 1), (Teaching, 2)])
+def test_frozen_weights_are_written_again_only_if_they_change(
+    train, tmp_path, strategy, recipe, copies
+):
+    settings = ["recipe=stack", f"recipe._target_={__name__}.{recipe.__name__}", *LINE[1:]]
+    settings += [f"strategy={strategy}", "checkpoint.keep=9"]
+    run = train(*settings, ranks=2, resume=train(*settings, ranks=2, stop_after=4))
+    files = list(run.path.glob("checkpoints/*/frozen-00000.safetensors"))
+    assert len(files) == 3 and len({file.stat().st_ino for file in files}) == copies
+
+    expected, moved = run.weights, tmp_path / "elsewhere"
+    shutil.copytree(run.path / "checkpoints/step-000004", moved)
+    shutil.rmtree(run.path)
+    assert_identical(train(*settings, f"checkpoint.load='{moved}'", ranks=2).weights, expected)
 
 
 def test_large_weights_get_several_files_and_an_index(train, tmp_path):

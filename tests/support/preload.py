@@ -20,4 +20,6 @@ if installed_version("peft") and not os.environ.get("QUICK_TESTS"):
         recipe().build()  # which imports its model
 if installed_version("scikit-learn") and not os.environ.get("QUICK_TESTS"):
     importlib.import_module("sklearn.datasets")
+if installed_version("lightning") and not os.environ.get("QUICK_TESTS"):
+    importlib.import_module("tests.lightning.modules")
 gc.freeze()

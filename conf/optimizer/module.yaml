@@ -1,0 +1,2 @@
+_target_: launcher.training.guest.OwnOptimizer  # that of configure_optimizers()
+lr: null

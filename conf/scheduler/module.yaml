@@ -1,0 +1,1 @@
+_target_: launcher.training.guest.OwnSchedule  # that of configure_optimizers()

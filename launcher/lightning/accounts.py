@@ -1,0 +1,120 @@
+"""What a module gathers as it goes: the states of its torchmetrics, and its lists of outputs.
+
+Each rank gathers from its own samples. A hook at an epoch's end finds those of all ranks, as it
+would on one device.
+"""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from launcher.base.nested import map_tensors
+from launcher.distributed.world import World
+from launcher.inspection.stray import LOOKED_AFTER
+from launcher.lightning import internals
+
+_Path = tuple[Any, ...]  # an attribute's name, and a key if it is a dictionary of lists
+
+
+def is_metric(value: Any) -> bool:
+    return any(kind.__module__ == "torchmetrics.metric" for kind in type(value).__mro__)
+
+
+def _never() -> bool:
+    return False
+
+
+class Accounts:
+    """It is made from the plain module."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._defaults = [(metric, internals.defaults_of(metric)) for metric in self._metrics()]
+        self._added: dict[_Path, list[tuple[int, Any]]] = defaultdict(list)  # each with its order
+
+    def place(self, world: World) -> None:
+        self._world = world
+        for metric, defaults in self._defaults:
+            internals.start_from(metric, defaults, world.device)
+
+    def _metrics(self) -> list[Any]:
+        metrics = []
+        for module in self._module.modules():
+            if is_metric(module) or type(module).__module__.startswith("torchmetrics."):
+                vars(module)[LOOKED_AFTER] = True
+            if is_metric(module):
+                vars(module)["distributed_available_fn"] = _never  # it would count the fillers
+                metrics.append(module)
+        return metrics
+
+    def _lists(self) -> dict[_Path, list[Any]]:
+        found: dict[_Path, Any] = {}
+        for name, value in vars(self._module).items():
+            if type(value) in (dict, defaultdict) and not name.startswith("_"):
+                found |= {(name, key): member for key, member in value.items()}
+            found[name,] = value
+        return {path: value for path, value in found.items() if type(value) is list}
+
+    def snapshot(self) -> Callable[[], None]:
+        """The result takes back what has been gathered since."""
+        states = [(metric, internals.state_of(metric)) for metric in self._metrics()]
+        lengths = {path: (len(own), len(self._added[path])) for path, own in self._lists().items()}
+
+        def undo() -> None:
+            for metric, state in states:
+                internals.set_state(metric, state)
+            for path, own in self._lists().items():
+                length, added = lengths.get(path, (0, 0))
+                del own[length:], self._added[path][added:]
+
+        return undo
+
+    @contextmanager
+    def noting(self, order: int) -> Iterator[None]:
+        """Entered around a pass. `order` is its batch's place among all that the ranks get."""
+        lengths = {path: len(own) for path, own in self._lists().items()}
+        yield
+        for path, own in self._lists().items():
+            self._added[path] += [(order, item) for item in own[lengths.get(path, 0) :]]
+
+    def join_lists(self) -> None:
+        """Put all ranks' new items in each list, in the order of their samples."""
+        lists, mine = self._lists(), {}
+        for path, added in self._added.items():
+            own, items = lists.get(path, []), [item for _, item in added]
+            tail = own[len(own) - len(items) :]
+            if items and len(tail) == len(items) and all(map(operator.is_, tail, items)):
+                del own[-len(items) :]
+                mine[path] = _on("cpu", added)
+        self._added.clear()
+        everyone = self._world.gather(mine)
+        for path in dict.fromkeys(path for rank in everyone for path in rank):
+            added = sorted((x for rank in everyone for x in rank.get(path, [])), key=lambda x: x[0])
+            holder = getattr(self._module, path[0])
+            own = holder.setdefault(path[1], []) if path[1:] else holder
+            own += _on(self._world.device, [item for _, item in added])
+
+    @contextmanager
+    def joined_metrics(self) -> Iterator[None]:
+        """Meanwhile, each metric has what all ranks have gathered."""
+        world = self._world
+        metrics = self._metrics() if world.size > 1 else []
+        mine = list(map(internals.state_of, metrics))
+        for metric, *states in zip(metrics, *world.gather(_on("cpu", mine)), strict=True):
+            if used := [_on(world.device, state) for state in states if state.updates]:
+                internals.set_state(metric, internals.merged_state(metric, used))
+        updates = list(map(internals.updates_of, metrics))
+        yield
+        for metric, own, before in zip(metrics, mine, updates, strict=True):
+            if internals.updates_of(metric) == before:
+                internals.set_state(metric, own)
+            elif world.rank:  # all have done the same to it, and it must count once
+                metric.reset()
+
+
+def _on(device: Any, value: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.detach().to(device), value)

@@ -1,0 +1,185 @@
+"""The optimizer and the schedulers of `configure_optimizers`.
+
+An engine needs an optimizer over its own tensors, so the one that trains is a second of the same
+class. The module's own never steps: its schedulers drive it, and its settings are copied over.
+"""
+
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from launcher.base.errors import Failure, Refusal, Unsupported, suggest
+from launcher.base.nested import flat_tensors
+from launcher.base.notices import notice
+from launcher.lightning.hooks import several_optimizers
+from launcher.lightning.internals import read_configuration
+from launcher.runs.plan import Plan
+from launcher.runs.settings import OptimizerSettings
+from launcher.targets import parameters
+from launcher.training.guest import OwnOptimizer, OwnSchedule
+
+_ORIGIN = "group_of_module"  # in a group that trains: the number of the module's own, as text
+_OF_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
+_NOT_COPIED = ("params", "param_names", "lr_scale", "optimizer", *_OF_SCHEDULERS)
+_OFTEN_SCHEDULED = ("lr", "betas", "momentum", "weight_decay")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Twin(OptimizerSettings):
+    """Builds optimizers that are like the module's, over other tensors."""
+
+    original: Any
+
+    def locate(self) -> Any:
+        return type(self.original)
+
+    def bind(self, given: Collection[str] = ()) -> "partial[Any]":
+        return partial(self._build)
+
+    def _build(self, **given: Any) -> Optimizer:
+        original, (known, takes_others) = self.original, parameters(self.locate())
+        # A constructor keeps most arguments as the groups' defaults, and some as attributes.
+        own = {k: v for k, v in vars(original).items() if k in known and k != "defaults"}
+        usual = {k: v for k, v in original.defaults.items() if k in known or takes_others}
+        twin: Optimizer = type(original)(**{**own, **usual, **given})
+        for name, value in vars(original).items():
+            if isinstance(value, int | float | str) and not name.startswith("_"):
+                setattr(twin, name, value)
+        return twin
+
+
+class Optimization:
+    """It is made from the plain module, with the run's length known to its `trainer`."""
+
+    def __init__(self, module: Any, package: str, plan: Plan) -> None:
+        settings = plan.settings
+        self._module, self._settings, kind = module, settings, type(module)
+        try:
+            optimizers, self.schedulers = read_configuration(package, module.configure_optimizers())
+        except Exception as error:
+            if type(error).__name__ != "MisconfigurationException":
+                raise
+            raise Refusal(f"{kind.__name__}.configure_optimizers(): {error}") from None
+        if len(optimizers) != 1:
+            raise several_optimizers(kind, len(optimizers))
+        self.optimizer = optimizers[0]
+        self._is_own = settings.optimizer.locate() is OwnOptimizer
+        self._sets_rates = settings.scheduler.locate() is OwnSchedule
+        if plan.trial:  # `verify` asks whether evaluating changes anything, and these are meant to
+            self.schedulers = [each for each in self.schedulers if not each.reduce_on_plateau]
+        self._check()
+        self._built = [dict(group) for group in self.optimizer.param_groups]
+        self._scheduled = self.rates
+        self.is_edited = False  # whether a rate has been set by anything but a scheduler
+
+    def _check(self) -> None:
+        if self.schedulers and not self._sets_rates:
+            notice("the scheduler of configure_optimizers() is left out. scheduler=module uses it.")
+            self.schedulers = []
+        if self.schedulers and not self._is_own:
+            raise Refusal(
+                "the scheduler of configure_optimizers() is for the module's own optimizer.\n"
+                "Use optimizer=module, or add scheduler=cosine or another."
+            )
+        for config in self.schedulers:
+            is_regular = config.interval == self._settings.train.eval_every == "epoch"
+            if config.reduce_on_plateau and not is_regular:
+                raise Unsupported(
+                    f"{type(config.scheduler).__name__} can follow only each epoch's validation.\n"
+                    'Give it the interval "epoch" and train.eval_every=epoch, or use '
+                    "scheduler=plateau."
+                )
+
+    def as_module_sees(self, use_pl_optimizer: bool = True) -> Optimizer:
+        """`LightningModule.optimizers`."""
+        optimizer: Optimizer = self.optimizer
+        return optimizer
+
+    def __deepcopy__(self, memo: Any) -> "Optimization":
+        return self  # a copy of the module must not copy all that its methods refer to
+
+    def twin(self) -> OptimizerSettings:
+        original, kind = self.optimizer, type(self.optimizer)
+        held = [v for k, v in vars(original).items() if k not in ("param_groups", "state")]
+        if any(isinstance(value, Optimizer) for value in held) or any(
+            tensor.requires_grad for tensor in flat_tensors(held)
+        ):
+            raise Unsupported(
+                f"{kind.__name__} keeps parameters outside its groups, so it cannot be built again "
+                "over an engine's tensors.\nName it with optimizer=custom optimizer._target_=..."
+            )
+        node = {
+            "_target_": f"{kind.__module__}.{kind.__qualname__}",
+            "elementwise": self._settings.optimizer.elementwise,
+            **{key: original.defaults.get(key) for key in ("fused", "foreach")},
+        }
+        return _Twin(key="optimizer", node=node, original=original)
+
+    def groups(self) -> list[dict[str, Any]]:
+        groups, defaults = [], self.optimizer.defaults
+        for number, group in enumerate(self.optimizer.param_groups):
+            values = {**group, "lr": group.get("initial_lr", group["lr"])}
+            own = {
+                k: v for k, v in values.items() if k not in _NOT_COPIED and v is not defaults.get(k)
+            }
+            own = {**own, _ORIGIN: str(number)} if self._is_own else {}
+            groups.append({"params": group["params"], **own})
+        return groups
+
+    @property
+    def rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def set_rates(self, rates: Sequence[float]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+
+    def copy_to(self, optimizers: Sequence[Optimizer]) -> None:
+        """Give the optimizers that train the settings that the module's has now."""
+        self.is_edited |= self.rates != self._scheduled
+        for group in (g for each in optimizers for g in each.param_groups if _ORIGIN in g):
+            number = int(group[_ORIGIN])
+            own, built = self.optimizer.param_groups[number], self._built[number]
+            if not self._sets_rates:
+                own["lr"] = group["lr"]  # for a module that logs it
+                self._scheduled = self.rates
+                continue
+            for key, value in own.items():
+                is_live = key in _OFTEN_SCHEDULED or value is not built.get(key)
+                if is_live and key not in _NOT_COPIED:
+                    group[key] = value.item() if isinstance(value, Tensor) else value
+
+    @property
+    def monitors(self) -> list[str]:
+        return [config.monitor for config in self.schedulers if config.reduce_on_plateau]
+
+    def watched(self, evaluation: Mapping[str, Any]) -> dict[str, float | None]:
+        """The metrics of an evaluation that a scheduler follows."""
+        logged = {name.removeprefix("eval_"): value for name, value in evaluation.items()}
+        for config in self.schedulers:
+            if config.reduce_on_plateau and config.strict and config.monitor not in logged:
+                raise Failure(
+                    f"{type(config.scheduler).__name__} follows {config.monitor}, which the "
+                    f"validation does not log.\n{suggest(config.monitor, logged)}"
+                )
+        return {name: logged[name] for name in self.monitors if name in logged}
+
+    def advance(self, interval: str, count: int, watched: Mapping[str, float | None]) -> None:
+        """Step the schedulers that are due after an epoch's `count` steps, or `count` epochs."""
+        self.is_edited |= self.rates != self._scheduled
+        for config in self.schedulers:
+            is_blind = config.reduce_on_plateau and config.monitor not in watched
+            if config.interval != interval or count % config.frequency or is_blind:
+                continue
+            value = watched[config.monitor] if config.reduce_on_plateau else None
+            if config.reduce_on_plateau and value is None:
+                value = float("nan")  # which JSON cannot hold
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step|Seems like")
+                self._module.lr_scheduler_step(config.scheduler, value)
+        self._scheduled = self.rates

@@ -1,0 +1,162 @@
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from launcher.base.errors import Refusal, Unsupported
+from launcher.base.libraries import installed_version, require
+from launcher.lightning.fitting import Fitting
+from launcher.lightning.hooks import check_hooks, check_training_step, overrides
+from launcher.lightning.optimization import Optimization
+from launcher.lightning.passes import Passes
+from launcher.lightning.project import HeldOut, Project
+from launcher.running import context
+from launcher.runs.settings import OptimizerSettings
+from launcher.targets import Target, locate
+from launcher.training.guest import Guest, Host, Metrics
+
+
+class Lightning(Guest):
+    """`module` and `datamodule` are config nodes with a `_target_`, which are built as Hydra does.
+
+    `weight` names a function that counts the items of a batch, as `Recipe.weight` does.
+    """
+
+    def __init__(
+        self,
+        module: dict[str, Any],
+        datamodule: dict[str, Any] | None = None,
+        evaluate: Literal["validation", "test"] = "validation",
+        ignore: list[str] | None = None,
+        weight: str | None = None,
+    ) -> None:
+        target = _target("recipe.module", module)
+        if target is None:
+            raise Refusal(
+                "recipe=lightning needs a LightningModule.\nAdd recipe.module._target_=mine.Net, "
+                "and its arguments as in +recipe.module.lr=0.01."
+            )
+        self._targets = target, _target("recipe.datamodule", datamodule or {})
+        self._stage, self._ignored = evaluate, ignore or []
+        self._built: Project | None = None
+        self._has_given_model = False
+        if weight:
+            vars(self)["weight"] = locate("recipe.weight", weight)
+
+    def check(self) -> None:
+        old_name = "pytorch-lightning"
+        is_old = installed_version(old_name) and not installed_version("lightning")
+        require("recipe=lightning", old_name if is_old else "lightning", ">=2.1")
+        bases = ("LightningModule", "LightningDataModule")
+        for target, base in zip(self._targets, bases, strict=True):
+            if target:
+                target.check()
+                if isinstance(kind := target.locate(), type):  # and not a function that makes one
+                    check_hooks(target.key, kind, base, self._ignored)
+        if isinstance(kind := self._targets[0].locate(), type):
+            check_training_step(kind)
+
+    @property
+    def _project(self) -> Project:
+        if self._built is None:
+            project = self._built = Project(*self._targets, self.plan, self._ignored)
+            if project.datamodule and "state_dict" not in self._ignored:
+                _check_stateless(project.datamodule)
+        return self._built
+
+    def _set_up(self) -> Project:
+        self._project.set_up()
+        return self._project
+
+    def prepare(self) -> None:
+        self._project.call_both("prepare_data")
+
+    def train_data(self) -> Any:
+        return self._set_up().train_loader
+
+    def eval_data(self) -> Any:
+        project, trial, is_test = self._set_up(), self.plan.trial, self._stage == "test"
+        if not overrides(type(project.module), f"{self._stage}_step"):
+            return None
+        if is_test and project.datamodule:
+            project.datamodule.setup("test")
+        hook = "test_dataloader" if is_test else "val_dataloader"
+        batches = project.held_out(hook, trial.eval_batches if trial else None)
+        return (
+            None if batches is None else DataLoader(batches, self.plan.world_size, collate_fn=list)
+        )
+
+    def model(self) -> nn.Module:
+        if self._has_given_model:
+            self._built = None
+        self._has_given_model, project = True, self._set_up()
+        module: nn.Module = project.module
+        self._optimization = optimization = Optimization(module, project.package, self.plan)
+        project.trainer.optimizers = [optimization.optimizer]
+        project.trainer.lr_scheduler_configs = optimization.schedulers
+        vars(module)["optimizers"] = optimization.as_module_sees
+        self._passes = Passes(project, self._stage)
+        self._fitting = Fitting(project, optimization, self._passes)
+        return module
+
+    def parameter_groups(self, model: nn.Module) -> Iterable[dict[str, Any]]:
+        return self._optimization.groups()
+
+    def own_optimizer(self) -> OptimizerSettings:
+        return self._optimization.twin()
+
+    def loss(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        means = self._passes.train(batch, self._fitting.batch_index)
+        self._fitting.copy_settings()  # a warm-up by hand sets the rate in training_step
+        return means
+
+    def predict(self, model: nn.Module, batch: list[HeldOut]) -> Tensor:
+        for held_out in batch:
+            self._passes.evaluate(held_out)
+        return torch.zeros(len(batch))  # the module has kept all that counts
+
+    def attach(self, host: Host) -> None:
+        self._fitting.attach(host)
+
+    def begin(self, done: int, memory: dict[str, Any]) -> None:
+        self._fitting.begin(done, memory)
+
+    def before_step(self) -> None:
+        self._fitting.before_step()
+
+    def after_step(self) -> None:
+        self._fitting.after_step()
+
+    def end_epoch(self, evaluation: Mapping[str, Any]) -> Metrics:
+        return self._fitting.end_epoch(evaluation)
+
+    def finish(self) -> Metrics:
+        return self._fitting.finish()
+
+    def before_evaluation(self) -> None:
+        trainer = self._project.trainer
+        if trainer.global_step != self.step:  # the `evaluate` command has taken no steps
+            trainer.global_step, trainer.current_epoch = self.step, context.epoch
+        self._passes.begin_evaluation()
+
+    def after_evaluation(self) -> Metrics:
+        return self._passes.end_evaluation()
+
+
+def _target(key: str, node: Mapping[str, Any]) -> Target | None:
+    if node.get("_target_") is None:
+        if len(node) > 1:
+            raise Refusal(f"{key} has arguments, and no class.\nAdd {key}._target_=my_file.Mine.")
+        return None
+    return Target(key=key, node={"_convert_": "none", **node})
+
+
+def _check_stateless(datamodule: Any) -> None:
+    if datamodule.state_dict():
+        raise Unsupported(
+            f"{type(datamodule).__name__}.state_dict() has state, which no checkpoint would hold.\n"
+            "The launcher keeps the place in the data itself. If that is all, add "
+            "recipe.ignore=[state_dict]."
+        )

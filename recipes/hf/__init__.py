@@ -1,0 +1,1 @@
+"""The parts of `hf_causal_lm`. Only their config keys are public."""

@@ -1,0 +1,141 @@
+"""Tokenise data into the cache, and read the examples back."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from launcher import Refusal, notice
+
+from ..corpus import TokenFile
+from .layouts import Chat, Layouts, Pair, Unusable
+from .records import Data, PlainText, Record
+from .tokens import Encoder, Example, windows
+
+Long = Literal["refuse", "drop", "cut"]
+Sample = tuple[Tensor, Tensor]  # as an `Example`
+
+
+@dataclass
+class Tally:
+    """What became of the data."""
+
+    examples: int = 0
+    tokens: int = 0
+    learnt: int = 0
+    cut: int = 0
+    dropped: int = 0
+    longest: int = 0  # of the pairs and chats, before any was cut
+    first_long: str = ""  # where it is, and its length
+    remarks: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Tokenising:
+    """One pass over some data. Text is split into windows, and `long` decides for the rest."""
+
+    data: Data
+    layouts: Layouts
+    encoder: Encoder
+    context: int
+    long: Long
+
+    def __call__(self, folder: Path) -> None:
+        tally = self._tally = Tally(remarks=self.layouts.remarks)
+        with (
+            (folder / "tokens").open("wb") as tokens,
+            (folder / "learnt").open("wb") as marks,
+            (folder / "ends").open("wb") as ends,
+        ):
+            for ids, learnt in itertools.chain.from_iterable(map(self._examples, self.data)):
+                tally.examples += 1
+                tally.tokens += len(ids)
+                tally.learnt += sum(learnt[1:])
+                tokens.write(np.array(ids, "<u4").tobytes())
+                marks.write(bytes(learnt))
+                ends.write(tally.tokens.to_bytes(8, "little"))
+        if tally.first_long and self.long == "refuse":
+            raise Refusal(
+                f"{tally.first_long}, and recipe.context is {self.context}. In all, "
+                f"{tally.dropped:,} of {tally.examples + tally.dropped:,} examples are too long.\n"
+                f"Use recipe.context={tally.longest}, recipe.long=drop or recipe.long=cut."
+            )
+        (folder / "tally.json").write_text(json.dumps(asdict(tally)))
+
+    def _examples(self, item: Record | PlainText) -> Iterator[Example]:
+        encoder = self.encoder
+        if isinstance(item, PlainText):
+            return windows(encoder.stream(item.chunks), self.context)
+        try:
+            meant = self.layouts(item.columns, bool(encoder.tokenizer.chat_template))
+            if isinstance(meant, str):
+                return windows(encoder.pair(Pair("", meant)).ids, self.context)
+            example = encoder.chat(meant) if isinstance(meant, Chat) else encoder.pair(meant)
+        except Unusable as error:
+            raise Refusal(f"{item.where}: {error}") from None
+        return self._fitted(example, item.where)
+
+    def _fitted(self, example: Example, where: str) -> Iterator[Example]:
+        tally, (ids, learnt), context = self._tally, example, self.context
+        tally.longest = max(tally.longest, len(ids))
+        if len(ids) <= context:
+            yield example
+            return
+        tally.first_long = tally.first_long or f"{where}: it has {len(ids)} tokens"
+        if self.long == "cut" and any(learnt[1:context]):
+            tally.cut += 1
+            yield Example(ids[:context], learnt[:context])
+        else:
+            tally.dropped += 1
+
+
+class Examples(Dataset[Sample]):
+    """The examples that a `Tokenising` has written; by default, all of them."""
+
+    def __init__(self, folder: Path, numbers: range | None = None) -> None:
+        self.folder = folder
+        self._tokens = TokenFile(folder / "tokens", "<u4")
+        self._learnt = TokenFile(folder / "learnt", "u1")
+        self._ends = TokenFile(folder / "ends", "<i8")
+        self.numbers = range(len(self._ends)) if numbers is None else numbers
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: int) -> Sample:
+        number = self.numbers[index]
+        *_, start, end = 0, *self._ends.read(max(number - 1, 0), number + 1).tolist()
+        return self._tokens.read(start, end), self._learnt.read(start, end).bool()
+
+    def describe(self, name: str) -> None:
+        """Print the counts, and give notice of what has been left out."""
+        tally = Tally(**json.loads((self.folder / "tally.json").read_text()))
+        print(
+            f"{name}: {tally.examples:,} examples with {tally.tokens:,} tokens, of which "
+            f"{tally.learnt:,} are learnt"
+        )
+        for remark in tally.remarks:
+            notice(f"{name} {remark}")
+        if tally.first_long:
+            notice(
+                f"of the examples in {name} that are longer than recipe.context, {tally.cut:,} "
+                f"were cut and {tally.dropped:,} dropped. The longest has {tally.longest:,} tokens."
+            )
+
+    def shown(self, index: int, tokenizer: Any) -> str:
+        """An example as text, with what is learnt in double brackets."""
+        ids, learnt = self[index]
+        learnt[0], pieces, count = False, [], 0  # nothing predicts the first token
+        for is_learnt, run in itertools.groupby(learnt.tolist()):
+            # Decoded from the start, since some tokenizers drop the space before a first token.
+            before, count = tokenizer.decode(ids[:count]), count + len(list(run))
+            piece = tokenizer.decode(ids[:count])[len(before) :]
+            pieces.append(f"[[{piece}]]" if is_learnt else piece)
+        return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda c: repr(c[0])[1:-1], "".join(pieces))

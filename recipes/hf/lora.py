@@ -1,0 +1,106 @@
+"""LoRA through PEFT: add the adapters, and write them out alone or merged into the weights."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher import Refusal
+from launcher.plugins import suggest
+from launcher.values import Count, Fraction, Positive
+
+_PREFIX = "base_model.model."
+
+
+def plain_name(name: str) -> str:
+    """A weight's name without what PEFT's wrappers have added to it."""
+    return name.removeprefix(_PREFIX).replace(".base_layer", "")
+
+
+@dataclass(frozen=True)
+class Lora:
+    """The `recipe.lora.*` keys. Without a rank, there is no LoRA."""
+
+    rank: Count | None = None
+    alpha: Positive | None = None  # by default, twice the rank
+    dropout: Fraction = 0.0
+    targets: list[str] | str = "all-linear"
+    merge: bool = False
+
+    def add_to(self, model: Any) -> Any:
+        from peft import LoraConfig, get_peft_model
+
+        assert self.rank
+        targets = [self.targets] if isinstance(self.targets, str) else self.targets
+        names = [name for name, module in model.named_modules() if hasattr(module, "weight")]
+        for target in () if self.targets == "all-linear" else targets:
+            if not any(f".{name}".endswith(f".{target}") for name in names):
+                raise Refusal(
+                    f"recipe.lora.targets has {target}, and no layer's name ends in that.\n"
+                    + suggest(target, dict.fromkeys(name.rpartition(".")[2] for name in names))
+                )
+        config = LoraConfig(
+            task_type="CAUSAL_LM",
+            r=self.rank,
+            lora_alpha=self.alpha or 2 * self.rank,
+            lora_dropout=self.dropout,
+            target_modules="all-linear" if self.targets == "all-linear" else targets,
+        )
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "fan_in_fan_out")  # which it sets right itself
+                adapted = get_peft_model(model, config)
+        except ValueError as error:
+            raise Refusal(f"PEFT rejects the recipe.lora.* settings: {error}") from None
+        for layer in _layers(adapted).values():
+            # They have followed their base weights to the meta device, and are small.
+            for name in layer.adapter_layer_names:
+                getattr(layer, name).to_empty(device="cpu").float()
+            layer.reset_lora_parameters("default", True)
+        if self.merge:
+            _check_mergeable(adapted)
+        return adapted
+
+
+def save_adapter(model: Any, weights: Mapping[str, Tensor], folder: Path, is_resized: bool) -> None:
+    """What `PeftModel.from_pretrained` loads. A resized embedding goes with it."""
+    tables = (model.get_input_embeddings(), model.get_output_embeddings()) if is_resized else ()
+    inside = tuple(f"{name}." for name, module in model.named_modules() if module in tables)
+    state = {name: weights[name] for name in weights if ".lora_" in name or name.startswith(inside)}
+    model.save_pretrained(folder, state_dict=state, save_embedding_layers=is_resized)
+
+
+def merging(model: Any, weights: Mapping[str, Tensor]) -> Callable[[str], Tensor]:
+    """What gives each weight, by its plain name, with its adapter's change added."""
+    names, layers = {plain_name(name): name for name in weights}, _layers(model)
+    model.load_state_dict({n: weights[n] for n in weights if ".lora_" in n}, strict=False)
+
+    @torch.no_grad()
+    def read(name: str) -> Tensor:
+        weight = weights[names[name]].float()
+        for path, layer in layers.items():
+            if f"{plain_name(path)}.{getattr(layer, 'parameter_name', 'weight')}" == name:
+                weight = weight + layer.get_delta_weight("default")
+        return weight
+
+    return read
+
+
+def _layers(model: Any) -> dict[str, Any]:
+    from peft.tuners.lora import LoraLayer
+
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
+
+
+def _check_mergeable(model: Any) -> None:
+    holders = [id(weight) for _, weight in model.named_parameters(remove_duplicate=False)]
+    for name, layer in _layers(model).items():
+        if holders.count(id(getattr(layer.get_base_layer(), "weight", None))) > 1:
+            raise Refusal(
+                f"{plain_name(name)} shares its weight with another layer, which merging its "
+                "adapter would change too.\nLeave it out of recipe.lora.targets, or do not merge."
+            )

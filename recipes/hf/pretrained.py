@@ -1,0 +1,284 @@
+"""A pretrained model's files, and the way from them into a run and back.
+
+The model is built on the meta device, and each block is read as the launcher asks for it, so no
+rank holds it whole. That needs files that have each weight as the model has it.
+"""
+
+import copy
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from launcher import Refusal, notice
+from launcher.cache import cached
+from launcher.text import read_chunks
+from launcher.weights import WeightFiles, write_weights
+
+from .probe import Behaviour, behaviour_of
+
+_NOT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_KEYS = "pretrained_keys"  # on a module: the name in the files of each of its own parameters
+
+
+class Pretrained:
+    """`name` is a folder that `save_pretrained` wrote, or a name on the hub."""
+
+    def __init__(self, name: str, chat_template: Path | None) -> None:
+        self.name, self._chat_template = name, chat_template
+
+    @cached_property
+    def folder(self) -> Path:
+        """The hub is asked only if an earlier `prepare` has not fetched it."""
+        if (folder := Path(self.name).expanduser()).is_dir():
+            return folder
+        from huggingface_hub import snapshot_download
+
+        wanted: dict[str, Any] = {
+            "allow_patterns": [*_NOT_WEIGHTS, "*.safetensors"],
+            "ignore_patterns": ["*/*"],
+        }
+        for local in (True, False):
+            try:
+                folder = Path(snapshot_download(self.name, local_files_only=local, **wanted))
+            except Exception as error:  # the hub's client has no common class for its errors
+                problem = str(error).strip().splitlines()[0]
+                continue
+            if any(folder.glob("*.safetensors")):
+                return folder
+            problem = "it has no safetensors weights"
+        raise Refusal(
+            f"recipe.model={self.name} could not be fetched: {problem}\nCheck the name. For nodes "
+            "without a network, first run `python -m launcher prepare` with the same overrides."
+        )
+
+    @property
+    def address(self) -> str:
+        """What `from_pretrained` finds it by, from any directory."""
+        return str(self.folder.absolute()) if Path(self.name).expanduser().is_dir() else self.name
+
+    @property
+    def tokenizer_files(self) -> list[object]:
+        """What the tokens depend on, for the cache."""
+        found = sorted(path for pattern in _NOT_WEIGHTS for path in self.folder.glob(pattern))
+        return [*found, self._chat_template]
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(self.folder)
+        if self._chat_template:
+            tokenizer.chat_template = "".join(read_chunks(self._chat_template))
+        return tokenizer
+
+    @cached_property
+    def config(self) -> Any:
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+        config = AutoConfig.from_pretrained(self.folder)
+        is_translator = getattr(config, "is_encoder_decoder", False)
+        if is_translator or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise self._not_causal(f"it is a {config.model_type} model")
+        if getattr(config, "quantization_config", None):
+            raise Refusal(f"recipe.model={self.name} is quantised.\nUse its original weights.")
+        return config
+
+    def _not_causal(self, cause: str) -> Refusal:
+        return Refusal(
+            f"recipe.model={self.name} is not a causal language model: {cause}.\n"
+            "Use a decoder such as GPT-2 or Llama, or write a recipe for this one."
+        )
+
+    @property
+    def behaviour(self) -> Behaviour:
+        return Behaviour(*self._findings["behaviour"])
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the weights go from the files into the shards as they are."""
+        return not self._findings["obstacle"]
+
+    @cached_property
+    def added_tokens(self) -> int:
+        """How many of the tokenizer's tokens the embedding has no row for."""
+        needed = max(self.tokenizer.get_vocab().values()) + 1
+        return int(max(0, needed - self.config.get_text_config().vocab_size))
+
+    def check(self, context: int) -> None:
+        if not self.behaviour.is_causal:
+            raise self._not_causal("a position sees the tokens after it, which are the answers")
+        most = getattr(self.config.get_text_config(), "max_position_embeddings", None) or context
+        if context > most > 0:
+            raise Refusal(f"{self.name} takes {most} tokens at most.\nUse recipe.context={most}.")
+        if self.added_tokens:
+            notice(
+                f"the tokenizer has {self.added_tokens} more tokens than the embedding has rows, "
+                "so the embedding is resized. Each new row starts as the mean of the others."
+            )
+        if missing := self._findings["missing"]:
+            notice(f"warning: the files of {self.name} lack {missing[0]}, which starts at random.")
+        elif not self.is_direct:
+            notice(
+                f"every rank loads {self.name} whole, since {self._findings['obstacle']}. If it is "
+                "too large for that, save it with save_pretrained(DIR, save_original_format=False)."
+            )
+
+    def build(self) -> Any:
+        """The model, with its parameters on the meta device if `fill` can give them values."""
+        if not self.is_direct:
+            return self.whole()
+        model = self.skeleton()
+        keys = self._keys(model)
+        for prefix, module in model.named_modules():
+            own = module.named_parameters(prefix, recurse=False, remove_duplicate=False)
+            vars(module)[_KEYS] = {name.rpartition(".")[2]: keys[name] for name, _ in own}
+        for name, buffer in model.named_buffers():
+            if name in keys:
+                buffer.copy_(self._files[keys[name]])
+        return model
+
+    def fill(self, module: nn.Module) -> None:
+        for name, key in vars(module).get(_KEYS, {}).items():
+            weight = getattr(module, name)
+            if weight.numel() and not weight.is_meta:  # or it is tied, and another block's
+                _copy_rows(self._files[key], weight)
+
+    def whole(self) -> Any:
+        from transformers import AutoModelForCausalLM
+
+        model = AutoModelForCausalLM.from_pretrained(self.folder)
+        if self.added_tokens:
+            rows = self.config.get_text_config().vocab_size
+            model.resize_token_embeddings(rows + self.added_tokens, mean_resizing=False)
+            for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+                for weight in table.parameters():
+                    _copy_rows(weight.data[:rows].clone(), weight.data)
+        return model
+
+    def skeleton(self, is_resized: bool = True) -> Any:
+        """The model with no values for its parameters. Buffers, which files may lack, have them."""
+        from transformers import AutoModelForCausalLM, GenerationConfig
+
+        config = copy.deepcopy(self.config)
+        config.get_text_config().vocab_size += self.added_tokens * is_resized
+        with register_module_parameter_registration_hook(_on_meta):
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        if (self.folder / "generation_config.json").exists():
+            model.generation_config = GenerationConfig.from_pretrained(self.folder)
+        return model
+
+    def save(self, folder: Path, read: Callable[[str], Tensor]) -> None:
+        """Write what `from_pretrained` loads, asking `read` for one weight at a time."""
+        model = self.skeleton()
+        distinct = {*dict(model.named_parameters()), *dict(model.named_buffers())}
+        write_weights(folder, {n: t for n, t in model.state_dict().items() if n in distinct}, read)
+        model.config.architectures, model.config.dtype = [type(model).__name__], torch.float32
+        model.config.save_pretrained(folder)
+        for path in self.folder.glob("generation_config.json"):
+            shutil.copyfile(path, folder / path.name)
+
+    @cached_property
+    def _files(self) -> WeightFiles:
+        return WeightFiles(self.folder)
+
+    def _keys(self, model: Any) -> dict[str, str]:
+        """For the names in a model's `state_dict`, those in the files, where there are any."""
+        tensors, found = model.state_dict(keep_vars=True), dict[int, str]()
+        for name, tensor in tensors.items():
+            for key in (name, name.removeprefix(f"{model.base_model_prefix}.")):
+                if key in self._files:
+                    found.setdefault(id(tensor), key)
+        return {name: found[id(tensor)] for name, tensor in tensors.items() if id(tensor) in found}
+
+    @cached_property
+    def _findings(self) -> dict[str, Any]:
+        import transformers
+
+        files = sorted(path for path in self.folder.iterdir() if path.is_file())
+        folder = cached("hf_model", [transformers.__version__, *files], self._examine)
+        findings: dict[str, Any] = json.loads((folder / "findings.json").read_text())
+        return findings
+
+    def _examine(self, folder: Path) -> None:
+        """Have transformers load a few layers, and see what they do and how they were stored."""
+        has_files = any(self.folder.glob("model.safetensors*"))
+        skeleton = self.skeleton(is_resized=False)
+        keys = self._keys(skeleton) if has_files else {}
+        with _quietly():
+            try:
+                model, loading = self._first_layers(_layers_of_each_kind(skeleton))
+                behaviour = behaviour_of(model)
+            except Exception:  # some models do not work without their later layers
+                model, loading = self._first_layers(None)
+                behaviour = behaviour_of(model)
+        loaded = model.state_dict()
+        unlike = [name for name in skeleton.state_dict() if name not in keys] or [
+            name
+            for name, key in keys.items()
+            if name in loaded and not torch.equal(loaded[name].float(), self._files[key].float())
+        ]
+        obstacle = unlike and f"transformers makes {unlike[0]} from other tensors of its files"
+        findings = {
+            "behaviour": behaviour,
+            "obstacle": obstacle if has_files else "it has no safetensors files",
+            "missing": sorted(loading["missing_keys"]),
+        }
+        (folder / "findings.json").write_text(json.dumps(findings))
+
+    def _first_layers(self, count: int | None) -> tuple[Any, dict[str, Any]]:
+        from transformers import AutoModelForCausalLM
+
+        config = copy.deepcopy(self.config)
+        if count:
+            text = config.get_text_config()
+            text.num_hidden_layers = min(count, text.num_hidden_layers)
+        model, loading = AutoModelForCausalLM.from_pretrained(
+            self.folder, config=config, dtype=torch.float32, output_loading_info=True
+        )
+        return model, loading
+
+
+def _layers_of_each_kind(model: Any) -> int:
+    """How many of its first layers a model needs to have every kind, and at least two."""
+    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    layers = max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()))
+    named = getattr(model.config.get_text_config(), "layer_types", None) or [None] * len(layers)
+    kinds = [(name, *layer.state_dict()) for name, layer in zip(named, layers, strict=False)]
+    return max(2, *(kinds.index(kind) + 1 for kind in kinds))
+
+
+def _on_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
+    return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+
+def _copy_rows(source: Tensor, target: Tensor) -> None:
+    """Rows that the source lacks become the mean of those that it has."""
+    if source.shape == target.shape:
+        target.copy_(source)
+    else:
+        target[: len(source)] = source
+        target[len(source) :] = target[: len(source)].float().mean(0)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Without the warning and the progress bar that the layers which are left out would cause."""
+    from transformers.utils import logging
+
+    level, has_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if has_bar:
+            logging.enable_progress_bar()

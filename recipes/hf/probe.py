@@ -1,0 +1,79 @@
+"""Find out what a model does by trying it, since its config does not say."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+class Behaviour(NamedTuple):
+    """What the recipe may rely on."""
+
+    is_causal: bool  # no position sees a later one
+    has_plain_loss: bool  # its own loss is the cross-entropy, with no other term
+    can_select: bool  # `logits_only_at` works
+    can_pack: bool  # restarting the positions keeps the examples of one row apart
+
+
+def logits_only_at(model: Any, places: Tensor) -> AbstractContextManager[Any]:
+    """Meanwhile, the model gives one row of logits, for these places of the flattened batch.
+
+    Logits are most of a small model's activations, and prompts and padding need none.
+    """
+
+    def select(head: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return (inputs[0].flatten(0, 1).index_select(0, places)[None],)
+
+    handle: AbstractContextManager[Any] = model.get_output_embeddings().register_forward_pre_hook(
+        select
+    )
+    return handle
+
+
+@torch.no_grad()
+def behaviour_of(model: Any) -> Behaviour:
+    count = model.get_input_embeddings().weight.shape[0]
+    a, b, c = torch.randint(count, (3, 1, 8), generator=torch.Generator().manual_seed(0))
+    ab, ac, cb = (torch.cat(pair, 1) for pair in ((a, b), (a, c), (c, b)))
+
+    def logits(ids: Tensor, **options: Any) -> Tensor:
+        result: Tensor = model(input_ids=ids, use_cache=False, **options).logits[0]
+        return result
+
+    def packs() -> bool:
+        positions = torch.arange(8).repeat(1, 2)
+        after_a, after_c = (logits(ids, position_ids=positions)[8:] for ids in (ab, cb))
+        return _agree(after_a, after_c) and _agree(after_a, logits(b), 1e-3)
+
+    def selects() -> bool:
+        with logits_only_at(model, places := torch.tensor([1, 5, 6])):
+            selected = logits(ab)
+        return _agree(selected, logits(ab)[places], 1e-3)
+
+    def adds_terms() -> bool:
+        output = model.train()(input_ids=ab, labels=ab, use_cache=False)
+        scores, labels = output.logits[0].float(), ab[0]
+        # The decoders of a few translation models expect labels that have been shifted already.
+        pairs = ((scores[:-1], labels[1:]), (scores, labels))
+        return not any(_agree(output.loss, functional.cross_entropy(*pair)) for pair in pairs)
+
+    model.eval()
+    is_causal = _agree(logits(ab)[:8], logits(ac)[:8])
+    can_select, can_pack = _holds(selects), _holds(packs)
+    return Behaviour(is_causal, not _holds(adds_terms), can_select, can_pack)
+
+
+def _agree(first: Tensor, second: Tensor, tolerance: float = 1e-5) -> bool:
+    if first.shape != second.shape:
+        return False
+    return bool((first - second).abs().max() <= tolerance * first.abs().max())
+
+
+def _holds(claim: Callable[[], bool]) -> bool:
+    try:
+        return claim()
+    except Exception:  # a model that lacks the ability may fail in any way
+        return False

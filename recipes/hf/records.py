@@ -1,0 +1,207 @@
+"""Where the data is, and the records or the plain text in it.
+
+Hugging Face's `datasets` reads CSV, Parquet and the hub. JSON goes through Python's own parser,
+since `datasets` infers types from the text: it makes a time of "2024-01-01".
+"""
+
+import csv
+import glob
+import json
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from launcher import Refusal
+from launcher.plugins import require
+from launcher.text import existing_file, read_chunks, read_json_lines
+
+from ..corpus import identity, text_chunks
+
+_JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+_UNREAD = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".arrow")
+_ENDINGS = (*_JSON, *_TABLES, *_UNREAD, ".parquet", ".gz", ".txt", ".md")
+_JSON_START = re.compile(
+    r'\s*\[?\s*\{\s*"(text|prompt|completion|messages|conversations|instruction)"'
+)
+
+
+class Record(NamedTuple):
+    """One example as it was saved."""
+
+    where: str  # such as "pairs.csv, row 3"
+    columns: dict[str, Any]
+
+
+class PlainText(NamedTuple):
+    """A whole file of running text."""
+
+    chunks: Iterator[str]
+
+
+class Data:
+    """What a config key names: files or globs, a saved data set, or one on the hub.
+
+    None stands for the documentation that ships inside Python.
+    """
+
+    def __init__(
+        self, key: str, given: str | Path | Sequence[str] | None, subset: str | None, split: str
+    ) -> None:
+        self._key, self._subset, self._split = key, subset, split
+        names = [given] if isinstance(given, str | Path) else given or []
+        self._places = [place for name in names for place in _places(key, str(name))]
+        self.name = ", ".join(map(str, names)) or "the default text"
+
+    @property
+    def identity(self) -> list[object]:
+        """What the records depend on, for the cache."""
+        found = [] if self._places else [identity(None)]
+        for place in self._places:
+            if isinstance(place, str):
+                found += [place, self._subset, self._split]
+            elif place.is_dir():
+                has_splits = (place / "dataset_dict.json").exists()
+                found += [has_splits and self._split, *sorted(place.rglob("*.arrow"))]
+            else:
+                found.append(place)
+        return found
+
+    def __iter__(self) -> Iterator[Record | PlainText]:
+        if not self._places:
+            yield PlainText(text_chunks(None))
+        for place in self._places:
+            if isinstance(place, str) or place.is_dir():
+                yield from _rows(place, self._data_set(place), first=1)
+            else:
+                yield from _read(place)
+
+    def _data_set(self, place: str | Path) -> Iterator[dict[str, Any]]:
+        datasets = _datasets(place)
+        try:
+            if isinstance(place, str):
+                loaded = datasets.load_dataset(place, self._subset, split=self._split)
+            elif isinstance(loaded := datasets.load_from_disk(str(place)), dict):
+                loaded = loaded[self._split]
+        except Exception as error:  # the hub's client has no common class for its errors
+            raise Refusal(
+                f"{self._key}={place} is no file, and its split {self._split} could not be loaded "
+                f"as a data set: {_cause(error)}\nCheck the name, recipe.subset and the split. For "
+                "nodes without a network, first run `python -m launcher prepare`."
+            ) from None
+        yield from loaded
+
+
+def _places(key: str, name: str) -> list[str | Path]:
+    """Paths, or a name on the hub."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+            return [path]
+        raise Refusal(
+            f"{key}={name} is a folder that save_to_disk did not write.\n"
+            f"Give its files, as in \"{key}='{path / '*.jsonl'}'\"."
+        )
+    if not path.exists() and glob.has_magic(name):
+        found = glob.glob(str(path), recursive=True)  # noqa: PTH207 (it may be absolute)
+        if files := sorted(file for file in map(Path, found) if file.is_file()):
+            return [*files]
+        raise Refusal(f"{key}={name} matches no file.\nIt was sought from {Path.cwd()}.")
+    is_named = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and path.suffix.lower() not in _ENDINGS
+    return [name if is_named and not path.parent.is_dir() else existing_file(key, name)]
+
+
+def _read(path: Path) -> Iterable[Record | PlainText]:
+    kind = Path(path.name.lower().removesuffix(".gz")).suffix
+    if kind in _UNREAD:
+        raise Refusal(
+            f"{path} is a {kind} file, which is not read.\n"
+            "Save it as JSON Lines, CSV or Parquet. It may be compressed with gzip."
+        )
+    if kind == ".parquet":
+        return _rows(path, _loaded("parquet", path), first=1)
+    if kind in _TABLES:
+        return _rows(path, _table(path), first=2)
+    start = next(read_chunks(path), "")
+    if not (kind in _JSON or _JSON_START.match(start)):
+        return [PlainText(read_chunks(path))]
+    if start.lstrip().startswith("["):
+        return _array(path)
+    return (Record(f"{path}, line {line}", columns) for line, columns in read_json_lines(path))
+
+
+def _array(path: Path) -> Iterator[Record]:
+    try:
+        items = json.loads("".join(read_chunks(path)))
+    except json.JSONDecodeError as error:
+        raise Refusal(
+            f"{path}, line {error.lineno}: it is not JSON ({error.msg} at column {error.colno}).\n"
+            "Write one array of objects, or one object on each line."
+        ) from None
+    for number, item in enumerate(items, start=1):
+        if not isinstance(item, dict):
+            raise Refusal(
+                f"{path}, item {number}: it is not a JSON object.\n"
+                'Write objects such as {"text": "..."} or {"messages": [...]}.'
+            )
+        yield Record(f"{path}, item {number}", item)
+
+
+def _table(path: Path) -> Iterator[dict[str, str]]:
+    """A CSV file's rows, with every cell as the text that it is. An empty cell is left out."""
+    datasets = _datasets(path)
+    with tempfile.TemporaryDirectory() as folder:
+        plain, chunks = Path(folder, "table.csv"), read_chunks(path)
+        start = next(chunks, "").lstrip("\n")
+        with plain.open("w", encoding="utf-8") as file:
+            file.write(start)
+            file.writelines(chunks)
+        top = start.partition("\n")[0]
+        delimiter = max("\t,;" if ".tsv" in path.name.lower() else ",;\t", key=top.count)
+        header = [name.strip().lower() for name in next(csv.reader([top], delimiter=delimiter))]
+        if twice := [name for name in header if name and header.count(name) > 1]:
+            raise Refusal(f"{path} has two columns called {twice[0]}.\nRename one.")
+        if not header:
+            return
+        # Read with a header, a row that has a cell too many would silently shift into the index.
+        numbers = list(map(str, range(len(header))))
+        features = datasets.Features(dict.fromkeys(numbers, datasets.Value("string")))
+        options = {"keep_default_na": False, "skip_blank_lines": False, "header": None}
+        rows = _loaded("csv", plain, sep=delimiter, names=numbers, features=features, **options)
+        next(rows)
+        for row in rows:
+            yield {name: cell for name, cell in zip(header, row.values(), strict=True) if cell}
+
+
+def _loaded(kind: str, path: Path, **options: Any) -> Iterator[dict[str, Any]]:
+    files = glob.escape(str(path.absolute()))
+    yield from _datasets(path).load_dataset(
+        kind, data_files=files, split="train", streaming=True, **options
+    )
+
+
+def _rows(place: str | Path, rows: Iterator[dict[str, Any]], first: int) -> Iterator[Record]:
+    try:
+        for number, row in enumerate(rows, first):
+            if row:
+                yield Record(f"{place}, row {number}", row)
+    except (ValueError, OSError) as error:  # pandas' and Arrow's errors are these
+        fix = (
+            "Start with a row of column names, and put a cell that has the delimiter in quotes."
+            if type(error).__name__ == "ParserError"
+            else "Save or copy it again."
+        )
+        raise Refusal(f"{place} cannot be read: {_cause(error)}\n{fix}") from None
+
+
+def _datasets(place: str | Path) -> Any:
+    require(f"reading {place}", "datasets", ">=3")
+    import datasets
+
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs each error that it raises
+    return datasets
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

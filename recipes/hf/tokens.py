@@ -1,0 +1,95 @@
+"""Examples as tokens. Each text is tokenised whole, as the model will see it when it is used."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from .chat import Rendering, Span, shared_length
+from .layouts import Chat, Pair, Unusable
+
+_STRETCH = 1 << 16  # characters of plain text that are tokenised at once
+_MARGIN = 1 << 11  # on either side of them, since a token depends on its neighbours
+
+
+class Example(NamedTuple):
+    """Tokens, and for each whether the model is to learn to predict it."""
+
+    ids: list[int]
+    learnt: list[bool]
+
+
+class Encoder:
+    """Gives each example its special tokens once, whether or not its text spells them out."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        marked, (first, *_) = tokenizer("a")["input_ids"], self._ids("a") or [-1]
+        self._opening = marked[: marked.index(first)] if first in marked else []
+
+    def pair(self, pair: Pair) -> Example:
+        text, end = pair.prompt + pair.completion, self.tokenizer.eos_token
+        ids, learnt = self._marked(text, [(len(pair.prompt), len(text))])
+        opening = self._opening_for(ids)
+        closing = [self.tokenizer.eos_token_id] if end and not text.rstrip().endswith(end) else []
+        return Example(
+            opening + ids + closing, [False] * len(opening) + learnt + [True] * len(closing)
+        )
+
+    def chat(self, chat: Chat) -> Example:
+        if not self.tokenizer.chat_template:
+            raise Unusable(
+                "it is a chat, and the model has no chat template.\n"
+                "Use an instruction model, or give a Jinja file with recipe.chat_template=FILE."
+            )
+        rendering = Rendering(self.tokenizer, chat)
+        return self._marked(rendering.text, rendering.spans())
+
+    def stream(self, chunks: Iterable[str]) -> Iterator[int]:
+        """The tokens of a text of any length, with no end-of-text token."""
+        ids = self._stretches(chunks) if self.tokenizer.is_fast else self._ids("".join(chunks))
+        ids = iter(ids)
+        first = list(itertools.islice(ids, len(self._opening)))
+        return itertools.chain(self._opening_for(first), first, ids)
+
+    def _opening_for(self, ids: list[int]) -> list[int]:
+        return [] if ids[: len(self._opening)] == self._opening else self._opening
+
+    def _ids(self, text: str) -> list[int]:
+        ids: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return ids
+
+    def _placed(self, text: str) -> list[tuple[int, Span]]:
+        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
+        encoded = self.tokenizer(text, **options)
+        return list(zip(encoded["input_ids"], encoded["offset_mapping"], strict=True))
+
+    def _marked(self, text: str, spans: Sequence[Span]) -> Example:
+        """A token is learnt if any of its characters is in a span."""
+        if self.tokenizer.is_fast:
+            placed = self._placed(text)
+            # A token of spaces alone may be given no width, and then stands at their end.
+            learnt = [
+                any(a < end and min(at, end - 1) < b for a, b in spans) for _, (at, end) in placed
+            ]
+            return Example([token for token, _ in placed], learnt)
+        ids = self._ids(text)  # this kind of tokenizer cannot say where its tokens are
+        counts = [[shared_length(ids, self._ids(text[:n])) for n in span] for span in spans]
+        return Example(ids, [any(a <= place < b for a, b in counts) for place in range(len(ids))])
+
+    def _stretches(self, chunks: Iterable[str]) -> Iterator[int]:
+        text, done = "", 0  # the tokens that end within the first `done` characters have been given
+        for chunk in chunks:
+            text += chunk
+            while len(text) > (limit := done + _STRETCH) + _MARGIN:
+                placed = self._placed(text[: limit + _MARGIN])
+                yield from (t for t, (_, end) in placed if (done or -1) < end <= limit)
+                text, done = text[limit - _MARGIN :], _MARGIN
+        yield from (token for token, (_, end) in self._placed(text) if (done or -1) < end)
+
+
+def windows(ids: Iterable[int], context: int) -> Iterator[Example]:
+    """Windows that overlap by one token, so that every token after the first is learnt once."""
+    stream = iter(ids)
+    window = list(itertools.islice(stream, 1))
+    while len(window := window[-1:] + list(itertools.islice(stream, context - 1))) > 1:
+        yield Example(window, [True] * len(window))

@@ -1,0 +1,240 @@
+"""From files as people have them to tokens."""
+
+import csv
+import gzip
+import json
+
+import datasets
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from launcher.recipes.hf import tokens
+from launcher.recipes.hf.batches import pack
+from launcher.recipes.hf.layouts import Chat, Pair
+from launcher.recipes.hf_causal_lm import CausalLM
+
+from launcher import Refusal
+from launcher.base.notices import collecting
+from tests.hf.models import CHATML, CHATS, examples, tokenizer, tuning, write_lines
+
+TOKENIZER = tokenizer()
+# Readers that infer types would change every one of these.
+PAIRS = [
+    {"prompt": 'a, "b";\né', "completion": "2024-01-01"},
+    {"prompt": "NA", "completion": "2024-01-02"},
+    {"prompt": "007", "completion": "2024-01-03T10:00:00Z"},
+]
+
+
+def as_table(path, records, encoding="utf-8", **options):
+    with path.open("w", encoding=encoding, newline="") as file:
+        writer = csv.DictWriter(file, list(records[0]), **options)
+        writer.writeheader()
+        writer.writerows(records)
+
+
+def in_two(path, records):
+    write_lines(path.with_name("1.jsonl"), records[:1])
+    as_table(path.with_name("2.csv"), records[1:])
+
+
+WRITERS = {
+    "a.json": lambda path, rows: path.write_text(json.dumps(rows, indent=2), "utf-8-sig"),
+    "a.jsonl.gz": lambda path, rows: path.write_bytes(
+        gzip.compress("\n".join(map(json.dumps, rows)).encode())
+    ),
+    "a.csv": as_table,
+    "b.CSV": lambda path, rows: as_table(path, rows, "utf-8-sig", delimiter=";"),
+    "a.tsv": lambda path, rows: as_table(path, rows, "utf-16", delimiter="\t"),
+    "a[1].parquet": lambda path, rows: datasets.Dataset.from_list(rows).to_parquet(str(path)),
+    "saved": lambda path, rows: datasets.Dataset.from_list(rows).save_to_disk(str(path)),
+    "?.*": in_two,
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_gives_the_tokenizers_own_tokens(llama, tmp_path, name):
+    WRITERS[name](tmp_path / name, PAIRS)
+    expected = [[*TOKENIZER(p["prompt"] + p["completion"])["input_ids"], 1] for p in PAIRS]
+    assert [ids for ids, _ in examples(llama, tmp_path / name)] == expected
+
+
+def stretches(example):
+    """Each run of learnt tokens, as text."""
+    pieces = zip(TOKENIZER.convert_ids_to_tokens(example.ids), example.learnt, strict=True)
+    marked = "".join(piece.replace("|", "") if on else "|" for piece, on in pieces)
+    return list(filter(None, marked.split("|")))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion", "learnt"),
+    [
+        ("Answer:\n", "blue", "blue</s>"),
+        ("Answer: ", "blue", "▁blue</s>"),
+        ("<s>Answer:", " blue</s>", "▁blue</s>"),
+    ],
+)
+def test_a_pair_is_tokenised_as_one_text_with_each_special_token_once(prompt, completion, learnt):
+    example = tokens.Encoder(TOKENIZER).pair(Pair(prompt, completion))
+    assert stretches(example) == [learnt]
+    assert (example.ids[0], example.ids.count(0), example.ids.count(1)) == (0, 1, 1)
+
+
+@given(
+    st.lists(st.sampled_from(["blue", " ", "b", "\n", "é", "?"]), max_size=80), st.integers(1, 9)
+)
+def test_running_text_has_the_tokens_of_the_whole(words, size):
+    text = " x".join("".join(words[n : n + 3]) for n in range(0, len(words), 3)) + "."
+    chunks = [text[start : start + size] for start in range(0, len(text), size)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tokens, "_STRETCH", 17)
+        patch.setattr(tokens, "_MARGIN", 16)
+        assert list(tokens.Encoder(TOKENIZER).stream(chunks)) == TOKENIZER(text)["input_ids"]
+
+
+TURNS = [("system", "s"), ("user", "yes"), ("assistant", "yes"), ("user", "q"), ("assistant", "no")]
+MESSAGES = [{"role": role, "content": content} for role, content in TURNS]
+TEMPLATES = {
+    "plain": (CHATML, ["yes<end>", "no<end>"]),
+    "thinks only in the last turn": (
+        CHATML.replace(
+            "{{ m.c", "{% if loop.last and m.role == 'assistant' %}(think){% endif %}{{ m.c"
+        ),
+        ["yes<end>", "(think)no<end>"],
+    ),
+    "closes the whole chat": (
+        CHATML.replace("{% endif %}", "{% else %}</s>{% endif %}"),
+        ["yes<end>", "no<end>▁\n</s>"],
+    ),
+    "has no special tokens": (
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}",
+        ["yes\n", "no\n"],
+    ),
+    "moves the system's text to the last question": (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}[{% if loop.revindex < 3 %}"
+        "{{ messages[0].content }}{% endif %}{{ m.content }}]{% else %}{{ m.content }}</s>"
+        "{% endif %}{% endfor %}",
+        ["yes</s>", "no</s>"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_only_the_assistants_turns_are_learnt(name):
+    own = tokenizer()
+    own.chat_template, expected = TEMPLATES[name]
+    example = tokens.Encoder(own).chat(Chat(MESSAGES))
+    assert example.ids == own.apply_chat_template(MESSAGES, return_dict=True)["input_ids"]
+    assert stretches(example) == expected
+
+
+def test_the_mask_is_that_of_a_template_which_marks_its_own():
+    marking = CHATML.replace(
+        "{{ m.content }}<|end|>",
+        "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|end|>{% endgeneration %}"
+        "{% else %}{{ m.content }}<|end|>{% endif %}",
+    ).replace("{% endif %}\n{% endfor", "{% endif %}{{ '\n' }}{% endfor")
+    theirs = TOKENIZER.apply_chat_template(
+        MESSAGES, chat_template=marking, return_dict=True, return_assistant_tokens_mask=True
+    )
+    ours = tokens.Encoder(TOKENIZER).chat(Chat(MESSAGES))
+    assert (ours.ids, ours.learnt) == (theirs["input_ids"], theirs["assistant_masks"])
+
+
+def test_a_tokenizer_without_offsets_marks_the_completion_too():
+    ids, learnt = tokens.Encoder(transformers.ByT5Tokenizer()).pair(Pair("ab", "é"))
+    assert len(ids) == 5 and learnt == [False, False, True, True, True]
+
+
+ASKED = [{"role": "user", "content": "q\n\ni"}, {"role": "assistant", "content": "a"}]
+
+
+@pytest.mark.parametrize(
+    ("record", "columns"),
+    [
+        (
+            {
+                "conversations": [
+                    {"from": "human", "value": "q\n\ni"},
+                    {"from": "gpt", "value": "a"},
+                ]
+            },
+            {},
+        ),
+        ({"instruction": "q", "input": "i", "output": "a"}, {}),
+        ({"prompt": ASKED[:1], "completion": ASKED[1:]}, {}),
+        ({"prompt": "unused", "messages": json.dumps(ASKED)}, {}),
+        ({"text": "unused", "Q": "q\n\ni", "A": "a"}, {"instruction": "Q", "output": "A"}),
+    ],
+)
+def test_every_layout_gives_the_same_chat(llama, tmp_path, record, columns):
+    given = examples(llama, write_lines(tmp_path / "a.jsonl", [record]), columns=columns)
+    assert given == examples(llama, write_lines(tmp_path / "b.jsonl", [{"messages": ASKED}]))
+
+
+def test_long_examples_are_refused_dropped_or_cut_with_counts(llama, tmp_path):
+    lengths = [(1, 1), (2, 20), (20, 2)]
+    path = write_lines(
+        tmp_path / "a.jsonl", [{"prompt": "a" * p, "completion": "c" * c} for p, c in lengths]
+    )
+    with pytest.raises(Refusal, match=r"line 2: it has 25 tokens.* 2 of 3 (?s:.*)context=25"):
+        examples(llama, path, context=10)
+    for long, sizes, counts in (
+        ("drop", [5], "0 were cut and 2"),
+        ("cut", [5, 10], "1 were cut and 1"),
+    ):
+        with collecting([]) as notices:
+            assert [len(ids) for ids, _ in examples(llama, path, context=10, long=long)] == sizes
+        assert counts in notices[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "cause"),
+    [
+        (
+            "a.csv",
+            b"question,answer\na,b\n",
+            r"row 2: .* has question, answer(?s:.*)recipe.columns",
+        ),
+        ("a.csv", b"prompt,completion\na,b,c\n", r"line 2(?s:.*)in quotes"),
+        ("a.csv", b"prompt,completion\na,b\n\nc,\n", "row 4: it needs prompt and completion"),
+        ("a.csv", b"text\ncaf\xe9\n", "line 2(?s:.*)iconv"),
+        ("a.json", b'[{"text": "a"},\n]', "line 2: it is not JSON"),
+        ("a.jsonl", b'{"prompt": "a", "completion": 4}', "completion is 4, which is not text"),
+        ("a.jsonl", b'{"messages": [{"role": "user", "content": "a"}]}', "never speaks"),
+        ("a.jsonl", b'{"messages": [{"role": "asistant", "content": "a"}]}', "mean assistant"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-9], "not a whole gzip file"),
+        ("a.parquet", b"PAR1", "a.parquet cannot be read"),
+        ("a.xlsx", b"PK", "Save it as"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_named_with_its_cause(llama, tmp_path, name, contents, cause):
+    (tmp_path / name).write_bytes(contents)
+    with pytest.raises(Refusal, match=cause):
+        examples(llama, tmp_path / name)
+
+
+def test_a_name_on_the_hub_is_asked_of_datasets(cli, llama):
+    result = cli.fresh("prepare", *tuning(llama), "recipe.data=someone/chats", HF_HUB_OFFLINE="1")
+    result.refused("someone/chats is no file", "could not be loaded as a data set")
+
+
+def test_an_evaluation_file_leaves_all_the_data_for_training(llama, tmp_path):
+    other = str(write_lines(tmp_path / "b.jsonl", PAIRS))
+    recipe = CausalLM(str(llama), str(llama / "chats.jsonl"), eval_data=other)
+    assert (len(recipe.train_data()), len(recipe.eval_data())) == (len(CHATS), len(PAIRS))
+
+
+def test_prepare_shows_what_is_learnt(cli, llama):
+    assert "assistant\n[[blue<|end|>]]" in cli("prepare", *tuning(llama)).expect(0).out
+
+
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=20), st.integers(40, 99))
+def test_packing_keeps_each_example_once_and_adds_no_padding(lengths, context):
+    rows = pack(lengths, context)
+    width = max(sum(lengths[number] for number in row) for row in rows)
+    assert sorted(number for row in rows for number in row) == list(range(len(lengths)))
+    assert width <= context and width * len(rows) <= max(lengths) * len(lengths)

@@ -1,0 +1,186 @@
+"""LightningModules as people write them. They know nothing of the launcher."""
+
+from functools import partial
+
+import lightning
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, TensorDataset, random_split
+from torchmetrics import MaxMetric, MeanMetric, MetricCollection
+from torchmetrics.classification import AUROC, Accuracy, F1Score
+
+CLASSES = {"task": "multiclass", "num_classes": 3}
+
+
+class Points(lightning.LightningDataModule):
+    """17 training samples, so that with a batch of 8 the last step leaves a rank idle."""
+
+    def __init__(self, batch_size=8, sets=1):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+
+    def setup(self, stage=None):
+        self.per_device = self.hparams.batch_size // self.trainer.world_size
+        x = torch.randn(50, 4)
+        self.parts = random_split(TensorDataset(x, x[:, :3].argmax(1)), [17, 21, 12])
+
+    def train_dataloader(self):
+        return DataLoader(self.parts[0], self.per_device)
+
+    def val_dataloader(self):
+        loaders = [DataLoader(part, self.per_device) for part in self.parts[1:]]
+        return loaders if self.hparams.sets == 2 else loaders[0]
+
+    def test_dataloader(self):
+        return DataLoader(self.parts[2], self.per_device)
+
+    def state_dict(self):
+        return {}
+
+
+def network():
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3))
+
+
+class Template(lightning.LightningModule):
+    """In the manner of lightning-hydra-template: parts from the config, metrics, and a plateau."""
+
+    def __init__(self, net=None, optimizer=None, scheduler=None):
+        super().__init__()
+        self.net = net or network()
+        self.make_optimizer = optimizer or partial(torch.optim.Adam, lr=0.03)
+        plateau = partial(lr_scheduler.ReduceLROnPlateau, factor=0.5, patience=0, threshold=0.3)
+        self.make_scheduler = scheduler or plateau
+        self.train_f1 = F1Score(**CLASSES, average="macro")
+        self.val_loss, self.best = MeanMetric(), MaxMetric()
+        self.scores = MetricCollection([Accuracy(**CLASSES), AUROC(**CLASSES)], prefix="val/")
+
+    def on_train_start(self):
+        self.best.reset()
+
+    def training_step(self, batch, batch_idx):
+        loss = functional.cross_entropy(logits := self.net(batch[0]), batch[1])
+        self.train_f1(logits, batch[1])
+        self.log("train/f1", self.train_f1, on_step=False, on_epoch=True)
+        self.log("train/loss", loss, on_epoch=True, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.val_loss(functional.cross_entropy(logits := self.net(batch[0]), batch[1]))
+        self.scores.update(logits, batch[1])
+        self.log("val/loss", self.val_loss)
+        self.log_dict(self.scores)
+
+    def on_validation_epoch_end(self):
+        self.best(self.scores["MulticlassAccuracy"].compute())
+        self.log("val/best", self.best.compute(), sync_dist=True)
+
+    def test_step(self, batch, batch_idx):
+        self.log("test/loss", functional.cross_entropy(self.net(batch[0]), batch[1]))
+
+    def configure_optimizers(self):
+        optimizer = self.make_optimizer(params=self.trainer.model.parameters())
+        scheduler = {"scheduler": self.make_scheduler(optimizer=optimizer), "monitor": "val/loss"}
+        return {"optimizer": optimizer, "lr_scheduler": scheduler}
+
+
+class Plain(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = network()
+
+    def training_step(self, batch):
+        return functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
+
+
+class Busy(Plain):
+    """Groups, a cycle by the step, the counters, hooks that write, and lists of outputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen, self.outputs = [], []
+
+    def on_train_epoch_start(self):
+        self.net[0].requires_grad_(self.current_epoch != 1)
+        self.net[4].bias.data.mul_(0.5)
+        self.smoothing = 0.1 * self.current_epoch
+
+    def training_step(self, batch, batch_idx):
+        self.seen.append(batch[1])
+        loss = functional.cross_entropy(
+            self.net(batch[0]), batch[1], label_smoothing=self.smoothing
+        )
+        return {"loss": loss * (1 + 0.1 * self.global_step + 0.2 * batch_idx)}
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.net[2].weight.data.clamp_(-0.3, 0.3)
+
+    def on_train_epoch_end(self):
+        self.log(
+            "order", (torch.cat(self.seen) * torch.arange(sum(map(len, self.seen)))).sum() * 1.0
+        )
+        self.seen.clear()
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.outputs.append(logits := self.net(batch[0]))
+        self.log("val_loss", functional.cross_entropy(logits, batch[1]))
+        self.log("rows", float(len(logits)), reduce_fx="sum")
+
+    def on_validation_epoch_end(self):
+        self.log("drift", torch.cat(self.outputs).diff(dim=0).abs().mean())
+        self.log("probe", self.net(torch.ones(4, device=self.device)).sum())
+        self.outputs.clear()
+
+    def configure_optimizers(self):
+        groups = [{"params": self.net[:3].parameters(), "weight_decay": 0.3}]
+        optimizer = torch.optim.AdamW([*groups, {"params": self.net[4].parameters()}], eps=1e-6)
+        total = self.trainer.estimated_stepping_batches
+        cycle = lr_scheduler.OneCycleLR(optimizer, [0.05, 0.01], total_steps=total)
+        return [optimizer], [{"scheduler": cycle, "interval": "step"}]
+
+
+class Stepped(Plain):
+    """A scheduler every second epoch, a rate set by hand, and an optimizer of whole tensors."""
+
+    def on_train_epoch_start(self):
+        self.optimizers().param_groups[0]["lr"] *= 0.9
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adagrad(self.parameters(), 0.1, initial_accumulator_value=0.5)
+        halving = lr_scheduler.ExponentialLR(optimizer, 0.5)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": halving, "frequency": 2}}
+
+
+class Manual(Plain):
+    def training_step(self, batch):
+        self.manual_backward(super().training_step(batch))
+
+
+class ManualFlag(Plain):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+
+class Clipping(Plain):
+    def configure_gradient_clipping(self, *args, **kwargs): ...
+
+
+class Pruning(Plain):
+    def on_train_epoch_end(self):
+        self.net[0].weight.data[0] = 0
+
+
+class Peeking(Plain):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        print(outputs["loss"])
+
+
+class Curious(Plain):
+    def on_train_epoch_end(self):
+        print(self.trainer.checkpoint_callback)

@@ -1,0 +1,170 @@
+"""recipe=lightning, against Lightning's own Trainer on one device."""
+
+import json
+import warnings
+from functools import cache
+
+import lightning
+import pytest
+import torch
+
+from launcher.base.errors import Failure
+from tests.lightning import modules
+from tests.support.cells import engines, over
+from tests.support.results import assert_identical, update_error
+
+EPOCHS = 4  # of three steps
+RECIPE = ["recipe=lightning", "optimizer=module", "scheduler=module"]
+AS_TRAINER = [f"train.epochs={EPOCHS}", "train.clip_norm=null", "train.eval_every=epoch", "seed=5"]
+
+
+def using(name):
+    return [
+        f"recipe.module._target_={modules.__name__}.{name}",
+        f"recipe.datamodule._target_={modules.__name__}.Points",
+    ]
+
+
+def job(name, *more):
+    return [*RECIPE, *using(name), *AS_TRAINER, *more]
+
+
+class Keeping(lightning.Callback):
+    def __init__(self):
+        self.epochs = []
+
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch:
+            self.on_train_end(trainer, module)
+
+    def on_train_end(self, trainer, module):
+        self.epochs.append({name: float(value) for name, value in trainer.callback_metrics.items()})
+
+
+@cache
+def by_trainer(name, sets=1, **options):
+    """The initial weights, the final ones, and each epoch's metrics."""
+    with torch.random.fork_rng(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.manual_seed(5)
+        data, module, kept = modules.Points(sets=sets), getattr(modules, name)(), Keeping()
+        initial = {key: tensor.clone() for key, tensor in module.state_dict().items()}
+        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+        lightning.Trainer(
+            accelerator="cpu",
+            max_epochs=EPOCHS,
+            num_sanity_val_steps=0,
+            callbacks=kept,
+            **quiet,
+            **options,
+        ).fit(module, data)
+    return initial, module.state_dict(), kept.epochs
+
+
+def assert_like_trainer(run, reference, tolerance=1e-5):
+    initial, final, epochs = reference
+    assert update_error(run.weights, final, initial) < tolerance
+    for name in epochs[0].keys() - {"train/loss", "train/loss_step"}:
+        logged = run.column(f"eval_{name}") or run.column(name)
+        assert logged == pytest.approx([epoch[name] for epoch in epochs], rel=1e-4), name
+
+
+@pytest.mark.parametrize("name", ["Template", "Busy", "Stepped"])
+@over(ranks=[2], keep=engines("32"), gpu=False)
+def test_weights_and_metrics_are_the_trainers(train, name, cell, ranks):
+    run = train(*job(name, *cell.overrides(), "train.micro_batch_size=3"), ranks=ranks)
+    assert_like_trainer(run, by_trainer(name))
+    if name == "Template":
+        assert len(set(run.column("lr"))) > 1
+        assert run.column("eval_loss") == run.column("eval_val/loss")
+        assert [n for n in run.record["notices"] if "DataLoader" not in n] == []
+
+
+@over(ranks=[2], keep=lambda cell: cell.precision == "bf16" and engines("bf16")(cell), gpu=False)
+def test_half_precision_keeps_the_metrics_sums(train, cell, ranks):
+    run = train(*job("Template", *cell.overrides()), ranks=ranks)
+    expected = by_trainer("Template")[2][0]
+    assert run.column("eval_val/loss")[0] == pytest.approx(expected["val/loss"], rel=0.02)
+    assert run.column("eval_val/MulticlassAccuracy")[0] * 21 % 1 == pytest.approx(0, abs=1e-5)
+
+
+def test_several_loaders_and_clipping(train):
+    run = train(*job("Busy", "+recipe.datamodule.sets=2", "train.clip_norm=0.2"), ranks=3)
+    assert_like_trainer(run, by_trainer("Busy", sets=2, gradient_clip_val=0.2))
+
+
+@pytest.mark.parametrize("name", ["Template", "Busy", "Stepped"])
+def test_a_resume_is_exact_between_epochs_and_within_one(train, name):
+    settings = job(name, "strategy=fsdp", "checkpoint.every=1", "checkpoint.keep=99")
+    whole = train(*settings, ranks=2)
+    for step in (6, 7):
+        start = f"checkpoint.load='{whole.path}/checkpoints/step-{step:06d}'"
+        resumed = train(*settings, start, ranks=2)
+        assert_identical(resumed.weights, whole.weights)
+        assert resumed.column("eval_loss")[-2:] == whole.column("eval_loss")[-2:]
+
+
+def test_a_stop_after_an_epochs_end_does_not_end_it_twice(train):
+    whole, stopped = train(*job("Template")), train(*job("Template"), stop_after=8)
+    assert stopped.record["step"] == 4
+    resumed = train(*job("Template"), resume=stopped)
+    assert_identical(resumed.weights, whole.weights)
+    assert resumed.column("eval_loss") == whole.column("eval_loss")
+    first, _, *later = whole.column("train/f1")  # no process has seen all of the second epoch
+    assert resumed.column("train/f1") == [first, *later]
+
+
+def test_a_project_runs_from_its_own_config_files_and_is_verified_and_tested(cli):
+    cli.write(
+        "configs/model/mine.yaml",
+        f"""
+_target_: {modules.__name__}.Template
+net: {{_target_: {modules.__name__}.network}}
+optimizer: {{_target_: torch.optim.Adam, _partial_: true, lr: 0.03}}
+""",
+    )
+    cli.write("configs/data/mine.yaml", f"_target_: {modules.__name__}.Points\nbatch_size: 8\n")
+    project = ["--config-dir=configs", "recipe=lightning", "seed=5"]
+    project += ["+model@recipe.module=mine", "+data@recipe.datamodule=mine"]
+    run = cli.train("run", *project, "train.epochs=2")
+    cli("resume", "run", f"train.epochs={EPOCHS}").expect(0)
+    initial, final, _ = by_trainer("Template")
+    assert update_error(run.weights, final, initial) < 1e-5
+    tested = cli("evaluate", "run", "--json", "recipe.evaluate=test").expect(0).out
+    assert json.loads(tested).keys() >= {"eval_loss", "eval_test/loss"}
+    cli("verify", *project, "strategy=fsdp", "precision=32").expect(0)
+
+
+@pytest.mark.parametrize(
+    ("name", "more", "phrases"),
+    [
+        ("Manual", ["dry_run=true"], ["manual optimization", "@phase"]),
+        ("ManualFlag", [], ["manual optimization"]),
+        ("Clipping", ["dry_run=true"], ["configure_gradient_clipping()", "train.clip_norm"]),
+        ("Plain", ["optimizer.lr=0.1"], ["optimizer.lr", "recipe.module"]),
+        ("Plain", ["+recipe.module.lr=0.1"], ["recipe.module.lr is not an argument"]),
+        ("Template", ["optimizer=sgd"], ["scheduler=cosine"]),
+        ("Points", [], ["not a LightningModule"]),
+    ],
+)
+def test_what_would_not_be_honoured_is_refused_by_name(cli, name, more, phrases):
+    cli("recipe=lightning", *using(name), *more).refused(*phrases)
+
+
+def test_a_hook_can_be_ignored_and_the_optimizer_replaced(train):
+    more = ["recipe.ignore=[configure_gradient_clipping]", "optimizer=sgd", "optimizer.lr=0.7"]
+    assert set(train(*job("Clipping", *more, "scheduler=constant")).column("lr")) == {0.7}
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "saved"),
+    [
+        ("Pruning", r"on_train_epoch_end\(\) writes to net.0.weight", 3),
+        ("Peeking", "uses its outputs", 1),
+        ("Curious", "trainer.checkpoint_callback", 3),
+    ],
+)
+def test_a_hook_that_cannot_work_is_named_and_the_steps_are_saved(train, name, cause, saved):
+    with pytest.raises(Failure, match=cause):
+        train(*job(name))
+    assert train.last.checkpoints == [f"step-{saved:06d}"]
