@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import memory, scale, starting, steps, submitting
+from benchmarks import fine_tuning, memory, scale, starting, steps, submitting
 from benchmarks.bench import Bench
 from launcher.base.errors import Exit, labelled, suggest
 
@@ -12,6 +12,7 @@ BENCHMARKS = {
     "mlp": steps.mlp,
     "gpt": steps.gpt,
     "engines": steps.engines,
+    "fine_tuning": fine_tuning.beside_trainer,
     "memory": memory.engines,
     "sweep": starting.sweep,
     "questions": starting.questions,

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from launcher.reports.table import Row, as_text
 
-_UNITS = {"s": 1.0, "ms": 1e-3, "MB": 1e6}
+_UNITS = {"s": 1.0, "ms": 1e-3, "MB": 1e6, "tokens/s": 1.0}
 
 
 class Ratio(NamedTuple):
     of: str
     to: str
     target: float | None = None  # the most that it may be
+    least: float | None = None
 
 
 def show(
@@ -25,12 +26,13 @@ def show(
         for name, values in samples.items()
     ]
     verdicts: list[Row] = []
-    for of, to, target in ratios:
+    for of, to, target, least in ratios:
         values = [a / b for a, b in zip(samples[of], samples[to], strict=True)]
         row = {"of": of, "to": to, "ratio": _spread(values)}
-        if target is not None:
-            met = statistics.median(values) <= target
-            row |= {"target": f"{target:g}", "verdict": "met" if met else "MISSED"}
+        if bound := target or least:
+            median = statistics.median(values)
+            met = median <= bound if target else median >= bound
+            row |= {"target": f"{bound:g}", "verdict": "met" if met else "MISSED"}
         verdicts.append(row)
     print(f"{as_text(figures)}\n\n{as_text(verdicts)}", flush=True)
 

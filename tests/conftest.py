@@ -19,6 +19,7 @@ SLOW = (
     *("test_released", "test_research", "in_compiled_code", "test_parts", "test_phases"),
     *("test_store.py", "test_hydra", "test_monitor", "test_witness", "test_sources", "mid_epoch"),
     *("test_optimizers.py", "test_scheduling", "test_rescue", "test_buffers", "test_looking"),
+    *("hf/", "lightning/"),
 )
 QUICK_CELLS = ("ddp-32-x2", "fsdp-bf16-x2", "deepspeed2-16-x2", "colossalai2-16-x2")
 

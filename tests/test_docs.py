@@ -7,8 +7,9 @@ import yaml
 from launcher.base.errors import Refusal
 from launcher.runs.settings import SECTIONS, default_config
 from launcher.strategies.assembly import assemble
+from tests.hf import models
 from tests.support.cells import accepts, cells
-from tests.support.manual import follow, set_defaults, table
+from tests.support.manual import follow, table
 from tests.support.plain import TOLERANCE
 from tests.support.ranks import plan_for
 from tests.support.server import ROOT
@@ -23,9 +24,11 @@ ELSEWHERE = ("slurm.md", "benchmarks.md")
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if p.name not in ELSEWHERE], ids=lambda p: p.name
 )
-def test_the_examples_run(cli, page, pretrained):
-    set_defaults(cli, "hf_causal_lm", model=str(pretrained), context=32)
-    follow(cli, page)
+def test_the_examples_run(cli, page, tmp_path):
+    text = page.read_text()
+    if "\n  model: HuggingFaceTB" in text:
+        text = re.sub(r"(?<=\n  model: ).*", str(models.save(tmp_path / "model")), text)
+    follow(cli, cli.write("page.md", text))
 
 
 def test_the_starter_runs_as_its_readme_says(cli):

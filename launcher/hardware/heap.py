@@ -2,9 +2,13 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_HIGHEST_THRESHOLD = 32 << 20  # as high as glibc would raise it by itself
+_threshold = _HIGHEST_THRESHOLD  # the size from which a block is mapped apart from the heap
 
 
 def keep_freed_memory() -> None:
@@ -15,7 +19,7 @@ def keep_freed_memory() -> None:
     """
     if libc := _glibc():
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # as high as glibc would raise this by itself
+    _map_apart_from(_HIGHEST_THRESHOLD)
 
 
 def release_large_blocks_at_once() -> None:
@@ -23,8 +27,29 @@ def release_large_blocks_at_once() -> None:
 
     Gathered weights come and go in sizes that would otherwise fragment the heap.
     """
+    _map_apart_from(4 << 20)
+
+
+@contextmanager
+def outside_the_heap() -> Iterator[None]:
+    """For a model's worth of tensors that are freed untouched, or one block at a time.
+
+    In the heap they would leave holes that later tensors just fail to fit, until it is as large
+    as all of them together.
+    """
+    before = _threshold
+    _map_apart_from(128 << 10)
+    try:
+        yield
+    finally:
+        _map_apart_from(before)
+
+
+def _map_apart_from(size: int) -> None:
+    global _threshold
+    _threshold = size
     if libc := _glibc():
-        libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        libc.mallopt(_M_MMAP_THRESHOLD, size)
 
 
 def release_freed_memory() -> None:

@@ -9,6 +9,7 @@ from torch import nn
 
 from launcher.base.errors import Refusal
 from launcher.distributed.world import World
+from launcher.hardware.heap import outside_the_heap
 from launcher.inspection.hooks import watching_hooks
 from launcher.inspection.inspector import Inspector
 from launcher.inspection.views import KeptViews
@@ -47,7 +48,8 @@ def prepare_learner(
     aliases, views = aliases_of(model), KeptViews(recipe, model)
 
     # 2. Set the initial values aside before anything rounds or shards them.
-    initial = take_initial_values(recipe, model, settings.seed, strategy.working_dtype)
+    with outside_the_heap():
+        initial = take_initial_values(recipe, model, settings.seed, strategy.working_dtype)
     optimizers = Optimizers(plan, assign(recipe, model, settings), strategy)
     hooks = marked_hooks(recipe, model)
     parameters = dict(model.named_parameters())
@@ -84,7 +86,8 @@ def prepare_learner(
     # 5. Write the initial values into the engine's shards, and compile last of all.
     inspector = Inspector(plan, recipe, model, layout.shapes, buffers, strategy, promotion, views)
     learner = Learner(recipe, model, layout, buffers, strategy, inspector, world, settings, hooks)
-    learner.write(initial)
+    with outside_the_heap():
+        learner.write(initial)
     views.find_left_behind(strategy)
     phases = optimizers.phases(layout.shapes)
     return learner, _compiled(learner, blocks, phases) if settings.train.compile else phases

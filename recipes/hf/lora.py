@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from launcher import Refusal
 from launcher.plugins import suggest
@@ -35,20 +35,12 @@ class Lora:
         from peft import LoraConfig, get_peft_model
 
         assert self.rank
-        targets = [self.targets] if isinstance(self.targets, str) else self.targets
-        names = [name for name, module in model.named_modules() if hasattr(module, "weight")]
-        for target in () if self.targets == "all-linear" else targets:
-            if not any(f".{name}".endswith(f".{target}") for name in names):
-                raise Refusal(
-                    f"recipe.lora.targets has {target}, and no layer's name ends in that.\n"
-                    + suggest(target, dict.fromkeys(name.rpartition(".")[2] for name in names))
-                )
         config = LoraConfig(
             task_type="CAUSAL_LM",
             r=self.rank,
             lora_alpha=self.alpha or 2 * self.rank,
             lora_dropout=self.dropout,
-            target_modules="all-linear" if self.targets == "all-linear" else targets,
+            target_modules=self._layers_in(model),
         )
         try:
             with warnings.catch_warnings():
@@ -56,6 +48,12 @@ class Lora:
                 adapted = get_peft_model(model, config)
         except ValueError as error:
             raise Refusal(f"PEFT rejects the recipe.lora.* settings: {error}") from None
+        if adapted.peft_config["default"].target_parameters:
+            raise Refusal(
+                "PEFT takes some of recipe.lora.targets for this model's fused experts, which "
+                "cannot be adapted here.\nName the attention's layers, as in "
+                "recipe.lora.targets=[q_proj,v_proj]."
+            )
         for layer in _layers(adapted).values():
             # They have followed their base weights to the meta device, and are small.
             for name in layer.adapter_layer_names:
@@ -64,6 +62,27 @@ class Lora:
         if self.merge:
             _check_mergeable(adapted)
         return adapted
+
+    def _layers_in(self, model: Any) -> list[str]:
+        """For "all-linear", PEFT would also rewrite fused experts' weights during each pass."""
+        from transformers.pytorch_utils import Conv1D
+
+        kinds = (nn.Linear, Conv1D, nn.Embedding)
+        layers = {name: m for name, m in model.named_modules() if isinstance(m, kinds)}
+        if self.targets == "all-linear":
+            head = model.get_output_embeddings()
+            return [
+                n for n, m in layers.items() if m is not head and not isinstance(m, nn.Embedding)
+            ]
+        targets = [self.targets] if isinstance(self.targets, str) else self.targets
+        for target in targets:
+            if not any(f".{name}".endswith(f".{target}") for name in layers):
+                raise Refusal(
+                    f"recipe.lora.targets has {target}, and no linear layer's or embedding's name "
+                    "ends in that.\n"
+                    + suggest(target, dict.fromkeys(name.rpartition(".")[2] for name in layers))
+                )
+        return targets
 
 
 def save_adapter(model: Any, weights: Mapping[str, Tensor], folder: Path, is_resized: bool) -> None:
@@ -83,7 +102,7 @@ def merging(model: Any, weights: Mapping[str, Tensor]) -> Callable[[str], Tensor
     def read(name: str) -> Tensor:
         weight = weights[names[name]].float()
         for path, layer in layers.items():
-            if f"{plain_name(path)}.{getattr(layer, 'parameter_name', 'weight')}" == name:
+            if f"{plain_name(path)}.weight" == name:
                 weight = weight + layer.get_delta_weight("default")
         return weight
 

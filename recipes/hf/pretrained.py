@@ -154,7 +154,7 @@ class Pretrained:
     def whole(self) -> Any:
         from transformers import AutoModelForCausalLM
 
-        model = AutoModelForCausalLM.from_pretrained(self.folder)
+        model = AutoModelForCausalLM.from_pretrained(self.folder).train()
         if self.added_tokens:
             rows = self.config.get_text_config().vocab_size
             model.resize_token_embeddings(rows + self.added_tokens, mean_resizing=False)

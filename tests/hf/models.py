@@ -1,8 +1,8 @@
 """Tiny pretrained models, with a tokenizer that behaves as Llama 2's does."""
 
 import json
-import resource
 import string
+from pathlib import Path
 
 import torch
 import transformers
@@ -83,8 +83,28 @@ def tuning(folder, *more):
     ]
 
 
+def _resident(kind):
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{kind}:")[1].split()[0])
+
+
+def growth():
+    """What tells by how much this process's memory has peaked above what it is now."""
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _resident("VmRSS")
+    return lambda: _resident("VmHWM") - before
+
+
 class Measured(CausalLM):
+    def model(self):
+        self.growth = growth()
+        return super().model()
+
+    def loss(self, model, batch):
+        self.at_start = self.growth()
+        return super().loss(model, batch)
+
     @from_files
     def export(self, model, folder):
+        in_export = growth()
         super().export(model, folder)
-        (folder / "peak").write_text(str(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+        (folder / "peaks").write_text(json.dumps([self.at_start, in_export()]))

@@ -1,6 +1,7 @@
 """Fine-tuning, against transformers' Trainer and PEFT's own loading."""
 
 import copy
+import json
 
 import peft
 import pytest
@@ -130,17 +131,15 @@ def test_what_would_train_wrongly_is_refused(tmp_path, model, options, cause):
         examples(folder := models.save(tmp_path, **model), folder / "chats.jsonl", **options)
 
 
-def test_no_rank_holds_the_whole_model_at_the_start_or_in_the_export(cli, llama, tmp_path):
-    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 40}
+def test_no_rank_holds_the_whole_model_at_the_start_or_in_the_export(cli, tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 24}
     large = models.save(tmp_path / "large", dtype=torch.bfloat16, **sizes)
-    settings = ["strategy=fsdp", "hardware.devices=4", "train.steps=1", "recipe.held_out=0"]
+    settings = ["strategy=fsdp", "train.steps=1", "train.batch_size=1", "recipe.held_out=0"]
     settings += ["recipe.lora.rank=1", "recipe.lora.targets=q_proj", "recipe.lora.merge=true"]
-    settings += [
-        "train.batch_size=1",
-        "train.shuffle=false",
-        "recipe._target_=tests.hf.models.Measured",
-    ]
-    small, run = (cli.train(f.name, *tuning(f, *settings)) for f in (llama, large))
-    before, peak = (int((each.path / "peak").read_text()) for each in (small, run))
+    run = cli.train(
+        "run",
+        *tuning(large, *settings, "hardware.devices=3", "recipe._target_=tests.hf.models.Measured"),
+    )
     whole = (run.path / "pretrained/model.safetensors").stat().st_size
-    assert whole > 4e8 and peak - before < 0.6 * whole
+    at_start, in_export = json.loads((run.path / "peaks").read_text())
+    assert at_start < 0.6 * whole and in_export < 0.2 * whole

@@ -22,4 +22,6 @@ if installed_version("scikit-learn") and not os.environ.get("QUICK_TESTS"):
     importlib.import_module("sklearn.datasets")
 if installed_version("lightning") and not os.environ.get("QUICK_TESTS"):
     importlib.import_module("tests.lightning.modules")
+if installed_version("peft") and not os.environ.get("QUICK_TESTS"):
+    importlib.import_module("tests.hf.models")
 gc.freeze()
