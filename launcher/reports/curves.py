@@ -56,7 +56,9 @@ def charts_of(runs: Iterable[Iterable[Row]], count: int) -> list[Chart]:
         for (section, name), own in lines.items()
         if own
     ]
-    return sorted(charts, key=lambda chart: SECTIONS.index(chart["section"]))
+    return sorted(
+        charts, key=lambda c: [SECTIONS.index(s) for s in (c["section"], _section(c["name"]))]
+    )
 
 
 def _section(name: str) -> str:

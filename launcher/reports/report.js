@@ -1,6 +1,8 @@
 // Draws the charts that curves.py describes. A chart is drawn only once it is in view.
 const { runs, best, charts } = JSON.parse(document.getElementById("data").textContent);
 const boxes = [...document.querySelectorAll("td input")];
+// Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
+const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888888"];
 const DASHES = ["solid", "dash", "dot"];
 const FEW = 10; // up to so many runs, hovering gives the values of all
 
@@ -11,15 +13,20 @@ function element(parent, tag, properties = {}) {
 // Plotly reads its labels as markup, and a run's label is the user's text.
 const asText = (text) => text.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
 const isShown = (run) => boxes[run].checked;
-const dashOf = (run) => DASHES[(runs.length <= 3 ? run : Math.floor(run / 7)) % DASHES.length];
+
+for (const [number, run] of runs.entries()) {
+  const place = runs.length > FEW ? run.rank : number; // of many runs, the best are told apart
+  const lap = runs.length <= DASHES.length ? place : Math.floor(place / COLOURS.length);
+  Object.assign(run, { colour: COLOURS[place % COLOURS.length], dash: DASHES[lap % DASHES.length] });
+}
 
 function traceOf({ run, x, y }, isCrowded) {
-  const { colour, label } = runs[run];
+  const { colour, dash, label } = runs[run];
   return {
     x,
     y,
     mode: x.length <= 12 ? "lines+markers" : "lines",
-    line: { color: colour, dash: dashOf(run), width: run === best ? 2.6 : 1.4 },
+    line: { color: colour, dash, width: run === best ? 2.6 : 1.4 },
     marker: { color: colour, size: 5 },
     opacity: isCrowded && run !== best ? 0.4 : 1,
     hovertemplate: `${isCrowded ? "step %{x}: " : ""}<b>%{y:.6~g}</b> ${asText(label)}<extra></extra>`,
@@ -81,7 +88,7 @@ function refresh() {
 
 for (const [run, box] of boxes.entries()) {
   box.addEventListener("change", refresh);
-  const style = { solid: "solid", dash: "dashed", dot: "dotted" }[dashOf(run)];
+  const style = { solid: "solid", dash: "dashed", dot: "dotted" }[runs[run].dash];
   element(box.parentElement, "span").style.cssText =
     `display: inline-block; width: 26px; vertical-align: middle; border-top: 3px ${style} ${runs[run].colour}`;
 }
@@ -97,6 +104,9 @@ if (runs.length > 1) {
     });
   }
 }
+
+const bestRow = document.querySelector(".best");
+if (bestRow) document.querySelector(".table").scrollTop = bestRow.offsetTop - 4 * bestRow.offsetHeight;
 
 for (const slider of document.querySelectorAll("figure input")) {
   slider.addEventListener("input", () => {

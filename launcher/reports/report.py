@@ -17,8 +17,6 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import read_rows
 from launcher.runs.record import Record
 
-# Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888888")
 _MOST_RUNS = 200  # that get curves
 _MOST_MEDIA = 60  # steps of one name, over all runs
 _POLICY = (
@@ -40,14 +38,7 @@ def write_report(folder: Path, runs: list[RunFolder], records: Sequence[Record])
     best = ranking[0] if judged_by and len(runs) > 1 else None
     drawn = sorted({0, *ranking[:_MOST_RUNS]})
     data = {
-        "runs": [
-            {
-                "label": labels[n],
-                "colour": _COLOURS[place % len(_COLOURS)],
-                "rank": ranking.index(n),
-            }
-            for place, n in enumerate(drawn)
-        ],
+        "runs": [{"label": labels[n], "rank": ranking.index(n)} for n in drawn],
         "best": None if best is None else drawn.index(best),
         "charts": charts_of((read_rows(runs[n].metrics) for n in drawn), len(drawn)),
     }
@@ -55,7 +46,8 @@ def write_report(folder: Path, runs: list[RunFolder], records: Sequence[Record])
     about += f" ★ The best by {judged_by} is {labels[best]}." if best is not None else ""
     about += f" The best {_MOST_RUNS} have curves." * (len(drawn) < len(runs))
     most = max(1, _MOST_MEDIA // len(drawn))
-    shown = "".join(_media(runs[n], labels[n], place, most) for place, n in enumerate(drawn))
+    figures = [each for p, n in enumerate(drawn) for each in _media(runs[n], labels[n], p, most)]
+    shown = "".join(figure for _, figure in sorted(figures, key=lambda each: each[0]))
     title, own = escape("/".join(folder.parts[-2:])), files(__package__)
     as_text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     write_text(
@@ -97,8 +89,8 @@ def _ranking(records: Sequence[Record]) -> tuple[str | None, list[int]]:
     return None, list(range(len(records)))
 
 
-def _media(run: RunFolder, label: str, place: int, most: int) -> str:
-    """Each text and image that the recipe has logged, at evenly spaced steps up to the latest."""
+def _media(run: RunFolder, label: str, place: int, most: int) -> list[tuple[str, str]]:
+    """The name and a figure of each text and image, at evenly spaced steps up to the latest."""
     figures = []
     for name, paths in media.logged_in(run.path).items():
         steps = sorted(paths, reverse=True)[:: math.ceil(len(paths) / most)][::-1]
@@ -109,11 +101,12 @@ def _media(run: RunFolder, label: str, place: int, most: int) -> str:
         )
         last = len(steps) - 1
         slider = f'<input type="range" max="{last}" value="{last}" aria-label="step">' * bool(last)
-        figures.append(
+        figure = (
             f'<figure data-run="{place}"><figcaption>{escape(name)} <small>{escape(label)}, step '
             f"<output>{steps[-1]}</output></small></figcaption>{slider}{frames}</figure>"
         )
-    return "".join(figures)
+        figures.append((name, figure))
+    return figures
 
 
 def _shown(path: Path, name: str) -> str:

@@ -159,7 +159,10 @@ def _table(path: Path) -> Iterator[dict[str, str]]:
             file.writelines(chunks)
         top = start.partition("\n")[0]
         delimiter = max("\t,;" if ".tsv" in path.name.lower() else ",;\t", key=top.count)
-        header = [name.strip().lower() for name in next(csv.reader([top], delimiter=delimiter))]
+        header = [
+            name.strip().lower()
+            for name in next(csv.reader([top], delimiter=delimiter, skipinitialspace=True))
+        ]
         if twice := [name for name in header if name and header.count(name) > 1]:
             raise Refusal(f"{path} has two columns called {twice[0]}.\nRename one.")
         if not header:
@@ -168,10 +171,12 @@ def _table(path: Path) -> Iterator[dict[str, str]]:
         numbers = list(map(str, range(len(header))))
         features = datasets.Features(dict.fromkeys(numbers, datasets.Value("string")))
         options = {"keep_default_na": False, "skip_blank_lines": False, "header": None}
+        options["skipinitialspace"] = f"{delimiter} " in top  # otherwise such a space is text
         rows = _loaded("csv", plain, sep=delimiter, names=numbers, features=features, **options)
         next(rows)
         for row in rows:
-            yield {name: cell for name, cell in zip(header, row.values(), strict=True) if cell}
+            cells = {name: cell for name, cell in zip(header, row.values(), strict=True) if cell}
+            yield cells if "".join(cells.values()).strip() else {}
 
 
 def _loaded(kind: str, path: Path, **options: Any) -> Iterator[dict[str, Any]]:

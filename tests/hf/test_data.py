@@ -46,6 +46,11 @@ WRITERS = {
     ),
     "a.csv": as_table,
     "b.CSV": lambda path, rows: as_table(path, rows, "utf-8-sig", delimiter=";"),
+    "c.csv": lambda path, rows: path.write_text(
+        'Prompt, Completion\n"a, ""b"";\né", 2024-01-01\n  \nNA, 2024-01-02\n'
+        "007, 2024-01-03T10:00:00Z",
+        "utf-8",
+    ),
     "a.tsv": lambda path, rows: as_table(path, rows, "utf-16", delimiter="\t"),
     "a[1].parquet": lambda path, rows: datasets.Dataset.from_list(rows).to_parquet(str(path)),
     "saved": lambda path, rows: datasets.Dataset.from_list(rows).save_to_disk(str(path)),
