@@ -2,7 +2,7 @@ PYTHON ?= python3
 ARGS ?= strategy=colossalai precision=16
 PIP = -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-quick test-ranks test-zoo lint test-floor bench
+.PHONY: run test test-quick test-matrix test-zoo lint test-floor bench
 
 run: .venv/run-installed
 	.venv/bin/python -m launcher $(ARGS)
@@ -17,9 +17,9 @@ test: .venv/installed
 test-quick: .venv/installed
 	.venv/bin/python -m pytest -n 2 --dist worksteal --quick
 
-# Each cell of the contract on both 2 and 3 ranks, where `test` takes one of the two.
-test-ranks: .venv/installed
-	.venv/bin/python -m pytest -n 2 --dist worksteal --all-ranks tests/contract
+# Every test in all of its cells, where `test` takes a spread that has each engine and each case.
+test-matrix: .venv/installed
+	.venv/bin/python -m pytest -n 3 --dist worksteal --matrix
 
 # Every model of the zoo under every strategy, where `test` takes a spread of those cells.
 test-zoo: .venv/installed
@@ -33,7 +33,7 @@ lint: .venv/installed
 
 # The core and ColossalAI on the torch that ColossalAI declares, which is the oldest we support.
 test-floor: .venv-floor/installed
-	.venv-floor/bin/python -m pytest -n 2 tests/contract tests/test_floor.py \
+	.venv-floor/bin/python -m pytest -n 2 --matrix tests/contract tests/test_floor.py \
 		--ignore tests/contract/test_zoo.py
 
 # Takes settings such as `make bench hardware=cuda only=mlp,gpt`.

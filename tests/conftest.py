@@ -6,6 +6,7 @@ from collections import defaultdict
 import pytest
 import torch
 
+from tests.support.cells import Cell
 from tests.support.command import Commands
 from tests.support.ranks import Pools, Trainer
 
@@ -21,12 +22,13 @@ SLOW = (
     *("test_optimizers.py", "test_scheduling", "test_rescue", "test_buffers", "test_looking"),
     *("hf/", "lightning/"),
 )
+EVERY_CELL = "test_the_update_is_that_of_the_whole_batch"
 QUICK_CELLS = ("ddp-32-x2", "fsdp-bf16-x2", "deepspeed2-16-x2", "colossalai2-16-x2")
 
 
 def pytest_addoption(parser):
     parser.addoption("--whole-zoo", action="store_true", help="run every cell of the model zoo")
-    parser.addoption("--all-ranks", action="store_true", help="run each cell on both 2 and 3 ranks")
+    parser.addoption("--matrix", action="store_true", help="run every test in all of its cells")
     parser.addoption("--quick", action="store_true", help="leave out SLURM and most of the matrix")
 
 
@@ -38,18 +40,39 @@ def pytest_ignore_collect(collection_path, config):
     return (config.getoption("markexpr") == "gpu" and is_elsewhere) or None
 
 
-def spare_rank_counts(items):
-    """Where a CPU cell is tested on both 2 and 3 ranks, one of the two, by a checksum."""
-    pairs = defaultdict(list)
+def aspects_of(item):
+    """What a test of a cell shows. The test of the update itself is to have every cell."""
+    aspects = set()
+    for name, value in item.callspec.params.items():
+        if not isinstance(value, Cell) or item.originalname == EVERY_CELL:
+            aspects.add((name, repr(value)))
+        else:
+            aspects |= {value.engine, value.precision, ("offload", value.offload)}
+    return aspects
+
+
+def spare_cells(items):
+    """Those that can go, while each test keeps every engine, precision, size and case it has."""
+    matrices = defaultdict(dict)
     for item in items:
-        if not item.get_closest_marker("gpu"):
-            pairs[item.nodeid.replace("-x3", "-x2")].append(item)
-    return {pair[zlib.crc32(name.encode()) % 2] for name, pair in pairs.items() if len(pair) == 2}
+        given = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        is_exempt = item.get_closest_marker("gpu") or "test_zoo" in item.nodeid
+        if any(isinstance(value, Cell) for value in given) and not is_exempt:
+            matrices[item.function][item] = aspects_of(item)
+    spare = set()
+    for matrix in matrices.values():
+        left = sorted(matrix, key=lambda item: zlib.crc32(item.nodeid.encode()))
+        unseen = set().union(*matrix.values())
+        while unseen:
+            left.remove(richest := max(left, key=lambda item: len(matrix[item] & unseen)))
+            unseen -= matrix[richest]
+        spare.update(left)
+    return spare
 
 
 def pytest_collection_modifyitems(config, items):
-    is_spread = not (config.getoption("--all-ranks") or config.getoption("--quick"))
-    spare = spare_rank_counts(items) if is_spread else set()
+    is_spread = not (config.getoption("--matrix") or config.getoption("--quick"))
+    spare = spare_cells(items) if is_spread else set()
 
     def is_quick(item):
         is_in_matrix = "cell" in item.fixturenames
