@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+import launcher
 from launcher import Recipe, Refusal, notice
 from launcher.cache import cached
 from launcher.plugins import require, suggest
@@ -54,6 +55,11 @@ class CausalLM(Recipe):
         template = existing_file("recipe.chat_template", chat_template) if chat_template else None
         self.name, self.pretrained = model, Pretrained(model, template)
         self.data = Data("recipe.data", data, subset, split)
+        if (subset or split != "train") and not self.data.has_splits:
+            raise Refusal(
+                "recipe.subset and recipe.split choose a part of a data set, and recipe.data names "
+                "files.\nLeave them out."
+            )
         self.evaluated = None
         if eval_data or eval_split:
             self.evaluated = Data(
@@ -88,8 +94,7 @@ class CausalLM(Recipe):
     def prepare(self) -> None:
         self.pretrained.check(self.context)
         behaviour = self.pretrained.behaviour
-        if self.packing and not (behaviour.can_pack and behaviour.has_plain_loss):
-            why = "a term of its loss needs them apart" if behaviour.can_pack else "it mixes them"
+        if self.packing and (why := self.pretrained.obstacle_to_packing(self.context)):
             raise Refusal(
                 f"{self.name} cannot have several examples in one row: {why}.\n"
                 "Use recipe.packing=false."
@@ -124,7 +129,7 @@ class CausalLM(Recipe):
             parts = (data, Layouts(self.columns), Encoder(self.tokenizer))
             Tokenising(*parts, self.context, self.long)(folder)
 
-        settings = [self.columns, self.context, self.long]
+        settings = [launcher.__version__, self.columns, self.context, self.long]
         inputs = [*data.identity, *settings, *self.pretrained.tokenizer_files]
         return Examples(cached("hf_examples", inputs, tokenise))
 
@@ -162,7 +167,9 @@ class CausalLM(Recipe):
 
     def _adapted(self, base: Any) -> Any:
         base.name_or_path = self.pretrained.address  # which an adapter names as its base
-        model = self.lora.add_to(base) if self.lora.rank else base
+        model = (
+            self.lora.add_to(base, bool(self.pretrained.added_tokens)) if self.lora.rank else base
+        )
         weights = {plain_name(n): p for n, p in model.named_parameters(remove_duplicate=False)}
         for pattern in self.freeze:
             # It may stand for any whole parts of a name, as "layers.0" does.
@@ -207,16 +214,14 @@ class CausalLM(Recipe):
             adapted = self._adapted(pretrained.skeleton())
             save_adapter(adapted, weights, folder / "adapter", bool(pretrained.added_tokens))
             self.tokenizer.save_pretrained(folder / "adapter")
-            if not self.lora.merge:
-                return
             read = merging(adapted, weights)
-        if pretrained.is_direct:
-            pretrained.save(folder / "pretrained", read)
-        else:  # transformers has to turn its weights back into those of the files
-            whole = pretrained.skeleton()
-            whole.load_state_dict(
-                {name: read(name).float() for name in whole.state_dict()}, assign=True
-            )
-            whole.tie_weights()
-            whole.save_pretrained(folder / "pretrained")
+            names = {plain_name(name): name for name in weights}
+            if other := pretrained.first_difference(lambda name: weights[names[name]]):
+                notice(
+                    f"warning: the run's {other} is not that of {self.name}, so adapter/ does not "
+                    "fit that model. Use pretrained/, which has the merged weights."
+                )
+            elif not self.lora.merge:
+                return
+        pretrained.save(folder / "pretrained", read)
         self.tokenizer.save_pretrained(folder / "pretrained")

@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 import torch
 
-from tests.support.cells import Cell
+from tests.support.cells import ENGINES, Cell
 from tests.support.command import Commands
 from tests.support.ranks import Pools, Trainer
 
@@ -47,12 +47,16 @@ def aspects_of(item):
         if not isinstance(value, Cell) or item.originalname == EVERY_CELL:
             aspects.add((name, repr(value)))
         else:
-            aspects |= {value.engine, value.precision, ("offload", value.offload)}
+            aspects |= {
+                value.engine in ENGINES and value.engine,
+                value.precision,
+                ("offload", value.offload),
+            }
     return aspects
 
 
 def spare_cells(items):
-    """Those that can go, while each test keeps every engine, precision, size and case it has."""
+    """Those that can go, while each test keeps each of `ENGINES`, precision, size and case."""
     matrices = defaultdict(dict)
     for item in items:
         given = item.callspec.params.values() if hasattr(item, "callspec") else ()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from launcher.base.nested import map_tensors
 from launcher.distributed.world import World
@@ -18,6 +18,7 @@ from launcher.inspection.stray import LOOKED_AFTER
 from launcher.lightning import internals
 
 _Path = tuple[Any, ...]  # an attribute's name, and a key if it is a dictionary of lists
+_MOST_COUNTS = 1 << 14  # in a tensor that may be a table of counts
 
 
 def is_metric(value: Any) -> bool:
@@ -35,6 +36,11 @@ class Accounts:
         self._module = module
         self._defaults = [(metric, internals.defaults_of(metric)) for metric in self._metrics()]
         self._added: dict[_Path, list[tuple[int, Any]]] = defaultdict(list)  # each with its order
+        self._is_joined = False
+
+    @property
+    def has_metrics(self) -> bool:
+        return bool(self._defaults)
 
     def place(self, world: World) -> None:
         self._world = world
@@ -58,6 +64,16 @@ class Accounts:
                 found |= {(name, key): member for key, member in value.items()}
             found[name,] = value
         return {path: value for path, value in found.items() if type(value) is list}
+
+    def counters(self) -> dict[str, str]:
+        """On several ranks, the module's plain numbers, which nothing joins."""
+        own = vars(self._module).items() if self._world.size > 1 else ()
+        return {
+            name: repr(value.tolist() if isinstance(value, Tensor) else value)
+            for name, value in own
+            if type(value) in (int, float) or (isinstance(value, Tensor) and value.ndim < 3)
+            if not isinstance(value, Tensor) or value.numel() <= _MOST_COUNTS
+        }
 
     def snapshot(self) -> Callable[[], None]:
         """The result takes back what has been gathered since."""
@@ -102,13 +118,17 @@ class Accounts:
     def joined_metrics(self) -> Iterator[None]:
         """Meanwhile, each metric has what all ranks have gathered."""
         world = self._world
-        metrics = self._metrics() if world.size > 1 else []
+        if world.size == 1 or self._is_joined or not (metrics := self._metrics()):
+            yield
+            return
         mine = list(map(internals.state_of, metrics))
         for metric, *states in zip(metrics, *world.gather(_on("cpu", mine)), strict=True):
             if used := [_on(world.device, state) for state in states if state.updates]:
                 internals.set_state(metric, internals.merged_state(metric, used))
         updates = list(map(internals.updates_of, metrics))
+        self._is_joined = True
         yield
+        self._is_joined = False
         for metric, own, before in zip(metrics, mine, updates, strict=True):
             if internals.updates_of(metric) == before:
                 internals.set_state(metric, own)

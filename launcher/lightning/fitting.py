@@ -1,13 +1,18 @@
 """Follow the run through its steps and epochs, calling the module's hooks and schedulers."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NoReturn
+
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from launcher.base.errors import Failure, some
 from launcher.base.notices import notice
 from launcher.inspection.writes import checksum
 from launcher.lightning.hooks import overrides
+from launcher.lightning.logs import with_plain_names
 from launcher.lightning.optimization import Optimization
 from launcher.lightning.passes import Passes
 from launcher.lightning.project import Project
@@ -45,56 +50,72 @@ class Fitting:
         return self._trainer.global_step - self._epoch_start
 
     def begin(self, done: int, memory: dict[str, Any]) -> None:
-        ends, rates = memory.get("epochs", []), memory.get("rates")
+        ends, rates, resting = (
+            memory.get("epochs", []),
+            memory.get("rates"),
+            memory.get("resting", []),
+        )
         self._memory, self._first_step, memory["epochs"] = memory, done, []
         for end, watched in [*ends, (done, None)]:
             while self._trainer.global_step < end:
                 self._count_step()
             if watched is not None:
+                self._optimization.advance("epoch", self._trainer.current_epoch + 1)
                 self._count_epoch(watched)
-        hooks = [
-            "on_fit_start",
-            "on_train_start",
-            *["on_train_epoch_start"] * bool(self.batch_index),
-        ]
-        for name in hooks:
+        for name in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
             self._call(name, self._repeating if done else _plainly)
         if rates:
             self._optimization.set_rates(rates)
+        for name, module in self._module.named_modules() if done else ():
+            module.training = name not in resting
+        self._note_modes()
         self.copy_settings()
+        if done and self._passes.accounts.has_metrics:
+            notice("the module's torchmetrics start anew, as they do when Lightning resumes.")
 
     def before_step(self) -> None:
-        if not self.batch_index:
-            self._call("on_train_epoch_start")
         self._call("on_train_batch_start", _not_skipping, _Split("batch"), self.batch_index)
         self.copy_settings()
 
     def after_step(self) -> None:
         index = self.batch_index
+        self._passes.end_step()
         self._count_step()
         self._call("on_train_batch_end", _plainly, _Split("outputs"), _Split("batch"), index)
         self.copy_settings()
 
-    def end_epoch(self, evaluation: Mapping[str, Any]) -> Metrics:
-        if not self.batch_index:  # the checkpoint is from after this
-            return {}
+    def next_epoch(self, evaluation: Mapping[str, Any]) -> Metrics:
+        optimization, is_whole = self._optimization, self._epoch_start >= self._first_step
+        optimization.advance("epoch", self._trainer.current_epoch + 1)
+        metrics = self._close_epoch()
+        logged = {name: float(value) for name, value in self._trainer.callback_metrics.items()}
+        validated = with_plain_names({n.removeprefix("eval_"): v for n, v in evaluation.items()})
+        if not is_whole and (of_training := set(optimization.monitors) - validated.keys()):
+            notice(
+                f"warning: {some(of_training)} covers only the steps since the resume, so the "
+                "scheduler may not decide as it would have. Follow a metric of the validation."
+            )
         try:
-            watched = finite_or_none(self._optimization.watched(evaluation))
+            watched = optimization.watched(logged | validated, is_strict=is_whole)
         except Failure as failure:
             raise Halt(failure, is_failure=True) from None
-        metrics = self._close_epoch()
-        self._count_epoch(watched)
+        self._count_epoch(finite_or_none(watched))
+        self._call("on_train_epoch_start")
         self.copy_settings()
         return metrics
 
     def finish(self) -> Metrics:
         if self._trainer.global_step == self._first_step:
             return {}
+        self._optimization.advance("epoch", self._trainer.current_epoch + 1)
         metrics = self._close_epoch()
         for name in ("on_train_end", "on_fit_end"):
             self._call(name, partial(self._looking, name, is_over=True))
         self._project.call_both("teardown", "fit")
         return metrics
+
+    def _note_modes(self) -> None:
+        self._memory["resting"] = [n for n, m in self._module.named_modules() if not m.training]
 
     def copy_settings(self) -> None:
         self._optimization.copy_to(self._host.optimizers if self._host else [])
@@ -103,7 +124,7 @@ class Fitting:
 
     def _count_step(self) -> None:
         self._trainer.global_step += 1
-        self._optimization.advance("step", self.batch_index, {})
+        self._optimization.advance("step", self.batch_index)
 
     def _count_epoch(self, watched: Mapping[str, float | None]) -> None:
         self._memory["epochs"].append([self._trainer.global_step, watched])
@@ -112,8 +133,10 @@ class Fitting:
 
     def _close_epoch(self) -> Metrics:
         name, passes = "on_train_epoch_end", self._passes
-        with passes.closing(passes.training, name) as results:
-            self._call(name, partial(self._looking, name))
+        with passes.accounts.joined_metrics():
+            with passes.closing(passes.training, name) as results:
+                self._call(name, partial(self._looking, name))
+            passes.training.reset()
         if self._epoch_start < self._first_step:  # this process has seen only a part of it
             return {}
         return {
@@ -124,10 +147,22 @@ class Fitting:
     def _call(
         self, name: str, how: Callable[[Callable[[], Any]], None] | None = None, *arguments: Any
     ) -> None:
-        if overrides(type(self._module), name):
-            assert self._host
-            hook = partial(getattr(self._module, name), *arguments)
-            self._host.with_weights(name, partial(how or _plainly, hook))
+        if not overrides(type(self._module), name):
+            return
+        host, hook = self._host, partial(getattr(self._module, name), *arguments)
+        assert host
+
+        def call() -> None:
+            refusing = partial(_refuse_call, name, set(self._module.modules()))
+            with (
+                register_module_forward_pre_hook(refusing) if host.shards_weights else nullcontext()
+            ):
+                (how or _plainly)(hook)
+            self._optimization.check_same_parameters()
+
+        with self._passes.accounts.joined_metrics():
+            host.with_weights(name, call)
+        self._note_modes()
 
     def _repeating(self, hook: Callable[[], Any]) -> None:
         """On a resume, a hook sets its attributes again. The checkpoint has the rest."""
@@ -145,7 +180,10 @@ class Fitting:
         except Exception as error:
             if self._trainer.global_step != self._first_step:
                 raise
-            notice(f"{name}() has failed with {error!r}, as the resume left it no step to look at.")
+            notice(
+                f"warning: the resume has left {name}() no step of its epoch to look at, and it "
+                f"has failed with {error!r}. What it does after that line has not been done."
+            )
         now = named_tensors(self._module)
         if written := [key for key in before if checksum(now[key]) != before[key]]:
             found = f"{name}() writes to {some(written)}, after the checkpoint that is exported"
@@ -154,6 +192,14 @@ class Fitting:
                     f"{found}.\nDo that in on_train_epoch_start() or on_train_batch_end()."
                 )
             notice(f"warning: {found}, so the results lack that.")
+
+
+def _refuse_call(hook: str, own: set[nn.Module], module: nn.Module, arguments: Any) -> None:
+    if module in own and next(module.parameters(), None) is not None:
+        raise Failure(
+            f"{hook}() calls the model, whose weights this strategy gathers only in a step.\n"
+            "Call it in on_validation_epoch_end(), or use a strategy that keeps the weights whole."
+        )
 
 
 def _plainly(hook: Callable[[], Any]) -> None:

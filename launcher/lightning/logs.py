@@ -1,8 +1,8 @@
 """`self.log`: values for a step's row, and values that are reduced over an epoch."""
 
 import importlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -28,28 +28,45 @@ class _Reduced(NamedTuple):
     value: Tensor  # for a mean, the weighted sum
     weight: float
 
+    @classmethod
+    def of(cls, kind: str, number: Tensor, weight: float) -> "_Reduced":
+        return cls(kind, number.double() * (weight if kind == "mean" else 1), weight)
+
     def joined(self, other: "_Reduced") -> "_Reduced":
         value = _COMBINED[self.kind](self.value, other.value.to(self.value.device))
         return _Reduced(self.kind, value, self.weight + other.weight)
 
-    def result(self) -> float:
-        return self.value.item() / (self.weight if self.kind == "mean" else 1)
+    def result(self) -> Tensor:
+        return self.value / self.weight if self.kind == "mean" else self.value
+
+
+Values = dict[str, _Reduced]
+
+
+class _Use(NamedTuple):
+    """What a training step's value is for."""
+
+    step_name: str | None
+    epoch_name: str | None
+    weight: float | None  # of the whole batch, where the module gives the loader's batch size
 
 
 class Logs:
     """What has been logged in training, or in an evaluation. Each rank has its own samples'."""
 
-    def __init__(self, package: str, has_steps: bool) -> None:
+    def __init__(self, package: str, is_training: bool, batch_size: int | None) -> None:
         self._size_of = importlib.import_module(f"{package}.utilities.data").extract_batch_size
-        self._has_steps = has_steps
+        self._is_training, self._batch_size = is_training, batch_size
+        self.world = World(0, 1, torch.device("cpu"))
         self.of_pass: dict[str, Tensor] = {}
-        self.has_metric_of_pass = False
-        self.reduced: dict[str, _Reduced] = {}
-        self._metrics: dict[str, Any] = {}
+        self.are_no_means: set[str] = set()  # those of them whose parts' mean is not the whole's
+        self.of_step: Values = {}
+        self.of_epoch: Values = {}
+        self._uses: dict[str, _Use] = {}
+        self._metrics: dict[str, tuple[Any, bool]] = {}  # each with whether the epoch shows it
         self._order: dict[str, None] = {}
         self._batch: list[Any] = []  # that of the current pass, if there is one
         self._suffix = ""
-        self.counts_hooks = True  # every rank runs a hook, and one rank's logs count
 
     @contextmanager
     def in_pass(self, batch: Any, loader: int | None = None) -> Iterator[None]:
@@ -76,56 +93,92 @@ class Logs:
         **unneeded: Any,
     ) -> None:
         """`LightningModule.log`, with its defaults. All ranks count, as with `sync_dist`."""
-        is_step = self._has_steps and bool(self._batch)
-        on_step = is_step and on_step is not False
-        on_epoch = not is_step or bool(on_epoch)
-        name += self._suffix * add_dataloader_idx
+        is_step = self._is_training and bool(self._batch)
+        on_step = is_step if on_step is None else on_step
+        on_epoch = not is_step if on_epoch is None else on_epoch
         step_name, epoch_name = (
-            (f"{name}_step", f"{name}_epoch") if on_step and on_epoch else [name] * 2
+            name + ending * (on_step and on_epoch) + self._suffix * add_dataloader_idx
+            for ending in ("_step", "_epoch")
         )
+        on_step, on_epoch = on_step and is_step, on_epoch or not is_step  # only steps have rows
         self._order[epoch_name] = None
+        kind = _kind(name, reduce_fx)
+        if on_step and (kind != "mean" or is_metric(value)):
+            self.are_no_means.add(step_name)
         if is_metric(value):
-            if on_epoch:
-                self._metrics[epoch_name] = value
-            if on_step and last_value(value) is not None:
-                self.of_pass[step_name] = _number(name, last_value(value))
-                self.has_metric_of_pass = True
-            return
+            self._metrics[epoch_name] = value, on_epoch
+            if not on_step or (value := last_value(value)) is None:
+                return
+            on_epoch = False
         number = _number(name, value)
-        if on_step:
-            self.of_pass[step_name] = number
-        if on_epoch and (self._batch or self.counts_hooks):
-            self._reduce(epoch_name, number, reduce_fx, batch_size)
+        if is_step:
+            whole = batch_size if batch_size == self._batch_size else None
+            self._uses[name] = _Use(
+                step_name if on_step else None, epoch_name if on_epoch else None, whole
+            )
+            self.of_pass |= {step_name: number} if on_step else {}
+            weight = self._size() if whole else batch_size or self._size()
+            _add(self.of_step, name, _Reduced.of(kind, number, weight))
+        elif self._batch or self.world.rank == 0:  # every rank runs a hook, and one counts
+            _add(self.of_epoch, epoch_name, _Reduced.of(kind, number, batch_size or self._size()))
 
-    def _reduce(self, name: str, number: Tensor, reduce_fx: Any, batch_size: int | None) -> None:
-        kind = str(getattr(reduce_fx, "__name__", reduce_fx)).lower().replace("avg", "mean")
-        if kind not in _COMBINED:
-            raise Failure(f"self.log({name!r}) has reduce_fx={kind}.\nUse mean, sum, min or max.")
-        weight = 1.0
-        if kind == "mean":
-            weight = float(batch_size or (self._size_of(*self._batch) if self._batch else 1))
-        new = _Reduced(kind, number.double() * weight, weight)
-        self.reduced[name] = self.reduced[name].joined(new) if name in self.reduced else new
+    def _size(self) -> float:
+        with suppress(Exception):  # a batch of strings has no size that Lightning could find
+            return float(self._size_of(*self._batch)) if self._batch else 1.0
+        return 1.0
 
-    def results(self, world: World) -> dict[str, float]:
-        """The values over all ranks so far. The metrics must have all ranks' states."""
-        mine = {name: each._replace(value=each.value.cpu()) for name, each in self.reduced.items()}
-        joined: dict[str, _Reduced] = {}
-        for rank in world.gather(mine):
-            joined |= {
-                n: joined[n].joined(each) if n in joined else each for n, each in rank.items()
-            }
-        values = {name: each.result() for name, each in joined.items()}
-        with torch.autocast(world.device.type, enabled=False):
-            for name, metric in self._metrics.items():
-                if updates_of(metric):
+    def end_step(self) -> dict[str, Tensor]:
+        """The values of the step's whole batch, which now count for the epoch."""
+        mine, self.of_step, values = self.of_step, {}, {}
+        for name, whole in self._joined(mine).items():
+            use = self._uses[name]
+            if use.step_name:
+                values[name] = values[use.step_name] = whole.result().float()
+            if use.epoch_name and self.world.rank == 0:
+                weight = use.weight or whole.weight
+                _add(self.of_epoch, use.epoch_name, _Reduced.of(whole.kind, whole.result(), weight))
+        return values
+
+    def _joined(self, mine: Values) -> Values:
+        if self.world.size == 1:
+            return mine
+        joined: Values = {}
+        on_host = {name: each._replace(value=each.value.cpu()) for name, each in mine.items()}
+        for values, uses in self.world.gather((on_host, self._uses)):
+            self._uses = uses | self._uses
+            for name, each in values.items():
+                _add(joined, name, each)
+        return joined
+
+    def results(self) -> dict[str, float]:
+        """The epoch's values so far. The metrics must have all ranks' states."""
+        values = {name: each.result().item() for name, each in self._joined(self.of_epoch).items()}
+        with torch.autocast(self.world.device.type, enabled=False):
+            for name, (metric, is_shown) in self._metrics.items():
+                if is_shown and updates_of(metric):
                     values[name] = _number(name, metric.compute()).item()
         return {name: values[name] for name in {**self._order, **values} if name in values}
 
     def reset(self) -> None:
-        for metric in self._metrics.values():
+        for metric, _ in self._metrics.values():
             metric.reset()
-        self.reduced, self._metrics = {}, {}
+        self.of_epoch, self._metrics = {}, {}
+
+
+def with_plain_names(results: Mapping[str, Any]) -> dict[str, Any]:
+    """Lightning also knows an epoch's "loss_epoch" as "loss"."""
+    return {**{name.replace("_epoch", ""): value for name, value in results.items()}, **results}
+
+
+def _add(values: Values, name: str, new: _Reduced) -> None:
+    values[name] = values[name].joined(new) if name in values else new
+
+
+def _kind(name: str, reduce_fx: Any) -> str:
+    kind = str(getattr(reduce_fx, "__name__", reduce_fx)).lower().replace("avg", "mean")
+    if kind not in _COMBINED:
+        raise Failure(f"self.log({name!r}) has reduce_fx={kind}.\nUse mean, sum, min or max.")
+    return kind
 
 
 def _number(name: str, value: Any) -> Tensor:

@@ -4,16 +4,17 @@ An engine needs an optimizer over its own tensors, so the one that trains is a s
 class. The module's own never steps: its schedulers drive it, and its settings are copied over.
 """
 
+import json
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from launcher.base.errors import Failure, Refusal, Unsupported, suggest
+from launcher.base.errors import Failure, Refusal, Unsupported, some, suggest
 from launcher.base.nested import flat_tensors
 from launcher.base.notices import notice
 from launcher.lightning.hooks import several_optimizers
@@ -21,6 +22,7 @@ from launcher.lightning.internals import read_configuration
 from launcher.runs.plan import Plan
 from launcher.runs.settings import OptimizerSettings
 from launcher.targets import parameters
+from launcher.training.averaging import is_averaging
 from launcher.training.guest import OwnOptimizer, OwnSchedule
 
 _ORIGIN = "group_of_module"  # in a group that trains: the number of the module's own, as text
@@ -74,8 +76,12 @@ class Optimization:
             self.schedulers = [each for each in self.schedulers if not each.reduce_on_plateau]
         self._check()
         self._built = [dict(group) for group in self.optimizer.param_groups]
+        self._frozen = [name for name, p in module.named_parameters() if not p.requires_grad]
+        self._sizes = [len(group["params"]) for group in self.optimizer.param_groups]
         self._scheduled = self.rates
-        self.is_edited = False  # whether a rate has been set by anything but a scheduler
+        self.is_edited = False  # whether anything but a scheduler has changed the `rates`
+        if not is_averaging(self.optimizer):  # whose `train` and `eval` modules like to call
+            self.optimizer.state = _NoState()
 
     def _check(self) -> None:
         if self.schedulers and not self._sets_rates:
@@ -90,7 +96,7 @@ class Optimization:
             is_regular = config.interval == self._settings.train.eval_every == "epoch"
             if config.reduce_on_plateau and not is_regular:
                 raise Unsupported(
-                    f"{type(config.scheduler).__name__} can follow only each epoch's validation.\n"
+                    f"{type(config.scheduler).__name__} can follow a metric only once per epoch.\n"
                     'Give it the interval "epoch" and train.eval_every=epoch, or use '
                     "scheduler=plateau."
                 )
@@ -98,6 +104,7 @@ class Optimization:
     def as_module_sees(self, use_pl_optimizer: bool = True) -> Optimizer:
         """`LightningModule.optimizers`."""
         optimizer: Optimizer = self.optimizer
+        vars(optimizer).setdefault("optimizer", optimizer)  # as Lightning's wrapper has
         return optimizer
 
     def __deepcopy__(self, memo: Any) -> "Optimization":
@@ -106,7 +113,7 @@ class Optimization:
     def twin(self) -> OptimizerSettings:
         original, kind = self.optimizer, type(self.optimizer)
         held = [v for k, v in vars(original).items() if k not in ("param_groups", "state")]
-        if any(isinstance(value, Optimizer) for value in held) or any(
+        if any(isinstance(value, Optimizer) and value is not original for value in held) or any(
             tensor.requires_grad for tensor in flat_tensors(held)
         ):
             raise Unsupported(
@@ -116,7 +123,7 @@ class Optimization:
         node = {
             "_target_": f"{kind.__module__}.{kind.__qualname__}",
             "elementwise": self._settings.optimizer.elementwise,
-            **{key: original.defaults.get(key) for key in ("fused", "foreach")},
+            "fused": bool(original.defaults.get("fused")),  # it rounds in its own way
         }
         return _Twin(key="optimizer", node=node, original=original)
 
@@ -132,12 +139,27 @@ class Optimization:
         return groups
 
     @property
-    def rates(self) -> list[float]:
-        return [float(group["lr"]) for group in self.optimizer.param_groups]
+    def rates(self) -> list[dict[str, Any]]:
+        """Each group's learning rate, momentum and decay, as JSON gives them back."""
+        groups = self.optimizer.param_groups
+        rates = [{key: group[key] for key in _OFTEN_SCHEDULED if key in group} for group in groups]
+        plain: list[dict[str, Any]] = json.loads(json.dumps(rates, default=float))
+        return plain
 
-    def set_rates(self, rates: Sequence[float]) -> None:
-        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
+    def set_rates(self, rates: Sequence[Mapping[str, Any]]) -> None:
+        for group, own in zip(self.optimizer.param_groups, rates, strict=True):
+            group.update({k: tuple(v) if isinstance(v, list) else v for k, v in own.items()})
+
+    def check_same_parameters(self) -> None:
+        """Call this after a hook, while the model has its whole weights."""
+        fix = (
+            "Give the optimizer every parameter that will ever train, unfrozen, and freeze some "
+            "for a time in on_train_start()."
+        )
+        if [len(group["params"]) for group in self.optimizer.param_groups] != self._sizes:
+            raise Failure(f"a hook adds parameters to the optimizer, which is too late.\n{fix}")
+        if thawed := [n for n in self._frozen if self._module.get_parameter(n).requires_grad]:
+            raise Failure(f"a hook thaws {some(thawed)}, frozen as the optimizer was made.\n{fix}")
 
     def copy_to(self, optimizers: Sequence[Optimizer]) -> None:
         """Give the optimizers that train the settings that the module's has now."""
@@ -158,28 +180,47 @@ class Optimization:
     def monitors(self) -> list[str]:
         return [config.monitor for config in self.schedulers if config.reduce_on_plateau]
 
-    def watched(self, evaluation: Mapping[str, Any]) -> dict[str, float | None]:
-        """The metrics of an evaluation that a scheduler follows."""
-        logged = {name.removeprefix("eval_"): value for name, value in evaluation.items()}
+    def watched(self, logged: Mapping[str, Any], is_strict: bool) -> dict[str, float | None]:
+        """Those of an epoch's metrics that a scheduler follows."""
         for config in self.schedulers:
-            if config.reduce_on_plateau and config.strict and config.monitor not in logged:
+            must_exist = config.reduce_on_plateau and config.strict and is_strict
+            if must_exist and config.monitor not in logged:
                 raise Failure(
                     f"{type(config.scheduler).__name__} follows {config.monitor}, which the "
-                    f"validation does not log.\n{suggest(config.monitor, logged)}"
+                    f"module has not logged.\n{suggest(config.monitor, logged)}"
                 )
         return {name: logged[name] for name in self.monitors if name in logged}
 
-    def advance(self, interval: str, count: int, watched: Mapping[str, float | None]) -> None:
-        """Step the schedulers that are due after an epoch's `count` steps, or `count` epochs."""
+    def advance(
+        self, interval: str, count: int, watched: Mapping[str, float | None] | None = None
+    ) -> None:
+        """Step the schedulers that are due after an epoch's `count` steps, or `count` epochs.
+
+        Given `watched`, those are the ones that follow a metric, and otherwise the others.
+        """
         self.is_edited |= self.rates != self._scheduled
         for config in self.schedulers:
-            is_blind = config.reduce_on_plateau and config.monitor not in watched
-            if config.interval != interval or count % config.frequency or is_blind:
+            is_due = config.interval == interval and count % config.frequency == 0
+            if watched is None and is_due and not config.reduce_on_plateau:
+                value = None
+            elif watched and is_due and config.reduce_on_plateau and config.monitor in watched:
+                value = watched[config.monitor]
+                value = float("nan") if value is None else value  # which JSON cannot hold
+            else:
                 continue
-            value = watched[config.monitor] if config.reduce_on_plateau else None
-            if config.reduce_on_plateau and value is None:
-                value = float("nan")  # which JSON cannot hold
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step|Seems like")
                 self._module.lr_scheduler_step(config.scheduler, value)
         self._scheduled = self.rates
+
+
+class _NoState:
+    """Stands for the state of the module's own optimizer, which has none."""
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise Failure(
+            "the module uses its optimizer's state, which an engine divides between the ranks.\n"
+            "Only the settings in its param_groups can be read and changed."
+        )
+
+    __getattr__ = __getitem__ = __setitem__ = __contains__ = __iter__ = __len__ = _refuse

@@ -1,6 +1,8 @@
 """Call a module's `training_step` and `validation_step`, and account for what they log."""
 
 import inspect
+import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -8,15 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.base.errors import Failure
+from launcher.base.errors import Failure, some
 from launcher.base.notices import notice
+from launcher.distributed.torch_internals import has_running_statistics
 from launcher.distributed.world import World
 from launcher.lightning.accounts import Accounts
 from launcher.lightning.hooks import overrides
 from launcher.lightning.internals import tell_device
-from launcher.lightning.logs import Logs
+from launcher.lightning.logs import Logs, with_plain_names
 from launcher.lightning.project import HeldOut, Project
 from launcher.running import context
+
+_WHOLE_LOSS = re.compile(
+    r"((val|valid|validation|dev|eval|test)[_/. -])?loss(_epoch)?(/dataloader_idx_0)?"
+)
 
 
 class Passes:
@@ -26,7 +33,8 @@ class Passes:
         self._project, self._module, self._trainer = project, project.module, project.trainer
         self._stage = stage
         self.accounts = Accounts(project.module)
-        self.training, self._held_out = (Logs(project.package, steps) for steps in (True, False))
+        self.training = Logs(project.package, True, project.train_loader.batch_size)
+        self._held_out = Logs(project.package, False, None)
         self._logs = self.training
         vars(self._module)["log"] = self._log
         hooks = map(project.data_hook, ("on_before_batch_transfer", "on_after_batch_transfer"))
@@ -44,13 +52,21 @@ class Passes:
         self._world = world
         tell_device(self._module, world.device)
         self.accounts.place(world)
-        self.training.counts_hooks = self._held_out.counts_hooks = world.rank == 0
+        self.training.world = self._held_out.world = world
+        self._trainer.global_rank = world.rank
+        self._trainer.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        norms = [n for n, m in self._module.named_modules() if has_running_statistics(m)]
+        if norms and self._trainer.is_split:
+            notice(
+                f"the BatchNorm of {some(norms, 3)} sees one part of the batch at a time, as under "
+                "Lightning's DDP, so the result depends on how the batch is split."
+            )
 
     def train(self, batch: Any, index: int) -> dict[str, Tensor]:
         """The loss of a part of the epoch's batch number `index`, and what is logged with it."""
         batch, logs, trainer = self._transformed(batch, 0), self.training, self._trainer
         with self._accounted(logs, trainer.global_step), logs.in_pass(batch):
-            trainer.is_in_training_step = True
+            trainer.is_in_training_step, trainer.batch_index = True, index
             output = _call(self._module.training_step, batch, index)
             trainer.is_in_training_step = False
         if (loss := output.get("loss") if isinstance(output, Mapping) else output) is None:
@@ -58,20 +74,24 @@ class Passes:
                 "training_step() gave no loss, and ranks cannot skip a batch by themselves.\n"
                 "Return a loss, which may be multiplied by 0."
             )
-        if logs.has_metric_of_pass and trainer.is_split:
+        if logs.are_no_means and trainer.is_split:
             notice(
-                "a torchmetrics object that is logged with on_step shows the mean of its values on "
-                "the batch's parts. With on_epoch, its value is exact."
+                f"a step's row has the mean of {some(sorted(logs.are_no_means))} over the batch's "
+                "parts. With on_epoch, the value is exact."
             )
-        trainer.callback_metrics.update(logs.of_pass)
         logged = {f"train_{n}" if n == "loss" else n: value for n, value in logs.of_pass.items()}
         return {"loss": loss, **logged}
+
+    def end_step(self) -> None:
+        self._trainer.callback_metrics.update(self.training.end_step())
 
     def begin_evaluation(self) -> None:
         self._logs, self._last = self._held_out, None
         self._set_stage(self._stage)
-        self._hook("on_{}_start")
-        self._hook("on_{}_epoch_start")
+        with self.accounts.joined_metrics():
+            self._hook("on_{}_start")
+            self._hook("on_{}_epoch_start")
+        self._counters = self.accounts.counters()
 
     def evaluate(self, held_out: HeldOut) -> None:
         loader, index, batch = held_out
@@ -88,33 +108,39 @@ class Passes:
             self._hook("on_{}_batch_end", output, batch, index, *several)
 
     def end_evaluation(self) -> dict[str, float]:
-        with self.closing(self._held_out, f"on_{self._stage}_epoch_end") as results:
-            self._hook("on_{}_epoch_end")
-        self._hook("on_{}_end")
+        now = self.accounts.counters()
+        if own := [name for name in now if now[name] != self._counters.get(name, now[name])]:
+            notice(
+                f"warning: {self._stage}_step() changes self.{own[0]}, of which each rank has its "
+                "own, so what is computed from it is wrong. Use self.log, torchmetrics or a list."
+            )
+        with self.accounts.joined_metrics():
+            with self.closing(self._held_out, f"on_{self._stage}_epoch_end") as results:
+                self._hook("on_{}_epoch_end")
+            self._hook("on_{}_end")
+            self._held_out.reset()
         self._logs = self.training
         self._set_stage("training")
-        losses = [value for name, value in results.items() if "loss" in name.lower()]
-        return {"loss": losses[0], **results} if losses else results
+        losses = [name for name in results if _WHOLE_LOSS.fullmatch(name.lower())]
+        others = [name for name in results if "loss" in name.lower()]
+        chosen = losses or others * (len(others) == 1)
+        return {"loss": results[chosen[0]], **results} if chosen else results
 
     @contextmanager
     def closing(self, logs: Logs, hook: str) -> Iterator[dict[str, float]]:
-        """Entered around the hook at an epoch's end. What it gives has the results afterwards."""
+        """Entered around an epoch's last hook, with the metrics joined. It gives the results."""
         results: dict[str, float] = {}
-        has_hook = overrides(type(self._module), hook)
         if self._world.size > 1:
             self.accounts.join_lists()
-        with self.accounts.joined_metrics():
-            if has_hook:  # which may read `callback_metrics`
-                self._publish(logs.results(self._world))
-            yield results
-            results.update(logs.results(self._world))
-            self._publish(results)
-            logs.reset()
+        if overrides(type(self._module), hook):  # which may read `callback_metrics`
+            self._publish(logs.results())
+        yield results
+        results.update(logs.results())
+        self._publish(results)
 
     def _publish(self, results: Mapping[str, float]) -> None:
-        for name, value in () if context.is_ema else results.items():
-            for key in (name, name.removesuffix("_epoch")):
-                self._trainer.callback_metrics[key] = torch.tensor(value)
+        for name, value in () if context.is_ema else with_plain_names(results).items():
+            self._trainer.callback_metrics[name] = torch.tensor(value)
 
     @contextmanager
     def _accounted(self, logs: Logs, order: int) -> Iterator[None]:
@@ -127,11 +153,11 @@ class Passes:
                 undo()
 
     def _snapshot(self, logs: Logs) -> Callable[[], None]:
-        undo_accounts, reduced = self.accounts.snapshot(), dict(logs.reduced)
+        undo_accounts, kept = self.accounts.snapshot(), (dict(logs.of_step), dict(logs.of_epoch))
 
         def undo() -> None:
             undo_accounts()
-            logs.reduced = reduced
+            logs.of_step, logs.of_epoch = kept
 
         return undo
 

@@ -129,8 +129,8 @@ class Lightning(Guest):
     def after_step(self) -> None:
         self._fitting.after_step()
 
-    def end_epoch(self, evaluation: Mapping[str, Any]) -> Metrics:
-        return self._fitting.end_epoch(evaluation)
+    def next_epoch(self, evaluation: Mapping[str, Any]) -> Metrics:
+        return self._fitting.next_epoch(evaluation)
 
     def finish(self) -> Metrics:
         return self._fitting.finish()

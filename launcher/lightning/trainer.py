@@ -18,7 +18,7 @@ class TrainerView:
     """The loader's batches are the global batches, so the module must not divide them itself."""
 
     world_size = num_devices = num_nodes = accumulate_grad_batches = 1
-    global_rank = local_rank = node_rank = 0
+    global_rank = local_rank = node_rank = 0  # the first two only until the loaders have been made
     sanity_checking = predicting = fast_dev_run = False
     progress_bar_callback = None
 
@@ -40,9 +40,11 @@ class TrainerView:
         self.logged_metrics = self.callback_metrics
         self.default_root_dir = self.log_dir = str(context.folder)
         self.logger = _NoLogger("self.logger")
+        vars(self.logger).update(log_dir=self.log_dir, save_dir=self.log_dir, name="", version=0)
         self.loggers: list[Any] = []
         self.strategy = _OneDevice(self)
         self.is_in_training_step = False
+        self.batch_index = 0
 
     @property
     def train_dataloader(self) -> Any:
@@ -55,6 +57,10 @@ class TrainerView:
             return float("inf")
         is_short = loader.batch_size and len(loader.dataset) % loader.batch_size
         return len(loader) - bool(self._train.drop_last and is_short and not loader.drop_last)
+
+    @property
+    def is_last_batch(self) -> bool:
+        return self.batch_index + 1 == self.num_training_batches
 
     @property
     def estimated_stepping_batches(self) -> int:
@@ -88,6 +94,10 @@ class _OneDevice:
 
     def __init__(self, trainer: TrainerView) -> None:
         self._trainer = trainer
+
+    @property
+    def root_device(self) -> Any:
+        return self._trainer.model.device
 
     def barrier(self, *_: Any, **__: Any) -> None: ...
 

@@ -37,6 +37,7 @@ class Host(NamedTuple):
 
     data: World  # the ranks that split a batch
     optimizers: Sequence[Optimizer]
+    shards_weights: bool
     with_weights: Callable[[str, Callable[[], None]], None]
     """Calls a function on all ranks, with a seed for its name, and whole weights in the model."""
 
@@ -65,8 +66,8 @@ class Guest(Recipe):
     def after_step(self) -> None: ...
 
     @abstractmethod
-    def end_epoch(self, evaluation: Mapping[str, Any]) -> Metrics:
-        """Another epoch follows. Returns this one's metrics. A resume may call it again."""
+    def next_epoch(self, evaluation: Mapping[str, Any]) -> Metrics:
+        """End an epoch, and begin the next. Returns the metrics of the one that has ended."""
 
     @abstractmethod
     def finish(self) -> Metrics:

@@ -23,7 +23,9 @@ def host_for(learner: Learner, phases: Sequence[Phase]) -> Host:
     def with_weights(name: str, function: Callable[[], None]) -> None:
         weights.run(name, lambda: _together(learner.world, function), set(learner.layout.shapes))
 
-    return Host(learner.world.data, [o for phase in phases for o in phase.optimizers], with_weights)
+    optimizers = [optimizer for phase in phases for optimizer in phase.optimizers]
+    shards_weights = "weights" in learner.strategy.capabilities.shards
+    return Host(learner.world.data, optimizers, shards_weights, with_weights)
 
 
 def _together(world: World, function: Callable[[], T]) -> T:

@@ -1,13 +1,13 @@
 """The training loop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from launcher.data.sources import LocalBatch
 from launcher.running import context
 from launcher.runs.settings import TrainSettings
 from launcher.training.control import Halt, agree, next_batch
 from launcher.training.evaluation import Evaluation
+from launcher.training.feed import Feed
 from launcher.training.guest import Guest
 from launcher.training.learner import Learner
 from launcher.training.monitor import Monitor
@@ -32,9 +32,12 @@ class Loop:
     should_stop: Callable[[], bool]  # also tells the watchdog that this rank is alive
     guest: Guest | None  # the recipe, if it is one
 
-    def run(self, batches: Iterator[LocalBatch]) -> bool:
+    def run(self, batches: Feed) -> bool:
         """Train to the end and return True, or until asked to stop. Both end with a save."""
         try:
+            if self.guest:
+                self.guest.begin(self.progress.step, self.progress.guest)
+                batches.reload()
             self._catch_up()
             while self.progress.step < self.progress.last_step and not self.monitor.reason_to_end:
                 self._take_step(batches)
@@ -53,8 +56,6 @@ class Loop:
 
     def _catch_up(self) -> None:
         """A stop may have come between a checkpoint and the evaluation of the same step."""
-        if self.guest:
-            self.guest.begin(self.progress.step, self.progress.guest)
         if logged := self.reporter.logged_evaluation:
             self.monitor.note(logged)
         elif self.progress.step:
@@ -62,7 +63,7 @@ class Loop:
         if self.saver.is_best(self.progress):
             self._save()
 
-    def _take_step(self, batches: Iterator[LocalBatch]) -> None:
+    def _take_step(self, batches: Feed) -> None:
         learner, progress = self.learner, self.progress
         with self.reporter.waiting():
             batch, error = next_batch(batches)
@@ -82,6 +83,9 @@ class Loop:
         if batch.cursor["epoch"] > progress.cursor["epoch"]:  # nothing else shows a stream's end
             self._end_epoch()
             if self.monitor.reason_to_end:
+                return
+            if self.guest:
+                self._begin_guests_epoch(self.guest, batches, batch.cursor["epoch"])
                 return
 
         learner.recipe.step, context.epoch = progress.step + 1, batch.cursor["epoch"]
@@ -108,8 +112,12 @@ class Loop:
             self.monitor.note(progress.evaluation or self._evaluate(), ends_epoch=True)
             if self.saver.is_due(progress):
                 self._save()
-        if self.guest and not self.monitor.reason_to_end:
-            self.reporter.results(progress, self.guest.end_epoch(progress.evaluation))
+
+    def _begin_guests_epoch(self, guest: Guest, batches: Feed, epoch: int) -> None:
+        """Its hooks may change the data set, so the epoch's first batch is loaded again."""
+        self.reporter.results(self.progress, guest.next_epoch(self.progress.evaluation))
+        self.progress.cursor = {"epoch": epoch, "offset": 0}
+        batches.reload()
 
     def _evaluate_if_due(self) -> None:
         is_last = self.progress.step == self.progress.last_step

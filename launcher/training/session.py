@@ -1,8 +1,7 @@
 """One rank's work from start to end: build the parts, restore, fit, export."""
 
-import itertools
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator
+from contextlib import closing
 from pathlib import Path
 
 from launcher.base.errors import Refusal
@@ -11,7 +10,7 @@ from launcher.checkpoints import manifest
 from launcher.checkpoints.reader import Reader, read_plain_file
 from launcher.checkpoints.store import Store
 from launcher.data.loader import load
-from launcher.data.sources import LocalBatch
+from launcher.data.sources import Cursor, LocalBatch
 from launcher.distributed.solo import Solo
 from launcher.distributed.world import World
 from launcher.hardware.heap import release_freed_memory
@@ -27,6 +26,7 @@ from launcher.training.averaging import start_training_weights
 from launcher.training.ema import MovingAverage
 from launcher.training.evaluation import Evaluation
 from launcher.training.export import export_model, write_weights
+from launcher.training.feed import Feed
 from launcher.training.guest import Guest, OwnSchedule
 from launcher.training.hosting import GuestEvaluation, host_for
 from launcher.training.loading import load_weights
@@ -127,7 +127,7 @@ class Session:
             self.watchdog.beat()
             return stop_asked() or bool(plan.trial and progress.step == plan.trial.stop_at)
 
-        with self._batches() as batches:
+        with closing(Feed(self._load, progress)) as batches:
             if self.world.rank == 0:
                 save_config(plan)  # only now, so that a resume that is refused changes nothing
                 record_start(plan, self.learner, progress)
@@ -143,21 +143,9 @@ class Session:
             plan.run.update(reason=monitor.reason_to_end)
         return finished
 
-    @contextmanager
-    def _batches(self) -> Iterator[Iterator[LocalBatch]]:
-        """The training batches. A resume loads its first at once, which shows changed data."""
-        plan, progress = self.plan, self.progress
-        batches = load(
-            self.source,
-            progress.cursor,
-            epochs=None,
-            first_step=progress.step + 1,
-            workers=plan.train.workers,
-            pin=self.learner.hardware.pins_memory,
-        )
-        with closing(batches):
-            is_resumed = 0 < progress.step < progress.last_step
-            yield itertools.chain([next(batches)] if is_resumed else [], batches)
+    def _load(self, cursor: Cursor, step: int) -> Generator[LocalBatch, None, None]:
+        workers, pin = self.plan.train.workers, self.learner.hardware.pins_memory
+        return load(self.source, cursor, epochs=None, first_step=step, workers=workers, pin=pin)
 
     def _rescue(self, saver: Saver, reporter: Reporter) -> Rescue:
         def save(world: World, buffers: Snapshot) -> None:
@@ -184,6 +172,7 @@ class Session:
             self.recipe.step = step
             with self.solo():
                 export_model(plan, self.recipe, self.learner.model, reader)
+            plan.run.update(notices=list(plan.notices))
 
     def _restore(self) -> Progress:
         """The run's own checkpoints come first, so that a requeued job does not start over."""

@@ -89,7 +89,9 @@ class PlainTraining:
         self.initial = self.state()
         self.guest = self.recipe if isinstance(self.recipe, Guest) else None
         if self.guest:
-            self.guest.attach(Host(World(0, 1, self.hardware.device), [], self._with_weights))
+            self.guest.attach(
+                Host(World(0, 1, self.hardware.device), [], False, self._with_weights)
+            )
         torch.backends.mha.set_fastpath_enabled(self.precision == FP32)  # it ignores autocast
 
     @torch.no_grad()
@@ -121,13 +123,18 @@ class PlainTraining:
         """Train to the end. The result has no metrics yet."""
         stored, norms = self.precision[1], []
         optimizers = [self._sgd(phase, tuning.lr) for phase in self.phases]
-        batches, guest = self.batches(self.plan.train.steps or 0), self.guest
+        steps, guest = self.plan.train.steps or 0, self.guest
         self.recipe.step = context.epoch = 0
         if guest:
             guest.begin(0, {})
-        for step, batch in enumerate(batches, start=1):
-            if guest and batch.epoch > context.epoch:
-                guest.end_epoch({})
+        batches, epoch = self.batches(steps), 0
+        for step in range(1, steps + 1):
+            if guest and batches[step - 1].epoch > epoch:
+                self.recipe.step, context.epoch = step - 1, epoch
+                guest.next_epoch({})
+                batches = self.batches(steps)  # its hooks may have changed the data set
+            batch = batches[step - 1]
+            epoch = batch.epoch
             self.recipe.step, context.epoch = step, batch.epoch
             if guest:
                 guest.before_step()

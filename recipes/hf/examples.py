@@ -48,7 +48,7 @@ class Tokenising:
     long: Long
 
     def __call__(self, folder: Path) -> None:
-        tally = self._tally = Tally(remarks=self.layouts.remarks)
+        tally = self._tally = Tally()
         with (
             (folder / "tokens").open("wb") as tokens,
             (folder / "learnt").open("wb") as marks,
@@ -61,6 +61,12 @@ class Tokenising:
                 tokens.write(np.array(ids, "<u4").tobytes())
                 marks.write(bytes(learnt))
                 ends.write(tally.tokens.to_bytes(8, "little"))
+        tally.remarks = [*self.layouts.remarks, *self.encoder.remarks]
+        for meaning, name in self.layouts.unseen.items():
+            raise Refusal(
+                f"recipe.columns.{meaning}={name}, and no record of {self.data.name} has that "
+                "column.\nCheck its spelling, and that the file's name ends in its format."
+            )
         if tally.first_long and self.long == "refuse":
             raise Refusal(
                 f"{tally.first_long}, and recipe.context is {self.context}. In all, "

@@ -1,6 +1,7 @@
 """What a record means: a text, a prompt with its completion, or a chat."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -53,32 +54,41 @@ class Layouts:
         chosen = [layout for layout in _LAYOUTS if self.renamed.keys() & layout]
         self._layouts = chosen or _LAYOUTS
         self.remarks: list[str] = []  # on the records so far
+        self.unseen = dict(self.renamed)  # the names that none of them has
 
     def __call__(self, record: Mapping[str, Any], has_template: bool) -> str | Pair | Chat:
         given = {_plain(name): value for name, value in record.items() if value is not None}
-        columns = {"messages": given["conversations"]} if "conversations" in given else {}
-        columns |= {name: value for name, value in given.items() if name not in self.renamed}
+        usual = {"messages": given["conversations"]} if "conversations" in given else {}
+        taken = {*self.renamed, *self.renamed.values()}
+        columns = {name: value for name, value in (usual | given).items() if name not in taken}
         columns |= {meaning: given[n] for meaning, n in self.renamed.items() if n in given}
+        self.unseen = {meaning: n for meaning, n in self.unseen.items() if n not in given}
         found = [layout for layout in self._layouts if columns.keys() >= set(layout)]
         if not found:
             raise self._lacking(columns, list(given))
-        if len(found) > 1 and not self.remarks:
+        if len(found) > 1:
             first, second = (" and ".join(layout) for layout in found[:2])
-            self.remarks.append(
+            self._remark(
                 f"has {first}, which is trained on, and also {second}. To use that, "
                 f"set recipe.columns.{found[1][0]} to its column."
             )
         match found[0][0]:
             case "text":
                 return _text(columns, "text")
-            case "prompt" if isinstance(columns["prompt"], list):
-                earlier = [{**turn, "weight": 0} for turn in _messages(columns["prompt"])]
-                return _chat([*earlier, *_messages(columns["completion"])], columns)
+            case "prompt" if all(_is_chat(columns[name]) for name in found[0]):
+                prompt, completion = (_messages(_parsed(columns[name])) for name in found[0])
+                return _chat([*({**turn, "weight": 0} for turn in prompt), *completion], columns)
             case "prompt":
+                if columns.get("system"):
+                    self._remark("has a system column, which only a chat uses.")
                 return Pair(_text(columns, "prompt"), _text(columns, "completion"))
             case "messages":
                 return _chat(_messages(_parsed(columns["messages"])), columns)
         return _alpaca(columns, has_template)
+
+    def _remark(self, remark: str) -> None:
+        if remark not in self.remarks:
+            self.remarks.append(remark)
 
     def _lacking(self, columns: Mapping[str, Any], present: list[str]) -> Unusable:
         begun = [layout for layout in self._layouts if columns.keys() & layout] or self._layouts
@@ -99,6 +109,11 @@ def _text(columns: Mapping[str, Any], name: str) -> str:
     return value
 
 
+def _is_chat(value: Any) -> bool:
+    is_in_cell = isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|content)"', value)
+    return isinstance(value, list) or bool(is_in_cell)
+
+
 def _parsed(value: Any) -> Any:
     """A table has a list or a mapping as JSON in one cell."""
     try:
@@ -117,9 +132,14 @@ def _messages(turns: Any) -> list[Message]:
 
 
 def _message(turn: Mapping[str, Any]) -> Message:
-    message = {key: value for key, value in turn.items() if value is not None}  # Parquet adds those
+    message = {key: value for key, value in turn.items() if value is not None}
     role = message.pop("role", message.pop("from", None))
     content = message.pop("content", message.pop("value", "" if "tool_calls" in message else None))
+    if role == "function_call":
+        message["tool_calls"] = [{"type": "function", "function": _parsed(content)}]
+        role, content = "assistant", ""
+    if message.get("weight", 1) not in (0, 1):
+        raise Unusable(f"a message has the weight {message['weight']!r}.\nGive 0 or 1.")
     if _plain(role) not in _ROLES:
         raise Unusable(f"a message has the role {role!r}.\n{suggest(role, _ROLES)}")
     if isinstance(content, list) and all(map(_is_text_part, content)):
@@ -134,8 +154,8 @@ def _is_text_part(part: Any) -> bool:
 
 
 def _chat(messages: list[Message], columns: Mapping[str, Any]) -> Chat:
-    if not any(message["role"] == "assistant" for message in messages):
-        raise Unusable("the assistant never speaks, so there is nothing to learn.\nRemove it.")
+    if not any(turn["role"] == "assistant" and turn.get("weight") != 0 for turn in messages):
+        raise Unusable("the assistant never speaks, or only with weight 0.\nRemove it.")
     if (system := _text(columns, "system")) and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
     return Chat(messages, _parsed(columns.get("tools")) or None)

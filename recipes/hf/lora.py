@@ -31,7 +31,7 @@ class Lora:
     targets: list[str] | str = "all-linear"
     merge: bool = False
 
-    def add_to(self, model: Any) -> Any:
+    def add_to(self, model: Any, is_resized: bool) -> Any:
         from peft import LoraConfig, get_peft_model
 
         assert self.rank
@@ -47,12 +47,21 @@ class Lora:
                 warnings.filterwarnings("ignore", "fan_in_fan_out")  # which it sets right itself
                 adapted = get_peft_model(model, config)
         except ValueError as error:
-            raise Refusal(f"PEFT rejects the recipe.lora.* settings: {error}") from None
+            raise Refusal(
+                f"PEFT rejects the recipe.lora.* settings: {error}\n"
+                "Name the layers to adapt, as in recipe.lora.targets=[q_proj,v_proj]."
+            ) from None
         if adapted.peft_config["default"].target_parameters:
             raise Refusal(
                 "PEFT takes some of recipe.lora.targets for this model's fused experts, which "
                 "cannot be adapted here.\nName the attention's layers, as in "
                 "recipe.lora.targets=[q_proj,v_proj]."
+            )
+        tables = (adapted.get_input_embeddings(), adapted.get_output_embeddings())
+        if is_resized and any(layer in tables for layer in _layers(adapted).values()):
+            raise Refusal(
+                "the embedding has been resized, and PEFT cannot save that together with an "
+                "adapter of it or of the head.\nLeave those two out of recipe.lora.targets."
             )
         for layer in _layers(adapted).values():
             # They have followed their base weights to the meta device, and are small.
@@ -71,8 +80,12 @@ class Lora:
         layers = {name: m for name, m in model.named_modules() if isinstance(m, kinds)}
         if self.targets == "all-linear":
             head = model.get_output_embeddings()
+            # A router is a linear layer by its class, and gives more than one tensor.
+            plain = (n for n, m in layers.items() if "Router" not in type(m).__name__)
             return [
-                n for n, m in layers.items() if m is not head and not isinstance(m, nn.Embedding)
+                n
+                for n in plain
+                if layers[n] is not head and not isinstance(layers[n], nn.Embedding)
             ]
         targets = [self.targets] if isinstance(self.targets, str) else self.targets
         for target in targets:

@@ -75,6 +75,11 @@ class Pretrained:
         from transformers import AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(self.folder)
+        if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
+            raise Refusal(
+                f"recipe.model={self.name} has no tokenizer.\n"
+                "Save the model's tokenizer in the same folder, with save_pretrained."
+            )
         if self._chat_template:
             tokenizer.chat_template = "".join(read_chunks(self._chat_template))
         return tokenizer
@@ -83,7 +88,10 @@ class Pretrained:
     def config(self) -> Any:
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
-        config = AutoConfig.from_pretrained(self.folder)
+        try:
+            config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except (ValueError, OSError) as error:
+            raise Refusal(f"transformers cannot read recipe.model={self.name}: {error}") from None
         is_translator = getattr(config, "is_encoder_decoder", False)
         if is_translator or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise self._not_causal(f"it is a {config.model_type} model")
@@ -118,6 +126,11 @@ class Pretrained:
         most = getattr(self.config.get_text_config(), "max_position_embeddings", None) or context
         if context > most > 0:
             raise Refusal(f"{self.name} takes {most} tokens at most.\nUse recipe.context={most}.")
+        if self._changes_positions_past(context):
+            notice(
+                f"{self.name} encodes positions in another way once a row is long, so a short "
+                "example's loss depends on the others of its micro-batch."
+            )
         if self.added_tokens:
             notice(
                 f"the tokenizer has {self.added_tokens} more tokens than the embedding has rows, "
@@ -130,6 +143,21 @@ class Pretrained:
                 f"every rank loads {self.name} whole, since {self._findings['obstacle']}. If it is "
                 "too large for that, save it with save_pretrained(DIR, save_original_format=False)."
             )
+
+    def _changes_positions_past(self, context: int) -> bool:
+        text = self.config.get_text_config()
+        rope = getattr(text, "rope_scaling", None) or {}
+        key = "original_max_position_embeddings"
+        is_longrope = rope.get("rope_type", rope.get("type")) == "longrope"
+        return is_longrope and context > rope.get(key, getattr(text, key, context))
+
+    def obstacle_to_packing(self, context: int) -> str | None:
+        if not self.behaviour.can_pack:
+            return "it mixes them"
+        if not self.behaviour.has_plain_loss:
+            return "a term of its loss needs them apart"
+        chunk = getattr(self.config.get_text_config(), "attention_chunk_size", None) or context
+        return f"it cuts each row's attention every {chunk} tokens" if chunk < context else None
 
     def build(self) -> Any:
         """The model, with its parameters on the meta device if `fill` can give them values."""
@@ -178,12 +206,27 @@ class Pretrained:
     def save(self, folder: Path, read: Callable[[str], Tensor]) -> None:
         """Write what `from_pretrained` loads, asking `read` for one weight at a time."""
         model = self.skeleton()
+        if not self.is_direct:
+            _save_converted(model, folder, read)
+            return
         distinct = {*dict(model.named_parameters()), *dict(model.named_buffers())}
         write_weights(folder, {n: t for n, t in model.state_dict().items() if n in distinct}, read)
         model.config.architectures, model.config.dtype = [type(model).__name__], torch.float32
         model.config.save_pretrained(folder)
         for path in self.folder.glob("generation_config.json"):
             shutil.copyfile(path, folder / path.name)
+
+    def first_difference(self, read: Callable[[str], Tensor]) -> str | None:
+        """A weight of the files that is not the one which `read` gives, apart from rounding."""
+        model = self.skeleton()
+        keys = self._keys(model) if any(self.folder.glob("model.safetensors*")) else {}
+        for name, weight in model.named_parameters():
+            if name in keys and (self.is_direct or weight is model.get_input_embeddings().weight):
+                theirs = self._files[keys[name]]
+                ours = read(name)[: len(theirs)] if theirs.ndim else read(name)
+                if not torch.allclose(ours.float(), theirs.float(), rtol=2**-8, atol=1e-7):
+                    return str(name)
+        return None
 
     @cached_property
     def _files(self) -> WeightFiles:
@@ -244,6 +287,19 @@ class Pretrained:
             self.folder, config=config, dtype=torch.float32, output_loading_info=True
         )
         return model, loading
+
+
+def _save_converted(model: Any, folder: Path, read: Callable[[str], Tensor]) -> None:
+    """transformers has to hold the whole model, to turn its weights into those of the files."""
+    model.load_state_dict({name: read(name).float() for name in model.state_dict()}, assign=True)
+    # It leaves a head untied, whatever the config says, if the files have one that differs.
+    if torch.equal(model.get_input_embeddings().weight, model.get_output_embeddings().weight):
+        model.tie_weights()
+    else:
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = (
+            False
+        )
+    model.save_pretrained(folder)
 
 
 def _layers_of_each_kind(model: Any) -> int:

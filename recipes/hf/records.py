@@ -22,9 +22,7 @@ from ..corpus import identity, text_chunks
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 _UNREAD = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".arrow")
 _ENDINGS = (*_JSON, *_TABLES, *_UNREAD, ".parquet", ".gz", ".txt", ".md")
-_JSON_START = re.compile(
-    r'\s*\[?\s*\{\s*"(text|prompt|completion|messages|conversations|instruction)"'
-)
+_JSON_START = re.compile(r'\s*\[?\s*\{\s*"[^"\n]*"\s*:')
 
 
 class Record(NamedTuple):
@@ -53,6 +51,10 @@ class Data:
         names = [given] if isinstance(given, str | Path) else given or []
         self._places = [place for name in names for place in _places(key, str(name))]
         self.name = ", ".join(map(str, names)) or "the default text"
+
+    @property
+    def has_splits(self) -> bool:
+        return any(isinstance(place, str) or place.is_dir() for place in self._places)
 
     @property
     def identity(self) -> list[object]:
@@ -90,7 +92,7 @@ class Data:
                 f"as a data set: {_cause(error)}\nCheck the name, recipe.subset and the split. For "
                 "nodes without a network, first run `python -m launcher prepare`."
             ) from None
-        yield from loaded
+        yield from map(_without_nulls, loaded)
 
 
 def _places(key: str, name: str) -> list[str | Path]:
@@ -119,13 +121,20 @@ def _read(path: Path) -> Iterable[Record | PlainText]:
             f"{path} is a {kind} file, which is not read.\n"
             "Save it as JSON Lines, CSV or Parquet. It may be compressed with gzip."
         )
+    if kind == ".parquet" and path.suffix.lower() == ".gz":
+        raise Refusal(f"{path}: Parquet compresses itself.\nUnpack it, or just drop the .gz.")
     if kind == ".parquet":
-        return _rows(path, _loaded("parquet", path), first=1)
+        return _rows(path, map(_without_nulls, _loaded("parquet", path)), first=1)
     if kind in _TABLES:
         return _rows(path, _table(path), first=2)
     start = next(read_chunks(path), "")
     if not (kind in _JSON or _JSON_START.match(start)):
         return [PlainText(read_chunks(path))]
+    if start.lstrip().partition("\n")[0].strip() == "{" or re.match(r"\s*\[.*\]\s*\n\s*\[", start):
+        raise Refusal(
+            f"{path} is neither an array of objects nor one object on each line.\n"
+            'Save only its records, each as an object such as {"messages": [...]}.'
+        )
     if start.lstrip().startswith("["):
         return _array(path)
     return (Record(f"{path}, line {line}", columns) for line, columns in read_json_lines(path))
@@ -170,7 +179,13 @@ def _table(path: Path) -> Iterator[dict[str, str]]:
         # Read with a header, a row that has a cell too many would silently shift into the index.
         numbers = list(map(str, range(len(header))))
         features = datasets.Features(dict.fromkeys(numbers, datasets.Value("string")))
-        options = {"keep_default_na": False, "skip_blank_lines": False, "header": None}
+        options: dict[str, Any] = {
+            "keep_default_na": False,
+            "skip_blank_lines": False,
+            "header": None,
+        }
+        options["engine"] = "python"  # pandas' other one reads `"Hi" she said` without its quotes
+        csv.field_size_limit(1 << 30)
         options["skipinitialspace"] = f"{delimiter} " in top  # otherwise such a space is text
         rows = _loaded("csv", plain, sep=delimiter, names=numbers, features=features, **options)
         next(rows)
@@ -191,13 +206,21 @@ def _rows(place: str | Path, rows: Iterator[dict[str, Any]], first: int) -> Iter
         for number, row in enumerate(rows, first):
             if row:
                 yield Record(f"{place}, row {number}", row)
-    except (ValueError, OSError) as error:  # pandas' and Arrow's errors are these
+    except (ValueError, OSError, csv.Error) as error:  # pandas' and Arrow's errors are these
         fix = (
-            "Start with a row of column names, and put a cell that has the delimiter in quotes."
-            if type(error).__name__ == "ParserError"
+            "Start with a row of column names. Put a cell that has the delimiter or a quote in "
+            "quotes, and double its own."
+            if type(error).__name__ == "ParserError" or isinstance(error, csv.Error)
             else "Save or copy it again."
         )
         raise Refusal(f"{place} cannot be read: {_cause(error)}\n{fix}") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object the keys of all the others, as it would the arguments of a tool."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _datasets(place: str | Path) -> Any:

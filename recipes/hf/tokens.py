@@ -1,6 +1,7 @@
 """Examples as tokens. Each text is tokenised whole, as the model will see it when it is used."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ class Encoder:
         self.tokenizer = tokenizer
         marked, (first, *_) = tokenizer("a")["input_ids"], self._ids("a") or [-1]
         self._opening = marked[: marked.index(first)] if first in marked else []
+        self._stops = tuple(token for token in tokenizer.get_added_vocab() if token.strip())
+        self.remarks: dict[str, None] = {}  # on the examples so far
 
     def pair(self, pair: Pair) -> Example:
         text, end = pair.prompt + pair.completion, self.tokenizer.eos_token
@@ -41,8 +44,9 @@ class Encoder:
                 "it is a chat, and the model has no chat template.\n"
                 "Use an instruction model, or give a Jinja file with recipe.chat_template=FILE."
             )
-        rendering = Rendering(self.tokenizer, chat)
-        return self._marked(rendering.text, rendering.spans())
+        rendering = Rendering(self.tokenizer, self._stops, chat)
+        self.remarks |= dict.fromkeys(rendering.remarks(spans := rendering.spans()))
+        return self._marked(rendering.text, spans)
 
     def stream(self, chunks: Iterable[str]) -> Iterator[int]:
         """The tokens of a text of any length, with no end-of-text token."""
@@ -65,6 +69,8 @@ class Encoder:
 
     def _marked(self, text: str, spans: Sequence[Span]) -> Example:
         """A token is learnt if any of its characters is in a span."""
+        if half := re.search("[\ud800-\udfff]", text):
+            raise Unusable(f"it has {half[0]!r}, which is half of a character.\nRemove that.")
         if self.tokenizer.is_fast:
             placed = self._placed(text)
             # A token of spaces alone may be given no width, and then stands at their end.

@@ -112,6 +112,14 @@ TEMPLATES = {
         CHATML.replace("{% endif %}", "{% else %}</s>{% endif %}"),
         ["yes<end>", "no<end>▁\n</s>"],
     ),
+    "always prompts": (
+        CHATML.replace("if add_generation_prompt", "if true"),
+        ["yes<end>", "no<end>"],
+    ),
+    "stops at the next turn": (
+        CHATML.replace("<|end|>\n", ""),
+        ["yes<start>", "no"],
+    ),
     "has no special tokens": (
         "{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}"
         "{% if add_generation_prompt %}assistant:{% endif %}",
@@ -169,6 +177,8 @@ ASKED = [{"role": "user", "content": "q\n\ni"}, {"role": "assistant", "content":
             {},
         ),
         ({"instruction": "q", "input": "i", "output": "a"}, {}),
+        ({"input": "q\n\ni", "output": "a"}, {"instruction": "input"}),
+        ({"prompt": json.dumps(ASKED[:1]), "completion": json.dumps(ASKED[1:])}, {}),
         ({"prompt": ASKED[:1], "completion": ASKED[1:]}, {}),
         ({"prompt": "unused", "messages": json.dumps(ASKED)}, {}),
         ({"text": "unused", "Q": "q\n\ni", "A": "a"}, {"instruction": "Q", "output": "A"}),
@@ -177,6 +187,31 @@ ASKED = [{"role": "user", "content": "q\n\ni"}, {"role": "assistant", "content":
 def test_every_layout_gives_the_same_chat(llama, tmp_path, record, columns):
     given = examples(llama, write_lines(tmp_path / "a.jsonl", [record]), columns=columns)
     assert given == examples(llama, write_lines(tmp_path / "b.jsonl", [{"messages": ASKED}]))
+
+
+def test_a_column_that_no_record_has_is_refused(llama, tmp_path):
+    path = write_lines(tmp_path / "a.jsonl", [{"instruction": "q", "context": "i", "output": "a"}])
+    with pytest.raises(Refusal, match=r"recipe\.columns\.input=contxt"):
+        examples(llama, path, columns={"input": "contxt"})
+
+
+def calling(arguments):
+    call = {"function": {"name": "f", "arguments": arguments}}
+    return {"messages": [ASKED[0], {"role": "assistant", "content": "", "tool_calls": [call]}]}
+
+
+CALLS = [calling({"x": 1}), calling({"city": "Oslo"})]
+
+
+def test_a_tool_call_has_its_own_arguments_however_they_were_stored(llama, tmp_path):
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}"
+    (template := tmp_path / "tools.jinja").write_text(CHATML.replace("<|end|>", f"{calls}<|end|>"))
+    datasets.Dataset.from_list(CALLS).to_parquet(str(tmp_path / "a.parquet"))
+    write_lines(tmp_path / "a.jsonl", [calling('{"x":1}'), calling('{"city":"Oslo"}')])
+    for name in ("a.parquet", "a.jsonl"):
+        found = examples(llama, tmp_path / name, chat_template=str(template))
+        learnt = [stretches(tokens.Example(*example)) for example in found]
+        assert learnt == [['{"x":▁1}<end>'], ['{"city":▁"Oslo"}<end>']]
 
 
 def test_long_examples_are_refused_dropped_or_cut_with_counts(llama, tmp_path):
@@ -212,6 +247,11 @@ def test_long_examples_are_refused_dropped_or_cut_with_counts(llama, tmp_path):
         ("a.jsonl", b'{"messages": [{"role": "asistant", "content": "a"}]}', "mean assistant"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-9], "not a whole gzip file"),
         ("a.parquet", b"PAR1", "a.parquet cannot be read"),
+        ("a.tsv", b'text\n"Hi" she said\n', "double its own"),
+        ("a.txt", b'{"id": 1, "body": "a"}', "has id, body"),
+        ("a.json", b'{\n"data": []\n}', "neither an array"),
+        ("a.jsonl", b'{"text": "a\\ud83d"}', "half of a character"),
+        ("a.jsonl", json.dumps(CALLS[0]).encode(), "template leaves those out"),
         ("a.xlsx", b"PK", "Save it as"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from launcher.recipes.hf.lora import Lora
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import launcher
@@ -91,7 +91,7 @@ def test_lora_with_packing_is_the_same_under_every_strategy(train, llama, cell, 
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"kind": "gpt2"}, {"lacking": 3}, EXPERTS],
+    [{}, {"kind": "gpt2"}, {"lacking": 3}, {**EXPERTS, "kind": "phimoe"}],
     ids=["llama", "gpt2", "resized", "experts"],
 )
 def test_the_adapter_and_the_merged_weights_give_the_trained_model(cli, tmp_path, options):
@@ -105,6 +105,26 @@ def test_the_adapter_and_the_merged_weights_give_the_trained_model(cli, tmp_path
     torch.testing.assert_close(logits(merged), trained, atol=1e-4, rtol=0)
     with adapted.disable_adapter():
         assert (logits(adapted) - trained).abs().max() > 0.1
+
+
+def test_a_head_that_only_the_config_calls_tied_is_exported(train, tmp_path):
+    config = json.loads((path := models.save(tmp_path / "model") / "config.json").read_text())
+    path.write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    run = train(*tuning(path.parent))
+    exported = AutoModelForCausalLM.from_pretrained(run.path / "pretrained")
+    assert torch.equal(exported.lm_head.weight, run.weights["lm_head.weight"])
+
+
+def test_an_adapter_on_other_weights_than_the_models_is_merged_with_a_warning(
+    train, llama, tmp_path
+):
+    first = train(*tuning(llama, "recipe.lora.rank=2"))
+    assert not (first.path / "pretrained").exists()
+    other = models.save(tmp_path / "other") / "model.safetensors"
+    save_file({name: 2 * t for name, t in load_file(other).items()}, other, {"format": "pt"})
+    run = train(*tuning(other.parent, "recipe.lora.rank=2", f"checkpoint.init_from='{first.path}'"))
+    assert "adapter/ does not fit" in run.record["notices"][-1]
+    assert (run.path / "pretrained").exists()
 
 
 def test_patterns_freeze_what_they_name(train, llama):

@@ -156,6 +156,96 @@ class Stepped(Plain):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": halving, "frequency": 2}}
 
 
+class Scaled(torch.utils.data.Dataset):
+    def __init__(self, data):
+        self.data, self.scale = data, 0.0
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        return self.data[index][0] * self.scale, self.data[index][1]
+
+
+class Reacting(Plain):
+    """Its hooks change the data, the loss and the optimizer by what the steps have measured."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("balance", torch.ones(3))
+        self.recall, self.accuracy = Accuracy(**CLASSES, average=None), Accuracy(**CLASSES)
+
+    def setup(self, stage):
+        parts = self.trainer.datamodule.parts
+        parts[0] = Scaled(parts[0])
+
+    def on_train_epoch_start(self):
+        self.trainer.datamodule.parts[0].scale = 1.0 + self.current_epoch
+        if self.current_epoch:
+            self.balance.copy_(2 - self.recall.compute())
+            self.recall.reset()
+
+    def training_step(self, batch):
+        self.recall.update(logits := self.net(batch[0]), batch[1])
+        each = functional.cross_entropy(logits, batch[1], reduction="none")
+        self.accuracy(logits, batch[1])
+        self.log("train/loss", loss := (each * self.balance[batch[1]]).mean())
+        self.log("nominal", loss, on_step=False, on_epoch=True, batch_size=8)
+        self.log("rows", float(len(each)), reduce_fx="sum", on_step=False, on_epoch=True)
+        self.log("train/loss_step", self.accuracy)
+        return loss
+
+    def on_train_batch_end(self, *_):
+        momentum = self.trainer.callback_metrics["train/loss"].sigmoid().item()
+        self.optimizers().optimizer.param_groups[0]["momentum"] = momentum
+
+    def on_train_epoch_end(self):
+        self.log("since_reset", self.accuracy.compute())
+
+    def validation_step(self, batch):
+        self.log("val_kl_loss", 9.0)
+        self.log("val_loss", functional.cross_entropy(self.net(batch[0]), batch[1]))
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        plateau = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.5)
+        return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "nominal"}
+
+
+class Settling(Plain):
+    def __init__(self):
+        super().__init__()
+        self.net.insert(1, nn.BatchNorm1d(8))
+        self.correct = 0
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.net[1].eval()
+            self.optimizers().param_groups[0]["momentum"] = 0.5
+
+    def training_step(self, batch):
+        return super().training_step([tensor.repeat_interleave(2, 0) for tensor in batch])
+
+    def validation_step(self, batch):
+        self.correct += len(batch[0])
+        self.log("val_loss", self.training_step(batch))
+
+
+class Growing(Plain):
+    def on_train_epoch_end(self):
+        self.optimizers().add_param_group({"params": [nn.Parameter(torch.zeros(1))]})
+
+
+class Forgetting(Plain):
+    def on_train_epoch_end(self):
+        self.optimizers().state.clear()
+
+
+class Sampling(Plain):
+    def on_train_epoch_end(self):
+        self.net(torch.ones(4))
+
+
 class Manual(Plain):
     def training_step(self, batch):
         self.manual_backward(super().training_step(batch))

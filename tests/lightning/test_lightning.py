@@ -69,11 +69,13 @@ def assert_like_trainer(run, reference, tolerance=1e-5):
         assert logged == pytest.approx([epoch[name] for epoch in epochs], rel=1e-4), name
 
 
-@pytest.mark.parametrize("name", ["Template", "Busy", "Stepped"])
+@pytest.mark.parametrize("name", ["Template", "Busy", "Stepped", "Reacting"])
 @over(ranks=[2], keep=engines("32"), gpu=False)
 def test_weights_and_metrics_are_the_trainers(train, name, cell, ranks):
     run = train(*job(name, *cell.overrides(), "train.micro_batch_size=3"), ranks=ranks)
     assert_like_trainer(run, by_trainer(name))
+    if name == "Reacting":
+        assert run.column("eval_loss") == run.column("eval_val_loss")
     if name == "Template":
         assert len(set(run.column("lr"))) > 1
         assert run.column("eval_loss") == run.column("eval_val/loss")
@@ -93,7 +95,7 @@ def test_several_loaders_and_clipping(train):
     assert_like_trainer(run, by_trainer("Busy", sets=2, gradient_clip_val=0.2))
 
 
-@pytest.mark.parametrize("name", ["Template", "Busy", "Stepped"])
+@pytest.mark.parametrize("name", ["Template", "Busy", "Stepped", "Settling"])
 def test_a_resume_is_exact_between_epochs_and_within_one(train, name):
     settings = job(name, "strategy=fsdp", "checkpoint.every=1", "checkpoint.keep=99")
     whole = train(*settings, ranks=2)
@@ -105,7 +107,7 @@ def test_a_resume_is_exact_between_epochs_and_within_one(train, name):
 
 
 def test_a_stop_after_an_epochs_end_does_not_end_it_twice(train):
-    whole, stopped = train(*job("Template")), train(*job("Template"), stop_after=8)
+    whole, stopped = train(*job("Template")), train(*job("Template"), stop_after=9)
     assert stopped.record["step"] == 4
     resumed = train(*job("Template"), resume=stopped)
     assert_identical(resumed.weights, whole.weights)
@@ -160,11 +162,19 @@ def test_a_hook_can_be_ignored_and_the_optimizer_replaced(train):
     ("name", "cause", "saved"),
     [
         ("Pruning", r"on_train_epoch_end\(\) writes to net.0.weight", 3),
+        ("Growing", "adds parameters to the optimizer", 3),
+        ("Forgetting", "optimizer's state", 3),
+        ("Sampling", "calls the model", 3),
         ("Peeking", "uses its outputs", 1),
         ("Curious", "trainer.checkpoint_callback", 3),
     ],
 )
 def test_a_hook_that_cannot_work_is_named_and_the_steps_are_saved(train, name, cause, saved):
     with pytest.raises(Failure, match=cause):
-        train(*job(name))
+        train(*job(name, "strategy=fsdp"))
     assert train.last.checkpoints == [f"step-{saved:06d}"]
+
+
+def test_what_depends_on_the_ranks_gets_a_notice(train):
+    notices = "\n".join(train(*job("Settling", "train.epochs=1"), ranks=2).record["notices"])
+    assert "BatchNorm of net.1" in notices and "changes self.correct" in notices

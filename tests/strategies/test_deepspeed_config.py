@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from launcher.base.errors import Refusal
 from tests import recipes
+from tests.support.cells import Cell
 from tests.support.plain import Setting, plain_run
 from tests.support.ranks import plan_for
 from tests.support.results import update_error
@@ -71,10 +72,10 @@ TUNING = {
 }
 
 
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize("cell", [Cell("deepspeed", "32", stage) for stage in range(4)], ids=str)
 @pytest.mark.parametrize("tuning", TUNING)
-def test_tuning_changes_neither_the_training_nor_a_resume(train, file, tuning, stage):
-    file.write_text(json.dumps({"zero_optimization": {"stage": stage, **TUNING[tuning]}}))
+def test_tuning_changes_neither_the_training_nor_a_resume(train, file, tuning, cell):
+    file.write_text(json.dumps({"zero_optimization": {"stage": cell.stage, **TUNING[tuning]}}))
     setting = Setting("adamw")
     common = ["recipe=tangle", *setting.overrides(), "train.micro_batch_size=2"]
     tuned = ["strategy=deepspeed", f"strategy.config='{file}'", *common]

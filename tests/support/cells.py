@@ -17,6 +17,8 @@ from tests.support.ranks import plan_for
 from tests.support.server import REHEARSES_GPU, ROOT
 
 STRATEGIES = sorted(path.stem for path in (ROOT / "conf" / "strategy").glob("*.yaml"))
+# The ways of holding weights that differ most.
+ENGINES = ("ddp", "fsdp", "deepspeed2", "deepspeed3", "colossalai2", "colossalai_gemini")
 
 
 @dataclass(frozen=True)
@@ -89,12 +91,9 @@ def one_of_each(*precisions):
 
 
 def engines(*precisions):
-    """Like `one_of_each`, for the six ways of holding weights that differ most."""
-    first, chosen = (
-        one_of_each(*precisions),
-        ("ddp", "fsdp", "deepspeed2", "deepspeed3", "colossalai2"),
-    )
-    return lambda cell: first(cell) and cell.engine in (*chosen, "colossalai_gemini")
+    """Like `one_of_each`, for `ENGINES`."""
+    first = one_of_each(*precisions)
+    return lambda cell: first(cell) and cell.engine in ENGINES
 
 
 def _on_gpus(ranks, keep):
