@@ -52,7 +52,7 @@ bench: .venv/bench-installed
 # Of timm, the tests use only the schedulers, which do not need its torchvision.
 .venv/installed: .venv/run-installed
 	.venv/bin/python $(PIP) -c constraints.txt \
-		-e '.[deepspeed,digits,hf,lightning,optuna,tensorboard,wandb,test,zoo,lint]'
+		-e '.[deepspeed,digits,fp8,hf,lightning,optuna,tensorboard,wandb,test,zoo,lint]'
 	.venv/bin/python $(PIP) -c constraints.txt --no-deps timm
 	touch $@
 

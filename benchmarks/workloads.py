@@ -75,6 +75,39 @@ class LargeGPT(SmallGPT):
     layers, width, context = 8, 1024, 8
 
 
+class DeepGPT(SmallGPT):
+    """25 million parameters, and about as much again for each of activations and optimizer."""
+
+    layers, width, context = 8, 512, 128
+
+
+class Masked(SmallGPT):
+    """The small GPT with 48 MB of buffers that never change, as causal masks do not."""
+
+    def model(self) -> nn.Module:
+        model = super().model()
+        for number in range(12):
+            model.register_buffer(f"mask_{number}", torch.ones(1000, 1000).tril())
+        return model
+
+
+class Llama7B(Recipe):
+    """It is only ever estimated."""
+
+    def model(self) -> nn.Module:
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        model: nn.Module = LlamaForCausalLM(LlamaConfig(use_cache=False))
+        return model
+
+    def train_data(self) -> Dataset[tuple[Tensor, ...]]:
+        return TensorDataset(torch.randint(32000, (256, 4096)))
+
+    def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
+        loss: Tensor = model(batch[0], labels=batch[0]).loss
+        return loss
+
+
 class _Computed(Dataset[tuple[Tensor, ...]]):
     def __init__(self, size: int) -> None:
         self.size = size

@@ -1,7 +1,7 @@
 """A small decoder-only transformer, without biases, its embedding tied to its output."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +40,15 @@ class Block(nn.Module):
 
 class GPT(nn.Module):
     """Maps tokens to the logits of the next token at each position."""
+
+    # How strategy.tensor_parallel splits it.
+    tp_plan: ClassVar = {
+        "blocks.*.query_key_value": "colwise:3",
+        "blocks.*.heads": "divide",
+        "blocks.*.attention_out": "rowwise",
+        "blocks.*.mlp_in": "colwise",
+        "blocks.*.mlp_out": "rowwise",
+    }
 
     def __init__(
         self, vocabulary: int, layers: int, heads: int, width: int, context: int, dropout: float

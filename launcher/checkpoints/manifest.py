@@ -12,7 +12,7 @@ from typing import Any
 from launcher.base.errors import Refusal, too_new
 from launcher.base.files import write_text
 
-FORMAT = 2  # the newest. A checkpoint that needs nothing of it says 1, which every release reads.
+FORMAT = 3  # the newest. A checkpoint has the lowest that it needs, and every release reads 1.
 NAME = "manifest.json"
 Manifest = dict[str, Any]
 

@@ -1,7 +1,10 @@
 """Read any slice of any tensor of a checkpoint, whichever ranks wrote its pieces."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
+from itertools import takewhile
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,7 @@ from torch import Tensor
 
 from launcher.base.errors import Refusal
 from launcher.checkpoints.manifest import Manifest
-from launcher.distributed.shard import Shard
+from launcher.distributed.shard import Order, Shard
 
 # Mapped pages count as this process's memory until their file is closed.
 _MAPPED_BYTES = 32 << 20
@@ -42,22 +45,51 @@ class Reader:
 
     def parts(self, key: str, start: int = 0, size: int | None = None) -> Iterator[Tensor]:
         """Flat tensors that together are `size` elements from `start`; by default, all."""
-        end = math.prod(self.shape(key)) if size is None else start + size
-        for piece in self.tensors[key]["pieces"]:
-            low, high = max(start, piece["start"]), min(end, piece["start"] + piece["size"])
-            if low < high:
-                whole = self._tensor(piece["file"], piece.get("key", key)).reshape(-1)
-                yield whole[low - piece["start"] : high - piece["start"]]
+        size = math.prod(self.shape(key)) - start if size is None else size
+        if not (order := self._order(key)):
+            yield from self._stored(key, start, size)
+        elif size:
+            width = math.prod(self.shape(key)) // (order.rows * order.parts)  # of one row's part
+            rows, skipped = _rows_around(start, size, width * order.parts)
+            starts = ((part * order.rows + rows.start) * width for part in range(order.parts))
+            read = [each for at in starts for each in self._stored(key, at, len(rows) * width)]
+            yield Order(len(rows), order.parts).undo(torch.cat(read))[skipped : skipped + size]
 
     def fill(self, shard: Shard, key: str) -> None:
         """Give a shard its slice of the tensor called `key`."""
         done = 0
         with shard.writing() as values:
-            for part in self.parts(key, shard.start, shard.size):
+            for part in self._slice_for(shard, key):
                 values[done : done + len(part)].copy_(part)
                 done += len(part)
         assert done == shard.size, f"{key} lacks elements"
         self._beat()
+
+    def _slice_for(self, shard: Shard, key: str) -> Iterator[Tensor]:
+        if (order := shard.order) == self._order(key):
+            yield from self._stored(key, shard.start, shard.size)
+        elif order is None:
+            yield from self.parts(key, shard.start, shard.size)
+        elif shard.size:  # it lies within one part, of which only the rows that it has are read
+            width = math.prod(self.shape(key)) // (order.rows * order.parts)
+            part, start = divmod(shard.start, order.rows * width)
+            rows, skipped = _rows_around(start, shard.size, width)
+            length = order.parts * width
+            read = torch.cat(list(self.parts(key, rows.start * length, len(rows) * length)))
+            yield read.view(-1, order.parts, width)[:, part].flatten()[skipped:][: shard.size]
+
+    def _order(self, key: str) -> Order | None:
+        return Order(*self.tensors[key]["order"]) if "order" in self.tensors[key] else None
+
+    def _stored(self, key: str, start: int, size: int) -> Iterator[Tensor]:
+        """Like `parts`, but counted in the order in which the elements are stored."""
+        pieces, end = self.tensors[key]["pieces"], start + size
+        first = max(0, bisect_right(pieces, start, key=itemgetter("start")) - 1)
+        for piece in takewhile(lambda piece: piece["start"] < end, pieces[first:]):
+            low, high = max(start, piece["start"]), min(end, piece["start"] + piece["size"])
+            if low < high:
+                whole = self._tensor(piece["file"], piece.get("key", key)).reshape(-1)
+                yield whole[low - piece["start"] : high - piece["start"]]
 
     def read(self, key: str) -> Tensor:
         tensor = torch.empty(self.shape(key), dtype=self.dtype(key))
@@ -85,6 +117,11 @@ class Reader:
         tensor: Tensor = self._files[file].get_tensor(key)
         self._mapped += tensor.nbytes
         return tensor
+
+
+def _rows_around(start: int, size: int, length: int) -> tuple[range, int]:
+    """The rows of `length` that a slice touches, and how far into the first it begins."""
+    return range(start // length, -(-(start + size) // length)), start % length
 
 
 def read_plain_file(path: Path, beat: Callable[[], None]) -> Reader:

@@ -1,9 +1,9 @@
 """What one rank writes of a checkpoint, and how the ranks' parts make up the manifest."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.base.errors import Failure
 from launcher.checkpoints.tensorfile import Entry
@@ -16,7 +16,7 @@ Index = dict[str, dict[str, Any]]
 
 @dataclass
 class Snapshot:
-    """One file of a checkpoint. It refers to live tensors: nothing is gathered or copied."""
+    """One file of a checkpoint, before it is written."""
 
     file: str
     entries: dict[str, Entry] = field(default_factory=dict)
@@ -32,17 +32,34 @@ class Snapshot:
                 "shape": list(shape),
                 "dtype": str(dtype).removeprefix("torch."),
                 "pieces": [{"file": self.file, "start": shard.start, "size": shard.size}],
+                **({"order": list(shard.order)} if shard.order else {}),
             }
 
 
-def snapshots_of(state: TrainState, rank: int) -> tuple[Snapshot, Snapshot]:
-    """A rank's two files: what training changes, and the frozen weights, which it seldom does."""
+class Contents(NamedTuple):
+    """What one rank brings to a checkpoint."""
+
+    live: Snapshot  # what training changes
+    frozen: Snapshot  # the frozen weights, which it seldom does
+    values: Mapping[str, Any]
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        return self.live.entries | self.frozen.entries
+
+    @property
+    def index(self) -> Index:
+        return self.live.index | self.frozen.index
+
+
+def contents_of(state: TrainState, rank: int) -> Contents:
+    """They refer to live tensors: nothing is gathered or copied."""
     live, frozen = (Snapshot(f"{stem}-{rank:05d}.safetensors") for stem in ("rank", "frozen"))
     for prefix, collection in state.collections.items():
         for shard in collection.to_write():
             snapshot = frozen if shard.name in collection.frozen else live
             snapshot.add(f"{prefix}/{shard.name}", shard, collection.shapes[shard.name])
-    return live, frozen
+    return Contents(live, frozen, state.values)
 
 
 def merge(indexes: Iterable[Index]) -> Index:

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import math
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -14,7 +13,7 @@ from launcher.base.files import sync_folder
 from launcher.base.notices import notice
 from launcher.checkpoints import manifest
 from launcher.checkpoints.reader import Reader
-from launcher.checkpoints.snapshot import Index, Snapshot, merge, snapshots_of
+from launcher.checkpoints.snapshot import Contents, Index, Snapshot, contents_of, merge
 from launcher.checkpoints.tensorfile import check_dtypes, describe, write_tensors
 from launcher.distributed.state import TrainState
 from launcher.distributed.world import World
@@ -48,7 +47,7 @@ class Store:
     def over(self, world: World) -> "Store":
         """The same checkpoints, for ranks that confer in another way."""
         store = copy.copy(self)
-        store.world = world
+        store.world, store.costs = world, dict(self.costs)
         return store
 
     def open_own(self) -> Reader | None:
@@ -94,31 +93,35 @@ class Store:
         return Reader(folder, manifest.read(folder))
 
     def save(self, step: int, state: TrainState) -> None:
-        """Snapshot, write and commit a checkpoint."""
+        self.write(step, contents_of(state, self.world.rank))
+
+    def write(self, step: int, contents: Contents) -> None:
+        """Write and commit a checkpoint. If any rank cannot, all raise."""
         final = self.folder / manifest.folder_name(step)
         draft = final.with_name(f".{final.name}.partial")
-        parts = self.world.gather(self._write(*snapshots_of(state, self.world.rank), draft))
-        problem = _commit(draft, final, parts, state.values) if self.world.rank == 0 else None
+        parts = self.world.collect(self._write(contents, draft))
+        problem = _commit(draft, final, parts, contents.values) if self.world.rank == 0 else None
         if problem := self.world.broadcast(problem):
             raise Failure(
                 f"{final} could not be written: {problem}. The earlier checkpoints are whole.\n"
                 f"Make room, then: python -m launcher resume {self.folder.parent}"
             )
-        self.costs[step] = self.cost(manifest.evaluation_in(state.values))
+        self.costs[step] = self.cost(manifest.evaluation_in(contents.values))
 
     def rehearse(self, state: TrainState) -> None:
         """Do all that a save does apart from the writing, so that a fault shows early."""
-        live, frozen = snapshots_of(state, self.world.rank)
-        check_dtypes(entries := live.entries | frozen.entries)
-        size = sum(entry.nbytes for entry in entries.values())
-        indexes, sizes = zip(*self.world.gather((live.index | frozen.index, size)), strict=True)
+        contents = contents_of(state, self.world.rank)
+        check_dtypes(contents.entries)
+        size = sum(entry.nbytes for entry in contents.entries.values())
+        indexes, sizes = zip(*self.world.collect((contents.index, size)), strict=True)
+        if self.world.rank:
+            return
         merge(indexes)
         try:
             json.dumps(state.values, allow_nan=False)
         except (TypeError, ValueError) as error:
             raise Failure(f"the run's state cannot be saved as JSON: {error}.") from None
-        free = shutil.disk_usage(self.folder.parent).free if self.world.rank == 0 else math.inf
-        if free < sum(sizes):
+        if (free := shutil.disk_usage(self.folder.parent).free) < sum(sizes):
             notice(
                 f"warning: a checkpoint takes {sum(sizes) / 1e6:,.0f} MB, and the run's disk has "
                 f"{free / 1e6:,.0f} MB free. Make room before the first save."
@@ -133,7 +136,8 @@ class Store:
             if (amended := {**saved.manifest, **values}) != saved.manifest:
                 manifest.write(saved.folder, amended)
 
-    def _write(self, live: Snapshot, frozen: Snapshot, draft: Path) -> _Written:
+    def _write(self, contents: Contents, draft: Path) -> _Written:
+        live, frozen, _ = contents
         try:
             draft.mkdir(parents=True, exist_ok=True)
             files = {live.file: write_tensors(draft / live.file, live.entries, self._beat)}
@@ -141,9 +145,9 @@ class Store:
                 files[frozen.file] = self._link(frozen, draft) or write_tensors(
                     draft / frozen.file, frozen.entries, self._beat
                 )
-        except OSError as error:
-            return _Written({}, {}, error.strerror)
-        return _Written(files, live.index | frozen.index)
+        except Exception as error:  # the other ranks are waiting to hear
+            return _Written({}, {}, _cause(error))
+        return _Written(files, contents.index)
 
     def _link(self, snapshot: Snapshot, draft: Path) -> dict[str, Any] | None:
         """Share the latest checkpoint's file, if it has these very bytes. Returns its checksum.
@@ -182,15 +186,20 @@ def _commit(
             return problem
         files = {name: file for part in parts for name, file in part.files.items()}
         tensors = merge(part.tensors for part in parts)
-        manifest.write(draft, {**values, "tensors": tensors, "files": files})
+        newer = {"format": 3} if any("order" in entry for entry in tensors.values()) else {}
+        manifest.write(draft, {**values, **newer, "tensors": tensors, "files": files})
         sync_folder(draft)
         draft.rename(final)
         sync_folder(final.parent)
-    except OSError as error:
-        return error.strerror
+    except Exception as error:
+        return _cause(error)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return None
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error).rstrip(".") or type(error).__name__
 
 
 def _set_aside(folder: Path) -> None:

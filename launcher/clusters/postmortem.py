@@ -31,7 +31,10 @@ def cause_of_death(rank: int, status: int, log: str) -> str:
         return f"rank {rank} exited with status {status}."
     death = f"rank {rank} was killed by {signal.Signals(-status).name}"
     if status == -signal.SIGKILL:
-        return f"{death}. That often means that it ran out of memory."
+        return (
+            f"{death}. That often means that it ran out of memory.\nThe system's own limit gives "
+            "no warning, so set a smaller train.micro_batch_size, or ask for more with cluster.mem."
+        )
     if status == -signal.SIGABRT and _MISMATCH.search(log):
         return f"{death}: the ranks' collectives do not match.\n{MISMATCH_ADVICE}"
     if is_crash(status):

@@ -7,8 +7,9 @@ import signal
 import sys
 import time
 import traceback
+import uuid
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -18,10 +19,12 @@ from launcher.base.errors import Exit
 from launcher.clusters import postmortem
 from launcher.distributed.place import Place
 from launcher.runs.plan import Plan
+from launcher.runs.sizing import is_restarting
 from launcher.training.watchdog import is_stall, timeout_message
 from launcher.training.worker import leave, work
 
 _TIME_TO_DUMP_STACKS = 0.5
+_LOOK_SECONDS = 2.0
 _LOG_BYTES = 1 << 16
 
 
@@ -30,6 +33,12 @@ class Ranks:
 
     def __init__(self, plan: Plan, places: list[Place]) -> None:
         self.plan = plan
+        self._is_stopping = False
+        self._may_restart, self._looked_at = plan.train.finds_micro_batch, 0.0
+        self._begin(places)
+
+    def _begin(self, places: list[Place]) -> None:
+        plan, self._places = self.plan, places
         # A log goes on from earlier attempts, whose stacks say nothing about this one.
         self._log_starts = [_size(plan.run.log(rank)) for rank in range(plan.world_size)]
         plan.run.log(0).parent.mkdir(exist_ok=True)  # copying a run may have left it out
@@ -43,6 +52,7 @@ class Ranks:
                     os.kill(pid, number)
 
     def ask_to_stop(self) -> None:
+        self._is_stopping = True
         self.signal(signal.SIGUSR2)
 
     def poll(self) -> Exit | None:
@@ -51,6 +61,9 @@ class Ranks:
             if rank not in self._statuses and (status := _reap(pid, wait=False)) is not None:
                 self._statuses[rank] = status
         failed = {r: s for r, s in self._statuses.items() if s not in (Exit.OK, Exit.STOPPED)}
+        if self._may_restart and self._is_asked_to_restart(bool(failed)):
+            self._restart()
+            return None
         if failed:
             return self._fail(failed)
         if len(self._statuses) < len(self._pids):
@@ -64,6 +77,20 @@ class Ranks:
         for rank, pid in self._pids.items():
             if rank not in self._statuses:
                 self._statuses[rank] = _reap(pid, wait=True) or 0
+
+    def _is_asked_to_restart(self, has_failed: bool) -> bool:
+        """The rank that asks may be on another node, while these wait for it in a collective."""
+        if not has_failed and time.monotonic() < self._looked_at + _LOOK_SECONDS:
+            return False
+        self._looked_at = time.monotonic()
+        return is_restarting(self.plan.run, self._places[0].attempt)
+
+    def _restart(self) -> None:
+        self.kill()
+        attempt = uuid.uuid5(uuid.NAMESPACE_OID, self._places[0].attempt).hex  # alike on all nodes
+        self._begin([replace(place, attempt=attempt) for place in self._places])
+        if self._is_stopping:
+            self.ask_to_stop()
 
     def _fail(self, failed: dict[int, int]) -> Exit:
         run = self.plan.run

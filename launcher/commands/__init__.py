@@ -20,6 +20,7 @@ COMMANDS = (
     "evaluate",
     "report",
     "verify",
+    "estimate",
     "doctor",
     "prepare",
     "init",

@@ -62,7 +62,8 @@ def main(argv: list[str]) -> int:
     args = parser.parse_intermixed_args(argv)
     composer = Composer(args.config_dir)
     named = set(map(key_of, args.overrides))
-    precisions = [name for name in composer.options("precision") if name not in PRECISION_ALIASES]
+    # fp8 suits only some models, so it is tried when it is named.
+    precisions = [n for n in composer.options("precision") if n not in (*PRECISION_ALIASES, "fp8")]
     everything = {
         "strategy": ",".join(composer.options("strategy")),
         "precision": ",".join(precisions),
@@ -100,7 +101,9 @@ def _supported(jobs: list[Composed], top: Path, must_be_installed: bool) -> Iter
             continue
         precision = assemble(plan)[1].precision
         settings = {"strategy": job.choices["strategy"], "precision": job.choices["precision"]}
-        yield _Case(job, plan, (precision.compute_dtype, precision.weight_dtype), settings | values)
+        yield _Case(
+            job, plan, (precision.narrowest_dtype, precision.weight_dtype), settings | values
+        )
     if len(refusals) == len(jobs):
         raise min(refusals, key=lambda error: isinstance(error, Unsupported))
     for cause in dict.fromkeys(str(error).partition("\n")[0] for error in refusals):

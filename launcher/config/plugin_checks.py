@@ -34,8 +34,7 @@ def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
     """The plan as the plugins have settled it."""
     plan = _with_real_hardware(plan, cluster)
     settings = plan.settings
-    recipe = _check_recipe(json.dumps(settings.recipe.node))
-    _check_own(plan, recipe)
+    recipe = check_recipe(plan)
     # A scheduler's arguments may have to fit the real groups, or the real length.
     is_settled = not defines(recipe, "parameter_groups") and not plan.deferred
     builds_schedule = is_settled or follows_length(settings.scheduler)
@@ -50,6 +49,11 @@ def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
     plan, strategy = assemble(plan)
     hardware = strategy.hardware
     strategy.capabilities.check_recipe(plan, recipe)
+    if issubclass(recipe, Guest) and plan.data_ranks < plan.world_size:
+        raise Unsupported(
+            f"{plan.choice('recipe')} cannot run strategy.tensor_parallel: Lightning's metrics "
+            "would count a sample once for each rank that has it.\nWrite a Recipe for the model."
+        )
     if settings.train.ema is not None and strategy.capabilities.lets_ranks_drift:
         raise Unsupported(
             "train.ema averages one set of weights, and under strategy.model_averaging_period "
@@ -69,6 +73,12 @@ def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
         hardware.check_machine(strategy.precision.compute_dtype)
     cluster.check_resources(plan, hardware.count() if cluster.runs_here else None)
     return plan
+
+
+def check_recipe(plan: Plan) -> type[Recipe]:
+    recipe = _check_recipe(json.dumps(plan.settings.recipe.node))
+    _check_own(plan, recipe)
+    return recipe
 
 
 def _check_own(plan: Plan, recipe: type[Recipe]) -> None:

@@ -3,8 +3,25 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
+
+
+class Order(NamedTuple):
+    """Another order of a tensor's elements, in which a split by columns is one into slices.
+
+    Each of the `rows` is cut into `parts`. All rows' first parts come first, then their second.
+    """
+
+    rows: int
+    parts: int
+
+    def apply(self, whole: Tensor) -> Tensor:
+        return whole.reshape(self.rows, self.parts, -1).transpose(0, 1).reshape(whole.shape)
+
+    def undo(self, ordered: Tensor) -> Tensor:
+        return ordered.reshape(self.parts, self.rows, -1).transpose(0, 1).reshape(ordered.shape)
 
 
 @dataclass(frozen=True)
@@ -20,6 +37,7 @@ class Shard:
     storage: Tensor  # holds the slice, and is shaped as the optimizer's state is
     offset: int = 0  # where the slice begins in the flattened storage
     stepped_as: Tensor | None = None  # the tensor that the optimizer knows, if it is not `storage`
+    order: Order | None = None  # in which the parameter is flattened, if not row by row
 
     @classmethod
     def whole(cls, name: str, tensor: Tensor) -> "Shard":
@@ -37,6 +55,10 @@ class Shard:
     def values(self) -> Tensor:
         return self.within(self.storage)
 
+    def with_values(self, values: Tensor) -> "Shard":
+        """The same slice of another tensor that has the parameter's shape."""
+        return Shard(self.name, self.start, self.size, values, order=self.order)
+
     @contextmanager
     def writing(self) -> Iterator[Tensor]:
         """The slice, to be written to. This works on a channels-last storage too."""
@@ -48,8 +70,9 @@ class Shard:
 
     def copy_from(self, whole: Tensor) -> None:
         """Take this slice's values from the whole parameter."""
+        whole = self.order.apply(whole.detach()) if self.order else whole.detach()
         with self.writing() as values:
-            values.copy_(whole.detach().reshape(-1)[self.start : self.start + self.size])
+            values.copy_(whole.reshape(-1)[self.start : self.start + self.size])
 
 
 def padded_slice(numel: int, length: int, rank: int) -> tuple[int, int]:

@@ -1,21 +1,24 @@
-"""Messages between ranks whose process group is stuck in a collective that will never finish."""
+"""Messages between ranks whose process group is in use by another thread, or stuck."""
 
 import itertools
 import pickle
+import time
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from launcher.distributed.torch_internals import default_store
 from launcher.distributed.world import World
 
 T = TypeVar("T")
 _ROLL_CALL = timedelta(seconds=20)
+_LONGEST_PAUSE = 0.25
 
 
 class SideChannel(World):
-    """A world whose `gather` and `broadcast` go through the rendezvous store, from any thread.
+    """A world whose `gather`, `collect` and `broadcast` go through the rendezvous store.
 
-    Its first message is a roll call, which gives up soon if a rank is not there to answer.
+    Any thread may use it. If its first message is a `gather`, that is a roll call, which gives up
+    soon if a rank is not there to answer.
     """
 
     def __init__(self, world: World, name: str) -> None:
@@ -24,19 +27,49 @@ class SideChannel(World):
         self._numbers = itertools.count()
 
     def has_begun(self) -> bool:
-        """Whether any rank has sent its first message."""
+        """Whether any rank has answered the roll call."""
         return bool(default_store().check([self._name]))
 
     def gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
-        store, number = default_store(), next(self._numbers)
-        keys = [f"{self._name}/{number}/{rank}" for rank in range(self.size)]
-        store.set(keys[self.rank], pickle.dumps(value))
+        number, keys = self._post(value)
         if number == 0:
-            store.set(self._name, "")
-            store.wait(keys, _ROLL_CALL)
-        return [pickle.loads(store.get(key)) for key in keys]
+            default_store().set(self._name, "")
+            default_store().wait(keys, _ROLL_CALL)
+        return list(map(_receive, keys))
+
+    def collect(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        _, keys = self._post(value)
+        if self.rank:
+            return [value]
+        values = list(map(_receive, keys))
+        for key in keys:
+            default_store().delete_key(key)
+        return values
 
     def broadcast(self, value: T, source: int = 0) -> T:
-        return self.gather(value)[source]
+        if self.size == 1:
+            return value
+        key = f"{self._name}/{next(self._numbers)}"
+        if self.rank == source:
+            default_store().set(key, pickle.dumps(value))
+        received: T = _receive(key)
+        return received
+
+    def _post(self, value: object) -> tuple[int, list[str]]:
+        """Send this rank's part of the next message. Returns its number and all ranks' keys."""
+        number = next(self._numbers)
+        keys = [f"{self._name}/{number}/{rank}" for rank in range(self.size)]
+        default_store().set(keys[self.rank], pickle.dumps(value))
+        return number, keys
+
+
+def _receive(key: str) -> Any:
+    # Waiting inside the store would lock this process's other threads out of it.
+    store, pause = default_store(), 0.001
+    while not store.check([key]):
+        time.sleep(pause := min(_LONGEST_PAUSE, 1.5 * pause))
+    return pickle.loads(store.get(key))

@@ -39,7 +39,7 @@ class Collection:
 
 @dataclass(frozen=True)
 class TrainState:
-    """Named collections of shards, and JSON values that are the same on every rank."""
+    """Named collections of shards, and JSON values, of which rank 0's are saved."""
 
     collections: Mapping[str, Collection]
     values: Mapping[str, Any]

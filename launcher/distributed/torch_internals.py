@@ -120,6 +120,11 @@ def node_hooks(parameter: Tensor) -> list[Any]:
     return hooks
 
 
+def is_recomputing() -> bool:
+    """Whether activation checkpointing is running a forward pass again, inside the backward."""
+    return torch.is_grad_enabled() and torch._C._current_graph_task_id() != -1
+
+
 def without_torch_function() -> AbstractContextManager[Any]:
     context: AbstractContextManager[Any] = torch._C.DisableTorchFunction()
     return context
@@ -230,6 +235,40 @@ def has_own_state_dict(optimizer: torch.optim.Optimizer) -> bool:
     """Whether `state_dict` may give anything but the optimizer's `state` and `param_groups`."""
     hooks = getattr(optimizer, "_optimizer_state_dict_post_hooks", None)
     return type(optimizer).state_dict is not torch.optim.Optimizer.state_dict or bool(hooks)
+
+
+# Tracing without memory
+
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default  # behind `item` and `bool`
+
+
+def fake_tensors() -> Any:
+    """A mode in which new tensors have a shape, a dtype and a device, but no values."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return hasattr(getattr(tensor, "_local_tensor", tensor), "fake_mode")
+
+
+def outside_tracing() -> AbstractContextManager[Any]:
+    """For tensors whose values are needed even in a traced step."""
+    context: AbstractContextManager[Any] = torch.utils._python_dispatch._disable_current_modes()
+    return context
+
+
+def is_inferring_shapes(own_mode: Any) -> bool:
+    """Whether DTensor is trying an operation out on fake tensors of its own."""
+    return torch._guards.active_fake_mode() not in (None, own_mode)
+
+
+def silent_group(rank: int, size: int) -> None:
+    """Start a process group of any size in this process alone. Its collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
 
 
 # Collectives

@@ -49,6 +49,10 @@ class World:
             dist.all_reduce(tensor, group=group or self.group)
         return tensor
 
+    def all(self, condition: bool) -> bool:
+        """Whether it holds on every rank."""
+        return not self.sum(torch.tensor([float(not condition)])).item()
+
     def union(self, tensor: Tensor) -> Tensor:
         """Join contiguous tensors that are zero wherever another rank's is not. It is exact."""
         return self.sum(tensor.view(-1).view(torch.uint8)).view(tensor.dtype).view(tensor.shape)
@@ -78,6 +82,14 @@ class World:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, self.group)
         return values
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and only its own on any other."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] | None = None if self.rank else [None] * self.size
+        dist.gather_object(value, values, self.members[0], self.group)
+        return values or [value]
 
     def broadcast(self, value: T, source: int = 0) -> T:
         if self.size == 1:

@@ -12,7 +12,7 @@ from launcher.base.errors import Refusal
 from launcher.base.nested import map_tensors
 from launcher.distributed.place import Place
 from launcher.runs.plan import Plan
-from launcher.values import Count
+from launcher.values import Count, Positive
 
 _HOST = torch.device("cpu")
 
@@ -28,11 +28,19 @@ class Hardware:
     forkable = True  # whether a rank may be forked from a process that has imported torch
     pins_memory = False
     has_fused_adam = True
+    peak_tflops: float | None = None
 
-    def __init__(self, devices: Count = 1, nodes: Count = 1, threads: Count | None = None) -> None:
+    def __init__(
+        self,
+        devices: Count = 1,
+        nodes: Count = 1,
+        threads: Count | None = None,
+        peak_tflops: Positive | None = None,
+    ) -> None:
         self.devices = devices
         self.nodes = nodes
         self.threads = threads
+        self.peak_tflops = peak_tflops
         self.device = _HOST  # until `setup`
 
     def count(self) -> int | None:
@@ -122,6 +130,10 @@ class Hardware:
 
     def mark_step(self) -> None:
         """Called after a backward pass, an optimizer step and an evaluation step."""
+
+    def peak_flops(self, dtype: torch.dtype) -> float | None:
+        """The most operations per second that one device can do in `dtype`, if that is known."""
+        return self.peak_tflops and self.peak_tflops * 1e12
 
     def peak_memory(self) -> int:
         """The most bytes that this rank has held on its device."""

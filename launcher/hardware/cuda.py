@@ -1,4 +1,5 @@
 import os
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -9,6 +10,23 @@ from launcher.base.errors import Refusal, Unsupported
 from launcher.base.notices import notice
 from launcher.distributed.place import Place
 from launcher.hardware.base import Hardware
+
+# TFLOP/s of dense products in fp32, TF32 and half precision, from NVIDIA's data sheets. The first
+# pattern that a GPU's name has counts.
+_PEAKS = {
+    r"\bH100 PCIe": (51, 378, 756),
+    r"\bH[12]00 NVL": (60, 417, 835),
+    r"\bG?H[12]00\b": (67, 494, 989),
+    r"\bA100\b": (19.5, 156, 312),
+    r"\bL40S\b": (91.6, 183, 362),
+    r"\bV100-SXM": (15.7, 15.7, 125),
+}
+
+
+def known_tflops(gpu: str, dtype: torch.dtype, tf32: bool) -> float | None:
+    """The peak of a whole GPU that has this name. A MIG slice has a part of it."""
+    peaks = next((_PEAKS[name] for name in _PEAKS if re.search(name, gpu)), None)
+    return None if peaks is None or "MIG" in gpu else peaks[tf32 if dtype == torch.float32 else 2]
 
 
 class CUDA(Hardware):
@@ -80,6 +98,10 @@ class CUDA(Hardware):
         with torch.cuda.device(self.device), torch.cuda.stream(torch.cuda.Stream(self.device)):
             after.synchronize()
             yield
+
+    def peak_flops(self, dtype: torch.dtype) -> float | None:
+        tflops = self.peak_tflops or known_tflops(torch.cuda.get_device_name(), dtype, self.tf32)
+        return tflops and tflops * 1e12
 
     def peak_memory(self) -> int:
         return torch.cuda.max_memory_allocated(self.device)

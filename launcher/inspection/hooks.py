@@ -18,7 +18,7 @@ def watching_hooks(
     trained = {name: p for name, p in parameters.items() if p.requires_grad}
     on_nodes = {name: hooks for name, p in trained.items() if (hooks := node_hooks(p))}
     hooked = [n for n, p in trained.items() if gradient_hooks(p) or accumulation_hooks(p)]
-    is_split = plan.world_size > 1 or plan.train.micro_batches(1) > 1
+    is_split = plan.world_size > 1 or plan.train.may_accumulate(1)
     if (hooked or on_nodes) and (is_split or strategy.precision.scaler):
         notice(
             f"the gradient hook on {some([*hooked, *on_nodes])} sees one micro-batch's part of the "

@@ -16,7 +16,7 @@ def turn_dropout_off(model: nn.Module) -> None:
     """It stays off for the life of the process: many models call the functions directly."""
     for name in _DROPOUTS:
         setattr(functional, name, _unchanged)
-    setattr(functional, "scaled_dot_product_attention", _attention)  # noqa: B010
+    setattr(functional, "scaled_dot_product_attention", attention_without_dropout)  # noqa: B010
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module.dropout = 0.0
@@ -26,7 +26,7 @@ def _unchanged(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return input
 
 
-def _attention(
+def attention_without_dropout(
     query: Tensor,
     key: Tensor,
     value: Tensor,

@@ -1,8 +1,9 @@
 """Precision knows dtypes, casts and the loss scale."""
 
 from launcher.precision.base import Precision
+from launcher.precision.float8 import Float8Precision
 from launcher.precision.half import HalfPrecision
 from launcher.precision.mixed import MixedPrecision
 from launcher.precision.scaler import LossScaler
 
-__all__ = ["HalfPrecision", "LossScaler", "MixedPrecision", "Precision"]
+__all__ = ["Float8Precision", "HalfPrecision", "LossScaler", "MixedPrecision", "Precision"]

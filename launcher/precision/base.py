@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -16,6 +17,11 @@ class Precision:
     weight_dtype = torch.float32  # of the weights that the optimizer steps
     scaler: LossScaler | None = None
 
+    @property
+    def narrowest_dtype(self) -> torch.dtype:
+        """That of the inputs of its coarsest products."""
+        return self.compute_dtype
+
     def check(self, plan: Plan) -> None:
         """Refuse what this precision cannot run, and add notices."""
 
@@ -28,6 +34,11 @@ class Precision:
         for parameter in model.parameters():
             if parameter.is_floating_point():
                 parameter.data = parameter.data.to(dtype)
+
+    def convert_blocks(
+        self, model: nn.Module, blocks: Sequence[nn.Module], device: torch.device
+    ) -> None:
+        """Change how the recipe's blocks compute. Their modules and parameters must stay."""
 
     def forward_context(self, device_type: str) -> AbstractContextManager[Any]:
         """Entered around the recipe's `loss` and `predict`."""

@@ -16,7 +16,7 @@ EVALUATION, TRAINING, DISTANCE, SPEED = SECTIONS = (
     "Distance from the first run",
     "Speed and memory",
 )
-_OF_SPEED = ("samples_per_s", "items_per_s", "data_wait", "peak_memory")
+_OF_SPEED = ("samples_per_s", "items_per_s", "tflops", "mfu", "data_wait", "peak_memory")
 _NOTES = {
     "grad_norm": "before clipping",
     "loss_scale": "a cross is a skipped step",

@@ -86,6 +86,11 @@ class Plan:
     def world_size(self) -> int:
         return self.devices * self.nodes
 
+    @property
+    def data_ranks(self) -> int:
+        """Among how many ranks a batch is split. Those that split a block share their samples."""
+        return max(1, self.world_size // (self.settings.strategy.tensor_parallel or 1))
+
     def choice(self, group: str) -> str:
         """The option as a user types it, such as `strategy=ddp`."""
         return f"{group}={self.choices[group]}"

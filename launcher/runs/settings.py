@@ -27,7 +27,7 @@ class TrainSettings:
     steps: Count | None = 300
     epochs: Count | None = None
     batch_size: Count = 32
-    micro_batch_size: Count | None = None
+    micro_batch_size: Count | Literal["auto"] | None = None
     shuffle: bool = True
     drop_last: bool = False
     clip_norm: Positive | None = 1.0
@@ -43,6 +43,7 @@ class TrainSettings:
     compile: bool = False
     activation_checkpointing: bool = False
     timeout: Positive | None = 1800
+    profile: list[Count] | Count | None = None
 
     def cost(self, metrics: Mapping[str, Any]) -> float:
         """The monitored metric in a form in which lower is better. Without a value, it is inf."""
@@ -55,13 +56,30 @@ class TrainSettings:
         """Whether `eval_every` is a number of steps, and asks for an evaluation after this one."""
         return isinstance(self.eval_every, int) and step % self.eval_every == 0
 
+    @property
+    def profiled_steps(self) -> range:
+        ends = [self.profile] if isinstance(self.profile, int) else self.profile
+        return range(ends[0], ends[-1] + 1) if ends else range(0)
+
+    @property
+    def finds_micro_batch(self) -> bool:
+        return self.micro_batch_size == "auto"
+
+    @property
+    def fixed_micro_batch(self) -> int | None:
+        return None if self.micro_batch_size == "auto" else self.micro_batch_size
+
     def largest_micro_batch(self, ranks: int) -> int:
         share = -(-self.batch_size // ranks)
-        return min(share, self.micro_batch_size or share)
+        return min(share, self.fixed_micro_batch or share)
 
     def micro_batches(self, ranks: int) -> int:
-        """How many micro-batches a rank runs in a full step, at most."""
+        """How many micro-batches a rank runs in a full step. With `auto`, that is at first."""
         return -(-self.batch_size // (self.largest_micro_batch(ranks) * ranks))
+
+    def may_accumulate(self, ranks: int) -> bool:
+        """Whether a rank may ever have several micro-batches in one step."""
+        return self.finds_micro_batch or self.micro_batches(ranks) > 1
 
 
 @dataclass(frozen=True)
@@ -77,6 +95,7 @@ class CheckpointSettings:
     check_data: bool = True
     export: Literal["last", "best"] = "last"
     strict: bool = True
+    background: bool | None = None
 
 
 # The fields of a `Target` exist in every option of its group, so that sweeps compose. Null leaves
@@ -101,6 +120,8 @@ class StrategySettings(Target):
     stage: Natural | None = None
     offload: bool | None = None
     config: str | dict[str, Any] | None = None
+    tensor_parallel: Count | None = None
+    tensor_plan: dict[str, str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +133,7 @@ class HardwareSettings(Target):
     threads: Count | None = None
     tf32: bool | None = None
     fast_kernels: bool | None = None
+    peak_tflops: Positive | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -293,6 +315,11 @@ def _check_together(settings: Settings) -> None:
         )
     if train.patience and not train.eval_every:
         raise Refusal("train.patience counts evaluations.\nSet train.eval_every too.")
+    if isinstance(train.profile, list) and not (len(train.profile) <= 2 and train.profiled_steps):
+        raise Refusal(
+            f"train.profile={train.profile} is not a stretch of steps.\n"
+            "Give the first and the last, as in train.profile=[10,12]."
+        )
     if checkpoint.export == "best" and not checkpoint.keep_best:
         raise Refusal(
             "checkpoint.export=best needs the best checkpoint.\nUse checkpoint.keep_best=true."

@@ -68,6 +68,14 @@ class Strategy:
         """Whether a process runs one filler micro-batch before its first real one."""
         return self.rehearses
 
+    @property
+    def needs_proof(self) -> bool:
+        """Whether it has changed how the model computes, in a way that `prove` must check."""
+        return False
+
+    def prove(self, run: Callable[[], Any]) -> None:
+        """Refuse unless the model computes what it did. `run` is a pass that leaves no trace."""
+
     def reconcile(self, plan: Plan) -> Plan:
         """The plan with what the strategy's own settings add to it. This runs before `check`."""
         return plan

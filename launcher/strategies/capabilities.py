@@ -13,7 +13,7 @@ from launcher.precision import Precision
 from launcher.runs.plan import Plan
 
 Part = Literal["state", "gradients", "weights"]
-Feature = Literal["fp32", "half weights", "compile", "phases"]
+Feature = Literal["fp32", "half weights", "compile", "phases", "fp8"]
 
 ZERO_STAGES: tuple[tuple[Part, ...], ...] = (
     (),
@@ -32,6 +32,7 @@ class Capabilities:
     keeps_memory_format: bool = False  # whether a parameter may be channels-last
     lets_ranks_drift: bool = False  # whether ranks hold different weights on purpose
     cannot: Mapping[Feature, str] = field(default_factory=dict)  # why not, then a line with the fix
+    splits_blocks: bool = False  # whether it takes strategy.tensor_parallel
 
     def check(self, plan: Plan, hardware: Hardware, precision: Precision) -> None:
         who = plan.choice("strategy")
@@ -39,7 +40,12 @@ class Capabilities:
             "fp32": precision.compute_dtype == torch.float32 and plan.choice("precision"),
             "half weights": precision.weight_dtype != torch.float32 and plan.choice("precision"),
             "compile": plan.train.compile and "train.compile=true",
+            "fp8": precision.narrowest_dtype.itemsize == 1 and plan.choice("precision"),
         }
+        if (width := plan.settings.strategy.tensor_parallel or 1) > 1 and not self.splits_blocks:
+            raise Unsupported(
+                f"{who} cannot run strategy.tensor_parallel={width}.\nUse strategy=fsdp."
+            )
         for feature, explanation in self.cannot.items():
             if asked.get(feature):
                 raise Unsupported(f"{who} cannot run {asked[feature]}: {explanation}")

@@ -109,8 +109,12 @@ def masters_for_frozen(job: Setup) -> list[Shard]:
 
 def notice_half_sums(plan: Plan, instead: str) -> None:
     """For an engine that adds up micro-batches' gradients in bf16, whose 8 bits soon run out."""
-    if plan.train.micro_batches(plan.world_size) > _MANY_MICRO_BATCHES:
+    train, ranks = plan.train, plan.world_size
+    most = (
+        train.largest_micro_batch(ranks) if train.finds_micro_batch else train.micro_batches(ranks)
+    )
+    if most > _MANY_MICRO_BATCHES:
         notice(
-            f"{plan.choice('strategy')} sums this step's many micro-batches in bf16, which loses "
-            f"accuracy; {instead} sums them in fp32."
+            f"{plan.choice('strategy')} sums a step's micro-batches in bf16, which with up to "
+            f"{most} of them loses accuracy; {instead} sums them in fp32."
         )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,8 +21,10 @@ from launcher.distributed.torch_internals import (
     is_freed,
     is_view,
     local_part,
+    outside_tracing,
     parameter_slots,
 )
+from launcher.distributed.world import World
 from launcher.model.blocks import separable
 from launcher.runs.plan import Plan
 from launcher.strategies.base import Clip, Setup
@@ -35,10 +38,18 @@ from launcher.strategies.fsdp_guards import Replaced, has_hooks, relay_hooks, su
 from launcher.strategies.fsdp_precision import FSDPPrecision as FSDPPrecision
 from launcher.strategies.gradients import sum_of_squares
 from launcher.strategies.reach import give_zeros
+from launcher.strategies.tensor_parallel.plan import check_styles, layout_of
+from launcher.strategies.tensor_parallel.proof import prove
+from launcher.strategies.tensor_parallel.splitting import Splitting, notice_dropout
+from launcher.values import Count
 
 
 class FSDP(EngineStrategy):
-    """With `hybrid`, each node holds a whole sharded copy, and only gradients cross nodes."""
+    """With `hybrid`, each node holds a whole sharded copy, and only gradients cross nodes.
+
+    With `tensor_parallel`, so many neighbouring ranks split each block and share their samples, and
+    FSDP shards between those groups.
+    """
 
     compiles_blocks = True
     engine_precision: FSDPPrecision
@@ -48,36 +59,67 @@ class FSDP(EngineStrategy):
         offload: bool = False,
         hybrid: bool = False,
         reshard_after_forward: bool = True,
+        tensor_parallel: Count = 1,
+        tensor_plan: dict[str, str] | None = None,
         **plugins: Any,
     ) -> None:
         super().__init__(**plugins)
         self.offload = offload
         self.hybrid = hybrid
         self.reshard_after_forward = reshard_after_forward
+        self.tensor_parallel = tensor_parallel
+        self.tensor_plan = tensor_plan
+        self._splitting: Splitting | None = None
 
     @property
     def capabilities(self) -> Capabilities:
-        return Capabilities(ZERO_STAGES[3], ENGINE_DEVICES)
+        return Capabilities(ZERO_STAGES[3], ENGINE_DEVICES, splits_blocks=True)
 
     def check(self, plan: Plan) -> None:
         require(plan.choice("strategy"), "torch", ">=2.8", Unsupported)
         super().check(plan)
         if self.hybrid and plan.nodes == 1:
             notice("strategy.hybrid does not apply to one node.")
+        check_styles(self.tensor_plan or {})
+        if plan.devices % self.tensor_parallel:
+            raise Unsupported(
+                f"strategy.tensor_parallel={self.tensor_parallel} splits each block between so "
+                f"many devices of one node, and hardware.devices={plan.devices} is no multiple of "
+                f"that.\nUse hardware.devices={self.tensor_parallel}, or a multiple."
+            )
 
-    def wrap(self, job: Setup) -> tuple[nn.Module, Optimizer]:
+    def arrange(self, world: World) -> World:
+        if (width := self.tensor_parallel) == 1:
+            return world
+        return world.with_data_groups([list(range(n, world.size, width)) for n in range(width)])
+
+    def _make_mesh(self, job: Setup) -> Any:
+        """The ranks between which FSDP shards. Those that split blocks are a further dimension."""
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
         self._copies = job.plan.nodes if self.hybrid else 1
-        self._parts = job.world.size // self._copies
-        shape = (self._copies, self._parts) if self._copies > 1 else (self._parts,)
-        names = ("replicate", "shard")[-len(shape) :]
-        mesh = init_device_mesh(self.hardware.device_type, shape, mesh_dim_names=names)
-        self._shard_group = mesh.get_group("shard")
+        self._parts = job.world.data.size // self._copies
+        sizes = {"replicate": self._copies, "shard": self._parts, "tensor": self.tensor_parallel}
+        names = tuple(name for name, size in sizes.items() if size > 1 or name == "shard")
+        with outside_tracing():
+            mesh = init_device_mesh(
+                job.world.device.type, tuple(sizes[name] for name in names), mesh_dim_names=names
+            )
+            if self.tensor_parallel == 1:
+                return mesh
+            data, tensor = mesh[names[:-1]], mesh["tensor"]
+        model = job.objective.get_submodule("model")
+        layout = layout_of(model, job.blocks, self.tensor_plan, self.tensor_parallel)
+        notice_dropout(model, layout.layers)
+        self._splitting = Splitting(layout, tensor, job.world.device)
+        return data
+
+    def wrap(self, job: Setup) -> tuple[nn.Module, Optimizer]:
+        from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+
         shard = partial(
             fully_shard,
-            mesh=mesh,
+            mesh=self._make_mesh(job),
             mp_policy=self.engine_precision.policy(),
             offload_policy=(
                 CPUOffloadPolicy(self.hardware.pins_memory) if self.offload else OffloadPolicy()
@@ -108,6 +150,8 @@ class FSDP(EngineStrategy):
             claimed |= own  # type: ignore[arg-type]
             self._members[unit] = [name for name in self._trainable if name in own]
             unit.register_forward_hook(torch.compiler.disable(self._after_call))
+            if self._splitting:
+                self._splitting.split_within(unit)
             is_block = unit is not job.objective
             shard(
                 unit,
@@ -195,21 +239,23 @@ class FSDP(EngineStrategy):
 
     def keep_writes(self, written: Mapping[str, Tensor]) -> list[str]:
         lost = []
-        for shard in self.shards():
+        for shard in (*self.shards(), *self.working_shards()):
             # A write to a shard itself, or to a scalar, has reached the master already.
             gathered = written.get(shard.name)
             if gathered is None or gathered is self.parameters[shard.name]:
                 continue
-            if is_freed(gathered) or gathered.dtype != shard.storage.dtype:
+            if is_dtensor(gathered) or is_freed(gathered) or gathered.dtype != shard.storage.dtype:
                 lost.append(shard.name)
             else:
                 shard.copy_from(gathered)
-        return lost
+        return list(dict.fromkeys(lost))
 
     def lost_hooks(self) -> list[str]:
         return []
 
     def is_at_rest(self, tensor: Tensor) -> bool:
+        if self._splitting and getattr(tensor, "device_mesh", None) == self._splitting.mesh:
+            return is_freed(local_part(tensor))  # a gathered weight, or an activation
         return is_dtensor(tensor) or is_freed(tensor)
 
     def gathering_modules(self) -> list[nn.Module]:
@@ -243,20 +289,30 @@ class FSDP(EngineStrategy):
             gradient, parameter.grad = parameter.grad, None
             if name in self._scalars:
                 gradient = torch.zeros_like(parameter) if gradient is None else gradient
-                gradient = self.world.sum(gradient).div_(self.world.size)
+                gradient = self.world.data.sum(gradient).div_(self.world.data.size)
             master.data = local_part(parameter)  # FSDP may move a shard as it starts
             master.grad = None if gradient is None else local_part(gradient)
+        if self._splitting:
+            gradients = {name: m.grad for name, m in self._masters.items() if m.grad is not None}
+            self._splitting.finish_gradients(gradients)
+            self._splitting.check_copies(gradients, self.world)
         return super().step(self.sparing_unreached(clip))
+
+    @property
+    def needs_proof(self) -> bool:
+        return self._splitting is not None
+
+    def prove(self, run: Callable[[], Any]) -> None:
+        assert self._splitting
+        prove(self._splitting, self.world, self.precision.compute_dtype, run)
 
     def gathered_together(self) -> list[list[str]]:
         return list(self._members.values())
 
     def grad_norm(self) -> float:
-        device = self.world.device
-        grads = {name: m.grad for name, m in self._masters.items() if m.grad is not None}
-        scalars = [grads.pop(name) for name in self._scalars if name in grads]
-        squares = self.world.sum(sum_of_squares(list(grads.values()), device), self._shard_group)
-        return math.sqrt((squares + sum_of_squares(scalars, device)).item())
+        own = [m.grad for n, m in self._masters.items() if not self._is_copy(n)]
+        squares = sum_of_squares([grad for grad in own if grad is not None], self.world.device)
+        return math.sqrt(self.world.sum(squares).item() / self._copies)
 
     def settle(self) -> None:
         if self._is_held:
@@ -264,26 +320,32 @@ class FSDP(EngineStrategy):
         for unit in self._units:  # a forward pass with no backward leaves weights gathered
             unit.reshard()
 
+    @property
+    def _part(self) -> int:
+        return self.world.data.rank % self._parts
+
+    def _is_copy(self, name: str) -> bool:
+        """Whether another rank of this replica holds the master of what this one holds."""
+        is_repeated = self._splitting is not None and self._splitting.is_copy(name)
+        return is_repeated or (name in self._scalars and self._part > 0)
+
+    def _held(self, name: str) -> Shard:
+        parameter = self.parameters[name]
+        shard = Shard(name, 0, 1, local_part(parameter), 0, self._masters.get(name))
+        if name in self._scalars:
+            return shard
+        if self._splitting and self._splitting.is_split(name):
+            return self._splitting.placed(shard, parameter.shape, self._part, self._parts)
+        length = -(-len(parameter) // self._parts) * math.prod(parameter.shape[1:])
+        start, size = padded_slice(parameter.numel(), length, self._part)
+        return Shard(name, start, size, shard.storage, 0, shard.stepped_as)
+
     def shards(self) -> list[Shard]:
-        part = self.world.rank % self._parts
-        shards = []
-        for name, parameter in self.parameters.items():
-            if name in self._scalars:  # each rank holds it, so the last one's is a working copy
-                start, size = 0, int(part == 0)
-            else:
-                rows = -(-len(parameter) // self._parts)
-                length = rows * math.prod(parameter.shape[1:])
-                start, size = padded_slice(parameter.numel(), length, part)
-            shards.append(
-                Shard(name, start, size, local_part(parameter), 0, self._masters.get(name))
-            )
-        return shards
+        held = map(self._held, self.parameters)
+        return [replace(s, size=0) if self._is_copy(s.name) else s for s in held]
 
     def working_shards(self) -> list[Shard]:
-        return [
-            Shard(name, 0, 1, scalar, 0, self._masters.get(name))
-            for name, scalar in self._scalars.items()
-        ]
+        return [self._held(n) for n in self.parameters if n in self._scalars or self._is_copy(n)]
 
     def replica(self) -> tuple[int, int]:
-        return self.world.rank // self._parts, self._copies
+        return self.world.data.rank // self._parts, self._copies

@@ -32,7 +32,7 @@ class MovingAverage:
     def start(self, reader: Reader | None) -> None:
         """Begin at the weights as they stand, or go on from a checkpoint's average."""
         self._shards = [
-            Shard(shard.name, shard.start, shard.size, shard.values.to(torch.float32, copy=True))
+            shard.with_values(shard.values.to(torch.float32, copy=True))
             for shard in self._masters()
         ]
         if reader and not reader.keys(KEY):

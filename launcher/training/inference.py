@@ -82,6 +82,9 @@ class Inference:
     ) -> None:
         world = self._learner.world
         micros = [*batch.micro_batches, *fillers(world, batch.micro_batches, agreed)]
+        if self._learner.needs_proof:
+            recipe = self._learner.recipe
+            self._learner.prove(recipe.loss if self._has_loss else recipe.predict, micros[0])
         rows = Rows(world.data, batch.size, is_one_pass=len(micros) == world.data.size == 1)
         loss = partial(self._loss, rows)
         if self._gathers:

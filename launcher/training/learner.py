@@ -57,6 +57,8 @@ class Learner:
 
     def __post_init__(self) -> None:
         self.hardware = self.strategy.hardware
+        self.needs_proof = self.strategy.needs_proof
+        self.peak_flops = self.hardware.peak_flops(self.strategy.precision.compute_dtype)
 
     def write(self, values: Iterable[tuple[str, Tensor]]) -> None:
         """Give the named parameters and buffers rank 0's values. All ranks must call it."""
@@ -192,6 +194,24 @@ class Learner:
                 raise errors[0]
         self.hardware.mark_step()
         return results[0]
+
+    def prove(self, method: Callable[[nn.Module, Any], Any], micro: MicroBatch) -> None:
+        """Let the strategy try the model out, which must be evaluating. All ranks must call it."""
+        self.needs_proof, context.is_filler = False, True
+        micro = self.world.broadcast(micro)
+
+        def differentiable(model: nn.Module, batch: Any) -> Any:
+            with torch.enable_grad():
+                return method(model, batch)
+
+        def run() -> Any:
+            try:
+                return self.infer(method, micro, 0, is_first=False)
+            except Failure:  # a loss that takes gradients of its own
+                return self.infer(differentiable, micro, 0, is_first=False)
+
+        self.inspector.keep(list(self.layout.shapes))
+        self.strategy.prove(run)
 
     def check_still_frozen(self) -> None:
         if not self.layout.frozen:

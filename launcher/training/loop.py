@@ -3,18 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from launcher.data.sources import LocalBatch
 from launcher.running import context
 from launcher.runs.settings import TrainSettings
-from launcher.training.control import Halt, agree, next_batch
+from launcher.training.control import Agreement, Halt, agree, next_batch
 from launcher.training.evaluation import Evaluation
 from launcher.training.feed import Feed
 from launcher.training.guest import Guest
 from launcher.training.learner import Learner
 from launcher.training.monitor import Monitor
+from launcher.training.profiling import Profiler
 from launcher.training.progress import Progress
 from launcher.training.reporter import Reporter
 from launcher.training.saver import Saver
-from launcher.training.step import Step
+from launcher.training.sizer import Sizer
+from launcher.training.step import Outcomes, Step
 
 
 @dataclass
@@ -28,9 +31,11 @@ class Loop:
     monitor: Monitor
     saver: Saver
     reporter: Reporter
+    profiler: Profiler
     progress: Progress
     should_stop: Callable[[], bool]  # also tells the watchdog that this rank is alive
     guest: Guest | None  # the recipe, if it is one
+    sizer: Sizer | None  # under train.micro_batch_size=auto
 
     def run(self, batches: Feed) -> bool:
         """Train to the end and return True, or until asked to stop. Both end with a save."""
@@ -40,7 +45,8 @@ class Loop:
                 batches.reload()
             self._catch_up()
             while self.progress.step < self.progress.last_step and not self.monitor.reason_to_end:
-                self._take_step(batches)
+                with self.profiler.around_step():
+                    self._take_step(batches)
             self._save()
             if self.guest:
                 self.reporter.results(self.progress, self.guest.finish())
@@ -72,14 +78,14 @@ class Loop:
             learner.world,
             batch,
             stop=self.should_stop(),
-            error=error or self.reporter.error,
+            error=error or self.reporter.error or self.saver.error,
             save=self.saver.is_overdue(),
             compare=learner.inspector.has_news,
         )
         if agreed.compare:
             learner.inspector.compare(agreed.busiest)
         if agreed.save:
-            self._save()
+            self._save(may_go_on=True)
         if batch.cursor["epoch"] > progress.cursor["epoch"]:  # nothing else shows a stream's end
             self._end_epoch()
             if self.monitor.reason_to_end:
@@ -91,7 +97,9 @@ class Loop:
         learner.recipe.step, context.epoch = progress.step + 1, batch.cursor["epoch"]
         if self.guest:
             self.guest.before_step()
-        outcomes = self.step(batch.micro_batches, agreed)
+        if (outcomes := self._try_step(batch, agreed)) is None:
+            batches.reload()
+            return
         progress.advance(batch, outcomes.skipped)
         self.reporter.step(progress, outcomes, batch.size, agreed.weight)
         if self.guest:
@@ -103,7 +111,20 @@ class Loop:
 
         self._evaluate_if_due()
         if self.saver.is_due(progress):
-            self._save()
+            self._save(may_go_on=progress.step < progress.last_step)
+        if self.sizer and self.sizer.note_fit():
+            batches.reload()
+
+    def _try_step(self, batch: LocalBatch, agreed: Agreement) -> Outcomes | None:
+        """None if the step has run out of memory, and is to be run again in smaller pieces."""
+        try:
+            return self.step(batch.micro_batches, agreed)
+        except Exception as error:
+            # A guest has been told of the step already.
+            if self.guest or not (self.sizer and self.sizer.can_help(error) and self.step.undo()):
+                raise
+        self.sizer.lower()
+        return None
 
     def _end_epoch(self) -> None:
         progress = self.progress
@@ -111,7 +132,7 @@ class Loop:
         if self.evaluation and self.settings.eval_every == "epoch":
             self.monitor.note(progress.evaluation or self._evaluate(), ends_epoch=True)
             if self.saver.is_due(progress):
-                self._save()
+                self._save(may_go_on=True)
 
     def _begin_guests_epoch(self, guest: Guest, batches: Feed, epoch: int) -> None:
         """Its hooks may change the data set, so the epoch's first batch is loaded again."""
@@ -134,7 +155,7 @@ class Loop:
         self.reporter.results(self.progress, metrics)
         return metrics
 
-    def _save(self, after_failure: bool = False) -> None:
+    def _save(self, *, after_failure: bool = False, may_go_on: bool = False) -> None:
         with self.reporter.off_the_clock():
             self.reporter.sync()  # a checkpoint must never be ahead of the metrics
-            self.saver.save(self.progress, after_failure)
+            self.saver.save(self.progress, after_failure=after_failure, may_go_on=may_go_on)

@@ -64,6 +64,7 @@ def prepare_learner(
     check_hooks = watching_hooks(plan, parameters, strategy)
     precision.convert_module(model, strategy.working_dtype)
     blocks = inner_first(model, recipe.blocks(model))
+    precision.convert_blocks(model, blocks, world.device)
     promotion = Promotion()
     if settings.train.activation_checkpointing:
         checkpoint_activations(blocks, promotion.if_needed)

@@ -65,7 +65,7 @@ def check_attributes(recipe: Recipe, called: Sequence[str] = _ALWAYS_CALLED) -> 
 def open_sources(plan: Plan, recipe: Recipe, data: World) -> tuple[Source, dict[str, Source]]:
     """The training data and the sets of held-out data by name, for one rank of the data axis."""
     settings, seed = plan.train, plan.settings.seed
-    split = Split(settings.batch_size, settings.micro_batch_size, data.rank, data.size)
+    split = Split(settings.batch_size, settings.fixed_micro_batch, data.rank, data.size)
     # The same seed for both, so that a random_split made in each gives parts that do not overlap.
     seed_host(derive(seed, "data"))
     source = open_source(

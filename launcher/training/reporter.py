@@ -31,6 +31,7 @@ class _Window:
     samples: int = 0
     items: float = 0.0
     waited: float = 0.0
+    flops: float = 0.0
 
 
 class Reporter:
@@ -71,6 +72,7 @@ class Reporter:
         window, step = self._window, progress.step
         window.samples += samples
         window.items += items
+        window.flops += sum(outcome.flops for outcome in outcomes.phases.values())
         has_skipped = any(outcome.skipped for outcome in outcomes.phases.values())
         if step % self._every and step not in (1, progress.last_step) and not has_skipped:
             return
@@ -92,6 +94,8 @@ class Reporter:
             "data_wait": window.waited / seconds,
             "peak_memory": self._learner.hardware.peak_memory(),
         }
+        if (peak := self._learner.peak_flops) and window.flops:
+            row |= {"tflops": window.flops / seconds / 1e12, "mfu": window.flops / seconds / peak}
         for phase, outcome in outcomes.phases.items():
             prefix = f"{phase}_" * bool(phase)
             own = _numbers(outcome, means[phase]) if phase else {}

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from launcher.base.errors import Failure, Refusal, labelled
+from launcher.base.memory import is_out_of_memory
 from launcher.distributed.side_channel import SideChannel
 from launcher.distributed.world import World
 from launcher.model.buffers import Snapshot
@@ -23,7 +24,7 @@ class Rescue:
     """Between `arm` and `disarm`, the state is that of the last finished step, and can be saved.
 
     `save` is given a world to confer in and the buffers to save. `has_unsaved_steps` must give
-    the same on all ranks.
+    the same on all ranks, and wait for any save that is under way.
     """
 
     def __init__(
@@ -45,6 +46,11 @@ class Rescue:
         self._aside = self._learner.hardware.side_context()
         self._buffers = buffers
 
+    @property
+    def buffers(self) -> Snapshot | None:
+        """Those from before the step, for as long as it has changed no weight."""
+        return self._buffers
+
     def disarm(self) -> None:
         """Call this before the optimizer steps. It waits for a save that has begun."""
         with self._saving:
@@ -61,6 +67,8 @@ class Rescue:
         except (Exception, SystemExit) as error:
             if self._channel.size > 1 and not isinstance(error, Refusal | Failure):
                 traceback.print_exc()  # now, as this rank is ended if another one has died
+            if is_out_of_memory(error):  # its frames hold the activations, and a save needs room
+                traceback.clear_frames(error.__traceback__)
             self._take_part()
             raise
         finally:
@@ -83,7 +91,7 @@ class Rescue:
             buffers, self._buffers = self._buffers, None
             # Ranks that drift apart would have to be averaged, which takes a collective.
             is_possible = buffers is not None and not learner.strategy.capabilities.lets_ranks_drift
-            if not (is_possible and self._has_unsaved_steps()):
+            if not (self._has_unsaved_steps() and is_possible):
                 return
             try:
                 # A loss that writes to the weights may have done so in the unfinished step.

@@ -1,20 +1,49 @@
+"""When a checkpoint is due, and how it is saved: at once, or while training goes on."""
+
 import math
+import threading
 import time
+import uuid
+from collections.abc import Callable
 from contextlib import suppress
 
+from launcher.base.memory import free_host_memory
+from launcher.base.notices import notice
+from launcher.checkpoints.snapshot import Contents, contents_of
+from launcher.checkpoints.staging import Staging
 from launcher.checkpoints.store import Store
-from launcher.distributed.state import TrainState
+from launcher.distributed.side_channel import SideChannel
 from launcher.distributed.world import World
 from launcher.model.buffers import Snapshot
 from launcher.runs.plan import Plan
 from launcher.training.progress import Progress
 from launcher.training.state import LiveState, results
 
+_SHARE_OF_FREE_MEMORY = 0.5  # that the copy for a background save may take unasked
+
+
+class _Background(threading.Thread):
+    """One save that is under way. Only `join` tells all ranks the same."""
+
+    error: Exception | None = None
+
+    def __init__(self, store: Store, step: int, updates: int, save: Callable[[], None]) -> None:
+        super().__init__(name="checkpoint", daemon=True)
+        self.store, self.step, self.updates, self._save = store, step, updates, save
+
+    def run(self) -> None:
+        try:
+            self._save()
+        except Exception as error:
+            self.error = error
+
 
 class Saver:
     """Knows when a checkpoint is due, and saves the live state into the run's store."""
 
-    def __init__(self, plan: Plan, store: Store, state: LiveState, start: Progress) -> None:
+    def __init__(
+        self, plan: Plan, store: Store, state: LiveState, start: Progress, pin: bool
+    ) -> None:
         self._store = store
         self._state = state
         self._settings = plan.checkpoint
@@ -22,6 +51,16 @@ class Saver:
         self._updates_saved = start.updates
         self._saved_at = time.monotonic()
         self._is_proved = False
+        self._ranks_here = plan.devices * (plan.settings.cluster.parallel or 1)
+        self._staging = Staging(pin)
+        self._channel = SideChannel(store.world, store.world.broadcast(f"saves/{uuid.uuid4()}"))
+        self._background: _Background | None = None
+        self._error: Exception | None = None
+
+    @property
+    def error(self) -> Exception | None:
+        """Why a background save has failed. The run is to try once more, and then fail with it."""
+        return self._background.error if self._background else self._error
 
     def is_overdue(self) -> bool:
         """By this rank's clock. Clocks differ, so the ranks must agree before they act on it."""
@@ -47,29 +86,74 @@ class Saver:
             self._store.rehearse(self._state.capture(progress, is_rehearsal=True))
 
     def has_unsaved_steps(self, progress: Progress) -> bool:
+        """It waits for a background save, which may yet fail."""
+        self._wait()
         return progress.updates > self._updates_saved
 
-    def save(self, progress: Progress, after_failure: bool = False) -> None:
-        """All ranks call it, and it returns once the checkpoint is whole.
+    def save(self, progress: Progress, *, after_failure: bool, may_go_on: bool) -> None:
+        """All ranks call it. Unless training `may_go_on`, it returns once the checkpoint is whole.
 
         After a failure the earlier checkpoints all stay, as the user may need to go back to one.
         """
-        if progress.step in self._store.costs:
-            self._store.amend_latest(results(progress))
+        self._wait()
+        store, is_sound = self._store, not (after_failure or self._error)
+        if progress.step in store.costs:
+            store.amend_latest(results(progress))
         else:
-            self._write(self._store, progress, self._state.capture(progress))
-        if not after_failure:
-            self._store.prune()
+            contents = contents_of(self._state.capture(progress), store.world.rank)
+            if is_sound and may_go_on and self._has_room_for(contents):
+                self._begin(progress, self._staging.copy(contents))
+            else:
+                self._write(store, progress, contents)
+        if is_sound and not self._background:
+            store.prune()
         self._saved_at = time.monotonic()
+        if self._error and not after_failure:
+            raise self._error
 
     def save_aside(self, progress: Progress, world: World, buffers: Snapshot) -> None:
         """Save the steps before an unfinished one, given the buffers from before it."""
         state = self._state.capture_aside(progress, world, buffers)
-        self._write(self._store.over(world), progress, state)
+        self._write(self._store.over(world), progress, contents_of(state, world.rank))
 
-    def _write(self, store: Store, progress: Progress, state: TrainState) -> None:
-        store.save(step := progress.step, state)
+    def _write(self, store: Store, progress: Progress, contents: Contents) -> None:
+        store.write(step := progress.step, contents)
         self._updates_saved = progress.updates
-        if store.world.rank == 0:
+        self._record(saved_step=step, step=step, updates=progress.updates)
+
+    def _record(self, **fields: int) -> None:
+        if self._store.world.rank == 0:
             with suppress(OSError):  # the checkpoint is what counts
-                self._run.update(saved_step=step, step=step, updates=progress.updates)
+                self._run.update(**fields)
+
+    def _has_room_for(self, contents: Contents) -> bool:
+        """Whether all ranks are to copy their contents, and have the memory for it."""
+        if (asked := self._settings.background) is False:
+            return False
+        most = math.inf if asked else _SHARE_OF_FREE_MEMORY * free_host_memory(self._ranks_here)
+        if self._store.world.all(self._staging.reserve(contents, most)):
+            return True
+        self._staging.release()
+        notice("the host has no room for a copy of a checkpoint, so training waits for each save.")
+        return False
+
+    def _begin(self, progress: Progress, contents: Contents) -> None:
+        store, step = self._store.over(self._channel), progress.step
+
+        def save() -> None:
+            store.write(step, contents)
+            self._record(saved_step=step)
+            store.prune()
+
+        # The next evaluation is compared with this one, whether or not it is on disk by then.
+        self._store.costs[step] = store.cost(progress.evaluation)
+        self._background = _Background(store, step, progress.updates, save)
+        self._background.start()
+
+    def _wait(self) -> None:
+        if background := self._background:
+            background.join()
+            self._store.costs, self._error = background.store.costs, background.error
+            if background.step in background.store.costs:
+                self._updates_saved = background.updates
+            self._background = None

@@ -1,7 +1,7 @@
 """One rank's work from start to end: build the parts, restore, fit, export."""
 
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 
 from launcher.base.errors import Refusal
@@ -34,6 +34,7 @@ from launcher.training.loop import Loop
 from launcher.training.media import MediaLog
 from launcher.training.monitor import Monitor, followers, plateau_of, refuse_without_evaluation
 from launcher.training.preparation import prepare_learner
+from launcher.training.profiling import Profiler
 from launcher.training.progress import Progress
 from launcher.training.recipes import begin_recipe, check_same_data, open_sources
 from launcher.training.recording import record_start
@@ -41,6 +42,7 @@ from launcher.training.reporter import Reporter
 from launcher.training.rescue import Rescue
 from launcher.training.saver import Saver
 from launcher.training.scheduling import Rates, follows_length
+from launcher.training.sizer import Sizer
 from launcher.training.state import LiveState
 from launcher.training.step import Step
 from launcher.training.update import Update
@@ -86,6 +88,8 @@ class Session:
         self.store = Store(plan.run.checkpoints, world, plan.settings, watchdog.beat)
         self.origin: Reader | None = None  # what `checkpoint.init_from` has given the weights
         self.progress = self._restore()
+        sources = [self.source, *held_out.values()]
+        self.sizer = Sizer(plan, world, sources) if plan.train.finds_micro_batch else None
         if self.guest:
             self.guest.attach(host_for(self.learner, self.phases))
 
@@ -105,7 +109,7 @@ class Session:
 
     def fit(self, stop_asked: Callable[[], bool]) -> bool:
         """Train to the last step and return True, or until a stop is asked for."""
-        plan, progress = self.plan, self.progress
+        plan, progress, learner = self.plan, self.progress, self.learner
         self._settle_length()
         context.epoch = progress.cursor["epoch"]
         scheduler = with_real_length(plan, progress.last_step).settings.scheduler
@@ -127,18 +131,21 @@ class Session:
             self.watchdog.beat()
             return stop_asked() or bool(plan.trial and progress.step == plan.trial.stop_at)
 
-        with closing(Feed(self._load, progress)) as batches:
+        with ExitStack() as stack:
+            batches = stack.enter_context(closing(Feed(self._load, progress)))
             if self.world.rank == 0:
                 save_config(plan)  # only now, so that a resume that is refused changes nothing
-                record_start(plan, self.learner, progress)
-            with closing(Reporter(plan, self.learner, progress, self.media)) as reporter:
-                saver = Saver(plan, self.store, self.state, progress)
-                rescue = self._rescue(saver, reporter)
-                updates = [Update(self.learner, phase, plan.train, rescue) for phase in self.phases]
-                step = Step(self.learner, updates, rates, self.average, rescue)
-                parts = (step, self.evaluation, monitor, saver, reporter, progress, should_stop)
-                with rescue.standing_by():
-                    finished = Loop(plan.train, self.learner, *parts, self.guest).run(batches)
+                record_start(plan, learner, progress)
+            reporter = stack.enter_context(closing(Reporter(plan, learner, progress, self.media)))
+            profiler = stack.enter_context(closing(Profiler(plan, self.world, progress, reporter)))
+            saver = Saver(plan, self.store, self.state, progress, learner.hardware.pins_memory)
+            rescue = self._rescue(saver, reporter)
+            updates = [Update(learner, phase, plan.train, rescue) for phase in self.phases]
+            step = Step(learner, updates, rates, self.average, rescue)
+            parts = (step, self.evaluation, monitor, saver, reporter, profiler, progress)
+            loop = Loop(plan.train, learner, *parts, should_stop, self.guest, self.sizer)
+            with self.sizer.restarting() if self.sizer else nullcontext(), rescue.standing_by():
+                finished = loop.run(batches)
         if finished and progress.step < progress.last_step and self.world.rank == 0:
             plan.run.update(reason=monitor.reason_to_end)
         return finished

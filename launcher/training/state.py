@@ -8,7 +8,6 @@ from torch import Tensor
 from launcher.base.errors import Refusal
 from launcher.checkpoints import manifest
 from launcher.checkpoints.reader import Reader
-from launcher.distributed.shard import Shard
 from launcher.distributed.state import Collection, TrainState
 from launcher.distributed.world import World
 from launcher.inspection.writes import Backup
@@ -123,7 +122,7 @@ class LiveState:
         strategy, backup = self._learner.strategy, Backup(self._learner.strategy)
         with evaluation_weights(self._phases, backup.keep):
             shards = [
-                Shard(shard.name, shard.start, shard.size, shard.values.to("cpu", copy=True))
+                shard.with_values(shard.values.to("cpu", copy=True))
                 for shard in strategy.shards()
                 if shard.name in backup
             ]

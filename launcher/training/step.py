@@ -55,6 +55,20 @@ class Step:
                 rates.advance()
         return Outcomes(outcomes, skipped)
 
+    def undo(self) -> bool:
+        """Take back a step that has raised, so that it can be run again. False if it cannot be.
+
+        An engine is left in the middle of a pass, and other ranks in a collective.
+        """
+        learner, buffers = self.learner, self.rescue.buffers
+        has_engine = learner.world.size > 1 or learner.strategy.needs_process_group
+        if buffers is None or has_engine or learner.inspector.has_seen_writes:
+            return False
+        learner.strategy.discard_gradients()
+        learner.buffers.restore(buffers)
+        self.rescue.disarm()
+        return True
+
     def check_learning(self, outcomes: Outcomes, agreed: Agreement, in_vain: int) -> None:
         """Halt a run that skips for ever. `in_vain` is its length, if it ends with no update."""
         for phase in (update.phase for update in self.updates):

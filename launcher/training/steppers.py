@@ -79,6 +79,7 @@ class WholeStepper(Stepper):
             for name in factory.names
             if self._owners[name] == world.rank
         }
+        self._orders = {shard.name: shard.order for shard in super().shards() if shard.order}
         sent, returned = (
             [_Piece(shard.name, shard.start, shard.size) for shard in shards]
             for shards in self._local()
@@ -121,8 +122,11 @@ class WholeStepper(Stepper):
             self.optimizer.step()
             self.optimizer.zero_grad()
 
+        ordered = {
+            n: self._orders[n].apply(t) if n in self._orders else t for n, t in whole.items()
+        }
         outgoing = [
-            [_cut(whole, p) for p in pieces if p.name in whole] for pieces in self._returned
+            [_cut(ordered, p) for p in pieces if p.name in whole] for pieces in self._returned
         ]
         incoming = self._exchange(outgoing, self._by_owner(self._returned, names))
         for shard, values in zip(returned, incoming, strict=True):
@@ -138,6 +142,8 @@ class WholeStepper(Stepper):
         pieces = [piece for each in wanted for piece in each]
         for piece, received in zip(pieces, self._exchange(outgoing, wanted), strict=True):
             _cut(into, piece).copy_(received)
+        for name in self._orders.keys() & into.keys():
+            into[name].copy_(self._orders[name].undo(into[name]).clone())
 
     def _by_owner(self, layout: Sequence[list[_Piece]], names: set[str]) -> list[list[_Piece]]:
         """This rank's pieces of the named parameters, for each owner."""

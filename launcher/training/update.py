@@ -14,6 +14,7 @@ from launcher.training.clipping import Clipper
 from launcher.training.control import Agreement, fillers
 from launcher.training.learner import Learner
 from launcher.training.means import Means
+from launcher.training.meter import Meter
 from launcher.training.phase import Phase
 from launcher.training.rescue import Rescue
 from launcher.training.rows import NeedsCollecting, Rows
@@ -27,6 +28,7 @@ class Outcome(NamedTuple):
     lr: float
     loss_scale: float
     skipped: bool
+    flops: float = 0.0  # for each rank, on average, if they are counted
 
 
 @dataclass
@@ -40,6 +42,7 @@ class Update:
 
     def __post_init__(self) -> None:
         self._needs_warmup = self.learner.strategy.needs_warmup_pass
+        self._meter = Meter(self.learner)
         self._gathers = False  # whether the loss has been seen to need the whole batch's rows
 
     def __call__(self, mine: list[MicroBatch], agreed: Agreement, buffers: Snapshot) -> Outcome:
@@ -50,6 +53,9 @@ class Update:
             return Outcome(Means(), math.nan, lr, scale, skipped=True)
 
         micros = [*mine, *fillers(learner.world, mine, agreed, extra=self._needs_warmup)]
+        if learner.needs_proof:
+            with learner.inspector.evaluating(is_saved=False):
+                learner.prove(phase.loss, micros[0])
         try:
             means = self._accumulate(micros, agreed, buffers)
         except NeedsCollecting:
@@ -74,7 +80,8 @@ class Update:
             learner.buffers.share(learner.world.data, agreed.busiest)
         if phase.scaler:
             phase.scaler.update(skipped)
-        return Outcome(means, norm, lr, scale, skipped)
+        flops = self._meter.flops_per_item * agreed.weight / learner.world.data.size
+        return Outcome(means, norm, lr, scale, skipped, flops)
 
     def _accumulate(self, micros: list[MicroBatch], agreed: Agreement, buffers: Snapshot) -> Means:
         """Leave the batch's gradient with the strategy. One extra micro-batch is to warm up."""
@@ -100,7 +107,8 @@ class Update:
         means = Means()
         for number, micro in enumerate(micros[: agreed.passes], start=1):
             last = number == agreed.passes
-            means.add(self.learner.accumulate(self.phase, micro, agreed, rows, last), micro)
+            with self._meter.around_pass(micro.weight):
+                means.add(self.learner.accumulate(self.phase, micro, agreed, rows, last), micro)
         return means
 
     def _clip(self, optimizer: Optimizer, scaled_norm: float) -> None:

@@ -35,4 +35,5 @@ def joined(shards: Sequence[Shard], shape: list[int], strategy: Strategy) -> Ten
     )
     for shard in shards if replica == 0 or is_whole_here else ():
         whole.view(-1)[shard.start : shard.start + shard.size] = shard.values
-    return whole if is_whole_here else world.union(whole)
+    whole = whole if is_whole_here else world.union(whole)
+    return shards[0].order.undo(whole) if shards and shards[0].order else whole

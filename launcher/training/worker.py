@@ -20,11 +20,13 @@ from launcher.base import signals
 from launcher.base.errors import Exit, Failure, Refusal, labelled
 from launcher.base.files import disk_trouble
 from launcher.base.libraries import import_torch
+from launcher.base.memory import is_out_of_memory
 from launcher.base.notices import collecting, notice
 from launcher.base.streams import forgive_failed_writes
 from launcher.distributed.place import Place
 from launcher.runs.plan import Plan
 from launcher.runs.record import State
+from launcher.runs.sizing import Restart, ask_for_restart, is_restarting, memory_advice
 from launcher.runs.stored import load_plan
 from launcher.training.watchdog import Watchdog
 
@@ -43,6 +45,10 @@ def work(plan: Plan, place: Place, *, is_child: bool = True) -> Exit:
     try:
         state = _run(plan, place, held, lambda: bool(received))
     except BaseException as error:
+        if isinstance(error, Restart):
+            ask_for_restart(plan.run, place.attempt)
+        if is_restarting(plan.run, place.attempt):  # then this error only follows from that one
+            return Exit.FAILED
         return _record_error(plan, place, error, prints=is_child)
     held.close()
     return Exit.OK if state == "completed" else Exit.STOPPED
@@ -97,6 +103,8 @@ def _record_error(plan: Plan, place: Place, error: BaseException, prints: bool) 
         print(trace, file=sys.stderr)
         message, trace = trouble, None
     message = message or f"{type(error).__name__}: {error}"
+    if is_out_of_memory(error):
+        message += f"\n{memory_advice(plan)}"
     try:
         plan.fail(refused=refused, error=message, traceback=trace, failed_rank=place.rank)
     finally:

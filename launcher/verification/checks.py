@@ -33,7 +33,8 @@ class _TrialFailed(Exception):
 
 
 def layout_of(plan: Plan, ranks: int | None = None) -> Layout:
-    return Layout(ranks or plan.world_size, plan.train.micro_batch_size)
+    """Any other number of ranks than the plan's own runs with whole blocks."""
+    return Layout(ranks or plan.data_ranks, plan.train.fixed_micro_batch)
 
 
 def other_ranks(plan: Plan) -> int:

@@ -10,10 +10,11 @@ from torch import Tensor
 
 Pair = tuple[torch.dtype, torch.dtype]  # of the computation, and of the weights
 FP32: Pair = (torch.float32, torch.float32)
+FP8 = torch.float8_e4m3fn  # in the blocks' products, with bf16 around them
 
 # fp32's leaves room for one ReLU that a last-bit difference has switched, which can move a small
 # network's update by 1e-3.
-_FLOORS = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_FLOORS = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2, FP8: 1e-1}
 _HALF_WEIGHTS_FLOOR = 1e-1
 _MARGIN = 4  # times what plain PyTorch loses: engines also keep their activations in half
 _ONE_TENSOR = 10  # times the limit: a single tensor's update is noisier than the whole one

@@ -28,6 +28,7 @@ from launcher.model.dropout import turn_dropout_off
 from launcher.model.modes import start_training
 from launcher.model.objective import named_means
 from launcher.model.weights import named_tensors, take_initial_values
+from launcher.precision import Float8Precision
 from launcher.running import context
 from launcher.runs.plan import Plan
 from launcher.training.assignment import Assignment, assign
@@ -36,7 +37,7 @@ from launcher.training.recipes import begin_recipe, open_sources
 from launcher.training.rows import Rows
 from launcher.verification.batches import UNDIVIDED, Batch, Layout, collated_apart, cut_from_whole
 from launcher.verification.draws import DrawsByRow
-from launcher.verification.judgement import FP32, Pair, Trace, Tuning
+from launcher.verification.judgement import FP8, FP32, Pair, Trace, Tuning
 
 Method = Callable[[nn.Module, Any], Any]
 
@@ -80,6 +81,11 @@ class PlainTraining:
             norm.eval()
         self.phases = assign(self.recipe, model, plan.settings)  # which freezes all else
         self.model = model.to(self.hardware.device)
+        if self.precision[0] == FP8:
+            Float8Precision().convert_blocks(
+                model, list(self.recipe.blocks(model)), self.hardware.device
+            )
+            self.precision = (torch.bfloat16, self.precision[1])
         self.trained = [name for name, p in model.named_parameters() if p.requires_grad]
         self.average = {
             name: parameter.detach().clone()

@@ -45,7 +45,11 @@ def plan_trial(
     job.choices.update(logger="none", cluster="local")
     config["train"].update(epochs=None, log_every=1, eval_every=eval_every, patience=None)
     config["checkpoint"].update(every=None, load=None, init_from=None, export="last")
-    config["hardware"].update({"devices": ranks} if ranks else {})
+    config["train"]["profile"] = None
+    if config["train"]["micro_batch_size"] == "auto":  # the jobs must all split a batch alike
+        config["train"]["micro_batch_size"] = None
+    if ranks:
+        config["hardware"]["devices"], config["strategy"]["tensor_parallel"] = ranks, None
     config["dry_run"] = config["debug"] = False
     return checked_plan(replace(draft_plan(job, folder), trial=trial))
 

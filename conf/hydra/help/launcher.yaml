@@ -13,6 +13,7 @@ template: |-
     python -m launcher evaluate [DIR] [--checkpoint best|last|PATH] [--json] [OVERRIDES]
     python -m launcher report [DIR]           write report.html and summary.csv
     python -m launcher verify [OVERRIDES]     does my recipe train the same under every strategy?
+    python -m launcher estimate [--memory 80GB] [--json] [OVERRIDES]   will it fit? needs no GPU
     python -m launcher doctor [OVERRIDES]     does this machine, or cluster=..., work?
     python -m launcher prepare [OVERRIDES]    fetch and tokenise now
     python -m launcher init DIR               write a starter project

@@ -89,7 +89,7 @@ class BoostedZero(Boosted):
         zero.mixed_precision_mixin = None
         zero._compute_grad_norm = lambda **_: 0.0
         zero._unscale_and_clip_grads = lambda *_: self._prepare()
-        if job.plan.train.micro_batches(job.world.size) > 1:
+        if job.plan.train.may_accumulate(job.world.size):
             add = zero._add_grad  # it would sum the micro-batches in half precision
             zero._add_grad = lambda gradient, *where: add(gradient.float(), *where)
         self._order: InOrder | None = None

@@ -133,6 +133,7 @@ class Gemini(_BoosterStrategy):
             "Use precision=16 or precision=bf16, or strategy=colossalai.",
             **_ALWAYS_MASTERS,
             "compile": untraceable_hooks("strategy=colossalai"),
+            "fp8": "Gemini frees weights that torchao still reads.\nUse strategy=fsdp.",
             "phases": "Gemini needs a gradient for every parameter in every pass.\n"
             "Use strategy=colossalai or strategy=fsdp.",
         }

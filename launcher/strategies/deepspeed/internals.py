@@ -239,7 +239,7 @@ def _pinned(config: dict[str, Any], job: Setup, dtype: torch.dtype) -> dict[str,
     zero["overlap_comm"] = overlap and zero["stage"] > 1
 
     # At stage 1 this setting would swap ZeRO's optimizer for another, with a layout of its own.
-    accumulates = job.plan.train.micro_batches(job.world.size) > 1
+    accumulates = job.plan.train.may_accumulate(job.world.size)
     if accumulates and zero["stage"] > 1 and dtype != torch.float32:
         config.setdefault("data_types", {})["grad_accum_dtype"] = "fp32"
     if job.steps_at_once:

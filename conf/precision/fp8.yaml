@@ -1,0 +1,2 @@
+_target_: launcher.precision.Float8Precision
+emulate: false

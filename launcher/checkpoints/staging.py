@@ -1,0 +1,55 @@
+"""A copy of a checkpoint's contents in host memory, which is written while training goes on."""
+
+import copy
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from launcher.base.memory import is_out_of_memory
+from launcher.checkpoints.snapshot import Contents, Snapshot
+from launcher.checkpoints.tensorfile import Entry
+
+
+class Staging:
+    """Keeps its memory from one save to the next: getting it takes longer than filling it."""
+
+    def __init__(self, pin: bool) -> None:
+        self._pin = pin
+        self._buffers: dict[str, Tensor] = {}
+
+    def reserve(self, contents: Contents, most_bytes: float) -> bool:
+        """Get the memory that is still lacking, unless that is more than `most_bytes`."""
+        lacking = {key: e for key, e in contents.entries.items() if not self._holds(key, e)}
+        if lacking and sum(entry.nbytes for entry in lacking.values()) > most_bytes:
+            return False
+        try:
+            for key, entry in lacking.items():
+                size = math.prod(entry.shape)
+                self._buffers[key] = torch.empty(size, dtype=entry.dtype, pin_memory=self._pin)
+        except Exception as error:
+            if is_out_of_memory(error):
+                return False
+            raise
+        return True
+
+    def release(self) -> None:
+        self._buffers.clear()
+
+    def copy(self, contents: Contents) -> Contents:
+        """The same contents, out of the training's reach. They are valid until the next copy."""
+        live, frozen, values = contents
+        return Contents(self._copied(live), self._copied(frozen), copy.deepcopy(values))
+
+    def _holds(self, key: str, entry: Entry) -> bool:
+        held = self._buffers.get(key)
+        return held is not None and (held.dtype, held.nbytes) == (entry.dtype, entry.nbytes)
+
+    def _copied(self, snapshot: Snapshot) -> Snapshot:
+        return replace(snapshot, entries={k: self._fill(k, e) for k, e in snapshot.entries.items()})
+
+    def _fill(self, key: str, entry: Entry) -> Entry:
+        buffer, (values,) = self._buffers[key], entry.parts()
+        buffer.copy_(values)
+        return entry._replace(parts=lambda: [buffer])

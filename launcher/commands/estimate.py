@@ -1,0 +1,151 @@
+"""Tell a run's parameters, peak memory per rank and FLOPs per step, and whether it will fit.
+
+It needs no GPU, and does not allocate the model.
+"""
+
+import itertools
+import json
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from launcher.base.errors import Exit, Refusal, labelled
+from launcher.base.libraries import import_torch
+from launcher.commands.arguments import add_overrides, parser_for
+from launcher.config.compose import Composer
+from launcher.config.overrides import key_of
+from launcher.config.planning import unchecked_plan
+from launcher.config.resolving import resolve
+from launcher.reports import table
+from launcher.runs.entering import set_hydra_config
+from launcher.runs.plan import Plan
+
+if TYPE_CHECKING:
+    from launcher.estimation.advice import Way
+    from launcher.estimation.estimate import Estimate
+
+_MOST_WAYS = 2
+
+
+def main(argv: list[str]) -> int:
+    parser = parser_for("estimate", __doc__)
+    add_overrides(parser)
+    parser.add_argument("--memory", help="that of one device, such as 80GB or 24GiB")
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    args = parser.parse_intermixed_args(argv)
+    memory = None if args.memory is None else _bytes(args.memory)
+    composer = Composer(args.config_dir)
+
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+
+        def plan_with(more: list[str]) -> Plan:
+            given = args.overrides
+            if "strategy" in map(key_of, more):  # the options of one strategy are not another's
+                given = [each for each in given if not key_of(each).startswith("strategy.")]
+            return _plan(composer, [*given, *more], Path(folder))
+
+        plan = plan_with([])
+        estimate, ways = _estimate(plan, plan_with, memory)
+
+    fits = None if memory is None else estimate.needed_memory <= memory
+    if args.json:
+        others = [{"overrides": w.overrides, "peak_memory": w.estimate.peak_memory} for w in ways]
+        print(json.dumps({**asdict(estimate), "fits": fits, "would_fit": others}))
+    else:
+        _show(plan, estimate)
+        if memory is not None:
+            _show_verdict(estimate, memory, ways)
+    return Exit.OK
+
+
+def _bytes(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        size = 0
+    if size < 1e6:
+        raise Refusal(f"--memory {text} is not a device's memory.\nGive it a unit, as in 80GB.")
+    return size
+
+
+def _plan(composer: Composer, overrides: list[str], folder: Path) -> Plan:
+    """A plan for the hardware that the job would get, which need not be here."""
+    plan = unchecked_plan(resolve(composer.compose(overrides), folder), folder)
+    set_hydra_config(plan)
+    import_torch()
+    from launcher.config.plugin_checks import check_recipe
+    from launcher.hardware import Auto
+
+    check_recipe(plan)
+    if plan.settings.hardware.locate() is not Auto:
+        return plan
+    is_here = plan.choices["cluster"] == "local" and plan.nodes == 1
+    option = Auto.detect() if is_here else "cuda"
+    plan = plan.with_values({"hardware._target_": f"launcher.hardware.{option.upper()}"})
+    return replace(plan, choices={**plan.choices, "hardware": option})
+
+
+def _estimate(
+    plan: Plan, plan_with: Callable[[list[str]], Plan], memory: int | None
+) -> "tuple[Estimate, list[Way]]":
+    from launcher.estimation.advice import largest_that_fits, ways_to_fit
+    from launcher.estimation.estimate import Estimator
+
+    estimator = Estimator(plan)
+    if memory is None:
+        return estimator(plan), []
+    if plan.train.finds_micro_batch:
+        way = largest_that_fits(estimator, plan_with, [], memory)
+        estimate = way.estimate if way else estimator(plan_with(["train.micro_batch_size=1"]))
+    else:
+        estimate = estimator(plan)
+    if estimate.needed_memory <= memory:
+        return estimate, []
+    print("it does not fit as it is; trying other settings")
+    return estimate, list(itertools.islice(ways_to_fit(estimator, plan_with, memory), _MOST_WAYS))
+
+
+def _show(plan: Plan, estimate: "Estimate") -> None:
+    def source(figure: str) -> str:
+        return "formula" if figure in estimate.from_formula else "traced"
+
+    choices = " ".join(map(plan.choice, ("recipe", "strategy", "precision", "hardware")))
+    print(f"{choices}, {plan.world_size} rank{'s' * (plan.world_size > 1)}")
+    print(f"{estimate.parameters:,} parameters, of which {estimate.trainable_parameters:,} train")
+    print(f"{estimate.flops_per_step:.3g} FLOPs per step ({source('flops_per_step')})\n")
+    rows: list[table.Row] = [
+        {
+            "part": part,
+            "at most": _shown(most),
+            "at the peak": _shown(estimate.at_peak[part]),
+            "from": "this process" if part == "process" else source(part),
+        }
+        for part, most in estimate.memory.items()
+    ]
+    print(table.as_text(rows))
+    size = estimate.micro_batch_size
+    print(f"\npeak memory: {_shown(estimate.peak_memory)} per rank, with micro-batches of {size}")
+    for note in estimate.notes:
+        print(labelled("note", note))
+
+
+def _show_verdict(estimate: "Estimate", memory: int, ways: "list[Way]") -> None:
+    need = f"it needs about {_shown(estimate.needed_memory)} of {_shown(memory)}"
+    if estimate.needed_memory <= memory:
+        print(f"fits: {need}")
+        return
+    print(f"does not fit: {need}")
+    for way in ways:
+        print(f"would fit, in {_shown(way.estimate.needed_memory)}: {' '.join(way.overrides)}")
+    if not ways:
+        print("nothing that was tried fits. Try precision=bf16, or strategy.tensor_parallel.")
+
+
+def _shown(size: int) -> str:
+    return f"{size / 1e9:,.2f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"

@@ -1,0 +1,1 @@
+"""`estimate`: what a run will need, found without a device and without the model's memory."""

@@ -1,0 +1,71 @@
+"""Which settings would make a run fit. Each that is named has been estimated itself."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from launcher.base.errors import Refusal
+from launcher.estimation.estimate import Estimate, Estimator
+from launcher.runs.plan import Plan
+from launcher.runs.sizing import Search
+
+_MOST_DOUBLINGS = 8
+
+
+class Way(NamedTuple):
+    """Overrides to add, and the estimate with them."""
+
+    overrides: list[str]
+    estimate: Estimate
+
+
+def ways_to_fit(
+    estimator: Estimator, plan_with: Callable[[list[str]], Plan], memory: int
+) -> Iterator[Way]:
+    """The mildest changes first. None of them changes the training."""
+    for overrides in _changes(plan_with([])):
+        try:
+            if way := largest_that_fits(estimator, plan_with, overrides, memory):
+                yield way
+        except Refusal:
+            continue
+
+
+def largest_that_fits(
+    estimator: Estimator, plan_with: Callable[[list[str]], Plan], overrides: list[str], memory: int
+) -> Way | None:
+    """These overrides, with the micro-batch that `train.micro_batch_size=auto` would come to."""
+
+    def attempt(size: int) -> Way | None:
+        sized = [*overrides, f"train.micro_batch_size={size}"]
+        estimate = estimator(plan_with(sized))
+        return Way(sized, estimate) if estimate.needed_memory <= memory else None
+
+    plan = plan_with(overrides)
+    if estimator.least_memory(plan) > memory or not (best := attempt(1)):
+        return None
+    search = Search(-(-estimator.batch_size // plan.data_ranks), fits=1)
+    while not search.is_settled:
+        way = attempt(search.size)
+        best, search = way or best, search.after_fit() if way else search.after_failure()
+    return best
+
+
+def _changes(plan: Plan) -> Iterator[list[str]]:
+    recompute = (
+        [] if plan.train.activation_checkpointing else ["train.activation_checkpointing=true"]
+    )
+    shard = [] if plan.choices["strategy"] == "fsdp" else ["strategy=fsdp"]
+    yield []
+    if shard and plan.world_size > 1:
+        yield shard
+    if recompute:
+        yield recompute
+    if shard and recompute and plan.world_size > 1:
+        yield shard + recompute
+    key, count = ("nodes", plan.nodes) if plan.nodes > 1 else ("devices", plan.devices)
+    for _ in range(_MOST_DOUBLINGS):
+        count *= 2
+        layout = [f"hardware.{key}={count}"]
+        if key == "devices" and count > 8:  # more than a node usually has
+            layout = ["hardware.devices=8", f"hardware.nodes={-(-count // 8)}"]
+        yield shard + recompute + layout

@@ -1,0 +1,142 @@
+"""One run's estimate: from a traced step where that is possible, and else from formulas."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import psutil
+
+from launcher.base.callers import users_line
+from launcher.base.errors import Refusal
+from launcher.distributed.world import World
+from launcher.estimation.formulas import ADAM_STATE, Census, held, rough_pass
+from launcher.estimation.stand_ins import Whole, first_of
+from launcher.estimation.subject import Subject, Workload
+from launcher.estimation.tracing import Trace, trace
+from launcher.hardware import CPU
+from launcher.runs.plan import Plan
+from launcher.strategies import Strategy
+from launcher.strategies.fsdp import FSDP
+from launcher.strategies.assembly import assemble
+
+PARTS = ("weights", "gradients", "optimizer", "activations")
+# What a GPU needs besides its tensors: the context, NCCL's buffers and the allocator's gaps.
+_GPU_CONTEXT, _GPU_GAPS = 1.5e9, 0.05
+
+
+@dataclass
+class Estimate:
+    """Memory is that of one rank, in bytes. The FLOPs are those of all ranks together."""
+
+    parameters: int
+    trainable_parameters: int
+    micro_batch_size: int
+    flops_per_step: int
+    memory: dict[str, int]  # the most that each part ever takes
+    at_peak: dict[str, int]  # what each takes when the total is highest
+    peak_memory: int  # comparable with that in run.json
+    needed_memory: int
+    from_formula: list[str] = field(default_factory=list)  # the figures that were not traced
+    notes: list[str] = field(default_factory=list)
+
+
+class Estimator:
+    """Estimates one recipe under any settings."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._on_gpu = on_gpu = assemble(plan)[1].hardware.device_type != "cpu"
+        with self._rank(plan) as (_, _, subject):
+            # A rank on a CPU has the interpreter, torch and the data in the same memory.
+            self._process = 0 if on_gpu else psutil.Process().memory_info().rss
+            self.census = Census.of(subject, plan.settings.seed)
+            self.batch_size = subject.workload.batch_size
+
+    def least_memory(self, plan: Plan) -> int:
+        """A bound from below, which takes no trace."""
+        parts = held(self.census, *assemble(plan), state=0, on_gpu=self._on_gpu)
+        return parts["weights"]
+
+    def __call__(self, plan: Plan) -> Estimate:
+        census, notes, on_gpu = self.census, [], self._on_gpu
+        plan, strategy = assemble(plan)
+        # Offloading moves nothing on a CPU, so a trace cannot show it.
+        is_traceable = type(strategy) is FSDP and not (strategy.offload and on_gpu)
+        traced, is_whole = None, False
+        for is_whole in (False, True) if is_traceable else (True,):
+            with self._rank(plan) as (real, world, subject):
+                workload = subject.workload
+                has_buckets = world.size > 1 and not real.capabilities.shards
+                chosen = Whole(real, has_buckets) if is_whole else real
+                try:
+                    traced = trace(plan, subject, chosen, world, on_gpu)
+                    break
+                except Refusal:
+                    raise
+                except Exception as error:  # the recipe's own code, which may need values
+                    notes = [f"the step cannot be traced{users_line(error)}: {_brief(error)}"]
+
+        figures = [*PARTS, "flops_per_step"]
+        if traced is None:
+            parts = held(census, plan, strategy, ADAM_STATE, on_gpu)
+            parts["activations"], flops = rough_pass(
+                census, workload.largest, strategy.precision.compute_dtype
+            )
+            traced = Trace(parts, parts, flops, [])
+            notes.append(
+                "the formulas take the optimizer for Adam, and each token or sample to go through "
+                "each matrix once. For other models the activations may be far off."
+            )
+        elif is_whole and strategy.capabilities.shards:
+            state = traced.most["optimizer"] / strategy.working_dtype.itemsize / census.trainable
+            parts = held(census, plan, strategy, state, on_gpu)
+            parts["activations"] = traced.most["activations"]
+            traced, figures = traced._replace(most=parts, at_peak=parts), list(PARTS[:3])
+            notes.append(f"{plan.choice('strategy')} has buffers of its own, which are left out.")
+        else:
+            figures = ["gradients"] * has_buckets  # DDP itself cannot be traced
+        splits = 1 if is_whole else plan.world_size // plan.data_ranks
+        notes += [f"a branch on a value{place} is taken as false." for place in traced.guesses]
+        notes += ["train.compile is left out. It tends to need less."] * plan.train.compile
+        return self._total(traced, workload, splits, figures, notes)
+
+    def _total(
+        self, traced: Trace, workload: Workload, splits: int, figures: list[str], notes: list[str]
+    ) -> Estimate:
+        census = self.census
+        memory, at_peak = (
+            {p: each.get(p, 0) for p in PARTS} for each in (traced.most, traced.at_peak)
+        )
+        peak = needed = sum(at_peak.values())
+        if self._on_gpu:
+            needed = round(peak * (1 + _GPU_GAPS) + _GPU_CONTEXT)
+        else:
+            memory["process"] = at_peak["process"] = self._process
+            # Each rank builds the whole model before it takes its part.
+            if (start := census.built_bytes + at_peak["weights"] / 2) > peak:
+                notes.append("the peak comes at the start. Build the model on the meta device.")
+            peak = needed = round(max(peak, start)) + self._process
+        return Estimate(
+            parameters=census.parameters,
+            trainable_parameters=census.trainable,
+            micro_batch_size=workload.largest.samples,
+            flops_per_step=round(traced.flops * workload.per_step * splits),
+            memory=memory,
+            at_peak=at_peak,
+            peak_memory=peak,
+            needed_memory=needed,
+            from_formula=figures,
+            notes=notes,
+        )
+
+    @contextmanager
+    def _rank(self, plan: Plan) -> Iterator[tuple[Strategy, World, Subject]]:
+        _, strategy = assemble(plan)
+        if self._on_gpu:
+            strategy.hardware = CPU(fast_kernels=False)
+        with first_of(plan.world_size) as everyone:
+            world = strategy.arrange(everyone)
+            yield strategy, world, Subject.of(plan, world.data)
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"

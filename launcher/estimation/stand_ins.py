@@ -1,0 +1,84 @@
+"""What takes the place of the other ranks, and of the engines that cannot be traced."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from launcher.distributed.torch_internals import silent_group
+from launcher.distributed.world import World
+from launcher.strategies import Setup, Strategy
+
+T = TypeVar("T")
+
+
+class Echo(World):
+    """The first of many ranks, all of which are taken to say what it says."""
+
+    def with_data_groups(self, groups: list[list[int]]) -> World:
+        return replace(self, _data=Echo(0, len(groups[0]), self.device))
+
+    def sum(self, tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+        return tensor.mul_(self.size)
+
+    def union(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def gather_numbers(self, numbers: Sequence[float]) -> list[Sequence[float]]:
+        return [numbers] * self.size
+
+    def gather(self, value: T) -> list[T]:
+        return [value] * self.size
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        return value
+
+    def overwrite(self, tensors: Sequence[Tensor], source: int = 0) -> None:
+        pass
+
+
+@contextmanager
+def first_of(ranks: int) -> Iterator[World]:
+    silent_group(0, ranks)
+    try:
+        yield Echo(0, ranks, torch.device("cpu"))
+    finally:
+        dist.destroy_process_group()
+
+
+class Whole(Strategy):
+    """One device with the whole model, in the dtype in which another strategy computes with it.
+
+    With `has_buckets` it keeps room for every gradient, as DDP does, and a step's last pass moves
+    each there.
+    """
+
+    def __init__(self, real: Strategy, has_buckets: bool) -> None:
+        super().__init__(real.hardware, real.precision)
+        self._dtype, self._has_buckets = real.working_dtype, has_buckets
+        self._buckets: dict[Tensor, Tensor] = {}
+        self._is_last = False
+
+    @property
+    def working_dtype(self) -> torch.dtype:
+        return self._dtype
+
+    def wrap(self, job: Setup) -> tuple[nn.Module, Optimizer]:
+        for parameter in job.parameters.values() if self._has_buckets else ():
+            if parameter.requires_grad:
+                self._buckets[parameter] = torch.empty_like(parameter)
+                parameter.register_post_accumulate_grad_hook(self._move_to_bucket)
+        return super().wrap(job)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self._is_last = last
+        loss.backward()
+
+    def _move_to_bucket(self, parameter: Tensor) -> None:
+        if self._is_last:
+            parameter.grad = self._buckets[parameter]

@@ -1,0 +1,92 @@
+"""The recipe of an estimate: its real batches, and its model without values."""
+
+import itertools
+from contextlib import closing
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from launcher.base.errors import Refusal
+from launcher.base.nested import flat_tensors
+from launcher.data.loader import load
+from launcher.data.sources import MicroBatch
+from launcher.distributed.torch_internals import buffer_slots, parameter_slots
+from launcher.distributed.world import World
+from launcher.recipe import Recipe
+from launcher.runs.plan import Plan
+from launcher.training.recipes import begin_recipe, open_sources
+
+_STEPS_READ = 16
+
+
+class Workload(NamedTuple):
+    """What the first rank is given in a step."""
+
+    largest: MicroBatch  # of those in the first few steps
+    passes: int
+    per_step: float  # how many like the largest make up an average global batch
+    batch_size: int
+
+
+@dataclass
+class Subject:
+    """A new recipe that has opened its data, on which its model may depend."""
+
+    recipe: Recipe
+    workload: Workload
+    built_bytes: int = 0  # of the model as the recipe builds it, apart from what is on meta
+
+    @classmethod
+    def of(cls, plan: Plan, data: World) -> "Subject":
+        recipe = begin_recipe(plan)
+        recipe.prepare()
+        source, _ = open_sources(plan, recipe, data)
+        batches = load(source, source.start, epochs=1, first_step=1, workers=0, pin=False)
+        largest, passes, size, samples = None, 0, 0, 0
+        with closing(batches):
+            for batch in itertools.islice(batches, _STEPS_READ):
+                micros = [micro for micro in batch.micro_batches if micro.weight]
+                largest = max([*filter(None, [largest]), *micros], key=_size, default=None)
+                passes = max(passes, len(micros))
+                size += sum(map(_size, micros))
+                samples += sum(micro.samples for micro in micros)
+        if largest is None:
+            raise Refusal("the recipe's first batches all have weight 0.\nCheck its weight().")
+        batch_size = source.split.batch_size
+        per_step = size / samples * batch_size / _size(largest)
+        return cls(recipe, Workload(largest, passes, per_step, batch_size))
+
+    def build_without_values(self) -> None:
+        """Have `model` give weights that are made anew, which is free while code is traced."""
+        build = self.recipe.model
+
+        def model() -> nn.Module:
+            built = build()
+            if isinstance(built, nn.Module):
+                self.built_bytes = sum(p.nbytes for p in built.parameters() if not p.is_meta)
+                _renew(built)
+            return built
+
+        vars(self.recipe)["model"] = model
+
+
+def _size(micro: MicroBatch) -> int:
+    return sum(tensor.numel() for tensor in flat_tensors(micro.batch)) or micro.samples
+
+
+def _renew(model: nn.Module) -> None:
+    """Replace the weights that have been read from a file, and all that is on the meta device."""
+    new: dict[Tensor, Tensor] = {}
+    for module in model.modules():
+        for slots in (parameter_slots(module), buffer_slots(module)):
+            for key, old in slots.items():
+                is_read = type(old) is nn.Parameter and old.is_floating_point()
+                if old is not None and (is_read or old.is_meta):
+                    slots[key] = new.setdefault(old, _blank(old))
+
+
+def _blank(old: Tensor) -> Tensor:
+    blank = torch.zeros(old.shape, dtype=old.dtype)
+    return nn.Parameter(blank, old.requires_grad) if isinstance(old, nn.Parameter) else blank

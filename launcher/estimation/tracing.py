@@ -1,0 +1,106 @@
+"""Two of the launcher's own steps on the first rank, with tensors that have no values."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+from unittest.mock import patch
+
+from torch import Tensor
+from torch.nn import functional
+
+from launcher.base.nested import flat_tensors
+from launcher.distributed.world import World
+from launcher.estimation.subject import Subject
+from launcher.estimation.tracker import Tracker
+from launcher.model.dropout import attention_without_dropout
+from launcher.model.flops import FlopCounter
+from launcher.runs.plan import Plan
+from launcher.strategies import Strategy
+from launcher.training.control import Agreement
+from launcher.training.ema import MovingAverage
+from launcher.training.guest import Guest
+from launcher.training.hosting import host_for
+from launcher.training.learner import Learner
+from launcher.training.phase import Phase
+from launcher.training.preparation import prepare_learner
+from launcher.training.rescue import Rescue
+from launcher.training.update import Update
+
+
+class Trace(NamedTuple):
+    """What one rank did in a step. Memory is in bytes, by part."""
+
+    most: dict[str, int]
+    at_peak: dict[str, int]
+    flops: float  # of one pass, on average over the steps
+    guesses: list[str]
+
+
+def trace(plan: Plan, subject: Subject, strategy: Strategy, world: World, on_gpu: bool) -> Trace:
+    """The first step makes the optimizer's state, and the second is measured."""
+    tracker, recipe = Tracker(), subject.recipe
+    plan = plan.with_values({"train.compile": False})
+    subject.build_without_values()
+    with ExitStack() as stack:
+        if on_gpu:  # whose attention needs no more for dropout, where the CPU's keeps every score
+            name = "scaled_dot_product_attention"
+            stack.enter_context(patch.object(functional, name, attention_without_dropout))
+        stack.enter_context(tracker.tracing())
+        learner, phases = prepare_learner(plan, recipe, strategy, world)
+        learner.inspector.is_thorough = learner.needs_proof = False
+        stack.enter_context(_labelling_gradients(strategy, tracker))
+        if isinstance(recipe, Guest):
+            recipe.attach(host_for(learner, phases))
+            recipe.begin(0, {})
+        average = MovingAverage(learner, plan.train.ema or 0.0)
+        if plan.train.ema is not None:
+            average.start(None)
+
+        _step(plan, subject, learner, phases, passes=1)
+        gc.collect()
+        tracker.restart()
+        tracker.guesses.clear()
+        flops = _step(plan, subject, learner, phases, passes=min(2, subject.workload.passes))
+
+        states = [list(each.state.values()) for phase in phases for each in phase.optimizers]
+        averages = [shard.storage for shard in average.collection().shards]
+        tracker.label([*flat_tensors(states), *averages], "optimizer")
+        tracker.label([*strategy.parameters.values(), *learner.model.buffers()], "weights")
+        return Trace(*tracker.peaks(), flops, list(dict.fromkeys(tracker.guesses)))
+
+
+def _step(
+    plan: Plan, subject: Subject, learner: Learner, phases: list[Phase], passes: int
+) -> float:
+    """Returns the FLOPs of a pass. A third pass would need no more memory than the second."""
+    micro, recipe = subject.workload.largest, subject.recipe
+    total = passes * learner.world.data.size
+    counts = {name: count * total for name, count in (micro.counts or {}).items()}
+    agreed = Agreement(
+        micro.weight * total, passes, 0, False, False, False, micro.samples * total, counts
+    )
+    micros = [micro._replace(offset=number * micro.samples) for number in range(passes)]
+    rescue, flops = Rescue(learner, lambda *_: None, lambda: False), 0.0
+    recipe.step += 1
+    if isinstance(recipe, Guest):
+        recipe.before_step()
+    for phase in phases:
+        counter = FlopCounter()
+        with counter:
+            Update(learner, phase, plan.train, rescue)(micros, agreed, learner.buffers.snapshot())
+        flops += counter.total / passes / phase.every
+    return flops
+
+
+@contextmanager
+def _labelling_gradients(strategy: Strategy, tracker: Tracker) -> Iterator[None]:
+    backward = strategy.backward
+
+    def labelled(loss: Tensor, last: bool) -> None:
+        backward(loss, last)
+        gradients = (parameter.grad for parameter in strategy.parameters.values())
+        tracker.label((each for each in gradients if each is not None), "gradients")
+
+    with patch.object(strategy, "backward", labelled):
+        yield

@@ -1,0 +1,140 @@
+"""Run code on tensors that have no values, and follow the memory that they would take."""
+
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from launcher.base.callers import users_line
+from launcher.base.nested import flat_tensors
+from launcher.distributed import torch_internals
+from launcher.distributed.torch_internals import is_dtensor, is_fake, local_part
+
+
+@dataclass(eq=False)
+class _Block:
+    """The memory behind some tensors. Which part of the run it is may show only later."""
+
+    size: int = 0
+    part: str = "activations"
+
+
+class Tracker(torch_internals.TorchDispatchMode):
+    """Within `tracing`, new floating-point tensors are fake, and so is all that comes from them.
+
+    What depends on the batch alone, such as a mask or a count of tokens, is really computed, so
+    that a model can branch on it.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.guesses: list[str] = []  # where the recipe has branched on a value that is unknown
+        self._fake = torch_internals.fake_tensors()
+        self._live: dict[int, _Block] = {}
+        self._changes: list[tuple[_Block, int]] = []
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        resize = torch.UntypedStorage.resize_
+
+        def resized(storage: torch.UntypedStorage, size: int) -> Any:
+            if block := self._live.get(id(storage)):  # FSDP's way with the weights that it gathers
+                block.part = "weights"
+                self._set(block, size)
+            return resize(storage, size)
+
+        with (
+            patch.object(torch.UntypedStorage, "resize_", resized),
+            patch.object(nn.Module, "to", _with_dtype),  # torch's own cannot swap fake tensors
+            warnings.catch_warnings(),
+            self._fake,
+            self,
+        ):
+            warnings.filterwarnings("ignore", ".* FakeTensor")
+            yield
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.prim.device.default or torch_internals.is_inferring_shapes(self._fake):
+            return func(*args, **kwargs)
+        inputs = flat_tensors([args, kwargs])
+        if any(map(is_dtensor, inputs)):
+            return NotImplemented  # it then calls this with its own part
+        if func is torch_internals.READ_SCALAR and is_fake(args[0]):
+            if args[0].dtype == torch.bool:
+                self.guesses += filter(None, [users_line()])
+                return False
+            if args[0].is_floating_point():
+                return 1.0
+        if _has_values(func, inputs, kwargs):
+            with torch_internals.outside_tracing():
+                result = func(*args, **kwargs)
+        else:
+            result = func(*args, **kwargs)
+        for tensor in flat_tensors(result):
+            self._block_of(tensor)
+        return result
+
+    def label(self, tensors: Iterable[Tensor], part: str) -> None:
+        for tensor in tensors:
+            self._block_of(local_part(tensor)).part = part
+
+    def restart(self) -> None:
+        """Forget all but what is alive now."""
+        self._changes = [(block, block.size) for block in self._live.values()]
+
+    def peaks(self) -> tuple[dict[str, int], dict[str, int]]:
+        """The bytes of each part: the most that it has had, and what it had at the total's peak."""
+        now: Counter[str] = Counter()
+        most: Counter[str] = Counter()
+        at_peak = now.copy()
+        for block, change in self._changes:
+            now[block.part] += change
+            most[block.part] = max(most[block.part], now[block.part])
+            if now.total() > at_peak.total():
+                at_peak = now.copy()
+        return most, at_peak
+
+    def _block_of(self, tensor: Tensor) -> _Block:
+        if tensor.layout != torch.strided or tensor.is_meta:
+            return _Block()
+        storage = tensor.untyped_storage()
+        if (block := self._live.get(id(storage))) is None:
+            block = self._live[id(storage)] = _Block()
+            self._set(block, storage.nbytes())
+            weakref.finalize(storage, self._free, id(storage))
+        return block
+
+    def _free(self, key: int) -> None:
+        self._set(self._live.pop(key), 0)
+
+    def _set(self, block: _Block, size: int) -> None:
+        self._changes.append((block, size - block.size))
+        block.size = size
+
+
+def _has_values(func: Any, inputs: list[Tensor], kwargs: dict[str, Any]) -> bool:
+    if inputs:
+        return not any(map(is_fake, inputs))
+    # Bytes are how engines ask for their buffers.
+    is_index = kwargs.get("dtype") in (torch.bool, torch.int32, torch.int64)
+    is_range = getattr(func, "overloadpacket", None) is torch.ops.aten.arange
+    return is_index or is_range or kwargs.get("device") == torch.device("meta")
+
+
+def _with_dtype(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+    for dtype in (value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)):
+        for parameter in filter(torch.is_floating_point, module.parameters()):
+            parameter.data = parameter.data.to(dtype)
+    return module

@@ -1,0 +1,61 @@
+"""Count the floating-point operations of a model's passes, as they run."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from launcher.distributed import torch_internals
+
+
+class FlopCounter(torch_internals.TorchDispatchMode):
+    """Counts products, convolutions and attention, on this rank, and changes none of them.
+
+    These are model FLOPs, as MFU has them: what activation checkpointing computes again is left
+    out, and causal attention counts in full. torch's own counter takes operations apart, and
+    misses the CPU's attention.
+    """
+
+    supports_higher_order_operators = True
+    sees_compiled_code = hasattr(torch_internals.TorchDispatchMode, "ignore_compile_internals")
+
+    def __init__(self) -> None:
+        from torch.utils.flop_counter import flop_registry
+
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.total = 0.0
+        self._formulas = flop_registry
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # compiled code stays so, and its calls of products are still seen
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        # Gemini's parameters would take each call made here for a new use of themselves.
+        with torch_internals.without_torch_function():
+            result = func(*args, **kwargs or {})
+            if not torch_internals.is_recomputing():
+                self.total += self._count(func, args, kwargs or {}, result)
+        return result
+
+    def _count(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:
+        packet = getattr(func, "overloadpacket", None)
+        name = getattr(packet, "__name__", "")
+        if name.startswith("_scaled_dot_product"):
+            return (
+                2 * _attention(*args[1:4]) if name.endswith("backward") else _attention(*args[:3])
+            )
+        if packet not in self._formulas:
+            return 0
+        given = {key: value for key, value in kwargs.items() if key != "out"}
+        count: float = self._formulas[packet](*args, **given, out_val=result)
+        # A DTensor has the shape of the whole, of which this rank computes a part.
+        return count / result.device_mesh.size() if torch_internals.is_dtensor(result) else count
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor) -> float:
+    if query.is_nested:
+        return 0
+    return 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])

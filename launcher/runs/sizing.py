@@ -1,0 +1,97 @@
+"""`train.micro_batch_size=auto`: the search, and the files by which it outlives the ranks."""
+
+import json
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from launcher.base.files import read_bytes, write_json
+from launcher.runs.folder import RunFolder
+from launcher.runs.plan import Plan
+
+
+class Restart(Exception):
+    """This rank has run out of memory, and all are to start again with a smaller micro-batch."""
+
+
+class Search(NamedTuple):
+    """A bisection for the fewest passes in which a rank's `share` of a batch fits in memory."""
+
+    share: int
+    fits: int = 0  # the largest size known to
+    too_large: int | None = None  # the smallest known not to
+
+    @property
+    def size(self) -> int:
+        """The size to run with now, or 0 if not even one sample fits."""
+        if self.too_large is None:
+            return self.share
+        # Of the sizes that take equally many passes, the smallest leaves the most room.
+        sizes = {-(-self.share // passes) for passes in range(1, self.share + 1)}
+        untried = [size for size in sorted(sizes) if self.fits < size < self.too_large]
+        middle = (self.fits + self.too_large) / 2
+        return min(untried, key=lambda size: abs(size - middle), default=self.fits)
+
+    @property
+    def is_settled(self) -> bool:
+        return self.size == self.fits
+
+    def after_fit(self) -> "Search":
+        return self._replace(fits=self.size)
+
+    def after_failure(self) -> "Search":
+        """A size that once fitted may fail on longer samples, which leaves none known to fit."""
+        return self._replace(fits=0 if self.is_settled else self.fits, too_large=self.size)
+
+
+def load_search(plan: Plan, share: int) -> Search:
+    """The furthest that earlier attempts have taken the search, if they ran in the same way."""
+    found = [Search(share)]
+    for path in plan.run.private.glob("micro-batch-*.json"):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            stored = json.loads(read_bytes(path))
+            if stored["for"] == _conditions(plan) and stored["search"][0] == share:
+                found.append(Search(*stored["search"]))
+    return min(found, key=lambda search: (search.too_large or math.inf, -search.fits))
+
+
+def save_search(plan: Plan, search: Search, after: Literal["fit", "failure"]) -> None:
+    """Each has a file of its own, since one rank may finish a step in which another fails."""
+    path = plan.run.private / f"micro-batch-{after}.json"
+    write_json(path, {"for": _conditions(plan), "search": search})
+
+
+def _conditions(plan: Plan) -> list[Any]:
+    """What a resume may change, and decides how much fits."""
+    train, cluster = plan.train, plan.settings.cluster
+    nodes = [plan.config[group] for group in ("strategy", "precision", "hardware")]
+    machine = [cluster.partition, cluster.constraint, cluster.gpu_type, cluster.mem]
+    return [*nodes, *machine, train.activation_checkpointing, train.compile]
+
+
+def ask_for_restart(run: RunFolder, attempt: str) -> None:
+    _marker(run, attempt).touch()
+
+
+def is_restarting(run: RunFolder, attempt: str) -> bool:
+    """Whether a rank of this attempt, on any node, has asked for that."""
+    # Listing the folder makes NFS look again, where it would remember a failed open.
+    return run.private.is_dir() and _marker(run, attempt) in run.private.iterdir()
+
+
+def _marker(run: RunFolder, attempt: str) -> Path:
+    return run.private / f"restart-{attempt}"
+
+
+def memory_advice(plan: Plan) -> str:
+    """What to do about a run that has failed for lack of memory."""
+    is_fsdp = plan.choices["strategy"] == "fsdp"
+    is_open = {
+        "train.micro_batch_size=auto": not plan.train.finds_micro_batch,
+        "train.activation_checkpointing=true": not plan.train.activation_checkpointing,
+        "precision=bf16": plan.choices["precision"] == "32",
+        "more ranks" if is_fsdp else "strategy=fsdp on more ranks": True,
+    }
+    ways = ", or ".join(way for way in is_open if is_open[way])
+    return f"The run is out of memory. Try {ways}.\n`python -m launcher estimate` tells what fits."

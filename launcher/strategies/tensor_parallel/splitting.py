@@ -1,0 +1,127 @@
+"""A model's layers, split between the ranks of one group."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from launcher.base.errors import Failure, some
+from launcher.base.notices import notice
+from launcher.distributed.shard import Order, Shard, padded_slice
+from launcher.distributed.world import World
+from launcher.strategies.tensor_parallel.plan import KEY, SUMMED, Layout, Style
+
+_UNEQUAL = 1e-2  # of a gradient. A GPU's own sums differ from run to run by far less.
+
+
+class Splitting:
+    """Applies a `Layout`. `mesh` has the ranks that split each layer, and share their samples.
+
+    A split parameter is a DTensor, whose rows FSDP then shards between the groups. Any other is
+    whole, in that every rank of a group trains the same part of it.
+    """
+
+    def __init__(self, layout: Layout, mesh: Any, device: torch.device) -> None:
+        self.layout, self.mesh = layout, mesh
+        self.group = World(mesh.get_local_rank(), mesh.size(), device, mesh.get_group())
+        self._waiting = dict(layout.layers.values())
+        self._styles = {
+            f"{path}.{key}": style
+            for path, (layer, style) in layout.layers.items()
+            for key, _ in layer.named_parameters()
+            if key == "weight" or (key == "bias" and style.kind == "colwise")
+        }
+        self._steps = 0
+        self._set_counts(self.group.size)
+
+    def split_within(self, unit: nn.Module) -> None:
+        """Call this just before FSDP shards a unit, so that no device holds more than that one."""
+        from torch.distributed.tensor import Replicate
+        from torch.distributed.tensor.parallel import (
+            ColwiseParallel,
+            RowwiseParallel,
+            parallelize_module,
+        )
+
+        for layer in [module for module in unit.modules() if module in self._waiting]:
+            style = self._waiting.pop(layer)
+            whole = Replicate() if style.has_whole_ends else None
+            how = (
+                ColwiseParallel(output_layouts=whole)
+                if style.kind == "colwise"
+                else RowwiseParallel(input_layouts=whole)
+            )
+            learns = {key: p.requires_grad for key, p in layer.named_parameters()}
+            # Nothing is sent, since the values are written afterwards, through the shards.
+            parallelize_module(layer, self.mesh, how, src_data_rank=None)
+            for key, parameter in layer.named_parameters():
+                parameter.requires_grad = learns[key]
+
+    def _set_counts(self, divisor: int) -> None:
+        for module, key, count in self.layout.counts.values():
+            setattr(module, key, count // divisor)
+
+    @contextmanager
+    def whole_counts(self) -> Iterator[None]:
+        self._set_counts(1)
+        try:
+            yield
+        finally:
+            self._set_counts(self.group.size)
+
+    def is_split(self, name: str) -> bool:
+        return name in self._styles
+
+    def is_copy(self, name: str) -> bool:
+        """Whether this rank only repeats what the first of its group does with a parameter."""
+        return self.group.rank > 0 and not self.is_split(name)
+
+    def placed(self, shard: Shard, shape: torch.Size, part: int, parts: int) -> Shard:
+        """A split parameter's shard, at its place. FSDP has given this rank `part` of `parts`."""
+        style, ranks = self._styles[shard.name], self.group.size
+        is_by_rows = style.kind == "colwise"  # a weight has a row for each output
+        rows, numel = shape[0] // (ranks if is_by_rows else 1), shape.numel() // ranks
+        start, size = padded_slice(numel, -(-rows // parts) * (numel // rows), part)
+        order = Order(style.fused if is_by_rows else rows, ranks)
+        start += self.group.rank * numel
+        return replace(shard, start=start, size=size, order=order if order.rows > 1 else None)
+
+    def finish_gradients(self, gradients: Mapping[str, Tensor]) -> None:
+        """Given this rank's shards of them, before the norm. All ranks must call it."""
+        for name in sorted(self.layout.summed & gradients.keys()):
+            gradients[name].copy_(self.group.sum(gradients[name].clone()))
+
+    def check_copies(self, gradients: Mapping[str, Tensor], world: World) -> None:
+        """Refuse whole parameters whose copies would drift apart. It looks ever more rarely."""
+        self._steps += 1
+        if self._steps & (self._steps - 1):
+            return
+        unequal = []
+        for name in (name for name in gradients if not self.is_split(name)):
+            own = gradients[name].to(self.group.device, torch.float32)
+            mean = self.group.sum(own.clone()) / self.group.size
+            if (own - mean).norm() > _UNEQUAL * mean.norm():
+                unequal.append(name)
+        if found := {name for names in world.gather(unequal) for name in names}:
+            names = [name for name in reversed(list(gradients)) if name in found]
+            raise Failure(
+                f"the ranks that split a block give {some(names, 3)} different gradients: a whole "
+                "weight acts on split activations, and each rank sees only its part of the effect."
+                f"\nIn {KEY}, make it colwise if it is a layer that feeds them, or {SUMMED} if it "
+                "scales or normalises them."
+            )
+
+
+def notice_dropout(model: nn.Module, layers: Mapping[str, tuple[nn.Linear, Style]]) -> None:
+    owners = {path.removesuffix(".base_layer").rpartition(".")[0] for path in layers}
+    modules = {inner for owner in owners for inner in model.get_submodule(owner).modules()}
+    rates = [module.p for module in modules if isinstance(module, nn.Dropout)]
+    rates += [v for m in modules for k, v in vars(m).items() if "dropout" in k and type(v) is float]
+    if any(rates):
+        notice(
+            "dropout between a colwise and a rowwise layer, such as attention's, draws the same "
+            "mask on each rank that splits the block, and so other masks than in a whole one."
+        )
