@@ -22,6 +22,7 @@ from launcher.distributed.rendezvous import without_preemption
 class Engine(ABC):
     model: Any
     optimizer: Any
+    shares_batches = False
 
     @abstractmethod
     def __init__(self, model: Any, device: torch.device) -> None: ...
@@ -89,6 +90,42 @@ class FSDP(Engine):
         set_state_dict(self.model, self.optimizer, **state)
 
 
+class TensorParallel(FSDP):
+    """Both ranks split each block. Its fused layer is cut in two, which costs the same."""
+
+    shares_batches = True
+
+    def __init__(self, model: Any, device: torch.device) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor import parallel
+
+        ranks = dist.get_world_size()
+        mesh = init_device_mesh(device.type, (1, ranks), mesh_dim_names=("data", "tensor"))
+        for block in model.blocks:
+            plan = {
+                **{name: parallel.ColwiseParallel() for name in ("query_key_value", "mlp_in")},
+                **{name: parallel.RowwiseParallel() for name in ("attention_out", "mlp_out")},
+            }
+            parallel.parallelize_module(block, mesh["tensor"], plan)
+            block.heads //= ranks
+        for unit in [*model.blocks, model]:
+            fully_shard(unit, mesh=mesh["data"])
+        # Neither the optimizer nor the norm can mix meshes.
+        self.groups = [[p for p in model.parameters() if p.device_mesh.ndim == n] for n in (1, 2)]
+        groups = [{"params": group} for group in self.groups]
+        self.model, self.optimizer = model, torch.optim.AdamW(groups, LR, fused=True)
+
+    def step(self, loss: Tensor) -> None:
+        loss.backward()
+        norms: Any = [nn.utils.get_total_norm([p.grad for p in group]) for group in self.groups]
+        norm = torch.hypot(*(each.full_tensor() for each in norms))
+        for group in self.groups:
+            nn.utils.clip_grads_with_norm_(group, CLIP, norm)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
 class DeepSpeed(Engine):
     def __init__(self, model: Any, device: torch.device) -> None:
         import deepspeed
@@ -152,11 +189,14 @@ def main(name: str, workload: str, steps: str, hardware: str, checkpoint: str = 
     dist.init_process_group("nccl" if hardware == "cuda" else "gloo")
     torch.manual_seed(0)
     recipe = WORKLOADS[workload]()
-    kinds = {kind.__name__.lower(): kind for kind in (DDP, FSDP, DeepSpeed, ColossalAI)}
+    kinds = {
+        kind.__name__.lower(): kind for kind in (DDP, FSDP, TensorParallel, DeepSpeed, ColossalAI)
+    }
     engine = kinds[name](recipe.model(), device)
     if checkpoint and Path(checkpoint).exists():
         engine.load(Path(checkpoint))
-    batches = recipe.batches(int(steps), dist.get_rank(), dist.get_world_size())
+    place = () if engine.shares_batches else (dist.get_rank(), dist.get_world_size())
+    batches = recipe.batches(int(steps), *place)
     for step, batch in enumerate(batches, 1):
         loss = recipe.loss(engine.model, [tensor.to(device) for tensor in batch])
         engine.step(loss)

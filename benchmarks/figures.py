@@ -1,5 +1,6 @@
 """Print medians and ratios with their spread."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -29,10 +30,9 @@ def show(
     for of, to, target, least in ratios:
         values = [a / b for a, b in zip(samples[of], samples[to], strict=True)]
         row = {"of": of, "to": to, "ratio": _spread(values)}
-        if bound := target or least:
-            median = statistics.median(values)
-            met = median <= bound if target else median >= bound
-            row |= {"target": f"{bound:g}", "verdict": "met" if met else "MISSED"}
+        if bounds := " to ".join(f"{bound:g}" for bound in (least, target) if bound):
+            met = (least or 0) <= statistics.median(values) <= (target or math.inf)
+            row |= {"target": bounds, "verdict": "met" if met else "MISSED"}
         verdicts.append(row)
     print(f"{as_text(figures)}\n\n{as_text(verdicts)}", flush=True)
 

@@ -16,7 +16,7 @@ def mlp(bench: Bench) -> None:
         return {"launcher": ours, **{name: bench.peer(name, "mlp", steps) for name in _PEERS}}
 
     seconds = time_steps(bench, commands, block=200, turns=10 * bench.rounds)
-    ratios = [Ratio("launcher", name, 0.85 if name == "plain" else 1) for name in _PEERS]
+    ratios = [Ratio("launcher", name, 0.75 if name == "plain" else 1) for name in _PEERS]
     show("Step, tiny MLP", "ms", seconds, ratios)
 
 
@@ -31,7 +31,7 @@ def gpt(bench: Bench) -> None:
             found[f"compiled {precision}"] = ours(f"precision={precision}", "train.compile=true")
         return found
 
-    seconds = time_steps(bench, commands, block=_block(bench), turns=5 * bench.rounds)
+    seconds = time_steps(bench, commands, block=gpt_block(bench), turns=5 * bench.rounds)
     ratios = [
         *(Ratio(f"launcher {precision}", f"plain {precision}", 1) for precision in ("32", "bf16")),
         *(
@@ -55,11 +55,13 @@ def engines(bench: Bench) -> None:
         return found
 
     if bench.has_two_devices():
-        seconds = time_steps(bench, commands, block=_block(bench), turns=10 * bench.rounds, ranks=2)
-        ratios = [Ratio(engine, f"{engine} by hand", 1.05) for engine in ENGINES]
+        seconds = time_steps(
+            bench, commands, block=gpt_block(bench), turns=10 * bench.rounds, ranks=2
+        )
+        ratios = [Ratio(engine, f"{engine} by hand", 1.02) for engine in ENGINES]
         show("Step, small GPT on 2 ranks", "ms", seconds, ratios)
 
 
-def _block(bench: Bench) -> int:
+def gpt_block(bench: Bench) -> int:
     """A multiple of the logging interval, so that every block logs equally often."""
     return 10 if bench.hardware == "cpu" else 200

@@ -50,7 +50,7 @@ def _measure(bench: Bench) -> None:
     }
     seconds = interleave(bench.rounds, contenders)
     title = f"Checking and submitting {_JOBS} jobs, against composing their configs"
-    show(title, "s", seconds, [Ratio("launcher", "Hydra", 1.5)])
+    show(title, "s", seconds, [Ratio("launcher", "Hydra", 0.25)])
 
     bench.run(bench.launcher(*held, "hydra.run.dir=one"))  # the latest in outputs/ is a sweep
     contenders = {

@@ -20,7 +20,8 @@ SLOW = (
     *("test_released", "test_research", "in_compiled_code", "test_parts", "test_phases"),
     *("test_store.py", "test_hydra", "test_monitor", "test_witness", "test_sources", "mid_epoch"),
     *("test_optimizers.py", "test_scheduling", "test_rescue", "test_buffers", "test_looking"),
-    *("hf/", "lightning/"),
+    *("hf/", "lightning/", "estimation/", "test_tensor_parallel", "test_fp8", "test_background"),
+    *("test_sizing", "test_variants"),
 )
 EVERY_CELL = "test_the_update_is_that_of_the_whole_batch"
 QUICK_CELLS = ("ddp-32-x2", "fsdp-bf16-x2", "deepspeed2-16-x2", "colossalai2-16-x2")
@@ -86,6 +87,8 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         if item.get_closest_marker("whole_zoo"):
             return config.getoption("--whole-zoo")
+        if item.get_closest_marker("matrix"):
+            return config.getoption("--matrix")
         return is_quick(item) if config.getoption("--quick") else item not in spare
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])

@@ -48,7 +48,7 @@ class Contents(NamedTuple):
         return self.live.entries | self.frozen.entries
 
     @property
-    def index(self) -> Index:
+    def tensors(self) -> Index:
         return self.live.index | self.frozen.index
 
 

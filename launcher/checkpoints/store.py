@@ -113,7 +113,7 @@ class Store:
         contents = contents_of(state, self.world.rank)
         check_dtypes(contents.entries)
         size = sum(entry.nbytes for entry in contents.entries.values())
-        indexes, sizes = zip(*self.world.collect((contents.index, size)), strict=True)
+        indexes, sizes = zip(*self.world.collect((contents.tensors, size)), strict=True)
         if self.world.rank:
             return
         merge(indexes)
@@ -147,7 +147,7 @@ class Store:
                 )
         except Exception as error:  # the other ranks are waiting to hear
             return _Written({}, {}, _cause(error))
-        return _Written(files, contents.index)
+        return _Written(files, contents.tensors)
 
     def _link(self, snapshot: Snapshot, draft: Path) -> dict[str, Any] | None:
         """Share the latest checkpoint's file, if it has these very bytes. Returns its checksum.

@@ -14,6 +14,7 @@ from launcher.config.explaining import explained
 from launcher.config.overrides import expand
 from launcher.config.planning import draft_plan
 from launcher.config.resolving import resolve
+from launcher.config.variants import Variants
 from launcher.runs.interpolation import written
 from launcher.runs.plan import Plan
 from launcher.targets import escaped
@@ -39,10 +40,11 @@ class Jobs:
         typed = written(config.hydra.overrides)
         self.typed: list[str] = typed["task"]
         self._for_hydra: list[str] = typed["hydra"]
+        self._variants = Variants(composer)
         self._numbers: dict[Path, int] = {}
 
     def draft(self, number: int, overrides: Sequence[str]) -> Plan:
-        config = self.composer.compose([*self._for_hydra, *overrides])
+        config = self._variants.compose([*self._for_hydra, *overrides])
         with explained():
             OmegaConf.copy_cache(self.config, config)  # one ${now:...} for the whole sweep
             config.hydra.mode, config.hydra.sweep.dir = RunMode.MULTIRUN, escaped(str(self.folder))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from hydra._internal.callbacks import Callbacks
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
@@ -27,6 +27,7 @@ __all__ = [
     "create_config_search_path",
     "get_args_parser",
     "get_yaml_loader",
+    "list_overrides",
     "root_of",
     "sweep_of",
 ]
@@ -44,6 +45,16 @@ class FileSource(FileConfigSource):
 
 def apply_overrides(overrides: Sequence[Override], config: DictConfig) -> None:
     ConfigLoaderImpl._apply_overrides_to_config(list(overrides), config)
+
+
+def list_overrides(config: DictConfig, overrides: Sequence[Override]) -> None:
+    """Note a job's overrides in its `hydra` node, as composing it does."""
+    task = [override for override in overrides if not override.is_hydra_override()]
+    how = config.hydra.job.config.override_dirname
+    config.hydra.overrides.task = [override.input_line for override in task]
+    config.hydra.job.override_dirname = get_overrides_dirname(
+        task, how.exclude_keys, how.item_sep, how.kv_sep
+    )
 
 
 def sweep_of(override: Override) -> object:

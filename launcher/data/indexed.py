@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 from launcher.data.fingerprints import Digest, fingerprint
 from launcher.data.order import Permutation, Split
 from launcher.data.seeding import derive, host_state, seed_host
-from launcher.data.sources import LocalBatch, SequenceSource
+from launcher.data.sources import Cursor, LocalBatch, SequenceSource
 from launcher.data.witness import MOST_SAMPLES, Witness, confirm, digests_of
 from launcher.recipe import Recipe, defines
 
@@ -41,6 +41,14 @@ class IndexedSource(SequenceSource):
 
     def _count(self) -> int:
         return self.size
+
+    def size_after(self, cursor: Cursor) -> int | None:
+        # At the start of an epoch, the ranks may have to compare their samples.
+        size = min(self.split.batch_size, self.size - cursor["offset"])
+        is_new_epoch = not cursor["offset"] or size < (
+            self.split.batch_size if self.drops_last else 1
+        )
+        return None if self._weighs or is_new_epoch else size
 
     def sample_fingerprint(self) -> int | None:
         def take() -> int:

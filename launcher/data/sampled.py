@@ -83,6 +83,9 @@ class SampledSource(IndexedSource):
                 yield batch[offset:]
             offset = max(0, offset - len(batch))
 
+    def size_after(self, cursor: Cursor) -> None:
+        """The ranks must compare what their samplers give."""
+
     def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
         for indices in self._from(epoch, offset):
             if next(turns):

@@ -110,6 +110,10 @@ class Source(ABC):
         if witness and witness["length"] not in (None, length := self._length()):
             raise changed_data(f"it had {witness['length']} samples, and now has {length}")
 
+    def size_after(self, cursor: Cursor) -> int | None:
+        """The samples of the batch at `cursor`, if that alone tells every rank all its weights."""
+        return None
+
     def workers(self, asked: int) -> int:
         """How many of the loader workers that were asked for can be used."""
         return asked

@@ -82,6 +82,11 @@ def is_dtensor(tensor: Tensor) -> bool:
     return hasattr(tensor, "_local_tensor")
 
 
+def is_wrapper(kind: type) -> bool:
+    """Whether tensors of a class hold others, as DTensor's and torchao's do."""
+    return hasattr(kind, "__tensor_flatten__")
+
+
 def local_part(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, or any other tensor as it is, without its history."""
     local: Tensor = getattr(tensor, "_local_tensor", tensor)

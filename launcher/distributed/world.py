@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 T = TypeVar("T")
+# torch 2.13 has renamed it, and warns of the old name.
+_gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class World:
         """The data axis: the ranks among which this rank's batches are split. By default, all."""
         return self._data or self
 
-    @property
+    @cached_property
     def members(self) -> Sequence[int]:
         """The ranks' numbers in the whole run."""
         return dist.get_process_group_ranks(self.group) if self.group else range(self.size)
@@ -65,15 +69,24 @@ class World:
         dist.all_to_all_single(result, tensor, received, sent, self.group)
         return result
 
+    def as_message(self, numbers: Sequence[float]) -> Tensor:
+        """Numbers to be summed, as exactly as the device can. Making them does not wait for it."""
+        dtype = torch.float32 if self.device.type == "hpu" else torch.float64
+        return torch.tensor(numbers, dtype=dtype).to(self.device, non_blocking=True)
+
     def gather_numbers(self, numbers: Sequence[float]) -> list[Sequence[float]]:
         """Every rank's numbers, rounded to fp32, in one message."""
+        return [numbers] if self.size == 1 else self.gather_table(numbers).tolist()
+
+    def gather_table(self, numbers: Sequence[float]) -> NDArray[np.float32]:
+        """The same with a row for each rank, which is quicker to go through where they are many."""
         if self.size == 1:
-            return [numbers]
+            return np.array([numbers], np.float32)
         with _own_stream(self.device):
             mine = torch.tensor(numbers, dtype=torch.float32, device=self.device)
-            table = mine.new_empty(self.size, len(numbers))
-            dist.all_gather(list(table), mine, self.group)
-            return table.tolist()
+            table = mine.new_empty(self.size * len(numbers))
+            _gather_into(table, mine, self.group)
+            return table.cpu().numpy().reshape(self.size, -1)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

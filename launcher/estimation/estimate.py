@@ -16,8 +16,8 @@ from launcher.estimation.tracing import Trace, trace
 from launcher.hardware import CPU
 from launcher.runs.plan import Plan
 from launcher.strategies import Strategy
-from launcher.strategies.fsdp import FSDP
 from launcher.strategies.assembly import assemble
+from launcher.strategies.fsdp import FSDP
 
 PARTS = ("weights", "gradients", "optimizer", "activations")
 # What a GPU needs besides its tensors: the context, NCCL's buffers and the allocator's gaps.

@@ -17,6 +17,8 @@ from launcher.base.nested import flat_tensors
 from launcher.distributed import torch_internals
 from launcher.distributed.torch_internals import is_dtensor, is_fake, local_part
 
+_INDEXING = (torch.ops.aten.index, torch.ops.aten.index_put, torch.ops.aten.index_put_)
+
 
 @dataclass(eq=False)
 class _Block:
@@ -81,7 +83,7 @@ class Tracker(torch_internals.TorchDispatchMode):
             with torch_internals.outside_tracing():
                 result = func(*args, **kwargs)
         else:
-            result = func(*args, **kwargs)
+            result = func(*_without_masks(func, args), **kwargs)
         for tensor in flat_tensors(result):
             self._block_of(tensor)
         return result
@@ -131,6 +133,18 @@ def _has_values(func: Any, inputs: list[Tensor], kwargs: dict[str, Any]) -> bool
     is_index = kwargs.get("dtype") in (torch.bool, torch.int32, torch.int64)
     is_range = getattr(func, "overloadpacket", None) is torch.ops.aten.arange
     return is_index or is_range or kwargs.get("device") == torch.device("meta")
+
+
+def _without_masks(func: Any, args: Any) -> Any:
+    """A fake tensor cannot be indexed by a mask, but by the places that a real mask has set."""
+    if getattr(func, "overloadpacket", None) not in _INDEXING:
+        return args
+    indices: list[Tensor | None] = []
+    for index in args[1]:
+        is_mask = index is not None and index.dtype == torch.bool and not is_fake(index)
+        with torch_internals.outside_tracing():
+            indices += index.nonzero().unbind(1) if is_mask else [index]
+    return (args[0], indices, *args[2:])
 
 
 def _with_dtype(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:

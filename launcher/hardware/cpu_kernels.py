@@ -51,8 +51,8 @@ class WidenedKernels(torch_internals.TorchDispatchMode):
     ) -> Any:
         # Gemini's parameters would take each call made here for a new use of themselves.
         with torch_internals.without_torch_function():
-            if func in _WIDENED and types:  # DTensor or torchao, whose own products come back here
-                return NotImplemented
+            if func in _WIDENED and any(map(torch_internals.is_wrapper, types)):
+                return NotImplemented  # the products of its inner tensors come back here
             if func in _WIDENED and args[0].dtype == self.dtype:
                 return _widened(func, args, kwargs or {}, _WIDENED[func])
             return func(*args, **kwargs or {})

@@ -55,7 +55,8 @@ class Float8Precision(MixedPrecision):
         for layer in _eligible(model, blocks):
             # The layer itself stays, since hooks and names belong to it. The twin only computes.
             twin = nn.Linear(layer.in_features, layer.out_features, layer.bias is not None, "meta")
-            layer.forward = partial(_in_fp8, layer, convert_to_float8_training(twin, config=config))
+            converted = convert_to_float8_training(twin, config=config)
+            vars(layer)["forward"] = partial(_in_fp8, layer, converted)
 
 
 def _eligible(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Linear]:

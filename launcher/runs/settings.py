@@ -97,6 +97,9 @@ class CheckpointSettings:
     strict: bool = True
     background: bool | None = None
 
+    def saves_at(self, step: int) -> bool:
+        return self.every is not None and step % self.every == 0
+
 
 # The fields of a `Target` exist in every option of its group, so that sweeps compose. Null leaves
 # the choice to the plugin.

@@ -2,12 +2,14 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from launcher.distributed.envelope import Envelope
 from launcher.distributed.shard import Shard
 from launcher.distributed.torch_internals import step_optimizer
 from launcher.distributed.world import World
@@ -127,6 +129,11 @@ class Strategy:
 
     # One step
 
+    @cached_property
+    def envelope(self) -> Envelope:
+        """A `grad_norm` that reads its result through this spares the step a message."""
+        return Envelope(self.world)
+
     def micro_batch_context(self, last: bool) -> AbstractContextManager[Any]:
         """Entered around one forward and backward pass."""
         return nullcontext()
@@ -146,7 +153,7 @@ class Strategy:
 
     def grad_norm(self) -> float:
         """The norm of the whole gradient, still scaled, and the same on every rank."""
-        return math.sqrt(sum_of_squares(self.gradients(), self.world.device).item())
+        return math.sqrt(self.envelope.send(sum_of_squares(self.gradients(), self.world.device)))
 
     def step(self, clip: Clip) -> float:
         """Clip and step if the gradient's norm is finite, clear the gradient, return the norm."""

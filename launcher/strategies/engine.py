@@ -79,14 +79,14 @@ class EngineStrategy(Strategy):
         return []
 
     def sparing_unreached(self, clip: Clip) -> Clip:
-        """`clip`, after taking the gradient from what no rank has reached. It is a collective."""
-        names = set(self._reach.unreached())
-        shards = (*self.shards(), *self.working_shards()) if names else ()
-        tensors = [shard.optimizer_key for shard in shards if shard.name in names]
+        """`clip`, after taking the gradient from what no rank has reached. All must call it."""
+        names = self._reach.find_unreached(self.envelope)
 
         def sparing(optimizer: Optimizer, norm: float) -> None:
-            for tensor in tensors:
-                tensor.grad = None
+            self.envelope.send()  # unless the norm has come in it
+            for shard in (*self.shards(), *self.working_shards()) if names else ():
+                if shard.name in names:
+                    shard.optimizer_key.grad = None
             clip(optimizer, norm)
 
         return sparing

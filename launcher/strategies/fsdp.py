@@ -312,7 +312,7 @@ class FSDP(EngineStrategy):
     def grad_norm(self) -> float:
         own = [m.grad for n, m in self._masters.items() if not self._is_copy(n)]
         squares = sum_of_squares([grad for grad in own if grad is not None], self.world.device)
-        return math.sqrt(self.world.sum(squares).item() / self._copies)
+        return math.sqrt(self.envelope.send(squares, is_part=True) / self._copies)
 
     def settle(self) -> None:
         if self._is_held:

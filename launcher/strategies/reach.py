@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from launcher.base.errors import Failure, some
+from launcher.distributed.envelope import Envelope
 from launcher.distributed.world import World
 from launcher.model.graph import unused
 
@@ -50,24 +51,28 @@ class Reach:
                 hooks.enter_context(parameters[name].register_hook(partial(_refuse_hidden, name)))
             yield missed
 
-    def unreached(self) -> list[str]:
-        """The parameters that no rank has reached in this step. All ranks must call it, once."""
+    def find_unreached(self, envelope: Envelope) -> set[str]:
+        """The parameters that no rank has reached in this step. All ranks must call it, once.
+
+        The set is filled when the envelope is sent.
+        """
         names, never, skips, ranks = self._names, self._never, self._skips, self._world.size
         self._restart()
         if ranks == 1:
-            return list(never)
-        if not (never or any(skips)):  # it need not wait for the answer
-            length, device = len(names) + len(skips), self._world.device
-            self._world.sum(torch.zeros(length, dtype=torch.int64, device=device))
-            return []
-        totals = self._world.sum(torch.tensor([*(int(n in never) for n in names), *skips])).tolist()
-        for unit, mine, total in zip(self._units, skips, totals[len(names) :], strict=True):
-            if total != mine * ranks:
-                raise Failure(
-                    f"only some ranks' loss reaches {some(unit, 2)}, and under this strategy the "
-                    f"ranks gather those weights together.\n{SAME_PATH_ADVICE}"
-                )
-        return [name for name, total in zip(names, totals, strict=False) if total == ranks]
+            return never
+        unreached: set[str] = set()
+
+        def on_sums(totals: list[float]) -> None:
+            for unit, mine, total in zip(self._units, skips, totals[len(names) :], strict=True):
+                if total != mine * ranks:
+                    raise Failure(
+                        f"only some ranks' loss reaches {some(unit, 2)}, and under this strategy "
+                        f"the ranks gather those weights together.\n{SAME_PATH_ADVICE}"
+                    )
+            unreached.update(n for n, total in zip(names, totals, strict=False) if total == ranks)
+
+        envelope.enclose(lambda: [*(name in never for name in names), *skips], on_sums)
+        return unreached
 
 
 SAME_PATH_ADVICE = (

@@ -5,9 +5,10 @@ from typing import Any, TypeVar
 
 from launcher.base.errors import Refusal
 from launcher.targets.introspection import locate, parameters
-from launcher.targets.translation import Node, escaped, is_set, translate
+from launcher.targets.translation import FLAGS, Node, escaped, is_set, translate
 
 T = TypeVar("T")
+_SCALARS = (bool, int, float, str, type(None))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +76,9 @@ class Target:
         return bound
 
     def build(self, base: type[T], **given: Any) -> T:
-        self.subclass_of(base)
+        kind, node = self.subclass_of(base), self.check(given)
+        arguments = {name: value for name, value in node.items() if name not in FLAGS}
+        if not node["_args_"] and all(type(value) in _SCALARS for value in arguments.values()):
+            return kind(**arguments | given)  # as Hydra would, which is slow for a large sweep
         built: T = self.bind(given)(**given)
         return built

@@ -19,7 +19,7 @@ Factory = Callable[..., Any]
 """A constructor argument of this type gets its `_target_` uncalled, with the arguments bound."""
 
 Node = Mapping[str, Any]
-_FLAGS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
+FLAGS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
 _Mode = Literal["none", "partial", "object", "all"]
 
 
@@ -51,7 +51,7 @@ def translate(
         mode = convert(f"{key}._convert_", str(node["_convert_"]).lower(), _Mode)
     known, takes_others = parameters(target)
     arguments = {}
-    for name in (name for name in node if name not in _FLAGS):
+    for name in (name for name in node if name not in FLAGS):
         if name not in known and not takes_others:
             options = [option for option in known if option not in (given or ())]
             raise Refusal(

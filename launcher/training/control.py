@@ -1,10 +1,12 @@
-"""The one small message that the ranks exchange before each step."""
+"""What the ranks agree on before a batch, and the one small message by which they do."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from launcher.base.errors import Failure
 from launcher.base.nested import map_tensors
+from launcher.data.order import Split
 from launcher.data.sources import LocalBatch, MicroBatch
 from launcher.distributed.world import World
 
@@ -60,27 +62,33 @@ def agree(
     halt, counts = _FAIL if error else stop, _total(micro.counts for micro in batch.micro_batches)
     if world.size == 1 and not halt:
         return Agreement(weight, count, 0, not count, save, compare, batch.size, counts)
-    table = world.gather_numbers(
+    table = world.gather_table(
         [weight, count, batch.size, batch.fingerprint, halt, save, compare, len(counts)]
     )
-    _, _, sizes, fingerprints, halts, saves, compares, named = zip(*table, strict=True)
-    if any(halts):
+    _, _, sizes, fingerprints, halts, saves, compares, named = table.T
+    if halts.any():
         raise Halt(error, _FAIL in halts)
-    if len(set(sizes)) > 1:
+    if (sizes != sizes[0]).any():
         raise _unlike_streams("ended on some ranks and not on others")
-    if len(set(fingerprints) - {0}) > 1:
+    if (fingerprints[fingerprints > 0] != fingerprints.max()).any():
         raise _unlike_streams("gives each rank a different stream")
-    weights, passes, *_ = zip(*(table[rank] for rank in world.data.members), strict=True)
+    weights, passes = (table if world.data is world else table[world.data.members]).T[:2]
     return Agreement(
-        weight=sum(weights),
-        passes=int(max(passes)),
-        busiest=passes.index(max(passes)),
-        someone_idle=0 in passes,
-        save=any(saves),
-        compare=any(compares),
+        weight=float(weights.sum(dtype=float)),
+        passes=int(passes.max()),
+        busiest=int(passes.argmax()),
+        someone_idle=not passes.all(),
+        save=bool(saves.any()),
+        compare=bool(compares.any()),
         samples=batch.size,
-        counts=_total(world.data.gather(counts)) if any(named) else {},
+        counts=_total(world.data.gather(counts)) if named.any() else {},
     )
+
+
+def known_agreement(split: Split, samples: int) -> Agreement:
+    """What `agree` would give for a batch whose samples count alike, if no rank has a wish."""
+    first, last = (replace(split, rank=r).micro_batches(samples) for r in (0, split.ranks - 1))
+    return Agreement(samples, len(first), 0, not last, False, False, samples, {})
 
 
 def _total(counts: Iterable[Mapping[str, float] | None]) -> dict[str, float]:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from launcher.data.sources import LocalBatch
 from launcher.running import context
 from launcher.runs.settings import TrainSettings
-from launcher.training.control import Agreement, Halt, agree, next_batch
+from launcher.training.agreeing import Agreeing
+from launcher.training.control import Agreement, Halt, next_batch
 from launcher.training.evaluation import Evaluation
 from launcher.training.feed import Feed
 from launcher.training.guest import Guest
@@ -26,6 +27,7 @@ class Loop:
 
     settings: TrainSettings
     learner: Learner
+    agreeing: Agreeing
     step: Step
     evaluation: Evaluation | None
     monitor: Monitor
@@ -74,14 +76,7 @@ class Loop:
         with self.reporter.waiting():
             batch, error = next_batch(batches)
         batch = batch._replace(micro_batches=[m for m in batch.micro_batches if m.weight])
-        agreed = agree(
-            learner.world,
-            batch,
-            stop=self.should_stop(),
-            error=error or self.reporter.error or self.saver.error,
-            save=self.saver.is_overdue(),
-            compare=learner.inspector.has_news,
-        )
+        agreed = self.agreeing(batch, error)
         if agreed.compare:
             learner.inspector.compare(agreed.busiest)
         if agreed.save:
@@ -97,6 +92,7 @@ class Loop:
         learner.recipe.step, context.epoch = progress.step + 1, batch.cursor["epoch"]
         if self.guest:
             self.guest.before_step()
+        self.agreeing.ask_early(progress.step + 1, batch.cursor)
         if (outcomes := self._try_step(batch, agreed)) is None:
             batches.reload()
             return

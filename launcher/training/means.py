@@ -1,7 +1,6 @@
 """Weighted means over micro-batches and ranks."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -41,21 +40,36 @@ class Means:
             self._sums[name] = (total + value * weight, weights + weight)
         self._pending.clear()
 
-    def across(self, world: World) -> dict[str, float]:
-        """The means over every rank. All ranks must call it."""
+    def across(self, world: World, names: list[str] | None = None) -> dict[str, float]:
+        """The means over every rank. All ranks must call it.
+
+        `names` has those that earlier calls have met, and gets any new ones. While there are none,
+        this takes one message of a fixed size, however many the ranks are.
+        """
         self._read()
-        parts, terms = defaultdict(list), set()
-        for sums, own_terms in world.gather((self._sums, self._terms)):
-            terms |= own_terms
-            for name, part in sums.items():
-                parts[name].append(part)
-        means = {
-            name: sum(total for total, _ in each) / sum(weight for _, weight in each)
-            for name, each in parts.items()
-        }
-        if summed := [mean for name, mean in means.items() if name in terms]:
+        names = [] if names is None else names
+        rows: dict[str, Sequence[float]] | None
+        if world.size == 1:
+            rows = {name: self._row(name) for name in self._sums}
+        else:
+            while (rows := self._summed(world, names)) is None:
+                met = (name for own in world.gather(list(self._sums)) for name in own)
+                names[:] = dict.fromkeys([*names, *met])
+        means = {name: total / weight for name, (total, weight, _) in rows.items() if weight}
+        if summed := [mean for name, mean in means.items() if rows[name][2]]:
             means["loss"] = sum(summed)
         return means
+
+    def _row(self, name: str) -> Sequence[float]:
+        """A mean's weighted sum, its weight, and whether it is a term of the loss."""
+        return (*self._sums.get(name, (0.0, 0.0)), name in self._terms)
+
+    def _summed(self, world: World, names: list[str]) -> dict[str, Sequence[float]] | None:
+        """The rows of all ranks added up, or None if a rank has a mean that `names` lacks."""
+        numbers = [number for name in names for number in self._row(name)]
+        message = world.as_message([bool(self._sums.keys() - names), *numbers])
+        has_new, *sums = world.sum(message).tolist()
+        return None if has_new else {n: sums[3 * k : 3 * k + 3] for k, n in enumerate(names)}
 
 
 def _numbers(scalars: list[Tensor]) -> list[float]:

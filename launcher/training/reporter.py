@@ -3,6 +3,7 @@
 import threading
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ class Reporter:
         self._every = plan.train.log_every
         self._window = _Window(time.perf_counter())
         self._samples, self._seconds = 0, 0.0
+        self._names: dict[str, list[str]] = defaultdict(list)  # of each phase's means
         self._writer = _Writer(plan, progress, media) if learner.world.rank == 0 else None
         logged = learner.world.broadcast(self._writer and self._writer.metrics.of_step) or {}
         self.logged_evaluation = {k: v for k, v in logged.items() if k.startswith("eval_")}
@@ -77,7 +79,7 @@ class Reporter:
         if step % self._every and step not in (1, progress.last_step) and not has_skipped:
             return
         data = self._learner.world.data
-        means = {name: outcome.means.across(data) for name, outcome in outcomes.phases.items()}
+        means = {p: each.means.across(data, self._names[p]) for p, each in outcomes.phases.items()}
         now = time.perf_counter()
         seconds, self._window = now - window.began, _Window(now)
         if self._writer is None:

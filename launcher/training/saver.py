@@ -68,8 +68,7 @@ class Saver:
         return minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
 
     def is_due(self, progress: Progress) -> bool:
-        every = self._settings.every
-        return bool(every and progress.step % every == 0) or self.is_best(progress)
+        return self._settings.saves_at(progress.step) or self.is_best(progress)
 
     def is_best(self, progress: Progress) -> bool:
         """Whether this step's evaluation beats those of the checkpoints, and is to be kept."""

@@ -22,6 +22,7 @@ from launcher.runs.plan import Plan
 from launcher.runs.record import State
 from launcher.runs.stored import save_config
 from launcher.strategies import Strategy
+from launcher.training.agreeing import Agreeing, Wishes
 from launcher.training.averaging import start_training_weights
 from launcher.training.ema import MovingAverage
 from launcher.training.evaluation import Evaluation
@@ -142,13 +143,28 @@ class Session:
             rescue = self._rescue(saver, reporter)
             updates = [Update(learner, phase, plan.train, rescue) for phase in self.phases]
             step = Step(learner, updates, rates, self.average, rescue)
-            parts = (step, self.evaluation, monitor, saver, reporter, profiler, progress)
+            agreeing = Agreeing(
+                learner,
+                self.source,
+                rescue,
+                lambda: Wishes(should_stop(), reporter.error or saver.error, saver.is_overdue()),
+                self._is_plain_step,
+            )
+            parts = (agreeing, step, self.evaluation, monitor, saver, reporter, profiler, progress)
             loop = Loop(plan.train, learner, *parts, should_stop, self.guest, self.sizer)
             with self.sizer.restarting() if self.sizer else nullcontext(), rescue.standing_by():
                 finished = loop.run(batches)
         if finished and progress.step < progress.last_step and self.world.rank == 0:
             plan.run.update(reason=monitor.reason_to_end)
         return finished
+
+    def _is_plain_step(self, step: int) -> bool:
+        """Whether the next step follows it at once, and both need every rank's gradient."""
+        plan, settings = self.plan, self.learner.settings
+        ends = (self.progress.last_step, plan.trial and plan.trial.stop_at)
+        if self.guest or step in ends or all(phase.every > 1 for phase in self.phases):
+            return False
+        return not (settings.train.evaluates_at(step) or settings.checkpoint.saves_at(step))
 
     def _load(self, cursor: Cursor, step: int) -> Generator[LocalBatch, None, None]:
         workers, pin = self.plan.train.workers, self.learner.hardware.pins_memory

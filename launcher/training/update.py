@@ -71,6 +71,7 @@ class Update:
             learner.reseed(learner.recipe.step, phase.name, "optimizer")
         norm = learner.strategy.step(self._clip) / scale  # the step's one read of the device
         self.rescue.disarm()
+        learner.strategy.envelope.send()  # if the strategy has not
         learner.hardware.mark_step()
 
         skipped = not math.isfinite(norm)

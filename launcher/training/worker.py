@@ -104,7 +104,7 @@ def _record_error(plan: Plan, place: Place, error: BaseException, prints: bool) 
         message, trace = trouble, None
     message = message or f"{type(error).__name__}: {error}"
     if is_out_of_memory(error):
-        message += f"\n{memory_advice(plan)}"
+        message, trace = f"{message}\n{memory_advice(plan)}", f"{trace}{memory_advice(plan)}\n"
     try:
         plan.fail(refused=refused, error=message, traceback=trace, failed_rank=place.rank)
     finally:

@@ -1,3 +1,4 @@
+import itertools
 import json
 import resource
 import shutil
@@ -5,11 +6,14 @@ import signal
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 
 from launcher import after_step
 from launcher.checkpoints import manifest
 from launcher.checkpoints.reader import Reader
+from launcher.distributed.shard import Order, Shard
 from launcher.training.export import write_weights
 from tests import recipes
 from tests.support.plain import Setting, plain_run
@@ -172,3 +176,27 @@ def test_a_later_format_asks_for_an_upgrade(cli):
     file = run.path / "checkpoints" / "step-000006" / "manifest.json"
     file.write_text(json.dumps({**json.loads(file.read_text()), "format": 99}))
     cli("resume", "run", "train.steps=8").refused("format 99", "Upgrade")
+
+
+@given(st.data())
+def test_any_slice_in_any_order_is_read_from_pieces_in_any_other(tmp_path_factory, data):
+    whole, folder = torch.arange(6 * 12.0).view(6, 12), tmp_path_factory.mktemp("ordered")
+    orders = st.sampled_from([None, Order(6, 2), Order(6, 3), Order(3, 2), Order(2, 4)])
+    stored, wanted = data.draw(orders), data.draw(orders)
+    cuts = [0, *sorted(data.draw(st.sets(st.integers(1, 71), max_size=4))), 72]
+    pieces = []
+    for start, end in itertools.pairwise(cuts):
+        flat = (stored.apply(whole) if stored else whole).flatten()
+        save_file({"w": flat[start:end].clone()}, folder / str(start))
+        pieces.append({"file": str(start), "start": start, "size": end - start})
+    entry = {"shape": [6, 12], "dtype": "float32", "pieces": pieces}
+    reader = Reader(folder, {"tensors": {"w": entry | ({"order": stored} if stored else {})}})
+    assert torch.equal(reader.read("w"), whole)
+
+    length = 72 // (wanted.parts if wanted else 1)
+    start = data.draw(st.integers(0, 71))
+    size = data.draw(st.integers(0, length - start % length))
+    got, expected = (Shard("w", start, size, torch.empty(size), order=wanted) for _ in range(2))
+    reader.fill(got, "w")
+    expected.copy_from(whole)
+    assert torch.equal(got.values, expected.values)

@@ -81,7 +81,8 @@ class _BoosterStrategy(EngineStrategy):
         return self._engine.gradients()
 
     def grad_norm(self) -> float:
-        return math.sqrt(self.world.sum(sum_of_squares(self.gradients(), self.world.device)).item())
+        squares = sum_of_squares(self.gradients(), self.world.device)
+        return math.sqrt(self.envelope.send(squares, is_part=True))
 
     def step(self, clip: Clip) -> float:
         # The engine's clip_grad_by_norm does not clip, and under bf16 it does not look for NaN.

@@ -164,8 +164,8 @@ class Engine:
         while self._held:
             self._held.pop().is_external_param = False
 
-    def zero_norm(self) -> float:
-        return float(self.zero._global_grad_norm)
+    def zero_norm(self) -> torch.Tensor:
+        return torch.as_tensor(self.zero._global_grad_norm)
 
     def release_gathered(self) -> None:
         self.end_pass()

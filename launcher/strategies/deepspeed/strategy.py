@@ -105,19 +105,23 @@ class DeepSpeed(EngineStrategy):
     def step(self, clip: Clip) -> float:
         # The engine finishes reducing inside its step, so the norm is first known in there. ZeRO
         # steps each of its flat tensors in turn, or none if the gradient is not finite.
-        clip, norm = self.sparing_unreached(clip), math.inf
+        clip = self.sparing_unreached(clip)
+        norms: list[float] = []
 
         def update() -> None:
-            nonlocal norm
-            norm = self._engine.zero_norm() if self.is_sharded else self.grad_norm()
-            if math.isfinite(norm):
+            if not norms:
+                norms.append(self._zero_norm() if self.is_sharded else self.grad_norm())
+            if math.isfinite(norm := norms[0]):
                 with self._engine.gradients_by_parameter():
                     clip(self.optimizer, norm)
                     self.optimizer.step()
 
         self._engine.relay.on_step = update
         self.engine_precision.step(self.module)
-        return norm
+        return norms[0] if norms else math.inf
+
+    def _zero_norm(self) -> float:
+        return self.envelope.send(self._engine.zero_norm())
 
     def discard_gradients(self) -> None:
         self._engine.relay.on_step = lambda: None

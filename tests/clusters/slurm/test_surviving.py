@@ -4,8 +4,10 @@ import sys
 
 import pytest
 
+from tests.hazards import using
 from tests.support.command import wait_until
 from tests.support.results import assert_identical
+from tests.training.test_sizing import AUTO, Hungry, assert_same_training
 
 pytestmark = pytest.mark.slurm
 
@@ -71,3 +73,12 @@ def test_a_cancelled_job_saves_and_stays_cancelled_until_resumed(cli, slurm):
         assert run.checkpoints == [f"step-{run.record['step']:06d}"]
     cli("resume", "ours").expect(0)
     assert_finish_as_if_uninterrupted(cli, slurm, runs[:1], ranks=1)
+
+
+def test_two_nodes_start_again_together_when_one_runs_out_of_memory(cli, slurm):
+    hungry = [*using(Hungry), "+recipe.most=12", "+recipe.later=7", "train.log_every=1"]
+    run = slurm.submit("run", *hungry, *AUTO, "hardware.nodes=2", "strategy=fsdp")
+    slurm.wait()
+    assert (run.record["state"], run.record["restarts"]) == ("completed", 0)
+    assert (run.record["first_step"], run.record["micro_batch_size"]) == (5, 6)
+    assert_same_training(run)

@@ -1,0 +1,144 @@
+"""The launcher's own work on one of very many ranks, whose messages take no time: RANKS.
+
+Prints seconds for each figure, and the manifest's bytes, as JSON.
+"""
+
+import json
+import pickle
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset, TensorDataset
+
+from benchmarks.workloads import TinyMLP
+from launcher.checkpoints import manifest
+from launcher.checkpoints.reader import Reader
+from launcher.checkpoints.store import Store
+from launcher.config.compose import Composer
+from launcher.config.planning import unchecked_plan
+from launcher.config.resolving import resolve
+from launcher.distributed.place import Place
+from launcher.distributed.shard import Shard
+from launcher.distributed.state import Collection, TrainState
+from launcher.distributed.torch_internals import silent_group
+from launcher.distributed.world import World
+from launcher.estimation.stand_ins import Echo
+from launcher.hardware import CPU
+from launcher.precision import Precision
+from launcher.runs.record import Record
+from launcher.runs.settings import Settings
+from launcher.strategies import Strategy
+from launcher.training.session import Session
+from launcher.training.watchdog import Watchdog
+
+_STEPS, _PER_RANK = 1000, 32
+_TENSORS, _ELEMENTS = 3 * 291, 16  # as many as a 7 B Llama has with Adam, and next to no data
+_ticks: list[float] = []
+
+
+class Timed(TinyMLP):
+    def train_data(self) -> Dataset[tuple[Tensor, ...]]:
+        size = _STEPS * _PER_RANK * 1024
+        return TensorDataset(torch.randn(32).expand(size, 32), torch.tensor(1).expand(size))
+
+    def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
+        _ticks.append(time.perf_counter())
+        return super().loss(model, batch)
+
+
+class Weighing(Timed):
+    def weight(self, batch: list[Tensor]) -> float:
+        return len(batch[0])
+
+
+class _Stepping(Echo):
+    """The messages of a step go through torch, to a group that drops them."""
+
+    sum, gather_table = World.sum, World.gather_table  # type: ignore[assignment]
+
+    def collect(self, value: Any) -> list[Any]:
+        return [value]
+
+
+class _NoEngine(Strategy):
+    def replica(self) -> tuple[int, int]:
+        return 0, 1
+
+
+def step(recipe: type, ranks: int, folder: Path) -> float:
+    """With its share of the logging, which comes every tenth."""
+    overrides = ["recipe=digits", f"train.steps={_STEPS}", f"train.batch_size={_PER_RANK * ranks}"]
+    job = resolve(Composer().compose(overrides), folder)
+    job.config["recipe"] = {"_target_": f"__main__.{recipe.__name__}"}
+    plan = unchecked_plan(job, folder)
+    plan.run.create(Record())
+    world, strategy = _Stepping(0, ranks, torch.device("cpu")), _NoEngine(CPU(), Precision())
+    _ticks.clear()
+    Session(plan, strategy, world, Watchdog(plan.run, Place(""), None)).fit(lambda: False)
+    return statistics.median((after - before) / 50 for before, after in pairwise(_ticks[::50]))
+
+
+def _shards(rank: int) -> list[Shard]:
+    start = rank * _ELEMENTS
+    return [Shard(f"w{n}", start, _ELEMENTS, torch.zeros(_ELEMENTS)) for n in range(_TENSORS)]
+
+
+def checkpoint(ranks: int, folder: Path) -> dict[str, float]:
+    """The ranks write one after another, and the first goes last, with the others' messages."""
+    messages: list[bytes] = []
+
+    class InTurn(Echo):
+        def collect(self, value: Any) -> list[Any]:
+            messages.append(pickle.dumps(value))
+            return [value] if self.rank else list(map(pickle.loads, messages))
+
+    shapes = {shard.name: [ranks * _ELEMENTS] for shard in _shards(0)}
+    saves = []
+    for rank in reversed(range(ranks)):
+        store = Store(folder, InTurn(rank, ranks, torch.device("cpu")), Settings(), lambda: None)
+        state = TrainState({"weights": Collection(_shards(rank), shapes)}, {"evaluation": {}})
+        saves.append(_seconds(partial(store.save, 1, state)))
+
+    def restore() -> None:
+        reader = Reader(saved, manifest.read(saved))
+        for shard in shards:
+            reader.fill(shard, f"weights/{shard.name}")
+
+    saved, shards = folder / manifest.folder_name(1), _shards(ranks - 1)
+    return {
+        "save, on the first rank": saves[-1],
+        "save, on any other": statistics.median(saves[:-1]),
+        "restore": _seconds(restore),
+        "manifest": (saved / manifest.NAME).stat().st_size,
+    }
+
+
+def _seconds(work: Callable[[], None]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def main(ranks: int) -> None:
+    silent_group(0, ranks)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        figures = {
+            "a step": step(Timed, ranks, folder / "plain"),
+            "a step with weight()": step(Weighing, ranks, folder / "weighing"),
+            **checkpoint(ranks, folder / "checkpoints"),
+        }
+    print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

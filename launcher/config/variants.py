@@ -1,0 +1,60 @@
+"""Compose the jobs of a sweep, most of which differ only in a few plain values.
+
+Hydra reads and merges every file again for each job. But once the options of the groups are
+chosen, an override of one value only sets it, so a config that is there can be set again.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from hydra.core.override_parser.types import Override
+from omegaconf import DictConfig, OmegaConf
+
+from launcher.config import spellings
+from launcher.config.compose import Composer
+from launcher.config.explaining import explained
+from launcher.config.hydra_internals import list_overrides
+from launcher.config.overrides import normalise, parse
+
+_MOST_KEPT = 256
+
+
+class Variants:
+    """Gives what `Composer.compose` would. A config is valid only until the next is asked for."""
+
+    def __init__(self, composer: Composer) -> None:
+        self._composer = composer
+        self._parse = lru_cache(4096)(lambda line: parse(normalise(line), composer.loader))
+        self._is_group = lru_cache(None)(composer.loader.repository.group_exists)
+        self._kept: dict[tuple[str | None, ...], tuple[DictConfig, spellings.Spellings]] = {}
+
+    def compose(self, lines: Sequence[str]) -> DictConfig:
+        overrides = list(map(self._parse, lines))
+        plain = [each for each in overrides if self._only_sets_a_value(each, overrides)]
+        kind = tuple(o.get_key_element() if o in plain else o.input_line for o in overrides)
+        if kind not in self._kept:
+            config = self._composer.compose(list(lines))
+            if len(self._kept) < _MOST_KEPT:
+                self._kept[kind] = config, dict(spellings.in_files)
+            return config
+        config, in_files = self._kept[kind]
+        spellings.in_files.clear()
+        spellings.in_files.update(in_files)
+        OmegaConf.set_readonly(config.hydra, None)  # the job before may have been `HydraConfig`'s
+        with explained():
+            config.hydra.runtime.output_dir = "???"
+            for override in plain:
+                OmegaConf.update(config, override.key_or_group, override.value())
+            list_overrides(config, overrides)
+        return config
+
+    def _only_sets_a_value(self, override: Override, among: list[Override]) -> bool:
+        key, value = f"{override.key_or_group}.", override.value()
+        if override.is_delete() or override.package or override.is_hydra_override():
+            return False
+        if isinstance(value, dict | list) or "${" in str(value) or self._is_group(key[:-1]):
+            return False
+        # Where two overrides meet in one node, their order matters. A group's comes before both.
+        others = (o.key_or_group for o in among if o is not override)
+        keys = [f"{other}." for other in others if not self._is_group(other)]
+        return not any(key.startswith(other) or other.startswith(key) for other in keys)

@@ -1,0 +1,38 @@
+"""One message, and one read of the device, for all the numbers that a step needs summed."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from launcher.distributed.world import World
+
+
+class Envelope:
+    """Numbers wait in it, and travel with the gradient's norm. All ranks must use it alike."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._enclosed: list[
+            tuple[Callable[[], Sequence[float]], Callable[[list[float]], None]]
+        ] = []
+
+    def enclose(
+        self, numbers: Callable[[], Sequence[float]], on_sums: Callable[[list[float]], None]
+    ) -> None:
+        """`numbers` is asked as the message leaves. `on_sums` gets their sums over the ranks."""
+        self._enclosed.append((numbers, on_sums))
+
+    def send(self, scalar: Tensor | None = None, *, is_part: bool = False) -> float:
+        """Deliver what is enclosed. Returns `scalar`, or its sum if each rank's `is_part` of it."""
+        world = self._world
+        if not self._enclosed:
+            return 0.0 if scalar is None else (world.sum(scalar) if is_part else scalar).item()
+        enclosed, self._enclosed = [(ask(), tell) for ask, tell in self._enclosed], []
+        message = world.as_message([0, *(number for numbers, _ in enclosed for number in numbers)])
+        if scalar is not None and (is_part or world.rank == 0):
+            message[0] = scalar
+        value, *sums = world.sum(message).tolist()
+        for numbers, tell in enclosed:
+            own, sums = sums[: len(numbers)], sums[len(numbers) :]
+            tell(own)
+        return float(value)

@@ -1,0 +1,107 @@
+"""Saves that are written while training goes on have every guarantee of the others."""
+
+import errno
+import json
+import os
+import threading
+import time
+
+import pytest
+
+from launcher.base.errors import Failure
+from launcher.checkpoints import store
+from launcher.running import context
+from launcher.training import saver
+from tests import recipes
+from tests.hazards import using
+from tests.support.cells import engines, over
+from tests.support.plain import Setting
+from tests.support.results import assert_identical
+
+WRITE, FREE = store.write_tensors, saver.free_host_memory
+
+
+class SlowDisk(recipes.Normed):
+    """The last rank's save of step 2 lasts until step `until`, and may then find the disk full."""
+
+    def __init__(self, until=5, fails=False, raises_at=None, free=None):
+        super().__init__(size=32)
+        self.until, self.fails, self.raises_at = until, fails, raises_at
+        store.write_tensors = self.write
+        saver.free_host_memory = FREE if free is None else lambda _: free
+
+    def write(self, path, *rest):
+        is_last = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
+        is_aside = threading.current_thread() is not threading.main_thread()
+        if is_last and is_aside and "step-000002" in str(path):
+            while self.step < self.until:
+                time.sleep(0.01)
+            time.sleep(0.2)
+            if self.fails:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return WRITE(path, *rest)
+
+    def loss(self, model, batch):
+        if self.step == self.raises_at and os.environ["RANK"] == "0":
+            raise ZeroDivisionError
+        saved = len(list(context.folder.glob("checkpoints/step-*")))
+        return {**super().loss(model, batch), "saved": saved}
+
+    def export(self, model, folder):
+        store.write_tensors, saver.free_host_memory = WRITE, FREE  # for the pool's next run
+
+
+SLOW = [*using(SlowDisk), *Setting("adamw", batch_size=8).overrides(), "checkpoint.every=2"]
+
+
+def tensors_in(run, step):
+    manifest = json.loads((run.path / f"checkpoints/step-{step:06d}/manifest.json").read_text())
+    return manifest["files"], manifest["optimizer_scalars"], manifest["position"]
+
+
+@over(ranks=[1, 2], keep=engines("32", "16"))
+def test_training_goes_on_and_the_checkpoint_is_that_of_its_step(train, cell, ranks):
+    arguments = [*SLOW, *cell.overrides(), "checkpoint.keep=9", "+recipe.until=4"]
+    run = train(*arguments, ranks=ranks)
+    waited = train(*arguments, "checkpoint.background=false", ranks=ranks)
+    assert run.column("saved")[2:4] == [0, 0] and waited.column("saved")[2:4] == [1, 1]
+    assert run.checkpoints == waited.checkpoints
+    assert [tensors_in(run, n) for n in (2, 4, 6)] == [tensors_in(waited, n) for n in (2, 4, 6)]
+    assert_identical(run.weights, waited.weights)
+
+
+def test_the_same_checkpoints_are_kept(train):
+    arguments = [*SLOW, "+recipe.until=0", "train.eval_every=1", "checkpoint.keep=1"]
+    arguments += ["train.monitor_mode=max"]
+    run = train(*arguments, ranks=2)
+    assert len(run.checkpoints) == 2
+    assert run.checkpoints == train(*arguments, "checkpoint.background=false", ranks=2).checkpoints
+
+
+def test_a_stop_waits_for_it(train):
+    run = train(*SLOW, "+recipe.until=3", ranks=2, stop_after=3)
+    assert (run.record["state"], run.checkpoints) == ("stopped", ["step-000002", "step-000003"])
+    resumed = train(*SLOW, "+recipe.until=3", ranks=2, resume=run)
+    assert_identical(resumed.weights, train(*SLOW, "+recipe.until=3", ranks=2).weights)
+
+
+def test_so_does_an_error_on_another_rank(train):
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        train(*SLOW, "+recipe.until=3", "+recipe.raises_at=3", ranks=2)
+    assert (train.last.checkpoints, train.last.record["saved_step"]) == (["step-000002"], 2)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_failed_write_fails_the_run_which_tries_once_more(train, ranks):
+    with pytest.raises(Failure, match="step-000002 could not be written: No space left"):
+        train(*SLOW, "+recipe.until=3", "+recipe.fails=true", ranks=ranks)
+    assert train.last.checkpoints in (["step-000003"], ["step-000004"])
+    assert not list(train.last.path.glob("checkpoints/.step-*"))
+
+
+def test_without_room_for_the_copy_it_waits_unless_it_is_told_not_to(train):
+    run = train(*SLOW, "+recipe.until=4", "+recipe.free=100")
+    assert run.column("saved")[2] == 1
+    assert any("training waits for each save" in notice for notice in run.record["notices"])
+    told = train(*SLOW, "+recipe.until=4", "+recipe.free=100", "checkpoint.background=true")
+    assert told.column("saved")[2] == 0

@@ -1,0 +1,129 @@
+"""`estimate`, against what torch's profiler sees the allocator do in real runs."""
+
+import json
+import os
+
+import pytest
+import torch
+from launcher.recipes.gpt import GPT
+from torch.nn import functional
+from torch.utils.data import TensorDataset
+
+from launcher import Recipe, context
+from tests import recipes, wide
+from tests.hazards import using
+
+
+class Text(Recipe):
+    def __init__(self, width=128, layers=4, watched=False):
+        self.width, self.layers = width, layers
+        self.watching = None
+        if watched and os.environ["RANK"] == "0":
+            self.watching = torch.profiler.profile(profile_memory=True)
+            self.watching.start()
+
+    def model(self):
+        return GPT(64, self.layers, 4, self.width, 32, 0.0)
+
+    def train_data(self):
+        return TensorDataset(torch.randint(64, (64, 32)))
+
+    def loss(self, model, batch):
+        if self.watching and self.step == 4:
+            self.watching.stop()
+            self.watching.export_chrome_trace(str(context.folder / "trace.json"))
+            self.watching = None
+        return functional.cross_entropy(model(batch[0]).transpose(1, 2), batch[0])
+
+
+def allocators_peak(run):
+    events = json.loads((run.path / "trace.json").read_text())["traceEvents"]
+    return max(e["args"]["Total Allocated"] for e in events if e.get("name") == "[memory]")
+
+
+def estimate(cli, *arguments):
+    return json.loads(cli("estimate", "--json", *arguments).expect(0).out)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        "train.batch_size=8",
+        "train.batch_size=8 hardware.devices=2 train.micro_batch_size=2",
+        "train.batch_size=8 hardware.devices=2 strategy=fsdp",
+        "hardware.devices=2 strategy=fsdp precision=bf16 train.activation_checkpointing=true",
+    ],
+)
+def test_the_peak_is_within_a_tenth_of_the_real_one(cli, how):
+    arguments = [*using(Text), "train.steps=4", *how.split()]
+    found = estimate(cli, *arguments)
+    run = cli.train("run", *arguments, "+recipe.watched=true")
+    tensors = found["peak_memory"] - found["memory"]["process"]
+    assert tensors == pytest.approx(allocators_peak(run), rel=0.1)
+    assert found["parameters"] == run.record["parameters"]
+    assert found["from_formula"] == (["gradients"] if "micro" in how else [])
+
+
+def test_a_huge_model_on_gpus_that_are_not_here(cli):
+    huge = [*using(Text), "+recipe.width=32768", "+recipe.layers=2", "hardware=cuda"]
+    found = estimate(
+        cli, *huge, "strategy=fsdp", "hardware.nodes=8", "hardware.devices=8", "train.batch_size=64"
+    )
+    count, products = found["parameters"], 2 * 12 * 32768**2 + 64 * 32768
+    assert count > 25e9 and found["memory"]["optimizer"] == pytest.approx(8 * count / 64, rel=0.01)
+    assert found["flops_per_step"] == 64 * 32 * (6 * products + 12 * 2 * 32 * 32768)
+    assert not (cli.folder / "outputs").exists()
+
+
+def test_it_says_whether_the_run_fits_and_what_would(cli):
+    arguments = [*using(Text), "+recipe.width=4096", "+recipe.layers=2", "hardware=cuda"]
+    arguments += ["hardware.devices=4", "train.batch_size=8", "strategy=ddp"]
+    assert estimate(cli, *arguments, "--memory", "24GB")["fits"] is True
+    found = estimate(cli, *arguments, "--memory=7GB")
+    way = found["would_fit"][0]["overrides"]
+    assert found["fits"] is False and way[0] == "strategy=fsdp"
+    assert "\nfits: " in cli("estimate", *arguments, *way, "--memory=7GB").expect(0).out
+    cli("estimate", "--memory", "80").refused("Give it a unit")
+
+
+def test_an_engine_that_cannot_be_traced_gets_formulas(cli):
+    zero = ["strategy=deepspeed", "precision=bf16", "hardware.devices=4"]
+    found = estimate(cli, *using(Text), *zero)
+    count, memory = found["parameters"], found["memory"]
+    assert found["from_formula"] == ["weights", "gradients", "optimizer"]
+    assert (memory["weights"], memory["gradients"]) == (2 * count + count, count)
+    assert memory["optimizer"] == pytest.approx(2 * count, rel=0.01)
+
+
+class Routed(recipes.Line):
+    def loss(self, model, batch):
+        outputs = model(batch[0])
+        return outputs[outputs > 0].mean()
+
+
+def test_so_does_a_step_that_needs_its_values(cli):
+    shown = cli("estimate", *using(Routed)).expect(0).out
+    assert "FLOPs per step (formula)" in shown and "traced  " not in shown
+    assert f"cannot be traced (at {__file__}:" in shown
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["recipe=tangle", "strategy=fsdp", "hardware.devices=2"],
+        ["recipe=gan", "train.ema=0.9"],
+        ["recipe=contrastive", "hardware.devices=2", "optimizer=muon"],
+        [
+            *using(wide.Pretrained),
+            "+recipe.lora=true",
+            "strategy=fsdp",
+            "hardware.devices=4",
+            "strategy.tensor_parallel=2",
+        ],
+    ],
+    ids=["masks", "phases", "gather", "split-lora"],
+)
+def test_other_kinds_of_recipe_are_traced(cli, arguments):
+    found = estimate(cli, *arguments)
+    assert "activations" not in found["from_formula"], found["notes"]
+    assert found["flops_per_step"] > 0 and found["memory"]["optimizer"] > 0

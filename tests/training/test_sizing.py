@@ -1,0 +1,127 @@
+"""train.micro_batch_size=auto."""
+
+import os
+import resource
+
+import psutil
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from launcher.data.order import Split
+from launcher.runs.sizing import Search
+from launcher.training.control import known_agreement
+from tests import recipes
+from tests.hazards import using
+from tests.support.plain import Setting, plain_run
+from tests.support.results import assert_identical, update_error
+
+SETTING = Setting(batch_size=24)
+AUTO = [*SETTING.overrides(), "train.micro_batch_size=auto"]
+
+
+@given(st.integers(1, 300), st.integers(0, 320))
+def test_the_search_ends_soon_at_the_fewest_passes_that_fit(share, most):
+    search, tries = Search(share), 0
+    while search.size and not search.is_settled:
+        search, tries = (
+            search.after_fit() if search.size <= most else search.after_failure(),
+            tries + 1,
+        )
+    assert tries <= share.bit_length() + 2
+    assert search.size <= most
+    if most:
+        assert search.size == -(-share // -(-share // most))
+
+
+@given(st.integers(1, 40), st.integers(1, 6), st.none() | st.integers(1, 9), st.data())
+def test_what_is_known_without_a_message_is_what_the_ranks_would_say(size, ranks, micro, data):
+    samples = data.draw(st.integers(1, size))
+    passes = [len(Split(size, micro, r, ranks).micro_batches(samples)) for r in range(ranks)]
+    known = known_agreement(Split(size, micro, ranks - 1, ranks), samples)
+    assert (known.passes, known.someone_idle) == (max(passes), 0 in passes)
+    assert known.busiest == passes.index(max(passes))
+
+
+class Hungry(recipes.Line):
+    """On the last rank, so many samples fit in a pass: `most`, and `later` from step 6 on."""
+
+    def __init__(self, most=24, later=None, where="forward"):
+        super().__init__(size=48)
+        self.most, self.later, self.where = most, later or most, where
+
+    def loss(self, model, batch):
+        def fail(*_):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+        loss = super().loss(model, batch)["loss"]
+        is_last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+        if is_last and len(batch[0]) > (self.most if self.step < 6 else self.later):
+            fail() if self.where == "forward" or not model.training else loss.register_hook(fail)
+        return {"loss": loss, "size": len(batch[0])}
+
+
+def assert_same_training(run):
+    expected = plain_run(Hungry, SETTING)
+    assert update_error(run.weights, expected.weights, expected.initial) < 1e-5
+    assert run.column("loss") == pytest.approx([row["loss"] for row in expected.rows], rel=1e-4)
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_one_rank_repeats_the_step_with_less(train, where):
+    run = train(
+        *using(Hungry), *AUTO, "+recipe.most=9", "+recipe.later=3", f"+recipe.where={where}"
+    )
+    assert_same_training(run)
+    assert (run.column("size")[4], run.column("size")[-1], run.record["micro_batch_size"]) == (
+        8,
+        3,
+        3,
+    )
+
+
+def test_a_resume_goes_on_with_the_size_that_was_found(train):
+    arguments = [*using(Hungry), *AUTO, "+recipe.most=7"]
+    whole, run = train(*arguments), train(*arguments, stop_after=9)
+    assert 0 < run.record["step"] < 9
+    assert_identical(train(*arguments, resume=run).weights, whole.weights)
+    assert run.column("size") == whole.column("size")
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed", "colossalai"])
+def test_several_ranks_start_again_and_lose_no_step(cli, strategy):
+    hungry = [*using(Hungry), "+recipe.most=12", "+recipe.later=7", "train.log_every=1"]
+    run = cli.train("run", *hungry, *AUTO, f"strategy={strategy}", "hardware.devices=2")
+    assert_same_training(run)
+    assert (run.record["first_step"], run.record["micro_batch_size"]) == (5, 6)
+    assert (run.record["state"], run.record["error"]) == ("completed", None)
+
+
+def test_the_error_suggests_it_and_says_when_it_cannot_help(cli):
+    fixed = cli(*using(Hungry), "+recipe.most=3").expect(1)
+    assert "out of memory. Try train.micro_batch_size=auto" in fixed.text
+    hopeless = cli(*using(Hungry), *AUTO, "+recipe.most=0", "hardware.devices=2").expect(1)
+    assert "out of memory. Try train.activation_checkpointing=true" in hopeless.text
+
+
+class Capped(recipes.Line):
+    """Each sample takes 100 MB in a pass, and the process may take 700 MB more than it has."""
+
+    def model(self):
+        limit = psutil.Process().memory_info().data + 700 * 10**6
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
+        return super().model()
+
+    def loss(self, model, batch):
+        held = torch.empty(len(batch[0]), 25 * 10**6)
+        return {"loss": nn.functional.mse_loss(model(batch[0]), batch[1]), "size": len(held)}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_under_a_real_cap(cli, ranks):
+    run = cli.train("run", *using(Capped), "+recipe.size=48", *AUTO, f"hardware.devices={ranks}")
+    expected = plain_run(Hungry, SETTING)
+    assert run.record["micro_batch_size"] == 6
+    assert update_error(run.weights, expected.weights, expected.initial) < 1e-5
