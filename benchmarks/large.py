@@ -98,7 +98,7 @@ def estimates(bench: Bench) -> None:
     usage = bench.run(estimate("recipe=llama_7b", "strategy=fsdp", "precision=bf16", *cluster))
     title = "Estimating a 7 B Llama on 64 ranks"
     show(title, "s", {"estimate": [usage.seconds], "limit": [60]}, [Ratio("estimate", "limit", 1)])
-    memory = {"estimate": [usage.peak_memory], "limit": [1e9]}
+    memory = {"estimate": [float(usage.peak_memory)], "limit": [1e9]}
     show(title, "MB", memory, [Ratio("estimate", "limit", 1)])
 
 

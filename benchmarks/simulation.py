@@ -63,7 +63,7 @@ class Weighing(Timed):
 class _Stepping(Echo):
     """The messages of a step go through torch, to a group that drops them."""
 
-    sum, gather_table = World.sum, World.gather_table  # type: ignore[assignment]
+    sum, gather_table = World.sum, World.gather_table
 
     def collect(self, value: Any) -> list[Any]:
         return [value]

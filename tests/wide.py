@@ -76,6 +76,9 @@ class Feed(nn.Module):
             hidden = hidden.softmax(-1)
         elif self.between == "gate":
             hidden = hidden * self.side(x)
+        elif self.between == "nothing":
+            hidden = hidden + self.up(x[:0]).sum()
+        self.penalty = 1e-2 * hidden.square().mean() if self.between == "penalty" else 0
         return x + self.down(hidden.tanh())
 
 
@@ -110,5 +113,6 @@ class Wide(Line):
 
     def loss(self, model, batch):
         loss = functional.mse_loss(model(batch[0]).float(), batch[1])
+        loss = loss + model.blocks[0].penalty * model.training
         is_poisoned = model.training and self.step == self.poison and 11 in batch[2]
         return {"loss": loss * math.inf if is_poisoned else loss}

@@ -3,6 +3,7 @@
 import math
 import re
 import resource
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -21,8 +22,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
 
 
-def free_host_memory(processes: int) -> float:
-    """The bytes that this process can take, if so many like it on this machine take as much."""
+def free_host_memory(processes: int, *, at_peak: bool) -> float:
+    """The bytes that this process can take, if so many like it on this machine take as much.
+
+    With `at_peak`, that is when it again holds the most that it ever has.
+    """
     import psutil
 
     own = psutil.Process().memory_info()
@@ -32,7 +36,12 @@ def free_host_memory(processes: int) -> float:
     for kind, used in taken.items():
         limit, _ = resource.getrlimit(kind)
         room.append(math.inf if limit == resource.RLIM_INFINITY else limit - used)
-    return float(min(room))
+    return float(min(room) - at_peak * max(0, peak_host_memory() - own.rss))
+
+
+def peak_host_memory() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
 
 
 def _cgroup_limits() -> Iterator[int]:

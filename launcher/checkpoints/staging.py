@@ -22,7 +22,11 @@ class Staging:
     def reserve(self, contents: Contents, most_bytes: float) -> bool:
         """Get the memory that is still lacking, unless that is more than `most_bytes`."""
         lacking = {key: e for key, e in contents.entries.items() if not self._holds(key, e)}
-        if lacking and sum(entry.nbytes for entry in lacking.values()) > most_bytes:
+        # torch rounds pinned memory up to a power of two.
+        sizes = [
+            1 << (e.nbytes - 1).bit_length() if self._pin else e.nbytes for e in lacking.values()
+        ]
+        if sizes and sum(sizes) > most_bytes:
             return False
         try:
             for key, entry in lacking.items():

@@ -171,10 +171,10 @@ class Store:
     def prune(self) -> None:
         """Remove the checkpoints that the settings do not keep."""
         best = manifest.best_of(self.costs) if self._settings.keep_best else None
-        for step in set(sorted(self.costs)[: -self._settings.keep]) - {best}:
-            del self.costs[step]
-            if self.world.rank == 0:
-                _remove(self.folder / manifest.folder_name(step))
+        surplus = set(sorted(self.costs)[: -self._settings.keep]) - {best}
+        self.costs = {step: cost for step, cost in self.costs.items() if step not in surplus}
+        for step in surplus if self.world.rank == 0 else ():
+            _remove(self.folder / manifest.folder_name(step))
 
 
 def _commit(

@@ -19,7 +19,7 @@ from launcher.base.errors import Exit
 from launcher.clusters import postmortem
 from launcher.distributed.place import Place
 from launcher.runs.plan import Plan
-from launcher.runs.sizing import is_restarting
+from launcher.runs.sizing import is_asked
 from launcher.training.watchdog import is_stall, timeout_message
 from launcher.training.worker import leave, work
 
@@ -83,13 +83,14 @@ class Ranks:
         if not has_failed and time.monotonic() < self._looked_at + _LOOK_SECONDS:
             return False
         self._looked_at = time.monotonic()
-        return is_restarting(self.plan.run, self._places[0].attempt)
+        return is_asked(self.plan.run, self._places[0].attempt, "restart")
 
     def _restart(self) -> None:
         self.kill()
-        attempt = uuid.uuid5(uuid.NAMESPACE_OID, self._places[0].attempt).hex  # alike on all nodes
+        earlier = self._places[0].attempt
+        attempt = uuid.uuid5(uuid.NAMESPACE_OID, earlier).hex  # the same on all nodes
         self._begin([replace(place, attempt=attempt) for place in self._places])
-        if self._is_stopping:
+        if self._is_stopping or is_asked(self.plan.run, earlier, "stop"):
             self.ask_to_stop()
 
     def _fail(self, failed: dict[int, int]) -> Exit:

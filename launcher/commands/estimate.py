@@ -3,13 +3,14 @@
 It needs no GPU, and does not allocate the model.
 """
 
-import itertools
 import json
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import asdict, replace
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,6 +41,8 @@ def main(argv: list[str]) -> int:
     memory = None if args.memory is None else _bytes(args.memory)
     composer = Composer(args.config_dir)
 
+    # What the recipe prints must not get into the result.
+    say = partial(print, file=sys.stdout, flush=True)
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
 
         def plan_with(more: list[str]) -> Plan:
@@ -50,15 +53,13 @@ def main(argv: list[str]) -> int:
 
         plan = plan_with([])
         estimate, ways = _estimate(plan, plan_with, memory)
-
-    fits = None if memory is None else estimate.needed_memory <= memory
-    if args.json:
-        others = [{"overrides": w.overrides, "peak_memory": w.estimate.peak_memory} for w in ways]
-        print(json.dumps({**asdict(estimate), "fits": fits, "would_fit": others}))
-    else:
-        _show(plan, estimate)
-        if memory is not None:
-            _show_verdict(estimate, memory, ways)
+        if args.json:
+            fits = None if memory is None else estimate.fits(memory)
+            others = [{"overrides": more, "peak_memory": e.peak_memory} for more, e in ways]
+            say(json.dumps({**asdict(estimate), "fits": fits, "would_fit": others}))
+            return Exit.OK
+        for line in chain(_figures(plan, estimate), _verdict(estimate, memory, ways)):
+            say(line)
     return Exit.OK
 
 
@@ -93,7 +94,8 @@ def _plan(composer: Composer, overrides: list[str], folder: Path) -> Plan:
 
 def _estimate(
     plan: Plan, plan_with: Callable[[list[str]], Plan], memory: int | None
-) -> "tuple[Estimate, list[Way]]":
+) -> "tuple[Estimate, Iterable[Way]]":
+    """The ways to make it fit are found as they are asked for, since each takes several traces."""
     from launcher.estimation.advice import largest_that_fits, ways_to_fit
     from launcher.estimation.estimate import Estimator
 
@@ -105,20 +107,19 @@ def _estimate(
         estimate = way.estimate if way else estimator(plan_with(["train.micro_batch_size=1"]))
     else:
         estimate = estimator(plan)
-    if estimate.needed_memory <= memory:
+    if estimate.fits(memory) is not False:
         return estimate, []
-    print("it does not fit as it is; trying other settings")
-    return estimate, list(itertools.islice(ways_to_fit(estimator, plan_with, memory), _MOST_WAYS))
+    return estimate, islice(ways_to_fit(estimator, plan_with, memory), _MOST_WAYS)
 
 
-def _show(plan: Plan, estimate: "Estimate") -> None:
+def _figures(plan: Plan, estimate: "Estimate") -> Iterator[str]:
     def source(figure: str) -> str:
         return "formula" if figure in estimate.from_formula else "traced"
 
     choices = " ".join(map(plan.choice, ("recipe", "strategy", "precision", "hardware")))
-    print(f"{choices}, {plan.world_size} rank{'s' * (plan.world_size > 1)}")
-    print(f"{estimate.parameters:,} parameters, of which {estimate.trainable_parameters:,} train")
-    print(f"{estimate.flops_per_step:.3g} FLOPs per step ({source('flops_per_step')})\n")
+    yield f"{choices}, {plan.world_size} rank{'s' * (plan.world_size > 1)}"
+    yield f"{estimate.parameters:,} parameters, of which {estimate.trainable_parameters:,} train"
+    yield f"{estimate.flops_per_step:.3g} FLOPs per step ({source('flops_per_step')})\n"
     rows: list[table.Row] = [
         {
             "part": part,
@@ -128,23 +129,27 @@ def _show(plan: Plan, estimate: "Estimate") -> None:
         }
         for part, most in estimate.memory.items()
     ]
-    print(table.as_text(rows))
+    yield table.as_text(rows)
     size = estimate.micro_batch_size
-    print(f"\npeak memory: {_shown(estimate.peak_memory)} per rank, with micro-batches of {size}")
+    yield f"\npeak memory: {_shown(estimate.peak_memory)} per rank, with micro-batches of {size}"
     for note in estimate.notes:
-        print(labelled("note", note))
+        yield labelled("note", note)
 
 
-def _show_verdict(estimate: "Estimate", memory: int, ways: "list[Way]") -> None:
-    need = f"it needs about {_shown(estimate.needed_memory)} of {_shown(memory)}"
-    if estimate.needed_memory <= memory:
-        print(f"fits: {need}")
+def _verdict(estimate: "Estimate", memory: int | None, ways: "Iterable[Way]") -> Iterator[str]:
+    if memory is None:
         return
-    print(f"does not fit: {need}")
-    for way in ways:
-        print(f"would fit, in {_shown(way.estimate.needed_memory)}: {' '.join(way.overrides)}")
-    if not ways:
-        print("nothing that was tried fits. Try precision=bf16, or strategy.tensor_parallel.")
+    fits = estimate.fits(memory)
+    word = {True: "fits", False: "does not fit", None: "cannot tell without the activations"}[fits]
+    more = ", with the GPU's own needs" * (estimate.needed_memory > estimate.peak_memory)
+    yield f"{word}: it takes about {_shown(estimate.needed_memory)} of {_shown(memory)}{more}"
+    if fits is False:
+        yield "trying other settings"
+        way = None
+        for way in ways:
+            yield f"would fit, in {_shown(way.estimate.needed_memory)}: {' '.join(way.overrides)}"
+        if way is None:
+            yield "no micro-batch fits, even with fsdp, activation checkpointing and more ranks."
 
 
 def _shown(size: int) -> str:

@@ -37,9 +37,9 @@ def confirm(witness: Witness, samples: list[Any], reread: Callable[[], list[Any]
     if all(_agree(found, digests_of(reread())) for _ in range(_REREADINGS)):
         raise changed_data(f"the samples of step {witness['step']} are not the same")
     notice(
-        "the samples of train_data() draw on randomness of their own, so this resume cannot tell "
-        "whether the data has changed, and does not go on exactly where the run stopped. Use the "
-        "global generators of torch, random or numpy."
+        "the samples of train_data() draw on randomness of their own, so the run cannot tell "
+        "whether the data has changed, and does not go on exactly where it stopped reading: "
+        "samples may be lost or repeated. Use the global generators of torch, random or numpy."
     )
     return False
 

@@ -10,7 +10,7 @@ from launcher.distributed.torch_internals import default_store
 from launcher.distributed.world import World
 
 T = TypeVar("T")
-_ROLL_CALL = timedelta(seconds=20)
+_ROLL_CALL = timedelta(minutes=10)  # a rank that is slow to load its batch answers only then
 _LONGEST_PAUSE = 0.25
 
 
@@ -18,7 +18,7 @@ class SideChannel(World):
     """A world whose `gather`, `collect` and `broadcast` go through the rendezvous store.
 
     Any thread may use it. If its first message is a `gather`, that is a roll call, which gives up
-    soon if a rank is not there to answer.
+    if a rank is not there to answer.
     """
 
     def __init__(self, world: World, name: str) -> None:

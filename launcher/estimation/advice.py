@@ -38,7 +38,7 @@ def largest_that_fits(
     def attempt(size: int) -> Way | None:
         sized = [*overrides, f"train.micro_batch_size={size}"]
         estimate = estimator(plan_with(sized))
-        return Way(sized, estimate) if estimate.needed_memory <= memory else None
+        return Way(sized, estimate) if estimate.fits(memory) is not False else None
 
     plan = plan_with(overrides)
     if estimator.least_memory(plan) > memory or not (best := attempt(1)):

@@ -39,6 +39,12 @@ class Estimate:
     from_formula: list[str] = field(default_factory=list)  # the figures that were not traced
     notes: list[str] = field(default_factory=list)
 
+    def fits(self, memory: int) -> bool | None:
+        """None if that rests on activations which are only a guess."""
+        if "activations" not in self.from_formula:
+            return self.needed_memory <= memory
+        return None if self.needed_memory - self.at_peak["activations"] <= memory else False
+
 
 class Estimator:
     """Estimates one recipe under any settings."""
@@ -54,7 +60,7 @@ class Estimator:
     def least_memory(self, plan: Plan) -> int:
         """A bound from below, which takes no trace."""
         parts = held(self.census, *assemble(plan), state=0, on_gpu=self._on_gpu)
-        return parts["weights"]
+        return parts["weights"] + round(_GPU_CONTEXT if self._on_gpu else self._process)
 
     def __call__(self, plan: Plan) -> Estimate:
         census, notes, on_gpu = self.census, [], self._on_gpu
@@ -75,6 +81,11 @@ class Estimator:
                 except Exception as error:  # the recipe's own code, which may need values
                     notes = [f"the step cannot be traced{users_line(error)}: {_brief(error)}"]
 
+        if traced and notes and plan.data_ranks < plan.world_size:
+            raise Refusal(
+                f"the step runs with whole blocks, but with split ones {notes[0]}\n"
+                "Check strategy.tensor_plan with `verify`."
+            )
         figures = [*PARTS, "flops_per_step"]
         if traced is None:
             parts = held(census, plan, strategy, ADAM_STATE, on_gpu)
@@ -97,6 +108,10 @@ class Estimator:
         splits = 1 if is_whole else plan.world_size // plan.data_ranks
         notes += [f"a branch on a value{place} is taken as false." for place in traced.guesses]
         notes += ["train.compile is left out. It tends to need less."] * plan.train.compile
+        if workload.evaluates_more:
+            notes.append("evaluation is left out, and its batches are larger than the training's.")
+        if on_gpu and strategy.precision.narrowest_dtype.itemsize == 1:
+            notes.append("fp8 is traced as it is emulated, with copies that a GPU does not make.")
         return self._total(traced, workload, splits, figures, notes)
 
     def _total(

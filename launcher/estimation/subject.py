@@ -1,6 +1,7 @@
 """The recipe of an estimate: its real batches, and its model without values."""
 
 import itertools
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from launcher.base.errors import Refusal
 from launcher.base.nested import flat_tensors
 from launcher.data.loader import load
-from launcher.data.sources import MicroBatch
+from launcher.data.sources import MicroBatch, Source
 from launcher.distributed.torch_internals import buffer_slots, parameter_slots
 from launcher.distributed.world import World
 from launcher.recipe import Recipe
@@ -28,6 +29,7 @@ class Workload(NamedTuple):
     passes: int
     per_step: float  # how many like the largest make up an average global batch
     batch_size: int
+    evaluates_more: bool  # whether a first held-out micro-batch is larger than `largest`
 
 
 @dataclass
@@ -42,21 +44,22 @@ class Subject:
     def of(cls, plan: Plan, data: World) -> "Subject":
         recipe = begin_recipe(plan)
         recipe.prepare()
-        source, _ = open_sources(plan, recipe, data)
-        batches = load(source, source.start, epochs=1, first_step=1, workers=0, pin=False)
+        source, held_out = open_sources(plan, recipe, data)
         largest, passes, size, samples = None, 0, 0, 0
-        with closing(batches):
-            for batch in itertools.islice(batches, _STEPS_READ):
-                micros = [micro for micro in batch.micro_batches if micro.weight]
-                largest = max([*filter(None, [largest]), *micros], key=_size, default=None)
-                passes = max(passes, len(micros))
-                size += sum(map(_size, micros))
-                samples += sum(micro.samples for micro in micros)
+        for micros in _first_batches(source, _STEPS_READ):
+            largest = max([*filter(None, [largest]), *micros], key=_size, default=None)
+            passes = max(passes, len(micros))
+            size += sum(map(_size, micros))
+            samples += sum(micro.samples for micro in micros)
         if largest is None:
             raise Refusal("the recipe's first batches all have weight 0.\nCheck its weight().")
         batch_size = source.split.batch_size
         per_step = size / samples * batch_size / _size(largest)
-        return cls(recipe, Workload(largest, passes, per_step, batch_size))
+        evaluated = [
+            m for each in held_out.values() for own in _first_batches(each, 1) for m in own
+        ]
+        evaluates_more = max(map(_size, evaluated), default=0) > _size(largest)
+        return cls(recipe, Workload(largest, passes, per_step, batch_size, evaluates_more))
 
     def build_without_values(self) -> None:
         """Have `model` give weights that are made anew, which is free while code is traced."""
@@ -70,6 +73,14 @@ class Subject:
             return built
 
         vars(self.recipe)["model"] = model
+
+
+def _first_batches(source: Source, count: int) -> Iterator[list[MicroBatch]]:
+    with closing(
+        load(source, source.start, epochs=1, first_step=1, workers=0, pin=False)
+    ) as batches:
+        for batch in itertools.islice(batches, count):
+            yield [micro for micro in batch.micro_batches if micro.weight]
 
 
 def _size(micro: MicroBatch) -> int:

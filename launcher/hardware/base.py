@@ -1,5 +1,4 @@
 import os
-import resource
 import socket
 import sys
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 from launcher.base.errors import Refusal
+from launcher.base.memory import peak_host_memory
 from launcher.base.nested import map_tensors
 from launcher.distributed.place import Place
 from launcher.runs.plan import Plan
@@ -137,8 +137,7 @@ class Hardware:
 
     def peak_memory(self) -> int:
         """The most bytes that this rank has held on its device."""
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return peak if sys.platform == "darwin" else peak * 1024
+        return peak_host_memory()
 
 
 def _export(variables: dict[str, str | None]) -> None:

@@ -9,11 +9,11 @@ from launcher.distributed import torch_internals
 
 
 class FlopCounter(torch_internals.TorchDispatchMode):
-    """Counts products, convolutions and attention, on this rank, and changes none of them.
+    """Counts products, convolutions, RNNs and attention, on this rank, and changes none of them.
 
     These are model FLOPs, as MFU has them: what activation checkpointing computes again is left
     out, and causal attention counts in full. torch's own counter takes operations apart, and
-    misses the CPU's attention.
+    misses RNNs and the CPU's attention.
     """
 
     supports_higher_order_operators = True
@@ -43,10 +43,15 @@ class FlopCounter(torch_internals.TorchDispatchMode):
     def _count(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:
         packet = getattr(func, "overloadpacket", None)
         name = getattr(packet, "__name__", "")
+        is_backward = name.endswith("_backward")  # which has two products for each forward one
         if name.startswith("_scaled_dot_product"):
-            return (
-                2 * _attention(*args[1:4]) if name.endswith("backward") else _attention(*args[:3])
-            )
+            return 2 * _attention(*args[1:4]) if is_backward else _attention(*args[:3])
+        if name.startswith(("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn")):
+            weights = args[1:3] if isinstance(args[1], Tensor) else args[1]
+            products = sum(weight.numel() for weight in weights if weight.ndim == 2)
+            return float(2 * math.prod(args[0].shape[:-1]) * products * (1 + is_backward))
+        if name == "_grouped_mm":  # of experts
+            return float(2 * args[0].numel() * args[1].shape[-1])
         if packet not in self._formulas:
             return 0
         given = {key: value for key, value in kwargs.items() if key != "out"}

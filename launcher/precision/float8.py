@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from launcher.base.errors import Unsupported, some
 from launcher.base.libraries import require
@@ -61,8 +62,12 @@ class Float8Precision(MixedPrecision):
 
 def _eligible(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Linear]:
     inside = {module for block in blocks for module in block.modules()}
-    linear = {n: m for n, m in model.named_modules() if m in inside and type(m) is nn.Linear}
-    odd = [n for n, m in linear.items() if m.in_features % _MULTIPLE or m.out_features % _MULTIPLE]
+    linear = {n: m for n, m in model.named_modules() if m in inside and isinstance(m, nn.Linear)}
+    odd = [
+        name
+        for name, m in linear.items()
+        if type(m) is not nn.Linear or m.in_features % _MULTIPLE or m.out_features % _MULTIPLE
+    ]
     if len(odd) == len(linear):
         raise Unsupported(
             "precision=fp8 takes the nn.Linear layers of the recipe's blocks whose sizes are "
@@ -70,11 +75,16 @@ def _eligible(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Linear]:
             "blocks in blocks()."
         )
     if odd:
-        notice(f"{some(odd, 3)} stay in bf16: fp8 needs sizes that are multiples of {_MULTIPLE}.")
+        notice(
+            f"{some(odd, 3)} stay in bf16: fp8 needs a plain nn.Linear, with "
+            f"sizes that are multiples of {_MULTIPLE}."
+        )
     return [layer for name, layer in linear.items() if name not in odd]
 
 
 def _in_fp8(layer: nn.Linear, twin: nn.Module, input: Tensor) -> Tensor:
+    if not input.numel():  # an expert without tokens, for which torchao finds no scale
+        return functional.linear(input, layer.weight, layer.bias)
     # From bf16 under every strategy, as those that keep half-precision weights have no more.
     weights = {"weight": layer.weight, **({} if layer.bias is None else {"bias": layer.bias})}
     weights = {key: tensor.bfloat16() for key, tensor in weights.items()}

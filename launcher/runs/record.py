@@ -52,7 +52,7 @@ class Record(Headline):
     monitor_mode: str = "min"
     samples_per_s: float | None = None
     peak_memory: int | None = None
-    micro_batch_size: int | None = None  # the one that `auto` has found
+    micro_batch_size: int | None = None  # the one that `auto` runs with
 
     error: str | None = None
     traceback: str | None = None

@@ -3,7 +3,6 @@
 import json
 import math
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from launcher.base.files import read_bytes, write_json
@@ -19,8 +18,8 @@ class Search(NamedTuple):
     """A bisection for the fewest passes in which a rank's `share` of a batch fits in memory."""
 
     share: int
-    fits: int = 0  # the largest size known to
-    too_large: int | None = None  # the smallest known not to
+    fits: int = 0  # the largest size that is taken to
+    too_large: int | None = None  # the smallest that is taken not to
 
     @property
     def size(self) -> int:
@@ -41,8 +40,11 @@ class Search(NamedTuple):
         return self._replace(fits=self.size)
 
     def after_failure(self) -> "Search":
-        """A size that once fitted may fail on longer samples, which leaves none known to fit."""
-        return self._replace(fits=0 if self.is_settled else self.fits, too_large=self.size)
+        if not self.is_settled:
+            return self._replace(too_large=self.size)
+        # Some batches need more than others. Steps that fit now prove nothing, so it halves.
+        half = -(-self.share // -(-self.share // (self.size // 2))) if self.size > 1 else 0
+        return self._replace(fits=half, too_large=half + 1)
 
 
 def load_search(plan: Plan, share: int) -> Search:
@@ -62,34 +64,41 @@ def save_search(plan: Plan, search: Search, after: Literal["fit", "failure"]) ->
     write_json(path, {"for": _conditions(plan), "search": search})
 
 
+def forget_search(plan: Plan) -> None:
+    for path in plan.run.private.glob("micro-batch-*.json"):
+        path.unlink(missing_ok=True)
+
+
 def _conditions(plan: Plan) -> list[Any]:
     """What a resume may change, and decides how much fits."""
     train, cluster = plan.train, plan.settings.cluster
-    nodes = [plan.config[group] for group in ("strategy", "precision", "hardware")]
+    nodes = [
+        plan.config[group] for group in ("recipe", "optimizer", "strategy", "precision", "hardware")
+    ]
     machine = [cluster.partition, cluster.constraint, cluster.gpu_type, cluster.mem]
     return [*nodes, *machine, train.activation_checkpointing, train.compile]
 
 
-def ask_for_restart(run: RunFolder, attempt: str) -> None:
-    _marker(run, attempt).touch()
+def ask(run: RunFolder, attempt: str, what: Literal["restart", "stop"]) -> None:
+    """Leave word for what starts the ranks. A wish to stop must outlive the rank that has it."""
+    with suppress(OSError):
+        (run.private / f"{what}-{attempt}").touch()
 
 
-def is_restarting(run: RunFolder, attempt: str) -> bool:
+def is_asked(run: RunFolder, attempt: str, what: Literal["restart", "stop"]) -> bool:
     """Whether a rank of this attempt, on any node, has asked for that."""
     # Listing the folder makes NFS look again, where it would remember a failed open.
-    return run.private.is_dir() and _marker(run, attempt) in run.private.iterdir()
-
-
-def _marker(run: RunFolder, attempt: str) -> Path:
-    return run.private / f"restart-{attempt}"
+    return run.private.is_dir() and run.private / f"{what}-{attempt}" in run.private.iterdir()
 
 
 def memory_advice(plan: Plan) -> str:
     """What to do about a run that has failed for lack of memory."""
     is_fsdp = plan.choices["strategy"] == "fsdp"
+    may_have_copied = plan.checkpoint.background is not False and plan.run.checkpoints.exists()
     is_open = {
         "train.micro_batch_size=auto": not plan.train.finds_micro_batch,
         "train.activation_checkpointing=true": not plan.train.activation_checkpointing,
+        "checkpoint.background=false": plan.choices["hardware"] == "cpu" and may_have_copied,
         "precision=bf16": plan.choices["precision"] == "32",
         "more ranks" if is_fsdp else "strategy=fsdp on more ranks": True,
     }

@@ -15,13 +15,12 @@ from launcher.base.errors import Unsupported
 from launcher.base.libraries import require
 from launcher.base.nested import flat_tensors, map_tensors
 from launcher.base.notices import notice
-from launcher.distributed.shard import Shard, padded_slice
+from launcher.distributed.shard import Shard
 from launcher.distributed.torch_internals import (
     is_dtensor,
     is_freed,
     is_view,
     local_part,
-    outside_tracing,
     parameter_slots,
 )
 from launcher.distributed.world import World
@@ -35,12 +34,13 @@ from launcher.strategies.engine import (
     EngineStrategy,
 )
 from launcher.strategies.fsdp_guards import Replaced, has_hooks, relay_hooks, substituted
+from launcher.strategies.fsdp_placement import Placement
 from launcher.strategies.fsdp_precision import FSDPPrecision as FSDPPrecision
 from launcher.strategies.gradients import sum_of_squares
 from launcher.strategies.reach import give_zeros
-from launcher.strategies.tensor_parallel.plan import check_styles, layout_of
+from launcher.strategies.tensor_parallel.plan import check_styles
 from launcher.strategies.tensor_parallel.proof import prove
-from launcher.strategies.tensor_parallel.splitting import Splitting, notice_dropout
+from launcher.strategies.tensor_parallel.splitting import Splitting
 from launcher.values import Count
 
 
@@ -93,33 +93,15 @@ class FSDP(EngineStrategy):
             return world
         return world.with_data_groups([list(range(n, world.size, width)) for n in range(width)])
 
-    def _make_mesh(self, job: Setup) -> Any:
-        """The ranks between which FSDP shards. Those that split blocks are a further dimension."""
-        from torch.distributed.device_mesh import init_device_mesh
-
-        self._copies = job.plan.nodes if self.hybrid else 1
-        self._parts = job.world.data.size // self._copies
-        sizes = {"replicate": self._copies, "shard": self._parts, "tensor": self.tensor_parallel}
-        names = tuple(name for name, size in sizes.items() if size > 1 or name == "shard")
-        with outside_tracing():
-            mesh = init_device_mesh(
-                job.world.device.type, tuple(sizes[name] for name in names), mesh_dim_names=names
-            )
-            if self.tensor_parallel == 1:
-                return mesh
-            data, tensor = mesh[names[:-1]], mesh["tensor"]
-        model = job.objective.get_submodule("model")
-        layout = layout_of(model, job.blocks, self.tensor_plan, self.tensor_parallel)
-        notice_dropout(model, layout.layers)
-        self._splitting = Splitting(layout, tensor, job.world.device)
-        return data
-
     def wrap(self, job: Setup) -> tuple[nn.Module, Optimizer]:
         from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
+        copies = job.plan.nodes if self.hybrid else 1
+        place = self._place = Placement(job, copies, self.tensor_parallel, self.tensor_plan)
+        self._splitting, self._scalars = place.splitting, place.scalars
         shard = partial(
             fully_shard,
-            mesh=self._make_mesh(job),
+            mesh=place.mesh,
             mp_policy=self.engine_precision.policy(),
             offload_policy=(
                 CPUOffloadPolicy(self.hardware.pins_memory) if self.offload else OffloadPolicy()
@@ -133,7 +115,6 @@ class FSDP(EngineStrategy):
             for module in job.objective.modules()
             for key, parameter in module.named_parameters(recurse=False)
         }
-        self._scalars = {name: p for name, p in job.parameters.items() if p.ndim == 0}
         for scalar in self._scalars.values():
             scalar.data = scalar.data.to(job.world.device)
 
@@ -271,6 +252,8 @@ class FSDP(EngineStrategy):
     def backward(self, loss: Tensor, last: bool) -> None:
         # Every micro-batch reduces: holding back would keep whole gradients on each rank.
         self._is_in_forward = False
+        if self._splitting:
+            self._splitting.note_loss(loss)
         with self._reach.backward(loss, self._trainable) as missed:
             # FSDP reduces what has a gradient, so in a unit that is used, that must be everything.
             for names in self._members.values() if missed else ():
@@ -294,8 +277,7 @@ class FSDP(EngineStrategy):
             master.grad = None if gradient is None else local_part(gradient)
         if self._splitting:
             gradients = {name: m.grad for name, m in self._masters.items() if m.grad is not None}
-            self._splitting.finish_gradients(gradients)
-            self._splitting.check_copies(gradients, self.world)
+            self._splitting.finish_gradients(gradients, self.world)
         return super().step(self.sparing_unreached(clip))
 
     @property
@@ -310,9 +292,9 @@ class FSDP(EngineStrategy):
         return list(self._members.values())
 
     def grad_norm(self) -> float:
-        own = [m.grad for n, m in self._masters.items() if not self._is_copy(n)]
+        own = [m.grad for n, m in self._masters.items() if not self._place.is_repeated(n)]
         squares = sum_of_squares([grad for grad in own if grad is not None], self.world.device)
-        return math.sqrt(self.envelope.send(squares, is_part=True) / self._copies)
+        return math.sqrt(self.envelope.send(squares, is_part=True) / self._place.copies)
 
     def settle(self) -> None:
         if self._is_held:
@@ -320,32 +302,16 @@ class FSDP(EngineStrategy):
         for unit in self._units:  # a forward pass with no backward leaves weights gathered
             unit.reshard()
 
-    @property
-    def _part(self) -> int:
-        return self.world.data.rank % self._parts
-
-    def _is_copy(self, name: str) -> bool:
-        """Whether another rank of this replica holds the master of what this one holds."""
-        is_repeated = self._splitting is not None and self._splitting.is_copy(name)
-        return is_repeated or (name in self._scalars and self._part > 0)
-
     def _held(self, name: str) -> Shard:
-        parameter = self.parameters[name]
-        shard = Shard(name, 0, 1, local_part(parameter), 0, self._masters.get(name))
-        if name in self._scalars:
-            return shard
-        if self._splitting and self._splitting.is_split(name):
-            return self._splitting.placed(shard, parameter.shape, self._part, self._parts)
-        length = -(-len(parameter) // self._parts) * math.prod(parameter.shape[1:])
-        start, size = padded_slice(parameter.numel(), length, self._part)
-        return Shard(name, start, size, shard.storage, 0, shard.stepped_as)
+        return self._place.held(name, self.parameters[name], self._masters.get(name))
 
     def shards(self) -> list[Shard]:
         held = map(self._held, self.parameters)
-        return [replace(s, size=0) if self._is_copy(s.name) else s for s in held]
+        return [replace(s, size=0) if self._place.is_repeated(s.name) else s for s in held]
 
     def working_shards(self) -> list[Shard]:
-        return [self._held(n) for n in self.parameters if n in self._scalars or self._is_copy(n)]
+        names = (n for n in self.parameters if n in self._scalars or self._place.is_repeated(n))
+        return list(map(self._held, names))
 
     def replica(self) -> tuple[int, int]:
-        return self.world.data.rank // self._parts, self._copies
+        return self._place.copy, self._place.copies

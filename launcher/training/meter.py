@@ -16,7 +16,8 @@ class Meter:
     """
 
     def __init__(self, learner: Learner) -> None:
-        self._inspector = learner.inspector
+        self._inspector, self._recipe = learner.inspector, learner.recipe
+        self._profiled = learner.settings.train.profiled_steps
         can_count = FlopCounter.sees_compiled_code or not learner.settings.train.compile
         self._is_on = can_count and learner.peak_flops is not None
         self._flops = self._items = 0.0
@@ -27,7 +28,9 @@ class Meter:
 
     def around_pass(self, items: float) -> AbstractContextManager[Any]:
         is_counted = self._is_on and self._inspector.is_thorough and items
-        return self._counting(items) if is_counted else nullcontext()
+        if not is_counted or self._recipe.step in self._profiled:
+            return nullcontext()
+        return self._counting(items)
 
     @contextmanager
     def _counting(self, items: float) -> Iterator[None]:

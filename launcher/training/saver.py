@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 
+from launcher.base.errors import Failure
 from launcher.base.memory import free_host_memory
 from launcher.base.notices import notice
 from launcher.checkpoints.snapshot import Contents, contents_of
@@ -52,6 +53,9 @@ class Saver:
         self._saved_at = time.monotonic()
         self._is_proved = False
         self._ranks_here = plan.devices * (plan.settings.cluster.parallel or 1)
+        self._steps_on_host = store.world.device.type == "cpu" or bool(
+            plan.settings.strategy.offload
+        )
         self._staging = Staging(pin)
         self._channel = SideChannel(store.world, store.world.broadcast(f"saves/{uuid.uuid4()}"))
         self._background: _Background | None = None
@@ -104,6 +108,10 @@ class Saver:
                 self._begin(progress, self._staging.copy(contents))
             else:
                 self._write(store, progress, contents)
+                if isinstance(self._error, Failure):
+                    self._error.args = (
+                        f"{self._error}\nStep {progress.step} has since been saved.",
+                    )
         if is_sound and not self._background:
             store.prune()
         self._saved_at = time.monotonic()
@@ -129,7 +137,8 @@ class Saver:
         """Whether all ranks are to copy their contents, and have the memory for it."""
         if (asked := self._settings.background) is False:
             return False
-        most = math.inf if asked else _SHARE_OF_FREE_MEMORY * free_host_memory(self._ranks_here)
+        free = free_host_memory(self._ranks_here, at_peak=self._steps_on_host)
+        most = math.inf if asked else _SHARE_OF_FREE_MEMORY * free
         if self._store.world.all(self._staging.reserve(contents, most)):
             return True
         self._staging.release()
@@ -141,8 +150,14 @@ class Saver:
 
         def save() -> None:
             store.write(step, contents)
-            self._record(saved_step=step)
-            store.prune()
+            failure = None
+            try:
+                self._record(saved_step=step)
+                store.prune()
+            except Exception as error:  # on rank 0 alone, and all must come to the same end
+                failure = Failure(f"step {step} is saved, but the older ones remain: {error}.")
+            if failure := store.world.broadcast(failure):
+                raise failure
 
         # The next evaluation is compared with this one, whether or not it is on disk by then.
         self._store.costs[step] = store.cost(progress.evaluation)

@@ -90,7 +90,9 @@ class Session:
         self.origin: Reader | None = None  # what `checkpoint.init_from` has given the weights
         self.progress = self._restore()
         sources = [self.source, *held_out.values()]
-        self.sizer = Sizer(plan, world, sources) if plan.train.finds_micro_batch else None
+        self.sizer = (
+            Sizer(plan, world, sources, self.progress) if plan.train.finds_micro_batch else None
+        )
         if self.guest:
             self.guest.attach(host_for(self.learner, self.phases))
 
@@ -167,6 +169,8 @@ class Session:
         return not (settings.train.evaluates_at(step) or settings.checkpoint.saves_at(step))
 
     def _load(self, cursor: Cursor, step: int) -> Generator[LocalBatch, None, None]:
+        if self.sizer and self.source.size is None and self.plan.checkpoint.check_data:
+            self.source.expect(self.progress.witness)  # a stream is read again for each new size
         workers, pin = self.plan.train.workers, self.learner.hardware.pins_memory
         return load(self.source, cursor, epochs=None, first_step=step, workers=workers, pin=pin)
 

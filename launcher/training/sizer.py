@@ -10,7 +10,8 @@ from launcher.base.notices import notice
 from launcher.data.sources import Source
 from launcher.distributed.world import World
 from launcher.runs.plan import Plan
-from launcher.runs.sizing import Restart, Search, load_search, save_search
+from launcher.runs.sizing import Restart, Search, forget_search, load_search, save_search
+from launcher.training.progress import Progress
 
 
 class Sizer:
@@ -20,15 +21,23 @@ class Sizer:
     does not, all start again from what the rank that ran out has written down.
     """
 
-    def __init__(self, plan: Plan, world: World, sources: Sequence[Source]) -> None:
+    def __init__(
+        self, plan: Plan, world: World, sources: Sequence[Source], start: Progress
+    ) -> None:
         self._plan, self._world, self._sources = plan, world, sources
         share = -(-sources[0].split.batch_size // world.data.size)
-        self._use(world.broadcast(load_search(plan, share)))
+        self._progress = start
+        self._use(search := world.broadcast(load_search(plan, share)))
+        if search.too_large:
+            notice(
+                f"memory has run out before, so the run goes on from step {start.step} with "
+                f"micro-batches of {search.size}."
+            )
 
     def note_fit(self) -> bool:
         """Call this after each step. Returns whether the next is to try another size."""
         before = self._search
-        if before.is_settled:
+        if before.is_settled or self._progress.updates < 2:  # the first has no optimizer state
             return False
         self._use(before.after_fit())
         if self._world.rank == 0:
@@ -52,6 +61,9 @@ class Sizer:
         try:
             yield
         except Exception as error:
+            if is_out_of_memory(error) and self._search.size == 1:
+                forget_search(self._plan)  # the size was not the cause, so a resume starts afresh
+                raise MemoryError(f"even with one sample per pass: {error}") from error
             if self._plan.settings.debug or not self.can_help(error):
                 raise
             self.lower()
@@ -62,7 +74,8 @@ class Sizer:
         for source in self._sources:
             size = None if search.too_large is None else search.size
             source.split = replace(source.split, micro_batch_size=size)
-        if search.is_settled and self._world.rank == 0:
-            notice(f"train.micro_batch_size=auto has found that {search.size} fits.")
+        if self._world.rank == 0:
             with suppress(OSError):
                 self._plan.run.update(micro_batch_size=search.size)
+        if search.is_settled:
+            notice(f"train.micro_batch_size=auto has come to {search.size}.")

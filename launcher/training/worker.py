@@ -26,7 +26,7 @@ from launcher.base.streams import forgive_failed_writes
 from launcher.distributed.place import Place
 from launcher.runs.plan import Plan
 from launcher.runs.record import State
-from launcher.runs.sizing import Restart, ask_for_restart, is_restarting, memory_advice
+from launcher.runs.sizing import Restart, ask, is_asked, memory_advice
 from launcher.runs.stored import load_plan
 from launcher.training.watchdog import Watchdog
 
@@ -41,13 +41,14 @@ def work(plan: Plan, place: Place, *, is_child: bool = True) -> Exit:
     os.environ.update(plan.environment)
     # An error is recorded before anything is let go, which would make other ranks fail too.
     held = ExitStack()
-    received = signals.note()
+    may_restart = plan.train.finds_micro_batch
+    received = signals.note(lambda: ask(plan.run, place.attempt, "stop") if may_restart else None)
     try:
         state = _run(plan, place, held, lambda: bool(received))
     except BaseException as error:
         if isinstance(error, Restart):
-            ask_for_restart(plan.run, place.attempt)
-        if is_restarting(plan.run, place.attempt):  # then this error only follows from that one
+            ask(plan.run, place.attempt, "restart")
+        if is_asked(plan.run, place.attempt, "restart"):  # any other error follows from that
             return Exit.FAILED
         return _record_error(plan, place, error, prints=is_child)
     held.close()

@@ -6,6 +6,7 @@ import os
 import re
 
 from tests.recipes import Line
+from tests.reports.test_report import drawn
 from tests.support.command import wait_until
 
 LINE = ["recipe=line", "train.steps=4", "hydra.sweep.dir=sweep"]
@@ -29,8 +30,10 @@ def test_a_sweep_ends_with_one_table_and_a_report(cli):
     assert [row["hardware.devices"] for row in rows] == ["1", "2"] * 3
     assert float(rows[5]["eval_loss"]) == cli.run("sweep/5").record["metrics"]["eval_loss"]
     page = (cli.folder / "sweep/report.html").read_text()
-    assert "precision=bf16 hardware.devices=2" in page and page.count("<figure>") == 6
-    assert not re.search(r"<script|src=|href=", page)
+    labels = [run["label"] for run in drawn(cli.folder / "sweep")["runs"]]
+    assert len(labels) == 6 and "precision=bf16 hardware.devices=2" in labels[-1]
+    markup = re.sub(r"(?s)(<script[^>]*>).*?</script>", r"\1", page)
+    assert not re.search(r"src=|href=", markup), "the page needs another file"
 
 
 def test_every_job_is_checked_before_any_starts(cli):

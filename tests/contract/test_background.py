@@ -7,6 +7,7 @@ import threading
 import time
 
 import pytest
+import torch
 
 from launcher.base.errors import Failure
 from launcher.checkpoints import store
@@ -28,7 +29,7 @@ class SlowDisk(recipes.Normed):
         super().__init__(size=32)
         self.until, self.fails, self.raises_at = until, fails, raises_at
         store.write_tensors = self.write
-        saver.free_host_memory = FREE if free is None else lambda _: free
+        saver.free_host_memory = FREE if free is None else lambda *_, **__: free
 
     def write(self, path, *rest):
         is_last = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
@@ -97,6 +98,26 @@ def test_a_failed_write_fails_the_run_which_tries_once_more(train, ranks):
         train(*SLOW, "+recipe.until=3", "+recipe.fails=true", ranks=ranks)
     assert train.last.checkpoints in (["step-000003"], ["step-000004"])
     assert not list(train.last.path.glob("checkpoints/.step-*"))
+
+
+def test_the_room_is_what_is_left_at_the_processs_peak():
+    torch.ones(100 * 10**6)
+    now, at_peak = (FREE(1, at_peak=peak) for peak in (False, True))
+    assert now - at_peak > 300e6
+
+
+class Stuck(recipes.Line):
+    def loss(self, model, batch):
+        (context.folder / "checkpoints/.step-000001.old/in-the-way").mkdir(
+            parents=True, exist_ok=True
+        )
+        return super().loss(model, batch)
+
+
+def test_all_ranks_hear_that_the_first_could_not_remove_a_checkpoint(train):
+    with pytest.raises(Failure, match="step 3 is saved, but the older ones remain"):
+        train(*using(Stuck), "checkpoint.every=1", ranks=2)
+    assert train.last.checkpoints[-1] in ("step-000003", "step-000004")
 
 
 def test_without_room_for_the_copy_it_waits_unless_it_is_told_not_to(train):

@@ -56,6 +56,10 @@ def test_it_resumes_exactly_and_splits_between_ranks(train):
     assert max(errors(train(*FP8, *split, "train.activation_checkpointing=true", ranks=2))) < 1e-1
 
 
+def test_a_layer_may_get_no_rows(train):
+    assert max(errors(train(*FP8, "+recipe.between=nothing"))) < 1e-1
+
+
 def test_a_model_that_would_have_no_fp8_in_it_is_refused(train):
     with pytest.raises(Unsupported, match="and there are none"):
         train("recipe=line", "precision=fp8")

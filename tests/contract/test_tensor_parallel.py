@@ -29,7 +29,7 @@ def sizes(strategy):
 
 
 @over(ranks=[2, 4], keep=lambda cell: cell.strategy == "fsdp")
-def test_the_update_is_that_of_the_whole_batch(train, cell, ranks):
+def test_the_update_is_that_of_the_whole_model(train, cell, ranks):
     how = [f"strategy.tensor_plan={wide.PLAN}", "+recipe.poison=2", "train.micro_batch_size=2"]
     run = train(*WIDE, *cell.overrides(), *how, ranks=ranks, measure=sizes)
     assert_matches(run, plain_run(wide.Wide, Setting(), poison=2), cell.tolerance)
@@ -59,7 +59,13 @@ def test_compilation(train):
 
 
 @pytest.mark.parametrize(
-    ("kind", "lora"), [("llama", False), ("qwen3", False), ("phi3", False), ("llama", True)]
+    ("kind", "lora"),
+    [
+        ("llama", False),
+        ("qwen3", False),
+        pytest.param("phi3", False, marks=pytest.mark.matrix),
+        ("llama", True),
+    ],
 )
 def test_a_model_of_transformers_follows_its_own_plan(train, kind, lora):
     chosen = [*using(wide.Pretrained), f"+recipe.kind={kind}", f"+recipe.lora={lora}"]
@@ -137,6 +143,17 @@ def test_so_is_one_with_an_operation_across_the_split_features(train, precision)
 def test_so_is_one_that_is_wrong_only_in_the_backward_pass(train):
     with pytest.raises(Failure, match=r"blocks\.1\.side\.\w+.* different gradients"):
         train(*WIDE, f"strategy.tensor_plan={wide.PLAN}", "+recipe.between=gate", ranks=2)
+
+
+def test_so_is_a_sum_of_gradients_that_are_whole_already(train):
+    plan = wide.PLAN.replace("}", ",last:replicated_with_grad_allreduce}")
+    with pytest.raises(Failure, match=r"last\.weight are marked .* 2 times too large"):
+        train(*WIDE, f"strategy.tensor_plan={plan}", ranks=2)
+
+
+def test_so_is_a_small_term_of_the_training_loss_that_reads_split_activations(train):
+    with pytest.raises(Failure, match="compute different losses"):
+        train(*WIDE, f"strategy.tensor_plan={wide.PLAN}", "+recipe.between=penalty", ranks=2)
 
 
 def test_so_are_too_few_heads_for_keys(train):

@@ -102,9 +102,17 @@ class Routed(recipes.Line):
 
 
 def test_so_does_a_step_that_needs_its_values(cli):
-    shown = cli("estimate", *using(Routed)).expect(0).out
+    shown = cli("estimate", *using(Routed), "--memory=9GB").expect(0).out
     assert "FLOPs per step (formula)" in shown and "traced  " not in shown
-    assert f"cannot be traced (at {__file__}:" in shown
+    assert f"cannot be traced (at {__file__}:" in shown and "\ncannot tell" in shown
+
+
+def test_a_plan_whose_split_step_fails_is_refused(cli):
+    split = ["strategy=fsdp", "hardware.devices=2", "strategy.tensor_parallel=2"]
+    wrong = "strategy.tensor_plan={blocks.*.mlp_in:colwise}"
+    assert (
+        "runs with whole blocks, but" in cli("estimate", *using(Text), *split, wrong).expect(2).err
+    )
 
 
 @pytest.mark.parametrize(

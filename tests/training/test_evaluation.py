@@ -63,7 +63,7 @@ def test_texts_and_images_reach_the_folder_the_report_and_the_logger_once(cli):
     assert len(events.Tensors("../where/text_summary")) == 8
     cli("report", "run").expect(0)
     page = (run.path / "report.html").read_text()
-    assert "&lt;8/8 in 1&gt;" in page and page.count("data:image/png") == 2
+    assert "&lt;8/8 in 1&gt;" in page and page.count('<img src="data:image/png') == 2
 
 
 @given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=3), min_size=1, max_size=4))

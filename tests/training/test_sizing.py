@@ -1,7 +1,9 @@
 """train.micro_batch_size=auto."""
 
 import os
+import random
 import resource
+import signal
 
 import psutil
 import pytest
@@ -9,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.data import IterableDataset
 
 from launcher.data.order import Split
 from launcher.runs.sizing import Search
@@ -77,8 +80,8 @@ def test_one_rank_repeats_the_step_with_less(train, where):
     assert_same_training(run)
     assert (run.column("size")[4], run.column("size")[-1], run.record["micro_batch_size"]) == (
         8,
-        3,
-        3,
+        2,
+        2,
     )
 
 
@@ -96,6 +99,7 @@ def test_several_ranks_start_again_and_lose_no_step(cli, strategy):
     run = cli.train("run", *hungry, *AUTO, f"strategy={strategy}", "hardware.devices=2")
     assert_same_training(run)
     assert (run.record["first_step"], run.record["micro_batch_size"]) == (5, 6)
+    assert any("goes on from step 5 with micro-batches of 6" in n for n in run.record["notices"])
     assert (run.record["state"], run.record["error"]) == ("completed", None)
 
 
@@ -103,7 +107,49 @@ def test_the_error_suggests_it_and_says_when_it_cannot_help(cli):
     fixed = cli(*using(Hungry), "+recipe.most=3").expect(1)
     assert "out of memory. Try train.micro_batch_size=auto" in fixed.text
     hopeless = cli(*using(Hungry), *AUTO, "+recipe.most=0", "hardware.devices=2").expect(1)
+    assert "even with one sample per pass" in hopeless.text
     assert "out of memory. Try train.activation_checkpointing=true" in hopeless.text
+    cli("resume", "recipe.most=24", "train.steps=3").expect(0)
+
+
+@given(st.integers(2, 300), st.data())
+def test_a_size_that_fails_late_is_halved_for_good(share, data):
+    search = Search(share).after_fit()
+    needed, failures = data.draw(st.integers(1, share - 1)), 0
+    while search.size > needed:
+        search, failures = search.after_failure(), failures + 1
+        assert search.is_settled
+    assert search.size and failures <= share.bit_length()
+
+
+class Signalled(Hungry):
+    def loss(self, model, batch):
+        if self.step == 6 and len(batch[0]) > self.later and os.environ["RANK"] == "1":
+            os.kill(os.getpid(), signal.SIGTERM)
+        return super().loss(model, batch)
+
+
+def test_a_stop_outlives_the_rank_that_was_asked(cli):
+    asked = [*using(Signalled), "+recipe.later=7", "hardware.devices=2"]
+    assert cli.train("run", *asked, *AUTO, status=75).checkpoints == ["step-000005"]
+
+
+class Shuffling(IterableDataset):
+    def __init__(self):
+        self.own, self.data = random.Random(0), recipes.points(480)
+
+    def __iter__(self):
+        return (self.data[index] for index in self.own.sample(range(480), 480))
+
+
+class Streaming(Hungry):
+    def train_data(self):
+        return Shuffling()
+
+
+def test_a_stream_that_cannot_be_read_again_is_named(train):
+    run = train(*using(Streaming), *AUTO, "+recipe.later=12")
+    assert any("samples may be lost or repeated" in notice for notice in run.record["notices"])
 
 
 class Capped(recipes.Line):

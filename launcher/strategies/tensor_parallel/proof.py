@@ -103,6 +103,9 @@ def _first_difference(seen: Seen, expected: Seen, dtype: torch.dtype) -> str | N
             return f"{what} has another shape"
         # Kernels may round differently for other shapes, and that adds up from layer to layer.
         limit = max(_LEAST_ERROR, 2 * torch.finfo(dtype).eps) * math.sqrt(number)
-        if (error := (got - wanted).norm() / wanted.norm()) > limit:
+        error = (got - wanted).nan_to_num(
+            math.inf
+        ).norm() / wanted.norm()  # NaN if `wanted` has one
+        if error > limit:
             return f"{what} is off by {error:.1e}"
-    return None
+    return None if len(seen) == len(expected) else "it calls other layers"

@@ -2,19 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from launcher.base.errors import Failure, some
 from launcher.base.notices import notice
-from launcher.distributed.shard import Order, Shard, padded_slice
+from launcher.distributed.shard import Order, padded_slice
 from launcher.distributed.world import World
-from launcher.strategies.tensor_parallel.plan import KEY, SUMMED, Layout, Style
-
-_UNEQUAL = 1e-2  # of a gradient. A GPU's own sums differ from run to run by far less.
+from launcher.strategies.tensor_parallel.copies import check_backward
+from launcher.strategies.tensor_parallel.plan import Layout, Style
 
 
 class Splitting:
@@ -34,7 +31,8 @@ class Splitting:
             for key, _ in layer.named_parameters()
             if key == "weight" or (key == "bias" and style.kind == "colwise")
         }
-        self._steps = 0
+        self._step = 1
+        self._losses: list[Tensor] = []
         self._set_counts(self.group.size)
 
     def split_within(self, unit: nn.Module) -> None:
@@ -79,40 +77,33 @@ class Splitting:
         """Whether this rank only repeats what the first of its group does with a parameter."""
         return self.group.rank > 0 and not self.is_split(name)
 
-    def placed(self, shard: Shard, shape: torch.Size, part: int, parts: int) -> Shard:
-        """A split parameter's shard, at its place. FSDP has given this rank `part` of `parts`."""
-        style, ranks = self._styles[shard.name], self.group.size
+    def slice_of(
+        self, name: str, shape: torch.Size, part: int, parts: int
+    ) -> tuple[int, int, Order | None]:
+        """Start, size and order of a split parameter's shard, if FSDP gives `part` of `parts`."""
+        style, ranks = self._styles[name], self.group.size
         is_by_rows = style.kind == "colwise"  # a weight has a row for each output
         rows, numel = shape[0] // (ranks if is_by_rows else 1), shape.numel() // ranks
         start, size = padded_slice(numel, -(-rows // parts) * (numel // rows), part)
         order = Order(style.fused if is_by_rows else rows, ranks)
-        start += self.group.rank * numel
-        return replace(shard, start=start, size=size, order=order if order.rows > 1 else None)
+        return self.group.rank * numel + start, size, order if order.rows > 1 else None
 
-    def finish_gradients(self, gradients: Mapping[str, Tensor]) -> None:
+    def note_loss(self, loss: Tensor) -> None:
+        if self._is_checked:
+            self._losses.append(loss.detach())
+
+    def finish_gradients(self, gradients: Mapping[str, Tensor], world: World) -> None:
         """Given this rank's shards of them, before the norm. All ranks must call it."""
+        if self._is_checked:
+            whole = {name: each for name, each in gradients.items() if not self.is_split(name)}
+            check_backward(self.group, world, self._losses, whole, self.layout.summed)
+        self._step, self._losses = self._step + 1, []
         for name in sorted(self.layout.summed & gradients.keys()):
             gradients[name].copy_(self.group.sum(gradients[name].clone()))
 
-    def check_copies(self, gradients: Mapping[str, Tensor], world: World) -> None:
-        """Refuse whole parameters whose copies would drift apart. It looks ever more rarely."""
-        self._steps += 1
-        if self._steps & (self._steps - 1):
-            return
-        unequal = []
-        for name in (name for name in gradients if not self.is_split(name)):
-            own = gradients[name].to(self.group.device, torch.float32)
-            mean = self.group.sum(own.clone()) / self.group.size
-            if (own - mean).norm() > _UNEQUAL * mean.norm():
-                unequal.append(name)
-        if found := {name for names in world.gather(unequal) for name in names}:
-            names = [name for name in reversed(list(gradients)) if name in found]
-            raise Failure(
-                f"the ranks that split a block give {some(names, 3)} different gradients: a whole "
-                "weight acts on split activations, and each rank sees only its part of the effect."
-                f"\nIn {KEY}, make it colwise if it is a layer that feeds them, or {SUMMED} if it "
-                "scales or normalises them."
-            )
+    @property
+    def _is_checked(self) -> bool:
+        return self._step & (self._step - 1) == 0  # ever more rarely
 
 
 def notice_dropout(model: nn.Module, layers: Mapping[str, tuple[nn.Linear, Style]]) -> None:
