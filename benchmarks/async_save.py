@@ -17,7 +17,8 @@ def main(steps: str, device: str) -> None:
     model = recipe.model().to(device)
     optimizer = adamw(model)
     # As its manual advises, one writer keeps its copy of the state from save to save.
-    writer = FileSystemWriter("async-save", cache_staged_state_dict=True)
+    # That takes pinned memory, and so a GPU.
+    writer = FileSystemWriter("async-save", cache_staged_state_dict=device == "cuda")
     saving: Any = None
     for step, batch in enumerate(recipe.batches(int(steps)), 1):
         recipe.loss(model, [tensor.to(device) for tensor in batch]).backward()

@@ -26,6 +26,7 @@ from launcher.checkpoints.store import Store
 from launcher.config.compose import Composer
 from launcher.config.planning import unchecked_plan
 from launcher.config.resolving import resolve
+from launcher.distributed import world
 from launcher.distributed.place import Place
 from launcher.distributed.shard import Shard
 from launcher.distributed.state import Collection, TrainState
@@ -81,9 +82,9 @@ def step(recipe: type, ranks: int, folder: Path) -> float:
     job.config["recipe"] = {"_target_": f"__main__.{recipe.__name__}"}
     plan = unchecked_plan(job, folder)
     plan.run.create(Record())
-    world, strategy = _Stepping(0, ranks, torch.device("cpu")), _NoEngine(CPU(), Precision())
+    everyone, strategy = _Stepping(0, ranks, torch.device("cpu")), _NoEngine(CPU(), Precision())
     _ticks.clear()
-    Session(plan, strategy, world, Watchdog(plan.run, Place(""), None)).fit(lambda: False)
+    Session(plan, strategy, everyone, Watchdog(plan.run, Place(""), None)).fit(lambda: False)
     return statistics.median((after - before) / 50 for before, after in pairwise(_ticks[::50]))
 
 
@@ -130,6 +131,8 @@ def _seconds(work: Callable[[], None]) -> float:
 
 def main(ranks: int) -> None:
     silent_group(0, ranks)
+    # The group would fill a gathered table in with one call for each rank.
+    world._gather_into = lambda table, own, _: table.view(ranks, -1).copy_(own)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         figures = {

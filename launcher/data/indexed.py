@@ -14,6 +14,7 @@ from launcher.data.sources import Cursor, LocalBatch, SequenceSource
 from launcher.data.witness import MOST_SAMPLES, Witness, confirm, digests_of
 from launcher.recipe import Recipe, defines
 
+_MANY_RANKS = 4
 _REPEATS = 3  # of a reading, before samples count as having no randomness of their own
 
 
@@ -75,7 +76,7 @@ class IndexedSource(SequenceSource):
         micro_batches, witness = [], None
         for part in self.split.micro_batches(size):
             first, end = offset + part.start, offset + part.stop
-            indices = torch.from_numpy(order[first:end]) if order else torch.arange(first, end)
+            indices = self._indices(order, first, end)
             digests: list[Digest] | None = [] if self.is_training and epoch == first == 0 else None
             if self._is_tensors and digests is None:
                 batch = [tensor.index_select(0, indices) for tensor in self.data.tensors]
@@ -85,6 +86,13 @@ class IndexedSource(SequenceSource):
             witness = self._witness(epoch, indices.tolist(), digests) if digests else witness
         after = {"epoch": epoch, "offset": offset + size}
         return LocalBatch(micro_batches, size, offset, after, witness=witness)
+
+    def _indices(self, order: Permutation | None, first: int, end: int) -> torch.Tensor:
+        if order is None:
+            return torch.arange(first, end)
+        if self.split.ranks < _MANY_RANKS:
+            return torch.from_numpy(order[first:end])
+        return torch.from_numpy(order.every(self.split.batch_size, first, end))
 
     def _fetch(
         self, indices: list[int], epoch: int, offset: int, digests: list[Digest] | None

@@ -23,16 +23,31 @@ class Permutation:
         self._keys = [np.uint64(derive(seed, turn)) for turn in range(_ROUNDS)]
         self._start = 0
         self._block: NDArray[np.int64] = np.empty(0, np.int64)
+        self._ahead: dict[tuple[int, int], NDArray[np.int64]] = {}
 
     def __getitem__(self, part: slice) -> NDArray[np.int64]:
         start, stop = part.start, part.stop
         if not self._start <= start <= stop <= self._start + len(self._block):
             end = min(self.size, max(stop, start + _BLOCK))
-            self._start, self._block = start, self._compute(start, end)
+            self._start, self._block = start, self._compute(np.arange(start, end))
         return self._block[start - self._start : stop - self._start]
 
-    def _compute(self, start: int, stop: int) -> NDArray[np.int64]:
-        values = self._scramble(np.arange(start, stop, dtype=np.uint64))
+    def every(self, stride: int, start: int, stop: int) -> NDArray[np.int64]:
+        """A slice, for a reader that will go on to the same one `stride` later, and so on.
+
+        One of many ranks would use only a sliver of each consecutive block.
+        """
+        if (start, stop) not in self._ahead:
+            if len(self._ahead) > _BLOCK:  # those that other loader workers have taken
+                self._ahead.clear()
+            length = stop - start
+            starts = range(start, self.size - length + 1, stride)[: -(-_BLOCK // length)]
+            rows = self._compute(np.add.outer(starts, np.arange(length)))
+            self._ahead |= {(at, at + length): row for at, row in zip(starts, rows, strict=True)}
+        return self._ahead.pop((start, stop))
+
+    def _compute(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
+        values = self._scramble(places.astype(np.uint64))
         while (outside := values >= self.size).any():
             values[outside] = self._scramble(values[outside])
         return values.astype(np.int64)

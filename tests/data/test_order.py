@@ -44,3 +44,13 @@ def test_micro_batches_are_cut_the_same_on_any_number_of_ranks(micro, ranks, mor
     batch = micro * ranks + more
     parts = [p for r in range(ranks) for p in Split(batch, micro, r, ranks).micro_batches(batch)]
     assert parts == Split(batch, micro, 0, 1).micro_batches(batch)
+
+
+@given(st.integers(1, 9000), st.integers(1, 300), st.data())
+def test_one_of_many_ranks_gets_the_same_order(size, stride, data):
+    start = data.draw(st.integers(0, min(size, stride) - 1))
+    length, order = data.draw(st.integers(1, stride)), Permutation(size, 3)
+    whole = Permutation(size, 3)[0:size]
+    for at in range(start, size, stride * data.draw(st.integers(1, 3))):
+        end = min(size, at + length)
+        assert order.every(stride, at, end).tolist() == whole[at:end].tolist()
