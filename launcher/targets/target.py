@@ -5,10 +5,9 @@ from typing import Any, TypeVar
 
 from launcher.base.errors import Refusal
 from launcher.targets.introspection import locate, parameters
-from launcher.targets.translation import FLAGS, Node, escaped, is_set, translate
+from launcher.targets.translation import Node, escaped, is_set, plain_arguments, translate
 
 T = TypeVar("T")
-_SCALARS = (bool, int, float, str, type(None))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,9 +75,8 @@ class Target:
         return bound
 
     def build(self, base: type[T], **given: Any) -> T:
-        kind, node = self.subclass_of(base), self.check(given)
-        arguments = {name: value for name, value in node.items() if name not in FLAGS}
-        if not node["_args_"] and all(type(value) in _SCALARS for value in arguments.values()):
+        kind = self.subclass_of(base)
+        if (arguments := plain_arguments(self.check(given))) is not None:
             return kind(**arguments | given)  # as Hydra would, which is slow for a large sweep
         built: T = self.bind(given)(**given)
         return built

@@ -5,6 +5,7 @@ leaves them out, the annotation decides argument by argument, which Hydra's flag
 a whole node. So each mapping or list becomes a small node of its own, with its own flags.
 """
 
+import copy
 import inspect
 import re
 import typing
@@ -19,7 +20,7 @@ Factory = Callable[..., Any]
 """A constructor argument of this type gets its `_target_` uncalled, with the arguments bound."""
 
 Node = Mapping[str, Any]
-FLAGS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
+_FLAGS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
 _Mode = Literal["none", "partial", "object", "all"]
 
 
@@ -51,7 +52,7 @@ def translate(
         mode = convert(f"{key}._convert_", str(node["_convert_"]).lower(), _Mode)
     known, takes_others = parameters(target)
     arguments = {}
-    for name in (name for name in node if name not in FLAGS):
+    for name in (name for name in node if name not in _FLAGS):
         if name not in known and not takes_others:
             options = [option for option in known if option not in (given or ())]
             raise Refusal(
@@ -110,6 +111,19 @@ def _argument(
 def as_argument(value: Any, as_tuple: bool) -> Any:
     """The target of the node that carries one argument."""
     return tuple(value) if as_tuple else value
+
+
+def plain_arguments(translated: Node) -> dict[str, Any] | None:
+    """The keywords that Hydra would pass, if they are plain data and it has nothing to build."""
+    arguments = {name: value for name, value in translated.items() if name not in _FLAGS}
+    for name, value in arguments.items():
+        if isinstance(value, dict) and "as_tuple" in value:
+            if value["_recursive_"] or value["_convert_"] != "all":
+                return None
+            arguments[name] = as_argument(copy.deepcopy(value["value"]), value["as_tuple"])
+        elif not isinstance(value, str | int | float | None):
+            return None
+    return None if translated["_args_"] else arguments
 
 
 def _gives_config(argument: Any) -> bool:
