@@ -76,7 +76,7 @@ class IndexedSource(SequenceSource):
         micro_batches, witness = [], None
         for part in self.split.micro_batches(size):
             first, end = offset + part.start, offset + part.stop
-            indices = self._indices(order, first, end)
+            indices = self._shuffled(order, first, end)
             digests: list[Digest] | None = [] if self.is_training and epoch == first == 0 else None
             if self._is_tensors and digests is None:
                 batch = [tensor.index_select(0, indices) for tensor in self.data.tensors]
@@ -87,7 +87,7 @@ class IndexedSource(SequenceSource):
         after = {"epoch": epoch, "offset": offset + size}
         return LocalBatch(micro_batches, size, offset, after, witness=witness)
 
-    def _indices(self, order: Permutation | None, first: int, end: int) -> torch.Tensor:
+    def _shuffled(self, order: Permutation | None, first: int, end: int) -> torch.Tensor:
         if order is None:
             return torch.arange(first, end)
         if self.split.ranks < _MANY_RANKS:
