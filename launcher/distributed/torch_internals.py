@@ -258,6 +258,30 @@ def is_fake(tensor: Tensor) -> bool:
     return hasattr(getattr(tensor, "_local_tensor", tensor), "fake_mode")
 
 
+def become(tensor: Tensor, new: Tensor) -> None:
+    """Turn a tensor into another, for all that refer to it. `swap_tensors` refuses a fake one."""
+    is_parameter = isinstance(tensor, nn.Parameter)
+    new = nn.Parameter(new.detach(), tensor.requires_grad) if is_parameter else new.detach()
+    tensor.__class__, new.__class__ = new.__class__, tensor.__class__
+    tensor.__dict__, new.__dict__ = new.__dict__, tensor.__dict__
+    torch._C._swap_tensor_impl(tensor, new)
+
+
+def converting_fake_modules() -> AbstractContextManager[Any]:
+    """Lets `Module.to` and its kin work on fake tensors, which torch would try in vain to swap."""
+    from unittest.mock import patch
+
+    @torch.no_grad()
+    def apply(model: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        for module in model.modules() if recurse else [model]:
+            for old in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                if (new := convert(old)) is not old:
+                    become(old, new)
+        return model
+
+    return patch.object(nn.Module, "_apply", apply)
+
+
 def outside_tracing() -> AbstractContextManager[Any]:
     """For tensors whose values are needed even in a traced step."""
     context: AbstractContextManager[Any] = torch.utils._python_dispatch._disable_current_modes()

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from launcher.base.errors import Refusal
 from launcher.base.nested import flat_tensors
 from launcher.data.loader import load
 from launcher.data.sources import MicroBatch, Source
-from launcher.distributed.torch_internals import buffer_slots, parameter_slots
+from launcher.distributed.torch_internals import become
 from launcher.distributed.world import World
 from launcher.recipe import Recipe
 from launcher.runs.plan import Plan
@@ -89,15 +89,6 @@ def _size(micro: MicroBatch) -> int:
 
 def _renew(model: nn.Module) -> None:
     """Replace the weights that have been read from a file, and all that is on the meta device."""
-    new: dict[Tensor, Tensor] = {}
-    for module in model.modules():
-        for slots in (parameter_slots(module), buffer_slots(module)):
-            for key, old in slots.items():
-                is_read = type(old) is nn.Parameter and old.is_floating_point()
-                if old is not None and (is_read or old.is_meta):
-                    slots[key] = new.setdefault(old, _blank(old))
-
-
-def _blank(old: Tensor) -> Tensor:
-    blank = torch.zeros(old.shape, dtype=old.dtype)
-    return nn.Parameter(blank, old.requires_grad) if isinstance(old, nn.Parameter) else blank
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_meta or (type(tensor) is nn.Parameter and tensor.is_floating_point()):
+            become(tensor, torch.zeros(tensor.shape, dtype=tensor.dtype))

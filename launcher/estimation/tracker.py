@@ -10,7 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from launcher.base.callers import users_line
 from launcher.base.nested import flat_tensors
@@ -56,7 +56,7 @@ class Tracker(torch_internals.TorchDispatchMode):
 
         with (
             patch.object(torch.UntypedStorage, "resize_", resized),
-            patch.object(nn.Module, "to", _with_dtype),  # torch's own cannot swap fake tensors
+            torch_internals.converting_fake_modules(),
             warnings.catch_warnings(),
             self._fake,
             self,
@@ -145,10 +145,3 @@ def _without_masks(func: Any, args: Any) -> Any:
         with torch_internals.outside_tracing():
             indices += index.nonzero().unbind(1) if is_mask else [index]
     return (args[0], indices, *args[2:])
-
-
-def _with_dtype(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-    for dtype in (value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)):
-        for parameter in filter(torch.is_floating_point, module.parameters()):
-            parameter.data = parameter.data.to(dtype)
-    return module

@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 from launcher import Recipe, context
 from tests import recipes, wide
 from tests.hazards import using
+from tests.hf import models
 
 
 class Text(Recipe):
@@ -135,3 +136,15 @@ def test_other_kinds_of_recipe_are_traced(cli, arguments):
     found = estimate(cli, *arguments)
     assert "activations" not in found["from_formula"], found["notes"]
     assert found["flops_per_step"] > 0 and found["memory"]["optimizer"] > 0
+
+
+def test_so_are_a_pretrained_model_with_lora_and_a_lightning_module(cli, tmp_path):
+    tuning = models.tuning(models.save(tmp_path / "model"), "recipe.lora.rank=2")
+    sharded = ["strategy=fsdp", "hardware.devices=2", "hardware=cuda", "precision=bf16"]
+    module = "tests.lightning.modules"
+    lightning = ["recipe=lightning", f"recipe.module._target_={module}.Plain"]
+    lightning += [f"recipe.datamodule._target_={module}.Points"]
+    for arguments in ([*tuning, "recipe.packing=true", *sharded], lightning):
+        found = estimate(cli, *arguments)
+        assert found["from_formula"] == [], found["notes"]
+        assert found["flops_per_step"] > 0
