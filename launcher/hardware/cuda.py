@@ -11,7 +11,7 @@ from launcher.base.notices import notice
 from launcher.distributed.place import Place
 from launcher.hardware.base import Hardware
 
-# TFLOP/s of dense products in fp32, TF32 and half precision, from NVIDIA's data sheets. The first
+# TFLOP/s of dense products in fp32, TF32 and half precision, as NVIDIA rates them. The first
 # pattern that a GPU's name has counts.
 _PEAKS = {
     r"\bH100 PCIe": (51, 378, 756),
