@@ -1,6 +1,7 @@
 """The one description of where a tensor's elements live, whatever the engine."""
 
-from collections.abc import Iterator
+import heapq
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -79,3 +80,12 @@ def padded_slice(numel: int, length: int, rank: int) -> tuple[int, int]:
     """Start and size of a rank's slice, when each rank takes `length` elements with padding."""
     start = min(rank * length, numel)
     return start, min(length, numel - start)
+
+
+def deal_evenly(sizes: Iterable[int], ranks: int) -> Iterator[int]:
+    """A rank for each of the sizes in turn: the first of those that have been given least."""
+    loads = [(0, rank) for rank in range(ranks)]
+    for size in sizes:
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + size, rank))
+        yield rank

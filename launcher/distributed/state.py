@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from launcher.distributed.shard import Shard
+from launcher.distributed.shard import Shard, deal_evenly
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,8 @@ class Collection:
     def to_write(self) -> list[Shard]:
         """Ranks that hold the same shards divide the writing evenly."""
         replica, replicas = self.replica
-        loads, own = [0] * replicas, []
-        for shard in self.shards:
-            writer = loads.index(min(loads))
-            loads[writer] += shard.size
-            if writer == replica:
-                own.append(shard)
-        return own
+        writers = deal_evenly((shard.size for shard in self.shards), replicas)
+        return [shard for shard, w in zip(self.shards, writers, strict=True) if w == replica]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from launcher.base.notices import collecting, notice
-from launcher.distributed.shard import Shard
+from launcher.distributed.shard import Shard, deal_evenly
 from launcher.distributed.torch_internals import has_own_state_dict
 from launcher.strategies import Strategy
 from launcher.training.optimizer import OptimizerFactory
@@ -180,11 +180,8 @@ def _cut(tensors: Mapping[str, Tensor], piece: _Piece) -> Tensor:
 
 def _balanced(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
     """An owner for each parameter: the largest go first, each to the rank that has least."""
-    loads, owners = [0] * ranks, {}
-    for name in sorted(sizes, key=lambda name: -sizes[name]):
-        owner = owners[name] = loads.index(min(loads))
-        loads[owner] += sizes[name]
-    return owners
+    names = sorted(sizes, key=lambda name: -sizes[name])
+    return dict(zip(names, deal_evenly((sizes[name] for name in names), ranks), strict=True))
 
 
 def _treats_tensors_alone(factory: OptimizerFactory) -> bool:
