@@ -1,8 +1,8 @@
 """An evaluation: each set of held-out data, on the weights and on their average."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from launcher.base.errors import Failure, Refusal
@@ -82,21 +82,29 @@ class Evaluation:
         is_saved: bool,
         phases: Sequence[Phase],
     ) -> Metrics:
-        learner, inspector = self.learner, self.learner.inspector
+        learner = self.learner
         is_doubtful = self._scores and learner.world.size > 1 and self._inference.is_new
-        paused = learner.paused()
-        try:
-            with (
-                inspector.evaluating(is_saved=is_saved),
-                evaluation_weights(phases, inspector.keep),
-                inspector.remarks.on_predictions() if is_doubtful else nullcontext(),
-            ):
-                means, predictions = self._inference(source, should_stop)
-        finally:
-            learner.pause(paused)
+        with (
+            self._leaving_no_trace(is_saved, phases),
+            learner.inspector.remarks.on_predictions() if is_doubtful else nullcontext(),
+        ):
+            means, predictions = self._inference(source, should_stop)
         metrics = {"loss": math.nan} if defines(learner.recipe, "loss") else {}
         metrics |= means.across(learner.world.data)
         return metrics | self._score(predictions) if self._scores else metrics
+
+    @contextmanager
+    def _leaving_no_trace(self, is_saved: bool, phases: Sequence[Phase]) -> Iterator[None]:
+        """The model has its mode and weights for evaluation, and afterwards is as it was."""
+        learner, paused = self.learner, self.learner.paused()
+        try:
+            with (
+                learner.inspector.evaluating(is_saved=is_saved),
+                evaluation_weights(phases, learner.inspector.keep),
+            ):
+                yield
+        finally:
+            learner.pause(paused)
 
     def _score(self, mine: list[Prediction]) -> Metrics:
         world = self.learner.world

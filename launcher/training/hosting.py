@@ -5,7 +5,6 @@ from typing import TypeVar
 
 from launcher.data.sources import MicroBatch, Source
 from launcher.distributed.world import World
-from launcher.training.averaging import evaluation_weights
 from launcher.training.control import Halt
 from launcher.training.evaluation import Evaluation, Metrics
 from launcher.training.guest import Guest, Host
@@ -53,19 +52,12 @@ class GuestEvaluation(Evaluation):
         is_saved: bool,
         phases: Sequence[Phase],
     ) -> Metrics:
-        learner, guest = self.learner, self.learner.recipe
+        guest = self.learner.recipe
         assert isinstance(guest, Guest)
-        paused = learner.paused()
-        try:
-            with (
-                learner.inspector.evaluating(is_saved=is_saved),
-                evaluation_weights(phases, learner.inspector.keep),
-            ):
-                self._as_pass(guest.before_evaluation)
-                self._inference(source, should_stop)
-                return self._as_pass(guest.after_evaluation)
-        finally:
-            learner.pause(paused)
+        with self._leaving_no_trace(is_saved, phases):
+            self._as_pass(guest.before_evaluation)
+            self._inference(source, should_stop)
+            return self._as_pass(guest.after_evaluation)
 
     def _as_pass(self, function: Callable[[], T]) -> T:
         learner, nothing = self.learner, MicroBatch(None, 1.0, 0, 1)
