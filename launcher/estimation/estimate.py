@@ -1,7 +1,8 @@
 """One run's estimate: from a traced step where that is possible, and else from formulas."""
 
+import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, field
 
 import psutil
@@ -51,7 +52,7 @@ class Estimator:
 
     def __init__(self, plan: Plan) -> None:
         self._on_gpu = on_gpu = assemble(plan)[1].hardware.device_type != "cpu"
-        with self._rank(plan) as (_, _, subject):
+        with self._rank(plan, is_first=True) as (_, _, subject):
             # A rank on a CPU has the interpreter, torch and the data in the same memory.
             self._process = 0 if on_gpu else psutil.Process().memory_info().rss
             self.census = Census.of(subject, plan.settings.seed)
@@ -144,13 +145,18 @@ class Estimator:
         )
 
     @contextmanager
-    def _rank(self, plan: Plan) -> Iterator[tuple[Strategy, World, Subject]]:
+    def _rank(
+        self, plan: Plan, is_first: bool = False
+    ) -> Iterator[tuple[Strategy, World, Subject]]:
         _, strategy = assemble(plan)
         if self._on_gpu:
             strategy.hardware = CPU(fast_kernels=False)
         with first_of(plan.world_size) as everyone:
             world = strategy.arrange(everyone)
-            yield strategy, world, Subject.of(plan, world.data)
+            # Each trace needs a new recipe, whose `prepare` would print the same again.
+            with nullcontext() if is_first else redirect_stdout(io.StringIO()):
+                subject = Subject.of(plan, world.data)
+            yield strategy, world, subject
 
 
 def _brief(error: Exception) -> str:
