@@ -1,6 +1,7 @@
 """Point 12 of the contract, for an error in the middle of a step."""
 
 import os
+import time
 
 import pytest
 
@@ -54,6 +55,20 @@ def test_when_one_rank_raises_all_save_the_steps_before(train, cell, ranks):
 def test_so_they_do_after_an_error_in_the_backward_pass(train, ranks, failing):
     how = [f"+recipe.ranks={failing}", "+recipe.where=backward"]
     assert_rescued(train, [*using(Stumbling), *ARGUMENTS], ranks, *how)
+
+
+class SlowToLoad(Stumbling):
+    """Rank 0 is still loading its batch for step 5 while rank 1 raises in that step."""
+
+    def collate(self, samples):
+        if self.step == 5 and self.ranks and os.environ["RANK"] == "0":
+            time.sleep(1)
+        return super().collate(samples)
+
+
+def test_they_wait_for_a_rank_that_has_yet_to_reach_the_step(train):
+    whole_epoch = ["train.batch_size=6", "train.micro_batch_size=2"]  # step 5 has no message first
+    assert_rescued(train, [*using(SlowToLoad), *ARGUMENTS, *whole_epoch], 2, "+recipe.ranks=[1]")
 
 
 def test_weights_that_the_unfinished_step_may_have_written_to_are_not_saved(train):
