@@ -41,6 +41,14 @@ def pytest_ignore_collect(collection_path, config):
     return (config.getoption("markexpr") == "gpu" and is_elsewhere) or None
 
 
+def is_for_the_matrix(item):
+    """Whether it is marked so, and is none of the cases that the mark spares. GPUs get them all."""
+    mark = item.get_closest_marker("matrix")
+    if not mark or item.get_closest_marker("gpu"):
+        return False
+    return not any(part in item.callspec.id for part in mark.kwargs.get("but", ()))
+
+
 def aspects_of(item):
     """What a test of a cell shows. The test of the update itself is to have every cell."""
     aspects = set()
@@ -62,6 +70,7 @@ def spare_cells(items):
     for item in items:
         given = item.callspec.params.values() if hasattr(item, "callspec") else ()
         is_exempt = item.get_closest_marker("gpu") or "test_zoo" in item.nodeid
+        is_exempt = is_exempt or is_for_the_matrix(item)
         if any(isinstance(value, Cell) for value in given) and not is_exempt:
             matrices[item.function][item] = aspects_of(item)
     spare = set()
@@ -87,7 +96,7 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         if item.get_closest_marker("whole_zoo"):
             return config.getoption("--whole-zoo")
-        if item.get_closest_marker("matrix"):
+        if is_for_the_matrix(item):
             return config.getoption("--matrix")
         return is_quick(item) if config.getoption("--quick") else item not in spare
 

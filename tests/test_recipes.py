@@ -50,6 +50,7 @@ def fine_tuning(folder):
     ]
 
 
+@pytest.mark.matrix(but=["colossalai2"])
 @over(ranks=[2], keep=one_of_each("32", "16"), gpu=False)
 def test_fine_tuning_is_the_same_under_every_strategy(train, folder, cell, ranks):
     alone = train(*fine_tuning(folder), "strategy=single")
@@ -116,6 +117,7 @@ def test_what_users_copy_imports_only_public_names(path):
             assert names <= set(importlib.import_module(node.module).__all__)
 
 
+@pytest.mark.matrix
 def test_the_gan_draws_the_digit_that_it_is_asked_for(cli):
     run = cli.train("run", "recipe=gan", "train.steps=1600")
     assert run.record["metrics"]["eval_recognised"] > 0.5  # chance is 0.1

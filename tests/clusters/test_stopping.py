@@ -56,6 +56,7 @@ def test_a_killed_launcher_takes_its_ranks_along_and_is_not_shown_as_running(cli
     assert json.loads(cli("status", "run", "--json").out)[0]["state"] == "failed"
 
 
+@pytest.mark.matrix(but=["SIGTERM"])
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR2"])
 def test_a_signal_to_one_rank_stops_all_at_one_step(cli, name):
     event = [f"+recipe.event={name}", "+recipe.rank=1", "train.workers=2"]

@@ -106,6 +106,7 @@ def test_ctrl_c_ends_a_search_even_if_the_trial_completes(cli):
     assert states(cli) == ["completed"]
 
 
+@pytest.mark.matrix(but=["kill"])
 @pytest.mark.parametrize("how", ["cancel", "kill"])
 def test_an_interrupted_search_ends_as_the_uninterrupted_one(cli, how):
     command = start_until_the_third_trial(cli, *UNSEEDED)

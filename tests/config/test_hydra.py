@@ -94,6 +94,7 @@ def test_callbacks_run_in_the_command(cli):
     assert calls(*mine, "dry_run=true") == []
 
 
+@pytest.mark.matrix(but=["mine.py"])
 @pytest.mark.parametrize("home", ["mine.py", "hydra_plugins/resolvers.py"])
 def test_a_users_resolver_works_everywhere(cli, home):
     cli.write("mine.py", "from tests.recipes import Line\n")

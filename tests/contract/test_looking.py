@@ -33,6 +33,7 @@ class Uniform(wide.Gpt):
         return batch[0].numel()
 
 
+@pytest.mark.matrix(but=["ddp", "deepspeed3"])
 @over(ranks=[2], keep=engines("32", "16"))
 def test_profiling_and_counting_change_nothing(train, cell, ranks):
     arguments = [*GPT, *using(Uniform), *cell.overrides(), "train.activation_checkpointing=true"]

@@ -56,6 +56,7 @@ def test_a_model_on_the_meta_device(train, cell, ranks):
     assert update_error(run.weights, on_cpu, initial) < cell.tolerance
 
 
+@pytest.mark.matrix
 @on_one_device(one_of_each("bf16"))
 def test_compilation_on_one_device(train, cell, ranks):
     setting = Setting(batch_size=4)

@@ -77,6 +77,7 @@ def test_sharded_weights_are_never_gathered_whole(train, cell, ranks):
     assert max(run.column("gathered")) < 0.6 * run.record["parameters"]
 
 
+@pytest.mark.matrix(but=["fsdp", "deepspeed3", "gemini"])
 @over(ranks=[2], keep=one_of_each("32", "16"))
 def test_a_model_on_the_meta_device_starts_the_same_everywhere(train, cell, ranks):
     arguments = ["recipe=stack", "+recipe.meta=true", *Setting().overrides()]
@@ -88,6 +89,7 @@ def test_a_model_on_the_meta_device_starts_the_same_everywhere(train, cell, rank
     assert update_error(run.weights, train(*arguments).weights, initial) < cell.tolerance
 
 
+@pytest.mark.matrix(but=["fsdp", "deepspeed3", "gemini"])
 @over(ranks=[2], keep=one_of_each("bf16"))
 def test_compilation_matches_or_is_refused_by_name(train, cell, ranks):
     arguments = ["recipe=line", *Setting(batch_size=4).overrides(), *cell.overrides()]

@@ -147,6 +147,7 @@ WAYS = {
 }
 
 
+@pytest.mark.matrix(but=["phases", "muon"])
 @pytest.mark.parametrize("case", WAYS)
 def test_it_resumes_exactly_and_under_another_strategy(train, case):
     cell, other = WAYS[case]

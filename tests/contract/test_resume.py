@@ -78,6 +78,7 @@ def test_a_checkpoint_resumes_under_every_strategy(train, writer, optimizer):
         assert (run.weights["frozen.weight"] == expected.weights["frozen.weight"]).all()
 
 
+@pytest.mark.matrix(but=["NAdam", "Rprop"])
 @pytest.mark.parametrize(
     "name", ["ASGD", "Adadelta", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop"]
 )

@@ -116,6 +116,7 @@ def test_the_pass_that_warms_ddp_up_writes_nothing(train):
     assert_right(train(*using(hazards.Teacher), *warmed_up, ranks=3), hazards.Teacher, 1e-5)
 
 
+@pytest.mark.matrix
 def test_a_write_in_compiled_code_is_named(train):
     """Inductor's gradients for this recipe are not those of eager torch, under any strategy."""
     run = train(*using(hazards.Teacher), *ARGUMENTS, "strategy=colossalai", "train.compile=true")

@@ -21,9 +21,9 @@ WAYS = list(itertools.product(CELLS, [False, True]))
 
 
 def cases():
-    """`make test` takes every thirteenth, so that each way of running meets some model."""
+    """`make test` takes every twenty-third, so that each model and engine appears."""
     for number, (recipe, (cell, recomputes)) in enumerate(itertools.product(ZOO.values(), WAYS)):
-        marks = [pytest.mark.whole_zoo] * bool((number + number // len(WAYS)) % 13)
+        marks = [pytest.mark.whole_zoo] * bool((number + number // len(WAYS)) % 23)
         name = f"{recipe.__name__}-{cell}{'-recomputed' * recomputes}"
         yield pytest.param(recipe, cell, recomputes, id=name, marks=marks)
 

@@ -46,6 +46,7 @@ def estimate(cli, *arguments):
     return json.loads(cli("estimate", "--json", *arguments).expect(0).out)
 
 
+@pytest.mark.matrix(but=["micro_batch_size", "bf16"])
 @pytest.mark.parametrize(
     "how",
     [

@@ -262,6 +262,7 @@ def test_a_bad_file_is_named_with_its_cause(llama, tmp_path, name, contents, cau
         examples(llama, tmp_path / name)
 
 
+@pytest.mark.matrix
 def test_a_name_on_the_hub_is_asked_of_datasets(cli, llama):
     result = cli.fresh("prepare", *tuning(llama), "recipe.data=someone/chats", HF_HUB_OFFLINE="1")
     result.refused("someone/chats is no file", "could not be loaded as a data set")

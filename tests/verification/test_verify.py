@@ -34,6 +34,7 @@ def test_everything_installed_is_tried_and_dropout_passes(cli):
     assert not (cli.folder / "outputs").exists()
 
 
+@pytest.mark.matrix
 def test_batch_norm_passes_on_two_ranks(cli):
     narrowed = ["strategy=ddp,fsdp,colossalai", "precision=32,bf16", "hardware.devices=2"]
     found = verdicts(cli("verify", "recipe=digits", *narrowed).expect(0))
@@ -201,6 +202,7 @@ def test_what_cannot_be_told_is_no_success(cli):
     assert "UNCLEAR" in result.out and "another result each time" in result.out
 
 
+@pytest.mark.matrix(but=["Duel", "Coupled"])
 @pytest.mark.parametrize("recipe", ["Duel", "Experts", "Coupled", "Counted"])
 def test_research_that_is_more_than_one_loss_is_understood(cli, recipe):
     target = ["recipe=line", f"recipe._target_=tests.research.{recipe}", "train.batch_size=7"]

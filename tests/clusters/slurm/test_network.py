@@ -55,6 +55,7 @@ def namespaces():
         yield pids
 
 
+@pytest.mark.matrix(but=["IPv4"])
 @pytest.mark.parametrize("network", NETWORKS)
 def test_a_run_crosses_a_link_and_listens_only_on_it(cli, slurm, namespaces, network):
     addresses, prefix, own = NETWORKS[network]

@@ -145,6 +145,7 @@ def test_the_doctor_explains_a_job_that_cannot_begin(cli, slurm):
     assert "that they can run this Python" in cli("doctor", *broken).expect(1).out
 
 
+@pytest.mark.matrix
 def test_the_doctor_finds_a_wrapper_that_the_warning_kills(cli, slurm):
     cli.write("wrap.sh", '"$@"; echo done')
     wrapped = ["cluster.container='sh wrap.sh'", f"cluster.python={sys.executable}"]

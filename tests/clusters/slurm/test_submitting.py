@@ -16,6 +16,7 @@ LINE = ["recipe=line", "train.steps=4"]
 HELD = ["cluster=slurm", "+cluster.extra.hold=true"]
 
 
+@pytest.mark.matrix(but=["colossalai"])
 @pytest.mark.parametrize(
     "engine", ["colossalai precision=16", "fsdp precision=bf16", "deepspeed strategy.stage=3"]
 )
