@@ -4,6 +4,7 @@ import copy
 import math
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,8 +31,7 @@ class Staging:
             return False
         try:
             for key, entry in lacking.items():
-                size = math.prod(entry.shape)
-                self._buffers[key] = torch.empty(size, dtype=entry.dtype, pin_memory=self._pin)
+                self._buffers[key] = self._allocate(entry)
         except Exception as error:
             if is_out_of_memory(error):
                 return False
@@ -45,6 +45,12 @@ class Staging:
         """The same contents, out of the training's reach. They are valid until the next copy."""
         live, frozen, values = contents
         return Contents(self._copied(live), self._copied(frozen), copy.deepcopy(values))
+
+    def _allocate(self, entry: Entry) -> Tensor:
+        if self._pin or not entry.nbytes:
+            return torch.empty(math.prod(entry.shape), dtype=entry.dtype, pin_memory=self._pin)
+        # NumPy asks Linux for huge pages, which spares the first copy most of its page faults.
+        return torch.from_numpy(np.empty(entry.nbytes, np.uint8)).view(entry.dtype)
 
     def _holds(self, key: str, entry: Entry) -> bool:
         held = self._buffers.get(key)
