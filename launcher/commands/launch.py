@@ -3,9 +3,10 @@
 import shutil
 import subprocess
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ from launcher.runs.plan import Plan, with_values
 from launcher.runs.reading import DamagedFile
 from launcher.runs.record import Headline, Observed, Record
 from launcher.runs.stored import save_config, save_plan
+
+_WRITERS = 8
 
 
 def on_rank_zero(command: Callable[[], int]) -> int:
@@ -102,8 +105,7 @@ def launch(
             return False
         with liveness.ownership(folder) as owner:
             plans = list(map(_with_own_recipe, plans))
-            for plan in plans:
-                _queue(plan, owner)
+            _queue_all(plans, owner)
             if earlier is not None:
                 record_sweep(folder, [*earlier, *(plan.run.path for plan in plans)])
             outcome.tell(folder=folder)
@@ -119,6 +121,13 @@ def _with_own_recipe(plan: Plan) -> Plan:
     plan.run.private.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(plan.config["recipe"]["file"], value["recipe.file"])
     return replace(plan.with_values(value), asked=with_values(plan.asked, value))
+
+
+def _queue_all(plans: list[Plan], owner: Path) -> None:
+    """Most of this is waiting for the disk, which can sync several runs' files at once."""
+    _queue(plans[0], owner)  # alone, so that of two commands that resume a sweep, one gets it all
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        list(pool.map(partial(_queue, owner=owner), plans[1:]))
 
 
 def _queue(plan: Plan, owner: Path) -> None:
