@@ -58,10 +58,11 @@ def stacks(logs: Mapping[int, str]) -> str:
 
 
 def _last_stack(log: str) -> str:
-    found = [(m.end(), _FRAME.findall(m[2])) for m in _DUMP.finditer(log)]
-    found += [(m.end(), _FRAME.findall(m[1])[::-1]) for m in _TRACEBACK.finditer(log)]
-    of_main = [(end, frames) for end, frames in found if _shows_the_work(frames)]
-    _, frames = max(of_main or found, default=(0, []))
+    """A failed rank's traceback comes before any dump, which shows only its way out."""
+    dumps = [_FRAME.findall(match[2]) for match in _DUMP.finditer(log)]
+    tracebacks = [_FRAME.findall(match[1])[::-1] for match in _TRACEBACK.finditer(log)]
+    of_work = [frames for frames in dumps + tracebacks if _shows_the_work(frames)]
+    frames = (of_work or dumps or tracebacks or [[]])[-1]
     kept = [frame for frame in frames if not _PLUMBING.search(frame[0])][:_MOST_FRAMES]
     return "\n".join(f'  File "{file}", line {line}, in {name}' for file, line, name in kept)
 

@@ -1,0 +1,43 @@
+"""Which of a log's stacks is shown, whatever the rank was doing when it was asked for one."""
+
+import pytest
+
+from launcher.clusters.postmortem import stacks
+
+WORK = ("launcher/training/worker.py", "work")
+BACKWARD = [("torch/_tensor.py", "backward"), ("launcher/training/session.py", "fit")]
+
+
+def dump(*frames):
+    lines = "".join(f'  File "{file}", line 1 in {name}\n' for file, name in frames)
+    return f"Thread 0x7f (most recent call first):\n{lines}\n"
+
+
+def traceback(*frames):
+    lines = "".join(
+        f'  File "{file}", line 1, in {name}\n    code\n' for file, name in frames[::-1]
+    )
+    return f"Traceback (most recent call last):\n{lines}RuntimeError: Connection closed by peer\n"
+
+
+def innermost(log):
+    return stacks({0: log}).splitlines()[1].split()[-1]
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        [("launcher/training/rescue.py", "_take_part"), WORK],
+        [("launcher/distributed/rendezvous.py", "process_group"), WORK],
+        [("launcher/base/streams.py", "write"), WORK],
+        [("launcher/training/worker.py", "leave")],
+    ],
+)
+def test_a_rank_that_has_failed_shows_where_and_not_its_way_out(later):
+    assert innermost(traceback(*BACKWARD) + dump(*later)) == "backward"
+    assert innermost(dump(*later) + traceback(*BACKWARD)) == "backward"
+
+
+def test_a_rank_that_waits_shows_its_main_thread_and_not_an_error_that_it_survived():
+    survived = traceback(("mine.py", "loss"))
+    assert innermost(survived + dump(*BACKWARD) + dump(("threading.py", "wait"))) == "backward"
