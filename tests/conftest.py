@@ -1,30 +1,13 @@
 import os
 import tempfile
-import zlib
-from collections import defaultdict
 
 import pytest
 import torch
 
-from tests.support.cells import ENGINES, Cell
+from launcher.base.libraries import installed_version
+from tests.support import gpus, selection
 from tests.support.command import Commands
 from tests.support.ranks import Pools, Trainer
-
-# What `--quick` leaves out, besides every test that trains under another engine than these.
-SLOW = (
-    *("clusters/", "commands/test_sweep", "verification/", "test_zoo", "test_docs", "test_floor"),
-    *("test_install", "test_recipes", "test_compilation", "test_the_main_job", "test_hybrid"),
-    *("test_a_checkpoint_resumes", "test_every_optimizer", "test_tuning", "wandb", "test_gaudi"),
-    *("test_a_users_resolver", "new_interpreter", "data_axis"),
-    *("test_search", "test_accidents", "test_doctor", "test_evaluate", "test_one_device"),
-    *("test_released", "test_research", "in_compiled_code", "test_parts", "test_phases"),
-    *("test_store.py", "test_hydra", "test_monitor", "test_witness", "test_sources", "mid_epoch"),
-    *("test_optimizers.py", "test_scheduling", "test_rescue", "test_buffers", "test_looking"),
-    *("hf/", "lightning/", "estimation/", "test_tensor_parallel", "test_fp8", "test_background"),
-    *("test_sizing", "test_variants"),
-)
-EVERY_CELL = "test_the_update_is_that_of_the_whole_batch"
-QUICK_CELLS = ("ddp-32-x2", "fsdp-bf16-x2", "deepspeed2-16-x2", "colossalai2-16-x2")
 
 
 def pytest_addoption(parser):
@@ -33,79 +16,46 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out SLURM and most of the matrix")
 
 
-def pytest_ignore_collect(collection_path, config):
-    """The GPU tests are all in contract/. Others import packages that a GPU machine may lack."""
-    is_elsewhere = (
-        collection_path.name.startswith("test_") and collection_path.parent.name != "contract"
-    )
-    return (config.getoption("markexpr") == "gpu" and is_elsewhere) or None
+def pytest_generate_tests(metafunc):
+    """A test that can train gets a case for each hardware, unless it has chosen its own."""
+    test = metafunc.definition
+    has_chosen = any("hardware" in mark.args[0] for mark in test.iter_markers("parametrize"))
+    if "hardware" not in metafunc.fixturenames or has_chosen or test.get_closest_marker("cpu_only"):
+        return
+    on_cpu = [] if test.get_closest_marker("gpu_only") else ["cpu"]
+    metafunc.parametrize("hardware", [*on_cpu, pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-def is_for_the_matrix(item):
-    """Whether it is marked so, and is none of the cases that the mark spares. GPUs get them all."""
-    mark = item.get_closest_marker("matrix")
-    if not mark or item.get_closest_marker("gpu"):
-        return False
-    return not any(part in item.callspec.id for part in mark.kwargs.get("but", ()))
-
-
-def aspects_of(item):
-    """What a test of a cell shows. The test of the update itself is to have every cell."""
-    aspects = set()
-    for name, value in item.callspec.params.items():
-        if not isinstance(value, Cell) or item.originalname == EVERY_CELL:
-            aspects.add((name, repr(value)))
-        else:
-            aspects |= {
-                value.engine in ENGINES and value.engine,
-                value.precision,
-                ("offload", value.offload),
-            }
-    return aspects
-
-
-def spare_cells(items):
-    """Those that can go, while each test keeps each of `ENGINES`, precision, size and case."""
-    matrices = defaultdict(dict)
-    for item in items:
-        given = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        is_exempt = item.get_closest_marker("gpu") or "test_zoo" in item.nodeid
-        is_exempt = is_exempt or is_for_the_matrix(item)
-        if any(isinstance(value, Cell) for value in given) and not is_exempt:
-            matrices[item.function][item] = aspects_of(item)
-    spare = set()
-    for matrix in matrices.values():
-        left = sorted(matrix, key=lambda item: zlib.crc32(item.nodeid.encode()))
-        unseen = set().union(*matrix.values())
-        while unseen:
-            left.remove(richest := max(left, key=lambda item: len(matrix[item] & unseen)))
-            unseen -= matrix[richest]
-        spare.update(left)
-    return spare
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A machine with GPUs may have no network, and so lack the packages of some tests."""
+    report = yield
+    if report.failed and gpus.real() and "ModuleNotFoundError" in report.longreprtext:
+        reason = report.longreprtext.rpartition("ModuleNotFoundError: ")[2]
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, reason)
+    return report
 
 
 def pytest_collection_modifyitems(config, items):
-    is_spread = not (config.getoption("--matrix") or config.getoption("--quick"))
-    spare = spare_cells(items) if is_spread else set()
+    selected = selection.select(config, items)
+    config.hook.pytest_deselected(items=list(set(items).difference(selected)))
+    items[:] = selected
 
-    def is_quick(item):
-        is_in_matrix = "cell" in item.fixturenames
-        is_slow = any(part in item.nodeid for part in SLOW)
-        return not is_slow and (not is_in_matrix or any(c in item.name for c in QUICK_CELLS))
 
-    def is_wanted(item):
-        if item.get_closest_marker("whole_zoo"):
-            return config.getoption("--whole-zoo")
-        if is_for_the_matrix(item):
-            return config.getoption("--matrix")
-        return is_quick(item) if config.getoption("--quick") else item not in spare
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        mark = item.get_closest_marker("gpu_only")
+        gpus.require(simulated=bool(mark and mark.kwargs.get("simulated")))
 
-    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    with gpus.refusing_races():
+        return (yield)
 
 
 def pytest_configure(config):
-    if config.getoption("markexpr") != "gpu":
+    if installed_version("hypothesis"):
         from hypothesis import settings
 
         repeatable = {"derandomize": True, "deadline": None, "database": None}
@@ -127,15 +77,21 @@ def pools():
 
 
 @pytest.fixture
-def train(pools, tmp_path):
-    """Train in processes that are already running."""
-    return Trainer(pools, tmp_path)
+def hardware():
+    """What `train` and `cli` run on. This value is for tests that are marked `cpu_only`."""
+    return "cpu"
 
 
 @pytest.fixture
-def cli(tmp_path):
+def train(pools, tmp_path, hardware):
+    """Train in processes that are already running."""
+    return Trainer(pools, tmp_path, hardware)
+
+
+@pytest.fixture
+def cli(tmp_path, hardware):
     """Run commands as a user would, in a folder of their own."""
-    commands = Commands(tmp_path)
+    commands = Commands(tmp_path, hardware)
     yield commands
     commands.close()
 

@@ -44,7 +44,7 @@ def test_the_support_table_is_what_the_plugins_accept():
             return False
 
     def compiles(cell):
-        eager = ["hardware.lazy=false"] * (cell.hardware == "gaudi_double")
+        eager = ["hardware.lazy=false"] * cell.is_on_gaudi
         return takes(*cell.overrides(), *eager, "train.compile=true")
 
     found = {}
@@ -55,7 +55,7 @@ def test_the_support_table_is_what_the_plugins_accept():
             stage = "" if cell.stage is None else str(cell.stage)
             shards = (
                 assemble(plan_for(*cell.overrides()))[1].capabilities.shards
-                if cell.hardware == "cpu"
+                if not cell.is_on_gaudi
                 else ()
             )
             phased = ["recipe=line", "recipe._target_=tests.research.Duel"]

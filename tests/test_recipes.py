@@ -51,7 +51,7 @@ def fine_tuning(folder):
 
 
 @pytest.mark.matrix(but=["colossalai2"])
-@over(ranks=[2], keep=one_of_each("32", "16"), gpu=False)
+@over(ranks=[2], keep=one_of_each("32", "16"))
 def test_fine_tuning_is_the_same_under_every_strategy(train, folder, cell, ranks):
     alone = train(*fine_tuning(folder), "strategy=single")
     run = train(*fine_tuning(folder), *cell.overrides(), ranks=ranks)
@@ -72,6 +72,7 @@ def test_the_export_loads_and_has_the_reported_loss_on_completions(train, folder
     assert run.record["metrics"]["eval_loss"] == pytest.approx(total / count, rel=1e-5)
 
 
+@pytest.mark.cpu_only
 def test_prepare_tokenises_ahead(cli, folder, tmp_path):
     cache = tmp_path / "cache"
     cli("prepare", *fine_tuning(folder), LAUNCHER_CACHE=str(cache)).expect(0)

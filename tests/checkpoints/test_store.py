@@ -171,6 +171,7 @@ def test_init_from_takes_only_the_weights(train, path):
     assert second.rows[0]["step"] == 1
 
 
+@pytest.mark.cpu_only
 def test_a_later_format_asks_for_an_upgrade(cli):
     run = cli.train("run", *LINE)
     file = run.path / "checkpoints" / "step-000006" / "manifest.json"

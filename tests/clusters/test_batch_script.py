@@ -14,6 +14,7 @@ from tests.support.results import assert_identical
 DRY = ["recipe=line", "cluster=slurm", "dry_run=true"]
 
 
+@pytest.mark.cpu_only
 def test_a_dry_run_prints_the_script_without_slurm_or_a_gpu(cli):
     resources = ["hardware=cuda", "hardware.nodes=2", "hardware.devices=8", "cluster.gpu_type=a100"]
     site = ["cluster.time=2-00:00:00", "cluster.exclude=node[01-04],x", "cluster.account=proj@a100"]

@@ -185,6 +185,7 @@ def bomb(first, level):
     ],
     ids=["itself", "through another", "long text", "empty text", "lists"],
 )
+@pytest.mark.cpu_only
 def test_a_config_without_end_is_refused(cli, text, phrase):
     cli.write("conf/experiment/bad.yaml", text)
     cli.write("conf/experiment/other.yaml", "defaults: [bad]")

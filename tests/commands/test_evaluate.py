@@ -91,7 +91,7 @@ def test_debug_runs_in_the_commands_own_process_where_a_debugger_works(cli):
     job = ["recipe=line", f"recipe._target_={__name__}.Pausing", "train.steps=3", "debug=true"]
     job += ["hardware.devices=4", "cluster=slurm", "hydra.run.dir=run"]
     typed = "import os\np 'stopped at', self.step, os.getppid()\nc\n"
-    options = {"cwd": cli.folder, "env": cli.environment, "capture_output": True, "text": True}
+    options = {"cwd": cli.folder, "env": cli.variables(), "capture_output": True, "text": True}
     done = subprocess.run([sys.executable, "-m", "launcher", *job], input=typed, **options)
     assert f"('stopped at', 2, {os.getpid()})" in done.stdout, done.stdout + done.stderr
     assert (done.returncode, cli.run("run").record["state"]) == (0, "completed")

@@ -41,6 +41,7 @@ def test_a_search_minimises_the_evaluation_loss_past_failed_trials(cli):
     assert f"best_value: {best}" in found and "best: job" in result.out
 
 
+@pytest.mark.cpu_only
 def test_a_search_of_a_mistyped_key_is_refused(cli):
     cli(*SEARCH, "optimizer.lrr=interval(0,1)").refused("Did you mean optimizer.lr?")
 

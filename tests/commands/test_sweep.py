@@ -5,6 +5,8 @@ import json
 import os
 import re
 
+import pytest
+
 from tests.recipes import Line
 from tests.reports.test_report import drawn
 from tests.support.command import wait_until
@@ -36,6 +38,7 @@ def test_a_sweep_ends_with_one_table_and_a_report(cli):
     assert not re.search(r"src=|href=", markup), "the page needs another file"
 
 
+@pytest.mark.cpu_only
 def test_every_job_is_checked_before_any_starts(cli):
     arguments = ["-m", *LINE, "strategy=ddp,colossalai_gemini", "precision=32,bf16"]
     cli(*arguments).refused("job 2", "skip_unsupported=true")

@@ -72,6 +72,7 @@ def test_the_main_job(cli, devices):
     ],
     ids=lambda value: value[:40],
 )
+@pytest.mark.cpu_only
 def test_a_mistake_is_refused_briefly(cli, arguments, phrase):
     result = cli(*arguments.split()).refused(phrase)
     assert len(result.err.splitlines()) <= 4
@@ -86,11 +87,13 @@ def without_engines():
 
 
 @pytest.mark.parametrize("engine", ["deepspeed", "colossalai"])
+@pytest.mark.cpu_only
 def test_a_missing_engine_gets_its_install_command(cli, engine):
     cli(f"strategy={engine}", prepare=without_engines).refused("pip install", engine)
 
 
 @pytest.mark.parametrize("argument", ["--help", "status", "precision=8", "train.step=1"])
+@pytest.mark.cpu_only
 def test_quick_answers_import_no_torch(cli, argument):
     result = cli.shell(sys.executable, "-X", "importtime", "-m", "launcher", argument)
     assert result.status in (0, 2) and "launcher.base.errors" in result.err
@@ -110,6 +113,7 @@ def test_a_project_of_the_users_own_needs_no_flag(cli):
     assert "chatter" in run.log() and "chatter" not in result.text
 
 
+@pytest.mark.cpu_only
 def test_an_error_in_the_users_code_shows_its_traceback(cli):
     cli.write("mine.py", "import absent_library\n" + RECIPE)
     cli.write("conf/recipe/mine.yaml", "_target_: mine.Mine")
@@ -117,6 +121,7 @@ def test_an_error_in_the_users_code_shows_its_traceback(cli):
     assert 'mine.py", line 1' in result.err and "absent_library" in result.err
 
 
+@pytest.mark.cpu_only
 def test_hydras_own_flags_work(cli):
     config = yaml.safe_load(cli("precision=16", "--cfg", "job").expect(0).out)
     assert config["precision"]["dtype"] == "float16"
@@ -124,6 +129,7 @@ def test_hydras_own_flags_work(cli):
     assert cli("--version").expect(0).out.startswith("launcher 0.")
 
 
+@pytest.mark.cpu_only
 def test_a_key_that_does_not_apply_gets_a_notice(cli):
     result = cli("-m", "precision=32,16", "precision.initial_scale=1024", "dry_run=true").expect(0)
     assert result.out.count("precision.initial_scale does not apply to precision=32") == 1

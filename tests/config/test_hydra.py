@@ -110,6 +110,7 @@ def test_a_users_resolver_works_everywhere(cli, home):
     assert cli.run("run-6").column("lr")[:2] == pytest.approx([0.0016, 0.0032])
 
 
+@pytest.mark.cpu_only
 def test_an_unknown_resolver_is_refused_with_its_home(cli):
     cli("optimizer.lr=${times:1,2}").refused("no resolver called times", "hydra_plugins/")
 
@@ -144,6 +145,7 @@ def test_a_number_that_is_wanted_as_text_stays_as_it_was_typed(cli):
     assert [seen(cli.run(f"sweep/{job}"))["tag"] for job in (0, 1)] == ["1.1", "1.10"]
 
 
+@pytest.mark.cpu_only
 def test_a_search_for_the_highest_loss_is_refused(cli):
     search = ["-m", *LINE, "hydra/sweeper=optuna", "optimizer.lr=interval(0,1)"]
     cli(*search, "hydra.sweeper.direction=maximize").refused("worst run", "direction=minimize")

@@ -29,6 +29,7 @@ DOUBLINGS = "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" for n in range(25))
     ],
     ids=["syntax", "colon", "deep", "large", "aliases"],
 )
+@pytest.mark.cpu_only
 def test_a_bad_config_file_is_named(cli, content, phrase):
     cli.write("conf/experiment/bad.yaml", content)
     cli("experiment=bad").refused("bad.yaml", phrase)

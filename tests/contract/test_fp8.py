@@ -33,7 +33,7 @@ def errors(run):
     return [update_error(run.weights, each.weights, each.initial) for each in plain]
 
 
-@over(ranks=[2], keep=engines("bf16"), gpu=False)
+@over(ranks=[2], keep=engines("bf16"))
 def test_it_trains_as_torchao_does(train, cell, ranks):
     arguments = [*cell.overrides(), *FP8, "train.micro_batch_size=2"]
     if cell.strategy == "colossalai_gemini":

@@ -120,7 +120,7 @@ class Counting(recipes.Line):
                 self.count(torch.Tensor, name, "reads")
             for name in MESSAGES:
                 self.count(torch.distributed, name, "messages")
-            self.count(world, "_gather_into", "messages")
+            self.count(world, "all_gather_into", "messages")
         while self.step == 15 and self.undo:
             owner, name, original = self.undo.pop()
             setattr(owner, name, original) if original else delattr(owner, name)
@@ -136,7 +136,7 @@ class Weighing(Counting):
 
 
 @pytest.mark.parametrize(("recipe", "extra"), [(Counting, 0), (Weighing, 1)])
-@over(ranks=[1, 2], keep=engines("32", "16"), gpu=False)
+@over(ranks=[1, 2], keep=engines("32", "16"))
 def test_a_step_reads_the_device_once(train, cell, ranks, recipe, extra):
     run = train(
         *using(recipe),

@@ -15,7 +15,7 @@ ADAMW = Setting("adamw")
 
 
 def on_one_device(keep=lambda cell: True):
-    return over(ranks=[1], keep=lambda cell: cell == Cell("colossalai", "bf16", 2), gpu=keep)
+    return over(ranks=[1], keep=lambda cell: cell == Cell("colossalai", "bf16", 2), on_gpus=keep)
 
 
 def assert_right(run, cell, recipe, setting=ADAMW):
@@ -39,7 +39,7 @@ def test_adamw_resumes_after_an_evaluation_with_or_without_offload(train, cell, 
 def test_its_checkpoint_goes_on_on_a_cpu(train, cell, ranks):
     arguments = ["recipe=tangle", *ADAMW.overrides()]
     stopped = train(*arguments, *cell.overrides(), stop_after=5)
-    assert_right(train(*arguments, resume=stopped), cell, recipes.Tangle)
+    assert_right(train(*arguments, "hardware=cpu", resume=stopped), cell, recipes.Tangle)
 
 
 @on_one_device(one_of_each("16"))
@@ -51,7 +51,8 @@ def test_loader_workers(train, cell, ranks):
 @on_one_device(one_of_each("32", "16"))
 def test_a_model_on_the_meta_device(train, cell, ranks):
     arguments = ["recipe=stack", "+recipe.meta=true", *Setting().overrides()]
-    initial, on_cpu = train(*arguments, "optimizer.lr=0").weights, train(*arguments).weights
+    initial = train(*arguments, "hardware=cpu", "optimizer.lr=0").weights
+    on_cpu = train(*arguments, "hardware=cpu").weights
     run = train(*arguments, *cell.overrides())
     assert update_error(run.weights, on_cpu, initial) < cell.tolerance
 

@@ -94,7 +94,7 @@ def test_a_model_on_the_meta_device_starts_the_same_everywhere(train, cell, rank
 def test_compilation_matches_or_is_refused_by_name(train, cell, ranks):
     arguments = ["recipe=line", *Setting(batch_size=4).overrides(), *cell.overrides()]
     arguments.append("recipe._target_=tests.recipes.Traced")
-    arguments += ["hardware.lazy=false"] * (cell.hardware == "gaudi_double")
+    arguments += ["hardware.lazy=false"] * cell.is_on_gaudi
     if (cell.strategy, cell.stage) in (("deepspeed", 3), ("colossalai_gemini", None)):
         with pytest.raises(Unsupported, match=r"cannot run train\.compile=true"):
             train(*arguments, "train.compile=true", ranks=ranks)

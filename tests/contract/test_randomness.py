@@ -14,9 +14,9 @@ INITIAL = plain_run(recipes.Tangle, Setting()).initial
 
 # On a GPU, dropout's masks depend on the dtype.
 @pytest.mark.matrix(but=["ddp", "fsdp", "deepspeed2"])
-@over(ranks=[2, 3], keep=one_of_each("32", "16"), gpu=one_of_each("32"))
+@over(ranks=[2, 3], keep=one_of_each("32", "16"), on_gpus=one_of_each("32"))
 def test_shuffling_augmentation_and_dropout_are_those_of_one_process(train, cell, ranks):
-    alone = train(*RANDOM, "strategy=single", f"hardware={cell.hardware}")
+    alone = train(*RANDOM, "strategy=single")
     run = train(*RANDOM, *cell.overrides(), f"train.workers={ranks - 2}", ranks=ranks)
     assert update_error(run.weights, alone.weights, INITIAL) < cell.tolerance
 

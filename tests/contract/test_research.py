@@ -215,7 +215,7 @@ class Traced(CPU):
 QUICKLY_COMPILED = [f"hardware._target_={__name__}.Traced"]
 
 
-@over(ranks=[2], gpu=False, keep=lambda cell: engines("32")(cell) and cell.strategy == "ddp")
+@over(ranks=[2], keep=lambda cell: engines("32")(cell) and cell.strategy == "ddp")
 def test_compilation_of_a_loss_that_gathers(train, cell, ranks):
     run = train(
         *arguments("gather", cell, ranks), "train.compile=true", *QUICKLY_COMPILED, ranks=ranks

@@ -11,7 +11,7 @@ EACH = list(filter(one_of_each("32", "16"), cells()))
 
 
 def without_timing(rows):
-    timing = ("samples_per_s", "items_per_s", "data_wait", "peak_memory")
+    timing = ("samples_per_s", "items_per_s", "data_wait", "peak_memory", "tflops", "mfu")
     return [{name: row[name] for name in row if name not in timing} for row in rows]
 
 
@@ -26,7 +26,7 @@ def assert_resumes_exactly(train, arguments, ranks):
     return resumed
 
 
-@over(ranks=[1, 2, 3], keep=one_of_each("16"), gpu=False)
+@over(ranks=[1, 2, 3], keep=one_of_each("16"))
 def test_a_resume_in_mid_epoch_is_bit_identical(train, cell, ranks):
     arguments = [
         *("recipe=stochastic", "+recipe.poison=2", "+recipe.poisoned=null"),
@@ -41,7 +41,6 @@ def test_a_resume_in_mid_epoch_is_bit_identical(train, cell, ranks):
 @over(
     ranks=[2],
     keep=lambda cell: cell.precision == "bf16-true" or (cell.offload and cell.is_fp16),
-    gpu=False,
 )
 def test_so_it_is_with_half_weights_offload_and_buffers(train, cell, ranks):
     arguments = ["recipe=normed", *Setting(batch_size=8).overrides(), *cell.overrides()]

@@ -21,14 +21,20 @@ WAYS = list(itertools.product(CELLS, [False, True]))
 
 
 def cases():
-    """`make test` takes every twenty-third, so that each model and engine appears."""
+    """`make test` takes every twenty-third, on the CPU and on GPUs in turn."""
     for number, (recipe, (cell, recomputes)) in enumerate(itertools.product(ZOO.values(), WAYS)):
-        marks = [pytest.mark.whole_zoo] * bool((number + number // len(WAYS)) % 23)
-        name = f"{recipe.__name__}-{cell}{'-recomputed' * recomputes}"
-        yield pytest.param(recipe, cell, recomputes, id=name, marks=marks)
+        turn, place = divmod(number + number // len(WAYS), 23)
+        kinds = ["cpu"] if cell.is_on_gaudi else ["cpu", "cuda"]
+        for hardware in kinds:
+            is_taken = place == 0 and hardware == kinds[turn % len(kinds)]
+            marks = [pytest.mark.whole_zoo] * (not is_taken) + [pytest.mark.gpu] * (
+                hardware != "cpu"
+            )
+            name = f"{recipe.__name__}-{cell}{'-recomputed' * recomputes}-{hardware}"
+            yield pytest.param(recipe, cell, recomputes, hardware, id=name, marks=marks)
 
 
-@pytest.mark.parametrize(("recipe", "cell", "recomputes"), list(cases()))
+@pytest.mark.parametrize(("recipe", "cell", "recomputes", "hardware"), list(cases()))
 def test_a_model_matches_plain_pytorch(train, recipe, cell, recomputes):
     arguments = [*using(recipe), *SETTING.overrides(), *cell.overrides()]
     arguments.append(f"train.activation_checkpointing={recomputes}")

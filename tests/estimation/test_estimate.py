@@ -56,6 +56,7 @@ def estimate(cli, *arguments):
         "hardware.devices=2 strategy=fsdp precision=bf16 train.activation_checkpointing=true",
     ],
 )
+@pytest.mark.cpu_only
 def test_the_peak_is_within_a_tenth_of_the_real_one(cli, how):
     arguments = [*using(Text), "train.steps=4", *how.split()]
     found = estimate(cli, *arguments)
@@ -66,6 +67,7 @@ def test_the_peak_is_within_a_tenth_of_the_real_one(cli, how):
     assert found["from_formula"] == (["gradients"] if "micro" in how else [])
 
 
+@pytest.mark.cpu_only
 def test_a_huge_model_on_gpus_that_are_not_here(cli):
     huge = [*using(Text), "+recipe.width=32768", "+recipe.layers=2", "hardware=cuda"]
     found = estimate(
@@ -77,6 +79,7 @@ def test_a_huge_model_on_gpus_that_are_not_here(cli):
     assert not (cli.folder / "outputs").exists()
 
 
+@pytest.mark.cpu_only
 def test_it_says_whether_the_run_fits_and_what_would(cli):
     arguments = [*using(Text), "+recipe.width=4096", "+recipe.layers=2", "hardware=cuda"]
     arguments += ["hardware.devices=4", "train.batch_size=8", "strategy=ddp"]
@@ -88,6 +91,7 @@ def test_it_says_whether_the_run_fits_and_what_would(cli):
     cli("estimate", "--memory", "80").refused("Give it a unit")
 
 
+@pytest.mark.cpu_only
 def test_an_engine_that_cannot_be_traced_gets_formulas(cli):
     zero = ["strategy=deepspeed", "precision=bf16", "hardware.devices=4"]
     found = estimate(cli, *using(Text), *zero)
@@ -103,12 +107,14 @@ class Routed(recipes.Line):
         return outputs[outputs > 0].mean()
 
 
+@pytest.mark.cpu_only
 def test_so_does_a_step_that_needs_its_values(cli):
     shown = cli("estimate", *using(Routed), "--memory=9GB").expect(0).out
     assert "FLOPs per step (formula)" in shown and "traced  " not in shown
     assert f"cannot be traced (at {__file__}:" in shown and "\ncannot tell" in shown
 
 
+@pytest.mark.cpu_only
 def test_a_plan_whose_split_step_fails_is_refused(cli):
     split = ["strategy=fsdp", "hardware.devices=2", "strategy.tensor_parallel=2"]
     wrong = "strategy.tensor_plan={blocks.*.mlp_in:colwise}"
@@ -133,12 +139,14 @@ def test_a_plan_whose_split_step_fails_is_refused(cli):
     ],
     ids=["masks", "phases", "gather", "split-lora"],
 )
+@pytest.mark.cpu_only
 def test_other_kinds_of_recipe_are_traced(cli, arguments):
     found = estimate(cli, *arguments)
     assert "activations" not in found["from_formula"], found["notes"]
     assert found["flops_per_step"] > 0 and found["memory"]["optimizer"] > 0
 
 
+@pytest.mark.cpu_only
 def test_so_are_a_pretrained_model_with_lora_and_a_lightning_module(cli, tmp_path):
     tuning = models.tuning(models.save(tmp_path / "model"), "recipe.lora.rank=2")
     sharded = ["strategy=fsdp", "hardware.devices=2", "hardware=cuda", "precision=bf16"]

@@ -60,6 +60,7 @@ class Threaded(recipes.Line):
         return {**super().loss(model, batch), "threads": torch.get_num_threads()}
 
 
+@pytest.mark.cpu_only
 def test_threads_reach_torch(cli):
     recipe = ["recipe=line", f"recipe._target_={__name__}.Threaded", "train.steps=1"]
     assert cli.train("run", *recipe, "hardware.threads=3").column("threads") == [3]

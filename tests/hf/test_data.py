@@ -263,6 +263,7 @@ def test_a_bad_file_is_named_with_its_cause(llama, tmp_path, name, contents, cau
 
 
 @pytest.mark.matrix
+@pytest.mark.cpu_only
 def test_a_name_on_the_hub_is_asked_of_datasets(cli, llama):
     result = cli.fresh("prepare", *tuning(llama), "recipe.data=someone/chats", HF_HUB_OFFLINE="1")
     result.refused("someone/chats is no file", "could not be loaded as a data set")
@@ -274,6 +275,7 @@ def test_an_evaluation_file_leaves_all_the_data_for_training(llama, tmp_path):
     assert (len(recipe.train_data()), len(recipe.eval_data())) == (len(CHATS), len(PAIRS))
 
 
+@pytest.mark.cpu_only
 def test_prepare_shows_what_is_learnt(cli, llama):
     assert "assistant\n[[blue<|end|>]]" in cli("prepare", *tuning(llama)).expect(0).out
 

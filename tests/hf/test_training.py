@@ -79,7 +79,7 @@ def logits(model):
 
 
 @pytest.mark.matrix(but=["fsdp", "deepspeed3"])
-@over(ranks=[2], keep=one_of_each("32", "bf16"), gpu=False)
+@over(ranks=[2], keep=one_of_each("32", "bf16"))
 def test_lora_with_packing_is_the_same_under_every_strategy(train, llama, cell, ranks):
     alone = train(*tuning(llama, "recipe.lora.rank=2", "strategy=single"))
     run = train(

@@ -121,9 +121,8 @@ class Busy(Plain):
         self.net[2].weight.data.clamp_(-0.3, 0.3)
 
     def on_train_epoch_end(self):
-        self.log(
-            "order", (torch.cat(self.seen) * torch.arange(sum(map(len, self.seen)))).sum() * 1.0
-        )
+        seen = torch.cat(self.seen).cpu()
+        self.log("order", (seen * torch.arange(len(seen))).sum() * 1.0)
         self.seen.clear()
 
     def validation_step(self, batch, batch_idx, dataloader_idx=0):

@@ -70,7 +70,7 @@ def assert_like_trainer(run, reference, tolerance=1e-5):
 
 
 @pytest.mark.parametrize("name", ["Template", "Busy", "Stepped", "Reacting"])
-@over(ranks=[2], keep=engines("32"), gpu=False)
+@over(ranks=[2], keep=engines("32"))
 def test_weights_and_metrics_are_the_trainers(train, name, cell, ranks):
     run = train(*job(name, *cell.overrides(), "train.micro_batch_size=3"), ranks=ranks)
     assert_like_trainer(run, by_trainer(name))
@@ -82,7 +82,7 @@ def test_weights_and_metrics_are_the_trainers(train, name, cell, ranks):
         assert [n for n in run.record["notices"] if "DataLoader" not in n] == []
 
 
-@over(ranks=[2], keep=lambda cell: cell.precision == "bf16" and engines("bf16")(cell), gpu=False)
+@over(ranks=[2], keep=lambda cell: cell.precision == "bf16" and engines("bf16")(cell))
 def test_half_precision_keeps_the_metrics_sums(train, cell, ranks):
     run = train(*job("Template", *cell.overrides()), ranks=ranks)
     expected = by_trainer("Template")[2][0]

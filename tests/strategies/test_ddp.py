@@ -71,6 +71,7 @@ def test_a_state_without_its_hook_is_refused():
         plan_for(f"strategy.comm_state._target_={HOOKS}.powerSGD_hook.PowerSGDState")
 
 
+@pytest.mark.cpu_only
 def test_gaudi_gets_its_calls_in_order(cli, tmp_path):
     arguments = [*LINE, "strategy=hpu_parallel", "hardware=gaudi_double", "hardware.devices=2"]
     variables = {"PYTHONPATH": f"{ROOT}:{GAUDI}", "GAUDI_CALLS": str(tmp_path)}

@@ -9,12 +9,11 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import pytest
-import torch
 
 from launcher.base.errors import Refusal
 from tests.support.plain import TOLERANCE
 from tests.support.ranks import plan_for
-from tests.support.server import REHEARSES_GPU, ROOT
+from tests.support.server import ROOT
 
 STRATEGIES = sorted(path.stem for path in (ROOT / "conf" / "strategy").glob("*.yaml"))
 # The ways of holding weights that differ most.
@@ -27,10 +26,11 @@ class Cell:
     precision: str
     stage: int | None = None
     offload: bool = False
-    hardware: str = "cpu"
+    is_on_gaudi: bool = False  # which is a double on the CPU; other cells take the test's hardware
 
     def overrides(self):
-        chosen = [f"{name}={getattr(self, name)}" for name in ("strategy", "precision", "hardware")]
+        chosen = [f"strategy={self.strategy}", f"precision={self.precision}"]
+        chosen += ["hardware=gaudi_double"] * self.is_on_gaudi
         chosen += [] if self.stage is None else [f"strategy.stage={self.stage}"]
         chosen += ["strategy.offload=true"] * self.offload
         return chosen + ["precision.initial_scale=256"] * self.is_fp16
@@ -48,8 +48,7 @@ class Cell:
         return TOLERANCE[self.precision]
 
     def __str__(self):
-        hardware = "" if self.hardware == "cpu" else f"-{self.hardware}"
-        return f"{self.engine}{'-offload' * self.offload}-{self.precision}{hardware}"
+        return f"{self.engine}{'-offload' * self.offload}-{self.precision}"
 
 
 @cache
@@ -57,21 +56,22 @@ def accepts(cell, ranks=1):
     if multiprocessing.parent_process():  # a rank imports a test's module only for its recipe
         return False
     try:
-        plan = plan_for(*cell.overrides(), f"hardware.devices={ranks}", "optimizer=sgd")
+        layout = ["hardware=cpu", f"hardware.devices={ranks}"]
+        plan = plan_for(*layout, *cell.overrides(), "optimizer=sgd")
     except Refusal:
         return False
     return not any("does not apply" in notice for notice in plan.notices)
 
 
 @cache
-def cells(hardware="cpu"):
+def cells():
     found = []
     for strategy in STRATEGIES:
-        for kind in (hardware, "gaudi_double") if hardware == "cpu" else (hardware,):
-            stages = [s for s in range(4) if accepts(Cell(strategy, "16", s, hardware=kind))]
+        for is_on_gaudi in (False, True):
+            stages = [s for s in range(4) if accepts(Cell(strategy, "16", s, False, is_on_gaudi))]
             ways = [(precision, False) for precision in TOLERANCE] + [("32", True), ("16", True)]
             options = [
-                Cell(strategy, precision, stage, offload, kind)
+                Cell(strategy, precision, stage, offload, is_on_gaudi)
                 for stage, (precision, offload) in itertools.product(stages or [None], ways)
             ]
             if taken := list(filter(accepts, options)):
@@ -96,26 +96,23 @@ def engines(*precisions):
     return lambda cell: first(cell) and cell.engine in ENGINES
 
 
-def _on_gpus(ranks, keep):
-    gpus = 1 if REHEARSES_GPU else torch.cuda.device_count()
-    found = cells("cpu" if REHEARSES_GPU else "cuda") if gpus else []
-    kept = [cell for cell in found if keep(cell) and cell.hardware != "gaudi_double"]
-    return [
-        (cell, count, "-gpu" * REHEARSES_GPU) for count in ranks if count <= gpus for cell in kept
-    ]
+def over(ranks, keep=lambda cell: True, on_gpus=None):
+    """Parametrise a test over `cell`, `ranks` and `hardware`.
 
-
-def over(ranks, keep=lambda cell: True, gpu=True):
-    """Parametrise a test over `cell` and `ranks`: on the CPU, and on as many GPUs as there are.
-
-    `gpu` may be False, or a filter that takes the place of `keep` there.
+    `keep` filters the cells. On GPUs, `on_gpus` takes its place if it is given.
     """
-    on_cpu = [(cell, count, "") for count in ranks for cell in cells() if keep(cell)]
-    on_gpus = _on_gpus(ranks, keep if gpu is True else gpu) if gpu else []
     chosen = [
-        pytest.param(cell, count, id=f"{cell}{suffix}-x{count}", marks=marks)
-        for found, marks in ((on_cpu, []), (on_gpus, [pytest.mark.gpu]))
-        for cell, count, suffix in found
-        if accepts(cell, min(count, 2))
+        pytest.param(cell, count, hardware, id=f"{cell}-x{count}-{hardware}", marks=marks)
+        for hardware, is_kept, marks in (
+            ("cpu", keep, []),
+            ("cuda", on_gpus or keep, [pytest.mark.gpu]),
+        )
+        for count in ranks
+        for cell in filter(is_kept, cells())
+        if accepts(cell, min(count, 2)) and not (cell.is_on_gaudi and hardware == "cuda")
     ]
-    return pytest.mark.parametrize(("cell", "ranks"), chosen)
+    return pytest.mark.parametrize(("cell", "ranks", "hardware"), chosen)
+
+
+def only_on_gpus(ranks, keep):
+    return over(ranks, keep=lambda cell: False, on_gpus=keep)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,8 +14,9 @@ from pathlib import Path
 
 import psutil
 
+from tests.support import gpus
 from tests.support.results import Run
-from tests.support.server import CONF, ROOT, processes
+from tests.support.server import CONF, ROOT, start_process
 
 PATIENCE = 300
 
@@ -54,6 +56,8 @@ class Result:
         return self.out + self.err
 
     def expect(self, status):
+        if asked := re.search(r"hardware.devices=(\d+), but this machine has", self.err):
+            gpus.require_count(int(asked[1]) * (status != 2))
         assert self.status == status, self.text
         return self
 
@@ -92,21 +96,22 @@ class Command:
 class Commands:
     """Its folder is a user's project that has the test recipes' options in conf/."""
 
-    def __init__(self, folder: Path):
+    def __init__(self, folder: Path, hardware):
+        self.hardware = hardware  # which `hardware=auto` comes to
         self.folder = folder / "project"
         shutil.copytree(CONF, self.folder / "conf")
-        self.environment = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+        self.environment = {**os.environ, "PYTHONPATH": str(ROOT)}
         self.outputs = (folder / f"command-{number}" for number in itertools.count())
         self.started = []
 
+    def variables(self, **more):
+        """The whole environment of a command."""
+        return gpus.environment(self.hardware, self.environment | more)
+
     def start(self, *arguments, prepare=None, **variables):
         output = next(self.outputs)
-        environment = {**self.environment, **variables}
-        process = processes.Process(
-            target=_main,
-            args=(list(map(str, arguments)), self.folder, environment, output, prepare),
-        )
-        process.start()
+        job = (list(map(str, arguments)), self.folder, self.variables(**variables), output, prepare)
+        process = start_process(self.hardware, _main, *job)
         self.started.append(process)
         return Command(process, output)
 
@@ -118,7 +123,7 @@ class Commands:
         done = subprocess.run(
             list(map(str, command)),
             cwd=self.folder,
-            env={**self.environment, **variables},
+            env=self.variables(**variables),
             capture_output=True,
             text=True,
             timeout=PATIENCE,

@@ -1,4 +1,4 @@
-"""What the fork server imports. Its children use no GPU: importing an engine would start CUDA."""
+"""What a fork server imports."""
 
 import gc
 import importlib
@@ -6,8 +6,10 @@ import os
 
 from launcher.base.libraries import import_torch, installed_version
 
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
 import_torch()
+if "SIMCUDA_LIBRARY" in os.environ:
+    # Simulated GPUs survive a fork, which spares each rank its imports. `cli.fresh` does not.
+    importlib.import_module("launcher.hardware").CUDA.forkable = True
 for module in ("commands.train", "commands.resume", "config.plugin_checks", "training.session"):
     importlib.import_module(f"launcher.{module}")
 for engine in ("deepspeed", "colossalai"):

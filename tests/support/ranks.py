@@ -19,8 +19,9 @@ from launcher.config.resolving import resolve
 from launcher.distributed.place import Place
 from launcher.runs.record import Record
 from launcher.runs.stored import load_plan, save_plan
+from tests.support import gpus
 from tests.support.results import Run
-from tests.support.server import CONF, REHEARSES_GPU, gaudi_double, new_interpreters, processes
+from tests.support.server import CONF, gaudi_double, start_process
 
 PATIENCE = 240
 
@@ -49,7 +50,7 @@ def plan_for(*overrides, folder=Path("/nonexistent")):
         if path or key not in GROUPS:
             reduce(getitem, path, job.config)[key] = parse(override).value()
     plan = draft_plan(job, folder)
-    with gaudi_double(plan.choices["hardware"] == "gaudi_double"):
+    with gaudi_double(plan.choices["hardware"] == "gaudi_double"), gpus.presumed():
         return checked_plan(plan)
 
 
@@ -77,14 +78,12 @@ class Pool:
     def __init__(self, size, hardware):
         self.folder = tempfile.TemporaryDirectory()
         self.connections, self.processes = [], []
-        context = new_interpreters if hardware == "cuda" or REHEARSES_GPU else processes
         for rank in range(size):
-            ours, theirs = context.Pipe()
+            ours, theirs = multiprocessing.Pipe()
             place = Place("pool", rank, size, rank, size)
-            process = context.Process(
-                target=_serve, args=(theirs, place, Path(self.folder.name), hardware)
-            )
-            process.start()
+            folder = Path(self.folder.name)
+            process = start_process(hardware, _serve, theirs, place, folder, hardware)
+            theirs.close()  # so that the death of a rank ends the wait for it
             self.connections.append(ours)
             self.processes.append(process)
 
@@ -128,8 +127,14 @@ class Pools:
             pool.close()
 
 
-def _train(place, folder, stop_after, measure):
+@cache
+def world_of(place, device):
     from launcher.distributed.world import World
+
+    return World.of(place, device)
+
+
+def _train(place, folder, stop_after, measure):
     from launcher.strategies.assembly import assemble
     from launcher.training.session import Session
     from launcher.training.watchdog import Watchdog
@@ -150,7 +155,7 @@ def _train(place, folder, stop_after, measure):
         return place.rank == place.size - 1 and next(asked) == stop_after
 
     with strategy.hardware.activate(place), collecting(plan.notices):
-        world = World(place.rank, place.size, strategy.hardware.device)
+        world = world_of(place, strategy.hardware.device)
         session = Session(plan, strategy, world, Watchdog(plan.run, place, None))
         state = session.run(stop_asked)
     if place.rank == 0:
@@ -159,8 +164,8 @@ def _train(place, folder, stop_after, measure):
 
 
 class Trainer:
-    def __init__(self, pools, folder):
-        self.pools = pools
+    def __init__(self, pools, folder, hardware):
+        self.pools, self.hardware = pools, hardware
         self.folders = (folder / f"run-{number}" for number in itertools.count())
 
     def __call__(self, *overrides, ranks=1, nodes=1, resume=None, stop_after=None, measure=None):
@@ -169,10 +174,12 @@ class Trainer:
         layout = [f"hardware.devices={ranks // nodes}", f"hardware.nodes={nodes}"]
         if nodes > 1:  # the nodes are only a way of grouping the ranks here
             layout += ["cluster=slurm", "dry_run=true"]
-        plan = plan_for("hardware=cpu", "train.log_every=1", *layout, *overrides, folder=folder)
+        defaults = [f"hardware={self.hardware}", "train.log_every=1", *layout]
+        plan = plan_for(*defaults, *overrides, folder=folder)
         plan.run.create(Record())
         save_plan(plan)
-        hardware = plan.choices["hardware"]
+        if (hardware := plan.choices["hardware"]) == "cuda":
+            gpus.require_count(ranks)
         run = self.last = Run(folder)  # which a test can still look at if it fails
         run.measured = self.pools.call(
             ranks, _train, folder, stop_after, measure, hardware=hardware

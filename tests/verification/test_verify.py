@@ -49,6 +49,7 @@ def test_a_wrong_plugin_is_caught(cli, plugin):
     assert list(verdicts(result).values()) == ["ok", "ok", "MISS", "MISS"]
 
 
+@pytest.mark.cpu_only
 def test_nothing_to_try_is_a_refusal(cli):
     cli("verify", "strategy=colossalai_gemini", "precision=32").refused("Gemini keeps")
     cli("verify", "recipe.text=absent").refused("no such file")

@@ -11,6 +11,7 @@ import time
 
 import pytest
 
+from tests.support import gpus
 from tests.support.command import wait_until
 from tests.support.server import ROOT
 
@@ -48,6 +49,11 @@ def add_account(conf):
 @pytest.fixture(scope="session")
 def plain_site():
     yield from sandbox(ACCOUNTING="0", CONF="MaxArraySize=4")
+
+
+@pytest.fixture(scope="session")
+def plain_site_with_gpus():
+    yield from sandbox(ACCOUNTING="0", GPUS="2", CONF="MaxArraySize=4")
 
 
 @pytest.fixture(scope="session")
@@ -89,8 +95,11 @@ class Slurm:
 
 
 @pytest.fixture
-def slurm(cli, plain_site):
-    slurm = Slurm(cli, plain_site)
+def slurm(cli, hardware, request):
+    if hardware == "cuda" and gpus.real():
+        pytest.skip("the sandbox's nodes would share this machine's GPUs, which NCCL refuses.")
+    site = "plain_site_with_gpus" if hardware == "cuda" else "plain_site"
+    slurm = Slurm(cli, request.getfixturevalue(site))
     yield slurm
     slurm.close()
 

@@ -37,12 +37,14 @@ def assert_trained(run):
     assert update_error(run.weights, expected.weights, expected.initial) < 1e-5
 
 
+@pytest.mark.cpu_only
 def test_it_runs_from_its_stored_plan(slurm, queued):
     slurm("scontrol", "release", queued.record["job_id"])
     slurm.wait()
     assert_trained(queued)
 
 
+@pytest.mark.cpu_only
 def test_it_is_cancelled_and_resumed(cli, slurm, queued):
     cli("cancel", "queued").expect(0)
     assert slurm.status("queued")[0]["state"] == "cancelled"

@@ -14,6 +14,7 @@ HELD = [*LINE, "cluster=slurm", "+cluster.extra.hold=true"]
 TIMED_OUT = "echo 'sbatch: error: Socket timed out on send/recv operation' >&2; exit 1"
 
 
+@pytest.mark.cpu_only
 def test_sbatchs_variables_count_where_no_key_is_set(cli, gpu_slurm):
     variables = {"SBATCH_ACCOUNT": "scarce", "SBATCH_PARTITION": "lean", "SBATCH_QOS": "normal"}
     variables |= {"SBATCH_TIMELIMIT": "7", "SBATCH_NETWORK": "x", "SBATCH_ARRAY_INX": "0-9"}
@@ -31,6 +32,7 @@ def test_sbatchs_variables_count_where_no_key_is_set(cli, gpu_slurm):
     [("cluster.partition=main", 2), ("cluster.partition=lean", 3), ("cluster.cpus_per_task=1", 1)],
     ids=["a share of the node", "the site's default", "as asked"],
 )
+@pytest.mark.cpu_only
 def test_a_gpu_gets_its_cpus(cli, gpu_slurm, setting, cpus):
     script = cli(*HELD, setting, "dry_run=true").expect(0).out
     assert f"#SBATCH --cpus-per-task={cpus}\n" in script and "--gpus-per-node=1" in script
@@ -43,6 +45,7 @@ def test_sinfos_ways_of_listing_gpus():
     assert parse_nodes(listing, "mig,old") == [Node(32, 8, 2), Node(16, 2, 1)]
 
 
+@pytest.mark.cpu_only
 def test_when_sinfo_fails_no_hardware_is_guessed(cli, gpu_slurm):
     path = gpu_slurm.with_program("sinfo", "echo 'Unable to contact slurm controller' >&2; exit 1")
     cli(*HELD, PATH=path).refused("Unable to contact", "Say hardware=cuda")
@@ -54,6 +57,7 @@ def test_when_sinfo_fails_no_hardware_is_guessed(cli, gpu_slurm):
     assert (cli.folder / "asked").read_text() == "\n" * 3
 
 
+@pytest.mark.cpu_only
 def test_jobs_that_were_accepted_without_an_answer_are_found_and_run(cli, slurm):
     path = slurm.with_program("sbatch", f'$REAL "$@" >/dev/null; {TIMED_OUT}')
     sweep = ["-m", *LINE, "seed=0,1", "cluster=slurm", "cluster.wait=true"]
@@ -61,6 +65,7 @@ def test_jobs_that_were_accepted_without_an_answer_are_found_and_run(cli, slurm)
     assert [record["state"] for record in slurm.status("sweep")] == ["completed"] * 2
 
 
+@pytest.mark.cpu_only
 def test_a_job_that_turns_up_later_runs_unless_it_has_been_replaced(cli, slurm):
     path = slurm.with_program("sbatch", f'echo "$1" >> late; {TIMED_OUT}')
     names = ("alone", "replaced")
@@ -76,6 +81,7 @@ def test_a_job_that_turns_up_later_runs_unless_it_has_been_replaced(cli, slurm):
     assert cli.run("replaced").record == before
 
 
+@pytest.mark.cpu_only
 def test_a_sweep_over_the_submit_limit_goes_in_parts(cli, gpu_slurm):
     sweep = [
         "-m",
@@ -96,6 +102,7 @@ def test_a_sweep_over_the_submit_limit_goes_in_parts(cli, gpu_slurm):
     assert "as submitted" in cli.run("sweep/4").log()
 
 
+@pytest.mark.cpu_only
 def test_relative_paths_hold_for_a_wrapper_and_for_pythonpath(cli, slurm):
     cli.write("wrap.sh", 'exec "$@"')
     cli.write("../lib/theirs.py", "from tests.recipes import Line")
@@ -105,6 +112,7 @@ def test_relative_paths_hold_for_a_wrapper_and_for_pythonpath(cli, slurm):
     cli(*job, PYTHONPATH=f"../lib:{cli.environment['PYTHONPATH']}").expect(0)
 
 
+@pytest.mark.cpu_only
 def test_a_job_on_a_named_cluster_is_asked_about_there(cli, gpu_slurm):
     cli(*HELD, "+cluster.extra.clusters=sandbox", "hydra.run.dir=run").expect(0)
     assert cli.run("run").record["slurm_cluster"] == "sandbox"
@@ -115,6 +123,7 @@ def test_a_job_on_a_named_cluster_is_asked_about_there(cli, gpu_slurm):
     assert asked == {"squeue --clusters=sandbox", "scancel --clusters=sandbox"}
 
 
+@pytest.mark.cpu_only
 def test_a_copy_has_no_say_over_the_originals_job_and_a_moved_run_has(cli, slurm):
     run = slurm.submit("run", *HELD)
     shutil.copytree(run.path, cli.folder / "copy", symlinks=True)
@@ -124,6 +133,7 @@ def test_a_copy_has_no_say_over_the_originals_job_and_a_moved_run_has(cli, slurm
     assert "cancelled 1 run" in cli("cancel", "moved").expect(0).out
 
 
+@pytest.mark.cpu_only
 def test_the_overrides_of_a_resume_that_never_started_are_kept(cli, slurm):
     run = cli.train("run", *LINE)
     cli("resume", "run", *HELD[2:], "train.steps=9", "optimizer.lr=0.5").expect(0)
@@ -140,12 +150,14 @@ def test_the_doctor_examines_two_nodes(cli, slurm):
     assert "not tested" not in shown
 
 
+@pytest.mark.cpu_only
 def test_the_doctor_explains_a_job_that_cannot_begin(cli, slurm):
     broken = ["cluster=slurm", "strategy=ddp", "precision=32", "cluster.python=/no/python"]
     assert "that they can run this Python" in cli("doctor", *broken).expect(1).out
 
 
 @pytest.mark.matrix
+@pytest.mark.cpu_only
 def test_the_doctor_finds_a_wrapper_that_the_warning_kills(cli, slurm):
     cli.write("wrap.sh", '"$@"; echo done')
     wrapped = ["cluster.container='sh wrap.sh'", f"cluster.python={sys.executable}"]

@@ -45,6 +45,7 @@ def test_a_sweep_is_one_array_and_the_command_returns_while_it_waits(cli, slurm)
     assert "step 4" in cli("logs", "sweep/1").out
 
 
+@pytest.mark.cpu_only
 def test_each_request_has_its_arrays_and_status_asks_once(cli, slurm):
     grid = ["hardware.nodes=1,2", "seed=range(5)", "cluster.array_throttle=2"]
     result = cli("-m", *LINE, *HELD, *grid, "hydra.sweep.dir=sweep").expect(0)
@@ -95,6 +96,7 @@ def test_a_rank_that_raises_fails_the_job(cli, slurm):
     assert "ZeroDivisionError" in cli("logs", "run", "--rank", "1").out
 
 
+@pytest.mark.cpu_only
 def test_a_job_that_dies_before_python_is_not_shown_as_alive(cli, slurm):
     slurm.submit("run", *LINE, "cluster.setup='echo no such module; exit 3'")
     slurm.wait()
@@ -103,6 +105,7 @@ def test_a_job_that_dies_before_python_is_not_shown_as_alive(cli, slurm):
     assert "no such module" in cli("logs", "run").out
 
 
+@pytest.mark.cpu_only
 def test_when_sbatch_refuses_nothing_is_left_queued(cli, slurm):
     arguments = ["cluster=slurm", "cluster.partition=main,absent", "hydra.sweep.dir=sweep"]
     cli("-m", *LINE, *arguments).refused("invalid partition specified: absent")
@@ -111,6 +114,7 @@ def test_when_sbatch_refuses_nothing_is_left_queued(cli, slurm):
     cli("-m", *LINE, "cluster=local,slurm").refused("cannot mix")
 
 
+@pytest.mark.cpu_only
 def test_gpus_reach_slurm_as_asked_and_are_checked_in_the_job(cli, gpu_slurm):
     arguments = [
         "hardware.nodes=2",
