@@ -25,6 +25,7 @@ from .hf.batches import Batch
 from .hf.examples import Examples, Long, Sample, Tokenising
 from .hf.layouts import Layouts
 from .hf.lora import Lora, merging, plain_name, save_adapter
+from .hf.packing import known_packing
 from .hf.pretrained import Pretrained
 from .hf.probe import logits_only_at
 from .hf.records import Data
@@ -199,7 +200,10 @@ class CausalLM(Recipe):
         # A compiler would have to start again for each number of learnt tokens.
         selects = self.pretrained.behaviour.can_select and not torch.compiler.is_compiling()
         positions = {"position_ids": batch["positions"]} if "positions" in batch else {}
-        with logits_only_at(model, batch["learnt"]) if selects else nullcontext():
+        with (
+            logits_only_at(model, batch["learnt"]) if selects else nullcontext(),
+            known_packing(bool(positions)),
+        ):
             logits = model(input_ids=batch["inputs"], use_cache=False, **positions).logits
         targets = batch["targets"].flatten()
         targets = targets[batch["learnt"]] if selects else targets

@@ -11,7 +11,7 @@ from pathlib import Path
 # Only a GPU's allocator has an exception of its own. The others raise a plain RuntimeError.
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc"
-    r"|(CUBLAS|CUDNN|CUSOLVER)_STATUS_ALLOC_FAILED"
+    r"|(CUBLAS|CUDNN|CUSOLVER)_STATUS_ALLOC_FAILED|PT_DEVMEM Allocation failed"
 )
 _CGROUPS = Path("/sys/fs/cgroup")
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
+from launcher.distributed.transfers import download, upload
 from launcher.distributed.world import World
 
 
@@ -25,14 +27,25 @@ class Envelope:
     def send(self, scalar: Tensor | None = None, *, is_part: bool = False) -> float:
         """Deliver what is enclosed. Returns `scalar`, or its sum if each rank's `is_part` of it."""
         world = self._world
-        if not self._enclosed:
-            return 0.0 if scalar is None else (world.sum(scalar) if is_part else scalar).item()
+        if not self._enclosed and not (is_part and world.size > 1):
+            return 0.0 if scalar is None else download(scalar).item()
         enclosed, self._enclosed = [(ask(), tell) for ask, tell in self._enclosed], []
-        message = world.as_message([0, *(number for numbers, _ in enclosed for number in numbers)])
-        if scalar is not None and (is_part or world.rank == 0):
-            message[0] = scalar
-        value, *sums = world.sum(message).tolist()
+        message = self._message(
+            scalar if is_part or world.rank == 0 else None,
+            [number for numbers, _ in enclosed for number in numbers],
+        )
+        value, *sums = download(world.sum(message)).tolist()
         for numbers, tell in enclosed:
             own, sums = sums[: len(numbers)], sums[len(numbers) :]
             tell(own)
         return float(value)
+
+    def _message(self, scalar: Tensor | None, numbers: list[float]) -> Tensor:
+        """The scalar and then the numbers, on the device. Making it does not wait for that."""
+        device = self._world.device
+        dtype = torch.float32 if device.type == "hpu" else torch.float64
+        on_host = scalar.item() if scalar is not None and scalar.is_cpu else 0
+        message = upload(torch.tensor([on_host, *numbers], dtype=dtype), device)
+        if scalar is not None and not scalar.is_cpu:
+            message[0] = scalar
+        return message

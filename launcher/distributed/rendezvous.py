@@ -25,8 +25,7 @@ _PATIENCE = datetime.timedelta(days=7)
 def process_group(backend: str, place: Place, folder: Path) -> Iterator[None]:
     store = _meet(place, folder) if place.size > 1 else HashStore()
     set_default_timeout(_PATIENCE)
-    is_over_gloo = backend == "gloo" and place.size > 1
-    with without_preemption() if is_over_gloo else nullcontext():
+    with without_preemption() if place.size > 1 else nullcontext():
         dist.init_process_group(
             backend, store=store, rank=place.rank, world_size=place.size, timeout=_PATIENCE
         )

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 # Operations on many tensors at once
 
 foreach_mul_ = torch._foreach_mul_
+foreach_lerp_ = torch._foreach_lerp_
 
 
 def foreach_norm(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -146,6 +147,12 @@ def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
     """The module's own, live dictionary of parameters."""
     return module._parameters
+
+
+def convert_own_state(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Run a module's own version of the method behind `to`, if it has one."""
+    if type(module)._apply is not nn.Module._apply:
+        module._apply(convert)
 
 
 @contextmanager
@@ -301,6 +308,12 @@ def silent_group(rank: int, size: int) -> None:
 
 
 # Collectives
+
+# torch 2.13 has renamed it, and warns of the old name.
+all_gather_into = (
+    getattr(torch.distributed, "all_gather_single", None)
+    or torch.distributed.all_gather_into_tensor
+)
 
 
 def default_store() -> Any:

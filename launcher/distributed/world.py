@@ -1,9 +1,8 @@
 """The ranks of a run, and the few messages that the launcher itself passes between them."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,9 +11,11 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from launcher.distributed.place import Place
+from launcher.distributed.torch_internals import all_gather_into
+
 T = TypeVar("T")
-# torch 2.13 has renamed it, and warns of the old name.
-_gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,25 @@ class World:
     device: torch.device
     group: "dist.ProcessGroup | None" = None  # None stands for all ranks
     _data: "World | None" = field(default=None, repr=False)
+    _host: "World | None" = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, place: Place, device: torch.device) -> "World":
+        """All the ranks of a run. Each must call this once it has joined the process group."""
+        world = cls(place.rank, place.size, device)
+        if place.size == 1 or dist.get_backend() == "gloo":
+            return world
+        return replace(
+            world, _host=cls(place.rank, place.size, _CPU, dist.new_group(backend="gloo"))
+        )
+
+    @property
+    def host(self) -> "World":
+        """The same ranks, connected by gloo, for values that begin and end on the host.
+
+        Through NCCL, such a message would make the host wait for all that the GPU has queued.
+        """
+        return self._host or self
 
     @property
     def data(self) -> "World":
@@ -39,8 +59,12 @@ class World:
 
     def with_data_groups(self, groups: list[list[int]]) -> "World":
         """This world, with each of `groups` splitting the same batch. All ranks must call it."""
-        group, _ = dist.new_subgroups_by_enumeration(groups)
-        axis = World(dist.get_rank(group), dist.get_world_size(group), self.device, group)
+        backend = dist.get_backend(self.group)
+        group, _ = dist.new_subgroups_by_enumeration(groups, backend=backend)
+        host = self._host and self._host.with_data_groups(groups).data
+        axis = World(
+            dist.get_rank(group), dist.get_world_size(group), self.device, group, None, host
+        )
         return replace(self, _data=axis)
 
     def barrier(self) -> None:
@@ -53,13 +77,17 @@ class World:
             dist.all_reduce(tensor, group=group or self.group)
         return tensor
 
+    def sum_numbers(self, numbers: Sequence[float]) -> list[float]:
+        """The sums over the ranks of numbers that the host has."""
+        return self.host.sum(torch.tensor(numbers, dtype=torch.float64)).tolist()
+
     def all(self, condition: bool) -> bool:
         """Whether it holds on every rank."""
-        return not self.sum(torch.tensor([float(not condition)])).item()
+        return not self.sum_numbers([not condition])[0]
 
     def union(self, tensor: Tensor) -> Tensor:
         """Join contiguous tensors that are zero wherever another rank's is not. It is exact."""
-        return self.sum(tensor.view(-1).view(torch.uint8)).view(tensor.dtype).view(tensor.shape)
+        return _from_bytes(self.sum(_as_bytes(tensor)), like=tensor)
 
     def all_to_all(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Send each rank a stretch of a flat tensor. The lists have the stretches' lengths."""
@@ -69,11 +97,6 @@ class World:
         dist.all_to_all_single(result, tensor, received, sent, self.group)
         return result
 
-    def as_message(self, numbers: Sequence[float]) -> Tensor:
-        """Numbers to be summed, as exactly as the device can. Making them does not wait for it."""
-        dtype = torch.float32 if self.device.type == "hpu" else torch.float64
-        return torch.tensor(numbers, dtype=dtype).to(self.device, non_blocking=True)
-
     def gather_numbers(self, numbers: Sequence[float]) -> list[Sequence[float]]:
         """Every rank's numbers, rounded to fp32, in one message."""
         return [numbers] if self.size == 1 else self.gather_table(numbers).tolist()
@@ -82,18 +105,17 @@ class World:
         """The same with a row for each rank, which is quicker to go through where they are many."""
         if self.size == 1:
             return np.array([numbers], np.float32)
-        with _own_stream(self.device):
-            mine = torch.tensor(numbers, dtype=torch.float32, device=self.device)
-            table = mine.new_empty(self.size * len(numbers))
-            _gather_into(table, mine, self.group)
-            return table.cpu().numpy().reshape(self.size, -1)
+        mine = torch.tensor(numbers, dtype=torch.float32, device=self.host.device)
+        table = mine.new_empty(self.size * len(numbers))
+        all_gather_into(table, mine, self.host.group)
+        return table.cpu().numpy().reshape(self.size, -1)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, self.group)
+        dist.all_gather_object(values, value, self.host.group)
         return values
 
     def collect(self, value: T) -> list[T]:
@@ -101,34 +123,37 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] | None = None if self.rank else [None] * self.size
-        dist.gather_object(value, values, self.members[0], self.group)
+        dist.gather_object(value, values, self.members[0], self.host.group)
         return values or [value]
 
     def broadcast(self, value: T, source: int = 0) -> T:
         if self.size == 1:
             return value
         box = [value]
-        dist.broadcast_object_list(box, self.members[source], self.group, device=self.device)
+        dist.broadcast_object_list(box, self.members[source], self.host.group, self.host.device)
         return box[0]
 
     def overwrite(self, tensors: Sequence[Tensor], source: int = 0) -> None:
         """Give `tensors` the values that they have on rank `source`, in one message."""
         if self.size == 1 or not tensors:
             return
-        pieces = [t.detach().to(self.device).reshape(-1).view(torch.uint8) for t in tensors]
+        pieces = [_as_bytes(tensor.detach()).to(self.device) for tensor in tensors]
         message = torch.cat(pieces)
         dist.broadcast(message, self.members[source], self.group)
         if self.rank != source:
             for tensor, piece in zip(tensors, message.split(list(map(len, pieces))), strict=True):
                 # Cloning aligns the bytes for their dtype.
-                tensor.detach().copy_(piece.clone().view(tensor.dtype).view(tensor.shape))
+                tensor.detach().copy_(_from_bytes(piece.clone(), like=tensor))
 
 
-def _own_stream(device: torch.device) -> AbstractContextManager[Any]:
-    """On the usual stream, a message would make the host wait for all that the GPU has queued."""
-    return torch.cuda.stream(_message_stream(device)) if device.type == "cuda" else nullcontext()
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return _with_true_layout(tensor, tensor.dtype).reshape(-1).view(torch.uint8)
 
 
-@cache
-def _message_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _from_bytes(data: Tensor, like: Tensor) -> Tensor:
+    return _with_true_layout(data, like.dtype).view(like.dtype).view(like.shape)
+
+
+def _with_true_layout(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A Gaudi may hold 64-bit types in 32 bits, so their bytes are viewed on the host."""
+    return tensor.cpu() if tensor.device.type == "hpu" and dtype.itemsize == 8 else tensor

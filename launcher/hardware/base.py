@@ -77,6 +77,8 @@ class Hardware:
             "WORLD_SIZE": str(place.size),
             "LOCAL_RANK": str(place.device_index),  # engines choose their device by it
             "LOCAL_WORLD_SIZE": str(place.local_size),
+            # On an accelerator, transformers would download kernels and swap them in mid-run.
+            "USE_HUB_KERNELS": os.environ.get("USE_HUB_KERNELS", "0"),
         }
         if place.size == place.local_size:
             loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))

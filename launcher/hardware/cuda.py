@@ -39,9 +39,10 @@ class CUDA(Hardware):
     forkable = False  # a child cannot use CUDA if any import has touched it in the parent
     pins_memory = True
 
-    def __init__(self, tf32: bool = False, **common: Any) -> None:
+    def __init__(self, tf32: bool = False, cudnn_attention: bool = False, **common: Any) -> None:
         super().__init__(**common)
         self.tf32 = tf32
+        self.cudnn_attention = cudnn_attention
 
     def count(self) -> int:
         return self.devices if _sees_only_its_own() else torch.cuda.device_count()
@@ -81,13 +82,16 @@ class CUDA(Hardware):
         # cuDNN uses TF32 unless told not to, which would make precision=32 less than fp32.
         torch.backends.cuda.matmul.allow_tf32 = self.tf32
         torch.backends.cudnn.allow_tf32 = self.tf32
+        # On an H100 torch prefers it, and it takes up to a second to plan for each new shape.
+        torch.backends.cuda.enable_cudnn_sdp(self.cudnn_attention)
 
     def seed(self, seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
     def move(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_cpu and tensor.layout == torch.strided:
-            tensor = tensor.contiguous().pin_memory()
+        if tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_pinned():
+            # This keeps a channels-last layout, and takes an expanded tensor, unlike `pin_memory`.
+            tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
         return tensor.to(self.device, non_blocking=True)
 
     def side_context(self) -> AbstractContextManager[Any]:

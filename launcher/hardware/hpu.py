@@ -2,14 +2,18 @@
 
 import importlib
 import importlib.util
+import os
 from typing import Any
 
 import torch
 
 from launcher.base.errors import Refusal, Unsupported
+from launcher.base.notices import notice
 from launcher.distributed.place import Place
 from launcher.hardware.base import Hardware
 from launcher.runs.plan import Plan
+
+_CARDS_IN_A_NODE = 8
 
 
 class HPU(Hardware):
@@ -59,6 +63,12 @@ class HPU(Hardware):
         }
 
     def setup(self, place: Place) -> None:
+        is_partial = place.size > 1 and place.local_size < _CARDS_IN_A_NODE
+        if is_partial and not os.environ.get("HABANA_VISIBLE_MODULES"):
+            notice(
+                "the run takes the node's first Gaudis. If another job has those, export "
+                "HABANA_VISIBLE_MODULES with the free ones, such as 4,5,6,7."
+            )
         self._core = _bridge("core")
         _bridge("distributed.hccl").initialize_distributed_hpu(
             world_size=place.size, rank=place.rank, local_rank=place.device_index
@@ -66,6 +76,8 @@ class HPU(Hardware):
         self.device = torch.device(self.device_type)
 
     def seed(self, seed: int) -> None:
+        # The bridge wraps this one function, to give compiled graphs their new seeds too.
+        torch.manual_seed(seed)
         _bridge("hpu.random").manual_seed(seed)
 
     def mark_step(self) -> None:

@@ -135,6 +135,7 @@ class HardwareSettings(Target):
     nodes: Count | None = 1
     threads: Count | None = None
     tf32: bool | None = None
+    cudnn_attention: bool | None = None
     fast_kernels: bool | None = None
     peak_tflops: Positive | None = None
 

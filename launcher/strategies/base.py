@@ -119,7 +119,10 @@ class Strategy:
 
     def wrap(self, job: Setup) -> tuple[nn.Module, Optimizer]:
         """Place the model. Its weights are written afterwards, through the shards."""
-        return job.objective.to(job.world.device), job.make_optimizer(job.parameters)
+        job.objective.to(job.world.device)
+        # In a Gaudi's lazy mode, that has replaced the parameters.
+        job.parameters.update(job.objective.get_submodule("model").named_parameters())
+        return job.objective, job.make_optimizer(job.parameters)
 
     def place_buffer(self, buffer: Tensor) -> Tensor:
         return buffer.to(self.world.device)

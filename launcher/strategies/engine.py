@@ -11,6 +11,7 @@ from launcher.distributed.shard import Shard, padded_slice
 from launcher.distributed.torch_internals import accumulation_hooks
 from launcher.precision import Precision
 from launcher.runs.plan import Plan
+from launcher.strategies.adaptation import keep_recurrent_weights_in_place, move_unregistered_state
 from launcher.strategies.base import Clip, Setup, Strategy
 from launcher.strategies.reach import Reach
 from launcher.targets import Factory
@@ -57,6 +58,9 @@ class EngineStrategy(Strategy):
         self._trainable = {n: p for n, p in job.parameters.items() if p.requires_grad}
         if self.is_sharded and job.world.size > 1:
             self.hardware.favour_memory()
+        if self.is_sharded:
+            keep_recurrent_weights_in_place(job.objective)
+        move_unregistered_state(job.objective, job.world.device)
         super().setup(job)
         self._reach = Reach(list(self._trainable), self.gathered_together(), job.world)
         self._model_modules = list(job.objective.modules())[1:]

@@ -119,7 +119,7 @@ class FSDP(EngineStrategy):
             scalar.data = scalar.data.to(job.world.device)
 
         self._units: list[Any] = [*separable(job.blocks, job.objective), job.objective]
-        self._built = dict(job.parameters)
+        self._built = dict(job.parameters)  # for the hooks that the recipe has put on them
         self._gathered: dict[str, Tensor] = {}
         self._relayed: set[str] = set()
         self._came_frozen: set[str] = set()
@@ -141,11 +141,12 @@ class FSDP(EngineStrategy):
             )
             if self.hardware.backend == "gloo":  # whose average is a sum in some torches
                 unit.set_force_sum_reduction_for_comms(True)
-            self._watch_gathered(unit, [name for name in job.parameters if name in own])
+            names = [name for name in job.parameters if name in own]
+            self._watch_gathered(unit, names)
+            for name in names:  # at once, since FSDP has moved them to the device whole
+                Replaced.retire(name, job.parameters[name])
 
         self.parameters = {name: getattr(*self._slots[name]) for name in job.parameters}
-        for name in job.parameters.keys() - self._scalars.keys():
-            Replaced.mark(name, job.parameters[name])
         # The optimizer steps plain aliases of the shards, which spares DTensor's dispatch.
         self._masters = {
             name: nn.Parameter(local_part(self.parameters[name])) for name in self._trainable

@@ -25,7 +25,9 @@ class Replaced(nn.Parameter):
     name_in_model: str
 
     @classmethod
-    def mark(cls, name: str, parameter: nn.Parameter) -> None:
+    def retire(cls, name: str, parameter: nn.Parameter) -> None:
+        """Free its memory. It keeps its shape, dtype and hooks, and refuses to be read."""
+        parameter.data = parameter.new_empty(()).expand(parameter.shape)
         parameter.__class__ = cls
         vars(parameter)["name_in_model"] = name
 

@@ -1,6 +1,8 @@
 """What strategies need to know about gradients."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -13,8 +15,8 @@ _LONG = 1 << 16
 
 
 def sum_of_squares(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
-    """The squared norm of all the tensors together, summed in fp32."""
-    short = []
+    """The squared norm of all the tensors together, summed in fp32. Some may be offloaded."""
+    short: dict[torch.device, list[Tensor]] = defaultdict(list)
     for gradient in gradients:
         # torch's CPU norm keeps one running sum, which ends 0.4% off on 50 million elements, so
         # the result would depend on how the gradient is sharded. Short rows keep it accurate.
@@ -22,13 +24,13 @@ def sum_of_squares(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
             flat = gradient.reshape(-1)
             cut = len(flat) - len(flat) % _ROW
             rows = torch.linalg.vector_norm(flat[:cut].view(-1, _ROW), dim=1, dtype=torch.float32)
-            short += [rows, flat[cut:]]
+            short[gradient.device] += [rows, flat[cut:]]
         else:
-            short.append(gradient)
-    if not short:
-        return torch.zeros((), device=device)
-    norms = torch.stack(list(foreach_norm(short)))
-    return torch.dot(norms, norms)
+            short[gradient.device].append(gradient)
+    norms = [torch.stack(list(foreach_norm(tensors))) for tensors in short.values()]
+    # A CPU scalar can be added to a device's, and the result is on the device.
+    squares = [torch.dot(each, each) for each in norms]
+    return reduce(torch.add, squares) if squares else torch.zeros((), device=device)
 
 
 def unused_error(names: list[str], fix: str) -> Failure:

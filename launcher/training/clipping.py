@@ -34,7 +34,11 @@ class Clipper:
 
 
 def _is_fused_adam(optimizer: Optimizer) -> bool:
-    return type(optimizer) in FUSABLE and all(group["fused"] for group in optimizer.param_groups)
+    groups = optimizer.param_groups
+    if type(optimizer) not in FUSABLE or not all(group["fused"] for group in groups):
+        return False
+    # Nothing shows that a Gaudi's kernel reads `grad_scale`.
+    return all(p.device.type != "hpu" for group in groups for p in group["params"][:1])
 
 
 def _divide(gradients: list[torch.Tensor], divisor: float) -> None:

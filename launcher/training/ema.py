@@ -9,6 +9,7 @@ from launcher.base.notices import notice
 from launcher.checkpoints.reader import Reader
 from launcher.distributed.shard import Shard
 from launcher.distributed.state import Collection
+from launcher.distributed.torch_internals import foreach_lerp_
 from launcher.inspection.writes import Backup
 from launcher.running import context
 from launcher.training.learner import Learner
@@ -42,8 +43,13 @@ class MovingAverage:
                 reader.fill(shard, f"{KEY}/{shard.name}")
 
     def move(self) -> None:
-        for average, master in zip(self._shards, self._masters(), strict=True):
-            average.storage.lerp_(master.values.float(), 1 - self._decay)
+        averages = [shard.storage for shard in self._shards]
+        masters = [shard.values for shard in self._masters()]
+        if self._strategy.master_dtype == torch.float32:
+            foreach_lerp_(averages, masters, 1 - self._decay)
+            return
+        for average, master in zip(averages, masters, strict=True):  # one fp32 copy at a time
+            average.lerp_(master.float(), 1 - self._decay)
 
     def collection(self) -> Collection:
         return Collection(self._shards, self._shapes, self._strategy.replica())

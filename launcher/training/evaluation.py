@@ -108,7 +108,7 @@ class Evaluation:
 
     def _score(self, mine: list[Prediction]) -> Metrics:
         world = self.learner.world
-        parts = [part for each in world.data.gather(mine) for part in each]
+        parts = [part for each in world.data.collect(mine) for part in each]
         scores, failure = None, None
         if world.rank == 0:
             try:

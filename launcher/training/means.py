@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from launcher.data.sources import MicroBatch
+from launcher.distributed.transfers import read_scalars
 from launcher.distributed.world import World
 
 _MOST_PENDING = 1024
@@ -34,7 +34,7 @@ class Means:
             self._read()
 
     def _read(self) -> None:
-        values = _numbers([mean for _, mean, _ in self._pending])
+        values = read_scalars([mean for _, mean, _ in self._pending])
         for (name, _, weight), value in zip(self._pending, values, strict=True):
             total, weights = self._sums.get(name, (0.0, 0.0))
             self._sums[name] = (total + value * weight, weights + weight)
@@ -67,13 +67,5 @@ class Means:
     def _summed(self, world: World, names: list[str]) -> dict[str, Sequence[float]] | None:
         """The rows of all ranks added up, or None if a rank has a mean that `names` lacks."""
         numbers = [number for name in names for number in self._row(name)]
-        message = world.as_message([bool(self._sums.keys() - names), *numbers])
-        has_new, *sums = world.sum(message).tolist()
+        has_new, *sums = world.sum_numbers([bool(self._sums.keys() - names), *numbers])
         return None if has_new else {n: sums[3 * k : 3 * k + 3] for k, n in enumerate(names)}
-
-
-def _numbers(scalars: list[Tensor]) -> list[float]:
-    """The scalars' values, with one read of the device for all."""
-    remote = [scalar.double() for scalar in scalars if scalar.is_cuda]
-    values = iter(torch.stack(remote).tolist() if remote else [])
-    return [next(values) if scalar.is_cuda else scalar.item() for scalar in scalars]

@@ -16,6 +16,7 @@ from launcher.checkpoints import trees
 from launcher.checkpoints.reader import Reader
 from launcher.distributed.shard import Shard
 from launcher.distributed.state import Collection, TrainState
+from launcher.distributed.transfers import read_scalars
 from launcher.distributed.world import World
 from launcher.training.learner import Learner
 from launcher.training.optimizer_view import View, load, view_of
@@ -55,10 +56,11 @@ class OptimizerState:
         aside = trees.Aside(f"{world.rank}-" if world.rank else "")
         for stepper, view in zip(self._phase.steppers, views, strict=True):
             parts: dict[str, list[Shard]] = defaultdict(list)
+            single = _single_numbers(view)
             for shard in stepper.shards():
                 others = {}
                 for kind, value in view.state.get(shard.optimizer_key, {}).items():
-                    if scalar := _as_scalar(kind, value, shard):
+                    if scalar := _as_scalar(kind, value, shard, single):
                         scalars[shard.name][kind] = scalar
                     elif isinstance(value, Tensor) and isinstance(kind, str) and "/" not in kind:
                         part, shape = _as_shard(kind, value, shard, shapes[shard.name])
@@ -186,12 +188,22 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-def _as_scalar(kind: str, value: Any, shard: Shard) -> dict[str, Any] | None:
+def _single_numbers(view: View) -> dict[int, float]:
+    """The value of each 0-dim tensor in the state, by its id. A fused Adam's are on the GPU."""
+    states = (state for key, state in view.state.items() if isinstance(key, Tensor))
+    tensors = [
+        v for state in states for v in state.values() if isinstance(v, Tensor) and not v.ndim
+    ]
+    return dict(zip(map(id, tensors), read_scalars(tensors), strict=True))
+
+
+def _as_scalar(
+    kind: str, value: Any, shard: Shard, single: Mapping[int, float]
+) -> dict[str, Any] | None:
     if value is None or _is_number(value) or isinstance(value, str):
         return {"value": value, "dtype": None}
-    is_single = isinstance(value, Tensor) and value.ndim == 0
-    if is_single and (shard.storage.ndim or kind in _SCALAR_STATE) and _is_number(value.item()):
-        return {"value": value.item(), "dtype": str(value.dtype).removeprefix("torch.")}
+    if (shard.storage.ndim or kind in _SCALAR_STATE) and _is_number(single.get(id(value))):
+        return {"value": single[id(value)], "dtype": str(value.dtype).removeprefix("torch.")}
     return None
 
 

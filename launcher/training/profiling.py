@@ -58,7 +58,9 @@ class Profiler:
         self._folder.mkdir(exist_ok=True)
         recording.export_chrome_trace(str(self._folder / f"rank-{self._world.rank}.json"))
         if self._world.rank == 0:
-            where = "cpu" if self._world.device.type == "cpu" else "device"
-            table = recording.key_averages().table(f"self_{where}_time_total", _ROWS)
+            # A Gaudi's kernels are in the trace, but not in these averages.
+            rows = recording.key_averages()
+            where = "device" if any(row.self_device_time_total for row in rows) else "cpu"
+            table = rows.table(f"self_{where}_time_total", _ROWS)
             title = f"Steps {self._first} to {self._progress.step} on rank 0"
             write_text(self._folder / "summary.txt", f"{title}\n\n{table}")

@@ -84,7 +84,7 @@ def _run(plan: Plan, place: Place, held: ExitStack, stop_asked: Callable[[], boo
         strategy.import_engine()
     if place.size > 1 or strategy.needs_process_group or plan.entry:
         held.enter_context(process_group(hardware.backend, place, plan.run.private))
-    world = World(place.rank, place.size, hardware.device)
+    world = World.of(place, hardware.device)
     state: State
     if plan.entry:
         state = pkgutil.resolve_name(plan.entry)(plan, strategy, world, watchdog, stop_asked)

@@ -56,11 +56,8 @@ class Request(SlurmSettings):
         name = f"cluster.extra.{key}"
         if not re.fullmatch(r"[a-z][a-z0-9_]+", key) or isinstance(value, dict | list):
             raise Refusal(f"{name} must be the long name of an sbatch option, with one value.")
-        if re.fullmatch(_FROM_HARDWARE, key) or (key == "gres" and "gpu" in str(value)):
-            raise Refusal(
-                f"{name} would contradict the hardware settings.\n"
-                "Use hardware.nodes, hardware.devices, hardware=cuda and cluster.gpu_type."
-            )
+        if re.fullmatch(_FROM_HARDWARE, key):
+            raise _contradiction(name)
         if key == "cpus_per_gpu" and not str(value).isdigit():
             raise Refusal(f"{name}={value} is not a number of CPUs.")
         if re.fullmatch(_OURS, key):
@@ -114,6 +111,9 @@ class Request(SlurmSettings):
             )
         elif plan.resource:
             options["gres"] = f"{plan.resource}:{plan.devices}"
+        # Some sites list their Gaudis as a type of GPU, as in gpu:hl225:8.
+        if "gpu" in str(self._extra().get("gres")) and plan.resource in (None, "gpu"):
+            raise _contradiction("cluster.extra.gres")
         options |= self._extra()
         # A task has one GPU, and sbatch takes only one of this and cpus_per_task.
         options.pop("cpus_per_gpu", None)
@@ -166,3 +166,10 @@ def _words(key: str, value: Lines) -> list[str]:
         return shlex.split(value) if isinstance(value, str) else list(value or [])
     except ValueError as error:
         raise Refusal(f"cluster.{key} cannot be split into words: {error}.\nGive a list.") from None
+
+
+def _contradiction(key: str) -> Refusal:
+    return Refusal(
+        f"{key} would contradict the hardware settings.\n"
+        "Use hardware.nodes, hardware.devices, hardware=cuda and cluster.gpu_type."
+    )

@@ -16,13 +16,15 @@ from launcher.distributed.shard import Shard, padded_slice
 from launcher.distributed.torch_internals import is_freed
 from launcher.model.operations import operation_name, reads_values
 from launcher.strategies.base import Setup
+from launcher.strategies.colossalai.frozen import FrozenShards
 from launcher.strategies.colossalai.loading import import_booster
 from launcher.strategies.gradients import unused_error
 from launcher.strategies.reach import InOrder, give_zeros
+from launcher.strategies.streams import JoinedStreams
 
 import_booster()
 
-from colossalai.accelerator import CpuAccelerator, set_accelerator  # noqa: E402
+from colossalai.accelerator import CpuAccelerator, CudaAccelerator, set_accelerator  # noqa: E402
 from colossalai.booster import Booster  # noqa: E402
 from colossalai.booster.plugin import GeminiPlugin, LowLevelZeroPlugin  # noqa: E402
 from colossalai.tensor import colo_parameter  # noqa: E402
@@ -75,7 +77,6 @@ class BoostedZero(Boosted):
     """The Booster with its low-level ZeRO plugin."""
 
     def __init__(self, job: Setup, optimizer: Optimizer, **arguments: Any) -> None:
-        # Overlapping makes the host wait for the device after each pass, which one rank can spare.
         overlap = job.world.device.type == "cuda" and job.world.size > 1
         super().__init__(
             job,
@@ -200,7 +201,13 @@ class BoostedGemini(Boosted):
     """The Booster with its Gemini plugin, which keeps weights in chunks."""
 
     def __init__(
-        self, job: Setup, optimizer: Optimizer, chunk_size: int, offload: bool, **arguments: Any
+        self,
+        job: Setup,
+        optimizer: Optimizer,
+        dtype: torch.dtype,
+        chunk_size: int,
+        offload: bool,
+        **arguments: Any,
     ) -> None:
         ranks = job.world.size
         # Chunks that stay gathered would count accumulated gradients once for each rank.
@@ -210,6 +217,7 @@ class BoostedGemini(Boosted):
                 # The engine hands autograd a gradient with no memory, which autograd reads if its
                 # layout is not the parameter's.
                 parameter.register_hook(Tensor.contiguous)
+        self.frozen = FrozenShards(job, dtype, is_active=ColoParamOpHookManager.has_hook)
         self._inner = _GeminiInner(optimizer)
         self._order = [id(p) for group in optimizer.param_groups for p in group["params"]]
         super().__init__(
@@ -229,7 +237,7 @@ class BoostedGemini(Boosted):
         # Its own logger walks the whole stack after each pass, for a line that it then drops.
         self.module._logger = logging.getLogger("colossalai")
         self.guard = _WeightGuard(job.parameters)
-        self.module.hooks.append(self.guard)
+        self.module.hooks += [self.frozen, self.guard]
 
     def begin_backward(self, missed: set[str]) -> None:
         if missed:  # it would wait for ever to reduce their chunks
@@ -237,12 +245,7 @@ class BoostedGemini(Boosted):
 
     def gradients(self) -> list[Tensor]:
         chunks = [chunk.grad_chunk for chunk in self._chunks.get_chunks(self.module.fp16_params)]
-        return [chunk.payload[: chunk.valid_end].to(self._device) for chunk in chunks]
-
-    @property
-    def _device(self) -> torch.device:
-        device: torch.device = self._chunks.overflow_counter.device
-        return device
+        return [chunk.payload[: chunk.valid_end] for chunk in chunks]
 
     def step(self, prepare: Callable[[], None]) -> None:
         self._inner.prepare = prepare
@@ -261,10 +264,8 @@ class BoostedGemini(Boosted):
         ]
 
     def working_copies(self) -> list[Shard]:
-        return [
-            self._shard(name, p, master=False) if name in self.trainable else Shard.whole(name, p)
-            for name, p in self.parameters.items()
-        ]
+        chunked = [self._shard(name, p, master=False) for name, p in self.trainable.items()]
+        return [*chunked, *self.frozen.shards]
 
     def _shard(
         self, name: str, parameter: Tensor, master: bool, stepped_as: Tensor | None = None
@@ -298,9 +299,21 @@ class _CpuAsDevice(CpuAccelerator):  # type: ignore[misc]
         return nullcontext()
 
 
+class _UnblockedCuda(CudaAccelerator):  # type: ignore[misc]
+    """Where the engine synchronises, its streams wait for each other and the host goes on.
+
+    Under offload too: this engine's copies to the host wait by themselves.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        streams = JoinedStreams()
+        self.Stream, self.synchronize = streams.new, streams.join
+
+
 def use_device(device: torch.device) -> None:
     if device.type != "cpu":
-        set_accelerator("cuda")
+        set_accelerator(_UnblockedCuda())
         return
     set_accelerator(_CpuAsDevice())
     # Gemini's shards must stay where it computes, which here is also where it would offload to.

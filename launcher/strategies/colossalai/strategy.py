@@ -153,8 +153,8 @@ class Gemini(_BoosterStrategy):
         least = max(*sizes, self.chunk_size or min(sum(sizes) // 8, 1 << 25))
         size = min(range(least, 2 * least, -(-least // 256)), key=partial(_allocated, sizes))
         arguments = self.engine_precision.plugin_arguments()
-        engine = BoostedGemini(job, optimizer, size, self.offload, **arguments)
-        self._copies = engine.guard.copies
+        engine = BoostedGemini(job, optimizer, self.working_dtype, size, self.offload, **arguments)
+        self._copies, self._frozen_shards = engine.guard.copies, engine.frozen
         self._last_hook = {name: len(gradient_hooks(p)) for name, p in self._trainable.items()}
         return engine
 
@@ -165,6 +165,14 @@ class Gemini(_BoosterStrategy):
     def evaluate(self, call: Callable[[nn.Module], None]) -> None:
         self._copies.clear()
         super().evaluate(call)
+
+    def step(self, clip: Clip) -> float:
+        self.settle()
+        return super().step(clip)
+
+    def settle(self) -> None:
+        self._copies.clear()
+        self._frozen_shards.release_all()
 
     def visible_parameters(self) -> Iterable[tuple[str, Tensor]]:
         return [*self.parameters.items(), *self._copies]

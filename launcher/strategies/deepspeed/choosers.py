@@ -37,7 +37,7 @@ class Choosers:
 
     def __init__(self, reducers: Mapping[nn.Module, Callable[..., None] | None]) -> None:
         self._modules = list(reducers)
-        self._anchors: list[Tensor] = []
+        self._anchors: dict[nn.Module, Tensor] = {}
         for module, reduce in reducers.items():
             if reduce:
                 module.register_forward_pre_hook(partial(self._before_call, reduce))
@@ -46,20 +46,23 @@ class Choosers:
         self._anchors.clear()
 
     def _before_call(self, reduce: Callable[..., None], module: nn.Module, args: Any) -> None:
-        """Autograd runs later operations first, so it reaches the anchor after all of the call."""
+        """Autograd runs later operations first, so it reaches the anchor after all of the call.
+
+        Only a module's first call in a pass gets one, which so comes after all its other calls.
+        """
 
         def after_backward(gradient: Tensor) -> None:
             if any(parameter.grad is not None for parameter in module.parameters()):
                 reduce(module, None, None)
 
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and module not in self._anchors:
             device = next(module.parameters()).device
             anchor = torch.zeros((), device=device, requires_grad=True).clone()
             anchor.register_hook(after_backward)
-            self._anchors.append(anchor)
+            self._anchors[module] = anchor
 
     def anchored(self, loss: Tensor) -> Tensor:
-        return sum(self._anchors, loss)
+        return sum(self._anchors.values(), loss)
 
     def inner_modules(self) -> set[nn.Module]:
         return {inner for module in self._modules for inner in list(module.modules())[1:]}

@@ -1,7 +1,7 @@
 """Every use of DeepSpeed's private names. The strategy checks the version first."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,7 @@ import deepspeed
 import torch
 from deepspeed.accelerator import set_accelerator
 from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+from deepspeed.accelerator.cuda_accelerator import CUDA_Accelerator
 from deepspeed.runtime.zero import parameter_offload
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import set_z3_leaf_module
@@ -24,6 +25,9 @@ from launcher.strategies.deepspeed.reconcile import stage_of
 from launcher.strategies.engine import HELD_FOR_SECOND_ORDER
 from launcher.strategies.reach import InOrder, give_zeros
 from launcher.strategies.relay import Relay
+from launcher.strategies.streams import JoinedStreams
+
+_LEAST_BUCKET, _LARGEST_BUCKET = 1 << 22, 5 * 10**7  # in elements
 
 
 class _PlainCpu(CPU_Accelerator):  # type: ignore[misc]
@@ -36,9 +40,24 @@ class _PlainCpu(CPU_Accelerator):  # type: ignore[misc]
         return None if name == "ShareMemCommBuilder" else super().create_op_builder(name)
 
 
-def use_device(device: torch.device) -> None:
+class _UnblockedCuda(CUDA_Accelerator):  # type: ignore[misc]
+    """Where the engine synchronises, its streams wait for each other and the host goes on."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._streams = JoinedStreams()
+        self.synchronize = self._streams.join
+
+    @property
+    def Stream(self) -> Any:
+        return self._streams.new
+
+
+def use_device(device: torch.device, host_must_wait: bool) -> None:
     if device.type == "cpu":
         set_accelerator(_PlainCpu())
+    else:
+        set_accelerator(CUDA_Accelerator() if host_must_wait else _UnblockedCuda())
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
 
 
@@ -67,7 +86,8 @@ class Engine:
     """
 
     def __init__(self, job: Setup, config: dict[str, Any], dtype: torch.dtype) -> None:
-        use_device(job.world.device)
+        self._device, self.offloads = job.world.device, _offloads(config)
+        use_device(self._device, self.offloads or bool(config.get("wall_clock_breakdown")))
         self.parameters = job.parameters
         self._trainable = {name: p for name, p in job.parameters.items() if p.requires_grad}
         self.rank = job.world.rank
@@ -114,6 +134,39 @@ class Engine:
         self._held: list[Any] = []
         if self.stage == 3:
             self._hold_for_second_order(self.zero.parameter_offload)
+        self.measure_norm: Callable[[], float] = float
+        if self.stage and not self.offloads:
+            self._leave_norm_to_strategy()
+
+    def _leave_norm_to_strategy(self) -> None:
+        """The engine would send two messages, and read the device three times, to find the norm
+        and any overflow. `measure_norm` tells it both.
+        """
+        self.zero.check_overflow = lambda **_: None
+        if self.stage == 3:
+            self.zero._get_norm_groups = lambda: [torch.tensor(self.measure_norm())]
+        else:
+            self.zero.scaled_global_norm = lambda: torch.tensor(self.measure_norm())
+
+    def reduced_gradients(self) -> list[torch.Tensor]:
+        """This rank's part of the gradient, inside the engine's step and without offload."""
+        return [part for group in self.zero.averaged_gradients.values() for part in group]
+
+    @contextmanager
+    def running_pass(self) -> Iterator[None]:
+        """Entered around a forward pass, and its backward pass if it has one."""
+        if self.stage < 3:
+            yield
+            return
+        self.choosers.begin_pass()
+        if self._device.type == "cuda":
+            # The stream that gathers weights waits for no write to their shards.
+            written = torch.cuda.current_stream().record_event()
+            self.zero._get_param_coordinator().wait_for_external_allgather_dependencies([written])
+        # Autograd runs later operations first, but numbers them by thread. On a GPU, it would
+        # build a `create_graph` graph on a thread of its own, and so run that graph out of turn.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
 
     def _take_leaf_hooks(self, leaves: list[torch.nn.Module]) -> dict[torch.nn.Module, Any]:
         """The engine's own hooks would run too early for a leaf whose input has no gradient."""
@@ -211,6 +264,13 @@ class Engine:
         return padded_slice(parameter.ds_numel, parameter.partition_numel(), self.rank)
 
 
+def _offloads(config: dict[str, Any]) -> bool:
+    blocks = (
+        config["zero_optimization"].get(key) for key in ("offload_optimizer", "offload_param")
+    )
+    return any(block and block.get("device", "none") != "none" for block in blocks)
+
+
 def _cast(job: Setup, dtype: torch.dtype) -> None:
     for parameter in job.parameters.values():
         if parameter.is_floating_point():
@@ -261,10 +321,11 @@ def _size_buffers(zero: dict[str, Any], job: Setup) -> None:
     }
     zero.update({key: size for key, size in automatic.items() if zero.get(key) == "auto"})
     # The engine allocates the bucket whole: 500 M elements by default, whatever the model's size.
-    zero["reduce_bucket_size"] = min(zero.get("reduce_bucket_size", 5 * 10**7), sum(sizes))
+    blocks = [sum(p.numel() for p in block.parameters()) for block in job.blocks]
+    bucket = min(max(_LEAST_BUCKET, *sizes, *blocks), _LARGEST_BUCKET)
+    zero["reduce_bucket_size"] = min(zero.get("reduce_bucket_size", bucket), sum(sizes))
 
     # Under its defaults, stage 3 keeps any model of up to 1e9 parameters gathered whole between
     # the forward and the backward pass. Like FSDP, fetch only about one block ahead.
-    blocks = [sum(p.numel() for p in block.parameters()) for block in job.blocks]
     zero.setdefault("stage3_max_live_parameters", max(sizes + blocks))
     zero.setdefault("stage3_max_reuse_distance", 0)

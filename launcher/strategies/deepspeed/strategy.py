@@ -1,5 +1,6 @@
 import importlib
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
@@ -22,6 +23,7 @@ from launcher.strategies.engine import (
     masters_for_frozen,
     notice_half_sums,
 )
+from launcher.strategies.gradients import sum_of_squares
 
 
 class DeepSpeed(EngineStrategy):
@@ -93,8 +95,11 @@ class DeepSpeed(EngineStrategy):
         return self._engine.module, self._engine.optimizer
 
     def micro_batch_context(self, last: bool) -> AbstractContextManager[Any]:
-        self._engine.choosers.begin_pass()
-        return super().micro_batch_context(last)
+        return self._engine.running_pass()
+
+    def evaluate(self, call: Callable[[nn.Module], None]) -> None:
+        with self._engine.running_pass():
+            super().evaluate(call)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         with self._reach.backward(loss, self._trainable) as missed:
@@ -108,23 +113,33 @@ class DeepSpeed(EngineStrategy):
         clip = self.sparing_unreached(clip)
         norms: list[float] = []
 
-        def update() -> None:
+        def measure_once() -> float:
             if not norms:
-                norms.append(self._zero_norm() if self.is_sharded else self.grad_norm())
-            if math.isfinite(norm := norms[0]):
+                norms.append(self.grad_norm())
+            return norms[0]
+
+        def update() -> None:
+            if math.isfinite(norm := measure_once()):
                 with self._engine.gradients_by_parameter():
                     clip(self.optimizer, norm)
                     self.optimizer.step()
 
-        self._engine.relay.on_step = update
-        self.engine_precision.step(self.module)
+        self._step_engine(measure_once, update)
         return norms[0] if norms else math.inf
 
-    def _zero_norm(self) -> float:
-        return self.envelope.send(self._engine.zero_norm())
+    def grad_norm(self) -> float:
+        if not self.is_sharded:
+            return super().grad_norm()
+        if self._engine.offloads:  # it has measured each gradient before sending it to the host
+            return self.envelope.send(self._engine.zero_norm())
+        squares = sum_of_squares(self._engine.reduced_gradients(), self.world.device)
+        return math.sqrt(self.envelope.send(squares, is_part=True))
 
     def discard_gradients(self) -> None:
-        self._engine.relay.on_step = lambda: None
+        self._step_engine(measure_norm=lambda: 0.0, update=lambda: None)
+
+    def _step_engine(self, measure_norm: Callable[[], float], update: Callable[[], None]) -> None:
+        self._engine.measure_norm, self._engine.relay.on_step = measure_norm, update
         self.engine_precision.step(self.module)
 
     def gathered_together(self) -> list[list[str]]:

@@ -1,0 +1,36 @@
+"""What modules expect of `Module.to` and of their weights' memory, and engines do not give."""
+
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+from launcher.distributed.torch_internals import convert_own_state
+
+
+def move_unregistered_state(model: nn.Module, device: torch.device) -> None:
+    """Engines move parameters and buffers one by one, without `Module.to`. That leaves behind
+    what a module moves along with them, such as the sums of a torchmetrics metric.
+    """
+
+    def move(tensor: Tensor) -> Tensor:
+        return tensor if isinstance(tensor, nn.Parameter) else tensor.to(device)
+
+    for module in model.modules() if device.type != "cpu" else ():
+        convert_own_state(module, move)
+
+
+def keep_recurrent_weights_in_place(model: nn.Module) -> None:
+    """On a GPU, `flatten_parameters` moves an RNN's weights into a buffer of cuDNN's.
+
+    A sharding engine would go on updating the old memory, while the model reads the new. Without
+    that call, cuDNN copies the weights for each pass, and warns of the cost.
+    """
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            vars(module)["flatten_parameters"] = _do_nothing
+            warnings.filterwarnings("ignore", "RNN module weights are not part of single")
+
+
+def _do_nothing() -> None:
+    pass
