@@ -132,7 +132,7 @@ def _seconds(work: Callable[[], None]) -> float:
 def main(ranks: int) -> None:
     silent_group(0, ranks)
     # The group would fill a gathered table in with one call for each rank.
-    world.all_gather_into = lambda table, own, _: table.view(ranks, -1).copy_(own)
+    vars(world)["all_gather_into"] = lambda table, own, _: table.view(ranks, -1).copy_(own)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         figures = {

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from operator import attrgetter
+from functools import cache
 from typing import Any
 
 import torch
@@ -92,6 +93,34 @@ def local_part(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, or any other tensor as it is, without its history."""
     local: Tensor = getattr(tensor, "_local_tensor", tensor)
     return local.detach()
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes, in order."""
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+def saved_since(first: int, outputs: Sequence[Tensor]) -> Iterator[Any]:
+    """What torch's own operations have saved for the backward pass, from node `first` up to these
+    outputs. Each is a `SavedTensor` with `data`, which has no hooks yet.
+    """
+    pending: list[Any] = [output.grad_fn for output in outputs]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) in seen or node._sequence_nr() < first:
+            continue
+        seen.add(node)
+        pending += [following for following, _ in node.next_functions]
+        for name in _saved_attributes(type(node)):
+            found = getattr(node, name)
+            for saved in found if isinstance(found, tuple) else [found]:
+                if getattr(saved, "data", None) is not None and saved.unpack_hook is None:
+                    yield saved
+
+
+@cache
+def _saved_attributes(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def output_dtypes(node: Any) -> list[torch.dtype]:

@@ -10,7 +10,7 @@ import psutil
 from launcher.base.callers import users_line
 from launcher.base.errors import Refusal
 from launcher.distributed.world import World
-from launcher.estimation.formulas import ADAM_STATE, Census, held, rough_pass
+from launcher.estimation.formulas import ADAM_STATE, Census, held, rough_pass, with_buffers
 from launcher.estimation.stand_ins import Whole, first_of
 from launcher.estimation.subject import Subject, Workload
 from launcher.estimation.tracing import Trace, trace
@@ -103,9 +103,15 @@ class Estimator:
             parts = held(census, plan, strategy, state, on_gpu)
             parts["activations"] = traced.most["activations"]
             traced, figures = traced._replace(most=parts, at_peak=parts), list(PARTS[:3])
-            notes.append(f"{plan.choice('strategy')} has buffers of its own, which are left out.")
         else:
             figures = ["gradients"] * has_buckets  # DDP itself cannot be traced
+        if "weights" in figures and strategy.capabilities.shards:
+            engine = strategy.footprint(plan, census.sizes)
+            if engine and not (on_gpu and plan.settings.strategy.offload):
+                most, at_peak = with_buffers(traced.most, engine)
+                traced, figures = traced._replace(most=most, at_peak=at_peak), [*figures, "buffers"]
+            else:
+                notes.append("the peak is a lower bound: the engine's buffers are left out.")
         splits = 1 if is_whole else plan.world_size // plan.data_ranks
         notes += [f"a branch on a value{place} is taken as false." for place in traced.guesses]
         notes += ["train.compile is left out. It tends to need less."] * plan.train.compile
@@ -119,9 +125,8 @@ class Estimator:
         self, traced: Trace, workload: Workload, splits: int, figures: list[str], notes: list[str]
     ) -> Estimate:
         census = self.census
-        memory, at_peak = (
-            {p: each.get(p, 0) for p in PARTS} for each in (traced.most, traced.at_peak)
-        )
+        nothing = dict.fromkeys(PARTS, 0)
+        memory, at_peak = nothing | traced.most, nothing | traced.at_peak
         peak = needed = sum(at_peak.values())
         if self._on_gpu:
             needed = round(peak * (1 + _GPU_GAPS) + _GPU_CONTEXT)

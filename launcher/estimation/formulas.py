@@ -12,6 +12,7 @@ from launcher.estimation.tracker import Tracker
 from launcher.model.building import build_model
 from launcher.runs.plan import Plan
 from launcher.strategies import Strategy
+from launcher.strategies.footprint import Footprint, ModelSizes
 
 ADAM_STATE = 2.0  # numbers for each parameter
 
@@ -20,28 +21,33 @@ ADAM_STATE = 2.0  # numbers for each parameter
 class Census:
     """A model's sizes, in elements."""
 
-    parameters: int
-    trainable: int
-    gathered: int  # at once where weights are sharded: two blocks, and all that is in none
+    sizes: ModelSizes
     widths: int  # of the inputs and outputs of all matrices together
     built_bytes: int
+
+    @property
+    def parameters(self) -> int:
+        return sum(self.sizes.parameters)
+
+    @property
+    def trainable(self) -> int:
+        return sum(self.sizes.trainable)
+
+    @property
+    def gathered(self) -> int:
+        """What FSDP holds whole at once: two blocks, and all that is in none."""
+        blocks = self.sizes.blocks
+        return max(0, self.parameters - sum(blocks)) + 2 * max(blocks, default=0)
 
     @classmethod
     def of(cls, subject: Subject, seed: int) -> "Census":
         subject.build_without_values()
         with Tracker().tracing():
             model = build_model(subject.recipe, seed)
-            blocks = [_count(block) for block in subject.recipe.blocks(model)]
-        parameters = list(model.parameters())
+            sizes = ModelSizes.of(model, subject.recipe.blocks(model))
         lookups = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
-        matrices = [p for p in parameters if p.ndim > 1 and id(p) not in lookups]
-        return cls(
-            parameters=_count(model),
-            trainable=sum(p.numel() for p in parameters if p.requires_grad),
-            gathered=max(0, _count(model) - sum(blocks)) + 2 * max(blocks, default=0),
-            widths=sum(p.shape[-1] + p.shape[-2] for p in matrices),
-            built_bytes=subject.built_bytes,
-        )
+        matrices = [p for p in model.parameters() if p.ndim > 1 and id(p) not in lookups]
+        return cls(sizes, sum(p.shape[-1] + p.shape[-2] for p in matrices), subject.built_bytes)
 
 
 def held(
@@ -58,21 +64,38 @@ def held(
     weights: float = census.parameters * working
     gradients: float = census.trainable * working
     if "weights" in shards:
-        weights = weights / ranks + census.gathered * strategy.precision.compute_dtype.itemsize
+        weights /= ranks
+        if not strategy.footprint(plan, census.sizes):  # which counts them among its buffers
+            weights += census.gathered * strategy.precision.compute_dtype.itemsize
     if "gradients" in shards:
         gradients = census.trainable * master / ranks
+        if on_gpu and plan.settings.strategy.offload:
+            gradients = 0
     elif not shards and ranks > 1 and plan.train.may_accumulate(ranks):
         gradients *= 2  # DDP's buckets, and the sum that is on its way there
     stepped = census.trainable * master / (ranks if "state" in shards else 1)
     if on_gpu and plan.settings.strategy.offload:
         stepped = 0
-    has_own_masters = "state" in shards and plan.choices["strategy"] != "fsdp"
+    # Where the weights are sharded and in full precision, the optimizer steps those themselves.
+    has_own_masters = "state" in shards and ("weights" not in shards or working != master)
     parts = {
         "weights": weights + stepped * has_own_masters,
         "gradients": gradients,
         "optimizer": stepped * state,
     }
     return {part: round(size) for part, size in parts.items()}
+
+
+def with_buffers(parts: dict[str, int], engine: Footprint) -> tuple[dict[str, int], dict[str, int]]:
+    """The most that each part takes, and what it takes at the peak, with an engine's buffers."""
+    gradients, start, end, step = map(round, (engine.gradients, *engine[2:]))
+    most = parts | {"gradients": gradients, "buffers": max(start, end, step)}
+    moments = [
+        most | {"buffers": start, "gradients": gradients * engine.keeps_gradients},
+        most | {"buffers": end, "activations": 0},
+        most | {"buffers": step, "activations": 0},
+    ]
+    return most, max(moments, key=lambda moment: sum(moment.values()))
 
 
 def rough_pass(census: Census, micro: MicroBatch, dtype: torch.dtype) -> tuple[int, float]:
@@ -84,7 +107,3 @@ def rough_pass(census: Census, micro: MicroBatch, dtype: torch.dtype) -> tuple[i
     return rows * census.widths * dtype.itemsize, rows * (
         4.0 * census.parameters + 2 * census.trainable
     )
-
-
-def _count(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())

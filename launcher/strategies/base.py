@@ -17,6 +17,7 @@ from launcher.hardware import Hardware
 from launcher.precision import Precision
 from launcher.runs.plan import Plan
 from launcher.strategies.capabilities import Capabilities
+from launcher.strategies.footprint import Footprint, ModelSizes
 from launcher.strategies.gradients import sum_of_squares
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -116,6 +117,10 @@ class Strategy:
         self.world = job.world
         self.parameters = job.parameters
         self.module, self.optimizer = self.wrap(job)
+
+    def footprint(self, plan: Plan, sizes: ModelSizes) -> Footprint | None:
+        """For `estimate`, if this strategy shards and it knows its engine's buffers."""
+        return None
 
     def wrap(self, job: Setup) -> tuple[nn.Module, Optimizer]:
         """Place the model. Its weights are written afterwards, through the shards."""

@@ -42,6 +42,11 @@ NAMED = {
     hazards.SlopePenalty: {GEMINI: "create_graph through"},
     hazards.KeepsNormFixed: {},
 }
+# Moving a model to a GPU leaves its old views and autograd nodes behind, under any engine.
+NAMED_ON_GPUS = {
+    hazards.WrittenThroughViews: r"through self\.views|writes to last\.bias",
+    hazards.HookedOnNode: "gain has a hook on its autograd node",
+}
 
 
 def evaluated(recipe, weights):
@@ -73,9 +78,10 @@ def assert_right(run, recipe, tolerance, setting=SETTING):
 
 @pytest.mark.parametrize("recipe", NAMED, ids=lambda recipe: recipe.__name__)
 @over(ranks=[2], keep=engines("32", "16"))
-def test_a_recipe_is_right_or_named(train, cell, ranks, recipe):
+def test_a_recipe_is_right_or_named(train, cell, ranks, hardware, recipe):
     arguments = [*using(recipe), *ARGUMENTS, *cell.overrides()]
-    if message := NAMED[recipe].get(cell.engine):
+    on_gpus = NAMED_ON_GPUS.get(recipe) if hardware == "cuda" else None
+    if message := on_gpus or NAMED[recipe].get(cell.engine):
         with pytest.raises((Failure, Refusal), match=message):
             train(*arguments, ranks=ranks)
     else:
@@ -106,6 +112,7 @@ def test_a_parameter_that_is_thawed_is_named(train, cell, ranks):
         train(*using(hazards.Thawed), *ARGUMENTS, *cell.overrides(), ranks=ranks)
 
 
+@pytest.mark.cpu_only  # an array cannot share a GPU's memory
 def test_an_array_that_holds_on_to_a_gathered_weight_is_explained(train):
     with pytest.raises(Failure, match="a NumPy array shares the memory of a weight"):
         train(*using(hazards.Shared), *ARGUMENTS, "strategy=fsdp", ranks=2)

@@ -13,6 +13,7 @@ from launcher import Recipe, context
 from tests import recipes, wide
 from tests.hazards import using
 from tests.hf import models
+from tests.support.cells import only_on_gpus
 
 
 class Text(Recipe):
@@ -42,6 +43,10 @@ def allocators_peak(run):
     return max(e["args"]["Total Allocated"] for e in events if e.get("name") == "[memory]")
 
 
+def is_estimated(cell):
+    return not cell.offload and cell.engine not in ("single", "deepspeed0")
+
+
 def estimate(cli, *arguments):
     return json.loads(cli("estimate", "--json", *arguments).expect(0).out)
 
@@ -65,6 +70,16 @@ def test_the_peak_is_within_a_tenth_of_the_real_one(cli, how):
     assert tensors == pytest.approx(allocators_peak(run), rel=0.1)
     assert found["parameters"] == run.record["parameters"]
     assert found["from_formula"] == (["gradients"] if "micro" in how else [])
+
+
+@pytest.mark.gpu_only(simulated=True)
+@pytest.mark.parametrize("passes", [1, 2])
+@only_on_gpus(ranks=[2], keep=lambda c: c.precision in ("32", "bf16") and is_estimated(c))
+def test_the_peak_is_within_a_tenth_of_a_simulated_gpus(cli, cell, ranks, passes):
+    arguments = [*using(Text), *cell.overrides(), "hardware=cuda", f"hardware.devices={ranks}"]
+    arguments += ["train.steps=2", f"train.batch_size={4 * passes}", "train.micro_batch_size=2"]
+    found, run = estimate(cli, *arguments), cli.train("run", *arguments)
+    assert found["peak_memory"] == pytest.approx(run.record["peak_memory"], rel=0.1)
 
 
 @pytest.mark.cpu_only
@@ -96,9 +111,11 @@ def test_an_engine_that_cannot_be_traced_gets_formulas(cli):
     zero = ["strategy=deepspeed", "precision=bf16", "hardware.devices=4"]
     found = estimate(cli, *using(Text), *zero)
     count, memory = found["parameters"], found["memory"]
-    assert found["from_formula"] == ["weights", "gradients", "optimizer"]
-    assert (memory["weights"], memory["gradients"]) == (2 * count + count, count)
+    assert found["from_formula"] == ["weights", "gradients", "optimizer", "buffers"]
+    assert (memory["weights"], memory["gradients"]) == (2 * count + count, count / 2)
     assert memory["optimizer"] == pytest.approx(2 * count, rel=0.01)
+    offloaded = estimate(cli, *using(Text), *zero, "hardware=cuda", "strategy.offload=true")
+    assert "lower bound" in offloaded["notes"][0] and offloaded["memory"]["optimizer"] == 0
 
 
 class Routed(recipes.Line):

@@ -65,7 +65,8 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
     arguments = (query, key, value, attn_mask, dropout_p, is_causal)
     with torch._C._DisableTorchDispatch():
         choice = SDPBackend(torch._fused_sdp_choice(*arguments, **options))
-    if choice != SDPBackend.FLASH_ATTENTION:
+    learns_mask = attn_mask is not None and attn_mask.requires_grad  # as T5's position bias does
+    if choice != SDPBackend.FLASH_ATTENTION or learns_mask:
         return aten._scaled_dot_product_attention_math(*arguments, **options)[0]
     return aten._scaled_dot_product_flash_attention_for_cpu(
         query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=options.get("scale")

@@ -64,7 +64,8 @@ def _devices(devices: list[str]) -> dict:
     return {
         **dict.fromkeys(["init", "_lazy_init"], _nothing),
         **dict.fromkeys(["is_available", "_is_compiled", "is_initialized"], lambda: True),
-        **dict.fromkeys(["_exchange_device", "_maybe_exchange_device"], exchange_device),
+        "_exchange_device": exchange_device,
+        "_maybe_exchange_device": lambda index: exchange_device(index),  # dynamo wants two
         "_initialized": True,
         "_lazy_call": lambda function, **options: function(),
         "device_count": lambda: len(devices),

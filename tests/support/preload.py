@@ -7,9 +7,12 @@ import os
 from launcher.base.libraries import import_torch, installed_version
 
 import_torch()
+torch = importlib.import_module("torch")
 if "SIMCUDA_LIBRARY" in os.environ:
     # Simulated GPUs survive a fork, which spares each rank its imports. `cli.fresh` does not.
     importlib.import_module("launcher.hardware").CUDA.forkable = True
+    # torch renews its thread pool after a fork. Left to autograd's device threads, that is a race.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(torch.get_num_threads()))
 for module in ("commands.train", "commands.resume", "config.plugin_checks", "training.session"):
     importlib.import_module(f"launcher.{module}")
 for engine in ("deepspeed", "colossalai"):

@@ -123,8 +123,8 @@ class Pools:
             raise
 
     def close(self):
-        for pool in self.pools.values():
-            pool.close()
+        while self.pools:
+            self.pools.popitem()[1].close()
 
 
 @cache

@@ -1,6 +1,7 @@
 """Every use of ColossalAI's private names. The strategy checks the version first."""
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -31,6 +32,8 @@ from colossalai.tensor import colo_parameter  # noqa: E402
 from colossalai.tensor.param_op_hook import ColoParamOpHook, ColoParamOpHookManager  # noqa: E402
 from colossalai.zero.gemini import gemini_optimizer  # noqa: E402
 from colossalai.zero.gemini.chunk import Chunk  # noqa: E402
+
+_STEPS_IN_PARTS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 
 
 class Boosted(ABC):
@@ -133,19 +136,27 @@ class BoostedZero(Boosted):
 class _GeminiInner:
     """Lets Gemini drive a torch optimizer, where it expects one of its own compiled ones."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizer: Optimizer, part_size: float) -> None:
+        self.optimizer, self._part_size = optimizer, part_size
         self.param_groups = optimizer.param_groups
         self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         self.zero_grad = optimizer.zero_grad
         self.prepare: Callable[[], None] = lambda: None
 
     def step(self, div_scale: float) -> None:
-        for group in self.param_groups:
-            for master in group["params"]:
-                master.grad = master.grad.float()
-        self.prepare()
-        self.optimizer.step()
+        """The optimizer needs fp32 copies of the gradients, so it takes a part at a time."""
+        waiting = [(p, p.grad) for group in self.param_groups for p in group["params"]]
+        self.zero_grad()
+        while True:
+            size = 0
+            while waiting and size < self._part_size:
+                master, gradient = waiting.pop()
+                master.grad, size = gradient.float(), size + gradient.numel()
+            self.prepare()
+            self.optimizer.step()
+            self.zero_grad()
+            if not waiting:
+                return
 
 
 gemini_optimizer._AVAIL_OPTIM_LIST.add(_GeminiInner)
@@ -218,7 +229,10 @@ class BoostedGemini(Boosted):
                 # layout is not the parameter's.
                 parameter.register_hook(Tensor.contiguous)
         self.frozen = FrozenShards(job, dtype, is_active=ColoParamOpHookManager.has_hook)
-        self._inner = _GeminiInner(optimizer)
+        # Another optimizer may keep a count of its own steps.
+        self._inner = _GeminiInner(
+            optimizer, chunk_size // 4 if type(optimizer) in _STEPS_IN_PARTS else math.inf
+        )
         self._order = [id(p) for group in optimizer.param_groups for p in group["params"]]
         super().__init__(
             job,

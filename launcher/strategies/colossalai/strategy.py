@@ -23,6 +23,7 @@ from launcher.strategies.engine import (
     masters_for_frozen,
     notice_half_sums,
 )
+from launcher.strategies.footprint import Footprint, ModelSizes
 from launcher.strategies.gradients import sum_of_squares
 from launcher.values import Count
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from launcher.strategies.colossalai.internals import Boosted
 
 _VERSION = "0.5.0"
+_BUCKET = 12 << 20  # the engine's own, in elements
 _ALWAYS_MASTERS: dict[Feature, str] = {
     "half weights": "it always keeps fp32 master weights.\n"
     "Use precision=16 or precision=bf16, or strategy=fsdp."
@@ -119,6 +121,19 @@ class ColossalAI(_BoosterStrategy):
         arguments = self.engine_precision.plugin_arguments()
         return BoostedZero(job, optimizer, stage=self.stage, cpu_offload=self.offload, **arguments)
 
+    def footprint(self, plan: Plan, sizes: ModelSizes) -> Footprint:
+        ranks, width, count = plan.world_size, self.working_dtype.itemsize, sum(sizes.trainable)
+        accumulates, largest = plan.train.may_accumulate(ranks), max(sizes.trainable)
+        summed = 4 if accumulates else width
+        gradients = count * summed / (ranks if self.stage == 2 else 1)
+        # A bucket's gradients are copied into one message. Stage 1 goes on to keep the originals.
+        bucket = max(min(_BUCKET, count), largest) * width
+        in_pass = bucket * (2 + 1 / ranks if self.stage == 2 else 1 + accumulates)
+        # New weights are gathered in buckets of that size from each rank, after up to two copies.
+        gathering = width * (min(_BUCKET, count / ranks) * (ranks + 1 + (width < 4)) + largest)
+        in_fp32 = 4 * count / ranks * (summed < 4)
+        return Footprint(gradients, accumulates, 0, in_pass, max(gathering, in_fp32))
+
 
 class Gemini(_BoosterStrategy):
     """The weights are sharded too, in chunks of `chunk_size` elements or more."""
@@ -148,15 +163,24 @@ class Gemini(_BoosterStrategy):
     def boost(self, job: Setup, optimizer: Optimizer) -> "Boosted":
         from launcher.strategies.colossalai.internals import BoostedGemini
 
-        sizes = [p.numel() for p in job.parameters.values() if p.requires_grad]
-        # Gemini's own choice, 32 M elements, would hold a small model in one chunk.
-        least = max(*sizes, self.chunk_size or min(sum(sizes) // 8, 1 << 25))
-        size = min(range(least, 2 * least, -(-least // 256)), key=partial(_allocated, sizes))
+        size = self._fitted_chunk([p.numel() for p in job.parameters.values() if p.requires_grad])
         arguments = self.engine_precision.plugin_arguments()
         engine = BoostedGemini(job, optimizer, self.working_dtype, size, self.offload, **arguments)
         self._copies, self._frozen_shards = engine.guard.copies, engine.frozen
         self._last_hook = {name: len(gradient_hooks(p)) for name, p in self._trainable.items()}
         return engine
+
+    def _fitted_chunk(self, sizes: list[int]) -> int:
+        # Gemini's own choice, 32 M elements, would hold a small model in one chunk.
+        least = max(*sizes, self.chunk_size or min(sum(sizes) // 8, 1 << 25))
+        return min(range(least, 2 * least, -(-least // 256)), key=partial(_allocated, sizes))
+
+    def footprint(self, plan: Plan, sizes: ModelSizes) -> Footprint:
+        width, chunk = self.working_dtype.itemsize, self._fitted_chunk(sizes.trainable)
+        share = _allocated(sizes.trainable, chunk) / plan.world_size
+        # A chunk of weights and one of gradients are whole, as is the weight in use and its own.
+        in_pass = width * (2 * chunk + max(sizes.parameters) + max(sizes.trainable))
+        return Footprint(share * width, True, in_pass, in_pass, in_step=chunk)
 
     def micro_batch_context(self, last: bool) -> AbstractContextManager[Any]:
         self._copies.clear()

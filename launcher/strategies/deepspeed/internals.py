@@ -20,14 +20,15 @@ from launcher.base.errors import Refusal
 from launcher.base.notices import notice
 from launcher.distributed.shard import Shard, padded_slice
 from launcher.strategies.base import Setup
+from launcher.strategies.deepspeed.buffers import fitted
 from launcher.strategies.deepspeed.choosers import Choosers, find_choosers
 from launcher.strategies.deepspeed.reconcile import stage_of
+from launcher.strategies.deepspeed.saved_views import SavedViews
 from launcher.strategies.engine import HELD_FOR_SECOND_ORDER
+from launcher.strategies.footprint import ModelSizes
 from launcher.strategies.reach import InOrder, give_zeros
 from launcher.strategies.relay import Relay
 from launcher.strategies.streams import JoinedStreams
-
-_LEAST_BUCKET, _LARGEST_BUCKET = 1 << 22, 5 * 10**7  # in elements
 
 
 class _PlainCpu(CPU_Accelerator):  # type: ignore[misc]
@@ -134,6 +135,7 @@ class Engine:
         self._held: list[Any] = []
         if self.stage == 3:
             self._hold_for_second_order(self.zero.parameter_offload)
+            SavedViews(job.objective, self._gathered)
         self.measure_norm: Callable[[], float] = float
         if self.stage and not self.offloads:
             self._leave_norm_to_strategy()
@@ -231,6 +233,16 @@ class Engine:
     def is_partitioned(self, tensor: torch.Tensor) -> bool:
         return getattr(tensor, "ds_status", None) is ZeroParamStatus.NOT_AVAILABLE
 
+    def _gathered(self, parameter: Any) -> torch.Tensor:
+        """It is gathered already, unless the gradient has bypassed its module's output."""
+        is_missing = self.is_partitioned(parameter)
+        if is_missing:
+            parameter.all_gather()
+        whole: torch.Tensor = parameter.data
+        if is_missing:
+            parameter.partition()
+        return whole
+
     def _masters_by_parameter(self) -> Iterator[Shard]:
         for name, parameter in self._trainable.items():
             group, offset, _ = self.zero.grad_position[self.zero.get_param_id(parameter)]
@@ -292,7 +304,7 @@ def _pinned(config: dict[str, Any], job: Setup, dtype: torch.dtype) -> dict[str,
     # This timer makes the host wait for the device several times in each step.
     config.setdefault("timers", {"throughput": {"enabled": False}})
     zero = config["zero_optimization"]
-    # It would replace torch's `linear` for the whole process, and never put it back.
+    # It would replace torch's `linear` for the whole process. `SavedViews` does its work.
     zero["memory_efficient_linear"] = False
     # Below stage 2 the gradients are reduced inside the step, and the engine refuses an overlap.
     overlap = zero.get("overlap_comm", job.world.device.type == "cuda")
@@ -304,28 +316,4 @@ def _pinned(config: dict[str, Any], job: Setup, dtype: torch.dtype) -> dict[str,
         config.setdefault("data_types", {})["grad_accum_dtype"] = "fp32"
     if job.steps_at_once:
         zero["sub_group_size"] = 1 << 62
-    _size_buffers(zero, job)
-    return config
-
-
-def _size_buffers(zero: dict[str, Any], job: Setup) -> None:
-    """Fit the engine's buckets and prefetching to the model, where the user has not."""
-    sizes = [parameter.numel() for parameter in job.parameters.values()]
-    # Hugging Face derives these from the square of the hidden size; a typical matrix is as large.
-    matrices = sorted(p.numel() for p in job.parameters.values() if p.ndim > 1) or sizes
-    square = matrices[len(matrices) // 2]
-    automatic = {
-        "reduce_bucket_size": square,
-        "stage3_prefetch_bucket_size": int(0.9 * square),
-        "stage3_param_persistence_threshold": 10 * int(square**0.5),
-    }
-    zero.update({key: size for key, size in automatic.items() if zero.get(key) == "auto"})
-    # The engine allocates the bucket whole: 500 M elements by default, whatever the model's size.
-    blocks = [sum(p.numel() for p in block.parameters()) for block in job.blocks]
-    bucket = min(max(_LEAST_BUCKET, *sizes, *blocks), _LARGEST_BUCKET)
-    zero["reduce_bucket_size"] = min(zero.get("reduce_bucket_size", bucket), sum(sizes))
-
-    # Under its defaults, stage 3 keeps any model of up to 1e9 parameters gathered whole between
-    # the forward and the backward pass. Like FSDP, fetch only about one block ahead.
-    zero.setdefault("stage3_max_live_parameters", max(sizes + blocks))
-    zero.setdefault("stage3_max_reuse_distance", 0)
+    return config | {"zero_optimization": fitted(zero, ModelSizes.of(job.objective, job.blocks))}

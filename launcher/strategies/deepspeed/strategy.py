@@ -14,6 +14,7 @@ from launcher.distributed.shard import Shard
 from launcher.runs.plan import Plan
 from launcher.strategies.base import Clip, Setup, Strategy
 from launcher.strategies.capabilities import ZERO_STAGES, Capabilities, Feature, untraceable_hooks
+from launcher.strategies.deepspeed import buffers
 from launcher.strategies.deepspeed.precision import DeepSpeedPrecision
 from launcher.strategies.deepspeed.reconcile import SAVED_AS, reconcile, stage_of
 from launcher.strategies.deepspeed.source import load, unchecked_blocks
@@ -23,6 +24,7 @@ from launcher.strategies.engine import (
     masters_for_frozen,
     notice_half_sums,
 )
+from launcher.strategies.footprint import Footprint, ModelSizes
 from launcher.strategies.gradients import sum_of_squares
 
 
@@ -81,6 +83,14 @@ class DeepSpeed(EngineStrategy):
     @property
     def working_dtype(self) -> torch.dtype:
         return self.engine_precision.working_dtype(self.stage)
+
+    def footprint(self, plan: Plan, sizes: ModelSizes) -> Footprint | None:
+        assert isinstance(self.config, dict)
+        if not self.stage:
+            return None
+        ranks, width = plan.world_size, self.working_dtype.itemsize
+        zero = self.config["zero_optimization"]
+        return buffers.footprint(zero, sizes, ranks, width, plan.train.may_accumulate(ranks))
 
     def import_engine(self) -> None:
         importlib.import_module("launcher.strategies.deepspeed.internals")

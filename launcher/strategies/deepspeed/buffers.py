@@ -1,0 +1,59 @@
+"""The sizes of DeepSpeed's buckets and prefetching, and the memory that follows from them."""
+
+import math
+from typing import Any
+
+from launcher.strategies.footprint import Footprint, ModelSizes
+
+_LEAST_BUCKET, _LARGEST_BUCKET = 1 << 22, 5 * 10**7  # in elements
+_KEPT_WHOLE_BELOW = 10**5
+
+
+def fitted(zero: dict[str, Any], sizes: ModelSizes) -> dict[str, Any]:
+    """A `zero_optimization` block with sizes that suit the model, where the user gave none."""
+    # Hugging Face derives these from the square of the hidden size; a typical matrix is as large.
+    matrices = sorted(sizes.matrices) or sizes.parameters
+    square = matrices[len(matrices) // 2]
+    automatic = {
+        "reduce_bucket_size": square,
+        "stage3_prefetch_bucket_size": int(0.9 * square),
+        "stage3_param_persistence_threshold": 10 * math.isqrt(square),
+    }
+    least = _LEAST_BUCKET if zero["stage"] < 3 else 0  # stage 3 goes block by block, like FSDP
+    defaults = {
+        "reduce_bucket_size": min(max(least, sizes.largest_unit), _LARGEST_BUCKET),
+        # Under its defaults, stage 3 keeps any model of up to 1e9 parameters gathered between the
+        # forward and the backward pass, and never releases the matrices of a narrow one.
+        "stage3_max_live_parameters": sizes.largest_unit,
+        "stage3_max_reuse_distance": 0,
+        "stage3_param_persistence_threshold": min(
+            _KEPT_WHOLE_BELOW, 10 * math.isqrt(max(sizes.parameters))
+        ),
+    }
+    zero = defaults | zero | {key: n for key, n in automatic.items() if zero.get(key) == "auto"}
+    # The engine allocates the bucket whole, however few gradients there are to fill it.
+    return zero | {"reduce_bucket_size": min(zero["reduce_bucket_size"], sum(sizes.trainable))}
+
+
+def footprint(
+    zero: dict[str, Any], sizes: ModelSizes, ranks: int, width: int, accumulates: bool
+) -> Footprint:
+    """At stages 1 to 3. `width` is the bytes of a working weight."""
+    zero, count = fitted(zero, sizes), sum(sizes.trainable)
+    share, bucket = count / ranks, zero["reduce_bucket_size"] * width
+    message = max(bucket, max(sizes.trainable) * width)  # a larger gradient is sent alone
+    summed = 4 if accumulates and zero["stage"] > 1 else width
+    # For the step, a rank's part of the gradient is copied into one tensor, and that into fp32.
+    copies = share * (4 if summed == 4 else summed + 4)
+    if zero["stage"] == 1:
+        whole = count * width
+        sending = min(message, whole - bucket)  # gradients are freed as they enter the bucket
+        stepping = max(bucket + sending, share * width + copies - whole)
+        return Footprint(whole, accumulates, bucket, bucket, stepping)
+    if zero["stage"] == 2:  # which fills one bucket while it sends a copy of another
+        sending = message + share * width * accumulates
+        return Footprint(share * summed, accumulates, 2 * bucket, 2 * bucket + sending, copies)
+    live = min(zero["stage3_max_live_parameters"], sum(sizes.parameters))
+    gathered = bucket + (live + max(sizes.parameters)) * width
+    sending = message + max(sizes.trainable) * width
+    return Footprint(share * summed, True, gathered, gathered + sending, bucket + copies)

@@ -1,0 +1,58 @@
+"""Keep autograd from holding on to the weights that ZeRO-3 has released.
+
+The engine releases a weight by giving the parameter an empty tensor. But `linear` has saved a
+transposed view of it for the backward pass, so every matrix would stay whole until then. The
+engine's own cure replaces `linear` for the whole process, and covers nothing else.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from launcher.base.nested import flat_tensors
+from launcher.distributed.torch_internals import next_node_number, saved_since
+
+
+class SavedViews:
+    """After a module's call, swaps each saved view of its weights for a way to make it again."""
+
+    def __init__(self, model: nn.Module, gathered: Callable[[Any], Tensor]) -> None:
+        """`gathered` gives a parameter's whole values in the backward pass."""
+        self._gathered = gathered
+        self._first_node: dict[nn.Module, int] = {}
+        for module in model.modules():
+            if any(map(_is_released_after_use, module.parameters(recurse=False))):
+                module.register_forward_pre_hook(self._before_call)
+                module.register_forward_hook(self._after_call, prepend=True)  # before the release
+
+    def _before_call(self, module: nn.Module, args: Any) -> None:
+        self._first_node[module] = next_node_number()
+
+    def _after_call(self, module: nn.Module, args: Any, output: Any) -> None:
+        weights = list(filter(_is_released_after_use, module.parameters(recurse=False)))
+        for saved in saved_since(self._first_node[module], flat_tensors(output)):
+            for weight in weights:
+                if _is_view_of(weight, saved.data):
+                    saved.register_hooks(partial(_layout_in, weight), partial(self._view, weight))
+                    break
+
+    def _view(self, weight: Tensor, layout: tuple[Any, Any, int]) -> Tensor:
+        (shape, strides, offset), whole = layout, self._gathered(weight)
+        return whole.as_strided(shape, strides, int(whole.storage_offset()) + offset)
+
+
+def _is_released_after_use(parameter: Any) -> bool:
+    return not parameter.ds_persist
+
+
+def _is_view_of(weight: Tensor, tensor: Tensor) -> bool:
+    """Weights that were gathered together may share a storage, so this goes by the address."""
+    if type(tensor) is not Tensor or tensor.layout != weight.layout or tensor.dtype != weight.dtype:
+        return False
+    return 0 <= tensor.data_ptr() - weight.data_ptr() < weight.nbytes
+
+
+def _layout_in(weight: Tensor, view: Tensor) -> tuple[Any, Any, int]:
+    return view.shape, view.stride(), int(view.storage_offset() - weight.storage_offset())

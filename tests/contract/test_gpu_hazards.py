@@ -1,0 +1,171 @@
+"""Models and recipes that are right on a CPU, and that a GPU's streams, threads and libraries
+could make wrong.
+"""
+
+import os
+
+import pytest
+import torch
+from torch import nn
+from torchmetrics import MeanSquaredError
+
+from launcher import after_step
+from tests import hazards
+from tests.contract.test_right_or_named import ARGUMENTS, SETTING, assert_right
+from tests.hazards import Hazard, Net, using
+from tests.recipes import randomise
+from tests.support.cells import engines, only_on_gpus, over
+from tests.support.plain import plain_run
+from tests.support.results import update_error
+
+pytestmark = pytest.mark.gpu_too
+
+# Every parameter is gathered and reduced alone, as those of a large model are.
+FRUGAL = (
+    "strategy.config={zero_optimization:"
+    "{stage3_param_persistence_threshold:0,reduce_bucket_size:8}}"
+)
+
+
+def as_if_large(cell):
+    return [*ARGUMENTS, *cell.overrides(), *[FRUGAL] * (cell.engine == "deepspeed3")]
+
+
+def is_zero3(cell):
+    return cell.engine == "deepspeed3" and cell.precision == "32" and not cell.offload
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.rnn = kind(3, 3, num_layers=2, batch_first=True)
+
+    def forward(self, x):
+        self.rnn.flatten_parameters()  # as much code does, to silence a warning
+        return self.rnn(x.view(-1, 2, 3))[0].flatten(1)
+
+
+class LSTM(Hazard):
+    block = staticmethod(lambda: Recurrent(nn.LSTM))
+
+
+class GRU(Hazard):
+    block = staticmethod(lambda: Recurrent(nn.GRU))
+
+
+class Elman(Hazard):
+    block = staticmethod(lambda: Recurrent(nn.RNN))
+
+
+@pytest.mark.parametrize("recipe", [LSTM, GRU, Elman])
+@only_on_gpus(ranks=[2], keep=engines("32", "16"))
+def test_recurrent_layers_read_the_weights_that_are_trained(train, cell, ranks, recipe):
+    assert_right(train(*using(recipe), *as_if_large(cell), ranks=ranks), recipe, cell.tolerance)
+
+
+class Listed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(6, 6), nn.Linear(6, 6)])
+
+    def forward(self, x):
+        return sum(layer(x) for layer in self.layers)
+
+
+class PenaltyOnLists(hazards.SlopePenalty):
+    block = Listed
+
+
+class Bypassing(nn.Linear):
+    """Part of the loss depends on its weight, and not through what it returns."""
+
+    def forward(self, x):
+        self.aside = (x @ self.weight.T).square().mean()
+        return super().forward(x)
+
+
+class WithSideLoss(Hazard):
+    block = staticmethod(lambda: Bypassing(6, 6))
+
+    def loss(self, model, batch):
+        loss = super().loss(model, batch)["loss"]
+        return {"loss": loss + sum(block.aside for block in model.blocks)}
+
+
+@pytest.mark.parametrize(
+    "recipe", [hazards.SlopePenalty, PenaltyOnLists, hazards.Viewed, WithSideLoss]
+)
+@over(ranks=[2], keep=is_zero3)
+def test_zero3_gets_gradients_right_when_weights_come_and_go(train, cell, ranks, recipe):
+    assert_right(train(*using(recipe), *as_if_large(cell), ranks=ranks), recipe, cell.tolerance)
+
+
+class Shrunk(Hazard):
+    @after_step
+    def shrink(self, model):
+        model.blocks[0].weight.mul_(0.9)
+
+
+@only_on_gpus(ranks=[2], keep=engines("32", "16"))
+def test_weights_are_gathered_only_after_they_have_been_written(train, cell, ranks):
+    arguments = [*using(Shrunk), *ARGUMENTS, "train.ema=0.5", "train.eval_every=2"]
+    expected = train(*arguments, "hardware=cpu")
+    run = train(*arguments, *as_if_large(cell), ranks=ranks)
+    initial = plain_run(Hazard, SETTING).initial
+    assert update_error(run.weights, expected.weights, initial) < cell.tolerance
+    assert run.column("eval_loss") == pytest.approx(expected.column("eval_loss"), cell.tolerance)
+
+
+class Tempered(Hazard):
+    def model(self):
+        model = super().model()
+        model.gain = nn.Parameter(torch.tensor(0.7))
+        return model
+
+
+@only_on_gpus(ranks=[2], keep=lambda cell: cell.offload and cell.precision == "16")
+def test_a_scalar_parameter_is_trained_under_offload(train, cell, ranks):
+    run = train(*using(Tempered), *ARGUMENTS, *cell.overrides(), ranks=ranks)
+    assert_right(run, Tempered, cell.tolerance)
+
+
+class Metered(Hazard):
+    def model(self):
+        torch.manual_seed(0)
+        model = randomise(Net())
+        model.error = MeanSquaredError()
+        return model
+
+    def loss(self, model, batch):
+        outputs = model(batch[0])
+        model.error.reset()
+        model.error.update(outputs.detach().float(), batch[1])
+        assert model.error.sum_squared_error.device == outputs.device == model.error.device
+        return {"loss": (outputs - batch[1]).square().mean()}
+
+
+@only_on_gpus(ranks=[2], keep=engines("32", "16"))
+def test_a_metrics_state_moves_to_the_device(train, cell, ranks):
+    run = train(*using(Metered), *ARGUMENTS, *cell.overrides(), ranks=ranks)
+    assert_right(run, Metered, cell.tolerance)
+
+
+class Looking(Hazard):
+    def collate(self, samples):
+        images = torch.ones(len(samples), 3, 2, 2).to(memory_format=torch.channels_last)
+        return [*super().collate(samples), images]
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) | {
+            "channels_last": batch[-1].is_contiguous(memory_format=torch.channels_last),
+            "cudnn_attention": torch.backends.cuda.cudnn_sdp_enabled(),
+            "hub_kernels": int(os.environ["USE_HUB_KERNELS"]),
+        }
+
+
+@pytest.mark.gpu_only
+def test_a_batch_keeps_its_layout_and_no_library_plans_or_fetches_kernels(train):
+    arguments = [*using(Looking), "train.steps=1"]
+    (row, *_) = train(*arguments).rows
+    assert (row["channels_last"], row["cudnn_attention"], row["hub_kernels"]) == (1, 0, 0)
+    assert train(*arguments, "hardware.cudnn_attention=true").column("cudnn_attention") == [1]

@@ -1,0 +1,79 @@
+"""The host runs ahead of the GPU: in a step that is not logged, it waits once, for the norm."""
+
+import os
+from collections import Counter
+
+import pytest
+from launcher.recipes.hf_causal_lm import CausalLM
+
+from tests import recipes
+from tests.hazards import using
+from tests.hf import models
+from tests.support import gpus
+from tests.support.cells import engines, one_of_each, only_on_gpus
+
+pytestmark = pytest.mark.gpu_only(simulated=True)
+
+FIRST, LAST = 11, 13  # the first ten steps are checked closely, and so wait more
+STEPS = [f"train.steps={LAST}", f"train.log_every={LAST}", "train.batch_size=4"]
+# docs/strategies.md lists these.
+ENGINES_OWN = {"deepspeed3": "deepspeed.runtime.zero."}
+
+
+class Logging:
+    """Has the simulator log the waits from the start of step FIRST to that of step LAST."""
+
+    def loss(self, model, batch):
+        is_counted = model.training and FIRST <= self.step < LAST
+        os.environ["SIMCUDA_WAITS"] = "1" * is_counted
+        return super().loss(model, batch)
+
+
+class Plain(Logging, recipes.Stack):
+    pass
+
+
+class Weighted(Plain):
+    def weight(self, batch):
+        return len(batch[0])
+
+
+class Tuning(Logging, CausalLM):
+    pass
+
+
+def waits_in_a_step(cell):
+    """Those of the busiest rank, by the line that waits. The engine's own are left out."""
+    own = ENGINES_OWN.get(cell.engine, ())
+    waits = [wait for wait in gpus.reports("wait") if not "".join(wait.stack[:1]).startswith(own)]
+    ((rank, _),) = Counter(wait.rank for wait in waits).most_common(1)
+    lines = Counter(" < ".join(wait.stack[:3]) for wait in waits if wait.rank == rank)
+    return {line: count / (LAST - FIRST) for line, count in lines.items()}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "more"), [(Plain, []), (Weighted, ["train.ema=0.9"])], ids=["plain", "weight-ema"]
+)
+@only_on_gpus(ranks=[1, 2], keep=one_of_each("16"))
+def test_the_host_waits_once_in_a_step(train, cell, ranks, recipe, more):
+    train(*using(recipe), *STEPS, "train.micro_batch_size=1", *cell.overrides(), *more, ranks=ranks)
+    assert sum((waits := waits_in_a_step(cell)).values()) == 1, waits
+
+
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [("llama", []), ("gpt2", ["recipe.packing=true"]), ("llama", ["recipe.lora.rank=2"])],
+    ids=["llama", "gpt2-packed", "lora"],
+)
+@only_on_gpus(ranks=[2], keep=engines("bf16"))
+def test_the_host_waits_once_in_a_step_of_fine_tuning(train, tmp_path, cell, ranks, kind, more):
+    tuning = models.tuning(models.save(tmp_path / "model", kind, num_hidden_layers=1), *more)
+    tuning += [f"recipe._target_={__name__}.Tuning", "train.micro_batch_size=1"]
+    train(*tuning, *STEPS, *cell.overrides(), ranks=ranks)
+    assert sum((waits := waits_in_a_step(cell)).values()) == 1, waits
+
+
+@only_on_gpus(ranks=[2], keep=lambda cell: cell.offload and cell.precision == "16")
+def test_offload(train, cell, ranks):
+    train(*using(Plain), *STEPS, "train.micro_batch_size=1", *cell.overrides(), ranks=ranks)
+    assert sum((waits := waits_in_a_step(cell)).values()) == 1, waits
