@@ -2,7 +2,7 @@ PYTHON ?= python3
 ARGS ?= strategy=colossalai precision=16
 PIP = -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-quick test-matrix test-zoo lint test-floor bench
+.PHONY: run test test-quick test-matrix test-simulated test-zoo lint test-floor bench
 
 run: .venv/run-installed
 	.venv/bin/python -m launcher $(ARGS)
@@ -17,13 +17,18 @@ test: .venv/installed
 test-quick: .venv/installed
 	.venv/bin/python -m pytest -n 2 --dist worksteal --quick
 
-# Every test in all of its cells, where `test` takes a spread that has each engine and each case.
+# Every test in all of its cells on the CPU, where `test` takes a spread that has each engine and each case.
 test-matrix: .venv/installed
-	.venv/bin/python -m pytest -n 3 --dist worksteal --matrix
+	.venv/bin/python -m pytest -n 3 --dist worksteal --matrix -m 'not gpu'
+
+# Every test that trains, on simulated GPUs. On a machine that has real ones, it uses those.
+test-simulated: .venv/installed
+	.venv/bin/python -m compileall -q launcher recipes
+	REQUIRE_GPUS=1 .venv/bin/python -m pytest -n 3 --dist worksteal -m gpu
 
 # Every model of the zoo under every strategy, where `test` takes a spread of those cells.
 test-zoo: .venv/installed
-	.venv/bin/python -m pytest -n 2 --dist worksteal --whole-zoo tests/contract/test_zoo.py
+	.venv/bin/python -m pytest -n 2 --dist worksteal --whole-zoo -m 'not gpu' tests/contract/test_zoo.py
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -33,7 +38,7 @@ lint: .venv/installed
 
 # The core and ColossalAI on the torch that ColossalAI declares, which is the oldest we support.
 test-floor: .venv-floor/installed
-	.venv-floor/bin/python -m pytest -n 2 --matrix tests/contract tests/test_floor.py \
+	.venv-floor/bin/python -m pytest -n 2 --matrix -m 'not gpu' tests/contract tests/test_floor.py \
 		--ignore tests/contract/test_zoo.py
 
 # Takes settings such as `make bench hardware=cuda only=mlp,gpt`.

@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import fine_tuning, large, memory, scale, starting, steps, submitting
+from benchmarks import fine_tuning, large, memory, scale, sharding, starting, steps, submitting
 from benchmarks.bench import Bench
 from launcher.base.errors import Exit, labelled, suggest
 
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "engines": steps.engines,
     "fine_tuning": fine_tuning.beside_trainer,
     "memory": memory.engines,
+    "sharding": sharding.simulated_peaks,
     "pause": large.pause,
     "two_ranks": large.two_ranks,
     "estimates": large.estimates,

@@ -67,10 +67,12 @@ class Bench:
     def peer(self, name: str, recipe: str, steps: int, precision: str = "32") -> Command:
         return python("benchmarks.peers", name, recipe, str(steps), precision, self.hardware)
 
-    def by_hand(self, engine: str, recipe: str, steps: int, *options: str) -> Command:
+    def by_hand(
+        self, engine: str, recipe: str, steps: int, *options: str, ranks: int = 2
+    ) -> Command:
         torchrun = ("torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
         script = ("-m", "benchmarks.by_hand", engine, recipe, str(steps), self.hardware)
-        return python(*torchrun, "--nproc-per-node=2", *script, *options)
+        return python(*torchrun, f"--nproc-per-node={ranks}", *script, *options)
 
     def has_two_devices(self) -> bool:
         count = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]

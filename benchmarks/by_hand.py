@@ -1,14 +1,13 @@
-"""Each engine as its own manual drives it, under torchrun: ENGINE RECIPE STEPS HARDWARE [FOLDER].
+"""Each engine as its own manual drives it, under torchrun.
 
 All use the fused AdamW that the launcher does, so a difference is the launcher's own work.
-With FOLDER, the run loads the checkpoint there if it exists, and ends by saving one.
 """
 
+import argparse
 import os
-import sys
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,6 +16,13 @@ from torch import Tensor, nn
 from benchmarks.peers import log
 from benchmarks.workloads import CLIP, LR, WORKLOADS
 from launcher.distributed.rendezvous import without_preemption
+from launcher.strategies.footprint import ModelSizes
+
+
+class Options(NamedTuple):
+    device: torch.device
+    stage: int
+    bf16: bool
 
 
 class Engine(ABC):
@@ -25,7 +31,7 @@ class Engine(ABC):
     shares_batches = False
 
     @abstractmethod
-    def __init__(self, model: Any, device: torch.device) -> None: ...
+    def __init__(self, model: Any, options: Options) -> None: ...
 
     def step(self, loss: Tensor) -> None:
         loss.backward()
@@ -45,9 +51,9 @@ def adamw(model: nn.Module) -> torch.optim.AdamW:
 
 
 class DDP(Engine):
-    def __init__(self, model: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, options: Options) -> None:
         self.model = nn.parallel.DistributedDataParallel(
-            model.to(device), gradient_as_bucket_view=True
+            model.to(options.device), gradient_as_bucket_view=True
         )
         self.optimizer = adamw(model)
 
@@ -62,13 +68,14 @@ class DDP(Engine):
 
 
 class FSDP(Engine):
-    def __init__(self, model: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, options: Options) -> None:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        mesh = init_device_mesh(options.device.type, (dist.get_world_size(),))
+        policy = MixedPrecisionPolicy(torch.bfloat16 if options.bf16 else None, torch.float32)
         for unit in [*getattr(model, "blocks", []), model]:
-            fully_shard(unit, mesh=mesh)
+            fully_shard(unit, mesh=mesh, mp_policy=policy)
         self.model, self.optimizer = model, adamw(model)
 
     def _state(self) -> dict[str, Any]:
@@ -95,13 +102,13 @@ class TensorParallel(FSDP):
 
     shares_batches = True
 
-    def __init__(self, model: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, options: Options) -> None:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
         from torch.distributed.tensor import parallel
 
         ranks = dist.get_world_size()
-        mesh = init_device_mesh(device.type, (1, ranks), mesh_dim_names=("data", "tensor"))
+        mesh = init_device_mesh(options.device.type, (1, ranks), mesh_dim_names=("data", "tensor"))
         for block in model.blocks:
             plan = {
                 **{name: parallel.ColwiseParallel() for name in ("query_key_value", "mlp_in")},
@@ -127,19 +134,24 @@ class TensorParallel(FSDP):
 
 
 class DeepSpeed(Engine):
-    def __init__(self, model: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, options: Options) -> None:
         import deepspeed
 
+        from launcher.strategies.deepspeed.buffers import fitted
         from launcher.strategies.deepspeed.internals import use_device
 
-        use_device(device)
-        size = sum(parameter.numel() for parameter in model.parameters())
+        use_device(options.device, host_must_wait=True)
+        # Its default bucket of 500 M elements would be an easy thing to beat, so it gets our sizes.
+        zero = {"stage": options.stage, "overlap_comm": options.device.type == "cuda"}
+        zero["overlap_comm"] &= options.stage > 1
         config = {
             "train_micro_batch_size_per_gpu": 1,  # it only counts with this
             "gradient_clipping": CLIP,
-            # Its default bucket of 500 M elements would be an easy thing to beat.
-            "zero_optimization": {"stage": 2, "reduce_bucket_size": min(size, 5 * 10**7)},
+            "bf16": {"enabled": options.bf16},
+            "zero_optimization": fitted(zero, ModelSizes.of(model, getattr(model, "blocks", []))),
         }
+        if options.stage == 3:
+            deepspeed.zero.Init(module=model, config_dict_or_path=config)
         self.model, *_ = deepspeed.initialize(model=model, optimizer=adamw(model), config=config)
 
     def step(self, loss: Tensor) -> None:
@@ -154,19 +166,27 @@ class DeepSpeed(Engine):
 
 
 class ColossalAI(Engine):
-    def __init__(self, model: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, options: Options) -> None:
         from launcher.strategies.colossalai.internals import use_device
 
-        use_device(device)
-        from colossalai.accelerator import get_accelerator
+        use_device(options.device)
+        from colossalai.accelerator import get_accelerator, set_accelerator
         from colossalai.booster import Booster
+
+        if options.device.type == "cuda":
+            set_accelerator("cuda")
+        else:
+            get_accelerator().synchronize = lambda: None  # its loader calls this, and it raises
+        plugin, optimizer = self.parts(model, options)
+        self.booster = Booster(plugin=plugin)
+        self.model, self.optimizer, *_ = self.booster.boost(model, optimizer)
+
+    def parts(self, model: Any, options: Options) -> tuple[Any, Any]:
         from colossalai.booster.plugin import LowLevelZeroPlugin
 
-        if not (overlap := device.type == "cuda"):
-            get_accelerator().synchronize = lambda: None  # its loader calls this, and it raises
-        plugin = LowLevelZeroPlugin(2, "fp32", max_norm=CLIP, overlap_communication=overlap)
-        self.booster = Booster(plugin=plugin)
-        self.model, self.optimizer, *_ = self.booster.boost(model, adamw(model))
+        precision, overlap = "bf16" if options.bf16 else "fp32", options.device.type == "cuda"
+        settings = {"max_norm": CLIP, "overlap_communication": overlap}
+        return LowLevelZeroPlugin(options.stage, precision, **settings), adamw(model)
 
     def step(self, loss: Tensor) -> None:
         self.booster.backward(loss, self.optimizer)
@@ -182,29 +202,81 @@ class ColossalAI(Engine):
         self.booster.load_optimizer(self.optimizer, str(folder / "optimizer"))
 
 
-def main(name: str, workload: str, steps: str, hardware: str, checkpoint: str = "") -> None:
+class _TensorByTensor(torch.optim.AdamW):
+    """Stands in for Gemini's compiled Adam, which reads half-precision gradients in place."""
+
+    def step(self, div_scale: float) -> None:  # type: ignore[override]
+        waiting = [(p, p.grad) for group in self.param_groups for p in group["params"]]
+        self.zero_grad()
+        for master, gradient in waiting:
+            master.grad = gradient.float().div_(abs(div_scale))
+            super().step()
+            master.grad = None
+
+
+class Gemini(ColossalAI):
+    """With room for the gradients, which accumulating needs, and which ours always has."""
+
+    keeps_weights = True
+
+    def parts(self, model: Any, options: Options) -> tuple[Any, Any]:
+        from colossalai.booster.plugin import GeminiPlugin
+        from colossalai.zero.gemini import gemini_optimizer
+
+        gemini_optimizer._AVAIL_OPTIM_LIST.add(_TensorByTensor)
+        chunk = sum(p.numel() for p in model.parameters()) / 8 / 2**20
+        plugin = GeminiPlugin(
+            precision="bf16",
+            max_norm=CLIP,
+            min_chunk_size_m=chunk,  # its default would hold this model in one chunk
+            search_range_m=chunk,
+            enable_gradient_accumulation=self.keeps_weights,
+            enable_async_reduce=False,
+        )
+        return plugin, _TensorByTensor(model.parameters(), LR, fused=True)
+
+
+class GeminiInPlace(Gemini):
+    """Its default, in which each gradient overwrites its weight."""
+
+    keeps_weights = False
+
+
+KINDS = (DDP, FSDP, TensorParallel, DeepSpeed, ColossalAI, Gemini, GeminiInPlace)
+ENGINES = {kind.__name__.lower(): kind for kind in KINDS}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engine", choices=ENGINES)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("steps", type=int)
+    parser.add_argument("hardware", choices=["cpu", "cuda"])
+    parser.add_argument("--stage", type=int, default=2)
+    parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--checkpoint", type=Path, help="loaded if it exists, and saved at the end")
+    return parser.parse_args()
+
+
+def main(args: argparse.Namespace) -> None:
     device = torch.device("cpu")
-    if hardware == "cuda":
+    if on_gpu := args.hardware == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-    dist.init_process_group("nccl" if hardware == "cuda" else "gloo")
+    dist.init_process_group("nccl" if on_gpu else "gloo")
     torch.manual_seed(0)
-    recipe = WORKLOADS[workload]()
-    kinds = {
-        kind.__name__.lower(): kind for kind in (DDP, FSDP, TensorParallel, DeepSpeed, ColossalAI)
-    }
-    engine = kinds[name](recipe.model(), device)
-    if checkpoint and Path(checkpoint).exists():
-        engine.load(Path(checkpoint))
+    recipe = WORKLOADS[args.workload]()
+    engine = ENGINES[args.engine](recipe.model(), Options(device, args.stage, args.bf16))
+    if args.checkpoint and args.checkpoint.exists():
+        engine.load(args.checkpoint)
     place = () if engine.shares_batches else (dist.get_rank(), dist.get_world_size())
-    batches = recipe.batches(int(steps), *place)
-    for step, batch in enumerate(batches, 1):
+    for step, batch in enumerate(recipe.batches(args.steps, *place), 1):
         loss = recipe.loss(engine.model, [tensor.to(device) for tensor in batch])
         engine.step(loss)
         log(step, loss)
-    if checkpoint:
-        Path(checkpoint).mkdir(exist_ok=True)
-        engine.save(Path(checkpoint))
-    if hardware == "cuda":
+    if args.checkpoint:
+        args.checkpoint.mkdir(exist_ok=True)
+        engine.save(args.checkpoint)
+    if on_gpu:
         print(f"peak GPU bytes: {torch.cuda.max_memory_allocated()}", flush=True)
     dist.barrier()
     dist.destroy_process_group()
@@ -212,4 +284,4 @@ def main(name: str, workload: str, steps: str, hardware: str, checkpoint: str = 
 
 if __name__ == "__main__":
     with without_preemption():  # as our ranks run, so that only the launcher's own work differs
-        main(*sys.argv[1:])
+        main(parse())

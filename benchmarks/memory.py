@@ -50,7 +50,7 @@ def _by_hand(bench: Bench, engine: str) -> float:
     folder = bench.folder / "checkpoint"
     peaks: list[int] = []
     for _ in ("save", "load"):
-        usage = bench.run(bench.by_hand(engine, "large", _STEPS, str(folder)))
+        usage = bench.run(bench.by_hand(engine, "large", _STEPS, f"--checkpoint={folder}"))
         on_gpus = re.findall(r"peak GPU bytes: (\d+)", usage.output)
         peaks += map(int, on_gpus or [usage.peak_memory])
     shutil.rmtree(folder)

@@ -81,6 +81,13 @@ class DeepGPT(SmallGPT):
     layers, width, context = 8, 512, 128
 
 
+class NarrowGPT(SmallGPT):
+    """14 million parameters, which eight simulated GPUs can step in seconds."""
+
+    batch_size = 8
+    layers, width, context = 8, 384, 16
+
+
 class Masked(SmallGPT):
     """The small GPT with 48 MB of buffers that never change, as causal masks do not."""
 
@@ -134,4 +141,5 @@ WORKLOADS: dict[str, type[TinyMLP | SmallGPT]] = {
     "mlp": TinyMLP,
     "gpt": SmallGPT,
     "large": LargeGPT,
+    "narrow": NarrowGPT,
 }

@@ -5,8 +5,8 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
-from operator import attrgetter
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch

@@ -18,6 +18,7 @@ def states(cli):
     return [record["state"] for record in json.loads(cli("status", "sweep", "--json").out)]
 
 
+@pytest.mark.gpu_too
 def test_a_sweep_ends_with_one_table_and_a_report(cli):
     result = cli("-m", *LINE, "precision=32,16,bf16", "hardware.devices=1,2").expect(0)
     header = next(line for line in result.out.splitlines() if line.startswith("run "))

@@ -25,6 +25,16 @@ class Mine(Recipe):
 """
 
 
+@pytest.mark.gpu_only
+def test_the_main_job_in_a_new_interpreter_and_with_new_ranks(cli):
+    main = ["strategy=colossalai", "precision=16", "hardware=cuda", "hardware.devices=2"]
+    short = ["train.steps=3", "recipe.eval_characters=256", "recipe.sample_characters=4"]
+    result = cli.fresh(*main, *short, "hydra.run.dir=run").expect(0)
+    record = cli.run("run").record
+    assert (record["state"], record["compute_dtype"]) == ("completed", "float16")
+    assert record["plugins"]["hardware"].endswith("CUDA") and result.err == ""
+
+
 @pytest.mark.parametrize("devices", [1, 2])
 def test_the_main_job(cli, devices):
     arguments = ["strategy=colossalai", "precision=16", f"hardware.devices={devices}"]

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 from launcher.recipes.hf_causal_lm import CausalLM
+from torch import nn
 
-from tests import recipes
-from tests.hazards import using
+from tests.hazards import Hazard, using
 from tests.hf import models
 from tests.support import gpus
 from tests.support.cells import engines, one_of_each, only_on_gpus
@@ -16,8 +16,9 @@ pytestmark = pytest.mark.gpu_only(simulated=True)
 
 FIRST, LAST = 11, 13  # the first ten steps are checked closely, and so wait more
 STEPS = [f"train.steps={LAST}", f"train.log_every={LAST}", "train.batch_size=4"]
-# docs/strategies.md lists these.
-ENGINES_OWN = {"deepspeed3": "deepspeed.runtime.zero."}
+# The engines' own waits, which docs/strategies.md lists, by the module that they are in.
+ZERO3_THROTTLE = ("deepspeed.runtime.zero.partitioned_param_coor", "deepspeed.runtime.zero.stage3")
+OFFLOADING = ("deepspeed.", "colossalai.zero.", "torch.distributed.fsdp.")
 
 
 class Logging:
@@ -29,8 +30,8 @@ class Logging:
         return super().loss(model, batch)
 
 
-class Plain(Logging, recipes.Stack):
-    pass
+class Plain(Logging, Hazard):
+    block = staticmethod(lambda: nn.Sequential(nn.Linear(6, 300), nn.Linear(300, 6)))
 
 
 class Weighted(Plain):
@@ -44,7 +45,7 @@ class Tuning(Logging, CausalLM):
 
 def waits_in_a_step(cell):
     """Those of the busiest rank, by the line that waits. The engine's own are left out."""
-    own = ENGINES_OWN.get(cell.engine, ())
+    own = OFFLOADING if cell.offload else ZERO3_THROTTLE
     waits = [wait for wait in gpus.reports("wait") if not "".join(wait.stack[:1]).startswith(own)]
     ((rank, _),) = Counter(wait.rank for wait in waits).most_common(1)
     lines = Counter(" < ".join(wait.stack[:3]) for wait in waits if wait.rank == rank)
@@ -74,6 +75,6 @@ def test_the_host_waits_once_in_a_step_of_fine_tuning(train, tmp_path, cell, ran
 
 
 @only_on_gpus(ranks=[2], keep=lambda cell: cell.offload and cell.precision == "16")
-def test_offload(train, cell, ranks):
+def test_offload_adds_only_the_engines_own_waits(train, cell, ranks):
     train(*using(Plain), *STEPS, "train.micro_batch_size=1", *cell.overrides(), ranks=ranks)
     assert sum((waits := waits_in_a_step(cell)).values()) == 1, waits

@@ -77,6 +77,7 @@ def test_gaudi_gets_its_calls_in_order(cli, tmp_path):
     variables = {"PYTHONPATH": f"{ROOT}:{GAUDI}", "GAUDI_CALLS": str(tmp_path)}
     run = cli.train("run", *arguments, HLS_MODULE_ID="7", **variables)
     assert error_of(run) < 1e-5
+    assert "HABANA_VISIBLE_MODULES" in str(run.record["notices"])
     for rank in range(2):
         calls = list(map(json.loads, (tmp_path / f"rank-{rank}.jsonl").read_text().splitlines()))
         assert [call["call"] for call in calls[:3]] == ["import core", "initialize", "hccl"]

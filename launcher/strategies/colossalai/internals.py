@@ -26,6 +26,7 @@ from launcher.strategies.streams import JoinedStreams
 import_booster()
 
 from colossalai.accelerator import CpuAccelerator, CudaAccelerator, set_accelerator  # noqa: E402
+from colossalai.amp.naive_amp.mixed_precision_mixin import BF16MixedPrecisionMixin  # noqa: E402
 from colossalai.booster import Booster  # noqa: E402
 from colossalai.booster.plugin import GeminiPlugin, LowLevelZeroPlugin  # noqa: E402
 from colossalai.tensor import colo_parameter  # noqa: E402
@@ -248,6 +249,9 @@ class BoostedGemini(Boosted):
             ),
         )
         self._chunks = self.module.chunk_manager
+        # The launcher scales the loss and looks for overflow, as this mixin does not. The one for
+        # fp16 would read the device four times to do that again.
+        self.optimizer.mix_precision_mixin = BF16MixedPrecisionMixin()
         # Its own logger walks the whole stack after each pass, for a line that it then drops.
         self.module._logger = logging.getLogger("colossalai")
         self.guard = _WeightGuard(job.parameters)

@@ -16,6 +16,7 @@ LINE = ["recipe=line", "train.steps=4"]
 HELD = ["cluster=slurm", "+cluster.extra.hold=true"]
 
 
+@pytest.mark.gpu_too
 @pytest.mark.matrix(but=["colossalai"])
 @pytest.mark.parametrize(
     "engine", ["colossalai precision=16", "fsdp precision=bf16", "deepspeed strategy.stage=3"]
@@ -26,6 +27,7 @@ def test_two_nodes_match_two_local_ranks(cli, slurm, engine):
     slurm.wait()
     job = slurm.job(run.record["job_id"])
     assert (job["JobState"], job["NumNodes"]) == ("COMPLETED", "2")
+    assert run.record["plugins"]["hardware"].endswith(cli.hardware.upper())
     assert_identical(run.weights, cli.train("local", *arguments, "hardware.devices=2").weights)
 
 
