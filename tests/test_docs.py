@@ -17,8 +17,8 @@ from tests.zoo import REFUSED, ZOO
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
-# tests/slurm follows the first, and the second has only `make` commands.
-ELSEWHERE = ("slurm.md", "benchmarks.md")
+# tests/clusters/slurm follows the first, and the others' commands run benchmarks or tests.
+ELSEWHERE = ("slurm.md", "benchmarks.md", "simulated-gpus.md")
 
 
 @pytest.mark.parametrize(

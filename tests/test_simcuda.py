@@ -71,7 +71,7 @@ def test_waits_are_logged_and_a_download_arrives_only_after_one(pools, hardware)
 def mixing(place):
     with pytest.raises(RuntimeError, match="same device"):
         torch.ones(2, device="cuda") + torch.ones(2)
-    with pytest.raises(RuntimeError, match="(?i)backend"):
+    with pytest.raises(RuntimeError, match=r"(?i)backend"):
         torch.distributed.all_reduce(torch.ones(2))
     before = torch.cuda.memory_allocated()
     tensor = torch.empty(1000, device="cuda")

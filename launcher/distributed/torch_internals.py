@@ -111,7 +111,7 @@ def saved_since(first: int, outputs: Sequence[Tensor]) -> Iterator[Any]:
             continue
         seen.add(node)
         pending += [following for following, _ in node.next_functions]
-        for name in _saved_attributes(type(node)):
+        for name in _saved_attributes(node.__class__):
             found = getattr(node, name)
             for saved in found if isinstance(found, tuple) else [found]:
                 if getattr(saved, "data", None) is not None and saved.unpack_hook is None:

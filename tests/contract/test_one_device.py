@@ -1,6 +1,6 @@
-"""What a single GPU can show. The other tests of these features need several ranks.
+"""Every cell on a single GPU, which is all that many machines have.
 
-A GPU takes every cell. The CPU takes one, so that these tests are known to work.
+The other tests of these features need several ranks. The CPU takes one cell.
 """
 
 import pytest
