@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shutil
-import tempfile
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,8 +19,8 @@ def cached(name: str, inputs: list[object], build: Callable[[Path], None]) -> Pa
     folder = _root() / f"{name}-{digest[:20]}"
     if folder.is_dir():
         return folder
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(prefix=".draft-", dir=folder.parent))
+    draft = folder.with_name(f".draft-{uuid.uuid4().hex}")
+    draft.mkdir(parents=True)  # by the umask, unlike `mkdtemp`, so that a group can share the cache
     try:
         build(draft)
         try:

@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import pytest
@@ -61,6 +62,10 @@ def pytest_configure(config):
         repeatable = {"derandomize": True, "deadline": None, "database": None}
         settings.register_profile("seeded", max_examples=60, **repeatable)
         settings.load_profile("seeded")
+    # Under nohup or in a shell's background, every process of the tests would inherit "ignore".
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_DFL)
     cache = tempfile.TemporaryDirectory()
     config.add_cleanup(cache.cleanup)
     os.environ["LAUNCHER_CACHE"] = cache.name

@@ -95,6 +95,25 @@ class Thawed(Teacher):
         return Hazard.loss(self, model, batch)
 
 
+class FrozenForAMoment(Hazard):
+    """Makes a reference pass after the training one, as DPO does with its adapter disabled."""
+
+    def loss(self, model, batch):
+        means = super().loss(model, batch)
+        model.requires_grad_(False)
+        with torch.no_grad():
+            model(batch[0])
+        model.requires_grad_(True)
+        return means
+
+
+class InferringFirst(Hazard):
+    def loss(self, model, batch):
+        with torch.inference_mode():
+            model(batch[0])
+        return super().loss(model, batch)
+
+
 class Shared(Hazard):
     def loss(self, model, batch):
         model.gain.detach().numpy()

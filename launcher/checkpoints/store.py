@@ -3,7 +3,7 @@
 import copy
 import json
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -99,8 +99,12 @@ class Store:
         """Write and commit a checkpoint. If any rank cannot, all raise."""
         final = self.folder / manifest.folder_name(step)
         draft = final.with_name(f".{final.name}.partial")
-        parts = self.world.collect(self._write(contents, draft))
-        problem = _commit(draft, final, parts, contents.values) if self.world.rank == 0 else None
+        steps, parts = zip(*self.world.collect((step, self._write(contents, draft))), strict=True)
+        problem = None
+        if len(set(steps)) > 1:
+            problem = f"the ranks are at different steps, from {min(steps)} to {max(steps)}"
+        elif self.world.rank == 0:
+            problem = _commit(draft, final, parts, contents.values)
         if problem := self.world.broadcast(problem):
             raise Failure(
                 f"{final} could not be written: {problem}. The earlier checkpoints are whole.\n"
@@ -178,7 +182,7 @@ class Store:
 
 
 def _commit(
-    draft: Path, final: Path, parts: list[_Written], values: Mapping[str, Any]
+    draft: Path, final: Path, parts: Sequence[_Written], values: Mapping[str, Any]
 ) -> str | None:
     """Give a whole draft its manifest and its name. Returns what went wrong, if anything did."""
     try:

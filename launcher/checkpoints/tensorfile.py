@@ -77,18 +77,19 @@ def write_model(
         files[-1][name] = entry
         used += entry.nbytes
 
-    if len(files) == 1:
-        write_tensors(folder / f"{stem}.safetensors", files[0])
-        return
-    weight_map: dict[str, str] = {}
-    for number, own in enumerate(files, start=1):
-        file = f"{stem}-{number:05d}-of-{len(files):05d}.safetensors"
-        write_tensors(folder / file, own)
-        weight_map |= dict.fromkeys(own, file)
-    total = sum(entry.nbytes for entry in entries.values())
-    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    write_json(folder / f"{stem}.safetensors.index.json", index)
-    (folder / f"{stem}.safetensors").unlink(missing_ok=True)  # from before a resume in fp32
+    names = [f"{stem}-{n + 1:05d}-of-{len(files):05d}.safetensors" for n in range(len(files))]
+    single, index = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
+    named = {single: files[0]} if len(files) == 1 else dict(zip(names, files, strict=True))
+    for name, own in named.items():
+        write_tensors(folder / name, own)
+    if len(files) > 1:
+        weight_map = {key: name for name, own in named.items() for key in own}
+        total = sum(entry.nbytes for entry in entries.values())
+        write_json(folder / index, {"metadata": {"total_size": total}, "weight_map": weight_map})
+    # An earlier export may have been divided differently, and a loader could prefer its files.
+    earlier = [single, *(path.name for path in folder.glob(f"{stem}-?????-of-?????.safetensors"))]
+    for name in [*[index] * (len(files) == 1), *(n for n in earlier if n not in named)]:
+        (folder / name).unlink(missing_ok=True)
 
 
 def _digest(

@@ -153,7 +153,7 @@ class FSDP(EngineStrategy):
         }
         return job.objective, job.make_optimizer(self._masters)
 
-    def _watch_gathered(self, unit: nn.Module, names: list[str]) -> None:
+    def _watch_gathered(self, unit: Any, names: list[str]) -> None:
         """Keep track of the gathered parameters, which are the ones that autograd sees."""
         slots = {
             name: (parameter_slots(self._slots[name][0]), self._slots[name][1]) for name in names
@@ -165,6 +165,9 @@ class FSDP(EngineStrategy):
                     name
                 ):
                     raise substituted(name)
+            if torch.is_inference_mode_enabled():  # what is gathered there could never be trained
+                with torch.inference_mode(False), torch.no_grad():
+                    unit.unshard()
 
         def after_gathering(module: nn.Module, args: Any) -> None:
             for name, (held, key) in slots.items():
@@ -253,6 +256,11 @@ class FSDP(EngineStrategy):
     def backward(self, loss: Tensor, last: bool) -> None:
         # Every micro-batch reduces: holding back would keep whole gradients on each rank.
         self._is_in_forward = False
+        for name in list(self._came_frozen):
+            # A later call may have found it frozen for a moment, as PEFT's `disable_adapter` does.
+            if getattr(*self._slots[name]).requires_grad:
+                self._gathered[name].requires_grad = self.parameters[name].requires_grad = True
+                self._came_frozen.remove(name)
         if self._splitting:
             self._splitting.note_loss(loss)
         with self._reach.backward(loss, self._trainable) as missed:

@@ -36,7 +36,7 @@ class Rescue:
         self._learner = learner
         self._save = save
         self._has_unsaved_steps = has_unsaved_steps
-        self._channel = SideChannel(learner.world, "rescue")
+        self._step = 0  # for which it was last armed
         self._buffers: Snapshot | None = None  # while it is armed
         self._aside = learner.hardware.side_context()
         self._saving = threading.Lock()
@@ -44,7 +44,13 @@ class Rescue:
     def arm(self, buffers: Snapshot) -> None:
         """Call this before a step's first pass, with the buffers as they are then."""
         self._aside = self._learner.hardware.side_context()
-        self._buffers = buffers
+        self._step, self._buffers = self._learner.recipe.step, buffers
+
+    def _channel(self) -> SideChannel:
+        """Each step has its own. A rank that is still in the step before the failed one has all
+        that it needs to finish that, and must do so before it takes part.
+        """
+        return SideChannel(self._learner.world, f"rescue/{self._step}")
 
     @property
     def buffers(self) -> Snapshot | None:
@@ -60,12 +66,12 @@ class Rescue:
     def standing_by(self) -> Iterator[None]:
         """Start a save if the block raises, and join one that another rank starts."""
         done = threading.Event()
-        if self._channel.size > 1:
+        if has_peers := self._learner.world.size > 1:
             threading.Thread(target=self._listen, args=(done,), daemon=True).start()
         try:
             yield
         except (Exception, SystemExit) as error:
-            if self._channel.size > 1 and not isinstance(error, Refusal | Failure):
+            if has_peers and not isinstance(error, Refusal | Failure):
                 traceback.print_exc()  # now, as this rank is ended if another one has died
             if is_out_of_memory(error):  # its frames hold the activations, and a save needs room
                 traceback.clear_frames(error.__traceback__)
@@ -81,7 +87,7 @@ class Rescue:
             # Each step has a snapshot of its own.
             is_slow = earlier is not None and self._buffers is earlier
             earlier = self._buffers
-            if is_slow and self._channel.has_begun():
+            if is_slow and self._channel().has_begun():
                 self._take_part()
                 return
 
@@ -93,11 +99,12 @@ class Rescue:
             is_possible = buffers is not None and not learner.strategy.capabilities.lets_ranks_drift
             if not (self._has_unsaved_steps() and is_possible):
                 return
+            channel = self._channel()
             try:
                 # A loss that writes to the weights may have done so in the unfinished step.
-                if not any(self._channel.gather(learner.inspector.has_seen_writes)):
+                if not any(channel.gather(learner.inspector.has_seen_writes)):
                     with self._aside:
-                        self._save(self._channel, buffers or {})
-                    self._channel.gather(None)  # the first rank to leave ends the others
+                        self._save(channel, buffers or {})
+                    channel.gather(None)  # the first rank to leave ends the others
             except Exception:  # the error that is worth reporting is the one that led here
                 print(labelled("the finished steps could not be saved", traceback.format_exc()))

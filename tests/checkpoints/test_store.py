@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from launcher import after_step
 from launcher.checkpoints import manifest
 from launcher.checkpoints.reader import Reader
+from launcher.checkpoints.tensorfile import Entry, write_model
 from launcher.distributed.shard import Order, Shard
 from launcher.training.export import write_weights
 from tests import recipes
@@ -201,3 +202,13 @@ def test_any_slice_in_any_order_is_read_from_pieces_in_any_other(tmp_path_factor
     reader.fill(got, "w")
     expected.copy_from(whole)
     assert torch.equal(got.values, expected.values)
+
+
+def test_an_export_leaves_no_file_of_an_earlier_one_that_was_divided_differently(tmp_path):
+    entries = {name: Entry(torch.float32, [8], lambda: [torch.ones(8)]) for name in "abc"}
+    (tmp_path / "model-notes.safetensors").touch()
+    for file_bytes, count in ((32, 3), (64, 2), (96, 1), (32, 3)):
+        write_model(tmp_path, entries, file_bytes=file_bytes)
+        parts = [f"model-{n + 1:05d}-of-{count:05d}.safetensors" for n in range(count)]
+        written = [*parts, "model.safetensors.index.json"] if count > 1 else ["model.safetensors"]
+        assert {path.name for path in tmp_path.iterdir()} == {*written, "model-notes.safetensors"}

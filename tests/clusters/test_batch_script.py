@@ -62,3 +62,8 @@ def test_under_torchrun(cli):
     cli.shell(*torchrun, "-m", "launcher", *arguments).expect(0)
     (folder,) = cli.folder.glob("outputs/*/*")
     assert_identical(cli.run(folder).weights, cli.train("local", *arguments).weights)
+
+
+def test_a_site_may_list_its_gaudis_as_a_type_of_gpu():
+    plan = plan_for(*DRY, "hardware=gaudi_double", "cluster.extra={gres:'gpu:hl225:8'}")
+    assert Request(extra={"gres": "gpu:hl225:8"}).options(plan)["gres"] == "gpu:hl225:8"

@@ -2,10 +2,12 @@
 
 import os
 import time
+from functools import partialmethod
 
 import pytest
 
 from launcher.base.errors import Failure
+from launcher.training.rescue import Rescue
 from tests import recipes
 from tests.hazards import using
 from tests.support.cells import engines, over
@@ -69,6 +71,31 @@ class SlowToLoad(Stumbling):
 def test_they_wait_for_a_rank_that_has_yet_to_reach_the_step(train):
     whole_epoch = ["train.batch_size=6", "train.micro_batch_size=2"]  # step 5 has no message first
     assert_rescued(train, [*using(SlowToLoad), *ARGUMENTS, *whole_epoch], 2, "+recipe.ranks=[1]")
+
+
+class SlowToStep(Stumbling):
+    """Rank 0 is held up between step 4's last message and its optimizer, while rank 1 goes on."""
+
+    def loss(self, model, batch):
+        if self.step == 4 and self.ranks and os.environ["RANK"] == "0" and model.training:
+            Rescue.disarm = partialmethod(disarm_late, Rescue.disarm)
+        return super().loss(model, batch)
+
+
+def disarm_late(rescue, disarm):
+    Rescue.disarm = disarm
+    time.sleep(1)
+    disarm(rescue)
+
+
+def test_a_rank_that_is_a_step_behind_finishes_that_before_it_saves(train):
+    unlogged = ["train.log_every=100", "train.batch_size=6", "train.micro_batch_size=2"]
+    arguments = [*using(SlowToStep), *ARGUMENTS, *unlogged]
+    with pytest.raises(RuntimeError, match="in mid-step"):
+        train(*arguments, "+recipe.ranks=[1]", ranks=2)
+    assert train.last.checkpoints == ["step-000004"]
+    resumed = train(*arguments, ranks=2, resume=train.last)
+    assert_identical(resumed.weights, train(*arguments, ranks=2).weights)
 
 
 def test_weights_that_the_unfinished_step_may_have_written_to_are_not_saved(train):

@@ -27,6 +27,8 @@ NAMED = {
     hazards.WrittenThroughViews: dict.fromkeys(
         [*SHARD_WEIGHTS, "deepspeed1", "deepspeed2"], r"through self\.views|writes to last\.bias"
     ),
+    hazards.FrozenForAMoment: {},
+    hazards.InferringFirst: {},
     hazards.Hooked: {},
     hazards.HookedAfterAccumulation: {GEMINI: r"blocks\.0\.weight has a gradient hook"},
     hazards.HookedLate: {GEMINI: r"blocks\.0\.weight has a gradient hook"},
