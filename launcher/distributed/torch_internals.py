@@ -178,6 +178,17 @@ def parameter_slots(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+@contextmanager
+def without_weak_references(model: nn.Module) -> Iterator[None]:
+    """An RNN keeps those to its weights, which then cannot be swapped in place."""
+    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    for module in recurrent:
+        module._flat_weight_refs = []
+    yield
+    for module in recurrent:
+        module._init_flat_weights()
+
+
 def convert_own_state(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """Run a module's own version of the method behind `to`, if it has one."""
     if type(module)._apply is not nn.Module._apply:

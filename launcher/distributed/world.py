@@ -138,6 +138,11 @@ class World:
         if self.size == 1 or not tensors:
             return
         pieces = [_as_bytes(tensor.detach()).to(self.device) for tensor in tensors]
+        if len(pieces) == 1:  # which may be a large weight, so no more copies are made
+            dist.broadcast(pieces[0], self.members[source], self.group)
+            if self.rank != source:
+                tensors[0].detach().copy_(_from_bytes(pieces[0], like=tensors[0]))
+            return
         message = torch.cat(pieces)
         dist.broadcast(message, self.members[source], self.group)
         if self.rank != source:

@@ -99,7 +99,11 @@ class Estimator:
                 "each matrix once. For other models the activations may be far off."
             )
         elif is_whole and strategy.capabilities.shards:
-            state = traced.most["optimizer"] / strategy.working_dtype.itemsize / census.trainable
+            average = 4 * (plan.train.ema is not None)  # in bytes, since it is always in fp32
+            each = traced.most["optimizer"] / census.trainable - average
+            state = (
+                each / strategy.working_dtype.itemsize + average / strategy.master_dtype.itemsize
+            )
             parts = held(census, plan, strategy, state, on_gpu)
             parts["activations"] = traced.most["activations"]
             traced, figures = traced._replace(most=parts, at_peak=parts), list(PARTS[:3])
@@ -108,7 +112,7 @@ class Estimator:
         if "weights" in figures and strategy.capabilities.shards:
             engine = strategy.footprint(plan, census.sizes)
             if engine and not (on_gpu and plan.settings.strategy.offload):
-                most, at_peak = with_buffers(traced.most, engine)
+                most, at_peak = with_buffers(traced.most, engine, census)
                 traced, figures = traced._replace(most=most, at_peak=at_peak), [*figures, "buffers"]
             else:
                 notes.append("the peak is a lower bound: the engine's buffers are left out.")

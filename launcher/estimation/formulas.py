@@ -86,11 +86,15 @@ def held(
     return {part: round(size) for part, size in parts.items()}
 
 
-def with_buffers(parts: dict[str, int], engine: Footprint) -> tuple[dict[str, int], dict[str, int]]:
+def with_buffers(
+    parts: dict[str, int], engine: Footprint, census: Census
+) -> tuple[dict[str, int], dict[str, int]]:
     """The most that each part takes, and what it takes at the peak, with an engine's buffers."""
     gradients, start, end, step = map(round, (engine.gradients, *engine[2:]))
-    most = parts | {"gradients": gradients, "buffers": max(start, end, step)}
+    loading = 4 * max(census.sizes.parameters)  # the first values are sent whole, in fp32
+    most = parts | {"gradients": gradients, "buffers": max(loading, start, end, step)}
     moments = [
+        dict.fromkeys(most, 0) | {"weights": most["weights"], "buffers": loading},
         most | {"buffers": start, "gradients": gradients * engine.keeps_gradients},
         most | {"buffers": end, "activations": 0},
         most | {"buffers": step, "activations": 0},

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from launcher.base.errors import Refusal, some
 from launcher.data.seeding import derive, seed_host
-from launcher.distributed.torch_internals import version
+from launcher.distributed.torch_internals import version, without_weak_references
 from launcher.model.blocks import children_first, inner_first
 from launcher.recipe import Recipe
 
@@ -28,8 +28,8 @@ def take_initial_values(
     tensors = named_tensors(model)
     ready = {name: tensor.detach() for name, tensor in tensors.items() if not tensor.is_meta}
     skeleton = copy.deepcopy(model) if len(ready) < len(tensors) else None
-    for tensor in tensors.values():
-        if tensor.is_meta:
+    with without_weak_references(model):
+        for tensor in (tensor for tensor in tensors.values() if tensor.is_meta):
             is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
             _replace(tensor, torch.empty(tensor.shape, dtype=dtype if is_weight else tensor.dtype))
 
@@ -49,9 +49,10 @@ def _initialise(recipe: Recipe, skeleton: nn.Module, seed: int) -> Iterator[tupl
     for unit in [*inner_first(skeleton, recipe.blocks(skeleton)), skeleton]:
         inside, held = set(unit.modules()), {id(t) for t in named_tensors(unit).values()}
         tensors = {name: waiting.pop(name) for name in list(waiting) if id(waiting[name]) in held}
-        for tensor in tensors.values():
-            blank = torch.nan if tensor.is_floating_point() else 0
-            _replace(tensor, torch.full(tensor.shape, blank, dtype=tensor.dtype))
+        with without_weak_references(unit):
+            for tensor in tensors.values():
+                blank = torch.nan if tensor.is_floating_point() else 0
+                _replace(tensor, torch.full(tensor.shape, blank, dtype=tensor.dtype))
         elsewhere = {name: t for name, t in everything.items() if name not in tensors}
         for name, module in modules:
             if module in inside:

@@ -63,6 +63,45 @@ def test_recurrent_layers_read_the_weights_that_are_trained(train, cell, ranks, 
     assert_right(train(*using(recipe), *as_if_large(cell), ranks=ranks), recipe, cell.tolerance)
 
 
+class RecurrentFromMeta(LSTM):
+    def model(self):
+        with torch.device("meta"):
+            return Net(self.block)
+
+    def init_weights(self, module):
+        super().init_weights(module)
+        if isinstance(module, Net):
+            module.gain.fill_(1)
+
+
+@only_on_gpus(ranks=[2], keep=lambda cell: cell.engine == "fsdp" and engines("32")(cell))
+def test_recurrent_layers_can_be_built_on_the_meta_device(train, cell, ranks):
+    arguments = [*using(RecurrentFromMeta), *ARGUMENTS]
+    initial = train(*arguments, "hardware=cpu", "optimizer.lr=0").weights
+    expected = train(*arguments, "hardware=cpu").weights
+    run = train(*arguments, *cell.overrides(), ranks=ranks)
+    assert update_error(run.weights, expected, initial) < cell.tolerance
+
+
+class Attending(nn.MultiheadAttention):
+    def __init__(self):
+        super().__init__(3, 1, batch_first=True)
+
+    def forward(self, x):
+        tokens = x.view(-1, 2, 3)
+        return super().forward(tokens, tokens, tokens)[0].flatten(1)
+
+
+class WithAttention(Hazard):
+    block = Attending
+
+
+@only_on_gpus(ranks=[2], keep=lambda cell: cell.engine == "deepspeed3" and engines("16")(cell))
+def test_a_module_may_use_its_childs_weight_and_a_softmax_in_fp16(train, cell, ranks):
+    run = train(*using(WithAttention), *as_if_large(cell), ranks=ranks)
+    assert_right(run, WithAttention, cell.tolerance)
+
+
 class Listed(nn.Module):
     def __init__(self):
         super().__init__()
@@ -92,8 +131,22 @@ class WithSideLoss(Hazard):
         return {"loss": loss + sum(block.aside for block in model.blocks)}
 
 
+class Tapped(Hazard):
+    """A layer's output reaches the loss only through a hook that the recipe has put on it."""
+
+    def model(self):
+        model = super().model()
+        model.probe = randomise(nn.Linear(6, 6))
+        model.probe.register_forward_hook(lambda module, _, out: setattr(module, "seen", out))
+        return model
+
+    def loss(self, model, batch):
+        model.probe(model.first(batch[0]))
+        return {"loss": super().loss(model, batch)["loss"] + model.probe.seen.square().mean()}
+
+
 @pytest.mark.parametrize(
-    "recipe", [hazards.SlopePenalty, PenaltyOnLists, hazards.Viewed, WithSideLoss]
+    "recipe", [hazards.SlopePenalty, PenaltyOnLists, hazards.Viewed, WithSideLoss, Tapped]
 )
 @over(ranks=[2], keep=is_zero3)
 def test_zero3_gets_gradients_right_when_weights_come_and_go(train, cell, ranks, recipe):

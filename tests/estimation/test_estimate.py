@@ -78,6 +78,7 @@ def test_the_peak_is_within_a_tenth_of_the_real_one(cli, how):
 def test_the_peak_is_within_a_tenth_of_a_simulated_gpus(cli, cell, ranks, passes):
     arguments = [*using(Text), *cell.overrides(), "hardware=cuda", f"hardware.devices={ranks}"]
     arguments += ["train.steps=2", f"train.batch_size={4 * passes}", "train.micro_batch_size=2"]
+    arguments += ["train.ema=0.9"] * (passes == 2)
     found, run = estimate(cli, *arguments), cli.train("run", *arguments)
     assert found["peak_memory"] == pytest.approx(run.record["peak_memory"], rel=0.1)
 

@@ -1,6 +1,7 @@
 """A CUDA kernel for each operator: the CPU's, or one written here where the two differ."""
 
 import warnings
+from functools import partial
 
 import torch
 import torch.backends.cudnn.rnn
@@ -34,6 +35,8 @@ def install() -> None:
             _overrides.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
             _overrides.impl("_thnn_fused_gru_cell", _gru_cell, key)
             _overrides.impl("scaled_dot_product_attention", _attention, key)
+            _overrides.impl("softmax.int", partial(_softmax, aten._softmax), key)
+            _overrides.impl("log_softmax.int", partial(_softmax, aten._log_softmax), key)
     _pretend_cudnn_for_rnns()
     torch.histc = _histc
 
@@ -71,6 +74,11 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
     return aten._scaled_dot_product_flash_attention_for_cpu(
         query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=options.get("scale")
     )[0]
+
+
+def _softmax(operator, values, dim, dtype=None):
+    """On CUDA, torch would ask one kernel to take fp16 and give fp32, which the CPU's refuses."""
+    return operator(values.to(dtype or values.dtype), dim, False)
 
 
 def _pretend_cudnn_for_rnns() -> None:

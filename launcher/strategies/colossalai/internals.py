@@ -248,6 +248,7 @@ class BoostedGemini(Boosted):
                 **arguments,
             ),
         )
+        self.frozen.restore_integers()
         self._chunks = self.module.chunk_manager
         # The launcher scales the loss and looks for overflow, as this mixin does not. The one for
         # fp16 would read the device four times to do that again.

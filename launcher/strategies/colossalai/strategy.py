@@ -178,20 +178,22 @@ class Gemini(_BoosterStrategy):
     def footprint(self, plan: Plan, sizes: ModelSizes) -> Footprint:
         width, chunk = self.working_dtype.itemsize, self._fitted_chunk(sizes.trainable)
         share = _allocated(sizes.trainable, chunk) / plan.world_size
-        # A chunk of weights and one of gradients are whole, as is the weight in use and its own.
-        in_pass = width * (2 * chunk + max(sizes.parameters) + max(sizes.trainable))
-        return Footprint(share * width, True, in_pass, in_pass, in_step=chunk)
+        # A chunk is whole, and so is the weight in use. The same goes for their gradients.
+        weights = width * (chunk + max(sizes.parameters))
+        gradients = width * (chunk + max(sizes.trainable))
+        return Footprint(share * width, True, weights, weights + gradients, in_step=chunk)
 
     def micro_batch_context(self, last: bool) -> AbstractContextManager[Any]:
-        self._copies.clear()
+        self.settle()
         return super().micro_batch_context(last)
 
     def evaluate(self, call: Callable[[nn.Module], None]) -> None:
-        self._copies.clear()
+        self.settle()
         super().evaluate(call)
 
     def step(self, clip: Clip) -> float:
         self.settle()
+        self._frozen_shards.compare_order(self.envelope)
         return super().step(clip)
 
     def settle(self) -> None:

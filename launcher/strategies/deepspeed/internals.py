@@ -135,7 +135,7 @@ class Engine:
         self._held: list[Any] = []
         if self.stage == 3:
             self._hold_for_second_order(self.zero.parameter_offload)
-            SavedViews(job.objective, self._gathered)
+            SavedViews(job.objective, self._gather_for_backward)
         self.measure_norm: Callable[[], float] = float
         if self.stage and not self.offloads:
             self._leave_norm_to_strategy()
@@ -233,15 +233,10 @@ class Engine:
     def is_partitioned(self, tensor: torch.Tensor) -> bool:
         return getattr(tensor, "ds_status", None) is ZeroParamStatus.NOT_AVAILABLE
 
-    def _gathered(self, parameter: Any) -> torch.Tensor:
-        """It is gathered already, unless the gradient has bypassed its module's output."""
-        is_missing = self.is_partitioned(parameter)
-        if is_missing:
-            parameter.all_gather()
-        whole: torch.Tensor = parameter.data
-        if is_missing:
-            parameter.partition()
-        return whole
+    def _gather_for_backward(self, module: torch.nn.Module, parameter: Any) -> None:
+        """The engine has done so already, unless the gradient has bypassed the module's output."""
+        if parameter.ds_status is not ZeroParamStatus.AVAILABLE:
+            self.zero.parameter_offload.pre_sub_module_backward_function(module)
 
     def _masters_by_parameter(self) -> Iterator[Shard]:
         for name, parameter in self._trainable.items():

@@ -18,9 +18,9 @@ from launcher.distributed.torch_internals import next_node_number, saved_since
 class SavedViews:
     """After a module's call, swaps each saved view of its weights for a way to make it again."""
 
-    def __init__(self, model: nn.Module, gathered: Callable[[Any], Tensor]) -> None:
-        """`gathered` gives a parameter's whole values in the backward pass."""
-        self._gathered = gathered
+    def __init__(self, model: nn.Module, gather: Callable[[nn.Module, Tensor], None]) -> None:
+        """`gather` makes sure, in the backward pass, that a module's weight is whole."""
+        self._gather = gather
         self._first_node: dict[nn.Module, int] = {}
         for module in model.modules():
             if any(map(_is_released_after_use, module.parameters(recurse=False))):
@@ -30,17 +30,21 @@ class SavedViews:
     def _before_call(self, module: nn.Module, args: Any) -> None:
         self._first_node[module] = next_node_number()
 
-    def _after_call(self, module: nn.Module, args: Any, output: Any) -> None:
-        weights = list(filter(_is_released_after_use, module.parameters(recurse=False)))
+    def _after_call(self, module: Any, args: Any, output: Any) -> None:
+        # It may use a child's weight without calling the child, as nn.MultiheadAttention does.
+        borrowed = (parameter for _, parameter in module.ds_external_parameters())
+        weights = [*filter(_is_released_after_use, (*module.parameters(recurse=False), *borrowed))]
         for saved in saved_since(self._first_node[module], flat_tensors(output)):
             for weight in weights:
                 if _is_view_of(weight, saved.data):
-                    saved.register_hooks(partial(_layout_in, weight), partial(self._view, weight))
+                    unpack = partial(self._view, module, weight)
+                    saved.register_hooks(partial(_layout_in, weight), unpack)
                     break
 
-    def _view(self, weight: Tensor, layout: tuple[Any, Any, int]) -> Tensor:
-        (shape, strides, offset), whole = layout, self._gathered(weight)
-        return whole.as_strided(shape, strides, int(whole.storage_offset()) + offset)
+    def _view(self, module: nn.Module, weight: Tensor, layout: tuple[Any, Any, int]) -> Tensor:
+        self._gather(module, weight)
+        shape, strides, offset = layout
+        return weight.detach().as_strided(shape, strides, int(weight.storage_offset()) + offset)
 
 
 def _is_released_after_use(parameter: Any) -> bool:
