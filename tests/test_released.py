@@ -29,6 +29,7 @@ def test_a_users_project_gives_what_it_gave(cli, strategy):
     assert run.record["step"] == 7
 
 
+@pytest.mark.cpu_only  # which drew the dropout masks of its finished run
 def test_a_stopped_sweep_is_shown_and_finished(cli):
     shutil.copytree(RELEASED / "sweep", cli.folder / "sweep")
     records = json.loads(cli("status", "sweep", "--json").expect(0).out)

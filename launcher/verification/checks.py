@@ -28,6 +28,12 @@ class Finding:
     verdict: Verdict | None = None
 
 
+_UNREPEATABLE = (
+    "The same job gives another result each time, so nothing can be told. Draw random numbers only "
+    "from the global generators of torch, random or numpy."
+)
+
+
 class _TrialFailed(Exception):
     """A job has failed or was refused. The message is its own."""
 
@@ -118,11 +124,7 @@ class Checks:
     def _tell_apart(self, plain: Plan, expected: Trace) -> dict[str, Finding]:
         noise = _differing(self._variant(), expected)
         if noise and plain.resource is None:  # on a CPU, the same job gives the same bits
-            why = (
-                "The same job gives another result each time, so nothing can be told. Draw random "
-                "numbers only from the global generators of torch, random or numpy."
-            )
-            return dict.fromkeys(("evaluating", "resuming"), Finding(UNCLEAR, why))
+            return dict.fromkeys(("evaluating", "resuming"), Finding(UNCLEAR, _UNREPEATABLE))
         findings = {}
         for name, run, cause in (
             (
@@ -138,16 +140,14 @@ class Checks:
                 "model, or have the optimizer's state_dict() give it.",
             ),
         ):
-            differing = _differing(run, expected)
-            beyond = [
-                n for n, size in differing.items() if size > 4 * max(noise.values(), default=0)
-            ]
-            faults = [f"{tensor} differs" for tensor in beyond]
-            findings[name] = (
-                Finding(MISS, _explained(faults, _likely_cause(plain, cause)))
-                if beyond
-                else Finding(OK)
-            )
+            differing, usual = _differing(run, expected), max(noise.values(), default=0)
+            # One repetition is a rough measure of the noise, so a fault must be far beyond it.
+            if faults := [f"{n} differs" for n, size in differing.items() if size > 100 * usual]:
+                findings[name] = Finding(MISS, _explained(faults, _likely_cause(plain, cause)))
+            elif max(differing.values(), default=0) > 4 * usual:
+                findings[name] = Finding(UNCLEAR, _UNREPEATABLE)
+            else:
+                findings[name] = Finding(OK)
         return findings
 
     def _variant(self, *, evaluates: bool = False, stops: bool = False) -> Trace:

@@ -68,7 +68,7 @@ class Ids(Recipe):
         return self.held_out and Stream(self.held_out)
 
     def loss(self, model, ids):
-        return ids.float().square().mean() + 0 * model(torch.ones(1)).sum()
+        return ids.float().square().mean() + 0 * model(torch.ones(1, device=ids.device)).sum()
 
 
 IDS = [*using(Ids), "train.batch_size=4", "train.steps=8", "train.shuffle=false"]

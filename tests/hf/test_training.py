@@ -153,6 +153,7 @@ def test_what_would_train_wrongly_is_refused(tmp_path, model, options, cause):
 
 
 @pytest.mark.matrix
+@pytest.mark.cpu_only  # it reads resident memory; tests/contract/test_memory.py counts a GPU's
 def test_no_rank_holds_the_whole_model_at_the_start_or_in_the_export(cli, tmp_path):
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 24}
     large = models.save(tmp_path / "large", dtype=torch.bfloat16, **sizes)

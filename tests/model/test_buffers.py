@@ -15,6 +15,7 @@ WRITES = {
     "data": lambda model, value: model.table.data.add_(value),
     "assigned": lambda model, value: setattr(model.table, "data", model.table + value),
     "rebound": lambda model, value: setattr(model, "table", model.table + value),
+    "detached": lambda model, value: model.table.detach().add_(value),
     "numpy": lambda model, value: model.table.numpy().__iadd__(value),
 }
 
@@ -40,13 +41,15 @@ class Tabled(Line):
 @pytest.mark.parametrize(
     "settings",
     [
-        *(f"how={how}" for how in WRITES if how != "never"),
+        *(f"how={how}" for how in WRITES if how not in ("never", "detached")),
         "how=data ranks=[1]",
         "how=data at=9",  # the save and the evaluation come next
         "how=data at=9 poison=9",
     ],
 )
-def test_a_large_buffer_that_changes_late_ends_as_a_small_one_does(train, settings):
+def test_a_large_buffer_that_changes_late_ends_as_a_small_one_does(train, hardware, settings):
+    if hardware == "cuda":  # whose memory NumPy cannot share
+        settings = settings.replace("numpy", "detached")
     arguments = [*using(Tabled), "train.steps=9", "train.batch_size=24", "checkpoint.every=3"]
     arguments += [f"+recipe.{setting}" for setting in settings.split()]
     small, large = (train(*arguments, f"+recipe.length={n}", ranks=2) for n in (4, 1 << 17))

@@ -85,9 +85,14 @@ def test_frozen_weights_give_plain_pytorchs_update(train, cell, ranks, recipe):
     assert_right(run, recipe, cell.tolerance)
 
 
-class ChoosingOutside(Frozen):
+class ChoosingOutside(Hazard):
+    def model(self):
+        model = super().model()
+        model.tables = nn.ParameterList([*torch.randn(2, 6, 6)]).requires_grad_(False)
+        return model
+
     def loss(self, model, batch):
-        weight = model.blocks[int(batch[2][0] % 8 >= 4)].weight
+        weight = model.tables[int(batch[2][0] % 8 >= 4)]
         extra = functional.linear(model.first(batch[0]), weight).square().mean()
         return {"loss": super().loss(model, batch)["loss"] + extra}
 

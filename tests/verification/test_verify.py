@@ -58,7 +58,9 @@ def test_nothing_to_try_is_a_refusal(cli):
 class Coupled(recipes.Line):
     def loss(self, model, batch):
         scores = model(batch[0]) @ batch[1].T
-        return torch.nn.functional.cross_entropy(scores, torch.arange(len(scores)))
+        return torch.nn.functional.cross_entropy(
+            scores, torch.arange(len(scores)).to(scores.device)
+        )
 
 
 class Unweighted(recipes.Line):
@@ -191,11 +193,17 @@ def test_a_frozen_weight_is_compared_too(cli):
 
 class Unrepeatable(recipes.Line):
     def loss(self, model, batch):
-        return {
-            "loss": super().loss(model, batch)["loss"] * (1 + 1e-4 * random.SystemRandom().random())
-        }
+        noise = batch[1].new_tensor([random.SystemRandom().random() for _ in batch[1].flatten()])
+        return super().loss(model, [batch[0], batch[1] + 1e-4 * noise.view_as(batch[1]), batch[2]])
 
 
+@pytest.mark.gpu_only
+def test_on_a_gpu_a_result_that_varies_a_little_is_no_miss(cli):
+    result = cli("verify", *using(Unrepeatable), *ONE_WAY, "optimizer=sgd", "optimizer.lr=0.1")
+    assert "evaluating" in result.out and "MISS" not in result.out
+
+
+@pytest.mark.cpu_only  # on a GPU, the same job may well give other bits each time
 def test_what_cannot_be_told_is_no_success(cli):
     result = cli(
         "verify", *using(Unrepeatable), *ONE_WAY, "optimizer=sgd", "optimizer.lr=1"

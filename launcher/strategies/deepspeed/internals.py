@@ -135,6 +135,8 @@ class Engine:
         self._held: list[Any] = []
         if self.stage == 3:
             self._hold_for_second_order(self.zero.parameter_offload)
+            if self._device.type == "cuda":
+                self._keep_gradients_until_reduced()
             SavedViews(job.objective, self._gather_for_backward)
         self.measure_norm: Callable[[], float] = float
         if self.stage and not self.offloads:
@@ -214,6 +216,19 @@ class Engine:
             fetch(module)
 
         offload.pre_sub_module_backward_function = holding_fetch
+
+    def _keep_gradients_until_reduced(self) -> None:
+        """Without `contiguous_gradients`, the engine frees a gradient that its reducing stream may
+        still be reading, if the parameter is so small that this rank has none of it.
+        """
+        partition = self.zero.partition_grads
+
+        def keeping(parameters: list[Any], partitions: list[torch.Tensor]) -> None:
+            for parameter in parameters:
+                parameter.grad.record_stream(torch.cuda.current_stream())
+            partition(parameters, partitions)
+
+        self.zero.partition_grads = keeping
 
     def end_pass(self) -> None:
         while self._held:
