@@ -11,7 +11,7 @@ from launcher.weights import from_files
 from tests import recipes
 from tests.hazards import using
 from tests.hf import models
-from tests.support.cells import engines, only_on_gpus
+from tests.support.cells import Cell, engines, only_on_gpus
 from tests.support.ranks import Pools, Trainer
 
 pytestmark = pytest.mark.gpu_only(simulated=True)
@@ -106,9 +106,18 @@ def assert_only_its_share(run, cell, ranks, blocks, outside, trainable=1.0, acti
             assert peak <= 1.1 * share + 2 * outside + buckets + 4 * block + passing, stage
 
 
-@pytest.mark.matrix(but=["fsdp", "x4"])
-@only_on_gpus(ranks=[2, 4, 8], keep=shards_weights)
-def test_a_model_from_the_meta_device_is_never_held_whole(train, cell, ranks):
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_under_fsdp_a_model_from_the_meta_device_is_never_held_whole(train, ranks):
+    assert_sharded_from_start_to_export(train, Cell("fsdp", "32"), ranks)
+
+
+@pytest.mark.matrix(but=["x4"])
+@only_on_gpus(ranks=[2, 4, 8], keep=lambda cell: shards_weights(cell) and cell.engine != "fsdp")
+def test_under_zero3_and_gemini_a_meta_model_is_never_held_whole(train, cell, ranks):
+    assert_sharded_from_start_to_export(train, cell, ranks)
+
+
+def assert_sharded_from_start_to_export(train, cell, ranks):
     arguments = [*using(FromMeta), *cell.overrides(), "train.steps=2", f"train.batch_size={ranks}"]
     arguments += ["train.eval_every=1", "checkpoint.every=1", "checkpoint.background=false"]
     stopped = train(*arguments, ranks=ranks, stop_after=1)
