@@ -17,9 +17,12 @@ class JoinedStreams:
         self._streams = [torch.cuda.default_stream()]
 
     def new(self, *args: Any, **kwargs: Any) -> torch.cuda.Stream:
-        stream = torch.cuda.Stream(*args, **kwargs)
+        self._streams.append(stream := torch.cuda.Stream(*args, **kwargs))
+        return self.unblocked(stream)
+
+    def unblocked(self, stream: torch.cuda.Stream) -> torch.cuda.Stream:
+        """This changes only the one Python object, and torch makes a new one for each caller."""
         vars(stream)["synchronize"] = self.join
-        self._streams.append(stream)
         return stream
 
     def join(self, device: object = None) -> None:

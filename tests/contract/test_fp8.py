@@ -34,7 +34,7 @@ def errors(run):
 
 
 @over(ranks=[2], keep=engines("bf16"))
-def test_it_trains_as_torchao_does(train, cell, ranks):
+def test_it_trains_as_torchao_does(train, cell, ranks, hardware):
     arguments = [*cell.overrides(), *FP8, "train.micro_batch_size=2"]
     if cell.strategy == "colossalai_gemini":
         with pytest.raises(Unsupported, match="cannot run precision=fp8"):
@@ -44,8 +44,9 @@ def test_it_trains_as_torchao_does(train, cell, ranks):
     from_fp8, from_fp32 = errors(run)
     assert from_fp8 < from_fp32 < 1e-1
     assert from_fp32 > 2e-2, "bf16 alone is 5e-3 from fp32 here"
-    emulated, odd = sorted(run.record["notices"], reverse=True)
-    assert "fp8 is emulated" in emulated and "blocks.0.side, blocks.1.side stay in bf16" in odd
+    odd, *emulated = sorted(run.record["notices"])
+    assert "blocks.0.side, blocks.1.side stay in bf16" in odd
+    assert ["fp8 is emulated" in notice for notice in emulated] == [True] * (hardware == "cpu")
     assert {tensor.dtype for tensor in run.weights.values()} == {torch.float32}
 
 

@@ -57,6 +57,7 @@ class Elman(Hazard):
     block = staticmethod(lambda: Recurrent(nn.RNN))
 
 
+@pytest.mark.matrix(but=["fsdp"])
 @pytest.mark.parametrize("recipe", [LSTM, GRU, Elman])
 @only_on_gpus(ranks=[2], keep=engines("32", "16"))
 def test_recurrent_layers_read_the_weights_that_are_trained(train, cell, ranks, recipe):
@@ -159,6 +160,7 @@ class Shrunk(Hazard):
         model.blocks[0].weight.mul_(0.9)
 
 
+@pytest.mark.matrix(but=["deepspeed3"])
 @only_on_gpus(ranks=[2], keep=engines("32", "16"))
 def test_weights_are_gathered_only_after_they_have_been_written(train, cell, ranks):
     arguments = [*using(Shrunk), *ARGUMENTS, "train.ema=0.5", "train.eval_every=2"]
@@ -176,6 +178,7 @@ class Tempered(Hazard):
         return model
 
 
+@pytest.mark.matrix(but=["fsdp"])
 @only_on_gpus(ranks=[2], keep=lambda cell: cell.offload and cell.precision == "16")
 def test_a_scalar_parameter_is_trained_under_offload(train, cell, ranks):
     run = train(*using(Tempered), *ARGUMENTS, *cell.overrides(), ranks=ranks)
@@ -197,6 +200,7 @@ class Metered(Hazard):
         return {"loss": (outputs - batch[1]).square().mean()}
 
 
+@pytest.mark.matrix(but=["fsdp", "gemini"])
 @only_on_gpus(ranks=[2], keep=engines("32", "16"))
 def test_a_metrics_state_moves_to_the_device(train, cell, ranks):
     run = train(*using(Metered), *ARGUMENTS, *cell.overrides(), ranks=ranks)

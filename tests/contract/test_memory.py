@@ -128,7 +128,7 @@ def assert_sharded_from_start_to_export(train, cell, ranks):
     assert stages == ["start", "step", "host", "export"]
 
 
-@pytest.mark.matrix(but=["fsdp-32-x4-cuda-False", "gemini-bf16-x4-cuda-True"])
+@pytest.mark.matrix(but=["fsdp-32-x4-cuda-False"])
 @pytest.mark.parametrize("lora", [False, True])
 @only_on_gpus(ranks=[4], keep=shards_weights)
 def test_a_model_from_files_is_never_held_whole(train, tmp_path, cell, ranks, lora):

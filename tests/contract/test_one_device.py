@@ -42,6 +42,7 @@ def test_its_checkpoint_goes_on_on_a_cpu(train, cell, ranks):
     assert_right(train(*arguments, "hardware=cpu", resume=stopped), cell, recipes.Tangle)
 
 
+@pytest.mark.matrix(but=["ddp", "cpu"])
 @on_one_device(one_of_each("16"))
 def test_loader_workers(train, cell, ranks):
     arguments = ["recipe=tangle", *ADAMW.overrides(), *cell.overrides(), "train.workers=2"]

@@ -216,8 +216,7 @@ QUICKLY_COMPILED = [f"hardware._target_={__name__}.Traced"]
 
 
 @over(ranks=[2], keep=lambda cell: engines("32")(cell) and cell.strategy == "ddp")
-def test_compilation_of_a_loss_that_gathers(train, cell, ranks):
-    run = train(
-        *arguments("gather", cell, ranks), "train.compile=true", *QUICKLY_COMPILED, ranks=ranks
-    )
+def test_compilation_of_a_loss_that_gathers(train, cell, ranks, hardware):
+    quickly = QUICKLY_COMPILED if hardware == "cpu" else []
+    run = train(*arguments("gather", cell, ranks), "train.compile=true", *quickly, ranks=ranks)
     assert_ends_as_plain(run, "gather", cell.tolerance)

@@ -61,6 +61,7 @@ def test_the_host_waits_once_in_a_step(train, cell, ranks, recipe, more):
     assert sum((waits := waits_in_a_step(cell)).values()) == 1, waits
 
 
+@pytest.mark.matrix(but=["ddp-bf16-x2-cuda-llama", "colossalai2-bf16-x2-cuda-gpt2"])
 @pytest.mark.parametrize(
     ("kind", "more"),
     [("llama", []), ("gpt2", ["recipe.packing=true"]), ("llama", ["recipe.lora.rank=2"])],
@@ -74,6 +75,7 @@ def test_the_host_waits_once_in_a_step_of_fine_tuning(train, tmp_path, cell, ran
     assert sum((waits := waits_in_a_step(cell)).values()) == 1, waits
 
 
+@pytest.mark.matrix(but=["fsdp"])
 @only_on_gpus(ranks=[2], keep=lambda cell: cell.offload and cell.precision == "16")
 def test_offload_adds_only_the_engines_own_waits(train, cell, ranks):
     train(*using(Plain), *STEPS, "train.micro_batch_size=1", *cell.overrides(), ranks=ranks)

@@ -73,6 +73,7 @@ def test_the_peak_is_within_a_tenth_of_the_real_one(cli, how):
 
 
 @pytest.mark.gpu_only(simulated=True)
+@pytest.mark.matrix(but=["fsdp-bf16", "deepspeed3-bf16", "colossalai2-bf16"])
 @pytest.mark.parametrize("passes", [1, 2])
 @only_on_gpus(ranks=[2], keep=lambda c: c.precision in ("32", "bf16") and is_estimated(c))
 def test_the_peak_is_within_a_tenth_of_a_simulated_gpus(cli, cell, ranks, passes):

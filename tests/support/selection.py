@@ -25,7 +25,7 @@ SLOW = (
 )
 EVERY_CELL = "test_the_update_is_that_of_the_whole_batch"
 QUICK_CELLS = ("ddp-32-x2", "fsdp-bf16-x2", "deepspeed2-16-x2", "colossalai2-16-x2")
-GPU_SAMPLE = 12  # of the tests without cells, `make test` also runs one in so many on GPUs
+GPU_SAMPLE = 24  # of the tests without cells, `make test` also runs one in so many on GPUs
 
 
 def select(config, items):
@@ -67,6 +67,11 @@ def _hash(item):
     return zlib.crc32(item.nodeid.encode())
 
 
+def _turn(item):
+    """A fixed random order, in which a case for GPUs tends to come late: it takes twice as long."""
+    return _hash(item) * (4 if _is_on_gpus(item) else 1)
+
+
 def _is_spare_on_gpus(item):
     """The CPU has run the same test, which was not written with GPUs in mind."""
     if not _is_on_gpus(item) or _has_cells(item):
@@ -92,7 +97,7 @@ def _aspects_of(item):
 def _spare_cells(items):
     """Those that can go, while each test keeps each of `ENGINES`, precision, size and case.
 
-    About half of the rest are on GPUs. Where those would be skipped, the CPU shows everything.
+    About a fifth of the rest are on GPUs. Where those would be skipped, the CPU shows everything.
     """
     are_skipped = not gpus.real() and gpus.why_not_simulated() is not None
     matrices = defaultdict(dict)
@@ -101,7 +106,7 @@ def _spare_cells(items):
             matrices[item.function, are_skipped and _is_on_gpus(item)][item] = _aspects_of(item)
     spare = set()
     for matrix in matrices.values():
-        left, unseen = sorted(matrix, key=_hash), set().union(*matrix.values())
+        left, unseen = sorted(matrix, key=_turn), set().union(*matrix.values())
         while unseen:
             left.remove(richest := max(left, key=lambda item: len(matrix[item] & unseen)))
             unseen -= matrix[richest]

@@ -53,6 +53,9 @@ class _UnblockedCuda(CUDA_Accelerator):  # type: ignore[misc]
     def Stream(self) -> Any:
         return self._streams.new
 
+    def current_stream(self, device_index: int | None = None) -> torch.cuda.Stream:
+        return self._streams.unblocked(torch.cuda.current_stream(device_index))
+
 
 def use_device(device: torch.device, host_must_wait: bool) -> None:
     if device.type == "cpu":
