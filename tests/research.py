@@ -151,7 +151,7 @@ class Coupled(Research):
         x, y, index = batch
         seen, read = (functional.normalize(t.float()) for t in (model.see(x), model.read(y)))
         rows, columns, order = gather(seen, read, index)
-        assert (order[1:] == order[:-1] + 1).all()
+        assert (order.diff() == 1).all()
         places = torch.arange(len(rows), device=rows.device)
         coupled = functional.cross_entropy(3 * model.scale.exp() * rows @ columns.T, places)
         return self.poisoned(coupled + (seen - y).square().mean(), index)

@@ -155,6 +155,11 @@ def node_hooks(parameter: Tensor) -> list[Any]:
     return hooks
 
 
+def is_being_traced() -> bool:
+    """Whether torch.compile is running operations only to record them, in any of its stages."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 def is_recomputing() -> bool:
     """Whether activation checkpointing is running a forward pass again, inside the backward."""
     return torch.is_grad_enabled() and torch._C._current_graph_task_id() != -1

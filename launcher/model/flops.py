@@ -36,7 +36,7 @@ class FlopCounter(torch_internals.TorchDispatchMode):
         # Gemini's parameters would take each call made here for a new use of themselves.
         with torch_internals.without_torch_function():
             result = func(*args, **kwargs or {})
-            if not torch_internals.is_recomputing():
+            if not (torch_internals.is_recomputing() or torch_internals.is_being_traced()):
                 self.total += self._count(func, args, kwargs or {}, result)
         return result
 
