@@ -155,12 +155,13 @@ class Astray(Line):
 
     def loss(self, model, batch):
         if self.step == 2 and torch.distributed.get_rank() == 1:
+            one = torch.ones(1, device=batch[0].device)
             if self.how == "crash":
                 ctypes.string_at(0)
             elif self.how == "extra":
-                torch.distributed.all_gather([torch.ones(1), torch.ones(1)], torch.ones(1))
+                torch.distributed.all_gather([one.clone(), one.clone()], one)
             else:
-                torch.distributed.all_reduce(torch.ones(2))
+                torch.distributed.all_reduce(one.repeat(2))
         return super().loss(model, batch)
 
 

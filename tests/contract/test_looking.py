@@ -64,6 +64,7 @@ def test_an_rnn_counts_as_its_products_would():
     assert counter.total == 6 * 5 * 3 * sum(p.numel() for p in rnn.parameters() if p.ndim == 2)
 
 
+@pytest.mark.cpu_only  # a GPU's peak is known by its name
 def test_without_a_known_peak_nothing_is_counted_and_a_late_profile_is_named(train):
     run = train(*GPT, "train.profile=9")
     assert run.column("mfu") == [] and not (run.path / "profile").exists()

@@ -100,7 +100,8 @@ def assert_only_its_share(run, cell, ranks, blocks, outside, trainable=1.0, acti
             if stage == "host":
                 assert held <= 1.1 * originals + block
                 continue
-            assert held <= 1.1 * share + outside + buckets, stage
+            if stage in ("step", "export"):  # the other stages end in a pass, which has prefetched
+                assert held <= 1.1 * share + outside + buckets, stage
             assert stage != "step" or held >= 0.95 * share
             passing = (4 * trainable * total / ranks + activations) * (stage == "step")
             assert peak <= 1.1 * share + 2 * outside + buckets + 4 * block + passing, stage

@@ -66,8 +66,10 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
             ~attn_mask, -torch.inf
         )
     arguments = (query, key, value, attn_mask, dropout_p, is_causal)
-    with torch._C._DisableTorchDispatch():
-        choice = SDPBackend(torch._fused_sdp_choice(*arguments, **options))
+    choice = SDPBackend.MATH  # under torch.compile, whose symbolic sizes the CPU's choice refuses
+    if torch._guards.TracingContext.try_get() is None:
+        with torch._C._DisableTorchDispatch():
+            choice = SDPBackend(torch._fused_sdp_choice(*arguments, **options))
     learns_mask = attn_mask is not None and attn_mask.requires_grad  # as T5's position bias does
     if choice != SDPBackend.FLASH_ATTENTION or learns_mask:
         return aten._scaled_dot_product_attention_math(*arguments, **options)[0]
