@@ -39,6 +39,8 @@ def install() -> None:
             _overrides.impl("log_softmax.int", partial(_softmax, aten._log_softmax), key)
     _pretend_cudnn_for_rnns()
     torch.histc = _histc
+    # The fused inference path of torch's transformer layers makes nested tensors, which it lacks.
+    torch.backends.mha.get_fastpath_enabled = lambda: False
 
 
 def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
