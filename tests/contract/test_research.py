@@ -195,7 +195,9 @@ class Langevin(torch.optim.SGD):
 
 class SeededByPlace(Langevin):
     def noise(self, place, parameter):
-        return torch.randn(parameter.shape, generator=torch.Generator().manual_seed(place)).to(parameter)
+        return torch.randn(parameter.shape, generator=torch.Generator().manual_seed(place)).to(
+            parameter
+        )
 
 
 @pytest.mark.parametrize("kind", ["Langevin", "SeededByPlace"])

@@ -224,14 +224,16 @@ class Engine:
         """Without `contiguous_gradients`, the engine frees a gradient that its reducing stream may
         still be reading, if the parameter is so small that this rank has none of it.
         """
-        partition = self.zero.partition_grads
+        # Not `partition_grads`: if that is replaced, the engine stops clearing unused gradients.
+        name = "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads"
+        scatter = getattr(self.zero, name)
 
-        def keeping(parameters: list[Any], partitions: list[torch.Tensor]) -> None:
+        def keeping(parameters: list[Any], dtype: torch.dtype) -> Any:
             for parameter in parameters:
                 parameter.grad.record_stream(torch.cuda.current_stream())
-            partition(parameters, partitions)
+            return scatter(parameters, dtype)
 
-        self.zero.partition_grads = keeping
+        setattr(self.zero, name, keeping)
 
     def end_pass(self) -> None:
         while self._held:
