@@ -64,3 +64,16 @@ def test_every_released_format_opens(cli, fixture):
 
 def test_the_present_format_has_a_fixture():
     assert FIXTURES[-1].name == f"format-{manifest.FORMAT}"
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("folder", ["search", "lightning", "lora"])
+def test_what_release_0_2_began_ends_as_it_did_there(cli, folder):
+    shutil.copytree(RELEASED / "0.2.0", cli.folder, dirs_exist_ok=True)
+    cli("resume", folder).expect(0)
+    results = json.loads((cli.folder / "results.json").read_text())
+    for name in (name for name in results if name.startswith(folder)):
+        metrics = cli.run(name).record["metrics"]
+        assert {key: metrics[key] for key in results[name]} == pytest.approx(
+            results[name], rel=1e-4
+        )

@@ -1,0 +1,4 @@
+- recipe=lightning
+- recipe.module._target_=pinned_lightning.Module
+- train.epochs=2
+- hardware.devices=2

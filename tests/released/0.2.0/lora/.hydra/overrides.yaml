@@ -1,0 +1,8 @@
+- recipe=hf_causal_lm
+- recipe._target_=pinned_lora.Stopping
+- recipe.model=./model
+- recipe.data=[model/chats.jsonl,more.jsonl]
+- recipe.lora.rank=2
+- train.steps=6
+- optimizer.lr=0.01
+- train.batch_size=4

@@ -1,0 +1,8 @@
+recipe: normed
+precision: '32'
+strategy: ddp
+hardware: cpu
+cluster: local
+optimizer: sgd
+scheduler: cosine
+logger: none

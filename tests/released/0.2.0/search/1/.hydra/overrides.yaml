@@ -1,0 +1,7 @@
+- optimizer.lr=0.3741460220489711
+- recipe=normed
+- hardware.devices=2
+- train.steps=6
+- train.batch_size=16
+- optimizer=sgd
+- cluster.wait=true
