@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from .gpt import decay_matrices_only
 from .hf import batches
 from .hf.batches import Batch
 from .hf.examples import Examples, Long, Sample, Tokenising
+from .hf.hub import by_name
 from .hf.layouts import Layouts
 from .hf.lora import Lora, merging, plain_name, save_adapter
 from .hf.packing import known_packing
@@ -30,6 +31,8 @@ from .hf.pretrained import Pretrained
 from .hf.probe import logits_only_at
 from .hf.records import Data
 from .hf.tokens import Encoder
+
+_EVAL_EXAMPLES = 256  # of those that are held out from the training data
 
 
 class CausalLM(Recipe):
@@ -41,7 +44,7 @@ class CausalLM(Recipe):
         data: str | list[str] | None = None,
         context: Count = 128,
         held_out: Fraction = 0.1,
-        eval_examples: Count | None = 256,
+        eval_examples: Count | Literal["auto"] | None = "auto",
         eval_data: str | list[str] | None = None,
         subset: str | None = None,
         split: str = "train",
@@ -52,9 +55,12 @@ class CausalLM(Recipe):
         packing: bool = False,
         freeze: str | list[str] | None = None,
         lora: Lora | None = None,
+        held_out_by_file: bool = True,
+        revisions: list[str] | None = None,
     ) -> None:
         template = existing_file("recipe.chat_template", chat_template) if chat_template else None
-        self.name, self.pretrained = model, Pretrained(model, template)
+        commits = by_name(revisions or [])
+        self.name, self.pretrained = model, Pretrained(model, template, commits.get(model))
         self.data = Data("recipe.data", data, subset, split)
         if (subset or split != "train") and not self.data.has_splits:
             raise Refusal(
@@ -71,7 +77,11 @@ class CausalLM(Recipe):
                     f"recipe.eval_split={eval_split} is the training data.\n"
                     "Name another split of a data set, or a file with recipe.eval_data."
                 )
-        self.held_out, self.eval_examples = held_out, eval_examples
+        for each in filter(None, [self.data, self.evaluated]):
+            each.revisions = commits
+        self.held_out, self.held_out_by_file = held_out, held_out_by_file
+        usual = None if self.evaluated else _EVAL_EXAMPLES
+        self.eval_examples = usual if eval_examples == "auto" else eval_examples
         self.columns = Layouts(columns or {}).renamed
         self.context, self.long, self.packing = context, long, packing
         self.freeze = [freeze] if isinstance(freeze, str) else freeze or []
@@ -108,7 +118,7 @@ class CausalLM(Recipe):
             )
         self._adapted(self.pretrained.skeleton())  # which refuses names that the model lacks
         for data in filter(None, [self.data, self.evaluated]):
-            (examples := self._examples(data)).describe(data.name)
+            (examples := self._examples(data)).give_notices(data.name)
             if not len(examples):
                 raise Refusal(
                     f"{data.name} has no example that fits.\nAdd data, or raise recipe.context."
@@ -117,7 +127,10 @@ class CausalLM(Recipe):
             raise Refusal(
                 f"{self.data.name} leaves no example to train on.\nLower recipe.held_out."
             )
-        print(f"its first example, with [[what is learnt]]:\n{train.shown(0, self.tokenizer)}")
+        print(f"{self.data.name}: {train.counts()}")
+        if held_out := self.eval_data():
+            print(f"{self.evaluated.name if self.evaluated else 'held out'}: {held_out.counts()}")
+        print(f"the first example, with [[what is learnt]]:\n{train.shown(0, self.tokenizer)}")
 
     # Data
 
@@ -127,7 +140,7 @@ class CausalLM(Recipe):
 
     def _examples(self, data: Data) -> Examples:
         def tokenise(folder: Path) -> None:
-            parts = (data, Layouts(self.columns), Encoder(self.tokenizer))
+            parts = (data, Layouts(self.columns), Encoder(self.tokenizer, self.context))
             Tokenising(*parts, self.context, self.long)(folder)
 
         settings = [launcher.__version__, self.columns, self.context, self.long]
@@ -135,13 +148,11 @@ class CausalLM(Recipe):
         return Examples(cached("hf_examples", inputs, tokenise))
 
     def _divided(self) -> tuple[Examples, Examples]:
-        """Without data of its own, the evaluation gets the last `held_out` of the examples."""
+        """Without data of its own, the evaluation gets the last `held_out` of each file."""
         whole = self._examples(self.data)
         if self.evaluated:
             return whole, self._examples(self.evaluated)
-        count = len(whole)
-        cut = count - (max(1, round(count * self.held_out)) if self.held_out and count > 1 else 0)
-        return Examples(whole.folder, range(cut)), Examples(whole.folder, range(cut, count))
+        return whole.divided(self.held_out, self.held_out_by_file)
 
     def train_data(self) -> Examples:
         return self._divided()[0]
@@ -149,7 +160,7 @@ class CausalLM(Recipe):
     def eval_data(self) -> Examples | None:
         held_out = self._divided()[1]
         numbers = spread(held_out.numbers, self.eval_examples)
-        return Examples(held_out.folder, numbers) if numbers else None
+        return Examples(held_out.folder, numbers) if len(numbers) else None
 
     def collate(self, samples: list[Sample]) -> Batch:
         if not self.pretrained.behaviour.has_plain_loss:
@@ -168,9 +179,8 @@ class CausalLM(Recipe):
 
     def _adapted(self, base: Any) -> Any:
         base.name_or_path = self.pretrained.address  # which an adapter names as its base
-        model = (
-            self.lora.add_to(base, bool(self.pretrained.added_tokens)) if self.lora.rank else base
-        )
+        added_tokens, revision = self.pretrained.added_tokens, self.pretrained.revision
+        model = self.lora.add_to(base, added_tokens, revision) if self.lora.rank else base
         weights = {plain_name(n): p for n, p in model.named_parameters(remove_duplicate=False)}
         for pattern in self.freeze:
             # It may stand for any whole parts of a name, as "layers.0" does.
@@ -214,10 +224,16 @@ class CausalLM(Recipe):
         """`model` is the run's files, unless a subclass passes on a whole model."""
         weights = model.state_dict() if isinstance(model, nn.Module) else model
         pretrained, read = self.pretrained, weights.__getitem__
+        stops = self._examples(self.data).tally.turn_ends
         if self.lora.rank:
             adapted = self._adapted(pretrained.skeleton())
             save_adapter(adapted, weights, folder / "adapter", bool(pretrained.added_tokens))
             self.tokenizer.save_pretrained(folder / "adapter")
+            if new := pretrained.save_stops(folder / "adapter", stops):
+                notice(
+                    f"the model has learnt to stop at {', '.join(new)}, and PEFT takes the end "
+                    f"tokens from {self.name}. Give `generate` the generation_config of adapter/."
+                )
             read = merging(adapted, weights)
             names = {plain_name(name): name for name in weights}
             if other := pretrained.first_difference(lambda name: weights[names[name]]):
@@ -228,4 +244,5 @@ class CausalLM(Recipe):
             elif not self.lora.merge:
                 return
         pretrained.save(folder / "pretrained", read)
+        pretrained.save_stops(folder / "pretrained", stops)
         self.tokenizer.save_pretrained(folder / "pretrained")

@@ -3,9 +3,11 @@ recipe:
   _target_: launcher.recipes.hf_causal_lm.CausalLM
   model: distilbert/distilgpt2
   data: null  # the documentation that ships inside Python
+  revisions: ${hub_revisions:${.model},${.data},${.eval_data}}
   context: 128
   held_out: 0.1
-  eval_examples: 256
+  held_out_by_file: true
+  eval_examples: auto
   eval_data: null
   subset: null
   split: train
@@ -30,6 +32,7 @@ recipe:
     dropout: 0.0
     targets: all-linear
     merge: false
+    train_added_tokens: true
 
 # The general defaults suit training from scratch, and would wreck pretrained weights.
 optimizer:

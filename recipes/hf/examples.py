@@ -3,8 +3,9 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,7 +16,7 @@ from torch.utils.data import Dataset
 from launcher import Refusal, notice
 
 from ..corpus import TokenFile
-from .layouts import Chat, Layouts, Pair, Unusable
+from .layouts import Chat, Layouts, Unusable
 from .records import Data, PlainText, Record
 from .tokens import Encoder, Example, windows
 
@@ -29,12 +30,13 @@ class Tally:
 
     examples: int = 0
     tokens: int = 0
-    learnt: int = 0
     cut: int = 0
     dropped: int = 0
     longest: int = 0  # of the pairs and chats, before any was cut
     first_long: str = ""  # where it is, and its length
     remarks: list[str] = field(default_factory=list)
+    files: list[int] = field(default_factory=list)  # the examples of each file or data set
+    turn_ends: list[str] = field(default_factory=list)  # the tokens that end the learnt turns
 
 
 @dataclass
@@ -54,13 +56,15 @@ class Tokenising:
             (folder / "learnt").open("wb") as marks,
             (folder / "ends").open("wb") as ends,
         ):
-            for ids, learnt in itertools.chain.from_iterable(map(self._examples, self.data)):
-                tally.examples += 1
-                tally.tokens += len(ids)
-                tally.learnt += sum(learnt[1:])
-                tokens.write(np.array(ids, "<u4").tobytes())
-                marks.write(bytes(learnt))
-                ends.write(tally.tokens.to_bytes(8, "little"))
+            for items in self.data.by_file(self.layouts.is_header):
+                for ids, learnt in itertools.chain.from_iterable(map(self._examples, items)):
+                    tally.examples += 1
+                    tally.tokens += len(ids)
+                    tokens.write(np.array(ids, "<u4").tobytes())
+                    marks.write(bytes(learnt))
+                    ends.write(tally.tokens.to_bytes(8, "little"))
+                tally.files.append(tally.examples - sum(tally.files))
+        tally.turn_ends = list(self.encoder.turn_ends)
         tally.remarks = [*self.layouts.remarks, *self.encoder.remarks]
         for meaning, name in self.layouts.unseen.items():
             raise Refusal(
@@ -82,7 +86,7 @@ class Tokenising:
         try:
             meant = self.layouts(item.columns, bool(encoder.tokenizer.chat_template))
             if isinstance(meant, str):
-                return windows(encoder.pair(Pair("", meant)).ids, self.context)
+                return windows(encoder.text(meant), self.context)
             example = encoder.chat(meant) if isinstance(meant, Chat) else encoder.pair(meant)
         except Unusable as error:
             raise Refusal(f"{item.where}: {error}") from None
@@ -105,7 +109,7 @@ class Tokenising:
 class Examples(Dataset[Sample]):
     """The examples that a `Tokenising` has written; by default, all of them."""
 
-    def __init__(self, folder: Path, numbers: range | None = None) -> None:
+    def __init__(self, folder: Path, numbers: Sequence[int] | None = None) -> None:
         self.folder = folder
         self._tokens = TokenFile(folder / "tokens", "<u4")
         self._learnt = TokenFile(folder / "learnt", "u1")
@@ -116,17 +120,45 @@ class Examples(Dataset[Sample]):
         return len(self.numbers)
 
     def __getitem__(self, index: int) -> Sample:
-        number = self.numbers[index]
+        number = int(self.numbers[index])
         *_, start, end = 0, *self._ends.read(max(number - 1, 0), number + 1).tolist()
         return self._tokens.read(start, end), self._learnt.read(start, end).bool()
 
-    def describe(self, name: str) -> None:
-        """Print the counts, and give notice of what has been left out."""
-        tally = Tally(**json.loads((self.folder / "tally.json").read_text()))
-        print(
-            f"{name}: {tally.examples:,} examples with {tally.tokens:,} tokens, of which "
-            f"{tally.learnt:,} are learnt"
-        )
+    @cached_property
+    def tally(self) -> Tally:
+        """Of all that has been written."""
+        return Tally(**json.loads((self.folder / "tally.json").read_text()))
+
+    def divided(self, share: float, by_file: bool) -> tuple["Examples", "Examples"]:
+        """Those to train on, and the last `share` of each file, or of all together."""
+        sizes = self.tally.files if by_file else [len(self)]
+        counts = [
+            min(round(size * share), max(0, size - 1)) if by_file else round(size * share)
+            for size in sizes
+        ]
+        if share and not any(counts) and len(self) > 1:
+            counts[max(range(len(sizes)), key=lambda n: (sizes[n], n))] = 1
+        is_held_out = np.zeros(len(self), bool)
+        for end, count in zip(itertools.accumulate(sizes), counts, strict=True):
+            is_held_out[end - count : end] = len(self) > 1
+        numbers: list[Any] = [np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)]
+        return Examples(self.folder, numbers[0]), Examples(self.folder, numbers[1])
+
+    def counts(self) -> str:
+        """How many these examples are, with their tokens."""
+        ends, numbers = np.fromfile(self.folder / "ends", "<i8"), np.asarray(self.numbers, int)
+        starts, marks = np.r_[0, ends[:-1]], np.memmap(self.folder / "learnt", "u1", "r")
+        tokens = learnt = 0
+        for run in np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1):
+            own = marks[starts[run[0]] : ends[run[-1]]]
+            tokens += len(own)
+            firsts = marks[starts[run]]  # which nothing predicts
+            learnt += int(np.count_nonzero(own) - np.count_nonzero(firsts))
+        return f"{len(self):,} examples with {tokens:,} tokens, of which {learnt:,} are learnt"
+
+    def give_notices(self, name: str) -> None:
+        """Of what has been left out, and of what the user would not expect."""
+        tally = self.tally
         for remark in tally.remarks:
             notice(f"{name} {remark}")
         if tally.first_long:

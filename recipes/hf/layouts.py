@@ -1,8 +1,11 @@
 """What a record means: a text, a prompt with its completion, or a chat."""
 
+import ast
+import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from launcher import Refusal
@@ -20,6 +23,11 @@ _ROLES = {
     "model": "assistant",
     "observation": "tool",
 }
+# What other tools call a message's weight, and the verdict on a record of preference data.
+_WEIGHTS = ("weight", "loss_weight", "train", "training", "loss")
+_VERDICTS = ("label", "kto_tag")
+UNLEARNT = "unlearnt"
+"""In a message: the stretches of its content that are not to be learnt."""
 
 
 class Unusable(Exception):
@@ -38,6 +46,7 @@ class Chat(NamedTuple):
 
     messages: list[Message]
     tools: Any = None
+    options: Mapping[str, Any] | None = None  # further variables of the template
 
 
 class Layouts:
@@ -56,6 +65,12 @@ class Layouts:
         self.remarks: list[str] = []  # on the records so far
         self.unseen = dict(self.renamed)  # the names that none of them has
 
+    def is_header(self, names: Iterable[str]) -> bool:
+        """Whether a row of a table has the names of all the columns of a layout."""
+        plain = set(map(_plain, names))
+        plain |= {"messages"} if "conversations" in plain else set()
+        return any(plain >= {self.renamed.get(c, c) for c in each} for each in self._layouts)
+
     def __call__(self, record: Mapping[str, Any], has_template: bool) -> str | Pair | Chat:
         given = {_plain(name): value for name, value in record.items() if value is not None}
         usual = {"messages": given["conversations"]} if "conversations" in given else {}
@@ -72,6 +87,14 @@ class Layouts:
                 f"has {first}, which is trained on, and also {second}. To use that, "
                 f"set recipe.columns.{found[1][0]} to its column."
             )
+        for name in _VERDICTS if found[0] != ("text",) else ():
+            if _plain(columns.get(name)) == "false":
+                raise Unusable(
+                    f"its {name} is false, which marks an answer that is not wanted, and it would "
+                    "be learnt.\nKeep only the good records, or remove that column."
+                )
+        if "conversations" in given and (tools := _parsed(columns.get("tools"))):
+            columns["tools"] = [_as_function(tool) for tool in tools]
         match found[0][0]:
             case "text":
                 return _text(columns, "text")
@@ -110,15 +133,19 @@ def _text(columns: Mapping[str, Any], name: str) -> str:
 
 
 def _is_chat(value: Any) -> bool:
-    is_in_cell = isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|content)"', value)
+    is_in_cell = isinstance(value, str) and re.match(
+        r"""\[\s*\{\s*["'](role|content|from)["']""", value
+    )
     return isinstance(value, list) or bool(is_in_cell)
 
 
 def _parsed(value: Any) -> Any:
-    """A table has a list or a mapping as JSON in one cell."""
+    """A table has a list or a mapping in one cell: as JSON, or as pandas prints it."""
     try:
         return json.loads(value) if isinstance(value, str) and value else value
     except ValueError as error:
+        with suppress(ValueError, SyntaxError, RecursionError, TypeError):
+            return ast.literal_eval(value)
         raise Unusable(f"{value!r:.60} is not JSON ({error}).\nWrite it with json.dumps.") from None
 
 
@@ -136,17 +163,43 @@ def _message(turn: Mapping[str, Any]) -> Message:
     role = message.pop("role", message.pop("from", None))
     content = message.pop("content", message.pop("value", "" if "tool_calls" in message else None))
     if role == "function_call":
-        message["tool_calls"] = [{"type": "function", "function": _parsed(content)}]
+        calls = _parsed(content)
+        message["tool_calls"] = list(
+            map(_as_function, calls if isinstance(calls, list) else [calls])
+        )
         role, content = "assistant", ""
-    if message.get("weight", 1) not in (0, 1):
-        raise Unusable(f"a message has the weight {message['weight']!r}.\nGive 0 or 1.")
+    if not _is_learnt(message):
+        message["weight"] = 0
     if _plain(role) not in _ROLES:
         raise Unusable(f"a message has the role {role!r}.\n{suggest(role, _ROLES)}")
     if isinstance(content, list) and all(map(_is_text_part, content)):
+        ends = itertools.pairwise([0, *itertools.accumulate(len(part["text"]) for part in content)])
+        if unlearnt := [at for at, part in zip(ends, content, strict=True) if not _is_learnt(part)]:
+            message |= {"weight": 0} if len(unlearnt) == len(content) else {UNLEARNT: unlearnt}
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise Unusable(f"a message of the {role} has {content!r:.60} as its content.\nGive text.")
     return {**message, "role": _ROLES[_plain(role)], "content": content}
+
+
+def _is_learnt(message: Mapping[str, Any]) -> bool:
+    """Of a message, or of a part of its content."""
+    for name in message.keys() & {"train_detail", "training_detail"}:
+        raise Unusable(
+            f"a message has a {name}, which is not read.\n"
+            'Give its content as parts, such as {"type": "text", "text": "...", "train": false}.'
+        )
+    given = {name: message[name] for name in _WEIGHTS if message.get(name) is not None}
+    for name, value in given.items():
+        if value not in (0, 1):
+            raise Unusable(f"a message has the {name} {value!r}.\nGive 0 or 1.")
+    return all(given.values())
+
+
+def _as_function(tool: Any) -> Any:
+    """ShareGPT's files leave out the wrapper that chat templates expect."""
+    is_bare = isinstance(tool, dict) and "function" not in tool
+    return {"type": "function", "function": tool} if is_bare else tool
 
 
 def _is_text_part(part: Any) -> bool:
@@ -158,7 +211,9 @@ def _chat(messages: list[Message], columns: Mapping[str, Any]) -> Chat:
         raise Unusable("the assistant never speaks, or only with weight 0.\nRemove it.")
     if (system := _text(columns, "system")) and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
-    return Chat(messages, _parsed(columns.get("tools")) or None)
+    if not isinstance(options := _parsed(columns.get("chat_template_kwargs")) or {}, dict):
+        raise Unusable(f"its chat_template_kwargs are {options!r:.60}.\nGive an object.")
+    return Chat(messages, _parsed(columns.get("tools")) or None, options)
 
 
 def _alpaca(columns: Mapping[str, Any], has_template: bool) -> Pair | Chat:

@@ -13,6 +13,8 @@ from launcher import Refusal
 from launcher.plugins import suggest
 from launcher.values import Count, Fraction, Positive
 
+from .added_rows import CHANGE, train_last_rows, with_trained_rows
+
 _PREFIX = "base_model.model."
 
 
@@ -30,13 +32,15 @@ class Lora:
     dropout: Fraction = 0.0
     targets: list[str] | str = "all-linear"
     merge: bool = False
+    train_added_tokens: bool = True
 
-    def add_to(self, model: Any, is_resized: bool) -> Any:
+    def add_to(self, model: Any, added_tokens: int, revision: str | None = None) -> Any:
         from peft import LoraConfig, get_peft_model
 
         assert self.rank
         config = LoraConfig(
             task_type="CAUSAL_LM",
+            revision=revision,
             r=self.rank,
             lora_alpha=self.alpha or 2 * self.rank,
             lora_dropout=self.dropout,
@@ -58,7 +62,7 @@ class Lora:
                 "recipe.lora.targets=[q_proj,v_proj]."
             )
         tables = (adapted.get_input_embeddings(), adapted.get_output_embeddings())
-        if is_resized and any(layer in tables for layer in _layers(adapted).values()):
+        if added_tokens and any(layer in tables for layer in _layers(adapted).values()):
             raise Refusal(
                 "the embedding has been resized, and PEFT cannot save that together with an "
                 "adapter of it or of the head.\nLeave those two out of recipe.lora.targets."
@@ -68,6 +72,8 @@ class Lora:
             for name in layer.adapter_layer_names:
                 getattr(layer, name).to_empty(device="cpu").float()
             layer.reset_lora_parameters("default", True)
+        if added_tokens and self.train_added_tokens:
+            train_last_rows(tables, added_tokens)
         if self.merge:
             _check_mergeable(adapted)
         return adapted
@@ -102,7 +108,8 @@ def save_adapter(model: Any, weights: Mapping[str, Tensor], folder: Path, is_res
     """What `PeftModel.from_pretrained` loads. A resized embedding goes with it."""
     tables = (model.get_input_embeddings(), model.get_output_embeddings()) if is_resized else ()
     inside = tuple(f"{name}." for name, module in model.named_modules() if module in tables)
-    state = {name: weights[name] for name in weights if ".lora_" in name or name.startswith(inside)}
+    names = (name for name in weights if ".lora_" in name or name.startswith(inside))
+    state = {name: with_trained_rows(weights, name) for name in names if not name.endswith(CHANGE)}
     model.save_pretrained(folder, state_dict=state, save_embedding_layers=is_resized)
 
 
@@ -113,7 +120,7 @@ def merging(model: Any, weights: Mapping[str, Tensor]) -> Callable[[str], Tensor
 
     @torch.no_grad()
     def read(name: str) -> Tensor:
-        weight = weights[names[name]].float()
+        weight = with_trained_rows(weights, names[name]).float()
         for path, layer in layers.items():
             if f"{plain_name(path)}.weight" == name:
                 weight = weight + layer.get_delta_weight("default")

@@ -22,42 +22,22 @@ from launcher.cache import cached
 from launcher.text import read_chunks
 from launcher.weights import WeightFiles, write_weights
 
+from .hub import MORE_TEMPLATES, NOT_WEIGHTS, fetch_model
 from .probe import Behaviour, behaviour_of
 
-_NOT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _KEYS = "pretrained_keys"  # on a module: the name in the files of each of its own parameters
 
 
 class Pretrained:
     """`name` is a folder that `save_pretrained` wrote, or a name on the hub."""
 
-    def __init__(self, name: str, chat_template: Path | None) -> None:
-        self.name, self._chat_template = name, chat_template
+    def __init__(self, name: str, chat_template: Path | None, revision: str | None = None) -> None:
+        self.name, self._chat_template, self.revision = name, chat_template, revision
 
     @cached_property
     def folder(self) -> Path:
-        """The hub is asked only if an earlier `prepare` has not fetched it."""
-        if (folder := Path(self.name).expanduser()).is_dir():
-            return folder
-        from huggingface_hub import snapshot_download
-
-        wanted: dict[str, Any] = {
-            "allow_patterns": [*_NOT_WEIGHTS, "*.safetensors"],
-            "ignore_patterns": ["*/*"],
-        }
-        for local in (True, False):
-            try:
-                folder = Path(snapshot_download(self.name, local_files_only=local, **wanted))
-            except Exception as error:  # the hub's client has no common class for its errors
-                problem = str(error).strip().splitlines()[0]
-                continue
-            if any(folder.glob("*.safetensors")):
-                return folder
-            problem = "it has no safetensors weights"
-        raise Refusal(
-            f"recipe.model={self.name} could not be fetched: {problem}\nCheck the name. For nodes "
-            "without a network, first run `python -m launcher prepare` with the same overrides."
-        )
+        own = Path(self.name).expanduser()
+        return own if own.is_dir() else fetch_model(self.name, self.revision)
 
     @property
     def address(self) -> str:
@@ -67,7 +47,9 @@ class Pretrained:
     @property
     def tokenizer_files(self) -> list[object]:
         """What the tokens depend on, for the cache."""
-        found = sorted(path for pattern in _NOT_WEIGHTS for path in self.folder.glob(pattern))
+        found = sorted(
+            path for pattern in (*NOT_WEIGHTS, MORE_TEMPLATES) for path in self.folder.glob(pattern)
+        )
         return [*found, self._chat_template]
 
     @cached_property
@@ -182,7 +164,7 @@ class Pretrained:
     def whole(self) -> Any:
         from transformers import AutoModelForCausalLM
 
-        model = AutoModelForCausalLM.from_pretrained(self.folder).train()
+        model = AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32).train()
         if self.added_tokens:
             rows = self.config.get_text_config().vocab_size
             model.resize_token_embeddings(rows + self.added_tokens, mean_resizing=False)
@@ -215,6 +197,18 @@ class Pretrained:
         model.config.save_pretrained(folder)
         for path in self.folder.glob("generation_config.json"):
             shutil.copyfile(path, folder / path.name)
+
+    def save_stops(self, folder: Path, tokens: list[str]) -> list[str]:
+        """Have generation from an export also end at these tokens. Returns those that are new."""
+        own = self.skeleton().generation_config
+        known = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
+        ids = dict(zip(tokens, self.tokenizer.convert_tokens_to_ids(tokens), strict=True))
+        if new := [token for token in tokens if ids[token] not in known]:
+            own.eos_token_id = [*(each for each in known if each is not None), *map(ids.get, new)]
+            # Not `save_pretrained`, which refuses the inconsistent settings that many models have.
+            values = own.to_diff_dict() | {"_from_model_config": False}
+            (folder / "generation_config.json").write_text(json.dumps(values, indent=2) + "\n")
+        return new
 
     def first_difference(self, read: Callable[[str], Tensor]) -> str | None:
         """A weight of the files that is not the one which `read` gives, apart from rounding."""

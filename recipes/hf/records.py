@@ -1,15 +1,13 @@
 """Where the data is, and the records or the plain text in it.
 
-Hugging Face's `datasets` reads CSV, Parquet and the hub. JSON goes through Python's own parser,
+Hugging Face's `datasets` reads Parquet and the hub. JSON and CSV go through Python's own parsers,
 since `datasets` infers types from the text: it makes a time of "2024-01-01".
 """
 
-import csv
 import glob
 import json
 import re
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +16,7 @@ from launcher.plugins import require
 from launcher.text import existing_file, read_chunks, read_json_lines
 
 from ..corpus import identity, text_chunks
+from .tables import IsHeader, begins_as_table, read_table
 
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 _UNREAD = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".arrow")
@@ -49,6 +48,7 @@ class Data:
     ) -> None:
         self._key, self._subset, self._split = key, subset, split
         names = [given] if isinstance(given, str | Path) else given or []
+        self.revisions: Mapping[str, str] = {}  # of the data sets on the hub
         self._places = [place for name in names for place in _places(key, str(name))]
         self.name = ", ".join(map(str, names)) or "the default text"
 
@@ -62,7 +62,7 @@ class Data:
         found = [] if self._places else [identity(None)]
         for place in self._places:
             if isinstance(place, str):
-                found += [place, self._subset, self._split]
+                found += [place, self._subset, self._split, self.revisions.get(place)]
             elif place.is_dir():
                 has_splits = (place / "dataset_dict.json").exists()
                 found += [has_splits and self._split, *sorted(place.rglob("*.arrow"))]
@@ -70,20 +70,22 @@ class Data:
                 found.append(place)
         return found
 
-    def __iter__(self) -> Iterator[Record | PlainText]:
+    def by_file(self, is_header: IsHeader) -> Iterator[Iterable[Record | PlainText]]:
+        """What each file or data set has."""
         if not self._places:
-            yield PlainText(text_chunks(None))
+            yield [PlainText(text_chunks(None))]
         for place in self._places:
-            if isinstance(place, str) or place.is_dir():
-                yield from _rows(place, self._data_set(place), first=1)
-            else:
-                yield from _read(place)
+            is_file = isinstance(place, Path) and not place.is_dir()
+            yield _read(Path(place), is_header) if is_file else _rows(place, self._data_set(place))
 
     def _data_set(self, place: str | Path) -> Iterator[dict[str, Any]]:
         datasets = _datasets(place)
         try:
             if isinstance(place, str):
-                loaded = datasets.load_dataset(place, self._subset, split=self._split)
+                revision = self.revisions.get(place)
+                loaded = datasets.load_dataset(
+                    place, self._subset, split=self._split, revision=revision
+                )
             elif isinstance(loaded := datasets.load_from_disk(str(place)), dict):
                 loaded = loaded[self._split]
         except Exception as error:  # the hub's client has no common class for its errors
@@ -110,11 +112,17 @@ def _places(key: str, name: str) -> list[str | Path]:
         if files := sorted(file for file in map(Path, found) if file.is_file()):
             return [*files]
         raise Refusal(f"{key}={name} matches no file.\nIt was sought from {Path.cwd()}.")
-    is_named = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and path.suffix.lower() not in _ENDINGS
-    return [name if is_named and not path.parent.is_dir() else existing_file(key, name)]
+    return [name if is_on_hub(name) else existing_file(key, name)]
 
 
-def _read(path: Path) -> Iterable[Record | PlainText]:
+def is_on_hub(name: str) -> bool:
+    is_named = (
+        re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and Path(name).suffix.lower() not in _ENDINGS
+    )
+    return bool(is_named) and not Path(name).parent.is_dir()
+
+
+def _read(path: Path, is_header: IsHeader) -> Iterable[Record | PlainText]:
     kind = Path(path.name.lower().removesuffix(".gz")).suffix
     if kind in _UNREAD:
         raise Refusal(
@@ -124,11 +132,16 @@ def _read(path: Path) -> Iterable[Record | PlainText]:
     if kind == ".parquet" and path.suffix.lower() == ".gz":
         raise Refusal(f"{path}: Parquet compresses itself.\nUnpack it, or just drop the .gz.")
     if kind == ".parquet":
-        return _rows(path, map(_without_nulls, _loaded("parquet", path)), first=1)
+        return _rows(path, _parquet(path))
     if kind in _TABLES:
-        return _rows(path, _table(path), first=2)
+        return (Record(f"{path}, row {number}", row) for number, row in read_table(path, is_header))
     start = next(read_chunks(path), "")
     if not (kind in _JSON or _JSON_START.match(start)):
+        if ending := begins_as_table(start, is_header):
+            raise Refusal(
+                f"{path} begins with the column names of a table, and would be learnt as running "
+                f"text.\nRename it so that it ends in {ending}."
+            )
         return [PlainText(read_chunks(path))]
     if start.lstrip().partition("\n")[0].strip() == "{" or re.match(r"\s*\[.*\]\s*\n\s*\[", start):
         raise Refusal(
@@ -157,63 +170,19 @@ def _array(path: Path) -> Iterator[Record]:
         yield Record(f"{path}, item {number}", item)
 
 
-def _table(path: Path) -> Iterator[dict[str, str]]:
-    """A CSV file's rows, with every cell as the text that it is. An empty cell is left out."""
-    datasets = _datasets(path)
-    with tempfile.TemporaryDirectory() as folder:
-        plain, chunks = Path(folder, "table.csv"), read_chunks(path)
-        start = next(chunks, "").lstrip("\n")
-        with plain.open("w", encoding="utf-8") as file:
-            file.write(start)
-            file.writelines(chunks)
-        top = start.partition("\n")[0]
-        delimiter = max("\t,;" if ".tsv" in path.name.lower() else ",;\t", key=top.count)
-        header = [
-            name.strip().lower()
-            for name in next(csv.reader([top], delimiter=delimiter, skipinitialspace=True))
-        ]
-        if twice := [name for name in header if name and header.count(name) > 1]:
-            raise Refusal(f"{path} has two columns called {twice[0]}.\nRename one.")
-        if not header:
-            return
-        # Read with a header, a row that has a cell too many would silently shift into the index.
-        numbers = list(map(str, range(len(header))))
-        features = datasets.Features(dict.fromkeys(numbers, datasets.Value("string")))
-        options: dict[str, Any] = {
-            "keep_default_na": False,
-            "skip_blank_lines": False,
-            "header": None,
-        }
-        options["engine"] = "python"  # pandas' other one reads `"Hi" she said` without its quotes
-        csv.field_size_limit(1 << 30)
-        options["skipinitialspace"] = f"{delimiter} " in top  # otherwise such a space is text
-        rows = _loaded("csv", plain, sep=delimiter, names=numbers, features=features, **options)
-        next(rows)
-        for row in rows:
-            cells = {name: cell for name, cell in zip(header, row.values(), strict=True) if cell}
-            yield cells if "".join(cells.values()).strip() else {}
-
-
-def _loaded(kind: str, path: Path, **options: Any) -> Iterator[dict[str, Any]]:
+def _parquet(path: Path) -> Iterator[dict[str, Any]]:
     files = glob.escape(str(path.absolute()))
-    yield from _datasets(path).load_dataset(
-        kind, data_files=files, split="train", streaming=True, **options
-    )
+    rows = _datasets(path).load_dataset("parquet", data_files=files, split="train", streaming=True)
+    yield from map(_without_nulls, rows)
 
 
-def _rows(place: str | Path, rows: Iterator[dict[str, Any]], first: int) -> Iterator[Record]:
+def _rows(place: str | Path, rows: Iterator[dict[str, Any]]) -> Iterator[Record]:
     try:
-        for number, row in enumerate(rows, first):
+        for number, row in enumerate(rows, start=1):
             if row:
                 yield Record(f"{place}, row {number}", row)
-    except (ValueError, OSError, csv.Error) as error:  # pandas' and Arrow's errors are these
-        fix = (
-            "Start with a row of column names. Put a cell that has the delimiter or a quote in "
-            "quotes, and double its own."
-            if type(error).__name__ == "ParserError" or isinstance(error, csv.Error)
-            else "Save or copy it again."
-        )
-        raise Refusal(f"{place} cannot be read: {_cause(error)}\n{fix}") from None
+    except (ValueError, OSError) as error:  # Arrow's errors are these
+        raise Refusal(f"{place} cannot be read: {_cause(error)}\nSave or copy it again.") from None
 
 
 def _without_nulls(value: Any) -> Any:
@@ -224,7 +193,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _datasets(place: str | Path) -> Any:
-    require(f"reading {place}", "datasets", ">=3")
+    require(f"reading {place}", "datasets", ">=3.2")
     import datasets
 
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs each error that it raises

@@ -10,6 +10,7 @@ from .layouts import Chat, Pair, Unusable
 
 _STRETCH = 1 << 16  # characters of plain text that are tokenised at once
 _MARGIN = 1 << 11  # on either side of them, since a token depends on its neighbours
+_LONGEST_TOKEN = 256  # in characters
 
 
 class Example(NamedTuple):
@@ -22,18 +23,21 @@ class Example(NamedTuple):
 class Encoder:
     """Gives each example its special tokens once, whether or not its text spells them out."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, context: int = 0) -> None:
         self.tokenizer = tokenizer
+        # Past this, a pair or a chat is too long whatever follows, and could exhaust the memory.
+        self._most_characters = max(1 << 20, _LONGEST_TOKEN * context)
         marked, (first, *_) = tokenizer("a")["input_ids"], self._ids("a") or [-1]
         self._opening = marked[: marked.index(first)] if first in marked else []
         self._stops = tuple(token for token in tokenizer.get_added_vocab() if token.strip())
         self.remarks: dict[str, None] = {}  # on the examples so far
+        self.turn_ends: dict[str, None] = {}  # the tokens at which they teach the model to stop
 
     def pair(self, pair: Pair) -> Example:
-        text, end = pair.prompt + pair.completion, self.tokenizer.eos_token
+        text = pair.prompt + pair.completion
         ids, learnt = self._marked(text, [(len(pair.prompt), len(text))])
         opening = self._opening_for(ids)
-        closing = [self.tokenizer.eos_token_id] if end and not text.rstrip().endswith(end) else []
+        closing = self._closing_for(text)
         return Example(
             opening + ids + closing, [False] * len(opening) + learnt + [True] * len(closing)
         )
@@ -45,8 +49,22 @@ class Encoder:
                 "Use an instruction model, or give a Jinja file with recipe.chat_template=FILE."
             )
         rendering = Rendering(self.tokenizer, self._stops, chat)
-        self.remarks |= dict.fromkeys(rendering.remarks(spans := rendering.spans()))
+        spans = rendering.spans()
+        self.remarks |= dict.fromkeys(rendering.remarks())
+        self.turn_ends |= dict.fromkeys(filter(None, rendering.turn_ends))
         return self._marked(rendering.text, spans)
+
+    def text(self, text: str) -> Iterable[int]:
+        """The tokens of a record's text, which may be too long to tokenise at once."""
+        if len(text) <= _STRETCH:
+            return self.pair(Pair("", text)).ids
+        _check_characters(text)
+        chunks = (text[start : start + _STRETCH] for start in range(0, len(text), _STRETCH))
+        return itertools.chain(self.stream(chunks), self._closing_for(text))
+
+    def _closing_for(self, text: str) -> list[int]:
+        end = self.tokenizer.eos_token
+        return [self.tokenizer.eos_token_id] if end and not text.rstrip().endswith(end) else []
 
     def stream(self, chunks: Iterable[str]) -> Iterator[int]:
         """The tokens of a text of any length, with no end-of-text token."""
@@ -69,8 +87,8 @@ class Encoder:
 
     def _marked(self, text: str, spans: Sequence[Span]) -> Example:
         """A token is learnt if any of its characters is in a span."""
-        if half := re.search("[\ud800-\udfff]", text):
-            raise Unusable(f"it has {half[0]!r}, which is half of a character.\nRemove that.")
+        _check_characters(text)
+        text = text[: self._most_characters]
         if self.tokenizer.is_fast:
             placed = self._placed(text)
             # A token of spaces alone may be given no width, and then stands at their end.
@@ -91,6 +109,11 @@ class Encoder:
                 yield from (t for t, (_, end) in placed if (done or -1) < end <= limit)
                 text, done = text[limit - _MARGIN :], _MARGIN
         yield from (token for token, (_, end) in self._placed(text) if (done or -1) < end)
+
+
+def _check_characters(text: str) -> None:
+    if half := re.search("[\ud800-\udfff]", text):
+        raise Unusable(f"it has {half[0]!r}, which is half of a character.\nRemove that.")
 
 
 def windows(ids: Iterable[int], context: int) -> Iterator[Example]:

@@ -118,7 +118,7 @@ TEMPLATES = {
     ),
     "stops at the next turn": (
         CHATML.replace("<|end|>\n", ""),
-        ["yes<start>", "no"],
+        ["yes<start>", "no<start>"],
     ),
     "has no special tokens": (
         "{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}"
@@ -139,7 +139,8 @@ def test_only_the_assistants_turns_are_learnt(name):
     own = tokenizer()
     own.chat_template, expected = TEMPLATES[name]
     example = tokens.Encoder(own).chat(Chat(MESSAGES))
-    assert example.ids == own.apply_chat_template(MESSAGES, return_dict=True)["input_ids"]
+    stop = [own.convert_tokens_to_ids("<|start|>")] * (name == "stops at the next turn")
+    assert example.ids == own.apply_chat_template(MESSAGES, return_dict=True)["input_ids"] + stop
     assert stretches(example) == expected
 
 
@@ -238,7 +239,7 @@ def test_long_examples_are_refused_dropped_or_cut_with_counts(llama, tmp_path):
             b"question,answer\na,b\n",
             r"row 2: .* has question, answer(?s:.*)recipe.columns",
         ),
-        ("a.csv", b"prompt,completion\na,b,c\n", r"line 2(?s:.*)in quotes"),
+        ("a.csv", b"prompt,completion\na,b,c\n", r"row 2(?s:.*)in quotes"),
         ("a.csv", b"prompt,completion\na,b\n\nc,\n", "row 4: it needs prompt and completion"),
         ("a.csv", b"text\ncaf\xe9\n", "line 2(?s:.*)iconv"),
         ("a.json", b'[{"text": "a"},\n]', "line 2: it is not JSON"),
