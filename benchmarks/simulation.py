@@ -84,7 +84,7 @@ def step(recipe: type, ranks: int, folder: Path) -> float:
     plan.run.create(Record())
     everyone, strategy = _Stepping(0, ranks, torch.device("cpu")), _NoEngine(CPU(), Precision())
     _ticks.clear()
-    Session(plan, strategy, everyone, Watchdog(plan.run, Place(""), None)).fit(lambda: False)
+    Session(plan, strategy, everyone, Watchdog(plan.run, Place(""), None), lambda: False).fit()
     return statistics.median((after - before) / 50 for before, after in pairwise(_ticks[::50]))
 
 

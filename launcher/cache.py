@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
-__all__ = ["cached"]
+__all__ = ["cache_root", "cached"]
 
 
 def cached(name: str, inputs: list[object], build: Callable[[Path], None]) -> Path:
@@ -16,7 +16,7 @@ def cached(name: str, inputs: list[object], build: Callable[[Path], None]) -> Pa
     A `Path` among the inputs stands for that file as it is now.
     """
     digest = hashlib.sha256(repr([_identity(item) for item in inputs]).encode()).hexdigest()
-    folder = _root() / f"{name}-{digest[:20]}"
+    folder = cache_root() / f"{name}-{digest[:20]}"
     if folder.is_dir():
         return folder
     draft = folder.with_name(f".draft-{uuid.uuid4().hex}")
@@ -40,7 +40,8 @@ def _identity(item: object) -> object:
     return str(item.resolve()), status.st_size, status.st_mtime_ns
 
 
-def _root() -> Path:
+def cache_root() -> Path:
+    """The folder that has all that is cached."""
     if chosen := os.environ.get("LAUNCHER_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "launcher"

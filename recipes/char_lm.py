@@ -1,7 +1,7 @@
 """A small GPT that learns a text one character at a time."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from .gpt import GPT, decay_matrices_only
 class Windows(Dataset[Tensor]):
     """`context + 1` characters from each start, padded where they would pass `end`."""
 
-    def __init__(self, tokens: TokenFile, starts: range, end: int, context: int) -> None:
+    def __init__(self, tokens: TokenFile, starts: Sequence[int], end: int, context: int) -> None:
         self.tokens = tokens
         self.starts = starts
         self.end = end
@@ -119,9 +119,9 @@ class CharLM(Recipe):
 
     def eval_data(self) -> Windows | None:
         end = len(self._tokens)
-        starts = range(self._cut, end - 1, self.context)  # each character is predicted once
+        every = range(self._cut, end - 1, self.context)  # each character is predicted once
         most = self.eval_characters and max(1, self.eval_characters // self.context)
-        starts = spread(starts, most)
+        starts = spread(every, most)
         return Windows(self._tokens, starts, end, self.context) if starts else None
 
     def weight(self, batch: Tensor) -> float:

@@ -3,7 +3,7 @@
 import os
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +49,8 @@ class TokenFile:
         return torch.from_numpy(np.frombuffer(data, self._dtype).astype(np.int64))
 
 
-def spread(numbers: range, most: int | None) -> range:
-    """At most `most` of the numbers, evenly spaced."""
-    return numbers[:: -(-len(numbers) // most)] if most and numbers else numbers
+def spread(numbers: Sequence[int], most: int | None) -> Sequence[int]:
+    """All of the numbers, or exactly `most` that are evenly spaced."""
+    if most is None or len(numbers) <= most:
+        return numbers
+    return [numbers[place * len(numbers) // most] for place in range(most)]

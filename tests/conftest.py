@@ -14,12 +14,15 @@ from tests.support.ranks import Pools, Trainer
 def pytest_addoption(parser):
     parser.addoption("--whole-zoo", action="store_true", help="run every cell of the model zoo")
     parser.addoption("--matrix", action="store_true", help="run every test in all of its cells")
+    parser.addoption("--draws", type=int, help="how many cases the tests of drawn runs have")
     parser.addoption("--quick", action="store_true", help="leave out SLURM and most of the matrix")
 
 
 def pytest_generate_tests(metafunc):
     """A test that can train gets a case for each hardware, unless it has chosen its own."""
     test = metafunc.definition
+    if mark := test.get_closest_marker("draws"):
+        metafunc.parametrize("seed", range(metafunc.config.getoption("--draws") or mark.args[0]))
     has_chosen = any("hardware" in mark.args[0] for mark in test.iter_markers("parametrize"))
     if "hardware" not in metafunc.fixturenames or has_chosen or test.get_closest_marker("cpu_only"):
         return
@@ -69,6 +72,7 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory()
     config.add_cleanup(cache.cleanup)
     os.environ["LAUNCHER_CACHE"] = cache.name
+    os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["OMP_NUM_THREADS"] = "1"
     if config.getoption("--quick"):
         os.environ["QUICK_TESTS"] = "1"  # for the fork server

@@ -302,6 +302,14 @@ class Routed(Hazard):
     block = staticmethod(lambda: Router(6, 6))
 
 
+class InferringAndFreezing(Hazard):
+    def loss(self, model, batch):
+        with torch.inference_mode():
+            model(batch[0])
+        model.requires_grad_(False).requires_grad_(True)
+        return super().loss(model, batch)
+
+
 class Swapped(Hazard):
     """The batch decides the order of two blocks of one size."""
 

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
-from launcher import Recipe
+from launcher import Recipe, after_step
 
 Targets = namedtuple("Targets", ["tokens", "height"])
 HEIGHT = 1000.25  # neither half type has it
@@ -141,6 +141,21 @@ class Tangle(Recipe):
     def score(self, predictions):
         assert predictions["index"].tolist() == list(range(8))
         return {"spread": predictions["logits"].std()}
+
+
+class Remembering(Tangle):
+    """It fails unless what it has noted is there in each step."""
+
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.noted = torch.zeros(2)
+
+    @after_step("gain")
+    def note(self, model):
+        self.noted += 1
+        assert self.noted[0] == self.step - (self.step > self.poison)
+        if self.step == 4:
+            os.kill(os.getpid(), signal.SIGUSR2)
 
 
 def points(count, seed=0):

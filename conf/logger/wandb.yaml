@@ -1,5 +1,5 @@
 _target_: launcher.loggers.WandB
-project: launcher
+project: null  # $WANDB_PROJECT, or else "launcher"
 entity: null
 name: null
 group: null

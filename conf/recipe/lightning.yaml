@@ -13,6 +13,7 @@ recipe:
   evaluate: validation
   ignore: []
   weight: null
+  split_validation: false
 
 # As Lightning's Trainer does.
 train:

@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from collections.abc import Collection
 from types import FrameType
 
 _ENGINES = ("deepspeed.", "colossalai.", "torch.distributed.fsdp.", "launcher.strategies.")
@@ -22,6 +23,14 @@ def is_engine_calling() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def is_caller_mentioning(words: Collection[str]) -> bool:
+    """Whether the innermost function outside torch and the launcher has any of these names."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    caller = next((frame for frame in frames if not _module(frame).startswith(_LIBRARIES)), None)
+    code = caller.f_code if caller else None
+    return code is not None and any(w in code.co_names or w in code.co_consts for w in words)
 
 
 def users_line(error: BaseException | None = None) -> str:

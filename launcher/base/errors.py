@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from enum import IntEnum
 
+from launcher.base.secrets import redact
+
 
 class Exit(IntEnum):
     """The exit statuses of a command and of a rank."""
@@ -59,4 +61,4 @@ def some(names: Iterable[str], most: int = 5) -> str:
 
 def labelled(label: str, message: object) -> str:
     """`label: message`, with later lines set under the first."""
-    return f"{label}: " + str(message).strip().replace("\n", "\n" + " " * (len(label) + 2))
+    return f"{label}: " + redact(str(message)).strip().replace("\n", "\n" + " " * (len(label) + 2))

@@ -9,10 +9,12 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_LOCAL_LOCKS = {"localflock", "nolock", "local_lock=all", "local_lock=posix"}  # Lustre's, NFS's
 _STALE_READS = 20
 _DISK_FIXES = {
     **dict.fromkeys(
@@ -27,11 +29,11 @@ _DISK_FIXES = {
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
     """Open a file that takes the place of `path` once it is whole and on disk."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
-        with draft.open("wb") as file:
+        with open(draft, "wb", opener=partial(os.open, mode=mode)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -82,6 +84,12 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
+def write_private_json(path: Path, value: Any) -> None:
+    """Only its owner can read it, from the moment that it exists."""
+    with replacing(path, mode=0o600) as file:
+        file.write(json.dumps(value, indent=2).encode() + b"\n")
+
+
 def wait_for(path: Path, patience: float = math.inf) -> str:
     """The text of a file that another process is about to write atomically."""
     deadline, pause = time.monotonic() + patience, 0.002
@@ -118,7 +126,7 @@ def locked(path: Path, patience: float) -> Iterator[bool]:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"{path} is locked by another process")
             time.sleep(0.005)
-        yield taken is not None
+        yield taken is not None and _has_shared_locks(path.parent)
 
 
 def is_locked(path: Path) -> bool | None:
@@ -128,7 +136,22 @@ def is_locked(path: Path) -> bool | None:
             taken = _try_lock(file, fcntl.LOCK_SH)
     except FileNotFoundError:
         return False
-    return None if taken is None else not taken
+    return None if taken is None or (taken and not _has_shared_locks(path.parent)) else not taken
+
+
+def _has_shared_locks(folder: Path) -> bool:
+    """False on a network file system that is mounted so that a lock holds on one node only."""
+    around = [mount for mount in _mounts() if folder.resolve().is_relative_to(mount)]
+    return not around or _LOCAL_LOCKS.isdisjoint(_mounts()[max(around, key=len)].split(","))
+
+
+@cache
+def _mounts() -> dict[str, str]:
+    """The options of each mount point."""
+    with suppress(OSError):
+        rows = map(str.split, Path("/proc/self/mounts").read_text(errors="replace").splitlines())
+        return {row[1].replace("\\040", " "): row[3] for row in rows}
+    return {}
 
 
 def _try_lock(file: IO[str], kind: int) -> bool | None:

@@ -12,6 +12,7 @@ CONFIG_INTERPOLATIONS = 5_000  # resolved for one config, nested ones included
 LINE_CHARACTERS = 16 << 20
 SNAPSHOT_FILE_BYTES = 1 << 20  # for files that are not Python source
 SNAPSHOT_BYTES = 256 << 20
+KEPT_CODE_BYTES = 16 << 20  # past which a local run keeps only the code that it has imported
 
 
 def check_size(source: object, value: Any) -> None:

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from launcher.base.secrets import redact
+
 _collectors: list[list[str]] = []
 
 
 def notice(message: str) -> None:
     """Hand a notice to whoever is collecting them. A repeated one is kept once."""
-    if _collectors and message not in _collectors[-1]:
+    if _collectors and (message := redact(message)) not in _collectors[-1]:
         _collectors[-1].append(message)
 
 

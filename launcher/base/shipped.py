@@ -5,7 +5,7 @@ from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from pathlib import Path
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 
 PACKAGE = Path(__file__).resolve().parents[1]
 FOLDERS = ("conf", "recipes")

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from launcher.base.errors import Refusal, too_new
 from launcher.base.files import write_text
 
-FORMAT = 3  # the newest. A checkpoint has the lowest that it needs, and every release reads 1.
+FORMAT = 4  # the newest. A checkpoint has the lowest that it needs, and every release reads 1.
 NAME = "manifest.json"
 Manifest = dict[str, Any]
 
@@ -92,7 +92,20 @@ def read(folder: Path) -> Manifest:
     return manifest
 
 
-def verify(path: Path, expected: dict[str, Any], beat: Callable[[], None]) -> None:
+def damaged_files(
+    folder: Path, manifest: Manifest, names: Iterable[str], beat: Callable[[], None] = lambda: None
+) -> dict[str, str]:
+    """What is wrong with each of the named files that is not whole."""
+    faults = {}
+    for name in names:
+        try:
+            _verify(folder / name, manifest["files"][name], beat)
+        except Damaged as error:
+            faults[name] = str(error)
+    return faults
+
+
+def _verify(path: Path, expected: dict[str, Any], beat: Callable[[], None]) -> None:
     if not path.is_file():
         raise Damaged(f"{path} is missing")
     if (size := path.stat().st_size) != expected["bytes"]:

@@ -18,6 +18,7 @@ from launcher.distributed.shard import Order, Shard
 
 # Mapped pages count as this process's memory until their file is closed.
 _MAPPED_BYTES = 32 << 20
+_PICKLED = (".ckpt", ".pt", ".pth", ".bin", ".pkl")
 
 
 class Reader:
@@ -126,6 +127,12 @@ def _rows_around(start: int, size: int, length: int) -> tuple[range, int]:
 
 def read_plain_file(path: Path, beat: Callable[[], None]) -> Reader:
     """A file of named weights, such as a run's model.safetensors, seen as a checkpoint."""
+    if path.suffix.lower() in _PICKLED:
+        raise Refusal(
+            f"{path} is a file of torch.save, such as Lightning writes, and only safetensors files "
+            "are read.\nConvert it: load it with torch.load, load its state_dict into the model, "
+            "and call safetensors.torch.save_model."
+        )
     try:
         file = safe_open(path, "pt")
     except SafetensorError as error:

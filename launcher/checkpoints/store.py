@@ -12,6 +12,7 @@ from launcher.base.errors import Failure, Refusal
 from launcher.base.files import sync_folder
 from launcher.base.notices import notice
 from launcher.checkpoints import manifest
+from launcher.checkpoints.frozen import are_frozen
 from launcher.checkpoints.reader import Reader
 from launcher.checkpoints.snapshot import Contents, Index, Snapshot, contents_of, merge
 from launcher.checkpoints.tensorfile import check_dtypes, describe, write_tensors
@@ -43,6 +44,8 @@ class Store:
         self.world = world
         self._settings = settings.checkpoint
         self._beat = beat
+        # Tries to write a checkpoint's damaged files of frozen weights anew, on all ranks together.
+        self.rebuild: Callable[[Path, manifest.Manifest, list[str]], bool] = lambda *_: False
 
     def over(self, world: World) -> "Store":
         """The same checkpoints, for ranks that confer in another way."""
@@ -59,15 +62,20 @@ class Store:
         """The first of `choices` that is whole. The ranks divide its files' checksums."""
         world, faults = self.world, []
         for folder in world.broadcast(choices):
-            fault = None
+            contents, damaged = None, {}
             try:
                 contents = manifest.read(folder)
-                for name in list(contents["files"])[world.rank :: world.size]:
-                    manifest.verify(folder / name, contents["files"][name], self._beat)
+                names = list(contents["files"])[world.rank :: world.size]
+                damaged = manifest.damaged_files(folder, contents, names, self._beat)
             except manifest.Damaged as error:
-                fault = str(error)
-            if fault := next(filter(None, world.gather(fault)), None):
-                faults.append(fault)
+                damaged = {manifest.NAME: str(error)}
+            damaged = {
+                name: fault for rank in world.gather(damaged) for name, fault in rank.items()
+            }
+            if contents and damaged and are_frozen(damaged):
+                damaged = {} if self.rebuild(folder, contents, list(damaged)) else damaged
+            if damaged or contents is None:
+                faults.append(next(iter(damaged.values())))
                 continue
             for fault in faults:
                 notice(f"warning: {fault}, so the earlier {folder.name} is used.")
@@ -190,8 +198,9 @@ def _commit(
             return problem
         files = {name: file for part in parts for name, file in part.files.items()}
         tensors = merge(part.tensors for part in parts)
-        newer = {"format": 3} if any("order" in entry for entry in tensors.values()) else {}
-        manifest.write(draft, {**values, **newer, "tensors": tensors, "files": files})
+        has_order = any("order" in entry for entry in tensors.values())
+        version = max(values.get("format", 1), 3 * has_order)
+        manifest.write(draft, {**values, "format": version, "tensors": tensors, "files": files})
         sync_folder(draft)
         draft.rename(final)
         sync_folder(final.parent)

@@ -70,7 +70,8 @@ def observe(runs: list[RunFolder]) -> list[Observed]:
                 record.alive = True
             else:  # it may have ended in good order just after it was read
                 records[position] = _read(run)
-    _explain_deaths([r for r in records if r.is_active and not r.alive], queues)
+    pairs = zip(runs, records, strict=True)
+    _explain_deaths({run: each for run, each in pairs if each.is_active and not each.alive}, queues)
     return records
 
 
@@ -96,16 +97,21 @@ def _read(run: RunFolder) -> Observed:
     return record
 
 
-def _explain_deaths(dead: list[Observed], queues: dict[str | None, queue.Jobs | None]) -> None:
+def _explain_deaths(
+    dead: dict[RunFolder, Observed], queues: dict[str | None, queue.Jobs | None]
+) -> None:
     known: dict[str | None, queue.Jobs] = {}
-    for cluster, ids in job_ids(dead).items():
+    for cluster, ids in job_ids(dead.values()).items():
         jobs = queues.get(cluster) or {}
         forgotten = [job_id for job_id in ids if job_id not in jobs]
         known[cluster] = jobs | (queue.in_history(forgotten, cluster) if forgotten else {})
-    for record in dead:
+    for run, record in dead.items():
         job = known[record.slurm_cluster].get(str(record.job_id)) if record.is_submitted else None
         record.state, record.reason = "failed", None
-        if record.cancel_requested or (job and job.state == "CANCELLED"):
+        # The queue keeps no row for a cancelled task of an array that has never started.
+        log = run.slurm_log(record)
+        was_dropped = record.is_submitted and job is None and not (log is None or log.exists())
+        if record.cancel_requested or was_dropped or (job and job.state == "CANCELLED"):
             record.state = "cancelled"
         elif record.is_submitted:
             ending = f"ended as {job.state}" if job else "has left the queue"

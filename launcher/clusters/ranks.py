@@ -26,6 +26,8 @@ from launcher.training.worker import leave, work
 _TIME_TO_DUMP_STACKS = 0.5
 _LOOK_SECONDS = 2.0
 _LOG_BYTES = 1 << 16
+# A log goes on from earlier attempts, whose stacks say nothing about the present one.
+_NEW_ATTEMPT = "\n---- the run starts again ----\n"
 
 
 class Ranks:
@@ -39,8 +41,6 @@ class Ranks:
 
     def _begin(self, places: list[Place]) -> None:
         plan, self._places = self.plan, places
-        # A log goes on from earlier attempts, whose stacks say nothing about this one.
-        self._log_starts = [_size(plan.run.log(rank)) for rank in range(plan.world_size)]
         plan.run.log(0).parent.mkdir(exist_ok=True)  # copying a run may have left it out
         self._pids = {place.rank: _start(plan, place) for place in places}
         self._statuses: dict[int, int] = {}
@@ -126,8 +126,8 @@ class Ranks:
         """The end of what a rank has printed in this attempt."""
         path = self.plan.run.log(rank)
         with suppress(OSError), path.open("rb") as file:
-            file.seek(max(self._log_starts[rank], _size(path) - _LOG_BYTES))
-            return "\n" + file.read().decode(errors="replace")
+            file.seek(max(0, _size(path) - _LOG_BYTES))
+            return "\n" + file.read().decode(errors="replace").rpartition(_NEW_ATTEMPT)[2]
         return ""
 
 
@@ -160,6 +160,8 @@ def _become_rank(plan: Plan, place: Place) -> NoReturn:
         os.setpgid(0, 0)  # out of the terminal's reach: its parent passes Ctrl-C on
         signals.die_with_parent()
         log = os.open(plan.run.log(place.rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        with suppress(OSError):  # a full log harms no run
+            os.write(log, _NEW_ATTEMPT.encode() * bool(os.fstat(log).st_size))
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(log, 1)
         os.dup2(log, 2)

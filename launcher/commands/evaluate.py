@@ -8,8 +8,10 @@ from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.base.errors import Exit, Refusal
+from launcher.base.errors import Exit, Refusal, some
 from launcher.checkpoints import manifest
+from launcher.checkpoints.copying import copy_checkpoint
+from launcher.clusters import liveness
 from launcher.clusters.base import JobEvents
 from launcher.commands.arguments import add_overrides, parser_for, split_folder
 from launcher.commands.launch import checked, conclude, launch, on_rank_zero
@@ -19,6 +21,7 @@ from launcher.config.overrides import key_of
 from launcher.config.planning import draft_plan
 from launcher.config.resolving import Composed, resolve
 from launcher.config.resumption import Resumption
+from launcher.runs.code import changed_files, import_from, snapshot_of
 from launcher.runs.folder import RunFolder
 from launcher.runs.outputs import claim, find, is_sweep
 from launcher.runs.plan import Plan
@@ -37,7 +40,7 @@ def main(argv: list[str]) -> int:
         "checkpoint.export says",
     )
     parser.add_argument("--json", action="store_true", help="wait, and print only the metrics")
-    parser.add_argument("--project", help="the folder with the code; by default, the run's own")
+    parser.add_argument("--project", help="a folder whose code to use in place of the run's copy")
     args = split_folder(parser.parse_intermixed_args(argv))
     if args.checkpoint not in (None, *_NAMED):
         args.checkpoint = str(Path(args.checkpoint).expanduser().absolute())
@@ -68,7 +71,12 @@ def _evaluate(args: Namespace) -> Exit:
             for run in [r for r in runs if manifest.newest_first(r.checkpoints)] or runs:
                 job = resumption.of(run)
                 weights = _weights(run, args.checkpoint, Settings.of(validated(job.config)))
-                plans.append(_draft(job, folder / run.path.relative_to(source), weights, args))
+                own = folder / run.path.relative_to(source)
+                draft = _draft(job, own, _pinned(weights, run, own), args)
+                plans.append(draft if args.project else _with_its_code(draft, run, weights))
+            if first := plans[0].snapshot:
+                import_from(Path(first))
+                plans = [replace(plan, forkable=plan.snapshot == first) for plan in plans]
         plans = checked(plans, folder)
         if not launch(plans, folder, JobEvents(), earlier=[] if is_several else None):
             return Exit.OK
@@ -106,6 +114,29 @@ def _weights(run: RunFolder, asked: str | None, settings: Settings) -> str:
             "best.\nUse --checkpoint last."
         )
     return str(run.checkpoints / manifest.folder_name(best))
+
+
+def _pinned(weights: str, run: RunFolder, folder: Path) -> str:
+    """A run that is alive may remove its checkpoint before the evaluation has read it."""
+    is_its_own = Path(weights).parent == run.checkpoints
+    if not (is_its_own and Path(weights).is_dir() and liveness.observe([run])[0].alive):
+        return weights
+    return str(copy_checkpoint(Path(weights), RunFolder(folder).pinned_checkpoints))
+
+
+def _with_its_code(plan: Plan, run: RunFolder, weights: str) -> Plan:
+    """The plan with the code that has trained the weights, where the run has kept that."""
+    path = Path(weights)
+    step = manifest.step_of(path) if path in manifest.newest_first(run.checkpoints) else None
+    if (snapshot := snapshot_of(run.path, run.load().code, step)) is None:
+        return plan
+    notices = plan.notices
+    if changed := changed_files(snapshot, Path.cwd()):
+        note = (
+            f"this uses the code that has trained the run, and {some(changed)} has changed since."
+        )
+        notices = [*notices, f"{note} For today's, add --project {Path.cwd()}"]
+    return replace(plan, snapshot=str(snapshot), notices=notices)
 
 
 def _draft(job: Composed, folder: Path, weights: str | None, args: Namespace) -> Plan:

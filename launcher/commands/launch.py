@@ -1,12 +1,11 @@
 """What training, sweeping and resuming share: queue checked plans, start them, and conclude."""
 
 import shutil
-import subprocess
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from launcher.clusters.base import JobEvents
 from launcher.clusters.choosing import choose_cluster
 from launcher.clusters.external import External, find_external_launch
 from launcher.commands import outcome
+from launcher.commands.keeping import git_state, with_code
 from launcher.config.planning import checked_plan
 from launcher.reports import table
 from launcher.reports.display import Display, command_for, shown_path
@@ -25,7 +25,7 @@ from launcher.runs.outputs import find, is_sweep, record_sweep
 from launcher.runs.plan import Plan, with_values
 from launcher.runs.reading import DamagedFile
 from launcher.runs.record import Headline, Observed, Record
-from launcher.runs.stored import save_config, save_plan
+from launcher.runs.stored import redacted, save_config, save_plan
 
 _WRITERS = 8
 
@@ -101,10 +101,16 @@ def launch(
         if plans[0].settings.dry_run:
             for name in names.values():
                 display.say(f"job {name}")
-            display.say(cluster.describe(plans, folder) + "dry run: nothing was started")
+            display.say(
+                cluster.describe(list(map(redacted, plans)), folder)
+                + "dry run: nothing was started"
+            )
             return False
         with liveness.ownership(folder) as owner:
             plans = list(map(_with_own_recipe, plans))
+            if not plans[0].trial:
+                plans = with_code(plans, folder, cluster)
+                display.notices([notice for plan in plans for notice in plan.notices])
             _queue_all(plans, owner)
             if earlier is not None:
                 record_sweep(folder, [*earlier, *(plan.run.path for plan in plans)])
@@ -132,9 +138,11 @@ def _queue_all(plans: list[Plan], owner: Path) -> None:
 
 def _queue(plan: Plan, owner: Path) -> None:
     run = plan.run
-    fields = {"owner": liveness.owner_name(owner, run), "notices": plan.notices, **_git(plan.cwd)}
+    fields: dict[str, Any] = {"owner": liveness.owner_name(owner, run), "notices": plan.notices}
     if plan.resumed is None:
-        run.create(Record(**plan.headline(), overrides=plan.overrides, **fields))
+        run.create(
+            Record(**plan.headline(), overrides=plan.overrides, **fields, **git_state(plan.cwd))
+        )
         save_config(plan)
         save_plan(plan)
         return
@@ -152,18 +160,6 @@ def _queue(plan: Plan, owner: Path) -> None:
         record.state, record.restarts = "queued", record.restarts + 1
         vars(record).update(fields)
         save_plan(plan)
-
-
-@cache
-def _git(folder: str) -> dict[str, Any]:
-    with suppress(OSError, subprocess.SubprocessError):
-        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        found = subprocess.check_output(
-            command, cwd=folder, text=True, stderr=subprocess.DEVNULL, timeout=10
-        )
-        commit, _, dirty = found.strip().partition("-")
-        return {"git_commit": commit, "git_dirty": bool(dirty)}
-    return {"git_commit": None, "git_dirty": None}
 
 
 def conclude(folder: Path) -> Exit:

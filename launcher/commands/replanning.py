@@ -14,6 +14,7 @@ from launcher.config.compose import Composer
 from launcher.config.overrides import key_of
 from launcher.config.planning import draft_plan
 from launcher.config.resumption import Resumption, on_top
+from launcher.runs.code import read_index
 from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import read_rows
 from launcher.runs.plan import Plan, Resumed
@@ -80,7 +81,8 @@ def replan(jobs: list[Job], composer: Composer, overrides: list[str]) -> list[Pl
         resumed = Resumed(state, record.restarts, pending, merged)
         notices += draft.notices
         if snapshot := _snapshot_to_keep(run, record):
-            renew_launcher(snapshot)
+            if read_index(snapshot).launcher:
+                renew_launcher(snapshot)
             draft = replace(draft, snapshot=str(snapshot))
         drafts.append(replace(draft, resumed=resumed, notices=notices))
     return drafts

@@ -14,6 +14,7 @@ from launcher.reports.display import command_for, shown_path
 from launcher.runs.entering import job_config
 from launcher.runs.outputs import find, is_sweep
 from launcher.runs.plan import Plan
+from launcher.runs.record import Observed
 from launcher.runs.search import read_search
 from launcher.runs.stored import load_plan
 
@@ -48,6 +49,7 @@ def _resume(
             f"Wait for it, or stop it first: {command_for('cancel', folder)}"
         )
     if not chosen:
+        _refuse_unused(folder, records, overrides)
         print(f"{shown_path(folder)} has completed. To train further, add train.steps=N.")
         return Exit.OK
 
@@ -59,6 +61,18 @@ def _resume(
     callbacks = Callbacks(job_config(plans[0]))
     with callbacks.around(multirun=is_sweep(folder)):
         return conclude(folder) if launch(plans, folder, callbacks) else Exit.OK
+
+
+def _refuse_unused(folder: Path, records: list[Observed], overrides: list[str]) -> None:
+    """A script that resumes until the run has completed may repeat its overrides."""
+    applied = set.intersection(*(set(record.overrides) for record in records))
+    if new := [
+        each for each in overrides if each not in applied and not each.startswith("cluster")
+    ]:
+        raise Refusal(
+            f"{shown_path(folder)} has completed, so {' '.join(new)} would change nothing.\n"
+            "To train further, add train.steps=N. For other settings, start a new run or sweep."
+        )
 
 
 def _from_its_snapshot(plan: Plan) -> Plan:

@@ -128,6 +128,8 @@ class _Search:
         # The sweeper must not see a resume's other overrides, or it would propose other trials.
         for_sweeper, self.for_trials = _divided(record.later)
         config = composer.compose(on_top(record.overrides, for_sweeper), RunMode.MULTIRUN)
+        if runs and config.train.monitor_mode is None:  # an earlier release had another default
+            config.train.monitor_mode = load_plan(runs[0].path).train.monitor_mode
         self._train = monitoring(config)
         check_sweeper(config)
         record.total = total_trials(config)
@@ -143,7 +145,7 @@ class _Search:
             try:
                 if overrides is not None:
                     self._finish_earlier(overrides)
-                run_sweeper(self.jobs, self.callbacks, self._judge, len(self.record.trials))
+                run_sweeper(self.jobs, self.callbacks, self._judge)
             except _EndOfSearch:
                 if self.is_dry:
                     return Exit.OK
@@ -252,7 +254,7 @@ class _Search:
         """The monitored metric of the weights that a trial has left."""
         if record.state != "completed":
             return Failure(table.note(record) or record.state)
-        metrics, monitor = record.exported_metrics or record.evaluation, self._train.monitor
+        metrics, monitor = record.results, self._train.monitor
         if monitor not in metrics:
             raise Failure(
                 f"a search follows train.monitor, and trial {number} has no {monitor}.\n"

@@ -10,10 +10,10 @@ from launcher.base.errors import Exit, Refusal
 from launcher.commands.callbacks import Callbacks
 from launcher.commands.launch import checked, conclude, launch
 from launcher.config.compose import Composer
+from launcher.config.continuation import job_of
 from launcher.config.explaining import explained
 from launcher.config.overrides import expand
 from launcher.config.planning import draft_plan
-from launcher.config.resolving import resolve
 from launcher.config.variants import Variants
 from launcher.runs.interpolation import written
 from launcher.runs.plan import Plan
@@ -59,4 +59,4 @@ class Jobs:
                 "Each job needs its own, inside the sweep's: include ${hydra.job.num} in it."
             )
         folder = self.folder / folder.relative_to(self.folder.resolve())
-        return draft_plan(resolve(config, folder), folder)
+        return draft_plan(job_of(self.composer, config, folder), folder)

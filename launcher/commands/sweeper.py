@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from launcher.base.errors import Refusal
 from launcher.commands.callbacks import Callbacks
 from launcher.commands.sweep import Jobs
-from launcher.config.overrides import check_job_count
+from launcher.config.overrides import check_job_count, normalise, parse
 from launcher.runs.interpolation import written
 from launcher.runs.settings import TrainSettings, annotation_of
 from launcher.targets import convert, escaped
@@ -46,7 +46,7 @@ def monitoring(config: DictConfig) -> TrainSettings:
 
 def _directions(config: DictConfig) -> dict[str, Any]:
     """The values by which the sweeper's own keys would follow `train.monitor_mode`."""
-    is_upward = monitoring(config).monitor_mode == "max"
+    is_upward = monitoring(config).direction == "max"
     known = [key for key in _DIRECTIONS if OmegaConf.select(_settings(config), key) is not None]
     return {key: _DIRECTIONS[key][is_upward] for key in known}
 
@@ -61,7 +61,24 @@ def check_sweeper(config: DictConfig) -> None:
                 f"{monitoring(config).monitor}.\nUse hydra.sweeper.{key}={wanted}, or say what to "
                 "search for with train.monitor and train.monitor_mode."
             )
+    if OmegaConf.select(_settings(config), "storage") and _is_optuna(config):
+        raise Refusal(
+            "hydra.sweeper.storage does not work: the sweeper needs Optuna 2, whose database code "
+            "fails with today's libraries.\nLeave it out. The search's folder keeps the trials, "
+            "and `resume` continues it."
+        )
     check_job_count(total_trials(config) or 1)
+
+
+def _is_optuna(config: DictConfig) -> bool:
+    return str(config.hydra.sweeper["_target_"]).endswith("OptunaSweeper")
+
+
+def _listed(override: str) -> str:
+    """Optuna's grid leaves out the last value of a range, so it gets the values as a list."""
+    if not (parsed := parse(normalise(override, sweeping=True))).is_range_sweep():
+        return override
+    return f"{parsed.get_key_element()}=choice({','.join(parsed.sweep_string_iterator())})"
 
 
 def total_trials(config: DictConfig) -> int | None:
@@ -76,9 +93,9 @@ def seeding(config: DictConfig) -> list[str]:
 
 
 def run_sweeper(
-    jobs: Jobs, callbacks: Callbacks, judge: Callable[[list[list[str]]], list[Outcome]], done: int
+    jobs: Jobs, callbacks: Callbacks, judge: Callable[[list[list[str]]], list[Outcome]]
 ) -> None:
-    """`judge` is given each batch that the sweeper proposes. `done` trials came before."""
+    """`judge` is given each batch that the sweeper proposes."""
     config, settings = jobs.config, jobs.config.hydra.sweeper
     with open_dict(config):
         config.hydra.sweep.dir = escaped(str(jobs.folder))
@@ -86,8 +103,11 @@ def run_sweeper(
             OmegaConf.update(settings, key, direction, merge=False)
         if settings.get("max_failure_rate") == 0:  # Optuna's default ends at the first failure
             settings.max_failure_rate = 1.0
-        if settings.get("storage") and settings.get("study_name"):  # it remembers them itself
-            settings.n_trials = max(0, settings.n_trials - done)
+        typed = jobs.typed
+        if _is_optuna(config) and str(settings.sampler["_target_"]).endswith("GridSampler"):
+            typed = list(map(_listed, typed))
+            for key, value in (settings.params or {}).items():
+                settings.params[key] = _listed(f"{key}={value}").partition("=")[2]
 
     def run_batch(batch: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
         return list(map(_as_hydra_result, judge(list(map(list, batch)))))
@@ -97,7 +117,7 @@ def run_sweeper(
     plugin = Plugins.instance().instantiate_sweeper(
         hydra_context=context, task_function=task, config=config
     )
-    plugin.sweep(jobs.typed)
+    plugin.sweep(typed)
 
 
 def _as_hydra_result(outcome: Outcome) -> JobReturn:

@@ -11,10 +11,10 @@ from launcher.base.errors import Exit, Refusal
 from launcher.commands.callbacks import Callbacks
 from launcher.commands.launch import checked, conclude, launch, on_rank_zero
 from launcher.config.compose import Composer
+from launcher.config.continuation import job_of
 from launcher.config.explaining import explained
 from launcher.config.hydra_internals import get_args_parser
 from launcher.config.planning import draft_plan
-from launcher.config.resolving import resolve
 from launcher.runs.outputs import claim
 
 
@@ -66,7 +66,7 @@ def _train(composer: Composer, overrides: list[str], multirun: bool) -> Exit:
 
             return start_search(composer, overrides, config, folder)
     with _claim(config.hydra.run) as folder:
-        plans = checked([draft_plan(resolve(config, folder), folder)], folder)
+        plans = checked([draft_plan(job_of(composer, config, folder), folder)], folder)
         callbacks = Callbacks(config)
         with callbacks.around(multirun=False):
             return conclude(folder) if launch(plans, folder, callbacks) else Exit.OK

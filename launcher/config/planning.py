@@ -13,7 +13,8 @@ from launcher.config.spellings import wanted_as_text
 from launcher.loggers import Logger
 from launcher.runs.entering import set_hydra_config
 from launcher.runs.plan import Plan, with_values
-from launcher.runs.settings import validated
+from launcher.runs.private import Private, value_at
+from launcher.runs.settings import Config, validated
 
 PRECISION_ALIASES = {
     "32-true": "32",
@@ -40,14 +41,20 @@ def unchecked_plan(job: Composed, folder: Path) -> Plan:
         hydra=job.hydra,
         deferred=job.deferred,
         environment=dict(job.environment),
+        private=[each for each in job.private if _is_text(config, each)],
     )
+
+
+def _is_text(config: Config, private: Private) -> bool:
+    """A variable that has become a number, such as a count of devices, is no secret."""
+    return not isinstance(value_at(config, private.path), int | float)
 
 
 def draft_plan(job: Composed, folder: Path) -> Plan:
     """A plan after the checks that need no torch, which report a typing mistake at once."""
     plan = unchecked_plan(job, folder)
     set_hydra_config(plan)
-    with collecting([]) as notices:
+    with collecting(list(job.notices)) as notices:
         (cluster := choose_cluster(plan)).check(plan)
         plan.settings.logger.build(Logger).check()
     if implied := cluster.implied():

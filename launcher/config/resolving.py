@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -11,9 +11,11 @@ from omegaconf import DictConfig, read_write
 
 from launcher.base.errors import Refusal
 from launcher.config import spellings
+from launcher.config.environment import from_environment
 from launcher.config.explaining import explained
 from launcher.config.overrides import GROUPS
 from launcher.runs.interpolation import assuming_length, plain, resolve_for_length, written
+from launcher.runs.private import Private, hide_values
 from launcher.runs.settings import PLUGIN_GROUPS, Config, Settings, declared, unknown_key
 from launcher.targets import convert, escaped
 
@@ -32,6 +34,8 @@ class Composed:
     hydra: Config
     deferred: Config
     spellings: dict[str, str]
+    private: list[Private] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
 
 
 def resolve(
@@ -57,12 +61,14 @@ def resolve(
             HydraConfig.instance().set_config(config)
         values, deferred = _values(config, job, own)
         environment = {name: str(value) for name, value in config.hydra.job.env_set.items()}
+        private = from_environment(config)
+    hide_values({**values, "hydra": {"job": {"env_set": environment}}}, private)
     # These two must not be resolved again, at another time or in another shell.
     hydra["run"]["dir"], hydra["job"]["env_set"] = escaped(str(folder)), escaped(environment)
     overrides = hydra["overrides"]["task"]
     choices = _choices(hydra["runtime"]["choices"], values)
     numbers = spellings.of_job(job, values, overrides[stored_overrides:])
-    return Composed(values, choices, overrides, environment, hydra, deferred, numbers)
+    return Composed(values, choices, overrides, environment, hydra, deferred, numbers, private)
 
 
 def is_interpolated(key: str, config: object) -> bool:

@@ -3,6 +3,9 @@
 import copy
 from pathlib import Path
 
+from hydra.core.override_parser.types import Override
+from omegaconf import OmegaConf
+
 from launcher import pickled
 from launcher.base.errors import Refusal
 from launcher.config.compose import Composer
@@ -14,7 +17,8 @@ from launcher.runs.entering import with_hydra_node
 from launcher.runs.folder import RunFolder
 from launcher.runs.interpolation import import_resolvers, written
 from launcher.runs.plan import with_values
-from launcher.runs.settings import SECTIONS, Settings, declared
+from launcher.runs.private import hide_values, value_at
+from launcher.runs.settings import SECTIONS, Config, Settings, declared
 from launcher.runs.stored import load_config, load_plan
 from launcher.targets import escaped, is_set
 
@@ -54,7 +58,14 @@ class Resumption:
         self._options = {g: (chosen[g], fresh.get(g, {})) for g in map(key_of, groups)}
 
     def of(self, run: RunFolder) -> Composed:
-        stored, hydra = load_config(run), load_plan(run.path).hydra
+        """The job that goes on in the run's own folder."""
+        return self.continuing(run, run.path, load_plan(run.path).hydra)
+
+    def continuing(
+        self, run: RunFolder, folder: Path, hydra: Config, beneath: Config | None = None
+    ) -> Composed:
+        """The run's job for `folder`. `beneath` has values by dotted keys, which overrides hide."""
+        stored = load_config(run)
         config, choices = {**stored.config, "debug": False}, stored.choices
         moved = pickled.own_copy(config, run.path)  # the run may be elsewhere by now
         config = with_values(config, escaped(moved))
@@ -81,6 +92,19 @@ class Resumption:
         hydra["overrides"]["task"] = [*stored.overrides, *own]
         with explained():
             merged = with_hydra_node(config, hydra)
-            apply_overrides(self._values, merged)
+            for key, value in (beneath or {}).items():
+                OmegaConf.update(merged, key, value, merge=False, force_add=True)
+            apply_overrides([_replacing(each) for each in self._values], merged)
         import_resolvers(written(merged))
-        return resolve(merged, run.path, config, len(stored.overrides))
+        job, now = resolve(merged, folder, config, len(stored.overrides)), written(merged)
+        before = {**stored.config, "hydra": hydra}
+        job.private += [
+            p for p in stored.private if value_at(now, p.path) == value_at(before, p.path)
+        ]
+        hide_values(job.config, job.private)
+        return job
+
+
+def _replacing(override: Override) -> Override:
+    """`+key=value` may be repeated from the command that began the run, which has added the key."""
+    return parse(f"+{override.input_line}") if override.is_add() else override

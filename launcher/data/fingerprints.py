@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from launcher.base.nested import flat_tensors
+
 _MOST_ELEMENTS, _MOST_MEMBERS = 4096, 256  # of one array, and of one container
 _BITS = 24  # the ranks' message is in fp32
 _ROUNDING = 1e-4  # of a sample's norm
@@ -21,6 +23,14 @@ Piece = bytes | np.ndarray
 def fingerprint(samples: Any) -> int:
     """A checksum of the exact values."""
     return _checksum(_pieces(samples)) % (1 << _BITS)
+
+
+def bytes_of(sample: Any) -> int:
+    """Roughly what a sample takes: its tensors' bytes, or those that a fingerprint reads."""
+    tensors = sum(
+        tensor.nbytes for tensor in flat_tensors(sample) if tensor.layout == torch.strided
+    )
+    return max(tensors, sum(len(p) if isinstance(p, bytes) else p.nbytes for p in _pieces(sample)))
 
 
 class Digest(NamedTuple):

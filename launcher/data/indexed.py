@@ -1,17 +1,18 @@
 """A source for a data set that has `__getitem__`."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import TensorDataset
 
-from launcher.data.fingerprints import Digest, fingerprint
+from launcher.data.fingerprints import fingerprint
 from launcher.data.order import Permutation, Split
 from launcher.data.seeding import derive, host_state, seed_host
 from launcher.data.sources import Cursor, LocalBatch, SequenceSource
-from launcher.data.witness import MOST_SAMPLES, Witness, confirm, digests_of
+from launcher.data.witness import Witness, confirm, digests_of, read_spread
 from launcher.recipe import Recipe, defines
 
 _MANY_RANKS = 4
@@ -35,10 +36,22 @@ class IndexedSource(SequenceSource):
     def expect(self, witness: Witness | None) -> None:
         if witness is None:
             return
-        self._set_epoch(witness["epoch"])
-        read = partial(self._seeded_samples, witness["places"], witness["epoch"])
+        self._check_length(witness)
+        if witness["epoch"] is not None:
+            self._set_epoch(witness["epoch"])
+        read = partial(self._seeded_samples, witness["places"], witness["epoch"] or 0)
         with self._at_step(witness["step"]):
-            confirm(witness, read(), read)
+            confirm(witness, read(), read, self.is_training)
+
+    def witness(self) -> Witness:
+        with self._at_step(1):
+            read = read_spread(
+                self._places(), lambda index, at: self._seeded_samples([index], 0, at)
+            )
+            return self._witness(None, list(read), digests_of(read.values()))
+
+    def _places(self) -> Sequence[Any]:
+        return range(self.size)
 
     def _count(self) -> int:
         return self.size
@@ -49,7 +62,7 @@ class IndexedSource(SequenceSource):
         is_new_epoch = not cursor["offset"] or size < (
             self.split.batch_size if self.drops_last else 1
         )
-        return None if self._weighs or is_new_epoch else size
+        return None if self.weighs or is_new_epoch else size
 
     def sample_fingerprint(self) -> int | None:
         def take() -> int:
@@ -73,19 +86,16 @@ class IndexedSource(SequenceSource):
 
     def _load(self, epoch: int, offset: int, order: Permutation | None) -> LocalBatch:
         size = min(self.split.batch_size, self.size - offset)
-        micro_batches, witness = [], None
+        micro_batches = []
         for part in self.split.micro_batches(size):
             first, end = offset + part.start, offset + part.stop
             indices = self._shuffled(order, first, end)
-            digests: list[Digest] | None = [] if self.is_training and epoch == first == 0 else None
-            if self._is_tensors and digests is None:
+            if self._is_tensors and self._kept is None:
                 batch = [tensor.index_select(0, indices) for tensor in self.data.tensors]
             else:
-                batch = self._fetch(indices.tolist(), epoch, first, digests)
+                batch = self._fetch(indices.tolist(), epoch, first)
             micro_batches.append(self.micro_batch(batch, part))
-            witness = self._witness(epoch, indices.tolist(), digests) if digests else witness
-        after = {"epoch": epoch, "offset": offset + size}
-        return LocalBatch(micro_batches, size, offset, after, witness=witness)
+        return LocalBatch(micro_batches, size, offset, {"epoch": epoch, "offset": offset + size})
 
     def _shuffled(self, order: Permutation | None, first: int, end: int) -> torch.Tensor:
         if order is None:
@@ -94,28 +104,17 @@ class IndexedSource(SequenceSource):
             return torch.from_numpy(order[first:end])
         return torch.from_numpy(order.every(self.split.batch_size, first, end))
 
-    def _fetch(
-        self, indices: list[int], epoch: int, offset: int, digests: list[Digest] | None
-    ) -> Any:
-        """Seeding each sample can cost more than loading it, so that starts when one needs it.
-
-        `digests` is given those of the samples, before `collate` can change them.
-        """
-
-        def collate(samples: list[Any]) -> Any:
-            if digests is not None:
-                digests[:] = digests_of(samples[:MOST_SAMPLES])
-            return self.collate(samples)
-
+    def _fetch(self, indices: list[int], epoch: int, offset: int) -> Any:
+        """Seeding each sample can cost more than loading it, so that starts when one needs it."""
         if not self._is_random:
-            before = host_state()
-            batch = collate(self._samples(indices))
+            before, kept = host_state(), copy.copy(self._kept)
+            batch = self._collate(self._samples(indices))
             if host_state() == before:
                 return batch
-            self._is_random = True
+            self._is_random, self._kept = True, kept
         samples = self._seeded_samples(indices, epoch, offset)
         seed_host(derive(self.seed, "collate", epoch, offset))
-        return collate(samples)
+        return self._collate(samples)
 
     def _seeded_samples(self, indices: list[int], epoch: int, offset: int = 0) -> list[Any]:
         samples = []
@@ -125,6 +124,7 @@ class IndexedSource(SequenceSource):
         return samples
 
     def _samples(self, indices: list[int]) -> list[Any]:
-        if many := getattr(self.data, "__getitems__", None):
-            return list(many(indices))
-        return [self.data[index] for index in indices]
+        with self._reading():
+            if many := getattr(self.data, "__getitems__", None):
+                return list(many(indices))
+            return [self.data[index] for index in indices]

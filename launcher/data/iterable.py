@@ -2,10 +2,12 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from launcher.base.errors import Failure
 from launcher.data.fingerprints import fingerprint
+from launcher.data.generators import OwnGenerators
 from launcher.data.seeding import derive, seed_host
 from launcher.data.sources import Cursor, LocalBatch, SequenceSource, too_few
 from launcher.data.witness import MOST_SAMPLES, changed_data, confirm, digests_of
@@ -15,6 +17,13 @@ _CHECKED_WHOLE = 2  # batches at a stream's start; after them, one sample of eac
 
 class IterableSource(SequenceSource):
     """Every rank reads the whole stream, under the same seeds, and keeps its own samples."""
+
+    @cached_property
+    def _generators(self) -> OwnGenerators:
+        return OwnGenerators({"data": self.data})
+
+    def stream_generators(self) -> list[OwnGenerators]:
+        return [self._generators]
 
     def workers(self, asked: int) -> int:
         return min(asked, 1)
@@ -47,7 +56,7 @@ class IterableSource(SequenceSource):
             micro_batches = []
             for part in self.split.micro_batches(len(samples)):
                 seed_host(derive(self.seed, "collate", epoch, offset + part.start))
-                batch = self.collate(samples[part.start : part.stop])
+                batch = self._collate(samples[part.start : part.stop])
                 micro_batches.append(self.micro_batch(batch, part))
             after = {"epoch": epoch, "offset": offset + len(samples)}
             yield LocalBatch(micro_batches, len(samples), offset, after, checksum, witness)
@@ -79,10 +88,14 @@ class IterableSource(SequenceSource):
 
     def _read(self, epoch: int) -> Iterator[Any]:
         seed_host(derive(self.seed, epoch))
-        stream = iter(self.data)
+        self._generators.seed(derive(self.seed, epoch))
+        with self._reading():
+            stream = iter(self.data)
         for index in itertools.count():
             seed_host(derive(self.seed, epoch, index))
             try:
-                yield next(stream)
+                with self._reading():
+                    sample = next(stream)
             except StopIteration:
                 return
+            yield sample

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from launcher.data.generators import OwnGenerators
 from launcher.data.hugging_face import forgets_samples
 from launcher.data.seeding import derive, host_state, seed_host
 from launcher.data.witness import changed_data
@@ -30,8 +31,15 @@ class Lane:
     """
 
     def __init__(
-        self, parts: Sequence[Any], numbers: Sequence[int], seed: int, epoch: int, start: Position
+        self,
+        parts: Sequence[Any],
+        generators: Sequence[OwnGenerators],
+        numbers: Sequence[int],
+        seed: int,
+        epoch: int,
+        start: Position,
     ) -> None:
+        self._generators = generators  # of each part
         self._parts, self._numbers, self._seed, self._epoch = parts, numbers, seed, epoch
         self._finished, self._samples, self._state = start
         self._seekable: Any = None  # the open part, if its state can be used
@@ -65,6 +73,7 @@ class Lane:
                 self._state = json.dumps([self._samples, self._seekable.state_dict()])
 
     def _open(self, number: int) -> Iterator[Any]:
+        self._generators[number].seed(derive(self._seed, self._epoch, number))
         part, first = at_its_beginning(self._parts[number]), 0
         has_state = hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
         self._seekable = part if has_state and not forgets_samples(part) else None

@@ -12,6 +12,8 @@ from launcher.base.descriptors import unshare_files
 from launcher.base.errors import Failure, Refusal
 from launcher.data.sources import Cursor, LocalBatch, Source
 
+_BATCHES_WITH_SAMPLES = 3  # since the first may be the short end of an epoch
+
 
 @dataclass
 class _Batches(IterableDataset[LocalBatch | Refusal | Failure]):
@@ -32,6 +34,7 @@ class _Batches(IterableDataset[LocalBatch | Refusal | Failure]):
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         batches = self.source.batches(self.start, self.epochs, worker, workers)
+        batches = self.source.with_samples(batches, _BATCHES_WITH_SAMPLES * (worker == 0))
         if self.first_step is None:
             yield from batches
             return

@@ -72,6 +72,8 @@ def _from_loader(
     else:
         _check_indexed(method, loader.dataset)
         source = SampledSource(recipe, loader, split, derive(seed, method))
+    if loader.num_workers:
+        source.read_as_worker(loader.worker_init_fn)
     if loader.collate_fn is not default_collate:
         source.collate = loader.collate_fn
     if method == "train_data" and (source.split != split or loader.num_workers):

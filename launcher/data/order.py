@@ -72,6 +72,11 @@ class Split:
     rank: int
     ranks: int
 
+    @property
+    def largest_micro_batch(self) -> int:
+        share = -(-self.batch_size // self.ranks)
+        return min(share, self.micro_batch_size or share)
+
     def micro_batches(self, size: int) -> list[range]:
         """This rank's micro-batches of a global batch of `size` samples, as offsets in it.
 

@@ -15,6 +15,7 @@ from typing import Any
 from launcher.base.errors import Failure, Refusal
 from launcher.base.notices import notice
 from launcher.data.fingerprints import fingerprint
+from launcher.data.generators import OwnGenerators
 from launcher.data.hugging_face import first_samples
 from launcher.data.lanes import Lane, Position
 from launcher.data.order import Permutation, Split
@@ -40,6 +41,7 @@ class PartedSource(Source):
     ) -> None:
         super().__init__(recipe, data, split, seed)
         self._parts, self._shuffle, self._world = data.parts, shuffle, world
+        self._generators = [OwnGenerators({"part": part}) for part in self._parts]
         # Lanes of equal width run dry at about the same time.
         most = min(len(self._parts), split.batch_size)
         self._lanes = max(n for n in range(1, most + 1) if split.batch_size % n == 0)
@@ -86,6 +88,12 @@ class PartedSource(Source):
             )
         return self
 
+    def stream_generators(self) -> list[OwnGenerators]:
+        return self._generators
+
+    def _lane(self, numbers: list[int], epoch: int, start: Position) -> Lane:
+        return Lane(self._parts, self._generators, numbers, self.seed, epoch, start)
+
     def workers(self, asked: int) -> int:
         return min(asked, 1)
 
@@ -109,7 +117,7 @@ class PartedSource(Source):
         def length(number: int) -> int:
             if isinstance(part := self._parts[number], Sized) and not hasattr(part, "set_epoch"):
                 return len(part)
-            lane = Lane(self._parts, [number], self.seed, epoch, Position())
+            lane = self._lane([number], epoch, Position())
             return sum(map(len, iter(partial(lane.take, _COUNTED_AT_ONCE), [])))
 
         world = self._world
@@ -135,7 +143,7 @@ class PartedSource(Source):
         places = range(size) if is_alone else itertools.chain(*stretches)
         dealt = self._dealt(epoch)
         lanes = {
-            n: Lane(self._parts, dealt[n], self.seed, epoch, Position(*cursor["lanes"][n]))
+            n: self._lane(dealt[n], epoch, Position(*cursor["lanes"][n]))
             for n in sorted({place // self._width for place in places})
         }
         while any((taken := {n: lane.take(self._width) for n, lane in lanes.items()}).values()):
@@ -146,7 +154,7 @@ class PartedSource(Source):
                 if filled := [place for place in stretch if place in at]:
                     first = report[filled[0] // self._width][1]
                     seed_host(derive(self.seed, "collate", epoch, filled[0], *first[:2]))
-                    batch = self.collate([at[place] for place in filled])
+                    batch = self._collate([at[place] for place in filled])
                     micro_batches.append(
                         self.micro_batch(batch, range(filled[0], filled[0] + len(filled)))
                     )
@@ -199,7 +207,7 @@ class PartedSource(Source):
             list(report[n][1]) if n in report else old for n, old in enumerate(before["lanes"])
         ]
         after = {**before, "offset": before["offset"] + size, "lanes": lanes}
-        return LocalBatch(closed_up, size, before["offset"], after)
+        return LocalBatch(closed_up, size, before["offset"], after, samples=mine.samples)
 
 
 def _identity(part: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,8 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from launcher.base.errors import Failure
 from launcher.base.notices import notice
-from launcher.data.fingerprints import Digest, fingerprint
+from launcher.data.fingerprints import fingerprint
+from launcher.data.generators import OwnGenerators
 from launcher.data.indexed import IndexedSource
 from launcher.data.order import Split
 from launcher.data.seeding import derive, seed_host
@@ -36,11 +37,13 @@ class SampledSource(IndexedSource):
         ]
         own = (getattr(sampler, "generator", None) for sampler in self._samplers)
         self._generators = [(g, g.initial_seed()) for g in own if isinstance(g, torch.Generator)]
+        others = [g for g, _ in self._generators]
+        self._own = OwnGenerators({"sampler": self._batch_sampler}, others, beside=loader.dataset)
         first, again = (list(itertools.islice(self._indices(0), _BATCHES_LOOKED_AT)) for _ in "12")
         if first != again:
             notice(
-                "the DataLoader's sampler keeps state or a generator of its own, so the run cannot "
-                "be resumed exactly. Use the global generators, or set_epoch."
+                "the DataLoader's sampler keeps state of its own, so the run cannot "
+                "be resumed exactly. Compute its order from the epoch, in set_epoch."
             )
         largest = loader.batch_size or max(map(len, first), default=1)
         self.split = replace(split, batch_size=largest)
@@ -66,13 +69,15 @@ class SampledSource(IndexedSource):
         """An epoch's batches. Generators are seeded for each, as other code draws in between."""
         for generator, seed in self._generators:
             generator.manual_seed(derive(seed, epoch))
-        seed_host(derive(self.seed, "sampler", epoch))
+        seed_host(seed := derive(self.seed, "sampler", epoch))
+        self._own.seed(seed)
         for sampler in self._samplers:
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
         batches = iter(self._batch_sampler)
         for number in itertools.count():
-            seed_host(derive(self.seed, "sampler", epoch, number))
+            seed_host(seed := derive(self.seed, "sampler", epoch, number))
+            self._own.seed(seed)
             if (batch := next(batches, None)) is None:
                 return
             yield [operator.index(i) if hasattr(i, "__index__") else i for i in batch]
@@ -82,6 +87,20 @@ class SampledSource(IndexedSource):
             if offset < len(batch):
                 yield batch[offset:]
             offset = max(0, offset - len(batch))
+
+    def stream_generators(self) -> list[OwnGenerators]:
+        return [self._own]
+
+    def reserved_generators(self) -> list[Any]:
+        return [generator for generator, _ in self._generators]
+
+    def _places(self) -> Sequence[Any]:
+        """A sampler may give keys of any kind, of which JSON keeps text as it is."""
+        batches = list(itertools.islice(self._indices(0), _BATCHES_LOOKED_AT))
+        keys = [key for batch in batches for key in batch]
+        if all(isinstance(key, int) for key in keys):
+            return super()._places()
+        return [key for key in keys if isinstance(key, str)]
 
     def size_after(self, cursor: Cursor) -> None:
         """The ranks must compare what their samplers give."""
@@ -95,12 +114,10 @@ class SampledSource(IndexedSource):
             raise Failure(f"the DataLoader gave no batch in epoch {epoch + 1}.")
 
     def _load_sampled(self, epoch: int, offset: int, indices: list[Any]) -> LocalBatch:
-        micro_batches, witness, size = [], None, len(indices)
+        micro_batches, size = [], len(indices)
         for part in replace(self.split, batch_size=size).micro_batches(size):
             own, first = indices[part.start : part.stop], offset + part.start
-            digests: list[Digest] | None = [] if self.is_training and epoch == first == 0 else None
-            micro_batches.append(self.micro_batch(self._fetch(own, epoch, first, digests), part))
-            witness = self._witness(epoch, own, digests) if digests else witness
+            micro_batches.append(self.micro_batch(self._fetch(own, epoch, first), part))
         checksum = fingerprint(repr(indices)) if self.split.ranks > 1 else 0
         after = {"epoch": epoch, "offset": offset + size}
-        return LocalBatch(micro_batches, size, offset, after, checksum, witness)
+        return LocalBatch(micro_batches, size, offset, after, checksum)

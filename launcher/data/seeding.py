@@ -2,10 +2,21 @@
 
 import hashlib
 import random
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+
+if TYPE_CHECKING:
+    from launcher.data.generators import OwnGenerators
+
+_adopted: "OwnGenerators | None" = None
+
+
+def adopt(generators: "OwnGenerators | None") -> None:
+    """From now on, treat these as global generators, in place of any that were adopted before."""
+    global _adopted
+    _adopted = generators
 
 
 def derive(*parts: object) -> int:
@@ -18,14 +29,17 @@ def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed >> 31)
+    if _adopted:
+        _adopted.seed(seed)
 
 
 def host_state() -> Any:
     """Something that compares unequal once any global generator has been drawn from."""
+    return torch.default_generator.get_state().numpy().tobytes(), state_outside_torch()
+
+
+def state_outside_torch() -> Any:
+    """The same for Python's, NumPy's and the adopted ones."""
     numpy_state: Any = np.random.get_state()
-    return (
-        torch.default_generator.get_state().numpy().tobytes(),
-        random.getstate(),
-        numpy_state[1].tobytes(),
-        numpy_state[2:],
-    )
+    own = _adopted and _adopted.state()
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:], own

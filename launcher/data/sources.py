@@ -2,15 +2,20 @@
 
 import itertools
 import math
+import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
 from launcher.base.errors import Failure, Refusal
+from launcher.base.nested import map_tensors
+from launcher.data.as_worker import AsWorker
 from launcher.data.fingerprints import Digest
+from launcher.data.generators import OwnGenerators
 from launcher.data.order import Split
 from launcher.data.seeding import derive, seed_host
 from launcher.data.witness import Witness, changed_data
@@ -23,6 +28,8 @@ Cursor = dict[str, Any]
 Load = Callable[[Cursor, int | None, int], Generator["LocalBatch", None, None]]
 """Runs a source's `batches`, in workers if there are any: from a cursor, for so many epochs, and
 after so many batches."""
+
+KEPT_SAMPLES = 16
 
 
 class MicroBatch(NamedTuple):
@@ -43,7 +50,8 @@ class LocalBatch(NamedTuple):
     offset: int  # of the global batch's first sample, in its epoch
     cursor: Cursor  # where the batch after this one begins
     fingerprint: int = 0  # of samples that every rank has read; 0 if there is none
-    witness: Witness | None = None  # of its samples, on the few batches that have one
+    witness: Witness | None = None  # of its samples, on the first batch of a stream's epoch
+    samples: Sequence[bytes] = ()  # some of this rank's, pickled, on the first few batches
 
 
 class Source(ABC):
@@ -58,7 +66,9 @@ class Source(ABC):
         self.split = split
         self.seed = seed
         self.collate: Callable[[list[Any]], Any] = recipe.collate
-        self._weighs = defines(recipe, "weight")
+        self.weighs = defines(recipe, "weight")
+        self._kept: list[bytes] | None = None  # of the batch that is being loaded, if it keeps any
+        self._as_worker: AsWorker | None = None
         self._checks_data = False
         self._expected: Witness | None = None
 
@@ -68,6 +78,8 @@ class Source(ABC):
     drops_last = False
     """Whether an epoch's short last batch is left out."""
 
+    keeps_samples = False
+    """Whether its first batches also bring their samples as they were before `collate`."""
     size: int | None = None
     """The samples in an epoch, where that is known without reading them."""
 
@@ -107,8 +119,13 @@ class Source(ABC):
     def expect(self, witness: Witness | None) -> None:
         """On a resume: have the first batch refused if the data is not what the run has had."""
         self._checks_data, self._expected = True, witness
-        if witness and witness["length"] not in (None, length := self._length()):
-            raise changed_data(f"it had {witness['length']} samples, and now has {length}")
+        if witness:
+            self._check_length(witness)
+
+    def _check_length(self, witness: Witness) -> None:
+        if witness["length"] not in (None, length := self._length()):
+            found = f"it had {witness['length']} samples, and now has {length}"
+            raise changed_data(found, self.is_training)
 
     def size_after(self, cursor: Cursor) -> int | None:
         """The samples of the batch at `cursor`, if that alone tells every rank all its weights."""
@@ -125,10 +142,49 @@ class Source(ABC):
         """
         return None
 
+    def witness(self) -> Witness | None:
+        """Samples from all over the data, for `expect`. A stream's come with its batches."""
+        return None
+
+    def stream_generators(self) -> list[OwnGenerators]:
+        """The generators that decide the order of the data, which the source itself reseeds."""
+        return []
+
+    def reserved_generators(self) -> list[Any]:
+        """Those that nothing else may reseed, since the source goes on drawing from them."""
+        return [each for group in self.stream_generators() for each in group.found.values()]
+
+    def read_as_worker(self, initialise: Callable[[int], None] | None) -> None:
+        """For the data set of a `DataLoader` that has workers, which it may count on."""
+        self._as_worker = AsWorker(self.data, self.seed, initialise)
+        with self._as_worker():
+            pass
+
+    def _reading(self) -> AbstractContextManager[None]:
+        return self._as_worker() if self._as_worker else nullcontext()
+
+    def with_samples(self, batches: Iterator[LocalBatch], count: int) -> Iterator[LocalBatch]:
+        """This source's `batches`, of which the first `count` bring their samples."""
+        for _ in range(count * self.keeps_samples):
+            self._kept = []
+            batch, kept, self._kept = next(batches, None), self._kept, None
+            if batch is None:
+                return
+            yield batch._replace(samples=kept)
+        yield from batches
+
+    def _collate(self, samples: list[Any]) -> Any:
+        if self._kept is not None:
+            with suppress(pickle.PicklingError, TypeError, AttributeError):
+                for sample in samples[: KEPT_SAMPLES - len(self._kept)]:
+                    # A view would be pickled with all of the tensor that it is a part of.
+                    self._kept.append(pickle.dumps(map_tensors(Tensor.clone, sample)))
+        return self.collate(samples)
+
     def _length(self) -> int | None:
         return len(self.data) if isinstance(self.data, Sized) else None
 
-    def _witness(self, epoch: int, places: Iterable[int], digests: list[Digest]) -> Witness:
+    def _witness(self, epoch: int | None, places: Iterable[Any], digests: list[Digest]) -> Witness:
         return {
             "epoch": epoch,
             "step": self.recipe.step,
@@ -154,7 +210,7 @@ class Source(ABC):
         return _with_set_epoch(self.data) if self.is_training else []
 
     def micro_batch(self, batch: Any, part: range) -> MicroBatch:
-        if not self._weighs:
+        if not self.weighs:
             return MicroBatch(batch, float(len(part)), part.start, len(part))
         given = self.recipe.weight(batch)
         if not isinstance(given, Mapping):

@@ -1,27 +1,28 @@
-"""A few samples that a checkpoint remembers, so that a resume notices if the data has changed.
+"""Samples that a checkpoint remembers, so that a resume notices if the data has changed.
 
-They are noted as training reads them. Reading them on purpose would move a data set's own
-generator on, and so change the run.
+They are from all over an indexed data set, and from the beginning of a stream.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, TypedDict
 
 from launcher.base.errors import Refusal
 from launcher.base.notices import notice
-from launcher.data.fingerprints import Digest
+from launcher.data.fingerprints import Digest, bytes_of
 
-MOST_SAMPLES = 32
+MOST_SAMPLES = 32  # of a stream
+_MOST_SPREAD, _MOST_BYTES = 256, 32 << 20  # of an indexed data set
 _REREADINGS = 3
 
 
 class Witness(TypedDict):
     """Some samples, and when they were read. It is stored as JSON."""
 
-    epoch: int
+    epoch: int | None  # None before the first call of `set_epoch`
     step: int
     length: int | None  # of the data set, if it has one
-    places: list[int]  # of the samples in the data set
+    places: list[Any]  # of the samples in the data set
     digests: list[Digest]
 
 
@@ -29,13 +30,37 @@ def digests_of(samples: Iterable[Any]) -> list[Digest]:
     return list(map(Digest.of, samples))
 
 
-def confirm(witness: Witness, samples: list[Any], reread: Callable[[], list[Any]]) -> bool:
+def read_spread(places: Sequence[Any], read: Callable[[Any, int], list[Any]]) -> dict[Any, Any]:
+    """Evenly spaced samples by their places, and fewer of large ones.
+
+    `read` is given a place and how many came before it.
+    """
+    count, bits = min(len(places), _MOST_SPREAD), _MOST_SPREAD.bit_length()
+    # With their bits reversed, any first few of the numbers are spread out too.
+    numbers = sorted(range(count), key=lambda number: f"{number:0{bits}b}"[::-1])
+    samples: dict[Any, Any] = {}
+    size = 0
+    for place in (places[n * (len(places) - 1) // max(1, count - 1)] for n in numbers):
+        with suppress(Exception, SystemExit):  # training names a bad sample if it ever needs it
+            if place not in samples:
+                (samples[place],) = read(place, len(samples))
+                size += bytes_of(samples[place])
+        if size > _MOST_BYTES:
+            break
+    return samples
+
+
+def confirm(
+    witness: Witness, samples: list[Any], reread: Callable[[], list[Any]], is_training: bool = True
+) -> bool:
     """Refuse `samples` unless they are the witnessed ones. False if the data cannot be compared."""
     found = digests_of(samples)
     if _agree([Digest(*digest) for digest in witness["digests"]], found):
         return True
     if all(_agree(found, digests_of(reread())) for _ in range(_REREADINGS)):
-        raise changed_data(f"the samples of step {witness['step']} are not the same")
+        raise changed_data("samples that it remembers are not the same", is_training)
+    if not is_training:
+        return False
     notice(
         "the samples of train_data() draw on randomness of their own, so the run cannot tell "
         "whether the data has changed, and does not go on exactly where it stopped reading: "
@@ -44,9 +69,10 @@ def confirm(witness: Witness, samples: list[Any], reread: Callable[[], list[Any]
     return False
 
 
-def changed_data(found: str) -> Refusal:
+def changed_data(found: str, is_training: bool = True) -> Refusal:
+    kind = "training" if is_training else "held-out"
     return Refusal(
-        f"the training data has changed since the checkpoint: {found}.\nPut the data, its "
+        f"the {kind} data has changed since the checkpoint: {found}.\nPut the data, its "
         "vocabulary and the recipe's settings back. If the change is meant, add "
         "checkpoint.check_data=false, or start a new run with checkpoint.init_from."
     )

@@ -1,5 +1,6 @@
 """One message, and one read of the device, for all the numbers that a step needs summed."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -17,6 +18,8 @@ class Envelope:
         self._enclosed: list[
             tuple[Callable[[], Sequence[float]], Callable[[list[float]], None]]
         ] = []
+        self._veto: Tensor | None = None  # until it is sent
+        self.is_vetoed = False  # whether the latest veto has held, once it has been sent
 
     def enclose(
         self, numbers: Callable[[], Sequence[float]], on_sums: Callable[[list[float]], None]
@@ -24,17 +27,25 @@ class Envelope:
         """`numbers` is asked as the message leaves. `on_sums` gets their sums over the ranks."""
         self._enclosed.append((numbers, on_sums))
 
+    def veto_if(self, condition: Tensor) -> None:
+        """Have `send` give NaN, which skips the step, if any rank's device finds this true."""
+        self._veto = torch.where(condition, torch.nan, 0.0)
+
     def send(self, scalar: Tensor | None = None, *, is_part: bool = False) -> float:
         """Deliver what is enclosed. Returns `scalar`, or its sum if each rank's `is_part` of it."""
-        world = self._world
-        if not self._enclosed and not (is_part and world.size > 1):
+        world, (veto, self._veto) = self._world, (self._veto, None)
+        if not (self._enclosed or veto is not None or (is_part and world.size > 1)):
             return 0.0 if scalar is None else download(scalar).item()
         enclosed, self._enclosed = [(ask(), tell) for ask, tell in self._enclosed], []
         message = self._message(
             scalar if is_part or world.rank == 0 else None,
             [number for numbers, _ in enclosed for number in numbers],
         )
+        if veto is not None:
+            message[0] += veto
         value, *sums = download(world.sum(message)).tolist()
+        if veto is not None:
+            self.is_vetoed = math.isnan(value)
         for numbers, tell in enclosed:
             own, sums = sums[: len(numbers)], sums[len(numbers) :]
             tell(own)

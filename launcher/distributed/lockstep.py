@@ -1,10 +1,11 @@
 """Notice that ranks are about to gather different weights, before they do.
 
-Where weights are sharded, calling a module is a collective. Ranks that call different modules
-abort, hang or, if the modules are equally large, silently mix up their shards.
+Calling a module is a collective where weights are sharded, and for a synchronised BatchNorm.
+Ranks that call different modules abort, hang or, if the modules are equally large, silently
+mix up their tensors.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -28,13 +29,19 @@ class OutOfStep(BaseException):
 class Lockstep:
     """While it is held, the ranks compare notes before each call of a module that gathers."""
 
-    def __init__(self, world: World, modules: Mapping[str, nn.Module]) -> None:
-        self._world = world
+    def __init__(
+        self, world: World, modules: Mapping[str, nn.Module], is_collective: Callable[[Any], bool]
+    ) -> None:
+        """`is_collective` says whether a call of one of the modules is one at that moment."""
+        self._world, self._is_collective = world, is_collective
         self._names = list(modules) if world.size > 1 else []
         self._is_held = False
         for number, name in enumerate(self._names):
             hook = torch.compiler.disable(partial(self._before_call, number))
             modules[name].register_forward_pre_hook(hook, prepend=True)
+
+    def __deepcopy__(self, memo: Any) -> "Lockstep":
+        return self  # a copy of the model has its hooks too
 
     @property
     def is_needed(self) -> bool:
@@ -56,7 +63,7 @@ class Lockstep:
             self._compare(_FINISHED)
 
     def _before_call(self, number: int, module: nn.Module, args: Any) -> None:
-        if self._is_held:
+        if self._is_held and self._is_collective(module):
             self._compare(number)
 
     def _compare(self, mine: int) -> None:

@@ -25,19 +25,21 @@ class SideChannel(World):
         super().__init__(world.rank, world.size, world.device)
         self._name = f"launcher/{name}"
         self._numbers = itertools.count()
+        # Now, since another thread may later have rank 0 work in a process group of its own.
+        self._store: Any = default_store() if world.size > 1 else None
 
     def has_begun(self) -> bool:
         """Whether any rank has answered the roll call."""
-        return bool(default_store().check([self._name]))
+        return bool(self._store.check([self._name]))
 
     def gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
         number, keys = self._post(value)
         if number == 0:
-            default_store().set(self._name, "")
-            default_store().wait(keys, _ROLL_CALL)
-        return list(map(_receive, keys))
+            self._store.set(self._name, "")
+            self._store.wait(keys, _ROLL_CALL)
+        return list(map(self._receive, keys))
 
     def collect(self, value: T) -> list[T]:
         if self.size == 1:
@@ -45,9 +47,9 @@ class SideChannel(World):
         _, keys = self._post(value)
         if self.rank:
             return [value]
-        values = list(map(_receive, keys))
+        values = list(map(self._receive, keys))
         for key in keys:
-            default_store().delete_key(key)
+            self._store.delete_key(key)
         return values
 
     def broadcast(self, value: T, source: int = 0) -> T:
@@ -55,21 +57,20 @@ class SideChannel(World):
             return value
         key = f"{self._name}/{next(self._numbers)}"
         if self.rank == source:
-            default_store().set(key, pickle.dumps(value))
-        received: T = _receive(key)
+            self._store.set(key, pickle.dumps(value))
+        received: T = self._receive(key)
         return received
 
     def _post(self, value: object) -> tuple[int, list[str]]:
         """Send this rank's part of the next message. Returns its number and all ranks' keys."""
         number = next(self._numbers)
         keys = [f"{self._name}/{number}/{rank}" for rank in range(self.size)]
-        default_store().set(keys[self.rank], pickle.dumps(value))
+        self._store.set(keys[self.rank], pickle.dumps(value))
         return number, keys
 
-
-def _receive(key: str) -> Any:
-    # Waiting inside the store would lock this process's other threads out of it.
-    store, pause = default_store(), 0.001
-    while not store.check([key]):
-        time.sleep(pause := min(_LONGEST_PAUSE, 1.5 * pause))
-    return pickle.loads(store.get(key))
+    def _receive(self, key: str) -> Any:
+        # Waiting inside the store would lock this process's other threads out of it.
+        pause = 0.001
+        while not self._store.check([key]):
+            time.sleep(pause := min(_LONGEST_PAUSE, 1.5 * pause))
+        return pickle.loads(self._store.get(key))

@@ -54,6 +54,12 @@ def is_same_memory(first: Tensor, second: Tensor) -> bool:
         )
 
 
+def storage_id(tensor: Tensor) -> int:
+    """The same for tensors that share memory. Asking for its address would count as a write."""
+    is_dense = tensor.layout == torch.strided and not is_wrapper(type(tensor))
+    return int(tensor.untyped_storage()._cdata) if is_dense else id(tensor)
+
+
 def is_freed(tensor: Tensor) -> bool:
     """Whether an engine has taken the memory from under a tensor, which keeps its shape."""
     is_dense = (
@@ -165,6 +171,19 @@ def is_recomputing() -> bool:
     return torch.is_grad_enabled() and torch._C._current_graph_task_id() != -1
 
 
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator of the dispatcher writes to."""
+    return [
+        args[place] if place < len(args) else kwargs.get(each.name)
+        for place, each in enumerate(operator._schema.arguments)
+        if each.alias_info and each.alias_info.is_write
+    ]
+
+
+LOSS_KERNELS: dict[str, Any] = vars(torch._C._nn)
+"""Where `cross_entropy` and `nll_loss` look their kernels up, on each call."""
+
+
 def without_torch_function() -> AbstractContextManager[Any]:
     context: AbstractContextManager[Any] = torch._C.DisableTorchFunction()
     return context
@@ -222,8 +241,41 @@ def has_running_statistics(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._NormBase)
 
 
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+local_batch_norm = nn.modules.batchnorm._BatchNorm.forward
+"""The forward pass of a BatchNorm layer that sends no messages of its own."""
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """The module's own, live dictionaries of the hooks around `forward` and `state_dict`."""
+    return [
+        *(module._forward_pre_hooks, module._forward_hooks),
+        *(module._state_dict_pre_hooks, module._state_dict_hooks),
+    ]
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
+
+
+# Data
+
+
+@contextmanager
+def as_only_worker(dataset: Any, seed: int) -> Iterator[None]:
+    """Meanwhile, `get_worker_info` says that this is the one worker which reads `dataset`."""
+    worker = importlib.import_module("torch.utils.data._utils.worker")
+    before = worker._worker_info
+    vars(worker)["_worker_info"] = worker.WorkerInfo(
+        id=0, num_workers=1, seed=seed, dataset=dataset
+    )
+    try:
+        yield
+    finally:
+        vars(worker)["_worker_info"] = before
 
 
 # Optimizers

@@ -10,7 +10,14 @@ import psutil
 from launcher.base.callers import users_line
 from launcher.base.errors import Refusal
 from launcher.distributed.world import World
-from launcher.estimation.formulas import ADAM_STATE, Census, held, rough_pass, with_buffers
+from launcher.estimation.formulas import (
+    ADAM_STATE,
+    Census,
+    held,
+    rough_pass,
+    with_after_step,
+    with_buffers,
+)
 from launcher.estimation.stand_ins import Whole, first_of
 from launcher.estimation.subject import Subject, Workload
 from launcher.estimation.tracing import Trace, trace
@@ -116,6 +123,8 @@ class Estimator:
                 traced, figures = traced._replace(most=most, at_peak=at_peak), [*figures, "buffers"]
             else:
                 notes.append("the peak is a lower bound: the engine's buffers are left out.")
+        most, at_peak = with_after_step(traced.most, traced.at_peak, census, strategy)
+        traced = traced._replace(most=most, at_peak=at_peak)
         splits = 1 if is_whole else plan.world_size // plan.data_ranks
         notes += [f"a branch on a value{place} is taken as false." for place in traced.guesses]
         notes += ["train.compile is left out. It tends to need less."] * plan.train.compile

@@ -13,6 +13,7 @@ from launcher.model.building import build_model
 from launcher.runs.plan import Plan
 from launcher.strategies import Strategy
 from launcher.strategies.footprint import Footprint, ModelSizes
+from launcher.training.assignment import marked_hooks
 
 ADAM_STATE = 2.0  # numbers for each parameter
 
@@ -24,6 +25,7 @@ class Census:
     sizes: ModelSizes
     widths: int  # of the inputs and outputs of all matrices together
     built_bytes: int
+    after_step: int  # the most that one `@after_step` method is given whole
 
     @property
     def parameters(self) -> int:
@@ -47,7 +49,12 @@ class Census:
             sizes = ModelSizes.of(model, subject.recipe.blocks(model))
         lookups = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
         matrices = [p for p in model.parameters() if p.ndim > 1 and id(p) not in lookups]
-        return cls(sizes, sum(p.shape[-1] + p.shape[-2] for p in matrices), subject.built_bytes)
+        widths = sum(p.shape[-1] + p.shape[-2] for p in matrices)
+        given = marked_hooks(subject.recipe, model).values()
+        after_step = max(
+            (sum(model.get_parameter(n).numel() for n in own) for own in given), default=0
+        )
+        return cls(sizes, widths, subject.built_bytes, after_step)
 
 
 def held(
@@ -100,6 +107,18 @@ def with_buffers(
         most | {"buffers": step, "activations": 0},
     ]
     return most, max(moments, key=lambda moment: sum(moment.values()))
+
+
+def with_after_step(
+    most: dict[str, int], at_peak: dict[str, int], census: Census, strategy: Strategy
+) -> tuple[dict[str, int], dict[str, int]]:
+    """The same with the whole copies that an `@after_step` method gets, once a step has ended."""
+    if not (census.after_step and strategy.capabilities.shards):
+        return most, at_peak
+    gathered = census.after_step * strategy.master_dtype.itemsize
+    then = {part: most[part] for part in ("weights", "optimizer")} | {"after_step": gathered}
+    peak = max(at_peak, then, key=lambda moment: sum(moment.values()))
+    return most | {"after_step": gathered}, dict.fromkeys([*most, "after_step"], 0) | peak
 
 
 def rough_pass(census: Census, micro: MicroBatch, dtype: torch.dtype) -> tuple[int, float]:

@@ -1,7 +1,7 @@
 """What to tell a user whose recipe cannot run as it is under the chosen strategy."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from launcher.base.callers import users_line
@@ -19,6 +19,7 @@ class Explanations:
     who: str
     strategy: Strategy
     parameters: Iterable[str]
+    synchronised: Collection[str]  # the BatchNorm layers whose statistics are over all ranks
 
     @property
     def whole_weights(self) -> str:
@@ -73,6 +74,13 @@ class Explanations:
         what = " while ".join(
             f"rank {rank} {doing(call)}" for call, rank in list(ranks.items())[:2]
         )
+        if "weights" not in self.strategy.capabilities.shards and self.synchronised:
+            return Failure(
+                f"the ranks call different BatchNorm layers: {what}. They take their statistics "
+                "together, so all must call the same ones in the same order.\nCall each in every "
+                "pass, if need be on no rows. For each rank's own statistics, add "
+                "train.sync_batch_norm=false."
+            )
         return Failure(
             f"the ranks call different modules: {what}. Under {self.who} they gather weights "
             "together, so all must call the same modules in the same order.\n"

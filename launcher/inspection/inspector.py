@@ -1,25 +1,29 @@
 """Contract points 10 and 11: a recipe is right or named, and looking changes nothing.
 
-Cheap checks run on every pass. The costly ones run until a process has made two updates, and after
-that only on round-numbered steps, which is when a recipe's periodic code tends to run.
+Cheap checks run on every pass. The costly ones run until each phase has made two updates in this
+process, and on round-numbered steps, which is when a recipe's periodic code tends to run.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from launcher.base.attributes import Attribute
 from launcher.base.errors import Failure, some
 from launcher.distributed.lockstep import Lockstep, OutOfStep
 from launcher.distributed.torch_internals import is_dtensor
 from launcher.distributed.world import World
 from launcher.inspection.explanations import Explanations
 from launcher.inspection.remarks import Remarks
+from launcher.inspection.state import Fingerprints, RecipeState
 from launcher.inspection.uses import Touches, UsesAtRest
 from launcher.inspection.views import KeptViews
-from launcher.inspection.writes import Backup, Writes, checksum
+from launcher.inspection.writes import Backup, BeforeWrites, Writes, checksum
+from launcher.model.batch_norm import uses_batch_statistics
 from launcher.model.buffers import Buffers, Snapshot
 from launcher.model.graph import zeros_for
 from launcher.model.modes import modes_of, return_to
@@ -50,16 +54,21 @@ class Inspector:
         strategy: Strategy,
         promotion: Promotion,
         views: KeptViews,
+        synchronised: Mapping[str, nn.Module],
     ) -> None:
-        self.explain = Explanations(plan.choice("strategy"), strategy, shapes)
-        self.remarks = Remarks(recipe, model, buffers, strategy)
+        """`synchronised` has the BatchNorm layers whose statistics are over all ranks."""
+        self.explain = Explanations(plan.choice("strategy"), strategy, shapes, synchronised.keys())
+        self.state = RecipeState(recipe, model)
+        self.remarks = Remarks(recipe, model, buffers, self.state, strategy)
         self.is_thorough = True  # whether the costly checks run on this step
         self._model, self._shapes, self._buffers = model, shapes, buffers
         self._strategy, self._promotion, self._views = strategy, promotion, views
         self._world: World = strategy.world
         self._can_watch_calls = not plan.train.compile  # a compiler would trace the watching
         self._shards_weights = "weights" in strategy.capabilities.shards
-        self._updates = 0
+        self._updates: Counter[str] = Counter()  # by phase, in this process
+        self._state_before: Fingerprints = {}  # the current step, if that is checked thoroughly
+        self._changed: dict[str, Attribute] = {}  # by that step's passes
         self._writes = Writes(strategy)
         self._written: set[str] = set()  # in training, ever
         self._checksums: dict[str, str] = {}  # of what has been written since ranks last compared
@@ -67,7 +76,13 @@ class Inspector:
         self._spoiled: set[str] = set()  # written in an evaluation, with no backup
 
         names = {module: name for name, module in model.named_modules()}
-        self.lockstep = Lockstep(self._world, {names[m]: m for m in strategy.gathering_modules()})
+        gathering = {names[module]: module for module in strategy.gathering_modules()}
+        only_in_training = {id(synchronised[name]) for name in synchronised.keys() - gathering}
+        self.lockstep = Lockstep(
+            self._world,
+            {**synchronised, **gathering},
+            lambda module: id(module) not in only_in_training or uses_batch_statistics(module),
+        )
         if self._shards_weights:
             for module in (m for m in model.modules() if next(m.parameters(), None) is not None):
                 vars(module)["__deepcopy__"] = self._refuse_copy
@@ -191,14 +206,44 @@ class Inspector:
             for name, mean in means.items()
         }
 
-    def after_step(self, step: int, skipped: bool, buffers: Snapshot, source: int) -> None:
-        """`buffers` is from before the step, and rank `source` has the buffers that count."""
+    def before_step(self, step: int, phases: Iterable[str]) -> None:
+        """Decide how closely a step is watched, given the phases that are due in it."""
+        is_new = any(self._updates[phase] < _FIRST_UPDATES for phase in phases)
+        self.is_thorough = is_new or is_round(step)
         if self.is_thorough:
-            self.compare(source)
-            if not skipped:
-                self.remarks.on_update(buffers)
-        self._updates += not skipped
-        self.is_thorough = self._updates < _FIRST_UPDATES or is_round(step + 1)
+            self.state.pass_over_reading()
+            self._state_before = self.state.fingerprints()
+
+    def is_new(self, phase: str) -> bool:
+        """Whether a phase has yet to make its first update in this process."""
+        return self.is_thorough and not self._updates[phase]
+
+    def after_updates(
+        self, updated: Collection[str], buffers: Snapshot, source: int, is_split: bool
+    ) -> None:
+        """`buffers` is from before the step, and rank `source` has the buffers that count."""
+        is_first = any(map(self.is_new, updated))  # which may fill caches
+        self._updates.update(updated)
+        if not self.is_thorough:
+            return
+        self.compare(source)
+        self._changed = self.state.changed_since(self._state_before)
+        if is_first and not self._written:
+            self.state.pass_over_set_up(self._changed.values())
+        if updated:
+            self.remarks.on_update(buffers)
+        if updated and is_split and not is_first:
+            self.remarks.on_split_passes(self._changed)
+
+    def after_step(self, has_hooks: bool) -> None:
+        """Name the state that a checkpoint could not hold, long before one is needed."""
+        if not self.is_thorough:
+            return
+        changed = self.state.changed_since(self._state_before) if has_hooks else self._changed
+        lost = self.state.changes()[1] if changed else []
+        if self._updates.total() >= _FIRST_UPDATES:
+            self.remarks.on_unsaved(path for path in lost if path in changed)
+        self._changed = {}
 
     def compare(self, source: int) -> None:
         """See that the ranks still hold one model. All ranks must call it."""
@@ -283,9 +328,24 @@ class Inspector:
                 raise self.explain.explained(error, evaluating=True) from error.__cause__
             finally:
                 written = self._writes.stop()
-            self._spoiled |= {name for name in written if name not in self._backup}
             if self._shards_weights and (lost := written and self._strategy.keep_writes(written)):
                 raise self.explain.lost_writes(lost)
+            self._spoiled |= {name for name in written if name not in self._backup}
+
+    @contextmanager
+    def lone_pass(self) -> Iterator[None]:
+        """The same for a pass of this rank alone, on whole weights or on stand-ins for them."""
+        with ExitStack() as modes:
+            if not self._shards_weights:
+                modes.enter_context(BeforeWrites(self._strategy, self.keep))
+                modes.callback(self._writes.stop)
+                self._writes.start(lambda name: self.keep([name]))
+            if self._strategy.computes_on_half_weights:
+                modes.enter_context(self._promotion)
+            try:
+                yield
+            except Exception as error:
+                raise self.explain.explained(error, evaluating=True) from error.__cause__
 
     @contextmanager
     def _switching(self) -> Iterator[None]:

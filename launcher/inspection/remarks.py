@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import Tensor, nn
 
 from launcher.base.errors import Failure, some
 from launcher.base.notices import notice
 from launcher.distributed.torch_internals import has_running_statistics
-from launcher.inspection.stray import StrayState
+from launcher.inspection.holders import holders_of
+from launcher.inspection.state import RecipeState
 from launcher.model.buffers import Buffers, Snapshot
 from launcher.model.graph import has_sparse_gradient, leaves
 from launcher.recipe import Recipe
@@ -22,13 +22,18 @@ class Remarks:
     """Looks at the recipe after a pass or an update, and says each thing that it finds once."""
 
     def __init__(
-        self, recipe: Recipe, model: nn.Module, buffers: Buffers, strategy: Strategy
+        self,
+        recipe: Recipe,
+        model: nn.Module,
+        buffers: Buffers,
+        state: RecipeState,
+        strategy: Strategy,
     ) -> None:
+        self._recipe = recipe
         self._model = model
         self._buffers = buffers
         self._strategy = strategy
-        self._stray = StrayState(recipe, model)
-        self._fingerprints: dict[str, list[Any]] | None = None
+        self._state = state
         self._said: set[tuple[str, str]] = set()
 
     def on_graph(self, loss: Tensor) -> None:
@@ -43,7 +48,7 @@ class Remarks:
             wanted = set(map(id, strangers))
             late = [f"model.{n}" for n, p in self._model.named_parameters() if id(p) in wanted]
             self._say(
-                [*late, *self._stray.holders_of(strangers)],
+                [*late, *holders_of(strangers, self._recipe, self._model)],
                 "the loss has a gradient for {}, which is never trained or saved: it was not a "
                 "parameter of what model() returned. Put it there, or freeze it.",
             )
@@ -65,7 +70,7 @@ class Remarks:
         )
 
     def on_update(self, before: Snapshot) -> None:
-        slots, is_first = self._buffers.slots, self._fingerprints is None
+        slots = self._buffers.slots
         changed = self._buffers.changed_since(before)
         self._say(
             [
@@ -76,24 +81,28 @@ class Remarks:
             "the buffer {} changes in training. Each micro-batch updates it in turn and one rank's "
             f"value is kept, {_SPLIT}.",
         )
-        if not is_first:  # the first pass may fill caches
-            unsaved = [f"model.{name}" for name in changed if not slots[name].is_persistent]
-            self._say(
-                [*unsaved, *self._stray.changed_since(self._fingerprints or {})],
-                "{} changes in training, and no checkpoint holds it: it starts again on a resume, "
-                "each rank has its own, and each micro-batch overwrites it. If the training "
-                "depends on it, compute it again where it is needed, or keep it in a persistent "
-                "buffer of the model.",
-            )
-        self._fingerprints = self._stray.fingerprints()
+
+    def on_split_passes(self, changed: Iterable[str]) -> None:
+        self._say(
+            changed,
+            "{} changes in the loss, which runs once per micro-batch, and each rank has its own. "
+            "If the training depends on it, change it in an @after_step method.",
+        )
+
+    def on_unsaved(self, paths: Iterable[str]) -> None:
+        self._say(
+            paths,
+            "warning: {} changes in training, and no checkpoint can hold it, so it starts again "
+            "on a resume. If the training depends on it, keep it as numbers or tensors.",
+        )
 
     @contextmanager
     def on_predictions(self) -> Iterator[None]:
         """Entered around the passes of an evaluation that ends in `score` on several ranks."""
-        before = self._stray.fingerprints()
+        before = self._state.fingerprints()
         yield
         self._say(
-            self._stray.changed_since(before),
+            self._state.changed_since(before),
             "{} changes in evaluation. Each rank has its own, which sees only that rank's samples "
             "and filler batches. Compute metrics in score(), from what predict() returns.",
         )

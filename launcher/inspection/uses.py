@@ -6,12 +6,14 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from launcher.base.callers import is_engine_calling, users_line
+from launcher.base.callers import is_caller_mentioning, is_engine_calling, users_line
 from launcher.base.errors import Failure
 from launcher.base.nested import flat_tensors
 from launcher.distributed.torch_internals import is_dtensor, without_torch_function
 from launcher.model.operations import makes_alias, read_tensors, reads_shape
 from launcher.strategies import Strategy
+
+_TRUE_SHAPE = ("ds_numel", "ds_shape")  # which code such as PEFT's reads of an emptied weight
 
 
 class _Uses(TorchFunctionMode):
@@ -76,7 +78,8 @@ class UsesAtRest(_Uses):
     def _at_rest(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         if reads_shape(func):  # an engine may leave an empty tensor in a sharded weight's place
             name = self.name_of(args[0])
-            return [args[0]] if name and self._is_emptied(args[0], name) else []
+            is_emptied = name and self._is_emptied(args[0], name)
+            return [args[0]] if is_emptied and not is_caller_mentioning(_TRUE_SHAPE) else []
         return [
             tensor
             for tensor in read_tensors(func, args, kwargs)

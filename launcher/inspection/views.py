@@ -3,13 +3,15 @@
 In plain PyTorch they follow the weights. An engine that moves the weights leaves them behind.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
 from launcher.base.errors import Failure, some
 from launcher.base.notices import notice
 from launcher.distributed.torch_internals import is_dtensor, without_torch_function
-from launcher.inspection.stray import StrayState
+from launcher.inspection.holders import held_tensors, holders_of
 from launcher.inspection.writes import checksum
 from launcher.recipe import Recipe
 from launcher.strategies import Strategy
@@ -19,11 +21,11 @@ class KeptViews:
     """It is made from the plain model, before anything moves the weights."""
 
     def __init__(self, recipe: Recipe, model: nn.Module) -> None:
-        self._stray = StrayState(recipe, model)
+        self._holders_of = partial(holders_of, recipe=recipe, model=model)
         names = {_memory(p): name for name, p in model.named_parameters()}
         self._views = [
             (names[memory], tensor)
-            for tensor in self._stray.tensors()
+            for _, tensor in held_tensors(recipe, model)
             if (memory := _memory(tensor)) and memory in names
         ]
         self._left_behind: list[tuple[Tensor, str]] = []  # each with its checksum
@@ -44,7 +46,7 @@ class KeptViews:
             return
         written = [view for view, before in self._left_behind if checksum(view) != before]
         fix = "Look the parameter up on its module each time"
-        if holders := self._stray.holders_of(written):
+        if holders := self._holders_of(written):
             raise Failure(
                 f"the recipe writes to the weights through {some(holders)}, a view from before "
                 f"{who} moved them, so the write is lost.\n{fix}."
@@ -52,7 +54,7 @@ class KeptViews:
         if self._is_said:
             return
         self._is_said = True
-        if holders := self._stray.holders_of([view for view, _ in self._left_behind]):
+        if holders := self._holders_of([view for view, _ in self._left_behind]):
             notice(
                 f"{some(holders)} is a view of the weights from before {who} moved them, so it "
                 f"keeps their initial values. {fix}, or clone() it if that is meant."

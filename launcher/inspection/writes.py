@@ -8,13 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from launcher.base.callers import is_engine_calling
+from launcher.base.nested import flat_tensors
 from launcher.distributed.shard import Shard
 from launcher.distributed.torch_internals import (
     RAW_DATA,
+    TorchDispatchMode,
     is_freed,
     is_same_memory,
+    local_part,
+    storage_id,
     version,
     without_torch_function,
+    written_arguments,
 )
 from launcher.strategies import Strategy
 
@@ -109,6 +114,27 @@ def _set_data(parameter: nn.Parameter, value: Tensor) -> None:
     if not torch.compiler.is_compiling() and _watching and not is_same_memory(parameter, value):
         _watching.note_assignment(parameter)
     RAW_DATA.__set__(parameter, value)
+
+
+class BeforeWrites(TorchDispatchMode):
+    """Tells `before_write` of the parameters whose memory an operation is about to write to."""
+
+    def __init__(self, strategy: Strategy, before_write: Callable[[list[str]], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._strategy, self._before_write = strategy, before_write
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with without_torch_function():
+            written = flat_tensors(written_arguments(func, args, kwargs))
+            if written and not is_engine_calling():
+                places, visible = set(map(_memory_of, written)), self._strategy.visible_parameters()
+                self._before_write([name for name, p in visible if _memory_of(p) in places])
+            return func(*args, **kwargs)
+
+
+def _memory_of(tensor: Tensor) -> int:
+    return storage_id(local_part(tensor))
 
 
 def checksum(tensor: Tensor) -> str:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from launcher.base.nested import map_tensors
 from launcher.distributed.world import World
-from launcher.inspection.stray import LOOKED_AFTER
+from launcher.inspection.state import LOOKED_AFTER
 from launcher.lightning import internals
 
 _Path = tuple[Any, ...]  # an attribute's name, and a key if it is a dictionary of lists
@@ -115,8 +115,8 @@ class Accounts:
             own += _on(self._world.device, [item for _, item in added])
 
     @contextmanager
-    def joined_metrics(self) -> Iterator[None]:
-        """Meanwhile, each metric has what all ranks have gathered."""
+    def joined_metrics(self, *, on_rank_zero: bool = False) -> Iterator[None]:
+        """Meanwhile, each metric has what all ranks have gathered. All use it alike, or one."""
         world = self._world
         if world.size == 1 or self._is_joined or not (metrics := self._metrics()):
             yield
@@ -129,10 +129,12 @@ class Accounts:
         self._is_joined = True
         yield
         self._is_joined = False
-        for metric, own, before in zip(metrics, mine, updates, strict=True):
-            if internals.updates_of(metric) == before:
+        are_same = [internals.updates_of(m) == n for m, n in zip(metrics, updates, strict=True)]
+        are_same = world.broadcast(are_same) if on_rank_zero else are_same
+        for metric, own, is_same in zip(metrics, mine, are_same, strict=True):
+            if is_same:
                 internals.set_state(metric, own)
-            elif world.rank:  # all have done the same to it, and it must count once
+            elif world.rank:  # rank 0's has what all have gathered, which must count once
                 metric.reset()
 
 

@@ -1,7 +1,7 @@
 """Follow the run through its steps and epochs, calling the module's hooks and schedulers."""
 
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
@@ -76,6 +76,14 @@ class Fitting:
     def before_step(self) -> None:
         self._call("on_train_batch_start", _not_skipping, _Split("batch"), self.batch_index)
         self.copy_settings()
+        self._passes.begin_step()
+
+    @contextmanager
+    def evaluating_alone(self) -> Iterator[None]:
+        assert self._host
+        with self._passes.on_rank_zero():
+            yield
+        self._optimization.follow_rank_zero(self._host.data)
 
     def after_step(self) -> None:
         index = self.batch_index

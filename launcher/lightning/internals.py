@@ -51,7 +51,7 @@ def state_of(metric: Any) -> MetricState:
 def set_state(metric: Any, state: MetricState) -> None:
     metric._update_count, metric._computed = state.updates, None
     for name, value in state.values.items():
-        setattr(metric, name, value)
+        setattr(metric, name, value.clone() if isinstance(value, Tensor) else list(value))
 
 
 def updates_of(metric: Any) -> int:

@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
+from omegaconf import ListConfig
 from torch import Tensor
 from torch.optim import Optimizer
 
 from launcher.base.errors import Failure, Refusal, Unsupported, some, suggest
 from launcher.base.nested import flat_tensors
 from launcher.base.notices import notice
+from launcher.distributed.world import World
 from launcher.lightning.hooks import several_optimizers
 from launcher.lightning.internals import read_configuration
 from launcher.runs.plan import Plan
@@ -70,6 +72,8 @@ class Optimization:
         if len(optimizers) != 1:
             raise several_optimizers(kind, len(optimizers))
         self.optimizer = optimizers[0]
+        for group in (self.optimizer.defaults, *self.optimizer.param_groups):
+            group.update({k: tuple(v) for k, v in group.items() if isinstance(v, ListConfig)})
         self._is_own = settings.optimizer.locate() is OwnOptimizer
         self._sets_rates = settings.scheduler.locate() is OwnSchedule
         if plan.trial:  # `verify` asks whether evaluating changes anything, and these are meant to
@@ -149,6 +153,16 @@ class Optimization:
     def set_rates(self, rates: Sequence[Mapping[str, Any]]) -> None:
         for group, own in zip(self.optimizer.param_groups, rates, strict=True):
             group.update({k: tuple(v) if isinstance(v, list) else v for k, v in own.items()})
+
+    def follow_rank_zero(self, world: World) -> None:
+        """Its hooks alone have run, and may have set a rate or stepped a scheduler."""
+        schedulers = [vars(config.scheduler) for config in self.schedulers]
+        numbers = [{k: v for k, v in own.items() if type(v) in (int, float)} for own in schedulers]
+        rates, numbers = world.broadcast((self.rates, numbers))
+        if rates != self.rates:
+            self.set_rates(rates)
+        for own, theirs in zip(schedulers, numbers, strict=True):
+            own.update(theirs)
 
     def check_same_parameters(self) -> None:
         """Call this after a hook, while the model has its whole weights."""

@@ -4,15 +4,15 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from launcher.base.errors import Failure, some
+from launcher.base.nested import map_tensors
 from launcher.base.notices import notice
-from launcher.distributed.torch_internals import has_running_statistics
 from launcher.distributed.world import World
 from launcher.lightning.accounts import Accounts
 from launcher.lightning.hooks import overrides
@@ -40,6 +40,7 @@ class Passes:
         hooks = map(project.data_hook, ("on_before_batch_transfer", "on_after_batch_transfer"))
         self._transforms = list(filter(None, hooks))
         self._world = World(0, 1, torch.device("cpu"))
+        self.forget_step: Callable[[], None] = lambda: None  # takes back the step's passes so far
         self._last: tuple[object, Callable[[], None]] | None = None
 
     def __deepcopy__(self, memo: Any) -> "Passes":
@@ -55,12 +56,6 @@ class Passes:
         self.training.world = self._held_out.world = world
         self._trainer.global_rank = world.rank
         self._trainer.local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        norms = [n for n, m in self._module.named_modules() if has_running_statistics(m)]
-        if norms and self._trainer.is_split:
-            notice(
-                f"the BatchNorm of {some(norms, 3)} sees one part of the batch at a time, as under "
-                "Lightning's DDP, so the result depends on how the batch is split."
-            )
 
     def train(self, batch: Any, index: int) -> dict[str, Tensor]:
         """The loss of a part of the epoch's batch number `index`, and what is logged with it."""
@@ -82,16 +77,34 @@ class Passes:
         logged = {f"train_{n}" if n == "loss" else n: value for n, value in logs.of_pass.items()}
         return {"loss": loss, **logged}
 
+    def begin_step(self) -> None:
+        if self._trainer.is_split:
+            self.forget_step = self._snapshot(self.training)
+
+    @contextmanager
+    def on_rank_zero(self) -> Iterator[None]:
+        """Meanwhile, rank 0 is the only one, and has what all have gathered in training."""
+        world = self._world
+        self.accounts.join_lists()
+        with self.accounts.joined_metrics(on_rank_zero=True):
+            self._world = self._held_out.world = World(0, 1, world.device)
+            try:
+                yield
+            finally:
+                self._world = self._held_out.world = world
+        on_host = map_tensors(Tensor.cpu, self._trainer.callback_metrics)
+        self._trainer.callback_metrics.update(world.broadcast(on_host))
+
     def end_step(self) -> None:
         self._trainer.callback_metrics.update(self.training.end_step())
 
     def begin_evaluation(self) -> None:
         self._logs, self._last = self._held_out, None
         self._set_stage(self._stage)
-        with self.accounts.joined_metrics():
+        with self._joined_metrics():
             self._hook("on_{}_start")
             self._hook("on_{}_epoch_start")
-        self._counters = self.accounts.counters()
+        self._counters = self.accounts.counters() if self._world.size > 1 else {}
 
     def evaluate(self, held_out: HeldOut) -> None:
         loader, index, batch = held_out
@@ -108,13 +121,13 @@ class Passes:
             self._hook("on_{}_batch_end", output, batch, index, *several)
 
     def end_evaluation(self) -> dict[str, float]:
-        now = self.accounts.counters()
+        now = self.accounts.counters() if self._counters else {}
         if own := [name for name in now if now[name] != self._counters.get(name, now[name])]:
             notice(
                 f"warning: {self._stage}_step() changes self.{own[0]}, of which each rank has its "
-                "own, so what is computed from it is wrong. Use self.log, torchmetrics or a list."
+                "own, so what is computed from it is wrong. Use recipe.split_validation=false."
             )
-        with self.accounts.joined_metrics():
+        with self._joined_metrics():
             with self.closing(self._held_out, f"on_{self._stage}_epoch_end") as results:
                 self._hook("on_{}_epoch_end")
             self._hook("on_{}_end")
@@ -138,6 +151,9 @@ class Passes:
         results.update(logs.results())
         self._publish(results)
 
+    def _joined_metrics(self) -> AbstractContextManager[None]:
+        return self.accounts.joined_metrics() if self._world.size > 1 else nullcontext()
+
     def _publish(self, results: Mapping[str, float]) -> None:
         for name, value in () if context.is_ema else with_plain_names(results).items():
             self._trainer.callback_metrics[name] = torch.tensor(value)
@@ -157,7 +173,7 @@ class Passes:
 
         def undo() -> None:
             undo_accounts()
-            logs.of_step, logs.of_epoch = kept
+            logs.of_step, logs.of_epoch = map(dict, kept)
 
         return undo
 

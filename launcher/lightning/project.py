@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from launcher.base.errors import Refusal, Unsupported
+from launcher.data.as_worker import AsWorker
 from launcher.lightning.hooks import check_hooks, manual_optimization, overrides
 from launcher.lightning.internals import package_of
 from launcher.lightning.trainer import TrainerView
@@ -53,6 +55,12 @@ class Project:
     def call_both(self, hook: str, *arguments: Any) -> None:
         for part in self._parts:
             getattr(part, hook)(*arguments)
+
+    def prepare_node(self) -> None:
+        """As Lightning does, for nodes that each have a disk of their own."""
+        for part in self._parts:
+            if part.prepare_data_per_node:
+                part.prepare_data()
 
     def set_up(self) -> None:
         if self._is_set_up:
@@ -116,6 +124,10 @@ class _Indexed(Dataset[HeldOut]):
     def __init__(self, loaders: Sequence[Any], most: int | None) -> None:
         self._loaders = loaders
         self._batches = list(_numbered([loader.batch_sampler for loader in loaders], most))
+        self._workers = [
+            AsWorker(each.dataset, number, each.worker_init_fn) if each.num_workers else nullcontext
+            for number, each in enumerate(loaders)
+        ]
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -124,7 +136,9 @@ class _Indexed(Dataset[HeldOut]):
         number, index, indices = self._batches[place]
         data, collate = (loader := self._loaders[number or 0]).dataset, loader.collate_fn
         many = getattr(data, "__getitems__", None)
-        return number, index, collate(many(indices) if many else [data[i] for i in indices])
+        with self._workers[number or 0]():
+            samples = many(indices) if many else [data[i] for i in indices]
+        return number, index, collate(samples)
 
 
 class _Streamed(IterableDataset[HeldOut]):

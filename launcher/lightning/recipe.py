@@ -1,4 +1,5 @@
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import torch
@@ -31,6 +32,7 @@ class Lightning(Guest):
         evaluate: Literal["validation", "test"] = "validation",
         ignore: list[str] | None = None,
         weight: str | None = None,
+        split_validation: bool = False,
     ) -> None:
         target = _target("recipe.module", module)
         if target is None:
@@ -40,6 +42,7 @@ class Lightning(Guest):
             )
         self._targets = target, _target("recipe.datamodule", datamodule or {})
         self._stage, self._ignored = evaluate, ignore or []
+        self.evaluates_alone = not split_validation
         self._built: Project | None = None
         self._has_given_model = False
         if weight:
@@ -73,6 +76,9 @@ class Lightning(Guest):
     def prepare(self) -> None:
         self._project.call_both("prepare_data")
 
+    def prepare_other_node(self) -> None:
+        self._project.prepare_node()
+
     def train_data(self) -> Any:
         return self._set_up().train_loader
 
@@ -84,9 +90,8 @@ class Lightning(Guest):
             project.datamodule.setup("test")
         hook = "test_dataloader" if is_test else "val_dataloader"
         batches = project.held_out(hook, trial.eval_batches if trial else None)
-        return (
-            None if batches is None else DataLoader(batches, self.plan.world_size, collate_fn=list)
-        )
+        at_once = 1 if self.evaluates_alone else self.plan.world_size
+        return None if batches is None else DataLoader(batches, at_once, collate_fn=list)
 
     def model(self) -> nn.Module:
         if self._has_given_model:
@@ -125,6 +130,12 @@ class Lightning(Guest):
 
     def before_step(self) -> None:
         self._fitting.before_step()
+
+    def forget_passes(self) -> None:
+        self._passes.forget_step()
+
+    def evaluating_alone(self) -> AbstractContextManager[None]:
+        return self._fitting.evaluating_alone()
 
     def after_step(self) -> None:
         self._fitting.after_step()

@@ -17,5 +17,8 @@ class Logger:
     def log_file(self, name: str, path: Path, step: int) -> None:
         """A text (.txt) or an image (.png) that the recipe has logged."""
 
+    def fail(self) -> None:
+        """The run has failed. `close` follows."""
+
     def close(self) -> None:
         pass

@@ -155,6 +155,13 @@ class Buffers:
                 with torch.no_grad():
                     now.copy_(old)
 
+    def forget_new(self) -> None:
+        """Remove the buffers that have been registered since the last `adopt`."""
+        if sum(map(len, self._dictionaries)) != self._count:
+            for name, slot in _slots_of(self._model).items():
+                if name not in self.slots:
+                    del buffer_slots(slot.module)[slot.key]
+
     def changed_since(self, snapshot: Snapshot) -> list[str]:
         """The buffers that had values, and now have others of the same shape."""
         pairs = (

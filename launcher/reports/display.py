@@ -164,7 +164,7 @@ class Display:
             return
         results = _pairs({"loss": record.metrics.get("loss"), **record.evaluation})
         details = [results, record.reason]
-        if record.state == "completed" and record.exported_step not in (None, record.step):
+        if record.exports_earlier_step:
             details.append(
                 f"keeping step {record.exported_step} ({_pairs(record.exported_metrics)})"
             )

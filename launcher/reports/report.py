@@ -73,7 +73,7 @@ def _ranking(records: Sequence[Record]) -> tuple[str | None, list[int]]:
     It is that of the weights which they export. Runs that have not completed come after the others.
     """
     monitor, mode = next(((r.monitor, r.monitor_mode) for r in records if r.started), ("", "min"))
-    results = [record.metrics | record.exported_metrics for record in records]
+    results = [record.metrics | record.results for record in records]
     for name, sign in ((monitor, 1 if mode == "min" else -1), ("loss", 1)):
         values = [result.get(name) for result in results]
         if any(value is not None for value in values):

@@ -1,11 +1,15 @@
 """The layout of a code snapshot, and how a process imports from one."""
 
+import filecmp
 import json
+import os
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple, TypedDict
 
 from launcher.base.files import write_json
-from launcher.base.shipped import VERSION, adopt_shipped_folders
+from launcher.base.shipped import adopt_shipped_folders
 from launcher.runs.reading import read_stored
 
 PACKAGES, PROJECT = Path("packages"), Path("project")  # the launcher is in the first
@@ -14,24 +18,60 @@ TASK_SCRIPT = "launcher_task.py"
 _INDEX = "index.json"
 
 
-def write_index(snapshot: Path, import_roots: list[Path]) -> None:
-    write_json(snapshot / _INDEX, {"launcher": VERSION, "roots": list(map(str, import_roots))})
+class Index(NamedTuple):
+    """What a snapshot says of itself."""
+
+    launcher: str | None  # the version of the copy in it, if it has one
+    roots: list[Path]  # the folders in it that are on the import path
+    origins: dict[str, str]  # by their places in it, the folders of editable installs
 
 
-def read_index(snapshot: Path) -> tuple[str, list[Path]]:
-    """The version of the launcher in it, and the folders in it that are on the import path."""
+class CodeVersion(TypedDict):
+    """An entry of `code` in run.json: the code that has trained a run from some step on."""
 
-    def parse(contents: bytes) -> tuple[str, list[Path]]:
+    step: int
+    snapshot: str | None  # relative to the run's folder
+    git_commit: str | None
+    git_dirty: bool | None
+
+
+def write_index(snapshot: Path, index: Index) -> None:
+    write_json(snapshot / _INDEX, index._asdict() | {"roots": list(map(str, index.roots))})
+
+
+def read_index(snapshot: Path) -> Index:
+    def parse(contents: bytes) -> Index:
         index = json.loads(contents)
-        return index["launcher"], list(map(Path, index["roots"]))
+        return Index(index["launcher"], list(map(Path, index["roots"])), index.get("origins", {}))
 
     fix = "Restore that snapshot of the code, or resume each unfinished job by its own folder."
     return read_stored(snapshot / _INDEX, parse, fix)
 
 
+def snapshot_of(run: Path, versions: Sequence[Mapping[str, Any]], step: int | None) -> Path | None:
+    """The snapshot that has trained a step, by default the latest, if it is still there."""
+    earlier = [each for each in versions if step is None or each["step"] < step] or versions[:1]
+    name = earlier[-1]["snapshot"] if earlier else None
+    snapshot = Path(os.path.normpath(run / name)) if name else None
+    return snapshot if snapshot and (snapshot / _INDEX).is_file() else None
+
+
+def changed_files(snapshot: Path, project: Path) -> list[str]:
+    """The files that a snapshot has copied, and that now differ or are gone. Code comes first."""
+    changed = []
+    origins: dict[str, Path | str] = {str(PROJECT): project, **read_index(snapshot).origins}
+    for place, origin in origins.items():
+        for folder, _, names in os.walk(snapshot / place):
+            for copy in (Path(folder, name) for name in names if not name.endswith(".pyc")):
+                live = Path(origin, copy.relative_to(snapshot / place))
+                if not (copy.is_symlink() or (live.is_file() and filecmp.cmp(copy, live))):
+                    changed.append(live.relative_to(project) if origin == project else live)
+    return [str(path) for path in sorted(changed, key=lambda path: (path.suffix != ".py", path))]
+
+
 def import_paths(snapshot: Path, roots: list[Path] | None = None) -> list[Path]:
     """Where a job looks for modules first. `roots` are for a snapshot that is yet to be taken."""
-    return [snapshot / root for root in roots or read_index(snapshot)[1]]
+    return [snapshot / root for root in roots or read_index(snapshot).roots]
 
 
 def shipped_in(snapshot: Path) -> Path:
@@ -39,8 +79,23 @@ def shipped_in(snapshot: Path) -> Path:
     return snapshot / PACKAGES / "launcher"
 
 
-def import_from(snapshot: Path) -> None:
-    """Have this process take the user's modules and the shipped recipes from a snapshot."""
+def import_from(snapshot: Path, project: Path | None = None) -> None:
+    """Have this process take the user's modules, and any shipped recipes, from a snapshot.
+
+    Packages that have been imported from `project` then find their further modules there too.
+    """
     paths = list(map(str, import_paths(snapshot)))
     sys.path[:] = [*paths, *(path for path in sys.path if path not in paths)]
-    adopt_shipped_folders(shipped_in(snapshot))
+    if shipped_in(snapshot).is_dir():
+        adopt_shipped_folders(shipped_in(snapshot))
+    for name, module in list(sys.modules.items()) if project else ():
+        places = getattr(module, "__dict__", {}).get("__path__")
+        if isinstance(places, list) and name.partition(".")[0] != "launcher":
+            places[:] = [_copy_of(place, snapshot, project) for place in places]
+
+
+def _copy_of(folder: str, snapshot: Path, project: Path | None) -> str:
+    if project and Path(folder).is_relative_to(project):
+        copy = snapshot / PROJECT / Path(folder).relative_to(project)
+        return str(copy) if copy.is_dir() else folder
+    return folder

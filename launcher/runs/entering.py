@@ -27,7 +27,7 @@ def enter(plan: Plan) -> None:
     if not plan.from_snapshot and plan.cwd not in sys.path:
         sys.path.insert(0, plan.cwd)
     if plan.snapshot and not plan.from_snapshot:
-        import_from(Path(plan.snapshot))
+        import_from(Path(plan.snapshot), Path(plan.cwd))
     set_hydra_config(plan)
 
 

@@ -26,6 +26,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.checkpoints = path / "checkpoints"
         self.private = path / ".launcher"
+        self.pinned_checkpoints = self.private / "checkpoints"  # those that an evaluation reads
         self._last_seen: dict[str, Any] | None = None
 
     def log(self, rank: int) -> Path:
@@ -93,6 +94,8 @@ class RunFolder:
     def end(self, state: State, **fields: Any) -> None:
         """Record how the run ended, unless that is known: the first error causes the others."""
         (self.private / "reserve").unlink(missing_ok=True)
+        if not self.load().is_active:  # so that a thousand ranks do not queue for the lock
+            return
         with self.editing() as record:
             if record.is_active:
                 cancelled = state == "stopped" and record.cancel_requested

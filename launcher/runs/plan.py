@@ -8,6 +8,7 @@ from typing import Any
 
 from launcher.base import notices
 from launcher.runs.folder import RunFolder
+from launcher.runs.private import Private
 from launcher.runs.record import State
 from launcher.runs.settings import CheckpointSettings, Config, Settings, TrainSettings
 
@@ -53,7 +54,9 @@ class Plan:
     forkable: bool = True  # whether a rank may be forked from the command
     resource: str | None = None  # what SLURM calls the devices
     from_snapshot: bool = False  # whether the user's modules come from a copy, and not from `cwd`
-    snapshot: str | None = None  # the copy that all jobs of a search share
+    snapshot: str | None = None  # the copy to run from, such as all jobs of a sweep share
+    code: dict[str, Any] | None = None  # the `CodeVersion` that the record gets once it trains
+    private: list[Private] = field(default_factory=list)  # the values from the environment
     entry: str | None = None  # `module:function` that the ranks run in place of training
     trial: Trial | None = None
     resumed: Resumed | None = None

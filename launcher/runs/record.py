@@ -76,6 +76,7 @@ class Record(Headline):
     versions: dict[str, str] = field(default_factory=dict)
     git_commit: str | None = None
     git_dirty: bool | None = None
+    code: list[dict[str, Any]] = field(default_factory=list)  # each `CodeVersion` that has trained
 
     others: dict[str, Any] = field(default_factory=dict)  # what anyone else has written there
 
@@ -105,6 +106,15 @@ class Record(Headline):
     @property
     def evaluation(self) -> dict[str, Any]:
         return {name: value for name, value in self.metrics.items() if name.startswith("eval_")}
+
+    @property
+    def exports_earlier_step(self) -> bool:
+        return self.state == "completed" and self.exported_step not in (None, self.step)
+
+    @property
+    def results(self) -> dict[str, Any]:
+        """The evaluation of the exported weights; until there are some, the latest one."""
+        return self.exported_metrics if self.exports_earlier_step else self.evaluation
 
     def clear_error(self) -> None:
         self.error = self.traceback = self.stacks = self.failed_rank = self.refused = None

@@ -8,8 +8,9 @@ from pathlib import Path
 from launcher.base.errors import labelled, too_new
 from launcher.base.files import is_locked, write_json
 from launcher.runs.reading import DamagedFile, read_stored
+from launcher.runs.stored import ARITHMETIC_OF_FORMAT_2
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass
@@ -41,6 +42,9 @@ def read_search(folder: Path) -> SearchRecord | None:
         values = json.loads(contents)
         if (version := values.pop("format")) > FORMAT:
             raise too_new(_record(folder), version, FORMAT)
+        if version == 1:  # its further trials must be comparable with those so far
+            old = [f"{key}={str(value).lower()}" for key, value in ARITHMETIC_OF_FORMAT_2.items()]
+            values["later"] = [*old, *values["later"]]
         return SearchRecord(**values)
 
     fix = "Restore it, or delete it to keep the trials so far as a plain sweep."

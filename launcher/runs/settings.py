@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, Literal
 
 from launcher.base.errors import Refusal, suggest
+from launcher.runs.direction import direction_of
 from launcher.targets import Target, convert
 from launcher.values import Count, Fraction, Natural, NonNegative, Positive
 
@@ -33,10 +34,13 @@ class TrainSettings:
     clip_norm: Positive | None = 1.0
     clip_value: Positive | None = None
     max_skipped: Count = 20
+    sync_batch_norm: bool = True
+    exact_means: bool = True
+    allow_split_dependence: bool = False
     log_every: Count = 10
     eval_every: Count | Literal["epoch"] | None = None
     monitor: str = "eval_loss"
-    monitor_mode: Literal["min", "max"] = "min"
+    monitor_mode: Literal["min", "max"] | None = None
     patience: Count | None = None
     ema: Fraction | None = None
     workers: Natural = 0
@@ -45,12 +49,17 @@ class TrainSettings:
     timeout: Positive | None = 1800
     profile: list[Count] | Count | None = None
 
+    @property
+    def direction(self) -> Literal["min", "max"]:
+        """Whether a lower or a higher value of the monitored metric is better."""
+        return self.monitor_mode or direction_of(self.monitor)
+
     def cost(self, metrics: Mapping[str, Any]) -> float:
         """The monitored metric in a form in which lower is better. Without a value, it is inf."""
         value = metrics.get(self.monitor)
         if value is None or not math.isfinite(value):
             return math.inf
-        return float(value if self.monitor_mode == "min" else -value)
+        return float(value if self.direction == "min" else -value)
 
     def evaluates_at(self, step: int) -> bool:
         """Whether `eval_every` is a number of steps, and asks for an evaluation after this one."""
@@ -317,6 +326,8 @@ def _check_together(settings: Settings) -> None:
             f"train.monitor={train.monitor} is no metric of an evaluation.\n"
             f"Use train.monitor=eval_{train.monitor}, if the recipe's loss() or score() gives that."
         )
+    if train.monitor_mode is None:
+        direction_of(train.monitor)
     if train.patience and not train.eval_every:
         raise Refusal("train.patience counts evaluations.\nSet train.eval_every too.")
     if isinstance(train.profile, list) and not (len(train.profile) <= 2 and train.profiled_steps):

@@ -1,9 +1,10 @@
 """`train.micro_batch_size=auto`: the search, and the files by which it outlives the ranks."""
 
+import hashlib
 import json
 import math
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from launcher.base.files import read_bytes, write_json
 from launcher.runs.folder import RunFolder
@@ -69,14 +70,15 @@ def forget_search(plan: Plan) -> None:
         path.unlink(missing_ok=True)
 
 
-def _conditions(plan: Plan) -> list[Any]:
-    """What a resume may change, and decides how much fits."""
+def _conditions(plan: Plan) -> str:
+    """A digest of what a resume may change, and decides how much fits. It may have a secret."""
     train, cluster = plan.train, plan.settings.cluster
     nodes = [
         plan.config[group] for group in ("recipe", "optimizer", "strategy", "precision", "hardware")
     ]
     machine = [cluster.partition, cluster.constraint, cluster.gpu_type, cluster.mem]
-    return [*nodes, *machine, train.activation_checkpointing, train.compile]
+    text = json.dumps([*nodes, *machine, train.activation_checkpointing, train.compile])
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def ask(run: RunFolder, attempt: str, what: Literal["restart", "stop"]) -> None:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from launcher.data.sources import Cursor, LocalBatch, Source
 from launcher.training.control import Agreement, agree, known_agreement
 from launcher.training.learner import Learner
-from launcher.training.rescue import Rescue
 
 
 class Wishes(NamedTuple):
@@ -28,11 +27,10 @@ class Agreeing:
         self,
         learner: Learner,
         source: Source,
-        rescue: Rescue,
         wishes: Callable[[], Wishes],
         is_plain: Callable[[int], bool],
     ) -> None:
-        self._learner, self._source, self._rescue = learner, source, rescue
+        self._learner, self._source = learner, source
         self._wishes, self._is_plain = wishes, is_plain
         # Without a message, it takes a rescue to save after an error in loading.
         drifts = learner.strategy.capabilities.lets_ranks_drift
@@ -46,8 +44,7 @@ class Agreeing:
         early, samples = self._early, self._samples
         self._early = self._samples = None
         if samples is not None:
-            if error:  # the other ranks are in the step by now
-                self._rescue.arm(learner.buffers.snapshot())
+            if error:  # the other ranks are in the step by now, so it takes a rescue to save
                 raise error
             return known_agreement(self._source.split, samples)
         stop, own_error, save = early or self._wishes()

@@ -25,6 +25,10 @@ class Agreement(NamedTuple):
     samples: int  # of the whole global batch
     counts: Mapping[str, float]  # of that too, if the recipe's `weight` has one for each mean
 
+    def is_split(self, data: World) -> bool:
+        """Whether the batch is more than one pass of one rank."""
+        return self.passes * data.size > 1
+
 
 class Halt(Exception):
     """All ranks raise this together, between two steps, so that they can still save.

@@ -10,7 +10,7 @@ from launcher.checkpoints.reader import Reader
 from launcher.checkpoints.tensorfile import FILE_BYTES, Entry, write_model
 from launcher.data.seeding import derive, seed_host
 from launcher.distributed.world import World
-from launcher.inspection.stray import holds_any
+from launcher.inspection.holders import holds_any
 from launcher.model.buffers import Buffers, register
 from launcher.model.building import build_model
 from launcher.model.modes import start_training

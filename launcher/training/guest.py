@@ -5,6 +5,7 @@ This is not public. A guest still leaves the backward pass, the clipping and the
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
@@ -46,6 +47,11 @@ class Guest(Recipe):
     """All ranks call each method together. An evaluation is `predict` on every held-out batch."""
 
     plan: Plan  # set as soon as it is built
+    evaluates_alone = True  # whether rank 0 evaluates all batches, and the other ranks none
+
+    @abstractmethod
+    def prepare_other_node(self) -> None:
+        """After rank 0's `prepare`, on the first rank of each other node."""
 
     @abstractmethod
     def own_optimizer(self) -> OptimizerSettings:
@@ -63,6 +69,10 @@ class Guest(Recipe):
     def before_step(self) -> None: ...
 
     @abstractmethod
+    def forget_passes(self) -> None:
+        """The step's passes so far do not count, and are to be run again."""
+
+    @abstractmethod
     def after_step(self) -> None: ...
 
     @abstractmethod
@@ -78,3 +88,7 @@ class Guest(Recipe):
 
     @abstractmethod
     def after_evaluation(self) -> Metrics: ...
+
+    @abstractmethod
+    def evaluating_alone(self) -> AbstractContextManager[None]:
+        """Entered on all ranks while rank 0 alone calls the evaluation's methods."""

@@ -1,7 +1,7 @@
 """Run a recipe's `@after_step` methods on whole master weights, wherever those are kept."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -54,6 +54,44 @@ class WholeWeights:
             learner.inspector.on_stand_ins(method, name)
 
     @contextmanager
+    def on_rank_zero(self) -> Iterator[None]:
+        """Meanwhile, rank 0 can call the model by itself. Writes to sharded weights are lost."""
+        learner, strategy = self._learner, self._learner.strategy
+        if "weights" not in strategy.capabilities.shards:
+            yield
+            return
+        masters, stand_ins = by_name(strategy.shards()), {}
+        for name, shape in learner.layout.shapes.items():
+            whole = joined(masters[name], shape, strategy)
+            if learner.world.rank == 0:
+                dtype = strategy.precision.weight_dtype if whole.is_floating_point() else None
+                learns = strategy.parameters[name].requires_grad
+                stand_ins[name] = nn.Parameter(whole.to(dtype=dtype), learns)
+        with ExitStack() as stack:
+            if learner.world.rank == 0:
+                stack.enter_context(self._swapped_in(stand_ins))
+                stack.enter_context(learner.engine_hooks.suspended())
+                stack.enter_context(without_sharding_load_hooks(learner.model))
+            yield
+
+    @contextmanager
+    def _swapped_in(self, stand_ins: Mapping[str, nn.Parameter]) -> Iterator[list[str]]:
+        """Gives a list that afterwards names the stand-ins which something else has replaced."""
+        slots = [
+            (name, parameter_slots(each), key) for name, each, key in self._learner.layout.slots
+        ]
+        own = [dict.get(held, key) for _, held, key in slots]
+        for name, held, key in slots:
+            held[key] = stand_ins[name]
+        replaced: list[str] = []
+        try:
+            yield replaced
+        finally:
+            for (name, held, key), parameter in zip(slots, own, strict=True):
+                replaced += [name] * (dict.get(held, key) is not stand_ins[name])
+                held[key] = parameter
+
+    @contextmanager
     def _stand_ins(self, given: set[str]) -> Iterator[None]:
         """Put whole copies of some parameters in the model, and afterwards train on from those."""
         layout, strategy = self._learner.layout, self._learner.strategy
@@ -66,18 +104,8 @@ class WholeWeights:
             else:
                 stand_ins[name] = _Withheld(torch.empty(shape, device="meta"), learns)
                 vars(stand_ins[name])["name_in_model"] = name
-        slots = [(name, parameter_slots(module), key) for name, module, key in layout.slots]
-        own = [dict.get(held, key) for _, held, key in slots]
-        for name, held, key in slots:
-            held[key] = stand_ins[name]
-        try:
+        with self._swapped_in(stand_ins) as replaced:
             yield
-        finally:
-            replaced = [
-                name for name, held, key in slots if dict.get(held, key) is not stand_ins[name]
-            ]
-            for (_, held, key), parameter in zip(slots, own, strict=True):
-                held[key] = parameter
         if replaced:
             raise Failure(
                 f"an @after_step method has put another tensor in the place of {replaced[0]}.\n"

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from launcher.base.errors import Failure
 from launcher.base.notices import collecting, notice
@@ -16,10 +16,12 @@ from launcher.distributed.lockstep import OutOfStep
 from launcher.gathering import answering
 from launcher.running import context
 from launcher.training.control import Agreement, agree, fillers, next_batch
+from launcher.training.denominators import Denominators, Loss
 from launcher.training.learner import Learner
 from launcher.training.means import Means
 from launcher.training.predictions import Ambiguous, join, on_host
 from launcher.training.rows import COLLECTED, NeedsCollecting, Rows
+from launcher.training.split_check import SplitCheck
 
 
 class Prediction(NamedTuple):
@@ -39,7 +41,8 @@ class Inference:
         self._learner, self._predicts, self._most_batches = learner, predicts, most_batches
         self._has_loss = has_loss
         self._gathers = False  # whether the loss has been seen to need the whole batch's rows
-        self._tried: set[str] = set()  # the methods that have had their first, watched pass
+        self._tried: set[tuple[object, ...]] = set()  # the code that has had a watched pass
+        self._checks: dict[Source, SplitCheck] = {}
         self._uneven: set[str] = set()  # those in which the ranks call the model differently
 
     @property
@@ -51,6 +54,9 @@ class Inference:
     ) -> tuple[Means, list[Prediction]]:
         learner, means, failure = self._learner, Means(), None
         predictions: list[Prediction] = []
+        if self._has_loss and source not in self._checks:
+            self._checks[source] = SplitCheck(learner, source)
+        check = self._checks.get(source)
         batches = load(
             source,
             source.start,
@@ -68,42 +74,67 @@ class Inference:
                     return means, predictions
                 try:
                     try:
-                        self._batch(batch, agreed, means, predictions)
+                        self._batch(batch, agreed, check, means, predictions)
                     except NeedsCollecting:
                         self._gathers = True
-                        self._batch(batch, agreed, means, predictions)
+                        self._batch(batch, agreed, check, means, predictions)
                 except OutOfStep:
                     pass  # another rank has failed, and says so in the next message
                 except Exception as caught:
                     failure = caught
 
     def _batch(
-        self, batch: LocalBatch, agreed: Agreement, means: Means, predictions: list[Prediction]
+        self,
+        batch: LocalBatch,
+        agreed: Agreement,
+        check: SplitCheck | None,
+        means: Means,
+        predictions: list[Prediction],
     ) -> None:
         world = self._learner.world
         micros = [*batch.micro_batches, *fillers(world, batch.micro_batches, agreed)]
         if self._learner.needs_proof:
             recipe = self._learner.recipe
             self._learner.prove(recipe.loss if self._has_loss else recipe.predict, micros[0])
-        rows = Rows(world.data, batch.size, is_one_pass=len(micros) == world.data.size == 1)
-        loss = partial(self._loss, rows)
-        if self._gathers:
-            rows.collect(micros, partial(self._run, "loss", loss, batch.offset))
-        for micro in micros:
-            if self._has_loss:
-                means.add(self._run("loss", loss, batch.offset, micro), micro)
-            if self._predicts:
-                value = self._run("predict", self._predict, batch.offset, micro)
-                if micro.samples:
-                    predictions.append(
-                        Prediction(batch.offset + micro.offset, micro.samples, value)
-                    )
+        if check:
+            check.offer(batch.samples)
+            for micro, own in zip(micros, self._losses(batch, micros, agreed, check), strict=True):
+                means.add(own, micro)
+        for micro in micros if self._predicts else ():
+            value = self._run("predict", self._predict, batch.offset, micro)
+            if micro.samples:
+                predictions.append(Prediction(batch.offset + micro.offset, micro.samples, value))
         if batch.offset == 0 and predictions:  # so that a fault shows before all is predicted
             with collecting([]), suppress(Ambiguous):
                 join([predictions[0].value], [predictions[0].samples])
 
-    def _loss(self, rows: Rows, micro: MicroBatch, model: nn.Module, batch: Any) -> Any:
-        return rows.call(partial(self._learner.recipe.loss, model, batch), micro, 1.0)
+    def _losses(
+        self, batch: LocalBatch, micros: list[MicroBatch], agreed: Agreement, check: SplitCheck
+    ) -> list[dict[str, Tensor]]:
+        """Each micro-batch's means. Where torch's own are over uneven counts, it runs twice."""
+        data, own = self._learner.world.data, self._learner.recipe.loss
+        rows = Rows(data, batch.size, is_one_pass=len(micros) == data.size == 1)
+
+        def run(micro: MicroBatch, wrap: Callable[[Loss, MicroBatch], Loss] | None = None) -> Any:
+            def call(micro: MicroBatch, model: nn.Module, batch: Any) -> Any:
+                return rows.call(partial(wrap(own, micro) if wrap else own, model, batch), micro, 1)
+
+            return self._run("loss", call, batch.offset, micro)
+
+        if self._gathers:
+            rows.collect(micros, run)
+        known = check.before_evaluation(own) if agreed.is_split(data) else None
+        if self._gathers or not (known and known.is_on):
+            return list(map(run, micros))
+        denominators = Denominators(known, data, agreed.weight)
+        try:
+            results = [run(micro, denominators.counting) for micro in micros]
+        finally:  # the other ranks wait for the counts, whatever has happened here
+            parts = denominators.exchange()
+        known.find_loops(parts)
+        if known.are_in_proportion(parts):
+            return results
+        return [run(micro, denominators.rescaling) for micro in micros]
 
     def _predict(self, micro: MicroBatch, model: nn.Module, batch: Any) -> Any:
         with answering(_refuse_gather):
@@ -120,8 +151,8 @@ class Inference:
 
     def _in_step(self, name: str, method: Callable[..., Any], start: int, mine: MicroBatch) -> Any:
         learner, data = self._learner, self._learner.world.data
-        is_first = name not in self._tried
-        self._tried.add(name)
+        is_first = (code := (name, context.eval_set, context.is_ema)) not in self._tried
+        self._tried.add(code)
 
         def infer(micro: MicroBatch, is_mine: bool = True) -> Any:
             context.is_filler = not (is_mine and micro.samples)

@@ -16,7 +16,9 @@ from launcher.data.sources import MicroBatch
 from launcher.distributed.lockstep import OutOfStep
 from launcher.distributed.world import World
 from launcher.inspection.inspector import Inspector
+from launcher.model.batch_norm import global_statistics
 from launcher.model.buffers import Buffers
+from launcher.model.engine_hooks import EngineHooks
 from launcher.model.graph import observed_dtype
 from launcher.model.objective import named_means
 from launcher.recipe import Recipe
@@ -24,6 +26,7 @@ from launcher.running import context
 from launcher.runs.settings import Settings
 from launcher.strategies import Strategy
 from launcher.training.control import Agreement
+from launcher.training.denominators import Loss
 from launcher.training.phase import Phase
 from launcher.training.rows import NeedsCollecting, Rows
 from launcher.training.terms import check_sum, weighted_sum
@@ -53,6 +56,9 @@ class Learner:
     world: World
     settings: Settings
     hooks: dict[str, set[str]]  # the `@after_step` methods, and the parameters that each is given
+    engine_hooks: EngineHooks
+    may_split: bool  # whether a batch can ever be more than one micro-batch
+    synchronises: bool  # whether the model has BatchNorm whose statistics are over all ranks
     compute_dtype: torch.dtype | None = None  # once it has been seen
 
     def __post_init__(self) -> None:
@@ -70,6 +76,11 @@ class Learner:
             for shard in shards[name]:
                 shard.copy_from(value)
 
+    def _statistics(self, *, is_filler: bool) -> AbstractContextManager[Any]:
+        if not self.synchronises:
+            return nullcontext()
+        return global_statistics(self.world.data, is_filler=is_filler)
+
     def _kernels(self) -> AbstractContextManager[Any]:
         if self.settings.train.compile:
             return nullcontext()
@@ -85,17 +96,24 @@ class Learner:
         self.reseed(self.recipe.step, micro.offset, *filter(None, [phase.name]))
         context.is_filler = not micro.samples
         if may_recur or phase.name:
-            return self._own_copy(micro.batch)
+            return self.own_copy(micro.batch)
         return self.hardware.to_device(micro.batch)
 
-    def _own_copy(self, batch: Any) -> Any:
+    def own_copy(self, batch: Any) -> Any:
         """For a pass that may change its batch, where another pass is given the same one."""
         kind = self.world.device.type  # moving a tensor there copies it anyway
         own = map_tensors(lambda t: t.clone() if t.device.type == kind else t, batch)
         return self.hardware.to_device(own)
 
     def accumulate(
-        self, phase: Phase, micro: MicroBatch, agreed: Agreement, rows: Rows, last: bool
+        self,
+        phase: Phase,
+        method: Loss,
+        micro: MicroBatch,
+        agreed: Agreement,
+        rows: Rows,
+        *,
+        last: bool,
     ) -> dict[str, Tensor]:
         """Add a micro-batch's share of the gradient to the step's. Returns the recipe's means."""
         # The batch's loss is the sum of weight * mean over the sum of the weights. Engines
@@ -108,7 +126,7 @@ class Learner:
         def call(model: nn.Module) -> Tensor:
             try:
                 result = rows.call(
-                    partial(self.inspector.forward, phase.loss, model, batch), micro, share
+                    partial(self.inspector.forward, method, model, batch), micro, share
                 )
             except NeedsCollecting:  # the engine must still finish its pass
                 return torch.zeros(())
@@ -118,7 +136,8 @@ class Learner:
             )
 
         buffers = None if micro.weight else self.buffers.snapshot()  # a filler leaves no trace
-        with self._kernels(), self.strategy.micro_batch_context(last):
+        statistics = self._statistics(is_filler=not micro.samples)
+        with self._kernels(), statistics, self.strategy.micro_batch_context(last):
             loss = self.strategy.module(call)
             if not means:
                 raise NeedsCollecting
@@ -150,14 +169,15 @@ class Learner:
         return means
 
     @torch.no_grad()
-    def collect(self, phase: Phase, rows: Rows, micro: MicroBatch) -> None:
-        """Run a training pass as far as its call of `gather`, without gradients."""
+    def collect(self, phase: Phase, method: Loss, rows: Rows, micro: MicroBatch) -> None:
+        """Run a training pass without gradients: to its end, or to its call of `gather`."""
         batch = self._begin_pass(phase, micro, may_recur=True)
+        context.is_filler = True  # the pass that counts is yet to come
 
         def call(model: nn.Module) -> None:
-            rows.call(partial(self.inspector.forward, phase.loss, model, batch), micro, 1.0)
+            rows.call(partial(self.inspector.forward, method, model, batch), micro, 1.0)
 
-        with self._kernels():
+        with self._kernels(), self._statistics(is_filler=not micro.samples):
             self.strategy.evaluate(call)
         self.hardware.mark_step()
 
@@ -174,7 +194,7 @@ class Learner:
         Raises `OutOfStep` on all ranks if they do not call the same modules.
         """
         self.reseed("evaluation", offset)
-        batch = self._own_copy(micro.batch)
+        batch = self.own_copy(micro.batch)
         results: list[Any] = []
         errors: list[BaseException] = []
 
@@ -186,7 +206,7 @@ class Learner:
                 errors.append(error)  # the engine must still finish its pass
 
         try:
-            with self._kernels():
+            with self._kernels(), self._statistics(is_filler=not micro.samples):
                 self.strategy.evaluate(call)
         finally:
             if errors:
@@ -194,6 +214,16 @@ class Learner:
                 raise errors[0]
         self.hardware.mark_step()
         return results[0]
+
+    @torch.no_grad()
+    def infer_alone(self, function: Callable[[], Any], offset: int) -> Any:
+        """Call code that uses the model on this rank only. Its weights must be whole."""
+        self.reseed("evaluation", offset)
+        autocast = self.strategy.precision.forward_context(self.hardware.device_type)
+        with self._kernels(), autocast, self.inspector.lone_pass():
+            result = function()
+        self.hardware.mark_step()
+        return result
 
     def prove(self, method: Callable[[nn.Module, Any], Any], micro: MicroBatch) -> None:
         """Let the strategy try the model out, which must be evaluating. All ranks must call it."""

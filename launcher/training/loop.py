@@ -15,9 +15,11 @@ from launcher.training.learner import Learner
 from launcher.training.monitor import Monitor
 from launcher.training.profiling import Profiler
 from launcher.training.progress import Progress
+from launcher.training.recipe_state import check_workers_see_data, keeping_restored_state
 from launcher.training.reporter import Reporter
 from launcher.training.saver import Saver
 from launcher.training.sizer import Sizer
+from launcher.training.split_check import SplitCheck
 from launcher.training.step import Outcomes, Step
 
 
@@ -28,6 +30,7 @@ class Loop:
     settings: TrainSettings
     learner: Learner
     agreeing: Agreeing
+    split_check: SplitCheck
     step: Step
     evaluation: Evaluation | None
     monitor: Monitor
@@ -43,7 +46,8 @@ class Loop:
         """Train to the end and return True, or until asked to stop. Both end with a save."""
         try:
             if self.guest:
-                self.guest.begin(self.progress.step, self.progress.guest)
+                with keeping_restored_state(self.learner):
+                    self.guest.begin(self.progress.step, self.progress.guest)
                 batches.reload()
             self._catch_up()
             while self.progress.step < self.progress.last_step and not self.monitor.reason_to_end:
@@ -53,6 +57,7 @@ class Loop:
             if self.guest:
                 self.reporter.results(self.progress, self.guest.finish())
         except Halt as halt:
+            self.reporter.has_failed = halt.is_failure
             if self.saver.has_unsaved_steps(self.progress) or not halt.is_failure:
                 self._save(after_failure=halt.is_failure)
             if halt.error:
@@ -73,10 +78,7 @@ class Loop:
 
     def _take_step(self, batches: Feed) -> None:
         learner, progress = self.learner, self.progress
-        with self.reporter.waiting():
-            batch, error = next_batch(batches)
-        batch = batch._replace(micro_batches=[m for m in batch.micro_batches if m.weight])
-        agreed = self.agreeing(batch, error)
+        batch, agreed = self._next_batch(batches)
         if agreed.compare:
             learner.inspector.compare(agreed.busiest)
         if agreed.save:
@@ -101,6 +103,8 @@ class Loop:
         if self.guest:
             self.guest.after_step()
         is_in_vain = progress.step == progress.last_step and not progress.updates
+        if learner.inspector.is_thorough and not self.guest:
+            check_workers_see_data(learner)
         self.step.check_learning(outcomes, agreed, in_vain=progress.step * is_in_vain)
         if not outcomes.skipped:
             self.saver.prove_once(progress)
@@ -110,6 +114,21 @@ class Loop:
             self._save(may_go_on=progress.step < progress.last_step)
         if self.sizer and self.sizer.note_fit():
             batches.reload()
+
+    def _next_batch(self, batches: Feed) -> tuple[LocalBatch, Agreement]:
+        """A rank may hang or fail while it loads, and the finished steps are then still saved."""
+        self.step.rescue.arm(self.progress.step + 1, None)
+        with self.reporter.waiting():
+            batch, error = next_batch(batches)
+        batch = batch._replace(micro_batches=[m for m in batch.micro_batches if m.weight])
+        self.split_check.offer(batch.samples)
+        try:
+            agreed = self.agreeing(batch, error)
+        except Halt:
+            self.step.rescue.disarm()
+            raise
+        self.step.rescue.disarm()
+        return batch, agreed
 
     def _try_step(self, batch: LocalBatch, agreed: Agreement) -> Outcomes | None:
         """None if the step has run out of memory, and is to be run again in smaller pieces."""

@@ -51,7 +51,7 @@ class Monitor:
     def __post_init__(self) -> None:
         trend, watched = (
             self.progress.trend,
-            f"{self.settings.monitor_mode} {self.settings.monitor}",
+            f"{self.settings.direction} {self.settings.monitor}",
         )
         if trend.watched != watched:
             if trend.step and (self.plateau or self.settings.patience):

@@ -26,6 +26,7 @@ class Phase:
     steppers: Sequence[Stepper]
     scaler: LossScaler | None
     relay: Relay | None  # what the strategy steps, unless that is this phase's only optimizer
+    compiled: Callable[[nn.Module, Any], Any] | None = None  # what trains in place of `loss`
 
     @property
     def optimizers(self) -> list[Optimizer]:

@@ -13,10 +13,12 @@ from launcher.hardware.heap import outside_the_heap
 from launcher.inspection.hooks import watching_hooks
 from launcher.inspection.inspector import Inspector
 from launcher.inspection.views import KeptViews
+from launcher.model.batch_norm import prepare_batch_norms
 from launcher.model.blocks import inner_first
 from launcher.model.buffers import Buffers
 from launcher.model.building import aliases_of, build_model, slots_of, undo_channels_last
 from launcher.model.dropout import turn_dropout_off
+from launcher.model.engine_hooks import noting_hooks
 from launcher.model.modes import start_training
 from launcher.model.objective import Objective
 from launcher.model.recomputation import checkpoint_activations
@@ -62,6 +64,11 @@ def prepare_learner(
 
     # 3. Change the modules, so that the engine's hooks go around the changed ones.
     check_hooks = watching_hooks(plan, parameters, strategy)
+    train, is_parallel = settings.train, world.data.size > 1
+    may_split = is_parallel or train.may_accumulate(1)
+    norms = prepare_batch_norms(model) if may_split else {}
+    synchronises = is_parallel and train.sync_batch_norm and train.micro_batch_size is None
+    synchronised = norms if synchronises else {}
     precision.convert_module(model, strategy.working_dtype)
     blocks = inner_first(model, recipe.blocks(model))
     precision.convert_blocks(model, blocks, world.device)
@@ -79,14 +86,20 @@ def prepare_learner(
     buffers = Buffers(model)
     objective = Objective(model, partial(precision.forward_context, hardware.device_type))
     parameters = dict(model.named_parameters())
-    with buffers.kept(strategy.place_buffer):
+    with buffers.kept(strategy.place_buffer), noting_hooks(model) as engine_hooks:
         job = Setup(plan, world, objective, parameters, blocks, optimizers, optimizers.are_relayed)
         strategy.setup(job)
     check_hooks()
 
     # 5. Write the initial values into the engine's shards, and compile last of all.
-    inspector = Inspector(plan, recipe, model, layout.shapes, buffers, strategy, promotion, views)
-    learner = Learner(recipe, model, layout, buffers, strategy, inspector, world, settings, hooks)
+    parts = (buffers, strategy, promotion, views, synchronised)
+    inspector = Inspector(plan, recipe, model, layout.shapes, *parts)
+    learner = Learner(
+        *(recipe, model, layout, buffers, strategy, inspector, world, settings, hooks),
+        engine_hooks=engine_hooks,
+        may_split=may_split,
+        synchronises=bool(synchronised),
+    )
     with outside_the_heap():
         learner.write(initial)
     views.find_left_behind(strategy)
@@ -99,7 +112,7 @@ def _compiled(learner: Learner, blocks: Sequence[nn.Module], phases: list[Phase]
     backend = strategy.hardware.compile_backend
     if not strategy.compiles_blocks:
         return [
-            replace(p, loss=watched(torch.compile(p.loss, backend=backend), learner.model))
+            replace(p, compiled=watched(torch.compile(p.loss, backend=backend), learner.model))
             for p in phases
         ]
     if not blocks:

@@ -35,6 +35,7 @@ class Progress:
     evaluation: Row = field(default_factory=dict)  # the metrics of this step's, if it has had one
     trend: Trend = field(default_factory=Trend)
     witness: Witness | None = None  # by which a resume knows that the data is the same
+    data: dict[str, Any] = field(default_factory=dict)  # the same of files and of held-out data
     metrics: Row = field(default_factory=dict)  # the last value of each, on rank 0
     unlogged: list[Row] = field(default_factory=list)  # what a full disk has kept from the log
     guest: dict[str, Any] = field(default_factory=dict)  # a `Guest`'s memory

@@ -14,6 +14,7 @@ from launcher.loggers import Logger
 from launcher.reports.table import cell
 from launcher.runs.metrics import MetricsFile, Row, finite_or_none
 from launcher.runs.plan import Plan
+from launcher.runs.stored import redacted
 from launcher.training.learner import Learner
 from launcher.training.media import MediaLog
 from launcher.training.progress import Progress
@@ -43,6 +44,7 @@ class Reporter:
 
     def __init__(self, plan: Plan, learner: Learner, progress: Progress, media: MediaLog) -> None:
         self._learner = learner
+        self.has_failed = False  # on another rank, so that this one has no error to raise
         self._every = plan.train.log_every
         self._window = _Window(time.perf_counter())
         self._samples, self._seconds = 0, 0.0
@@ -124,9 +126,12 @@ class Reporter:
         if self._writer and not self.error:
             self._writer.metrics.sync()
 
-    def close(self) -> None:
+    def __enter__(self) -> "Reporter":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._writer:
-            self._writer.close()
+            self._writer.close(has_failed=self.has_failed or kind is not None)
 
 
 def _numbers(outcome: Outcome, means: dict[str, float]) -> Row:
@@ -151,7 +156,8 @@ class _Writer:
         self.metrics.catch_up(progress.unlogged)
         progress.unlogged = []
         self._logger: Logger | None = plan.settings.logger.build(Logger)
-        self._tell_logger(lambda logger: logger.open(plan.run.path, plan.asked, progress.step))
+        public = redacted(plan).asked
+        self._tell_logger(lambda logger: logger.open(plan.run.path, public, progress.step))
         media.continue_from(progress.step)
         media.on_written = lambda *file: self._tell_logger(lambda logger: logger.log_file(*file))
         self._save_record()
@@ -174,9 +180,11 @@ class _Writer:
         self._fields = {**self._fields, **fields}
         self._tell_logger(lambda logger: logger.log(row))
 
-    def close(self) -> None:
+    def close(self, has_failed: bool) -> None:
         self._closing.set()
         self._thread.join()
+        if has_failed:
+            self._tell_logger(lambda logger: logger.fail())
         self._tell_logger(lambda logger: logger.close())
         self._logger = None
         with suppress(OSError):  # a full disk has been reported by now, with its cause

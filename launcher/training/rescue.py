@@ -5,6 +5,7 @@ weights, as that takes the gradient of every rank. So a thread of each writes it
 checkpoint while its main thread waits, and the ranks confer through a side channel.
 """
 
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 
 from launcher.base.errors import Failure, Refusal, labelled
 from launcher.base.memory import is_out_of_memory
+from launcher.base.secrets import redact
 from launcher.distributed.side_channel import SideChannel
 from launcher.distributed.world import World
 from launcher.model.buffers import Snapshot
@@ -37,14 +39,20 @@ class Rescue:
         self._save = save
         self._has_unsaved_steps = has_unsaved_steps
         self._step = 0  # for which it was last armed
-        self._buffers: Snapshot | None = None  # while it is armed
+        self._is_armed = self._has_tried = False
+        self._buffers: Snapshot | None = None  # once the step has begun
+        self.restore_recipe: Callable[[], None] = lambda: None  # to its state before the step
         self._aside = learner.hardware.side_context()
         self._saving = threading.Lock()
 
-    def arm(self, buffers: Snapshot) -> None:
-        """Call this before a step's first pass, with the buffers as they are then."""
+    def arm(self, step: int, buffers: Snapshot | None) -> None:
+        """Call this before a step's batch is loaded, and with the buffers before its first pass."""
+        if buffers is None:
+            self.restore_recipe = lambda: None
+        else:
+            self.restore_recipe = self._learner.inspector.state.snapshot()
         self._aside = self._learner.hardware.side_context()
-        self._step, self._buffers = self._learner.recipe.step, buffers
+        self._step, self._buffers, self._is_armed = step, buffers, True
 
     def _channel(self) -> SideChannel:
         """Each step has its own. A rank that is still in the step before the failed one has all
@@ -60,7 +68,7 @@ class Rescue:
     def disarm(self) -> None:
         """Call this before the optimizer steps. It waits for a save that has begun."""
         with self._saving:
-            self._buffers = None
+            self._buffers, self._is_armed = None, False
 
     @contextmanager
     def standing_by(self) -> Iterator[None]:
@@ -72,10 +80,11 @@ class Rescue:
             yield
         except (Exception, SystemExit) as error:
             if has_peers and not isinstance(error, Refusal | Failure):
-                traceback.print_exc()  # now, as this rank is ended if another one has died
+                # Now, as this rank is ended if another one has died.
+                print(redact(traceback.format_exc()), file=sys.stderr)
             if is_out_of_memory(error):  # its frames hold the activations, and a save needs room
                 traceback.clear_frames(error.__traceback__)
-            self._take_part()
+            self.take_part()
             raise
         finally:
             done.set()
@@ -84,27 +93,30 @@ class Rescue:
         earlier = None
         while not done.wait(_POLL_SECONDS):
             # Only a step that lasts gives reason to ask, and all ranks ask the same server.
-            # Each step has a snapshot of its own.
-            is_slow = earlier is not None and self._buffers is earlier
-            earlier = self._buffers
-            if is_slow and self._channel().has_begun():
-                self._take_part()
+            is_slow, earlier = self._is_armed and self._step == earlier, self._step
+            if is_slow and self._channel().has_begun() and self.take_part():
                 return
 
-    def _take_part(self) -> None:
+    def take_part(self) -> bool:
+        """Save with the other ranks, if that is possible and of use. False unless it is armed."""
         learner = self._learner
         with self._saving:
-            buffers, self._buffers = self._buffers, None
+            was_armed, buffers = self._is_armed, self._buffers
+            self._buffers, self._is_armed = None, False
             # Ranks that drift apart would have to be averaged, which takes a collective.
-            is_possible = buffers is not None and not learner.strategy.capabilities.lets_ranks_drift
-            if not (self._has_unsaved_steps() and is_possible):
-                return
-            channel = self._channel()
+            is_possible = was_armed and not learner.strategy.capabilities.lets_ranks_drift
+            if not (self._has_unsaved_steps() and is_possible) or self._has_tried:
+                return was_armed
+            channel, self._has_tried = self._channel(), True
             try:
                 # A loss that writes to the weights may have done so in the unfinished step.
                 if not any(channel.gather(learner.inspector.has_seen_writes)):
                     with self._aside:
-                        self._save(channel, buffers or {})
+                        self.restore_recipe()
+                        self._save(
+                            channel, learner.buffers.snapshot() if buffers is None else buffers
+                        )
                     channel.gather(None)  # the first rank to leave ends the others
             except Exception:  # the error that is worth reporting is the one that led here
                 print(labelled("the finished steps could not be saved", traceback.format_exc()))
+            return True

@@ -4,11 +4,16 @@ from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 
+from torch import Tensor
+
 from launcher.base.errors import Refusal
 from launcher.base.notices import notice
 from launcher.checkpoints import manifest
+from launcher.checkpoints.copying import inherit_best
+from launcher.checkpoints.frozen import rebuild_frozen
 from launcher.checkpoints.reader import Reader, read_plain_file
 from launcher.checkpoints.store import Store
+from launcher.data.files import named_files, noting_reads
 from launcher.data.loader import load
 from launcher.data.sources import Cursor, LocalBatch
 from launcher.distributed.solo import Solo
@@ -22,8 +27,10 @@ from launcher.runs.plan import Plan
 from launcher.runs.record import State
 from launcher.runs.stored import save_config
 from launcher.strategies import Strategy
+from launcher.training import recipe_state
 from launcher.training.agreeing import Agreeing, Wishes
 from launcher.training.averaging import start_training_weights
+from launcher.training.data_check import DataCheck
 from launcher.training.ema import MovingAverage
 from launcher.training.evaluation import Evaluation
 from launcher.training.export import export_model, write_weights
@@ -37,46 +44,57 @@ from launcher.training.monitor import Monitor, followers, plateau_of, refuse_wit
 from launcher.training.preparation import prepare_learner
 from launcher.training.profiling import Profiler
 from launcher.training.progress import Progress
-from launcher.training.recipes import begin_recipe, check_same_data, open_sources
+from launcher.training.recipes import adopt_generators, begin_recipe, check_same_data, open_sources
 from launcher.training.recording import record_start
 from launcher.training.reporter import Reporter
 from launcher.training.rescue import Rescue
 from launcher.training.saver import Saver
 from launcher.training.scheduling import Rates, follows_length
 from launcher.training.sizer import Sizer
+from launcher.training.split_check import SplitCheck
 from launcher.training.state import LiveState
 from launcher.training.step import Step
 from launcher.training.update import Update
 from launcher.training.watchdog import Watchdog
+from launcher.training.whole_weights import by_name, joined
 
 
 class Session:
     """One rank's job, built once and restored: ready to fit and to export."""
 
-    def __init__(self, plan: Plan, strategy: Strategy, world: World, watchdog: Watchdog) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        strategy: Strategy,
+        world: World,
+        watchdog: Watchdog,
+        stop_asked: Callable[[], bool],
+    ) -> None:
         self.plan = plan
         self.strategy = strategy
         self.world = world = strategy.arrange(world)
-        self.watchdog = watchdog
+        self.watchdog, self.stop_asked = watchdog, stop_asked
 
         self.media = MediaLog(plan.run.path)
         self.recipe = begin_recipe(plan, self.media if world.rank == 0 else lambda *_: None)
         is_needed = any(defines(self.recipe, name) for name in ("prepare", "score", "export"))
         self.solo = Solo(world, is_needed)
-        with watchdog.paused():
-            if world.rank == 0:
-                with self.solo():
-                    self.recipe.prepare()
-            world.barrier()
-        self.source, held_out = open_sources(plan, self.recipe, world.data)
-        check_same_data(self.source, "train_data", world)
-        for source in held_out.values():
-            check_same_data(source, "eval_data", world)
+        self._prepare_recipe()
+        with noting_reads() as files:
+            self.source, held_out = open_sources(plan, self.recipe, world.data)
         if not held_out:
             refuse_without_evaluation(plan)
         # A DataLoader has a batch size of its own, by which an engine must size its buffers.
         sized = plan.with_values({"train.batch_size": self.source.split.batch_size})
         self.learner, self.phases = prepare_learner(sized, self.recipe, strategy, world)
+        sources = [self.source, *held_out.values()]
+        generators = adopt_generators(self.recipe, self.learner.model, sources)
+        files |= named_files("recipe", plan.config["recipe"])
+        self.data_check = DataCheck(world, held_out, files, generators)
+        self.data_check.agree_on_generators({})
+        check_same_data(self.source, "train_data", world)
+        for source in held_out.values():
+            check_same_data(source, "eval_data", world)
         release_freed_memory()  # that of the model as the recipe built it
         watchdog.beat()
         decay, most_batches = plan.train.ema, plan.trial.eval_batches if plan.trial else None
@@ -87,18 +105,31 @@ class Session:
         self.evaluation = kind(*parts, held_out, self.solo, most_batches) if held_out else None
         self.state = LiveState(plan, *parts, self.source.size)
         self.store = Store(plan.run.checkpoints, world, plan.settings, watchdog.beat)
+        self.store.rebuild = self._rebuild_frozen
         self.origin: Reader | None = None  # what `checkpoint.init_from` has given the weights
         self.progress = self._restore()
-        sources = [self.source, *held_out.values()]
+        sources[0] = self.source
         self.sizer = (
             Sizer(plan, world, sources, self.progress) if plan.train.finds_micro_batch else None
         )
         if self.guest:
             self.guest.attach(host_for(self.learner, self.phases))
 
-    def run(self, stop_asked: Callable[[], bool]) -> State:
+    def _prepare_recipe(self) -> None:
+        world, watchdog = self.world, self.watchdog
+        with watchdog.paused():
+            if world.rank == 0:
+                with self.solo(), watchdog.interruptible(self.stop_asked):
+                    self.recipe.prepare()
+            world.barrier()
+            if isinstance(self.recipe, Guest) and self.plan.nodes > 1:
+                if world.rank and world.rank % self.plan.devices == 0:
+                    self.recipe.prepare_other_node()
+                world.barrier()
+
+    def run(self) -> State:
         """Fit, then export if the fit has finished. Returns the state in which the run ends."""
-        finished = self.fit(stop_asked)
+        finished = self.fit()
         peak = max(self.world.gather(self.strategy.hardware.peak_memory()))
         self.strategy.teardown()
         with self.watchdog.paused():
@@ -110,7 +141,7 @@ class Session:
         self.solo.close()
         return "completed" if finished else "stopped"
 
-    def fit(self, stop_asked: Callable[[], bool]) -> bool:
+    def fit(self) -> bool:
         """Train to the last step and return True, or until a stop is asked for."""
         plan, progress, learner = self.plan, self.progress, self.learner
         self._settle_length()
@@ -132,28 +163,34 @@ class Session:
 
         def should_stop() -> bool:
             self.watchdog.beat()
-            return stop_asked() or bool(plan.trial and progress.step == plan.trial.stop_at)
+            return self.stop_asked() or bool(plan.trial and progress.step == plan.trial.stop_at)
 
         with ExitStack() as stack:
+            split_check = SplitCheck(learner, self.source)
             batches = stack.enter_context(closing(Feed(self._load, progress)))
             if self.world.rank == 0:
                 save_config(plan)  # only now, so that a resume that is refused changes nothing
                 record_start(plan, learner, progress)
-            reporter = stack.enter_context(closing(Reporter(plan, learner, progress, self.media)))
+            reporter = stack.enter_context(Reporter(plan, learner, progress, self.media))
             profiler = stack.enter_context(closing(Profiler(plan, self.world, progress, reporter)))
             saver = Saver(plan, self.store, self.state, progress, learner.hardware.pins_memory)
             rescue = self._rescue(saver, reporter)
-            updates = [Update(learner, phase, plan.train, rescue) for phase in self.phases]
+            updates = [
+                Update(learner, each, plan.train, rescue, split_check) for each in self.phases
+            ]
             step = Step(learner, updates, rates, self.average, rescue)
             agreeing = Agreeing(
                 learner,
                 self.source,
-                rescue,
                 lambda: Wishes(should_stop(), reporter.error or saver.error, saver.is_overdue()),
                 self._is_plain_step,
             )
-            parts = (agreeing, step, self.evaluation, monitor, saver, reporter, profiler, progress)
-            loop = Loop(plan.train, learner, *parts, should_stop, self.guest, self.sizer)
+            self.watchdog.last_resort = rescue.take_part
+            stack.callback(setattr, self.watchdog, "last_resort", None)
+            loop = Loop(
+                *(plan.train, learner, agreeing, split_check, step, self.evaluation, monitor),
+                *(saver, reporter, profiler, progress, should_stop, self.guest, self.sizer),
+            )
             with self.sizer.restarting() if self.sizer else nullcontext(), rescue.standing_by():
                 finished = loop.run(batches)
         if finished and progress.step < progress.last_step and self.world.rank == 0:
@@ -197,7 +234,8 @@ class Session:
         plan.run.update(exported_step=step, exported_metrics=metrics, notices=list(plan.notices))
         if defines(self.recipe, "export"):
             self.recipe.step = step
-            with self.solo():
+            self.watchdog.beat()  # from here on, train.timeout applies
+            with self.solo(), self.watchdog.interruptible(self.stop_asked):
                 export_model(plan, self.recipe, self.learner.model, reader)
             plan.run.update(notices=list(plan.notices))
 
@@ -207,20 +245,43 @@ class Session:
         progress, reader = Progress(self.source.start), self.store.open_own()
         if self.world.rank == 0 and reader is None:
             self.plan.run.check_not_lost(self.plan.run.load())
-        if reader is None and settings.load:
+        if is_loaded := reader is None and bool(settings.load):
+            assert settings.load
             reader = self.store.open_newest(manifest.candidates("checkpoint.load", settings.load))
         if reader:
             progress = self.state.restore(reader)
+            self.data_check.agree_on_generators(reader.manifest)
             self.source = self.source.resumed_at(progress.cursor)
-            if settings.check_data:
-                self.source.expect(progress.witness)
         elif settings.init_from:
             self.origin = self._open_origin(settings.init_from)
             load_weights(self.learner, self.origin, strict=settings.strict)
+        with self.watchdog.paused():  # large files take long to compare
+            if reader and settings.check_data:
+                self.data_check.compare(self.source, reader.manifest)
+            if not self.plan.entry:
+                self.data_check.remember(self.source, progress)
+            if reader and is_loaded and settings.keep_best and self.world.rank == 0:
+                inherit_best(reader.folder, self.store.folder, self.store.cost)
+        self.learner.inspector.state.start(self.source.data)
+        if reader:
+            recipe_state.restore(self.learner, reader)
         if self.average:
             self.average.start(reader)
         self.store.continue_from(progress.step)
         return progress
+
+    def _rebuild_frozen(self, folder: Path, saved: manifest.Manifest, files: list[str]) -> bool:
+        """Write damaged files of frozen weights anew, from the weights that the run began with."""
+        learner, origin = self.learner, self.plan.checkpoint.init_from
+        if origin and folder.parent == self.store.folder and Path(origin).exists():
+            load_weights(learner, self._open_origin(origin), strict=self.plan.checkpoint.strict)
+        masters, shapes = by_name(self.strategy.shards()), learner.layout.shapes
+
+        def whole(name: str) -> Tensor | None:
+            return joined(masters[name], shapes[name], self.strategy) if name in shapes else None
+
+        is_done = rebuild_frozen(folder, saved, files, whole, writes=self.world.rank == 0)
+        return self.world.broadcast(is_done)
 
     def _open_origin(self, name: str) -> Reader:
         if Path(name).is_file():

@@ -14,7 +14,7 @@ from launcher.inspection.writes import Backup
 from launcher.model.buffers import Snapshot
 from launcher.runs.metrics import finite_or_none
 from launcher.runs.plan import Plan
-from launcher.training import ema
+from launcher.training import ema, recipe_state
 from launcher.training.averaging import averaging, evaluation_weights
 from launcher.training.learner import Learner
 from launcher.training.loading import load_weights
@@ -79,12 +79,14 @@ class LiveState:
             phase.name: {"loss_scale": phase.scaler and phase.scaler.state_dict(), **own.values}
             for phase, own in zip(self._phases, optimizers, strict=True)
         }
+        own_state = recipe_state.capture(learner, world)
         shapes, frozen = learner.layout.shapes, frozenset(learner.layout.frozen)
         collections = {
             "weights": Collection(strategy.shards(), shapes, strategy.replica(), frozen),
             "buffers": Collection.whole(buffers if world.rank == 0 else {}),
             **{key: each for own in optimizers for key, each in own.collections.items()},
             **({ema.KEY: self._average.collection()} if self._average else {}),
+            **own_state.collections,
             **({} if is_rehearsal else self._averaged()),
         }
         values = {
@@ -92,11 +94,13 @@ class LiveState:
             "updates": progress.updates,
             "position": progress.cursor,
             "data_witness": progress.witness,
+            **progress.data,
             "schedule": {"updates": progress.updates, "steps": progress.last_step},
             **results(progress),
             **self._identity,
             "written_by": self._written_by,
             "aliases": learner.layout.aliases,
+            **own_state.values,
             **phases.get("", {"phases": phases}),
         }
         if late := world.broadcast(learner.buffers.late(buffers)):
@@ -113,6 +117,8 @@ class LiveState:
             or "lanes" in progress.cursor
         ):
             values["format"] = 2
+        if recipe_state.KEY in values or progress.data.get("generator_salts"):
+            values["format"] = 4
         return TrainState(collections, values)
 
     def _averaged(self) -> dict[str, Collection]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from launcher.base.errors import Failure
 from launcher.data.sources import MicroBatch
+from launcher.running import context
 from launcher.training.control import Agreement, Halt
 from launcher.training.ema import MovingAverage
 from launcher.training.hooks import AfterStep
@@ -39,20 +40,25 @@ class Step:
     def __call__(self, mine: list[MicroBatch], agreed: Agreement) -> Outcomes:
         learner, step = self.learner, self.learner.recipe.step
         outcomes: dict[str, Outcome] = {}
-        self.rescue.arm(before := learner.buffers.snapshot())
-        for update in self.updates:
-            if step % update.phase.every == 0:
-                buffers = learner.buffers.snapshot() if outcomes else before
-                outcomes[update.phase.name] = update(mine, agreed, buffers)
+        due = [update for update in self.updates if step % update.phase.every == 0]
+        learner.inspector.before_step(step, (update.phase.name for update in due))
+        self.rescue.arm(step, before := learner.buffers.snapshot())
+        for update in due:
+            buffers = learner.buffers.snapshot() if outcomes else before
+            outcomes[update.phase.name] = update(mine, agreed, buffers)
         self.rescue.disarm()
+        context.is_filler = False
         skipped = bool(outcomes) and all(outcome.skipped for outcome in outcomes.values())
-        learner.inspector.after_step(step, skipped or not outcomes, before, agreed.busiest)
+        updated = [name for name, outcome in outcomes.items() if not outcome.skipped]
+        is_split = agreed.is_split(learner.world.data)
+        learner.inspector.after_updates(updated, before, agreed.busiest, is_split)
         if not skipped:
             self._after_step()
             if self.average:
                 self.average.move()
             for rates in self.rates:
                 rates.advance()
+        learner.inspector.after_step(bool(learner.hooks))
         return Outcomes(outcomes, skipped)
 
     def undo(self) -> bool:
@@ -66,6 +72,7 @@ class Step:
             return False
         learner.strategy.discard_gradients()
         learner.buffers.restore(buffers)
+        self.rescue.restore_recipe()
         self.rescue.disarm()
         return True
 

@@ -28,9 +28,13 @@ class Stepper:
         self._names = set(factory.names)
         self._strategy = strategy
 
+    def masters(self) -> list[Shard]:
+        """This rank's part of the master weights that it trains, which get the gradients."""
+        return [shard for shard in self._strategy.shards() if shard.name in self._names]
+
     def shards(self) -> list[Shard]:
         """What it steps on this rank. Each one's state is laid out as its storage is."""
-        return [shard for shard in self._strategy.shards() if shard.name in self._names]
+        return self.masters()
 
     def copies(self) -> list[Shard]:
         """What it also steps, in the same way as another rank does, and nobody saves."""
@@ -79,7 +83,7 @@ class WholeStepper(Stepper):
             for name in factory.names
             if self._owners[name] == world.rank
         }
-        self._orders = {shard.name: shard.order for shard in super().shards() if shard.order}
+        self._orders = {shard.name: shard.order for shard in self.masters() if shard.order}
         sent, returned = (
             [_Piece(shard.name, shard.start, shard.size) for shard in shards]
             for shards in self._local()
@@ -99,7 +103,7 @@ class WholeStepper(Stepper):
 
     def _local(self) -> tuple[list[Shard], list[Shard]]:
         """The masters that this rank sends, and all that it must keep up to date, by owner."""
-        masters = super().shards()
+        masters = self.masters()
         sent = [s for s in masters if s.size and self._strategy.replica()[0] == 0]
         returned = [shard for shard in (*masters, *super().copies()) if shard.size]
         for shards in (sent, returned):
@@ -109,7 +113,7 @@ class WholeStepper(Stepper):
     @torch.no_grad()
     def step(self) -> None:
         # Where a strategy gives a parameter no gradient, it does so on every rank.
-        idle = {s.name for s in super().shards() if s.optimizer_key.grad is None and _is_stepped(s)}
+        idle = {s.name for s in self.masters() if s.optimizer_key.grad is None and _is_stepped(s)}
         names = self._names - idle
         sent, returned = ([s for s in shards if s.name in names] for shards in self._local())
         whole = {name: tensor for name, tensor in self._whole.items() if name in names}

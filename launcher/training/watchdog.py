@@ -1,4 +1,4 @@
-"""End a run in which a rank has stopped making progress."""
+"""End a run in which a rank has stopped making progress, once its finished steps are saved."""
 
 import faulthandler
 import json
@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,6 +17,8 @@ from launcher.runs.folder import RunFolder
 
 _TICK = 0.5
 _GRACE = 2.0  # for the other ranks, which stalled at the same time, to write their stacks too
+_PATIENCE = 60.0  # with a stalled rank that is saving its finished steps
+_TIME_TO_FINISH = 10.0  # that `prepare` or `export` has once a stop is asked for
 _SUSPICION = 2.0  # seconds without a beat, after which a rank shows which collective it is in
 
 MISMATCH_ADVICE = (
@@ -51,6 +53,9 @@ class Watchdog:
         self._shown: dict[str, str] = {}  # the collectives that this rank has said it waits in
         self._timeout = timeout
         self._deadline: float | None = None
+        self._stop_asked: Callable[[], bool] = lambda: False  # in code that never looks itself
+        self._asked_at: float | None = None
+        self.last_resort: Callable[[], object] | None = None  # called before a stalled rank ends
 
     def beat(self) -> None:
         self._last_beat = time.monotonic()
@@ -62,6 +67,15 @@ class Watchdog:
         self._deadline = None
         yield
         self.beat()
+
+    @contextmanager
+    def interruptible(self, stop_asked: Callable[[], bool]) -> Iterator[None]:
+        """For a recipe's own long work, which a resume repeats: a stop ends it after a while."""
+        self._stop_asked = stop_asked
+        try:
+            yield
+        finally:
+            self._stop_asked, self._asked_at = lambda: False, None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -89,6 +103,8 @@ class Watchdog:
                 self._end(timeout_message(self._timeout))
             if mismatch := self._find_mismatch():
                 self._end(mismatch)
+            if self._stop_asked():
+                self._stop_if_overdue()
             done.wait(_TICK)
         self._card(self._place.rank).unlink(missing_ok=True)
 
@@ -117,11 +133,32 @@ class Watchdog:
     def _card(self, rank: int) -> Path:
         return self._run.private / f"waiting-{self._place.attempt}-{rank}.json"
 
+    def _stop_if_overdue(self) -> None:
+        self._asked_at = self._asked_at or time.monotonic()
+        if time.monotonic() > self._asked_at + _TIME_TO_FINISH:
+            try:
+                self._run.end("stopped", reason="it was stopped in prepare() or export()")
+            finally:
+                os._exit(Exit.STOPPED)
+
+    def _try_last_resort(self) -> None:
+        """It runs for as long as it shows by its beats that it is not stuck too."""
+        if self.last_resort is None:
+            return
+        thread = threading.Thread(target=self.last_resort, daemon=True)
+        self.beat()
+        thread.start()
+        while thread.is_alive() and time.monotonic() < self._last_beat + _PATIENCE:
+            faulthandler.dump_traceback_later(_PATIENCE, exit=True, file=sys.stderr)
+            thread.join(_TICK)
+
     def _end(self, error: str) -> None:
-        faulthandler.dump_traceback_later(10 * _GRACE, exit=True, file=sys.stderr)
+        faulthandler.dump_traceback_later(_PATIENCE, exit=True, file=sys.stderr)
         print("The run has stalled. This rank's stack follows.", file=sys.stderr, flush=True)
         faulthandler.dump_traceback(sys.stderr)
         try:
+            self._try_last_resort()
+            faulthandler.dump_traceback_later(_PATIENCE, exit=True, file=sys.stderr)
             self._run.end("failed", error=error, failed_rank=self._place.rank)
             time.sleep(_GRACE)
         finally:

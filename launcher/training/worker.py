@@ -22,6 +22,7 @@ from launcher.base.files import disk_trouble
 from launcher.base.libraries import import_torch
 from launcher.base.memory import is_out_of_memory
 from launcher.base.notices import collecting, notice
+from launcher.base.secrets import redact
 from launcher.base.streams import forgive_failed_writes
 from launcher.distributed.place import Place
 from launcher.runs.plan import Plan
@@ -50,6 +51,8 @@ def work(plan: Plan, place: Place, *, is_child: bool = True) -> Exit:
             ask(plan.run, place.attempt, "restart")
         if is_asked(plan.run, place.attempt, "restart"):  # any other error follows from that
             return Exit.FAILED
+        if place.rank and received and plan.run.load().state in ("stopped", "cancelled"):
+            return Exit.STOPPED  # rank 0 has been stopped in work of its own
         return _record_error(plan, place, error, prints=is_child)
     held.close()
     return Exit.OK if state == "completed" else Exit.STOPPED
@@ -89,7 +92,7 @@ def _run(plan: Plan, place: Place, held: ExitStack, stop_asked: Callable[[], boo
     if plan.entry:
         state = pkgutil.resolve_name(plan.entry)(plan, strategy, world, watchdog, stop_asked)
     else:
-        state = Session(plan, strategy, world, watchdog).run(stop_asked)
+        state = Session(plan, strategy, world, watchdog, stop_asked).run()
     if place.rank == 0:
         plan.run.end(state)
     world.barrier()  # srun and torchrun end every rank once one has left with status 75
@@ -106,6 +109,7 @@ def _record_error(plan: Plan, place: Place, error: BaseException, prints: bool) 
     message = message or f"{type(error).__name__}: {error}"
     if is_out_of_memory(error):
         message, trace = f"{message}\n{memory_advice(plan)}", f"{trace}{memory_advice(plan)}\n"
+    message, trace = redact(message), trace and redact(trace)
     try:
         plan.fail(refused=refused, error=message, traceback=trace, failed_rank=place.rank)
     finally:

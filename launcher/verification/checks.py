@@ -61,6 +61,10 @@ class Checks:
     def against_plain(self, ranks: int | None = None) -> Finding:
         """Does the run, on so many ranks, give what plain PyTorch gives on the undivided batch?"""
         job = with_sgd(self.job, self.reference.tuning)
+        # Such a run is held to plain PyTorch on its micro-batches, each with its own statistics.
+        dependences = self.reference.dependences.items()
+        if any(each.kind == "allowed" and not by.micro_batch_size for by, each in dependences):
+            job.config["train"]["sync_batch_norm"] = False
         try:
             plan = plan_trial(job, self._new_folder(), Trial(dropout=False), ranks)
         except Refusal as error:

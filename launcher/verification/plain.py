@@ -6,7 +6,7 @@ starts from a new recipe, with dropout off.
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ from launcher.hardware import Hardware
 from launcher.marks import AFTER_STEP, marked
 from launcher.model.buffers import Buffers
 from launcher.model.building import build_model
+from launcher.model.draws import DrawsByRow
 from launcher.model.dropout import turn_dropout_off
 from launcher.model.modes import start_training
 from launcher.model.objective import named_means
@@ -32,11 +33,11 @@ from launcher.precision import Float8Precision
 from launcher.running import context
 from launcher.runs.plan import Plan
 from launcher.training.assignment import Assignment, assign
+from launcher.training.denominators import ClassLosses, Denominators
 from launcher.training.guest import Guest, Host
-from launcher.training.recipes import begin_recipe, open_sources
+from launcher.training.recipes import adopt_generators, begin_recipe, open_sources
 from launcher.training.rows import Rows
 from launcher.verification.batches import UNDIVIDED, Batch, Layout, collated_apart, cut_from_whole
-from launcher.verification.draws import DrawsByRow
 from launcher.verification.judgement import FP8, FP32, Pair, Trace, Tuning
 
 Method = Callable[[nn.Module, Any], Any]
@@ -98,6 +99,7 @@ class PlainTraining:
             self.guest.attach(
                 Host(World(0, 1, self.hardware.device), [], False, self._with_weights)
             )
+        adopt_generators(self.recipe, model, [self.source, *self.held_out.values()])
         torch.backends.mha.set_fastpath_enabled(self.precision == FP32)  # it ignores autocast
 
     @torch.no_grad()
@@ -240,7 +242,7 @@ class PlainTraining:
 
         @contextmanager
         def call(micro: MicroBatch, share: float) -> Iterator[Any]:
-            run = partial(self.call, method, micro)
+            run = partial(self.call, rescale(method, micro), micro)
             with self.computing(micro, size, when, start), answering(note):
                 yield rows.call(run, micro, share) if is_divided else run()
 
@@ -248,10 +250,20 @@ class PlainTraining:
             with torch.no_grad(), call(micro, 1.0):
                 pass
 
+        put_back = self._keep() if len(batch.micros) > 1 else lambda: None
+        rescale: Callable[[Method, MicroBatch], Method] = lambda loss, _: loss  # noqa: E731
         if is_divided:
-            put_back = self._keep()
             rows.collect(micros, collect)
-            put_back()
+        elif len(micros) > 1 and self.plan.train.exact_means and not micros[0].counts:
+            # As in a run, torch's classification losses are means over the whole batch.
+            weight, alone = sum(m.weight for m in micros), World(0, 1, self.hardware.device)
+            denominators = Denominators(ClassLosses(is_on=True), alone, weight)
+            rescale, was_filler, context.is_filler = denominators.counting, context.is_filler, True
+            with suppress(RuntimeError):  # a loss that takes gradients of its own
+                list(map(collect, micros))
+            denominators.learn(after_failure=False)
+            rescale, context.is_filler = denominators.rescaling, was_filler
+        put_back()
         return call, rows
 
     def batches(self, steps: int) -> list[Batch]:

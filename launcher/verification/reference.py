@@ -64,6 +64,7 @@ class _Study:
         self.start, self.precisions = start, precisions
         first = start()
         self.scale, self.has_norms = first.scale, bool(first.norms)
+        self._synchronises = first.plan.train.sync_batch_norm
         self.tuning = _tuned(first)
         self.is_random = first.is_random or collate_is_random(first.source)
 
@@ -88,6 +89,12 @@ class _Study:
         if self.has_norms or self.is_random:
             undivided = self.baseline(UNDIVIDED, set(), **options)
             faults = undivided.judge(self.baseline(layout, set(), **options).exact, FP32).faults
+            if (
+                not faults
+                and self._synchronises
+                and not (layout.micro_batch_size or self.is_random)
+            ):
+                return None
             if not faults:
                 return Dependence(
                     "allowed", self._allowance(), self.baseline(layout, self.precisions)

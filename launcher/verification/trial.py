@@ -45,7 +45,7 @@ def plan_trial(
     job.choices.update(logger="none", cluster="local")
     config["train"].update(epochs=None, log_every=1, eval_every=eval_every, patience=None)
     config["checkpoint"].update(every=None, load=None, init_from=None, export="last")
-    config["train"]["profile"] = None
+    config["train"].update(profile=None, allow_split_dependence=True)  # `verify` says more of it
     if config["train"]["micro_batch_size"] == "auto":  # the jobs must all split a batch alike
         config["train"]["micro_batch_size"] = None
     if ranks:

@@ -20,7 +20,13 @@ BLOCKS, WIDTH = 16, 256
 # What a rank keeps between steps for each parameter of its share, and for each trainable one too:
 # Adam's two moments, and under ZeRO a master weight and room for the gradient.
 BYTES = {"fsdp": (4, 8), "deepspeed3": (4, 12), "colossalai_gemini": (2, 14)}
-MARKS = []  # of this rank: the stage that has just ended, the bytes held now, and its peak
+
+
+class Marks(list):
+    """A plain list would be saved with the recipe's state, and come back on a resume."""
+
+
+MARKS = Marks()  # of this rank: the stage that has just ended, the bytes held now, and its peak
 
 
 def mark(stage):

@@ -20,7 +20,7 @@ OUTSIDE = "is used outside the call of its own module .at .*hazards.py"
 # For each recipe, the engines that must name it, and how. All others must match plain PyTorch.
 NAMED = {
     hazards.Clamped: dict.fromkeys(["deepspeed3", GEMINI], "writes to gain"),
-    hazards.Teacher: dict.fromkeys(["deepspeed3", GEMINI], "writes to teacher"),
+    hazards.Teacher: {"deepspeed3": OUTSIDE, GEMINI: "writes to teacher"},
     hazards.Assigned: dict.fromkeys(["deepspeed3", GEMINI], "writes to gain"),
     hazards.WrittenInBlock: dict.fromkeys(SHARD_WEIGHTS, r"blocks\.0\.weight"),
     hazards.WrittenInBackward: dict.fromkeys(SHARD_WEIGHTS, "writes to teacher"),
@@ -29,6 +29,7 @@ NAMED = {
     ),
     hazards.FrozenForAMoment: {},
     hazards.InferringFirst: {},
+    hazards.InferringAndFreezing: {},
     hazards.Hooked: {},
     hazards.HookedAfterAccumulation: {GEMINI: r"blocks\.0\.weight has a gradient hook"},
     hazards.HookedLate: {GEMINI: r"blocks\.0\.weight has a gradient hook"},
@@ -96,7 +97,8 @@ def test_a_write_to_rounded_weights_is_named(train, cell, ranks):
     if cell.engine == "ddp":
         assert_right(train(*arguments, ranks=ranks), hazards.Teacher, cell.tolerance)
     else:
-        with pytest.raises(Failure, match="writes to teacher"):
+        message = NAMED[hazards.Teacher].get(cell.engine, "writes to teacher")
+        with pytest.raises(Failure, match=message):
             train(*arguments, ranks=ranks)
 
 
@@ -144,7 +146,13 @@ def test_weights_may_meet_fp32_outside_autocast(train, cell, ranks, recipe):
 @over(ranks=[2], keep=lambda cell: engines("32", "16")(cell) and cell.engine in SHARD_WEIGHTS)
 def test_ranks_that_would_gather_different_weights_are_named(train, cell, ranks):
     with pytest.raises(Failure, match=r"rank 0 needs blocks\.0\.weight.* rank 1 needs blocks\.1"):
-        train(*using(hazards.Swapped), *ARGUMENTS, *cell.overrides(), ranks=ranks)
+        train(
+            *using(hazards.Swapped),
+            *ARGUMENTS,
+            "train.allow_split_dependence=true",
+            *cell.overrides(),
+            ranks=ranks,
+        )
 
 
 @over(ranks=[3], keep=engines("32", "16"))
@@ -188,15 +196,15 @@ def test_a_buffer_that_training_registers_is_saved_and_resumed(train, cell, rank
 
 
 @over(ranks=[2], keep=engines("32", "16"))
-def test_state_that_no_checkpoint_holds_is_named_and_nothing_else(train, cell, ranks):
+def test_state_that_follows_the_split_is_named_and_nothing_else(train, cell, ranks):
     assert not train(*using(hazards.Hazard), *ARGUMENTS, *cell.overrides(), ranks=ranks).record[
         "notices"
     ]
     run = train(*using(hazards.Stray), *ARGUMENTS, *cell.overrides(), ranks=ranks)
-    untrained, learning, unsaved = run.record["notices"]
+    untrained, learning, by_pass = run.record["notices"]
     assert untrained.startswith("the loss has a gradient for self.spread, which is never trained")
     assert learning.startswith("the buffer centre changes")
-    assert unsaved.startswith("model.last.calls, model.unsaved, self.history changes")
+    assert by_pass.startswith("model.last.calls, model.unsaved, self.history changes in the loss")
 
 
 def test_modules_that_are_left_in_evaluation_mode_stay_so_and_are_named(train):

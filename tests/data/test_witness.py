@@ -65,7 +65,9 @@ def test_other_samples_are_refused_until_that_is_meant(train, kind):
     run = stop(train, kind)
     config = (run.path / ".hydra" / "config.yaml").read_text()
     for change in ("+recipe.vocabulary=1", "+recipe.noise=0.01"):
-        with pytest.raises(Refusal, match=r"^the training data has changed .* samples of step 1"):
+        with pytest.raises(
+            Refusal, match=r"^the training data has changed .* samples that it remembers"
+        ):
             resume(train, run, kind, change, "train.workers=1")
     assert (run.path / ".hydra" / "config.yaml").read_text() == config
     meant = resume(train, run, kind, "+recipe.vocabulary=1", "checkpoint.check_data=false")

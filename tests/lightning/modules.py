@@ -1,13 +1,22 @@
 """LightningModules as people write them. They know nothing of the launcher."""
 
 from functools import partial
+from pathlib import Path
 
 import lightning
+import numpy as np
 import torch
+from omegaconf import OmegaConf
 from torch import nn
 from torch.nn import functional
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, TensorDataset, random_split
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    TensorDataset,
+    get_worker_info,
+    random_split,
+)
 from torchmetrics import MaxMetric, MeanMetric, MetricCollection
 from torchmetrics.classification import AUROC, Accuracy, F1Score
 
@@ -273,3 +282,89 @@ class Peeking(Plain):
 class Curious(Plain):
     def on_train_epoch_end(self):
         print(self.trainer.checkpoint_callback)
+
+
+class Imbalanced(Plain):
+    """Class weights, ignored labels, BatchNorm, and a list where the optimizer wants a tuple."""
+
+    def __init__(self):
+        super().__init__()
+        self.net.insert(1, nn.BatchNorm1d(8))
+        self.net[0].bias = None
+        self.accuracy = Accuracy(**CLASSES)
+
+    def training_step(self, batch):
+        x, labels = (tensor.repeat_interleave(2, 0) for tensor in batch)
+        scores = self.net(
+            x * torch.tensor([1.0, 0.5], device=x.device).repeat(len(batch[0]))[:, None]
+        )
+        self.accuracy.update(scores, labels)
+        self.log("accuracy", self.accuracy, on_step=False, on_epoch=True)
+        self.log("seen", float(len(x)), reduce_fx="sum", on_step=False, on_epoch=True)
+        labels = labels.masked_fill((x[:, 3] > 1) & (self.current_epoch > 0), -100)
+        return functional.cross_entropy(scores, labels, scores.new_tensor([1.0, 9.0, 2.0]))
+
+    def configure_optimizers(self):
+        return torch.optim.RAdam(self.parameters(), 0.1, betas=OmegaConf.create([0.9, 0.95]))
+
+
+class Scorer:
+    def __init__(self):
+        self.losses = []
+
+
+class Bookkeeping(Plain):
+    """Its validation uses a dictionary, a table, a helper, a collective and files, and its result
+    steers the training.
+    """
+
+    factor = 1.0
+
+    def training_step(self, batch):
+        return self.factor * super().training_step(batch)
+
+    def on_validation_epoch_start(self):
+        self.by_id, self.table, self.scorer = {}, np.zeros((3, 3)), Scorer()
+
+    def validation_step(self, batch, index):
+        scores = self.net(batch[0]).float()
+        for row, (guess, truth) in enumerate(zip(scores.argmax(1), batch[1], strict=True)):
+            self.by_id[index, row] = int(guess)
+            self.table[int(truth), int(guess)] += 1
+        losses = self.all_gather(functional.cross_entropy(scores, batch[1], reduction="none"))
+        if self.trainer.is_global_zero:
+            self.scorer.losses += losses.flatten().tolist()
+        with Path(self.trainer.default_root_dir, "rows.txt").open("a") as file:
+            file.write("row\n" * len(scores))
+
+    def on_validation_epoch_end(self):
+        loss = float(np.mean(self.scorer.losses))
+        self.log_dict(
+            {"val_loss": loss, "seen": float(len(self.by_id)), "right": self.table.trace()}
+        )
+        self.factor = loss
+        self.optimizers().param_groups[0]["lr"] *= 0.8
+        torch.save(self.state_dict(), Path(self.trainer.default_root_dir, "last.pt"))
+
+
+def count(batch):
+    return len(batch[1])
+
+
+class ByWorker(IterableDataset):
+    def __iter__(self):
+        info, x = get_worker_info(), torch.arange(64.0).view(16, 4) / 64
+        return ((x[i] + self.shift, i % 3) for i in range(info.id, 16, info.num_workers))
+
+
+def start_worker(number):
+    get_worker_info().dataset.shift = 1.0
+
+
+class Streaming(Plain):
+    def train_dataloader(self):
+        return DataLoader(ByWorker(), 8, num_workers=2, worker_init_fn=start_worker)
+
+    def training_step(self, batch):
+        self.log("total", batch[0].sum(), reduce_fx="sum", on_step=False, on_epoch=True)
+        return super().training_step(batch)

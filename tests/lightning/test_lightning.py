@@ -175,6 +175,35 @@ def test_a_hook_that_cannot_work_is_named_and_the_steps_are_saved(train, name, c
     assert train.last.checkpoints == [f"step-{saved:06d}"]
 
 
-def test_what_depends_on_the_ranks_gets_a_notice(train):
-    notices = "\n".join(train(*job("Settling", "train.epochs=1"), ranks=2).record["notices"])
-    assert "BatchNorm of net.1" in notices and "changes self.correct" in notices
+def test_split_validation_says_what_it_cannot_join(train):
+    run = train(*job("Settling", "train.epochs=1", "recipe.split_validation=true"), ranks=2)
+    assert "changes self.correct" in str(run.record["notices"])
+
+
+def test_split_validation_joins_metrics_and_lists(train):
+    run = train(*job("Busy", "recipe.split_validation=true", "strategy=fsdp"), ranks=2)
+    assert_like_trainer(run, by_trainer("Busy"))
+
+
+def test_weighted_means_and_batch_norm_are_the_trainers(train):
+    assert_like_trainer(train(*job("Imbalanced"), ranks=2), by_trainer("Imbalanced"), 1e-4)
+
+
+@over(ranks=[2], keep=engines("32", "16"))
+def test_validation_sees_each_sample_once_whatever_keeps_it(train, cell, ranks, tmp_path):
+    counted = f"recipe.weight={modules.__name__}.count"
+    run = train(*job("Bookkeeping", *cell.overrides(), counted), ranks=ranks)
+    initial, final, epochs = by_trainer("Bookkeeping", default_root_dir=tmp_path)
+    assert update_error(run.weights, final, initial) < cell.tolerance
+    for name in ("val_loss", "seen"):
+        expected = [epoch[name] for epoch in epochs]
+        assert run.column(f"eval_{name}") == pytest.approx(expected, rel=10 * cell.tolerance)
+    assert (run.path / "rows.txt").read_text() == (tmp_path / "rows.txt").read_text()
+    assert_identical(torch.load(run.path / "last.pt", "cpu"), run.weights)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_data_set_gets_the_worker_that_its_loader_promises(train, workers):
+    own = [*RECIPE, f"recipe.module._target_={modules.__name__}.Streaming", "train.epochs=2"]
+    run = train(*own, f"train.workers={workers}", ranks=2)
+    assert run.column("total") == [64 + 63 / 2] * 2

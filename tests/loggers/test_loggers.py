@@ -1,6 +1,12 @@
+import time
+
+import psutil
+import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from launcher.loggers import Logger
+from tests.hazards import using
+from tests.recipes import Line
 
 CRASHING = ["recipe=eventful", "+recipe.event=raise", "+recipe.at=6", "checkpoint.every=3"]
 SHORT = ["train.steps=8", "train.log_every=1"]
@@ -22,6 +28,43 @@ def test_wandb_continues_the_same_run(cli, tmp_path):
     files = sorted(run.path.glob("wandb/offline-run-*/run-*.wandb"))
     assert {file.stem for file in files} == {f"run-{(run.path / 'wandb-id.txt').read_text()}"}
     assert b"eval_loss" in files[-1].read_bytes() and run.record["notices"] == []
+
+
+class Signalled(Line):
+    """As SLURM does, it sends SIGTERM to every process. It fails when it is resumed."""
+
+    def loss(self, model, batch):
+        assert self.step < 7
+        if self.step == 4:
+            for process in (*psutil.Process().children(recursive=True), psutil.Process()):
+                process.terminate()
+            time.sleep(1)
+        return super().loss(model, batch)
+
+
+def records_in(file):
+    """Each record of an offline run, which is a log of blocks with checksums."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, place = file.read_bytes(), 7
+    while place + 7 < len(data):
+        size = int.from_bytes(data[place + 4 : place + 6], "little")
+        yield Record.FromString(data[place + 7 : (place := place + 7 + size)])
+
+
+@pytest.mark.cpu_only
+def test_wandb_gets_the_last_rows_the_project_and_the_failure(cli, tmp_path):
+    home = {"HOME": str(tmp_path), "WANDB_ERROR_REPORTING": "false", "WANDB_PROJECT": "mine"}
+    arguments = [*using(Signalled), *SHORT, "logger=wandb", "logger.mode=offline"]
+    run = cli.train("run", *arguments, status=75, **home)
+    cli("resume", "run", **home).expect(1)
+    *_, stopped, failed = sorted(run.path.glob("wandb/offline-run-*/run-*.wandb"))
+    records = [*records_in(stopped), *records_in(failed)]
+    items = (item for record in records for item in record.history.item)
+    steps = [float(item.value_json) for item in items if [*item.nested_key] == ["step"]]
+    assert steps == [1, 2, 3, 4, 5, 6]
+    assert {record.run.project for record in records if record.HasField("run")} == {"mine"}
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [0, 1]
 
 
 class Broken(Logger):

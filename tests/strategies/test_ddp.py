@@ -89,8 +89,9 @@ def test_gaudi_gets_its_calls_in_order(cli, tmp_path):
             "HCCL_DISTRIBUTED_BACKEND": "1",
             "PT_HPU_LAZY_MODE": "1",
         }
-        # Nine steps of two backward passes and one update; two slots of evaluation.
-        assert [call["call"] for call in calls[3:]] == ["mark_step"] * (9 * 3 + 2)
+        # Nine steps of two backward passes and one update; two slots of evaluation. Before
+        # either, nine passes see whether the loss depends on the split.
+        assert [call["call"] for call in calls[3:]] == ["mark_step"] * (9 * 3 + 2 + 2 * 9)
 
 
 def environment_around_a_rank(place):

@@ -10,6 +10,8 @@ from functools import cache, reduce
 from operator import getitem
 from pathlib import Path
 
+import psutil
+
 from launcher.base.errors import Failure, Refusal
 from launcher.base.notices import collecting
 from launcher.config.compose import Composer
@@ -24,6 +26,7 @@ from tests.support.results import Run
 from tests.support.server import CONF, gaudi_double, start_process
 
 PATIENCE = 240
+MOST_THREADS = 60
 
 
 @cache
@@ -117,10 +120,14 @@ class Pools:
         if key not in self.pools:
             self.pools[key] = Pool(*key)
         try:
-            return self.pools[key].call(function, arguments)
+            results = self.pools[key].call(function, arguments)
         except BaseException:
             self.pools.pop(key).close()  # its other ranks may be stuck in a collective
             raise
+        # Engines leave process groups behind, whose threads keep polling.
+        if psutil.Process(self.pools[key].processes[0].pid).num_threads() > MOST_THREADS:
+            self.pools.pop(key).close()
+        return results
 
     def close(self):
         while self.pools:
@@ -156,8 +163,8 @@ def _train(place, folder, stop_after, measure):
 
     with strategy.hardware.activate(place), collecting(plan.notices):
         world = world_of(place, strategy.hardware.device)
-        session = Session(plan, strategy, world, Watchdog(plan.run, place, None))
-        state = session.run(stop_asked)
+        session = Session(plan, strategy, world, Watchdog(plan.run, place, None), stop_asked)
+        state = session.run()
     if place.rank == 0:
         plan.run.end(state)
     return measured

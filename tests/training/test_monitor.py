@@ -13,6 +13,7 @@ from launcher.base.errors import Failure, Refusal
 from launcher.schedules import Plateau, Stall, WarmupStableDecay
 from tests.contract.test_resume import without_timing
 from tests.research import Research
+from tests.support.ranks import plan_for
 from tests.support.results import assert_identical
 
 MARKS = [1, 2, 5, 4, 3, math.nan, 4, 5, 6, 2]
@@ -70,7 +71,7 @@ def test_patience_does_not_wait_on_a_loss_that_is_never_evaluated(train):
 
 def test_a_mistyped_metric_is_named_and_costs_no_step(train):
     with pytest.raises(Failure, match="Did you mean eval_mark"):
-        train(*SCRIPTED, "train.eval_every=4", "train.monitor=eval_marc")
+        train(*SCRIPTED, "train.eval_every=4", "train.monitor=eval_marc", "train.monitor_mode=max")
     assert train(*WATCHED, resume=train.last).record["first_step"] == 4
 
 
@@ -122,3 +123,20 @@ def test_wsd_is_that_of_transformers_after_the_warm_up(warmup, stable, decay, sh
     theirs = get_wsd_schedule(optimizer(), warmup, decay, total, decay_type=shape, min_lr_ratio=0.1)
     for updates in range(warmup, total):
         assert ours.factor(updates, total) == pytest.approx(theirs.lr_lambdas[0](updates))
+
+
+@pytest.mark.parametrize(
+    ("metric", "direction"),
+    [
+        *(("eval_loss", "min"), ("eval_ema_val/loss", "min"), ("eval_reward_loss", "min")),
+        *(("eval_wer", "min"), ("eval_accuracy", "max"), ("eval_val/MulticlassF1Score", "max")),
+    ],
+)
+def test_a_usual_name_says_which_values_are_better(metric, direction):
+    assert plan_for(f"train.monitor={metric}").train.direction == direction
+
+
+@pytest.mark.parametrize("metric", ["eval_mark", "eval_accuracy_error"])
+def test_any_other_name_needs_a_mode(metric):
+    with pytest.raises(Refusal, match=r"train\.monitor_mode=max or"):
+        plan_for(f"train.monitor={metric}")

@@ -152,7 +152,8 @@ class DropsByRank(Research):
 )
 def test_what_cannot_be_right_is_named(train, recipe, strategy, cause):
     with pytest.raises((Failure, Refusal), match=cause):
-        train(*using(recipe, f"strategy={strategy}", "train.shuffle=false"), ranks=2)
+        own = [f"strategy={strategy}", "train.shuffle=false", "train.allow_split_dependence=true"]
+        train(*using(recipe, *own), ranks=2)
 
 
 def test_outside_a_run_gather_gives_its_arguments():

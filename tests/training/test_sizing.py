@@ -136,7 +136,7 @@ def test_a_stop_outlives_the_rank_that_was_asked(cli):
 
 class Shuffling(IterableDataset):
     def __init__(self):
-        self.own, self.data = random.Random(0), recipes.points(480)
+        self.own, self.data = random.SystemRandom(), recipes.points(480)
 
     def __iter__(self):
         return (self.data[index] for index in self.own.sample(range(480), 480))

@@ -155,6 +155,18 @@ class Counting(recipes.Line):
         return super().loss(model, (batch[0] + self.calls, *batch[1:]))
 
 
+class Collecting(recipes.Line):
+    """Trains by how many objects it has, which no checkpoint can hold."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def loss(self, model, batch):
+        self.calls += [object()] * model.training
+        return super().loss(model, (batch[0] + len(self.calls), *batch[1:]))
+
+
 class Forgetful(torch.optim.SGD):
     steps = 0
 
@@ -169,7 +181,7 @@ class Forgetful(torch.optim.SGD):
     ("arguments", "question", "phrase"),
     [
         ([*using(Counting), "+recipe.when=evaluation"], "evaluating", "if model.training"),
-        ([*using(Counting), "+recipe.when=training"], "resuming", "self.calls changes in training"),
+        (using(Collecting), "resuming", "self.calls changes in training"),
         (["recipe=line", f"optimizer._target_={__name__}.Forgetful"], "resuming", "state_dict()"),
     ],
 )

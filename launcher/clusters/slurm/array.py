@@ -46,6 +46,7 @@ class _Executor(submitit.SlurmExecutor):
     after_srun = ""
     script_id = ""  # is in the path of the script that was last submitted
     answer = ""
+    is_private = False  # whether the script has values from the environment
 
     def script(self, command: str) -> str:
         return self._make_submission_file_text(command, "")
@@ -55,6 +56,8 @@ class _Executor(submitit.SlurmExecutor):
 
     def _make_submission_file_text(self, command: str, uid: str) -> str:
         self.script_id = uid
+        if self.is_private and uid:  # submitit has opened this file, which is still empty
+            (self.folder / f".submission_file_{uid}.sh").chmod(0o600)
         return super()._make_submission_file_text(command, uid) + self.after_srun
 
     def _get_job_id_from_submission_command(self, string: Any) -> str:  # type: ignore[override]
@@ -154,6 +157,7 @@ class Array:
             ],
         }
         executor.update_parameters(**parameters)
+        executor.is_private = any(path[0] == "cluster" for path, _ in plan.private)
         executor.after_srun = REQUEUE_FOR_TASKS
         if len(self.plans) > 1:
             executor.parameters["map_count"] = len(self.plans)

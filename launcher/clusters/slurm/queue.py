@@ -27,7 +27,7 @@ class Job:
 
     @property
     def is_waiting(self) -> bool:
-        return self.state.startswith(("PENDING", "REQUEUE", "CONFIGURING"))
+        return self.state.startswith(("PENDING", "REQUEUE", "CONFIGURING", "EXPEDITING"))
 
 
 Jobs = dict[str, Job]
@@ -40,6 +40,7 @@ def ask(*command: str, cluster: str | None = None) -> subprocess.CompletedProces
     # A user's SQUEUE_STATES or SINFO_PARTITION would hide what is asked for.
     hidden = ("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_")
     environment = {k: v for k, v in os.environ.items() if not k.startswith(hidden)}
+    environment["SLURM_BITSTR_LEN"] = "0"  # or a long list of tasks is cut short
     try:
         return subprocess.run(
             command, capture_output=True, text=True, errors="replace", env=environment, timeout=120
@@ -76,7 +77,19 @@ def in_history(job_ids: list[str], cluster: str | None) -> Jobs:
     """How jobs ended, where the site keeps accounts."""
     options = ("-n", "-X", "-P", "-o", "JobID,State")
     result = ask("sacct", *options, "-j", _arrays(job_ids), cluster=cluster)
-    return {job_id: Job(state) for job_id, state in re.findall(r"(?m)^(\S+)\|(\w+)", result.stdout)}
+    rows = re.findall(r"(?m)^(\S+)\|(\w+)", result.stdout)
+    return {job_id: Job(state) for ids, state in rows for job_id in _tasks(ids)}
+
+
+def _tasks(ids: str) -> list[str]:
+    """Tasks of an array that never started share a row, as in `12_[0-2,6-10:2%3]`."""
+    if not (found := re.fullmatch(r"(\d+)_\[([\d,:-]+)(%\d+)?\]", ids)):
+        return [ids]
+    return [
+        f"{found[1]}_{task}"
+        for first, last, step in re.findall(r"(\d+)(?:-(\d+))?(?::(\d+))?", found[2])
+        for task in range(int(first), int(last or first) + 1, int(step or 1))
+    ]
 
 
 def details(job_id: str) -> dict[str, str]:

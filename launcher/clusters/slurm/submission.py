@@ -12,7 +12,7 @@ from launcher.clusters import liveness
 from launcher.clusters.slurm import queue, site
 from launcher.clusters.slurm.array import Array, NoAnswer, OverSubmitLimit
 from launcher.clusters.slurm.request import Request
-from launcher.clusters.snapshot import Project, next_snapshot
+from launcher.clusters.snapshot import Project, next_snapshot, renew_launcher
 from launcher.reports.display import Display, command_for
 from launcher.runs.code import import_paths
 from launcher.runs.plan import Plan
@@ -53,6 +53,8 @@ class Submission:
     def begin(self, display: Display, *, may_wait: bool) -> list[Plan]:
         """Take the snapshot, and submit what fits. If a job is refused, all are taken back."""
         try:
+            for kept in {plan.snapshot for plan in self._plans if plan.snapshot}:
+                renew_launcher(Path(kept))
             if self._project:
                 display.notices(self._project.take_snapshot(self._snapshot))
             submitted, full = self._submit(display)

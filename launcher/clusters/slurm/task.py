@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -20,8 +21,10 @@ from launcher.clusters.slurm import queue
 from launcher.clusters.slurm.request import MAX_REQUEUES
 from launcher.distributed.place import Place
 from launcher.runs.plan import Plan
+from launcher.runs.record import Record
 from launcher.runs.stored import load_plan
 
+_PATIENCE_SECONDS = 60
 ENDED_BY_WARNING = (
     "the warning of the time limit has ended the job, which so cannot be requeued. A wrapper in "
     "cluster.container or cluster.python must `exec` Python."
@@ -79,19 +82,39 @@ class _Task:
         )
         self.place = Place(f"{self.job_id}.{self.restarts}", rank, size, local_rank, plan.devices)
 
-    def begin(self) -> bool:
-        """The first rank to come opens this attempt in the record. False if it is not to run."""
+    def _wait_for_rank_zero(self) -> Record:
+        """A thousand tasks would queue too long for the record's lock, so they only read it."""
+        deadline, pause = time.monotonic() + _PATIENCE_SECONDS * bool(self.place.rank), 0.02
+        while True:
+            record = self.plan.run.load()
+            is_known = record.attempt == self.place.attempt or not self._is_wanted(record)
+            if is_known or _is_over(record) or time.monotonic() > deadline:
+                return record
+            time.sleep(pause := min(2.0, 1.5 * pause))
+
+    def _is_wanted(self, record: Record) -> bool:
+        return not self.listing or record.submission == self.listing.stem
+
+    def _open_attempt(self) -> Record:
         with self.plan.run.editing() as record:
-            if self.listing and record.submission != self.listing.stem:
-                print("the run has been planned again since this job was submitted.")
-                return False
-            record.job_id, record.owner = self.job_id, None  # sbatch may never have told it
-            is_over = record.state == "completed" or record.cancel_requested
-            if record.attempt != self.place.attempt and not is_over:
-                record.attempt, record.state, record.reason = self.place.attempt, "queued", None
-                record.clear_error()
-                record.restarts += bool(self.restarts)
-        if is_over:
+            if self._is_wanted(record):
+                record.job_id, record.owner = self.job_id, None  # sbatch may never have told it
+                if record.attempt != self.place.attempt and not _is_over(record):
+                    record.attempt, record.state, record.reason = self.place.attempt, "queued", None
+                    record.clear_error()
+                    record.restarts += bool(self.restarts)
+        return record
+
+    def begin(self) -> bool:
+        """Rank 0 opens this attempt in the record, unless it is late. False if it is not to run."""
+        record = self._wait_for_rank_zero()
+        is_open = record.attempt == self.place.attempt or _is_over(record)
+        if not self.place.rank or (self._is_wanted(record) and not is_open):
+            record = self._open_attempt()
+        if not self._is_wanted(record):
+            print("the run has been planned again since this job was submitted.")
+            return False
+        if _is_over(record):
             self.plan.run.end("cancelled")
         elif self.restarts > self.cap:
             self.plan.run.end("failed", error=self._at_cap())
@@ -137,6 +160,10 @@ class _Task:
 
     def _at_cap(self) -> str:
         return f"it has used its cluster.max_requeues={self.cap}; `resume` submits it again."
+
+
+def _is_over(record: Record) -> bool:
+    return record.state == "completed" or bool(record.cancel_requested)
 
 
 def main() -> NoReturn:

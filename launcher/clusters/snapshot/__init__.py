@@ -1,4 +1,4 @@
-"""A copy of the code, so that a job that waits or is requeued runs what was submitted.
+"""A copy of the code: what a run keeps, and what a job that waits or is requeued runs.
 
 The job imports from the copy and works in the original folder, so relative paths keep their
 meaning. What is not source is linked, for code that looks for data beside itself.

@@ -3,11 +3,13 @@
 import shutil
 import sys
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
+from launcher.base import limits
 from launcher.base.shipped import FOLDERS, PACKAGE, SHIPPED, VERSION
 from launcher.clusters.snapshot.editables import Editable, find_editables
-from launcher.clusters.snapshot.survey import Survey, is_in_environment
+from launcher.clusters.snapshot.survey import Survey, TooLarge, is_in_environment
 from launcher.runs import code
 
 _UNFINISHED = shutil.ignore_patterns("*.pyc.*")  # that another process is writing just now
@@ -37,24 +39,41 @@ class Project:
 
     def take_snapshot(self, snapshot: Path, more: Mapping[Path, Path] | None = None) -> list[str]:
         """`more` gives further folders, by their place in it. Returns notices for the user."""
-        survey = Survey(snapshot)
+        survey = Survey(snapshot, limits.SNAPSHOT_BYTES)
         for place, folder in {code.PROJECT: self._folder, **(more or {})}.items():
             survey.add_root(folder, place)
+        _copy_launcher(snapshot)
+        self._write(survey, snapshot, VERSION)
+        return survey.notices()
+
+    def keep_code(self, snapshot: Path) -> None:
+        """A small snapshot, for jobs that start at once on this machine. It has no launcher.
+
+        Of a folder that has much source, such as a home directory, it takes what is imported.
+        """
+        new_survey = partial(Survey, snapshot, limits.KEPT_CODE_BYTES, linked=[PACKAGE])
+        try:
+            (survey := new_survey()).add_root(self._folder, code.PROJECT)
+        except TooLarge:
+            (survey := new_survey()).add_imported(self._folder, code.PROJECT)
+        snapshot.mkdir(parents=True, exist_ok=True)
+        self._write(survey, snapshot, None)
+
+    def _write(self, survey: Survey, snapshot: Path, launcher: str | None) -> None:
         for place, editable in self._editables.items():
             _add_editable(survey, editable, place)
-        _copy_launcher(snapshot)
         survey.write()
-        code.write_index(snapshot, self.import_roots)
-        return survey.notices()
+        origins = {str(place): str(each.root) for place, each in self._editables.items()}
+        code.write_index(snapshot, code.Index(launcher, self.import_roots, origins))
 
 
 def renew_launcher(snapshot: Path) -> None:
-    """After an upgrade, the launcher in an earlier snapshot might not read a new plan."""
-    version, roots = code.read_index(snapshot)
-    if version != VERSION:
-        shutil.rmtree(code.shipped_in(snapshot))
+    """Give a snapshot this launcher. That of an earlier release might not read a new plan."""
+    index = code.read_index(snapshot)
+    if index.launcher != VERSION:
+        shutil.rmtree(code.shipped_in(snapshot), ignore_errors=True)
         _copy_launcher(snapshot)
-        code.write_index(snapshot, roots)
+        code.write_index(snapshot, index._replace(launcher=VERSION))
 
 
 def _copy_launcher(snapshot: Path) -> None:

@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -35,8 +35,9 @@ def is_in_environment(path: Path) -> bool:
 class Survey:
     """What a snapshot is to hold, by places relative to it. Only `write` writes anything."""
 
-    def __init__(self, snapshot: Path) -> None:
-        self._snapshot = snapshot
+    def __init__(self, snapshot: Path, most_bytes: int, linked: Collection[Path] = ()) -> None:
+        """The folders in `linked` are never copied."""
+        self._snapshot, self._most_bytes, self._linked = snapshot, most_bytes, linked
         self._copies: dict[Path, Path] = {}
         self._links: dict[Path, Path] = {}
         self._bytes = 0
@@ -63,6 +64,14 @@ class Survey:
                 self._add_or_link(partial(self._add, path, there, (root,)), path, there)
             else:
                 self._links[there] = path
+
+    def add_imported(self, root: Path, place: Path) -> None:
+        """Add only a folder's own modules, and the folders in it that code is imported from."""
+        imported = (file for file in self._imported if not is_in_environment(file))
+        inside = (file.relative_to(root) for file in imported if file.is_relative_to(root))
+        parts = {root / file.parts[0] for file in inside} | set(root.glob("*.py"))
+        holding_runs = {path for path in _entries(root) if self._snapshot.is_relative_to(path)}
+        self.add_parts(root, place, parts, holding_runs)
 
     def add_alias(self, place: Path, other: Path) -> None:
         self._links[place] = Path(os.path.relpath(other, place.parent))
@@ -98,7 +107,7 @@ class Survey:
             (self._copies if is_copied else self._links)[place] = path
         elif path.resolve() in above or _is_no_source(path, is_on_top=len(above) == 1):
             return  # a loop of links, or results, a cache or an environment
-        elif self._is_ignored(path) or not self._is_source_folder(path):
+        elif path in self._linked or self._is_ignored(path) or not self._is_source_folder(path):
             if not self._snapshot.resolve().is_relative_to(path.resolve()):  # a link would loop
                 self._links[place] = path
         elif path.is_symlink() or (path / ".git").exists():  # it has its own ignored files
@@ -168,13 +177,13 @@ class Survey:
             return False
         size = path.stat().st_size
         if path.suffix not in _CODE:
-            fits = size <= limits.SNAPSHOT_FILE_BYTES and self._bytes < limits.SNAPSHOT_BYTES // 4
+            fits = size <= limits.SNAPSHOT_FILE_BYTES and self._bytes < self._most_bytes // 4
             if not (path.suffix in _SMALL_TEXT and fits) or path.is_symlink():
                 return False
         self._bytes += size
-        if self._bytes > limits.SNAPSHOT_BYTES:
+        if self._bytes > self._most_bytes:
             raise TooLarge(
-                f"with {path}, the project has over {limits.SNAPSHOT_BYTES >> 20} MB of source, "
+                f"with {path}, the project has over {self._most_bytes >> 20} MB of source, "
                 "the limit for a code snapshot.\nStart from the project's own folder."
             )
         return True

@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import deepspeed
@@ -136,11 +137,14 @@ class Engine:
             self.zero.process_gradients = self._order
         self.choosers = Choosers(self._take_leaf_hooks(choosers))
         self._held: list[Any] = []
+        self._borrowed = 0
         if self.stage == 3:
             self._hold_for_second_order(self.zero.parameter_offload)
+            _gather_outside_inference_mode(self.zero.parameter_offload)
             if self._device.type == "cuda":
                 self._keep_gradients_until_reduced()
             SavedViews(job.objective, self._gather_for_backward)
+            self.zero._partition_all_parameters()  # the first pass finds what any later one may
         self.measure_norm: Callable[[], float] = float
         if self.stage and not self.offloads:
             self._leave_norm_to_strategy()
@@ -166,6 +170,7 @@ class Engine:
             yield
             return
         self.choosers.begin_pass()
+        self._keep_trace_true()
         if self._device.type == "cuda":
             # The stream that gathers weights waits for no write to their shards.
             written = torch.cuda.current_stream().record_event()
@@ -188,6 +193,8 @@ class Engine:
 
     def begin_backward(self, missed: set[str]) -> None:
         """Get ready for a backward pass that will not reach these parameters."""
+        if self.stage == 3:
+            self._keep_trace_true()
         if self._order:
             self._order.begin(self._trainable, missed)
         elif self.stage == 1:  # the other stages make up for a missing gradient themselves
@@ -250,6 +257,18 @@ class Engine:
             stack = parameter_offload.FWD_MODULE_STACK
             del stack[stack.index(self.module.module) + 1 :]
 
+    def _keep_trace_true(self) -> None:
+        """Stage 3 prefetches by a trace, and fails if a module has since borrowed a parameter."""
+        borrowed = sum(len(vars(m).get("_external_params", ())) for m in self._modules)
+        fetching = self.zero._get_param_coordinator()
+        if borrowed != self._borrowed and not fetching.is_invalid_trace():
+            fetching._invalidate_trace()
+        self._borrowed = borrowed
+
+    @cached_property
+    def _modules(self) -> list[torch.nn.Module]:
+        return list(self.module.modules())
+
     def is_partitioned(self, tensor: torch.Tensor) -> bool:
         return getattr(tensor, "ds_status", None) is ZeroParamStatus.NOT_AVAILABLE
 
@@ -289,6 +308,17 @@ class Engine:
 
     def _slice(self, parameter: Any) -> tuple[int, int]:
         return padded_slice(parameter.ds_numel, parameter.partition_numel(), self.rank)
+
+
+def _gather_outside_inference_mode(offload: Any) -> None:
+    """Weights that are gathered or released in inference mode could never be trained again."""
+
+    def outside(hook: Callable[[torch.nn.Module], None], module: torch.nn.Module) -> None:
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            hook(module)
+
+    for name in ("pre_sub_module_forward_function", "post_sub_module_forward_function"):
+        setattr(offload, name, partial(outside, getattr(offload, name)))
 
 
 def _offloads(config: dict[str, Any]) -> bool:

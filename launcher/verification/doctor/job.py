@@ -76,7 +76,7 @@ def _train(case: Plan, host: Strategy, world: World, watchdog: Watchdog) -> Find
         host.hardware.check_machine(precision.compute_dtype)
         with watchdog.paused():
             strategy.import_engine()
-        Session(case, strategy, world, watchdog).run(lambda: False)
+        Session(case, strategy, world, watchdog, lambda: False).run()
     except Unsupported as error:
         failure = Finding("not tested", str(error).partition("\n")[0])
     except Exception as error:

@@ -173,3 +173,25 @@ def test_evaluate_runs_as_a_job_of_its_own(cli, slurm):
     shown = cli("evaluate", "run", "--json", "cluster=slurm", "hardware.nodes=2").expect(0)
     assert "submitted job" in shown.err
     assert json.loads(shown.out)["eval_loss"] == pytest.approx(run.rows[-1]["eval_loss"], rel=1e-5)
+
+
+@pytest.mark.cpu_only
+def test_queued_tasks_that_get_scancel_are_cancelled(cli, slurm):
+    out = cli("-m", *LINE, "seed=0,1,2", *HELD, "hydra.sweep.dir=sweep").expect(0).out
+    array = re.search(r"jobs (\d+)_0", out)[1]
+    slurm("scancel", f"{array}_1")
+    assert [each["state"] for each in slurm.status("sweep")] == ["queued", "cancelled", "queued"]
+    slurm("scancel", array)
+    assert [each["state"] for each in slurm.status("sweep")] == ["cancelled"] * 3
+
+
+@pytest.mark.cpu_only
+def test_a_queued_job_has_a_secret_that_only_its_owner_can_read(cli, slurm):
+    setup = "cluster.setup='test ${oc.env:MY_TOKEN} = $MY_TOKEN || exit 1'"
+    run = cli.train(
+        "run", *LINE, "cluster=slurm", "cluster.wait=true", setup, MY_TOKEN="s3cr3t-value"
+    )
+    files = [path for path in run.path.rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    holders = [path for path in files if b"s3cr3t-value" in path.read_bytes()]
+    assert any(path.suffix == ".sh" for path in holders)
+    assert {path.stat().st_mode & 0o777 for path in holders} == {0o600}

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.distributed.torch_internals import TorchDispatchMode
+from launcher.distributed.torch_internals import TorchDispatchMode, without_torch_function
 
 
 class DrawsByRow(TorchDispatchMode):
@@ -15,12 +15,17 @@ class DrawsByRow(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.rows = rows
         self.total = total
+        self.has_other_draws = False  # which have no row for each sample
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        with without_torch_function():  # Gemini's parameters would take each call for a new use
+            return self._call(func, args, kwargs or {})
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         is_draw = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in str(func)
         whole = list(map(self._for_whole_batch, args)) if is_draw else args
         if all(new is old for new, old in zip(whole, args, strict=True)):
+            self.has_other_draws |= is_draw
             return func(*args, **kwargs)
         drawn = func(*whole, **kwargs)
         if not isinstance(drawn, Tensor):

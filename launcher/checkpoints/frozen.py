@@ -1,0 +1,75 @@
+"""Rebuild a damaged file of frozen weights, which all of a run's checkpoints share."""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from launcher.base.notices import notice
+from launcher.checkpoints import manifest
+from launcher.checkpoints.copying import link_or_copy
+from launcher.checkpoints.tensorfile import Entry, describe, write_tensors
+from launcher.distributed.shard import Order
+
+Weights = Callable[[str], Tensor | None]
+"""Gives a whole parameter by its name, as the recipe builds it."""
+
+
+def are_frozen(files: Iterable[str]) -> bool:
+    return all(name.startswith("frozen-") for name in files)
+
+
+def rebuild_frozen(
+    folder: Path, saved: manifest.Manifest, files: list[str], weights: Weights, writes: bool = True
+) -> bool:
+    """Whether `weights` gave each file with the very checksum that the manifest has.
+
+    A rank that only takes part in gathering the weights does not write, and gets False.
+    """
+    is_done = writes
+    for name in files:
+        entries = _entries(saved, name, weights, keeps=writes)
+        is_done = is_done and describe(entries, lambda: None) == saved["files"][name]
+        if is_done:
+            try:
+                write_tensors(folder / name, entries)
+            except OSError:
+                is_done = False
+            else:
+                _share(folder / name, saved["files"][name])
+                notice(f"{folder / name} was damaged, and has been rebuilt from the recipe.")
+    return is_done
+
+
+def _entries(
+    saved: manifest.Manifest, file: str, weights: Weights, keeps: bool
+) -> dict[str, Entry]:
+    entries = {}
+    for key, tensor in saved["tensors"].items():
+        piece = next((piece for piece in tensor["pieces"] if piece["file"] == file), None)
+        whole = weights(key.partition("/")[2]) if piece else None
+        if piece and keeps and whole is not None and list(whole.shape) == tensor["shape"]:
+            ordered = Order(*tensor["order"]).apply(whole) if "order" in tensor else whole
+            values = ordered.detach().reshape(-1)[piece["start"] :][: piece["size"]]
+            shape = (
+                tensor["shape"] if piece["size"] == math.prod(tensor["shape"]) else [len(values)]
+            )
+            parts = [values.to("cpu", copy=True)]
+            entries[key] = Entry(getattr(torch, tensor["dtype"]), shape, parts.copy)
+    return entries
+
+
+def _share(rebuilt: Path, description: object) -> None:
+    """The run's other checkpoints have links to the damaged file."""
+    for other in manifest.newest_first(rebuilt.parent.parent):
+        with suppress(OSError, manifest.Damaged):
+            if (
+                other != rebuilt.parent
+                and manifest.read(other)["files"].get(rebuilt.name) == description
+            ):
+                draft = other / f".{rebuilt.name}.rebuilt"
+                link_or_copy(rebuilt, draft)
+                draft.replace(other / rebuilt.name)

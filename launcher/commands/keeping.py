@@ -1,0 +1,61 @@
+"""Contract point 14 for the code: every run keeps a copy, and says when today's differs."""
+
+import os
+import subprocess
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from launcher.base.errors import some
+from launcher.clusters.base import Cluster
+from launcher.clusters.snapshot import Project, next_snapshot
+from launcher.runs.code import changed_files, snapshot_of
+from launcher.runs.plan import Plan
+from launcher.runs.reading import DamagedFile
+
+
+def with_code(plans: list[Plan], folder: Path, cluster: Cluster) -> list[Plan]:
+    """The plans of one command, each with the snapshot that has its code.
+
+    A cluster that queues jobs takes the snapshot itself, as it submits them. Here, a sweep's jobs
+    run from it too, so that an edit cannot come between two of them.
+    """
+    new, compare = next_snapshot(folder), cache(changed_files)
+    kept, is_needed = [], False
+    for plan in plans:
+        own = Path(plan.snapshot) if plan.snapshot else None
+        last = None if own else _last_snapshot(plan)
+        changed = compare(last, Path(plan.cwd)) if last else []
+        if changed:
+            note = f"the code has changed since this run last trained, in {some(changed)}."
+            plan = replace(plan, notices=[*plan.notices, f"{note} It goes on with today's."])
+        snapshot = own or (last if last and not changed else new)
+        is_needed |= snapshot == new
+        version = {"snapshot": os.path.relpath(snapshot, plan.folder), **git_state(plan.cwd)}
+        runs_from_it = cluster.runs_here and len(plans) > 1
+        source = str(snapshot) if runs_from_it else plan.snapshot
+        kept.append(replace(plan, code=version, snapshot=source))
+    if is_needed and cluster.runs_here:
+        Project(Path(plans[0].cwd)).keep_code(new)
+    return kept
+
+
+def _last_snapshot(plan: Plan) -> Path | None:
+    if plan.resumed:
+        with suppress(DamagedFile):
+            return snapshot_of(plan.run.path, plan.run.load().code, step=None)
+    return None
+
+
+@cache
+def git_state(folder: str) -> dict[str, Any]:
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        found = subprocess.check_output(
+            command, cwd=folder, text=True, stderr=subprocess.DEVNULL, timeout=10
+        )
+        commit, _, dirty = found.strip().partition("-")
+        return {"git_commit": commit, "git_dirty": bool(dirty)}
+    return {"git_commit": None, "git_dirty": None}

@@ -1,0 +1,95 @@
+"""`checkpoint.load`: a new run starts from that run's config, with its own overrides on top."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from launcher.config.compose import Composer
+from launcher.config.overrides import GROUPS, key_of
+from launcher.config.resolving import Composed, resolve
+from launcher.config.resumption import Resumption
+from launcher.runs.folder import RunFolder
+from launcher.runs.interpolation import written
+from launcher.runs.private import with_values_at
+from launcher.runs.reading import DamagedFile
+from launcher.runs.settings import Config, with_defaults
+from launcher.runs.stored import load_config
+from launcher.targets import escaped
+
+_NOT_COMPARED = ("checkpoint.load", "checkpoint.init_from", "debug", "dry_run")
+
+
+def job_of(composer: Composer, config: DictConfig, folder: Path) -> Composed:
+    """The job of a composed config, for a new run in `folder`."""
+    fresh = resolve(config, folder)
+    load = (fresh.config.get("checkpoint") or {}).get("load")
+    if not isinstance(load, str) or not (path := Path(load).expanduser().absolute()).exists():
+        return fresh
+    try:
+        stored = load_config(run := _run_around(path))
+    except DamagedFile:
+        fresh.notices.append(
+            f"warning: {load} has no config with it, so the settings are this command's alone. "
+            "Give those that the run had."
+        )
+        return fresh
+
+    typed = [
+        each for each in fresh.overrides if key_of(each) not in ("experiment", *_NOT_COMPARED[:2])
+    ]
+    beneath = {"checkpoint.load": escaped(load), "checkpoint.init_from": None, "dry_run": False}
+    # The run's own experiment is in its config already, beneath the overrides that it had.
+    experiment, is_typed = (
+        fresh.choices.get("experiment"),
+        "checkpoint.load" in map(key_of, fresh.overrides),
+    )
+    if experiment and not (is_typed and experiment == stored.choices.get("experiment")):
+        groups, values = _of_experiment(composer, experiment)
+        typed = [*(each for each in groups if key_of(each) not in map(key_of, typed)), *typed]
+        beneath = values | beneath
+    job = Resumption(composer, typed, "checkpoint.load").continuing(
+        run, folder, fresh.hydra, beneath
+    )
+    job.config["checkpoint"]["init_from"] = fresh.config["checkpoint"].get("init_from")
+    job.notices.append(_differences(load, with_values_at(stored.config, stored.private), job))
+    return job
+
+
+def _run_around(path: Path) -> RunFolder:
+    """A path may be that of a run, of its checkpoints, or of one of those."""
+    folders = [path, *path.parents[: 1 + (path.parent.name == "checkpoints")]]
+    is_inside = "checkpoints" in (path.name, path.parent.name)
+    return RunFolder(folders[-1] if is_inside else path)
+
+
+def _of_experiment(composer: Composer, name: str) -> tuple[list[str], Config]:
+    """The options that an experiment chooses, and the values that it sets on top of them."""
+    default, chosen = (written(composer.compose(each)) for each in ([], [f"experiment={name}"]))
+    before, after = (each["hydra"]["runtime"]["choices"] for each in (default, chosen))
+    groups = [f"{g}={after[g]}" for g in GROUPS if g != "experiment" and after[g] != before[g]]
+    base, values = dict(_leaves(written(composer.compose(groups)))), dict(_leaves(chosen))
+    own = (key for key in values if not key.startswith("hydra."))
+    return groups, {key: values[key] for key in own if key not in base or base[key] != values[key]}
+
+
+def _differences(load: str, stored: Config, job: Composed) -> str:
+    config = with_values_at(with_defaults(escaped(job.config)), job.private)
+    before, after = dict(_leaves(stored)), dict(_leaves(config))
+    changed = [
+        f"{key}={after[key]}" + f" (was {before.get(key)})" * (key in before)
+        for key in after
+        if before.get(key) != after[key] and key not in (*_NOT_COMPARED, *job.deferred)
+    ]
+    return f"this goes on with the settings of {load}" + (
+        f", apart from {', '.join(changed)}." if changed else "."
+    )
+
+
+def _leaves(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

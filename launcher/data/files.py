@@ -1,0 +1,82 @@
+"""The files that a recipe's data comes from, by whose contents a resume knows them."""
+
+import builtins
+import glob
+import hashlib
+import io
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from launcher.cache import cache_root
+
+_MOST_FILES = 2_000
+_WHOLE_BYTES = 16 << 30  # of one key's files. Past it, evenly spaced blocks are compared.
+_BLOCK_BYTES = 1 << 20
+_OUTPUT_KEY = re.compile(r"(^|_)(out|output|log|save|results?|export|cache)(_|$)")
+_NOT_DATA = (".py", ".pyc", ".so", ".lock")
+
+Files = dict[str, list[Path]]
+"""By the config key that names them, or by the path under which one was opened."""
+
+
+def named_files(key: str, value: Any) -> Files:
+    """The files and the globs in a config node, apart from those whose key says they are output."""
+    if isinstance(value, Mapping):
+        inputs = ((name, each) for name, each in value.items() if not _OUTPUT_KEY.search(str(name)))
+        return {
+            k: v for name, each in inputs for k, v in named_files(f"{key}.{name}", each).items()
+        }
+    names = value if isinstance(value, list) else [value]
+    files = [file for name in names if isinstance(name, str) for file in _matching(name)]
+    return {key: files} if files else {}
+
+
+def _matching(name: str) -> list[Path]:
+    name = os.path.expanduser(name)  # noqa: PTH111 (it may be any text)
+    is_pattern = glob.has_magic(name) and ("/" in name or bool(Path(name).suffix))
+    found = sorted(glob.glob(name, recursive=True)) if is_pattern else []  # noqa: PTH207
+    return [Path(each) for each in found or [name] if os.path.isfile(each)]  # noqa: PTH113
+
+
+@contextmanager
+def noting_reads() -> Iterator[Files]:
+    """Gives a dictionary that afterwards has the data files which Python has opened to read."""
+    files: Files = {}
+    opened: dict[str, bool] = {}  # whether each was only read
+    real_open = io.open
+
+    def noting_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if isinstance(file, str | Path) and len(opened) < _MOST_FILES:
+            opened[str(file)] = opened.get(str(file), True) and not set(mode) & set("wax+")
+        return real_open(file, mode, *args, **kwargs)
+
+    with patch.object(builtins, "open", noting_open), patch.object(io, "open", noting_open):
+        yield files
+    files |= {name: [Path(name)] for name in opened if opened[name] and _is_data(Path(name))}
+
+
+def _is_data(path: Path) -> bool:
+    """Libraries keep their own files in the environment, in the system or in hidden folders."""
+    whole, here = path.absolute(), Path.cwd()
+    foreign = (sys.prefix, sys.base_prefix, "/proc", "/sys", "/etc", "/usr", cache_root())
+    parts = (whole.relative_to(here) if whole.is_relative_to(here) else whole).parts
+    is_hidden = any(part.startswith(".") and part != ".." for part in parts)
+    is_foreign = is_hidden or any(whole.is_relative_to(str(folder)) for folder in foreign)
+    return path.is_file() and path.suffix not in _NOT_DATA and not is_foreign
+
+
+def digest_of(paths: list[Path]) -> str:
+    sizes, digest = [path.stat().st_size for path in paths], hashlib.sha256()
+    stride = _BLOCK_BYTES * (1 + sum(sizes) // _WHOLE_BYTES)
+    for path, size in zip(paths, sizes, strict=True):
+        digest.update(b"%d\n" % size)
+        with path.open("rb") as file:
+            for start in range(0, size, stride):
+                digest.update(os.pread(file.fileno(), _BLOCK_BYTES, start))
+    return digest.hexdigest()

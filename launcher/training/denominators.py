@@ -1,0 +1,187 @@
+"""Make torch's classification losses means over the whole batch, however that is split.
+
+A micro-batch's loss counts by its share `s` of the batch. A mean over `d` of the batch's `D` items
+should count by `d / D`, so it is multiplied by `d / (D * s)`. Finding `D` has a cost, which only
+the losses pay that need it:
+
+- While each `d` is in proportion to its share, the factor is 1. That is assumed, and checked on the
+  device. A step in which it fails is vetoed, and run again.
+- From then on, ranks that have one pass each add up their `d` in the middle of it.
+- Where a rank has several, each first runs without gradients, to count.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from launcher.base.nested import map_tensors
+from launcher.data.sources import MicroBatch
+from launcher.distributed.transfers import read_scalars
+from launcher.distributed.world import World
+from launcher.model.class_losses import Call, Site, intercepting
+
+Loss = Callable[[nn.Module, Any], Any]
+
+_ROUNDING = 1e-5  # of a sum of class weights in fp32
+
+
+class Counted(NamedTuple):
+    """The denominators of one micro-batch's classification losses."""
+
+    weight: float
+    counts: dict[Call, float]
+
+
+@dataclass
+class ClassLosses:
+    """What is known of the classification losses that one loss calls. All ranks know the same."""
+
+    is_on: bool
+    per_weight: dict[Call, float] = field(default_factory=dict)  # in the order of the calls
+    per_sample: dict[Site, bool] = field(default_factory=dict)  # whether it is in a loop over those
+    are_uneven: bool = False  # whether a denominator has been out of proportion
+    are_regular: bool = True  # whether every pass makes the same calls
+    has_failed: bool = False  # whether a step has had to be run again
+
+    def covers(self, call: Call) -> bool:
+        return not self.per_sample.get(call.site)
+
+    def find_loops(self, parts: Sequence[Counted]) -> None:
+        """A site that no trial has shown is left alone if a pass calls it more than once."""
+        calls = {call for part in parts for call in part.counts}
+        for site in {call.site for call in calls} - self.per_sample.keys():
+            self.per_sample[site] = Call(site, 1) in calls
+
+    def learn(self, parts: Sequence[Counted]) -> None:
+        """Take note of the micro-batches of one batch."""
+        self.find_loops(parts)
+        for call in filter(self.covers, dict.fromkeys(c for part in parts for c in part.counts)):
+            ratio = parts[0].counts.get(call, 0.0) / parts[0].weight
+            self.are_uneven |= not math.isclose(self.per_weight.setdefault(call, ratio), ratio)
+        self.are_uneven |= not self.are_in_proportion(parts)
+        known = list(self.per_weight)
+        self.are_regular &= all(list(filter(self.covers, p.counts)) == known for p in parts)
+        self.are_uneven |= not self.are_regular
+
+    def are_in_proportion(self, parts: Sequence[Counted]) -> bool:
+        return all(
+            math.isclose(
+                part.counts.get(call, 0.0) / part.weight,
+                parts[0].counts.get(call, 0.0) / parts[0].weight,
+                rel_tol=_ROUNDING,
+            )
+            for call in filter(self.covers, {call for part in parts for call in part.counts})
+            for part in parts
+        )
+
+
+class Denominators:
+    """Rescales the classification losses in the passes over one global batch of some `weight`."""
+
+    def __init__(self, known: ClassLosses, data: World, weight: float) -> None:
+        self._known, self._data, self._weight = known, data, weight
+        self._counted: dict[int, tuple[float, dict[Call, Tensor]]] = {}  # by micro-batch offset
+        self._totals: dict[Call, float] | None = None
+        self._doubts: list[Tensor] = []  # each is true if a denominator is not the assumed one
+        self._is_surprised = False  # by a call that was not expected, or by the lack of one
+
+    def counting(self, loss: Loss, micro: MicroBatch) -> Loss:
+        """The loss as it is, with its denominators noted for `exchange`."""
+
+        def counted(model: nn.Module, batch: Any) -> Any:
+            counts: dict[Call, Tensor] = {}
+            if micro.weight:
+                self._counted[micro.offset] = micro.weight, counts
+            with intercepting(counts.__setitem__):
+                return loss(model, batch)
+
+        return counted
+
+    def exchange(self) -> list[Counted]:
+        """Add up what has been counted, and return its parts. All ranks must call it."""
+        own = {
+            offset: Counted(weight, dict(zip(d, read_scalars(list(d.values())), strict=True)))
+            for offset, (weight, d) in self._counted.items()
+        }
+        everyone = {
+            offset: part for rank in self._data.gather(own) for offset, part in rank.items()
+        }
+        parts = [everyone[offset] for offset in sorted(everyone)]
+        calls = {call for part in parts for call in part.counts}
+        self._totals = {call: sum(part.counts.get(call, 0.0) for part in parts) for call in calls}
+        return parts
+
+    def learn(self, *, after_failure: bool) -> None:
+        """Exchange the counts of a round. `after_failure`, make sure that it does not recur."""
+        known = self._known
+        if after_failure and known.has_failed:
+            known.are_regular, known.are_uneven = known.are_regular and not known.are_uneven, True
+        known.has_failed |= after_failure
+        known.learn(self.exchange())
+        self._doubts, self._is_surprised = [], False
+
+    def needs_counting(self, passes: int) -> bool:
+        """Whether a round must count before the first pass can be rescaled."""
+        can_count_meanwhile = passes == 1 and self._known.are_regular
+        return self._known.are_uneven and self._totals is None and not can_count_meanwhile
+
+    def rescaling(self, loss: Loss, micro: MicroBatch) -> Loss:
+        """The loss with its means rescaled. Before an `exchange`, all ranks must call it."""
+
+        def rescaled(model: nn.Module, batch: Any) -> Any:
+            expected = [] if self._totals is not None else list(self._known.per_weight)
+            with intercepting(lambda call, count: self._factor(micro, expected, call, count)):
+                result = loss(model, batch)
+            for _ in expected if self._known.are_uneven else ():  # the other ranks wait for these
+                self._data.sum(torch.zeros((), device=self._data.device))
+            self._is_surprised |= bool(expected)
+            # No message may be due in this step, so a gradient that is not finite tells all ranks.
+            return (
+                map_tensors(lambda mean: mean * math.nan, result) if self._is_surprised else result
+            )
+
+        return rescaled
+
+    def _factor(
+        self, micro: MicroBatch, expected: list[Call], call: Call, count: Tensor
+    ) -> Tensor | None:
+        """`expected` has the calls that this pass has yet to make."""
+        total: Tensor | float
+        if not self._known.covers(call):
+            return None
+        if self._totals is not None:
+            if call not in self._totals:  # only a pass with gradients makes it
+                return None
+            total = self._totals[call]
+        elif expected[:1] != [call]:
+            self._is_surprised = True
+            return None
+        elif self._known.are_uneven:
+            del expected[0]
+            total = self._data.sum(count * bool(micro.weight))
+        else:
+            assumed = self._known.per_weight[expected.pop(0)] * micro.weight
+            if micro.weight:
+                self._doubts.append((count - assumed).abs() > _ROUNDING * assumed)
+            return None
+        if not micro.weight:
+            return torch.zeros_like(count)
+        # Exactly 1 where it is 1 but for rounding, so that a resume repeats the same bits.
+        factor = (count / (total * (micro.weight / self._weight))).nan_to_num(1.0, 1.0)
+        return factor.where((factor - 1).abs() > _ROUNDING, 1.0)
+
+    def doubt(self) -> Tensor | None:
+        """Whether an assumption has failed on this rank, on its device. None on all ranks alike."""
+        if self._totals is not None or not self._known.per_weight:
+            return None
+        if self._is_surprised or not self._doubts:
+            return torch.full((), self._is_surprised, device=self._data.device)
+        return self._doubts[0] if len(self._doubts) == 1 else torch.stack(self._doubts).any()
+
+    def has_failed(self) -> bool:
+        """After a skipped update: whether that was for a wrong assumption. All ranks call it."""
+        return not self._data.all(not (self._is_surprised or any(self._doubts)))
