@@ -36,10 +36,11 @@ lint: .venv/installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# The core and ColossalAI on the torch that ColossalAI declares, which is the oldest we support.
+# The oldest version of each package that pyproject.toml allows.
 test-floor: .venv-floor/installed
-	.venv-floor/bin/python -m pytest -n 2 --matrix -m 'not gpu' tests/contract tests/test_floor.py \
-		--ignore tests/contract/test_zoo.py
+	.venv-floor/bin/python -m pytest -n 2 --matrix -m 'not gpu' tests/test_floor.py \
+		tests/contract/test_update.py tests/contract/test_whole_batch.py tests/contract/test_resume.py \
+		tests/config tests/targets tests/hf tests/lightning tests/loggers
 
 # Takes settings such as `make bench hardware=cuda only=mlp,gpt`.
 bench: .venv/bench-installed
@@ -67,5 +68,8 @@ bench: .venv/bench-installed
 
 .venv-floor/installed: pyproject.toml
 	test -d .venv-floor || $(PYTHON) -m venv .venv-floor
-	.venv-floor/bin/python $(PIP) -e '.[colossalai,test]'
+	.venv-floor/bin/python $(PIP) uv
+	.venv-floor/bin/uv pip install -q -p .venv-floor --resolution lowest-direct -e '.[hf,lightning,wandb]'
+	.venv-floor/bin/uv pip install -q -p .venv-floor einops -e '.[tensorboard,test]'
+	.venv-floor/bin/uv pip install -q -p .venv-floor --no-deps colossalai==0.5.0
 	touch $@

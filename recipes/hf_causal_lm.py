@@ -90,7 +90,7 @@ class CausalLM(Recipe):
     def check(self) -> None:
         require("recipe=hf_causal_lm", "transformers", ">=4.56")
         if self.lora.rank:
-            require("recipe.lora", "peft", ">=0.17")
+            require("recipe.lora", "peft", ">=0.18")
         elif self.lora != Lora():
             raise Refusal("recipe.lora.* has settings, but no rank.\nAdd recipe.lora.rank=8.")
         is_path = self.name.startswith((".", "/", "~")) or Path(self.name).exists()

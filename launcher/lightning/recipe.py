@@ -51,7 +51,7 @@ class Lightning(Guest):
     def check(self) -> None:
         old_name = "pytorch-lightning"
         is_old = installed_version(old_name) and not installed_version("lightning")
-        require("recipe=lightning", old_name if is_old else "lightning", ">=2.1")
+        require("recipe=lightning", old_name if is_old else "lightning", ">=2.4")
         bases = ("LightningModule", "LightningDataModule")
         for target, base in zip(self._targets, bases, strict=True):
             if target:
