@@ -69,7 +69,8 @@ bench: .venv/bench-installed
 .venv-floor/installed: pyproject.toml
 	test -d .venv-floor || $(PYTHON) -m venv .venv-floor
 	.venv-floor/bin/python $(PIP) uv
-	.venv-floor/bin/uv pip install -q -p .venv-floor --resolution lowest-direct -e '.[hf,lightning,wandb]'
-	.venv-floor/bin/uv pip install -q -p .venv-floor einops -e '.[tensorboard,test]'
-	.venv-floor/bin/uv pip install -q -p .venv-floor --no-deps colossalai==0.5.0
+	.venv-floor/bin/uv pip install -q --compile-bytecode -p .venv-floor --resolution lowest-direct \
+		'pyarrow>=15' -e '.[hf,lightning,optuna,wandb]'
+	.venv-floor/bin/uv pip install -q --compile-bytecode -p .venv-floor einops -e '.[tensorboard,test]'
+	.venv-floor/bin/uv pip install -q --compile-bytecode -p .venv-floor --no-deps colossalai==0.5.0
 	touch $@

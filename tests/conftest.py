@@ -54,8 +54,13 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    with gpus.refusing_races():
-        return (yield)
+    try:
+        with gpus.refusing_races():
+            return (yield)
+    except Exception as error:
+        if torch.__version__ < "2.8" and "strategy=fsdp needs torch>=2.8" in str(error):
+            pytest.skip("it uses strategy=fsdp, which this torch cannot run")
+        raise
 
 
 def pytest_configure(config):
