@@ -32,14 +32,14 @@ from launcher.distributed.shard import Shard
 from launcher.distributed.state import Collection, TrainState
 from launcher.distributed.torch_internals import silent_group
 from launcher.distributed.world import World
-from launcher.estimation.stand_ins import Echo
+from launcher.estimation.fakes import Echo
 from launcher.hardware import CPU
 from launcher.precision import Precision
 from launcher.runs.record import Record
 from launcher.runs.settings import Settings
 from launcher.strategies import Strategy
-from launcher.training.session import Session
-from launcher.training.watchdog import Watchdog
+from launcher.worker.session import Session
+from launcher.worker.watchdog import Watchdog
 
 _STEPS, _PER_RANK = 1000, 32
 _TENSORS, _ELEMENTS = 3 * 291, 16  # as many as a 7 B Llama has with Adam, and next to no data

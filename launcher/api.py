@@ -69,7 +69,7 @@ class Run:
 
         Until it has completed, the weights are those of its latest checkpoint.
         """
-        from launcher.training.reloading import reloaded_model
+        from launcher.reloading import reloaded_model
 
         if weights not in ("model", "ema"):
             raise Refusal(

@@ -7,7 +7,8 @@ from types import FrameType
 
 _ENGINES = ("deepspeed.", "colossalai.", "torch.distributed.fsdp.", "launcher.strategies.")
 _LIBRARIES = ("torch.", "launcher.", "contextlib.", "copy.", *_ENGINES)
-_ENTRY = "launcher.training."
+DRIVERS = ("launcher.training.", "launcher.optim.", "launcher.worker.", "launcher.reloading.")
+"""The packages that call a recipe. A frame of theirs ends the user's part of a stack."""
 _AUTOGRAD = "torch.autograd.graph."  # starts a backward pass, whoever has asked for it
 
 
@@ -18,7 +19,7 @@ def _module(frame: FrameType) -> str:
 def is_engine_calling() -> bool:
     """Whether an engine lies between the caller and the call of the recipe or of a hook."""
     frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
-    while frame and not _module(frame).startswith((_ENTRY, _AUTOGRAD)):
+    while frame and not _module(frame).startswith((*DRIVERS, _AUTOGRAD)):
         if _module(frame).startswith(_ENGINES):
             return True
         frame = frame.f_back
@@ -39,7 +40,7 @@ def users_line(error: BaseException | None = None) -> str:
     if error is not None:
         frames = reversed(list(traceback.walk_tb(error.__traceback__)))
     for frame, line in frames:
-        if _module(frame).startswith(_ENTRY):
+        if _module(frame).startswith(DRIVERS):
             break
         if not _module(frame).startswith(_LIBRARIES) or _module(frame).startswith("launcher.rec"):
             return f" (at {frame.f_code.co_filename}:{line})"

@@ -10,7 +10,7 @@ from launcher.clusters.base import Cluster, JobEvents
 from launcher.distributed.place import Place
 from launcher.reports.display import Display
 from launcher.runs.plan import Plan
-from launcher.training.worker import work
+from launcher.worker.main import work
 
 # Another process, or a watchdog, would be in the way of someone who steps through the code.
 _IN_ONE_PROCESS = {"hardware.devices": 1, "hardware.nodes": 1, "train.workers": 0}

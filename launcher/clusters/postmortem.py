@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from launcher.base.errors import some
-from launcher.training.watchdog import MISMATCH_ADVICE
+from launcher.worker.watchdog import MISMATCH_ADVICE
 
 _MOST_STACKS, _MOST_FRAMES = 4, 10
 _DUMP = re.compile(
@@ -17,7 +17,7 @@ _FRAME = re.compile(r'(?m)^  File "(.*)", line (\d+),? in (.*)$')
 _PLUMBING = re.compile(
     r"torch/(nn/modules/module|_dynamo/.*|distributed/c10d_logger)\.py$|contextlib"
 )
-_MAIN_THREAD = re.compile(r"launcher/training/(worker|session)\.py$")
+_MAIN_THREAD = re.compile(r"launcher/worker/(main|session)\.py$")
 _MISMATCH = re.compile(r"EnforceNotMet|preamble\.length|[Cc]ollective.{0,20}mismatch")
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 

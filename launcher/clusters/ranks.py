@@ -18,10 +18,10 @@ from launcher.base.descriptors import unshare_files
 from launcher.base.errors import Exit
 from launcher.clusters import postmortem
 from launcher.distributed.place import Place
+from launcher.runs.micro_batch_search import is_asked
 from launcher.runs.plan import Plan
-from launcher.runs.sizing import is_asked
-from launcher.training.watchdog import is_stall, timeout_message
-from launcher.training.worker import leave, work
+from launcher.worker.main import leave, work
+from launcher.worker.watchdog import is_stall, timeout_message
 
 _TIME_TO_DUMP_STACKS = 0.5
 _LOOK_SECONDS = 2.0
@@ -168,7 +168,7 @@ def _become_rank(plan: Plan, place: Place) -> NoReturn:
         sys.stdout, sys.stderr = (os.fdopen(fd, "w", 1, "utf-8", closefd=False) for fd in (1, 2))
         # Libraries read the environment as they load, which only a new interpreter does again.
         if "torch" in sys.modules and (plan.environment or not plan.forkable):
-            arguments = ["-m", "launcher.training.worker", plan.folder, json.dumps(asdict(place))]
+            arguments = ["-m", "launcher.worker.main", plan.folder, json.dumps(asdict(place))]
             environment = {**os.environ, **plan.environment}
             os.execve(sys.executable, [sys.executable, "-u", *arguments], environment)
         unshare_files()  # such as a data file that the recipe's module opened as it was imported

@@ -27,7 +27,7 @@ from launcher.runs.outputs import claim, find, is_sweep
 from launcher.runs.plan import Plan
 from launcher.runs.settings import Settings, validated
 
-_ENTRY = "launcher.training.assessment:evaluate"
+_ENTRY = "launcher.worker.evaluate:evaluate"
 _NAMED = ("best", "last")
 
 

@@ -22,7 +22,7 @@ def main(argv: list[str]) -> int:
     for overrides in expand(args.overrides, composer.loader) if args.multirun else [args.overrides]:
         plan = unchecked_plan(resolve(composer.compose(overrides), Path.cwd()), Path.cwd())
         if plan.settings.recipe not in prepared:
-            from launcher.training.recipes import build_recipe
+            from launcher.worker.recipes import build_recipe
 
             prepared.append(plan.settings.recipe)
             set_hydra_config(plan)

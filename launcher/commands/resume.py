@@ -6,7 +6,7 @@ from pathlib import Path
 from launcher.base.errors import Exit, Refusal
 from launcher.clusters import liveness
 from launcher.commands.arguments import add_overrides, parser_for, split_folder
-from launcher.commands.callbacks import Callbacks
+from launcher.commands.hydra_callbacks import Callbacks
 from launcher.commands.launch import checked, conclude, launch, on_rank_zero
 from launcher.commands.replanning import enter_project, has_more_to_do, replan
 from launcher.config.compose import Composer

@@ -17,7 +17,7 @@ from launcher.base.errors import Exit, Failure, Refusal, Unsupported, labelled, 
 from launcher.clusters import liveness
 from launcher.clusters.slurm.cluster import follow
 from launcher.clusters.snapshot import Project, TooLarge, next_snapshot, renew_launcher
-from launcher.commands.callbacks import Callbacks
+from launcher.commands.hydra_callbacks import Callbacks
 from launcher.commands.launch import checked, conclude, labels, launch
 from launcher.commands.replanning import has_more_to_do, replan
 from launcher.commands.sweep import Jobs

@@ -7,7 +7,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from launcher.base.errors import Exit, Refusal
-from launcher.commands.callbacks import Callbacks
+from launcher.commands.hydra_callbacks import Callbacks
 from launcher.commands.launch import checked, conclude, launch
 from launcher.config.compose import Composer
 from launcher.config.continuation import job_of

@@ -10,7 +10,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from launcher.base.errors import Refusal
-from launcher.commands.callbacks import Callbacks
+from launcher.commands.hydra_callbacks import Callbacks
 from launcher.commands.sweep import Jobs
 from launcher.config.overrides import check_job_count, normalise, parse
 from launcher.runs.interpolation import written

@@ -15,17 +15,17 @@ from launcher.base.errors import Refusal, Unsupported
 from launcher.base.notices import notice
 from launcher.clusters.base import Cluster
 from launcher.hardware import Auto
+from launcher.optim.factory import first_argument, rejecting
+from launcher.optim.lr_scheduler import Rates, check_schedule, follows_length
 from launcher.pickled import Pickled
 from launcher.recipe import Recipe, defines
 from launcher.runs.plan import Plan
 from launcher.runs.settings import OptimizerSettings, SchedulerSettings
 from launcher.strategies.assembly import assemble
 from launcher.targets import Target, parameters
-from launcher.training.guest import Guest, OwnOptimizer, OwnSchedule
-from launcher.training.monitor import plateau_of
-from launcher.training.optimizer import first_argument, rejecting
-from launcher.training.recipes import check_attributes
-from launcher.training.scheduling import Rates, check_schedule, follows_length
+from launcher.training.evaluation.monitor import plateau_of
+from launcher.training.framework import Guest, OwnOptimizer, OwnSchedule
+from launcher.worker.recipes import check_attributes
 
 _SMALLEST_HALF_EPS = 1e-4
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.utils.data import TensorDataset
 
-from launcher.data.fingerprints import fingerprint
+from launcher.data.checksums import fingerprint
+from launcher.data.data_fingerprint import Witness, confirm, digests_of, read_spread
 from launcher.data.order import Permutation, Split
 from launcher.data.seeding import derive, host_state, seed_host
 from launcher.data.sources import Cursor, LocalBatch, SequenceSource
-from launcher.data.witness import Witness, confirm, digests_of, read_spread
 from launcher.recipe import Recipe, defines
 
 _MANY_RANKS = 4

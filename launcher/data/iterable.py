@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from launcher.base.errors import Failure
-from launcher.data.fingerprints import fingerprint
+from launcher.data.checksums import fingerprint
+from launcher.data.data_fingerprint import MOST_SAMPLES, changed_data, confirm, digests_of
 from launcher.data.generators import OwnGenerators
 from launcher.data.seeding import derive, seed_host
 from launcher.data.sources import Cursor, LocalBatch, SequenceSource, too_few
-from launcher.data.witness import MOST_SAMPLES, changed_data, confirm, digests_of
 
 _CHECKED_WHOLE = 2  # batches at a stream's start; after them, one sample of each is compared
 

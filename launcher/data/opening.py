@@ -8,12 +8,12 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from launcher.base.errors import Refusal
 from launcher.base.notices import notice
+from launcher.data.from_dataloader import SampledSource
 from launcher.data.hugging_face import as_streams
 from launcher.data.indexed import IndexedSource
 from launcher.data.iterable import IterableSource
+from launcher.data.multi_stream import PartedSource
 from launcher.data.order import Split
-from launcher.data.parted import PartedSource
-from launcher.data.sampled import SampledSource
 from launcher.data.seeding import derive
 from launcher.data.sources import Source
 from launcher.distributed.world import World

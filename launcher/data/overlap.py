@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, IterableDataset
 
 from launcher.base.nested import members_of
-from launcher.data.fingerprints import bytes_of, fingerprint
+from launcher.data.checksums import bytes_of, fingerprint
 from launcher.data.seeding import derive, seed_host
 
 _TRAINING_SAMPLES, _HELD_OUT_SAMPLES, _MOST_BYTES = 4096, 256, 16 << 20

@@ -14,11 +14,11 @@ from torch.utils.data import ChainDataset, ConcatDataset, Subset
 from launcher.base.errors import Failure, Refusal
 from launcher.base.nested import map_tensors
 from launcher.data.as_worker import AsWorker
-from launcher.data.fingerprints import Digest
+from launcher.data.checksums import Digest
+from launcher.data.data_fingerprint import Witness, changed_data
 from launcher.data.generators import OwnGenerators
 from launcher.data.order import Split
 from launcher.data.seeding import derive, seed_host
-from launcher.data.witness import Witness, changed_data
 from launcher.recipe import Recipe, defines
 from launcher.running import context
 

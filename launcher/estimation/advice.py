@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from launcher.base.errors import Refusal
 from launcher.estimation.estimate import Estimate, Estimator
+from launcher.runs.micro_batch_search import Search
 from launcher.runs.plan import Plan
-from launcher.runs.sizing import Search
 
 _MOST_DOUBLINGS = 8
 

@@ -10,6 +10,7 @@ import psutil
 from launcher.base.callers import users_line
 from launcher.base.errors import Refusal
 from launcher.distributed.world import World
+from launcher.estimation.fakes import Whole, first_of
 from launcher.estimation.formulas import (
     ADAM_STATE,
     Census,
@@ -18,7 +19,6 @@ from launcher.estimation.formulas import (
     with_after_step,
     with_buffers,
 )
-from launcher.estimation.stand_ins import Whole, first_of
 from launcher.estimation.subject import Subject, Workload
 from launcher.estimation.tracing import Trace, trace
 from launcher.hardware import CPU

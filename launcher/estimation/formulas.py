@@ -10,10 +10,10 @@ from launcher.data.sources import MicroBatch
 from launcher.estimation.subject import Subject
 from launcher.estimation.tracker import Tracker
 from launcher.model.building import build_model
+from launcher.optim.assignment import marked_hooks
 from launcher.runs.plan import Plan
 from launcher.strategies import Strategy
 from launcher.strategies.footprint import Footprint, ModelSizes
-from launcher.training.assignment import marked_hooks
 
 ADAM_STATE = 2.0  # numbers for each parameter
 

@@ -17,7 +17,7 @@ from launcher.distributed.torch_internals import become
 from launcher.distributed.world import World
 from launcher.recipe import Recipe
 from launcher.runs.plan import Plan
-from launcher.training.recipes import begin_recipe, open_sources
+from launcher.worker.recipes import begin_recipe, open_sources
 
 _STEPS_READ = 16
 

@@ -13,19 +13,19 @@ from launcher.base.nested import flat_tensors
 from launcher.distributed.world import World
 from launcher.estimation.subject import Subject
 from launcher.estimation.tracker import Tracker
+from launcher.lightning.evaluator import host_for
 from launcher.model.dropout import attention_without_dropout
 from launcher.model.flops import FlopCounter
+from launcher.optim.ema import MovingAverage
+from launcher.optim.phase import Phase
 from launcher.runs.plan import Plan
 from launcher.strategies import Strategy
-from launcher.training.control import Agreement
-from launcher.training.ema import MovingAverage
-from launcher.training.guest import Guest
-from launcher.training.hosting import host_for
-from launcher.training.learner import Learner
-from launcher.training.phase import Phase
-from launcher.training.preparation import prepare_learner
-from launcher.training.rescue import Rescue
+from launcher.training.checkpointing.emergency import Rescue
+from launcher.training.framework import Guest
+from launcher.training.runner import Learner
+from launcher.training.sync import Agreement
 from launcher.training.update import Update
+from launcher.worker.preparation import prepare_learner
 
 
 class Trace(NamedTuple):

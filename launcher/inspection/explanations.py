@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from launcher.base.callers import users_line
 from launcher.base.errors import Failure, some
-from launcher.distributed.lockstep import OutOfStep
+from launcher.distributed.collective_order import OutOfStep
 from launcher.precision.promotion import MIXED_DTYPES
 from launcher.strategies import Strategy
-from launcher.strategies.reach import SAME_PATH_ADVICE
+from launcher.strategies.unused_parameters import SAME_PATH_ADVICE
 
 
 @dataclass(frozen=True)

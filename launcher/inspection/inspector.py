@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from launcher.base.attributes import Attribute
 from launcher.base.errors import Failure, some
-from launcher.distributed.lockstep import Lockstep, OutOfStep
+from launcher.distributed.collective_order import Lockstep, OutOfStep
 from launcher.distributed.torch_internals import is_dtensor
 from launcher.distributed.world import World
 from launcher.inspection.explanations import Explanations
-from launcher.inspection.remarks import Remarks
+from launcher.inspection.recipe_warnings import Remarks
 from launcher.inspection.state import Fingerprints, RecipeState
 from launcher.inspection.uses import Touches, UsesAtRest
 from launcher.inspection.views import KeptViews

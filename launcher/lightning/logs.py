@@ -10,8 +10,8 @@ from torch import Tensor
 
 from launcher.base.errors import Failure
 from launcher.distributed.world import World
-from launcher.lightning.accounts import is_metric
 from launcher.lightning.internals import last_value, updates_of
+from launcher.lightning.module_state import is_metric
 
 _COMBINED: dict[str, Any] = {
     "mean": torch.add,

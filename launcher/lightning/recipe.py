@@ -8,15 +8,15 @@ from torch.utils.data import DataLoader
 
 from launcher.base.errors import Refusal, Unsupported
 from launcher.base.libraries import installed_version, require
-from launcher.lightning.fitting import Fitting
+from launcher.lightning.callback import Fitting
 from launcher.lightning.hooks import check_hooks, check_training_step, overrides
 from launcher.lightning.optimization import Optimization
-from launcher.lightning.passes import Passes
 from launcher.lightning.project import HeldOut, Project
+from launcher.lightning.steps import Passes
 from launcher.running import context
 from launcher.runs.settings import OptimizerSettings
 from launcher.targets import Target, locate
-from launcher.training.guest import Guest, Host, Metrics
+from launcher.training.framework import Guest, Host, Metrics
 
 
 class Lightning(Guest):

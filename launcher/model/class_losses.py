@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from launcher.base.callers import DRIVERS
 from launcher.distributed.torch_internals import LOSS_KERNELS, is_being_traced, is_dtensor
 
 _KERNELS = {name: LOSS_KERNELS[name] for name in ("cross_entropy_loss", "nll_loss_nd")}
@@ -106,9 +107,7 @@ def _denominator(scores: Tensor, target: Tensor, weight: Tensor | None, ignored:
 def _site() -> Site:
     frames = []
     frame: FrameType | None = sys._getframe(2)  # noqa: SLF001
-    while frame and not (module := frame.f_globals.get("__name__", "")).startswith(
-        "launcher.train"
-    ):
+    while frame and not (module := frame.f_globals.get("__name__", "")).startswith(DRIVERS):
         if not module.startswith(("torch.", "launcher.")) or module.startswith("launcher.recipes"):
             frames.append((module, frame.f_code.co_name, frame.f_lineno))
         frame = frame.f_back

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from launcher.distributed.envelope import Envelope
+from launcher.distributed.coalescing import Envelope
 from launcher.distributed.shard import Shard
 from launcher.distributed.torch_internals import step_optimizer
 from launcher.distributed.world import World

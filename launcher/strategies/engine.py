@@ -13,7 +13,7 @@ from launcher.precision import Precision
 from launcher.runs.plan import Plan
 from launcher.strategies.adaptation import keep_recurrent_weights_in_place, move_unregistered_state
 from launcher.strategies.base import Clip, Setup, Strategy
-from launcher.strategies.reach import Reach
+from launcher.strategies.unused_parameters import Reach
 from launcher.targets import Factory
 
 ENGINE_DEVICES = ("cpu", "cuda")

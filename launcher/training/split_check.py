@@ -17,18 +17,18 @@ from torch import nn
 from launcher.base.errors import Failure
 from launcher.data.seeding import derive, host_state, seed_host, state_outside_torch
 from launcher.data.sources import KEPT_SAMPLES, MicroBatch, Source
-from launcher.distributed.lockstep import OutOfStep
+from launcher.distributed.collective_order import OutOfStep
 from launcher.distributed.world import World
 from launcher.gathering import answering
 from launcher.inspection.writes import BeforeWrites
 from launcher.model.batch_norm import no_statistics
 from launcher.model.draws import DrawsByRow
 from launcher.model.objective import named_means
+from launcher.optim.phase import Phase
 from launcher.running import context
-from launcher.training.denominators import ClassLosses, Counted, Denominators, Loss
-from launcher.training.learner import Learner
-from launcher.training.means import Means
-from launcher.training.phase import Phase
+from launcher.training.exact_means import ClassLosses, Counted, Denominators, Loss
+from launcher.training.metrics.accumulator import Means
+from launcher.training.runner import Learner
 
 # Of the loss, by the narrowest type in it: another batch size may take other kernels.
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}

@@ -10,8 +10,8 @@ from launcher.base.notices import notice
 from launcher.distributed.shard import Shard
 from launcher.distributed.torch_internals import local_part
 from launcher.distributed.transfers import read_scalars
-from launcher.training.learner import Learner
-from launcher.training.phase import Phase
+from launcher.optim.phase import Phase
+from launcher.training.runner import Learner
 
 WATCHED_UPDATES = 8  # after which a parameter should have moved, even in a warm-up
 _NOISE = 1e-5  # of the gradient's norm. A bias before a normalisation gets as much from rounding.

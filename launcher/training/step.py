@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from launcher.base.errors import Failure
 from launcher.data.sources import MicroBatch
+from launcher.optim.ema import MovingAverage
+from launcher.optim.lr_scheduler import Rates
 from launcher.running import context
-from launcher.training.control import Agreement, Halt
-from launcher.training.ema import MovingAverage
-from launcher.training.hooks import AfterStep
-from launcher.training.learner import Learner
-from launcher.training.rescue import Rescue
-from launcher.training.scheduling import Rates
+from launcher.training.checkpointing.emergency import Rescue
+from launcher.training.full_weights import AfterStep
+from launcher.training.runner import Learner
+from launcher.training.sync import Agreement, Halt
 from launcher.training.update import Outcome, Update
 
 

@@ -9,20 +9,20 @@ from torch.optim import Optimizer
 from launcher.base.errors import Failure
 from launcher.data.sources import MicroBatch
 from launcher.model.buffers import Snapshot
+from launcher.optim.clipping import Clipper
+from launcher.optim.phase import Phase
 from launcher.running import context
 from launcher.runs.settings import TrainSettings
-from launcher.training.clipping import Clipper
-from launcher.training.control import Agreement, fillers
-from launcher.training.denominators import Denominators
-from launcher.training.learner import Learner
-from launcher.training.means import Means
-from launcher.training.meter import Meter
-from launcher.training.passes import Passes
-from launcher.training.phase import Phase
-from launcher.training.rescue import Rescue
-from launcher.training.rows import NeedsCollecting
+from launcher.training.accumulation import Passes
+from launcher.training.checkpointing.emergency import Rescue
+from launcher.training.exact_means import Denominators
+from launcher.training.gather import NeedsCollecting
+from launcher.training.metrics.accumulator import Means
+from launcher.training.metrics.flops import Meter
+from launcher.training.runner import Learner
 from launcher.training.split_check import SplitCheck
 from launcher.training.stagnation import WATCHED_UPDATES, Stagnation
+from launcher.training.sync import Agreement, fillers
 
 
 class Outcome(NamedTuple):

@@ -29,16 +29,16 @@ from launcher.model.dropout import turn_dropout_off
 from launcher.model.modes import start_training
 from launcher.model.objective import named_means
 from launcher.model.weights import named_tensors, take_initial_values
+from launcher.optim.assignment import Assignment, assign
 from launcher.precision import Float8Precision
 from launcher.running import context
 from launcher.runs.plan import Plan
-from launcher.training.assignment import Assignment, assign
-from launcher.training.denominators import ClassLosses, Denominators
-from launcher.training.guest import Guest, Host
-from launcher.training.recipes import adopt_generators, begin_recipe, open_sources
-from launcher.training.rows import Rows
+from launcher.training.exact_means import ClassLosses, Denominators
+from launcher.training.framework import Guest, Host
+from launcher.training.gather import Rows
 from launcher.verification.batches import UNDIVIDED, Batch, Layout, collated_apart, cut_from_whole
 from launcher.verification.judgement import FP8, FP32, Pair, Trace, Tuning
+from launcher.worker.recipes import adopt_generators, begin_recipe, open_sources
 
 Method = Callable[[nn.Module, Any], Any]
 

@@ -6,7 +6,7 @@ from launcher.data.sources import Source
 from launcher.model.objective import named_means
 from launcher.recipe import defines
 from launcher.running import context
-from launcher.training.predictions import join, on_host
+from launcher.training.evaluation.predictions import join, on_host
 from launcher.verification.batches import Layout, collated_apart
 from launcher.verification.plain import PlainTraining
 

@@ -15,7 +15,7 @@ from launcher.checkpoints import manifest
 from launcher.checkpoints.reader import Reader
 from launcher.checkpoints.tensorfile import Entry, write_model
 from launcher.distributed.shard import Order, Shard
-from launcher.training.export import write_weights
+from launcher.training.checkpointing.export import write_weights
 from tests import recipes
 from tests.support.plain import Setting, plain_run
 from tests.support.results import assert_identical, update_error

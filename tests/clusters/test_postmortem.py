@@ -4,8 +4,8 @@ import pytest
 
 from launcher.clusters.postmortem import stacks
 
-WORK = ("launcher/training/worker.py", "work")
-BACKWARD = [("torch/_tensor.py", "backward"), ("launcher/training/session.py", "fit")]
+WORK = ("launcher/worker/main.py", "work")
+BACKWARD = [("torch/_tensor.py", "backward"), ("launcher/worker/session.py", "fit")]
 
 
 def dump(*frames):
@@ -27,10 +27,10 @@ def innermost(log):
 @pytest.mark.parametrize(
     "later",
     [
-        [("launcher/training/rescue.py", "_take_part"), WORK],
+        [("launcher/training/checkpointing/emergency.py", "_take_part"), WORK],
         [("launcher/distributed/rendezvous.py", "process_group"), WORK],
         [("launcher/base/streams.py", "write"), WORK],
-        [("launcher/training/worker.py", "leave")],
+        [("launcher/worker/main.py", "leave")],
     ],
 )
 def test_a_rank_that_has_failed_shows_where_and_not_its_way_out(later):

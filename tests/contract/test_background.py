@@ -12,7 +12,7 @@ import torch
 from launcher.base.errors import Failure
 from launcher.checkpoints import store
 from launcher.running import context
-from launcher.training import saver
+from launcher.training.checkpointing import checkpointer as saver
 from tests import recipes
 from tests.hazards import using
 from tests.support.cells import engines, over

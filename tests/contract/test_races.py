@@ -12,7 +12,7 @@ import torch.distributed as dist
 from launcher import context
 from launcher.checkpoints import store
 from launcher.checkpoints.staging import Staging
-from launcher.distributed.side_channel import SideChannel
+from launcher.distributed.store_world import SideChannel
 from tests import recipes
 from tests.hazards import using
 from tests.support.results import assert_identical

@@ -7,7 +7,7 @@ from functools import partialmethod
 import pytest
 
 from launcher.base.errors import Failure
-from launcher.training.rescue import Rescue
+from launcher.training.checkpointing.emergency import Rescue
 from tests import recipes
 from tests.hazards import using
 from tests.support.cells import engines, over

@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
 from launcher import Recipe, Refusal
 from launcher.base.errors import Failure
-from launcher.data.fingerprints import fingerprint
+from launcher.data.checksums import fingerprint
 from tests.hazards import using
 from tests.recipes import Line
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.utils.data import IterableDataset
 
 from launcher import Refusal
-from launcher.data.fingerprints import Digest
+from launcher.data.checksums import Digest
 from tests.hazards import using
 from tests.recipes import Line, points
 from tests.support.results import assert_identical

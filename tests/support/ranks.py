@@ -143,8 +143,8 @@ def world_of(place, device):
 
 def _train(place, folder, stop_after, measure):
     from launcher.strategies.assembly import assemble
-    from launcher.training.session import Session
-    from launcher.training.watchdog import Watchdog
+    from launcher.worker.session import Session
+    from launcher.worker.watchdog import Watchdog
 
     plan, strategy = assemble(load_plan(folder))
     asked, measured = itertools.count(), []

@@ -10,7 +10,7 @@ from torch.utils.data import Subset
 from launcher import context
 from launcher.base.errors import Failure
 from launcher.base.notices import collecting
-from launcher.training.predictions import join
+from launcher.training.evaluation.predictions import join
 from tests.research import Research
 
 

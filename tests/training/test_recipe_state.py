@@ -218,7 +218,7 @@ DRAWN = {
 @pytest.mark.parametrize("seed", range(3))
 def test_held_out_data_is_never_the_training_data(way, seed):
     from launcher.distributed.world import World
-    from launcher.training.recipes import open_sources
+    from launcher.worker.recipes import open_sources
     from tests.support.ranks import plan_for
 
     recipe = recipes.Line()

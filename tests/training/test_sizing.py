@@ -14,8 +14,8 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 from launcher.data.order import Split
-from launcher.runs.sizing import Search
-from launcher.training.control import known_agreement
+from launcher.runs.micro_batch_search import Search
+from launcher.training.sync import known_agreement
 from tests import recipes
 from tests.hazards import using
 from tests.support.plain import Setting, plain_run

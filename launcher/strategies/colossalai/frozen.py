@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from launcher.base.errors import Failure
 from launcher.base.nested import flat_tensors
-from launcher.distributed.envelope import Envelope
+from launcher.distributed.coalescing import Envelope
 from launcher.distributed.shard import Shard, padded_slice
 from launcher.distributed.torch_internals import all_gather_into, is_freed, next_node_number
 from launcher.strategies.base import Setup

@@ -20,8 +20,8 @@ from launcher.strategies.base import Setup
 from launcher.strategies.colossalai.frozen import FrozenShards
 from launcher.strategies.colossalai.loading import import_booster
 from launcher.strategies.gradients import unused_error
-from launcher.strategies.reach import InOrder, give_zeros
 from launcher.strategies.streams import JoinedStreams
+from launcher.strategies.unused_parameters import InOrder, give_zeros
 
 import_booster()
 

@@ -22,14 +22,14 @@ from launcher.base.notices import notice
 from launcher.distributed.shard import Shard, padded_slice
 from launcher.strategies.base import Setup
 from launcher.strategies.deepspeed.buffers import fitted
-from launcher.strategies.deepspeed.choosers import Choosers, find_choosers
+from launcher.strategies.deepspeed.leaf_modules import Choosers, find_choosers
 from launcher.strategies.deepspeed.reconcile import stage_of
 from launcher.strategies.deepspeed.saved_views import SavedViews
 from launcher.strategies.engine import HELD_FOR_SECOND_ORDER
 from launcher.strategies.footprint import ModelSizes
-from launcher.strategies.reach import InOrder, give_zeros
-from launcher.strategies.relay import Relay
+from launcher.strategies.proxy_optimizer import Relay
 from launcher.strategies.streams import JoinedStreams
+from launcher.strategies.unused_parameters import InOrder, give_zeros
 
 
 class _PlainCpu(CPU_Accelerator):  # type: ignore[misc]

@@ -16,12 +16,12 @@ from launcher.runs.record import State
 from launcher.runs.stored import load_plan
 from launcher.strategies import Strategy
 from launcher.strategies.assembly import assemble
-from launcher.training.session import Session
-from launcher.training.watchdog import Watchdog
 from launcher.verification.doctor import machine
 from launcher.verification.doctor.checkup import Checkup, train_plainly
 from launcher.verification.doctor.findings import WARNING, Finding, write_findings
 from launcher.verification.trial import read_trace
+from launcher.worker.session import Session
+from launcher.worker.watchdog import Watchdog
 
 WARNING_AFTER = 50  # seconds into the job. SLURM may send it half a minute early, or late.
 _WARNING_PATIENCE = WARNING_AFTER + 35

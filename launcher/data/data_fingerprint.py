@@ -1,0 +1,82 @@
+"""Samples that a checkpoint remembers, so that a resume notices if the data has changed.
+
+They are from all over an indexed data set, and from the beginning of a stream.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any, TypedDict
+
+from launcher.base.errors import Refusal
+from launcher.base.notices import notice
+from launcher.data.checksums import Digest, bytes_of
+
+MOST_SAMPLES = 32  # of a stream
+_MOST_SPREAD, _MOST_BYTES = 256, 32 << 20  # of an indexed data set
+_REREADINGS = 3
+
+
+class Witness(TypedDict):
+    """Some samples, and when they were read. It is stored as JSON."""
+
+    epoch: int | None  # None before the first call of `set_epoch`
+    step: int
+    length: int | None  # of the data set, if it has one
+    places: list[Any]  # of the samples in the data set
+    digests: list[Digest]
+
+
+def digests_of(samples: Iterable[Any]) -> list[Digest]:
+    return list(map(Digest.of, samples))
+
+
+def read_spread(places: Sequence[Any], read: Callable[[Any, int], list[Any]]) -> dict[Any, Any]:
+    """Evenly spaced samples by their places, and fewer of large ones.
+
+    `read` is given a place and how many came before it.
+    """
+    count, bits = min(len(places), _MOST_SPREAD), _MOST_SPREAD.bit_length()
+    # With their bits reversed, any first few of the numbers are spread out too.
+    numbers = sorted(range(count), key=lambda number: f"{number:0{bits}b}"[::-1])
+    samples: dict[Any, Any] = {}
+    size = 0
+    for place in (places[n * (len(places) - 1) // max(1, count - 1)] for n in numbers):
+        with suppress(Exception, SystemExit):  # training names a bad sample if it ever needs it
+            if place not in samples:
+                (samples[place],) = read(place, len(samples))
+                size += bytes_of(samples[place])
+        if size > _MOST_BYTES:
+            break
+    return samples
+
+
+def confirm(
+    witness: Witness, samples: list[Any], reread: Callable[[], list[Any]], is_training: bool = True
+) -> bool:
+    """Refuse `samples` unless they are the witnessed ones. False if the data cannot be compared."""
+    found = digests_of(samples)
+    if _agree([Digest(*digest) for digest in witness["digests"]], found):
+        return True
+    if all(_agree(found, digests_of(reread())) for _ in range(_REREADINGS)):
+        raise changed_data("samples that it remembers are not the same", is_training)
+    if not is_training:
+        return False
+    notice(
+        "the samples of train_data() draw on randomness of their own, so the run cannot tell "
+        "whether the data has changed, and does not go on exactly where it stopped reading: "
+        "samples may be lost or repeated. Use the global generators of torch, random or numpy."
+    )
+    return False
+
+
+def changed_data(found: str, is_training: bool = True) -> Refusal:
+    kind = "training" if is_training else "held-out"
+    return Refusal(
+        f"the {kind} data has changed since the checkpoint: {found}.\nPut the data, its "
+        "vocabulary and the recipe's settings back. If the change is meant, add "
+        "checkpoint.check_data=false, or start a new run with checkpoint.init_from."
+    )
+
+
+def _agree(first: list[Digest], second: list[Digest]) -> bool:
+    return len(first) == len(second) and all(map(Digest.matches, first, second))

@@ -1,0 +1,220 @@
+"""A source for `Streams`.
+
+Each epoch deals the parts out to lanes, and each lane feeds a fixed stretch of places in the batch.
+A rank reads only the lanes that feed its places. A lane that has run dry leaves its places empty,
+and the epoch ends when all have. So the ranks tell each other after each batch what they have read.
+"""
+
+import itertools
+import os
+from collections.abc import Iterator, Sized
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from launcher.base.errors import Failure, Refusal
+from launcher.base.notices import notice
+from launcher.data.checksums import fingerprint
+from launcher.data.generators import OwnGenerators
+from launcher.data.hugging_face import first_samples
+from launcher.data.order import Permutation, Split
+from launcher.data.seeding import derive, seed_host
+from launcher.data.sources import Cursor, Load, LocalBatch, Source
+from launcher.data.stream_reader import Lane, Position
+from launcher.distributed.world import World
+from launcher.recipe import Recipe
+from launcher.streams import Streams
+
+_COUNTED_AT_ONCE = 64
+
+Report = dict[int, tuple[int, Position]]
+"""For each lane that a rank reads: how many samples it gave a batch, and where it then stood."""
+
+
+class PartedSource(Source):
+    """`whole` is the same data as one stream, if a run of release 0.1 may have read it so."""
+
+    whole: Source | None = None
+
+    def __init__(
+        self, recipe: Recipe, data: Streams, split: Split, seed: int, shuffle: bool, world: World
+    ) -> None:
+        super().__init__(recipe, data, split, seed)
+        self._parts, self._shuffle, self._world = data.parts, shuffle, world
+        self._generators = [OwnGenerators({"part": part}) for part in self._parts]
+        # Lanes of equal width run dry at about the same time.
+        most = min(len(self._parts), split.batch_size)
+        self._lanes = max(n for n in range(1, most + 1) if split.batch_size % n == 0)
+        self._width = split.batch_size // self._lanes
+        if self._lanes < min(split.ranks, most):
+            notice(
+                f"the batch size has no large divisor up to the {len(self._parts)} parts, so only "
+                f"{self._lanes} are read at once, and several ranks read each."
+            )
+        if world.size > 1:
+            self._check_same_parts()
+
+    def _check_same_parts(self) -> None:
+        seed_host(self.seed)
+        marks = [first_samples(self._parts[0]), list(map(_identity, self._parts))]
+        if len(set(self._world.gather(fingerprint(marks)))) > 1:
+            raise Refusal(
+                "the recipe gives each rank other parts, or the same in another order.\nGive all "
+                "of them, sorted, and give any shuffle a seed: the launcher does the splitting."
+            )
+
+    @property
+    def start(self) -> Cursor:
+        return self._beginning_of(0)
+
+    def _beginning_of(self, epoch: int) -> Cursor:
+        lanes = [list(Position())] * self._lanes
+        return {"epoch": epoch, "offset": 0, "parts": len(self._parts), "lanes": lanes}
+
+    def resumed_at(self, cursor: Cursor) -> Source:
+        if "lanes" not in cursor and self.whole:
+            self.whole.train(self.drops_last)
+            return self.whole
+        if cursor.get("parts") != len(self._parts):
+            raise Refusal(
+                f"the training data had {cursor.get('parts', 'no')} parts at the checkpoint, and "
+                f"has {len(self._parts)}, so the run's place in it is lost.\nPut the data back, or "
+                "start a new run with checkpoint.init_from."
+            )
+        if len(cursor["lanes"]) != self._lanes:
+            raise Refusal(
+                f"the run has read {len(cursor['lanes'])} parts at once, and this train.batch_size "
+                f"would read {self._lanes}.\nChange it back, or use checkpoint.init_from."
+            )
+        return self
+
+    def stream_generators(self) -> list[OwnGenerators]:
+        return self._generators
+
+    def _lane(self, numbers: list[int], epoch: int, start: Position) -> Lane:
+        return Lane(self._parts, self._generators, numbers, self.seed, epoch, start)
+
+    def workers(self, asked: int) -> int:
+        return min(asked, 1)
+
+    def _dealt(self, epoch: int) -> list[list[int]]:
+        count = len(self._parts)
+        shuffled = Permutation(count, derive(self.seed, epoch))[0:count].tolist()
+        order = shuffled if self._shuffle else list(range(count))
+        return [order[lane :: self._lanes] for lane in range(self._lanes)]
+
+    def steps_left(self, cursor: Cursor, epochs: int) -> int:
+        """Epochs are counted one by one only if the first two differ in their parts' lengths."""
+        numbers = range(cursor["epoch"], epochs)
+        counted = [self._lengths(epoch) for epoch in numbers[:2]]
+        counted += [
+            counted[0] if counted[0] == counted[1] else self._lengths(e) for e in numbers[2:]
+        ]
+        starts = [cursor, *map(self._beginning_of, numbers[1:])]
+        return sum(map(self._steps, starts, counted)) if numbers else -1
+
+    def _lengths(self, epoch: int) -> dict[int, int]:
+        def length(number: int) -> int:
+            if isinstance(part := self._parts[number], Sized) and not hasattr(part, "set_epoch"):
+                return len(part)
+            lane = self._lane([number], epoch, Position())
+            return sum(map(len, iter(partial(lane.take, _COUNTED_AT_ONCE), [])))
+
+        world = self._world
+        mine = {n: length(n) for n in range(world.rank, len(self._parts), world.size)}
+        return {number: count for each in world.gather(mine) for number, count in each.items()}
+
+    def _steps(self, start: Cursor, lengths: dict[int, int]) -> int:
+        lanes = zip(self._dealt(start["epoch"]), start["lanes"], strict=True)
+        left = [
+            sum(lengths[number] for number in numbers[finished:]) - samples
+            for numbers, (finished, samples, _) in lanes
+        ]
+        return int(min(left) // self._width if self.drops_last else -(-max(left) // self._width))
+
+    def batches(
+        self, cursor: Cursor, epochs: int | None, worker: int = 0, workers: int = 1
+    ) -> Iterator[LocalBatch]:
+        """The rest of an epoch, as far as this rank's lanes go. Each cursor holds a `Report`."""
+        epoch, size = cursor["epoch"], self.split.batch_size
+        self._set_epoch(epoch)
+        stretches = self.split.micro_batches(size)
+        is_alone = self._world.size == 1  # it may stand in for one rank of several, under `verify`
+        places = range(size) if is_alone else itertools.chain(*stretches)
+        dealt = self._dealt(epoch)
+        lanes = {
+            n: self._lane(dealt[n], epoch, Position(*cursor["lanes"][n]))
+            for n in sorted({place // self._width for place in places})
+        }
+        while any((taken := {n: lane.take(self._width) for n, lane in lanes.items()}).values()):
+            at = {n * self._width + k: s for n, each in taken.items() for k, s in enumerate(each)}
+            report = {n: (len(taken[n]), lane.position()) for n, lane in lanes.items()}
+            micro_batches = []
+            for stretch in stretches:
+                if filled := [place for place in stretch if place in at]:
+                    first = report[filled[0] // self._width][1]
+                    seed_host(derive(self.seed, "collate", epoch, filled[0], *first[:2]))
+                    batch = self._collate([at[place] for place in filled])
+                    micro_batches.append(
+                        self.micro_batch(batch, range(filled[0], filled[0] + len(filled)))
+                    )
+            yield LocalBatch(micro_batches, 0, 0, {"report": report})
+
+    def delivered(self, load: Load, start: Cursor, epochs: int | None) -> Iterator[LocalBatch]:
+        cursor, count = start, 0
+        for epoch in itertools.islice(itertools.count(start["epoch"]), epochs):
+            cursor = cursor if epoch == start["epoch"] else self._beginning_of(epoch)
+            with closing(load(cursor, 1, count)) as own:
+                while batch := self._joined(own, cursor):
+                    yield batch
+                    cursor, count = batch.cursor, count + 1
+            if not cursor["offset"]:
+                raise Failure(
+                    f"the Streams gave no batch in epoch {epoch + 1}.\nEach part must start from "
+                    "its beginning each time; under train.drop_last, none may be short of samples."
+                )
+
+    def _joined(self, own: Iterator[LocalBatch], before: Cursor) -> LocalBatch | None:
+        """This rank's next batch, with what all have read; None at the end of the epoch."""
+        try:
+            mine = next(own, LocalBatch([], 0, 0, {"report": {}}))
+        except (Exception, SystemExit):
+            self._world.gather(None)
+            raise
+        reports: list[Report | None] = self._world.gather(mine.cursor["report"])
+        if None in reports:  # the step's own message tells this rank of the other's error
+            return LocalBatch([], 0, 0, before)
+        report = {lane: each for rank in reports for lane, each in (rank or {}).items()}
+        counts = [report[lane][0] if lane in report else 0 for lane in range(self._lanes)]
+        size = sum(counts)
+        if not size:
+            return None
+        if self.drops_last and size < self.split.batch_size:
+            if self._width in counts:
+                notice(
+                    "train.drop_last ends each epoch as the first lane of parts runs dry, and the "
+                    "other lanes' last samples are left out. Parts of equal length lose the fewest."
+                )
+            return None
+        # Empty places are closed up, so that an offset counts the samples before it.
+        closed_up = [
+            micro._replace(
+                offset=sum(counts[: micro.offset // self._width]) + micro.offset % self._width
+            )
+            for micro in mine.micro_batches
+        ]
+        lanes = [
+            list(report[n][1]) if n in report else old for n, old in enumerate(before["lanes"])
+        ]
+        after = {**before, "offset": before["offset"] + size, "lanes": lanes}
+        return LocalBatch(closed_up, size, before["offset"], after, samples=mine.samples)
+
+
+def _identity(part: Any) -> list[Any]:
+    """What tells a part from the others without reading it, such as the name of its file."""
+    values = vars(part).values() if hasattr(part, "__dict__") else [part]
+    return [
+        os.fspath(value) if isinstance(value, os.PathLike) else value
+        for value in values
+        if isinstance(value, str | int | list | tuple | os.PathLike)
+    ]

@@ -1,0 +1,106 @@
+"""A lane: some of the parts of a `Streams`, read one after the other."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from launcher.data.data_fingerprint import changed_data
+from launcher.data.generators import OwnGenerators
+from launcher.data.hugging_face import forgets_samples
+from launcher.data.seeding import derive, host_state, seed_host
+from launcher.streams import at_its_beginning
+
+_END = object()
+
+
+class Position(NamedTuple):
+    """How far a lane has been read. It is stored as JSON."""
+
+    finished: int = 0  # parts
+    samples: int = 0  # of the next part
+    state: str | None = None  # JSON text: a number of samples, and that part's state after them
+
+
+class Lane:
+    """Reads the parts that have the given numbers, from a position on.
+
+    A part that draws random numbers as it begins may be choosing its order, so a resume must begin
+    it with the same seed. That spoils the first sample, so its state is taken one sample early.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[Any],
+        generators: Sequence[OwnGenerators],
+        numbers: Sequence[int],
+        seed: int,
+        epoch: int,
+        start: Position,
+    ) -> None:
+        self._generators = generators  # of each part
+        self._parts, self._numbers, self._seed, self._epoch = parts, numbers, seed, epoch
+        self._finished, self._samples, self._state = start
+        self._seekable: Any = None  # the open part, if its state can be used
+        self._begins_at_random = False
+        self._stream: Iterator[Any] | None = None
+
+    def take(self, count: int) -> list[Any]:
+        """The next samples: fewer than `count` only at the lane's end."""
+        taken: list[Any] = []
+        while len(taken) < count and self._finished < len(self._numbers):
+            self._stream = self._stream or self._open(self._numbers[self._finished])
+            if len(taken) == count - 1 and self._samples and self._begins_at_random:
+                self._note_state()
+            if (sample := next(self._stream, _END)) is _END:
+                self._finished, self._samples = self._finished + 1, 0
+                self._seekable = self._stream = self._state = None
+            else:
+                taken.append(sample)
+                self._samples += 1
+        if not self._begins_at_random:
+            self._note_state()
+        return taken
+
+    def position(self) -> Position:
+        return Position(self._finished, self._samples, self._state)
+
+    def _note_state(self) -> None:
+        if self._seekable is not None:
+            self._state = None
+            with suppress(TypeError, ValueError):  # a resume then reads up to here
+                self._state = json.dumps([self._samples, self._seekable.state_dict()])
+
+    def _open(self, number: int) -> Iterator[Any]:
+        self._generators[number].seed(derive(self._seed, self._epoch, number))
+        part, first = at_its_beginning(self._parts[number]), 0
+        has_state = hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+        self._seekable = part if has_state and not forgets_samples(part) else None
+        seed_host(derive(self._seed, self._epoch, number))
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(self._epoch)
+        if self._state is not None:
+            first, state = json.loads(self._state)
+            part.load_state_dict(state)
+        self._begins_at_random = 0 < first < self._samples
+        stream = self._seeded(part, number, first)
+        passed = first + sum(1 for _ in itertools.islice(stream, self._samples - first))
+        if passed < self._samples:
+            raise changed_data(
+                f"part {number} had {self._samples} samples or more, and has {passed}"
+            )
+        return stream
+
+    def _seeded(self, part: Any, number: int, first: int) -> Iterator[Any]:
+        seed_host(derive(self._seed, self._epoch, number, 0 if self._begins_at_random else first))
+        before = host_state()
+        sample = next(stream := iter(part), _END)
+        if not first:
+            self._begins_at_random = host_state() != before
+        for index in itertools.count(first + 1):
+            if sample is _END:
+                return
+            yield sample
+            seed_host(derive(self._seed, self._epoch, number, index))
+            sample = next(stream, _END)

@@ -1,0 +1,236 @@
+"""Follow the run through its steps and epochs, calling the module's hooks and schedulers."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, NoReturn
+
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from launcher.base.errors import Failure, some
+from launcher.base.notices import notice
+from launcher.inspection.writes import checksum
+from launcher.lightning.hooks import overrides
+from launcher.lightning.logs import with_plain_names
+from launcher.lightning.optimization import Optimization
+from launcher.lightning.project import Project
+from launcher.lightning.steps import Passes
+from launcher.model.weights import named_tensors
+from launcher.runs.metrics import finite_or_none
+from launcher.training.framework import Host, Metrics
+from launcher.training.sync import Halt
+
+_OF_A_STEP = ("step", "loss", "lr", "grad_norm", "loss_scale", "skipped")
+
+
+class Fitting:
+    """Its memory has the step at which each epoch ended, with the metrics that schedulers saw.
+
+    A scheduler's state may hold any object, so a resume brings it up to date by replaying those.
+    """
+
+    def __init__(self, project: Project, optimization: Optimization, passes: Passes) -> None:
+        self._project, self._module, self._trainer = project, project.module, project.trainer
+        self._optimization, self._passes = optimization, passes
+        self._memory: dict[str, Any] = {"epochs": []}
+        self._host: Host | None = None
+        self._first_step = 0  # the steps that were done before this process began
+
+    def attach(self, host: Host) -> None:
+        self._host = host
+        self._passes.place(host.data)
+
+    @property
+    def _epoch_start(self) -> int:
+        return int(self._memory["epochs"][-1][0]) if self._memory["epochs"] else 0
+
+    @property
+    def batch_index(self) -> int:
+        return self._trainer.global_step - self._epoch_start
+
+    def begin(self, done: int, memory: dict[str, Any]) -> None:
+        ends, rates, resting = (
+            memory.get("epochs", []),
+            memory.get("rates"),
+            memory.get("resting", []),
+        )
+        self._memory, self._first_step, memory["epochs"] = memory, done, []
+        for end, watched in [*ends, (done, None)]:
+            while self._trainer.global_step < end:
+                self._count_step()
+            if watched is not None:
+                self._optimization.advance("epoch", self._trainer.current_epoch + 1)
+                self._count_epoch(watched)
+        for name in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
+            self._call(name, self._repeating if done else _plainly)
+        if rates:
+            self._optimization.set_rates(rates)
+        for name, module in self._module.named_modules() if done else ():
+            module.training = name not in resting
+        self._note_modes()
+        self.copy_settings()
+        if done and self._passes.accounts.has_metrics:
+            notice("the module's torchmetrics start anew, as they do when Lightning resumes.")
+
+    def before_step(self) -> None:
+        self._call("on_train_batch_start", _not_skipping, _Split("batch"), self.batch_index)
+        self.copy_settings()
+        self._passes.begin_step()
+
+    @contextmanager
+    def evaluating_alone(self) -> Iterator[None]:
+        assert self._host
+        with self._passes.on_rank_zero():
+            yield
+        self._optimization.follow_rank_zero(self._host.data)
+
+    def after_step(self) -> None:
+        index = self.batch_index
+        self._passes.end_step()
+        self._count_step()
+        self._call("on_train_batch_end", _plainly, _Split("outputs"), _Split("batch"), index)
+        self.copy_settings()
+
+    def next_epoch(self, evaluation: Mapping[str, Any]) -> Metrics:
+        optimization, is_whole = self._optimization, self._epoch_start >= self._first_step
+        optimization.advance("epoch", self._trainer.current_epoch + 1)
+        metrics = self._close_epoch()
+        logged = {name: float(value) for name, value in self._trainer.callback_metrics.items()}
+        validated = with_plain_names({n.removeprefix("eval_"): v for n, v in evaluation.items()})
+        if not is_whole and (of_training := set(optimization.monitors) - validated.keys()):
+            notice(
+                f"warning: {some(of_training)} covers only the steps since the resume, so the "
+                "scheduler may not decide as it would have. Follow a metric of the validation."
+            )
+        try:
+            watched = optimization.watched(logged | validated, is_strict=is_whole)
+        except Failure as failure:
+            raise Halt(failure, is_failure=True) from None
+        self._count_epoch(finite_or_none(watched))
+        self._call("on_train_epoch_start")
+        self.copy_settings()
+        return metrics
+
+    def finish(self) -> Metrics:
+        if self._trainer.global_step == self._first_step:
+            return {}
+        self._optimization.advance("epoch", self._trainer.current_epoch + 1)
+        metrics = self._close_epoch()
+        for name in ("on_train_end", "on_fit_end"):
+            self._call(name, partial(self._looking, name, is_over=True))
+        self._project.call_both("teardown", "fit")
+        return metrics
+
+    def _note_modes(self) -> None:
+        self._memory["resting"] = [n for n, m in self._module.named_modules() if not m.training]
+
+    def copy_settings(self) -> None:
+        self._optimization.copy_to(self._host.optimizers if self._host else [])
+        if self._optimization.is_edited:
+            self._memory["rates"] = self._optimization.rates
+
+    def _count_step(self) -> None:
+        self._trainer.global_step += 1
+        self._optimization.advance("step", self.batch_index)
+
+    def _count_epoch(self, watched: Mapping[str, float | None]) -> None:
+        self._memory["epochs"].append([self._trainer.global_step, watched])
+        self._trainer.current_epoch = len(self._memory["epochs"])
+        self._optimization.advance("epoch", self._trainer.current_epoch, watched)
+
+    def _close_epoch(self) -> Metrics:
+        name, passes = "on_train_epoch_end", self._passes
+        with passes.accounts.joined_metrics():
+            with passes.closing(passes.training, name) as results:
+                self._call(name, partial(self._looking, name))
+            passes.training.reset()
+        if self._epoch_start < self._first_step:  # this process has seen only a part of it
+            return {}
+        return {
+            f"train_{name}" if name in _OF_A_STEP or name.startswith("eval_") else name: value
+            for name, value in results.items()
+        }
+
+    def _call(
+        self, name: str, how: Callable[[Callable[[], Any]], None] | None = None, *arguments: Any
+    ) -> None:
+        if not overrides(type(self._module), name):
+            return
+        host, hook = self._host, partial(getattr(self._module, name), *arguments)
+        assert host
+
+        def call() -> None:
+            refusing = partial(_refuse_call, name, set(self._module.modules()))
+            with (
+                register_module_forward_pre_hook(refusing) if host.shards_weights else nullcontext()
+            ):
+                (how or _plainly)(hook)
+            self._optimization.check_same_parameters()
+
+        with self._passes.accounts.joined_metrics():
+            host.with_weights(name, call)
+        self._note_modes()
+
+    def _repeating(self, hook: Callable[[], Any]) -> None:
+        """On a resume, a hook sets its attributes again. The checkpoint has the rest."""
+        tensors = named_tensors(self._module).values()
+        kept = [(tensor, tensor.to("cpu", copy=True), tensor.requires_grad) for tensor in tensors]
+        hook()
+        for tensor, values, learns in kept:
+            tensor.copy_(values).requires_grad_(learns)
+
+    def _looking(self, name: str, hook: Callable[[], Any], is_over: bool = False) -> None:
+        """For a hook that runs after the last checkpoint has been written."""
+        before = {key: checksum(tensor) for key, tensor in named_tensors(self._module).items()}
+        try:
+            hook()
+        except Exception as error:
+            if self._trainer.global_step != self._first_step:
+                raise
+            notice(
+                f"warning: the resume has left {name}() no step of its epoch to look at, and it "
+                f"has failed with {error!r}. What it does after that line has not been done."
+            )
+        now = named_tensors(self._module)
+        if written := [key for key in before if checksum(now[key]) != before[key]]:
+            found = f"{name}() writes to {some(written)}, after the checkpoint that is exported"
+            if not is_over:
+                raise Failure(
+                    f"{found}.\nDo that in on_train_epoch_start() or on_train_batch_end()."
+                )
+            notice(f"warning: {found}, so the results lack that.")
+
+
+def _refuse_call(hook: str, own: set[nn.Module], module: nn.Module, arguments: Any) -> None:
+    if module in own and next(module.parameters(), None) is not None:
+        raise Failure(
+            f"{hook}() calls the model, whose weights this strategy gathers only in a step.\n"
+            "Call it in on_validation_epoch_end(), or use a strategy that keeps the weights whole."
+        )
+
+
+def _plainly(hook: Callable[[], Any]) -> None:
+    hook()
+
+
+def _not_skipping(hook: Callable[[], Any]) -> None:
+    if hook() == -1:
+        raise Failure(
+            "on_train_batch_start() gives -1 to end the epoch.\nShorten the data instead."
+        )
+
+
+class _Split:
+    """Stands for an argument of which each rank has only parts."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise Failure(
+            f"on_train_batch_start() or on_train_batch_end() uses its {self._name}, and runs once "
+            "for a batch that may be split.\nDo that in training_step()."
+        )
+
+    __getattr__ = __getitem__ = __iter__ = __len__ = __float__ = _refuse

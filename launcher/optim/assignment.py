@@ -1,0 +1,162 @@
+"""Work out, by name, what each phase trains and which optimizer steps each parameter."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from launcher.base.errors import Refusal, some, suggest
+from launcher.base.notices import notice
+from launcher.marks import AFTER_STEP, PHASE, Mark, marked
+from launcher.model.blocks import inner_first
+from launcher.optimizers import Muon
+from launcher.recipe import Recipe
+from launcher.runs.settings import OptimizerSettings, Settings
+from launcher.training.framework import Guest, OwnOptimizer
+
+Group = dict[str, Any]
+"""A parameter group as a torch optimizer takes it, with the parameters' names as its "params"."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A phase before anything is built. The one of a recipe without phases has no name."""
+
+    name: str
+    every: int
+    loss: Callable[[nn.Module, Any], Any]
+    optimizers: list[tuple[OptimizerSettings, list[Group]]]
+
+    @property
+    def parameters(self) -> list[str]:
+        return [name for _, groups in self.optimizers for g in groups for name in g["params"]]
+
+
+def assign(recipe: Recipe, model: nn.Module, settings: Settings) -> list[Assignment]:
+    """The recipe's phases, in order. Parameters that none of them trains become frozen."""
+    groups, marks = _groups_by_name(recipe, model), marked(type(recipe), PHASE)
+    if isinstance(recipe, Guest) and settings.optimizer.locate() is OwnOptimizer:
+        settings = replace(settings, optimizer=recipe.own_optimizer())
+    _check_names(settings, marks, groups)
+    _freeze_others(model, _members(groups), "are in no parameter group")
+    phases = []
+    for name, mark in (marks or {"": Mark(())}).items():
+        own = _restricted(groups, selected(model, mark.names, f"@phase of {name}()"))
+        if not own:
+            what = f"the phase {name}()" if name else "the recipe's model"
+            raise Refusal(f"{what} has no parameter to train.")
+        optimizers = _optimizers(name, own, settings, partial(_matrices, recipe, model))
+        phases.append(Assignment(name, mark.every, getattr(recipe, name or "loss"), optimizers))
+    _freeze_others(model, {n for phase in phases for n in phase.parameters}, "are in no phase")
+    return phases
+
+
+def marked_hooks(recipe: Recipe, model: nn.Module) -> dict[str, set[str]]:
+    """The recipe's `@after_step` methods, each with the parameters that it is to be given."""
+    marks = marked(type(recipe), AFTER_STEP)
+    return {n: selected(model, mark.names, f"@after_step of {n}()") for n, mark in marks.items()}
+
+
+def selected(model: nn.Module, names: Iterable[str], who: str) -> set[str]:
+    """The parameters of the named submodules, and the named parameters. With no names, all."""
+    first = {id(parameter): name for name, parameter in model.named_parameters()}
+    known = {name: list(m.parameters()) for name, m in model.named_modules(remove_duplicate=False)}
+    known |= {name: [p] for name, p in model.named_parameters(remove_duplicate=False)}
+    for name in names:
+        if name not in known and name not in dict(model.named_buffers()):
+            raise Refusal(
+                f"the {who} names {name}, which is no submodule or parameter of the model.\n"
+                + suggest(name, [each for each in known if each])
+            )
+    return {first[id(p)] for name in names or [""] for p in known.get(name, ())}
+
+
+def _groups_by_name(recipe: Recipe, model: nn.Module) -> list[Group]:
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    given = list(recipe.parameter_groups(model))
+    groups = []
+    for group in given if given and isinstance(given[0], Mapping) else [{"params": given}]:
+        members = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
+        tensors = [member[1] if isinstance(member, tuple) else member for member in members]
+        if any(id(tensor) not in names for tensor in tensors):
+            raise Refusal("the recipe's parameter_groups() gave a tensor that its model lacks.")
+        groups.append({**group, "params": [names[id(p)] for p in tensors if p.requires_grad]})
+    return groups
+
+
+def _check_names(settings: Settings, phases: Iterable[str], groups: list[Group]) -> None:
+    labels = [label for group in groups if isinstance(label := group.get("optimizer"), str)]
+    for name in settings.optimizers:
+        if name not in (known := [*phases, *labels]):
+            raise Refusal(
+                f"optimizers.{name} is the optimizer of no phase, and of no parameter group.\n"
+                + (suggest(name, known, "optimizers.") if known else "Use optimizer.* instead.")
+            )
+    if unset := sorted(set(labels) - settings.optimizers.keys()):
+        notice(f"optimizers.{unset[0]} is not set, so its groups get no optimizer of their own.")
+
+
+def _members(groups: list[Group]) -> set[str]:
+    return {name for group in groups for name in group["params"]}
+
+
+def _restricted(groups: list[Group], names: set[str]) -> list[Group]:
+    kept = ({**group, "params": [n for n in group["params"] if n in names]} for group in groups)
+    return [group for group in kept if group["params"]]
+
+
+def _freeze_others(model: nn.Module, trained: set[str], why: str) -> None:
+    left = {n: p for n, p in model.named_parameters() if p.requires_grad and n not in trained}
+    for parameter in left.values():
+        parameter.requires_grad_(False)
+    if left:
+        notice(f"{some(left)} {why}, and so are frozen.")
+
+
+def _optimizers(
+    phase: str, groups: list[Group], settings: Settings, matrices_of: Callable[[bool], set[str]]
+) -> list[tuple[OptimizerSettings, list[Group]]]:
+    """A phase's groups by their optimizer: the one that they name, the phase's, or the run's."""
+    by_label: dict[str | None, list[Group]] = {}
+    for group in groups:
+        label = group.get("optimizer")
+        is_named = isinstance(label, str) and label in settings.optimizers
+        by_label.setdefault(label if is_named else None, []).append(group)
+    optimizers = []
+    for label, own in by_label.items():
+        target, names = settings.optimizer_for(label or phase), _members(own)
+        if not (isinstance(kind := target.locate(), type) and issubclass(kind, Muon)):
+            optimizers.append((target, own))
+            continue
+        # Groups that ask for Muon by name get it for all their matrices.
+        matrices = names & matrices_of(label is not None)
+        if not matrices:
+            raise Refusal(
+                f"{target.key} is Muon, and has no matrix to step: it takes those of the recipe's "
+                "blocks().\nKeep the layers in an nn.ModuleList, or name them in blocks()."
+            )
+        optimizers.append((target, _restricted(own, matrices)))
+        if rest := _restricted(own, names - matrices):
+            optimizers.append((_adamw_beside(target), rest))
+    return optimizers
+
+
+def _matrices(recipe: Recipe, model: nn.Module, everywhere: bool) -> set[str]:
+    """Those of the model; or those of its blocks, apart from embeddings and what is tied to one."""
+    matrices = {id(p): name for name, p in model.named_parameters() if p.ndim > 1}
+    if everywhere:
+        return set(matrices.values())
+    inside = {
+        id(p) for block in inner_first(model, recipe.blocks(model)) for p in block.parameters()
+    }
+    tables = {
+        id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)
+    }
+    return {matrices[key] for key in (inside - tables) & matrices.keys()}
+
+
+def _adamw_beside(muon: OptimizerSettings) -> OptimizerSettings:
+    shared = {k: v for k, v in muon.node.items() if k in ("lr", "weight_decay", "betas", "eps")}
+    return OptimizerSettings(key=muon.key, node={"_target_": "torch.optim.AdamW", **shared})

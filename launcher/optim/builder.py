@@ -1,0 +1,91 @@
+"""Give a strategy its optimizer, and then give each phase its own."""
+
+import copy
+from collections.abc import Mapping
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from launcher.base.errors import Unsupported
+from launcher.optim.assignment import Assignment
+from launcher.optim.factory import OptimizerFactory
+from launcher.optim.phase import Phase
+from launcher.optim.schedule_free import is_averaging
+from launcher.optim.steppers import Stepper, WholeStepper
+from launcher.runs.plan import Plan
+from launcher.strategies import Strategy
+from launcher.strategies.proxy_optimizer import Relay
+
+
+class Optimizers:
+    """A strategy holds and steps one optimizer.
+
+    Most runs have only one, which it then gets. Otherwise it gets a relay, and the real ones are
+    built afterwards, over the tensors that the strategy has put in that relay's place.
+    """
+
+    def __init__(self, plan: Plan, assignments: list[Assignment], strategy: Strategy) -> None:
+        self._assignments, self._strategy = assignments, strategy
+        self._who = plan.choice("strategy")
+        fuse = strategy.hardware.has_fused_adam
+        self._factories = [
+            [OptimizerFactory(target, groups, fuse) for target, groups in each.optimizers]
+            for each in assignments
+        ]
+        self._first, *more = (factory for each in self._factories for factory in each)
+        self._trained = {name for each in assignments for name in each.parameters}
+        self.are_relayed = bool(more) or self._needs_owners(self._first)
+        self._relay: Relay | None = None
+
+    def _needs_owners(self, factory: OptimizerFactory) -> bool:
+        return "state" in self._strategy.capabilities.shards and not factory.is_elementwise
+
+    def __call__(self, tensors: Mapping[str, Tensor]) -> Optimizer:
+        """The optimizer for the strategy."""
+        if not self.are_relayed:
+            return self._first(tensors)
+        self._relay = Relay(tensor for name, tensor in tensors.items() if name in self._trained)
+        return self._relay
+
+    def phases(self, shapes: Mapping[str, list[int]]) -> list[Phase]:
+        """Call this once the strategy holds the model, with its initial weights."""
+        scaler = self._strategy.precision.scaler
+        phases: list[Phase] = []
+        for each, factories in zip(self._assignments, self._factories, strict=True):
+            names = each.parameters
+            phases.append(
+                Phase(
+                    name=each.name,
+                    every=each.every,
+                    parameters=names,
+                    others=frozenset(self._trained.difference(names)),
+                    loss=each.loss,
+                    steppers=[self._stepper(factory, shapes) for factory in factories],
+                    scaler=copy.deepcopy(scaler) if phases else scaler,
+                    relay=self._relay,
+                )
+            )
+        return phases
+
+    def _stepper(self, factory: OptimizerFactory, shapes: Mapping[str, list[int]]) -> Stepper:
+        strategy = self._strategy
+        if not self.are_relayed:
+            factory.check_adopted(self._who)
+            stepper = Stepper(factory, strategy, strategy.optimizer)
+        elif self._needs_owners(factory):
+            stepper = WholeStepper(factory, strategy, shapes)
+        else:
+            tensors = {shard.name: shard.optimizer_key for shard in strategy.shards()}
+            stepper = Stepper(factory, strategy, factory(tensors))
+        has_copies = stepper.has_whole_state or any(
+            shard.stepped_as is None and shard.name in self._trained
+            for shard in strategy.working_shards()
+        )
+        if has_copies and is_averaging(stepper.optimizer):
+            raise Unsupported(
+                f"{self._who} cannot run {type(stepper.optimizer).__name__}: it changes the "
+                "weights outside its step, which would not reach those that the model computes "
+                f"with.\nUse strategy=ddp, or strategy=fsdp with {factory.target.key}.elementwise"
+                "=true if it is elementwise."
+            )
+        return stepper

@@ -1,0 +1,49 @@
+"""Unscale and clip a gradient, in as few passes over memory as its optimizer allows."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.optim import Optimizer
+
+from launcher.distributed.torch_internals import foreach_clamp_, foreach_mul_
+from launcher.optim.factory import FUSABLE
+
+
+@dataclass(frozen=True)
+class Clipper:
+    """Runs on whatever shards of the gradient an optimizer is about to step with."""
+
+    scale: float
+    max_norm: float | None
+    max_value: float | None
+
+    def __call__(self, optimizer: Optimizer, scaled_norm: float) -> None:
+        divisor = self.scale
+        if self.max_norm is not None:
+            divisor *= max(1.0, (scaled_norm / self.scale + 1e-6) / self.max_norm)
+
+        if self.max_value is None and _is_fused_adam(optimizer):
+            # It divides as it reads the gradient, which saves a pass over memory.
+            optimizer.grad_scale = torch.scalar_tensor(divisor)  # type: ignore[attr-defined]
+            return
+        grads = [p.grad for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
+        if grads and divisor != 1.0:
+            _divide(grads, divisor)
+        if grads and self.max_value is not None:
+            foreach_clamp_(grads, self.max_value)
+
+
+def _is_fused_adam(optimizer: Optimizer) -> bool:
+    groups = optimizer.param_groups
+    if type(optimizer) not in FUSABLE or not all(group["fused"] for group in groups):
+        return False
+    # Nothing shows that a Gaudi's kernel reads `grad_scale`.
+    return all(p.device.type != "hpu" for group in groups for p in group["params"][:1])
+
+
+def _divide(gradients: list[torch.Tensor], divisor: float) -> None:
+    if gradients[0].dtype == torch.float32:
+        foreach_mul_(gradients, 1 / divisor)
+    else:  # on the CPU, the foreach kernel would round the factor to half precision first
+        for gradient in gradients:
+            gradient.mul_(1 / divisor)

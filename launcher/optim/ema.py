@@ -1,0 +1,74 @@
+"""`train.ema`: an exponential moving average of the weights, sharded as the masters are."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from launcher.base.notices import notice
+from launcher.checkpoints.reader import Reader
+from launcher.distributed.shard import Shard
+from launcher.distributed.state import Collection
+from launcher.distributed.torch_internals import foreach_lerp_
+from launcher.inspection.writes import Backup
+from launcher.running import context
+from launcher.strategies.full_tensors import by_name, copies_by_name, joined
+from launcher.training.runner import Learner
+
+KEY = "ema"
+
+
+class MovingAverage:
+    """Averages the parameters that train, in fp32. Frozen ones and buffers are the model's own."""
+
+    def __init__(self, learner: Learner, decay: float) -> None:
+        self._strategy, self._decay, layout = learner.strategy, decay, learner.layout
+        frozen = set(layout.frozen)
+        self._shapes = {name: shape for name, shape in layout.shapes.items() if name not in frozen}
+        self._shards: list[Shard] = []
+
+    def _masters(self) -> list[Shard]:
+        return [shard for shard in self._strategy.shards() if shard.name in self._shapes]
+
+    def start(self, reader: Reader | None) -> None:
+        """Begin at the weights as they stand, or go on from a checkpoint's average."""
+        self._shards = [
+            shard.with_values(shard.values.to(torch.float32, copy=True))
+            for shard in self._masters()
+        ]
+        if reader and not reader.keys(KEY):
+            notice("the checkpoint has no average, so train.ema starts from its weights.")
+        elif reader:
+            for shard in self._shards:
+                reader.fill(shard, f"{KEY}/{shard.name}")
+
+    def move(self) -> None:
+        averages = [shard.storage for shard in self._shards]
+        masters = [shard.values for shard in self._masters()]
+        if self._strategy.master_dtype == torch.float32:
+            foreach_lerp_(averages, masters, 1 - self._decay)
+            return
+        for average, master in zip(averages, masters, strict=True):  # one fp32 copy at a time
+            average.lerp_(master.float(), 1 - self._decay)
+
+    def collection(self) -> Collection:
+        return Collection(self._shards, self._shapes, self._strategy.replica())
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """Give the model the average for a while. All ranks must call it."""
+        strategy, backup, mine = self._strategy, Backup(self._strategy), by_name(self._shards)
+        strategy.settle()
+        backup.keep(self._shapes)
+        copies = copies_by_name(strategy)
+        for name, shape in self._shapes.items():
+            whole = joined(mine[name], shape, strategy)
+            for shard in copies[name]:
+                shard.copy_from(whole)
+        context.is_ema = True
+        try:
+            yield
+        finally:
+            context.is_ema = False
+            strategy.settle()
+            backup.restore()

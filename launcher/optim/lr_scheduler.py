@@ -1,0 +1,155 @@
+"""Drive a learning-rate schedule: one of ours, or one of torch's kind."""
+
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ChainedScheduler, OneCycleLR, SequentialLR
+
+from launcher.base.errors import Refusal, Unsupported
+from launcher.optim.factory import rejecting
+from launcher.schedules import Schedule
+from launcher.targets import Target, locate
+
+
+def follows_length(scheduler: Target) -> bool:
+    """Whether it is a `Schedule`, which is told the run's length."""
+    target = scheduler.locate()
+    return isinstance(target, type) and issubclass(target, Schedule)
+
+
+def check_schedule(scheduler: Target) -> None:
+    """Refuse wrong keys, without building anything."""
+    replace(scheduler, node=_members_unbuilt(scheduler.node)).check(["optimizer"])
+
+
+class Rates:
+    """An optimizer's learning rates: the schedule's, times each group's scale and a common one."""
+
+    def __init__(
+        self,
+        scheduler: Target,
+        optimizer: Optimizer,
+        updates: int,
+        total: int,
+        scales: Sequence[float] = (),
+    ) -> None:
+        """Set the rates that follow `updates` updates. `scales` has each group's `lr_scale`."""
+        self._optimizer, self._ratio = optimizer, 1.0
+        self._scales = scales if set(scales) - {1} else []
+        self._advance = _start(scheduler, optimizer, updates, total)
+        self._scheduled: list[Any] = []  # the schedule's own rates, while others are in their place
+        if self._scales and len(scales) != len(optimizer.param_groups):
+            raise Refusal(
+                f"{type(optimizer).__name__} regroups its parameters, so lr_scale cannot be "
+                "applied.\nGive each group an lr instead."
+            )
+        self._scale()
+
+    def advance(self) -> None:
+        """Move on by one update."""
+        self._unscale()  # many schedulers work from the rate that they last set
+        self._advance()
+        self._scale()
+
+    def lower_to(self, ratio: float) -> None:
+        """From now on, use this ratio of the schedule's rates."""
+        self._unscale()
+        self._ratio = ratio
+        self._scale()
+
+    def _scale(self) -> None:
+        if self._scales or self._ratio != 1:
+            groups = self._optimizer.param_groups
+            self._scheduled = [group["lr"] for group in groups]
+            for group, scale in zip(groups, self._scales or [1] * len(groups), strict=True):
+                group["lr"] = group["lr"] * scale * self._ratio
+
+    def _unscale(self) -> None:
+        for group, rate in zip(self._optimizer.param_groups, self._scheduled, strict=False):
+            group["lr"] = rate
+        self._scheduled = []
+
+
+def _start(scheduler: Target, optimizer: Optimizer, updates: int, total: int) -> Callable[[], None]:
+    if not follows_length(scheduler):
+        return _start_torch_scheduler(scheduler, optimizer, updates, total)
+    schedule = scheduler.build(Schedule)
+    peaks = [(group, group["lr"]) for group in optimizer.param_groups]
+    done = updates - 1
+
+    def advance() -> None:
+        nonlocal done
+        done += 1
+        factor = schedule.factor(done, total)
+        for group, peak in peaks:
+            group["lr"] = peak * factor
+
+    advance()
+    return advance
+
+
+def _start_torch_scheduler(
+    target: Target, optimizer: Optimizer, updates: int, total: int
+) -> Callable[[], None]:
+    """Its state may hold any object, so it is brought up to date by replay, not from a file."""
+    build = replace(target, node=_members_unbuilt(target.node)).bind(["optimizer"])
+    with rejecting(target):
+        scheduler = _built(build, optimizer)
+    if isinstance(scheduler, OneCycleLR) and (length := scheduler.total_steps) < total:
+        raise Refusal(
+            f"{target.path} ends after {length} steps, and the run has {total}.\n"
+            "Use 'scheduler.total_steps=${total_steps:}', which is the run's real length."
+        )
+    step = _stepper(scheduler, target.path)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        for _ in range(updates):
+            step()
+    return step
+
+
+def _stepper(scheduler: Any, path: str) -> Callable[[], None]:
+    """What moves a scheduler on by one update."""
+    if hasattr(scheduler, "step_update") and "plateau" not in path.lower():  # timm's kind
+        if getattr(scheduler, "t_in_epochs", False):
+            raise Refusal(
+                f"{path} counts in epochs, and a schedule here counts updates.\nAdd "
+                "+scheduler.t_in_epochs=false, and give its lengths in steps, as in "
+                "'scheduler.t_initial=${total_steps:}'."
+            )
+        counts = itertools.count(1)
+        return lambda: scheduler.step_update(next(counts))
+    try:
+        inspect.signature(scheduler.step).bind()
+    except TypeError:
+        raise Unsupported(
+            f"{path} follows a metric or an epoch, and a schedule here follows the step count.\n"
+            "Use scheduler=plateau, or another whose step() needs no argument."
+        ) from None
+    step: Callable[[], None] = scheduler.step
+    return step
+
+
+def _is_container(target: Any) -> bool:
+    return isinstance(target, type) and issubclass(target, SequentialLR | ChainedScheduler)
+
+
+def _members_unbuilt(node: Mapping[str, Any]) -> dict[str, Any]:
+    """The members of one of torch's containers cannot be built before the optimizer exists."""
+    members = node.get("schedulers")
+    if not (_is_container(locate("scheduler", node.get("_target_"))) and isinstance(members, list)):
+        return dict(node)
+    return {**node, "schedulers": [{**_members_unbuilt(m), "_partial_": True} for m in members]}
+
+
+def _built(build: "partial[Any]", optimizer: Optimizer) -> Any:
+    if not (_is_container(build.func) and "schedulers" in build.keywords):
+        return build(optimizer=optimizer)
+    members = [_built(member, optimizer) for member in build.keywords["schedulers"]]
+    return build(optimizer=optimizer, schedulers=members)

@@ -1,0 +1,215 @@
+"""An optimizer together with the way in which it gets at the master weights."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from launcher.base.notices import collecting, notice
+from launcher.distributed.shard import Shard, deal_evenly
+from launcher.distributed.torch_internals import has_own_state_dict
+from launcher.optim.factory import OptimizerFactory
+from launcher.strategies import Strategy
+
+_PROBE_STEPS = 12
+
+
+class Stepper:
+    """An optimizer that steps the masters where they are: whole, or as this rank's shards."""
+
+    has_whole_state = False  # whether a parameter's state is all on one rank
+
+    def __init__(self, factory: OptimizerFactory, strategy: Strategy, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self.lr_scales = factory.lr_scales
+        self._names = set(factory.names)
+        self._strategy = strategy
+
+    def masters(self) -> list[Shard]:
+        """This rank's part of the master weights that it trains, which get the gradients."""
+        return [shard for shard in self._strategy.shards() if shard.name in self._names]
+
+    def shards(self) -> list[Shard]:
+        """What it steps on this rank. Each one's state is laid out as its storage is."""
+        return self.masters()
+
+    def copies(self) -> list[Shard]:
+        """What it also steps, in the same way as another rank does, and nobody saves."""
+        working = self._strategy.working_shards()
+        return [s for s in working if s.name in self._names and s.stepped_as is not None]
+
+    def replica(self) -> tuple[int, int]:
+        return self._strategy.replica()
+
+    def step(self) -> None:
+        self.optimizer.step()
+
+
+class _Piece(NamedTuple):
+    name: str
+    start: int
+    size: int
+
+
+class WholeStepper(Stepper):
+    """An optimizer that needs whole tensors, under a strategy that shards them.
+
+    Each parameter has one owner, which keeps its state. In a step the owners receive the weights
+    and the gradients, update the weights, and send them back.
+    """
+
+    has_whole_state = True
+
+    def __init__(
+        self, factory: OptimizerFactory, strategy: Strategy, shapes: Mapping[str, list[int]]
+    ) -> None:
+        self._strategy, self._names = strategy, set(factory.names)
+        world = self._world = strategy.world
+        is_divisible = world.size == 1 or world.broadcast(_treats_tensors_alone(factory))
+        if not is_divisible:
+            notice(
+                f"{factory.target.path} may couple its parameters, so rank 0 steps them all and "
+                "keeps all its state."
+            )
+        sizes = {name: torch.Size(shapes[name]).numel() for name in factory.names}
+        self._owners = _balanced(sizes, world.size if is_divisible else 1)
+        self._whole = {
+            name: nn.Parameter(
+                torch.zeros(shapes[name], dtype=strategy.master_dtype, device=world.device)
+            )
+            for name in factory.names
+            if self._owners[name] == world.rank
+        }
+        self._orders = {shard.name: shard.order for shard in self.masters() if shard.order}
+        sent, returned = (
+            [_Piece(shard.name, shard.start, shard.size) for shard in shards]
+            for shards in self._local()
+        )
+        self._sent, self._returned = zip(*world.gather((sent, returned)), strict=True)
+        self._fetch(self._names, [shard.values for shard in self._local()[0]], self._whole)
+        super().__init__(factory, strategy, factory(self._whole))
+
+    def shards(self) -> list[Shard]:
+        return [Shard.whole(name, tensor) for name, tensor in self._whole.items()]
+
+    def copies(self) -> list[Shard]:
+        return []
+
+    def replica(self) -> tuple[int, int]:
+        return 0, 1
+
+    def _local(self) -> tuple[list[Shard], list[Shard]]:
+        """The masters that this rank sends, and all that it must keep up to date, by owner."""
+        masters = self.masters()
+        sent = [s for s in masters if s.size and self._strategy.replica()[0] == 0]
+        returned = [shard for shard in (*masters, *super().copies()) if shard.size]
+        for shards in (sent, returned):
+            shards.sort(key=lambda shard: self._owners[shard.name])
+        return sent, returned
+
+    @torch.no_grad()
+    def step(self) -> None:
+        # Where a strategy gives a parameter no gradient, it does so on every rank.
+        idle = {s.name for s in self.masters() if s.optimizer_key.grad is None and _is_stepped(s)}
+        names = self._names - idle
+        sent, returned = ([s for s in shards if s.name in names] for shards in self._local())
+        whole = {name: tensor for name, tensor in self._whole.items() if name in names}
+        gradients = {name: torch.empty_like(tensor) for name, tensor in whole.items()}
+        self._fetch(names, [shard.values for shard in sent], whole)
+        self._fetch(names, [_gradient_of(shard) for shard in sent], gradients)
+        for name, tensor in self._whole.items():
+            tensor.grad = gradients.get(name)
+        if self._whole:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+        ordered = {
+            n: self._orders[n].apply(t) if n in self._orders else t for n, t in whole.items()
+        }
+        outgoing = [
+            [_cut(ordered, p) for p in pieces if p.name in whole] for pieces in self._returned
+        ]
+        incoming = self._exchange(outgoing, self._by_owner(self._returned, names))
+        for shard, values in zip(returned, incoming, strict=True):
+            with shard.writing() as master:
+                master.copy_(values)
+
+    @torch.no_grad()
+    def _fetch(self, names: set[str], values: list[Tensor], into: Mapping[str, Tensor]) -> None:
+        """Fill the owners' whole tensors from `values`, which has one for each piece to send."""
+        remaining = iter(values)
+        outgoing = [[next(remaining) for _ in own] for own in self._by_owner(self._sent, names)]
+        wanted = [[piece for piece in pieces if piece.name in into] for pieces in self._sent]
+        pieces = [piece for each in wanted for piece in each]
+        for piece, received in zip(pieces, self._exchange(outgoing, wanted), strict=True):
+            _cut(into, piece).copy_(received)
+        for name in self._orders.keys() & into.keys():
+            into[name].copy_(self._orders[name].undo(into[name]).clone())
+
+    def _by_owner(self, layout: Sequence[list[_Piece]], names: set[str]) -> list[list[_Piece]]:
+        """This rank's pieces of the named parameters, for each owner."""
+        mine = [piece for piece in layout[self._world.rank] if piece.name in names]
+        return [[p for p in mine if self._owners[p.name] == r] for r in range(self._world.size)]
+
+    def _exchange(self, outgoing: list[list[Tensor]], wanted: list[list[_Piece]]) -> list[Tensor]:
+        """Send each rank its tensors. Returns the values of the pieces wanted from each."""
+        device, dtype = self._world.device, self._strategy.master_dtype
+        tensors = [tensor.to(device, dtype) for each in outgoing for tensor in each]
+        received = self._world.all_to_all(
+            torch.cat([torch.empty(0, dtype=dtype, device=device), *tensors]),
+            [sum(map(len, each)) for each in outgoing],
+            [sum(piece.size for piece in each) for each in wanted],
+        )
+        sizes = [piece.size for each in wanted for piece in each]
+        return list(received.split(sizes)) if sizes else []
+
+
+def _is_stepped(shard: Shard) -> bool:
+    """Gemini steps nothing for a parameter of which this rank has no part, but idles none."""
+    return isinstance(shard.optimizer_key, nn.Parameter) or shard.storage.numel() > 0
+
+
+def _gradient_of(shard: Shard) -> Tensor:
+    gradient = shard.optimizer_key.grad
+    assert gradient is not None
+    return shard.within(gradient)
+
+
+def _cut(tensors: Mapping[str, Tensor], piece: _Piece) -> Tensor:
+    return tensors[piece.name].detach().view(-1)[piece.start : piece.start + piece.size]
+
+
+def _balanced(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
+    """An owner for each parameter: the largest go first, each to the rank that has least."""
+    names = sorted(sizes, key=lambda name: -sizes[name])
+    return dict(zip(names, deal_evenly((sizes[name] for name in names), ranks), strict=True))
+
+
+def _treats_tensors_alone(factory: OptimizerFactory) -> bool:
+    """Whether a small matrix trains the same between two others as by itself.
+
+    It does not under an optimizer that has a global norm, that estimates one rate for all, or
+    that seeds a parameter by its place.
+    """
+
+    def trained(names: list[str]) -> list[object]:
+        tensors = {name: nn.Parameter(torch.linspace(-1, 2, 12).view(4, 3)) for name in names}
+        groups = [{**factory.groups[0], "params": names}]
+        optimizer = OptimizerFactory(factory.target, groups, fuse=False)(tensors)
+        assert not has_own_state_dict(optimizer), "its state could not be joined from several ranks"
+        for step in range(_PROBE_STEPS):
+            for name, tensor in tensors.items():
+                tensor.grad = (tensor.detach() + step / 10).cos() * (1 if name == "own" else 100)
+            optimizer.step()
+        numbers = [v for v in optimizer.param_groups[0].values() if isinstance(v, int | float)]
+        return [tensors["own"].tolist(), numbers]
+
+    try:
+        with collecting([]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return trained(["own"]) == trained(["before", "own", "after"])
+    except Exception:  # it is another's optimizer on made-up tensors, and one owner is always right
+        return False

@@ -1,0 +1,138 @@
+"""A run's trained model, for the process of a script or a notebook."""
+
+import filecmp
+import os
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from launcher import pickled
+from launcher.base.errors import Refusal
+from launcher.checkpoints import manifest
+from launcher.checkpoints.frozen import are_frozen, rebuild_frozen
+from launcher.checkpoints.reader import Reader
+from launcher.distributed.world import World
+from launcher.model.building import build_model
+from launcher.model.weights import take_initial_values
+from launcher.recipe import Recipe
+from launcher.runs.code import PACKAGES, changed_files, import_paths, snapshot_of
+from launcher.runs.plan import Plan
+from launcher.training.checkpointing.export import plain_model
+from launcher.worker.recipes import build_recipe, open_sources
+
+
+def reloaded_model(plan: Plan, step: int | None, *, ema: bool) -> nn.Module:
+    """The plain model with the weights of a step's checkpoint; by default, of the latest."""
+    found = manifest.newest_first(plan.run.checkpoints)
+    folder = next((path for path in found if step in (None, manifest.step_of(path))), None)
+    if folder is None:
+        raise Refusal(f"{plan.run.path} has no checkpoint to take the weights from.")
+    try:
+        reader = Reader(folder, manifest.read(folder))
+    except manifest.Damaged as error:
+        raise Refusal(f"{error}.\nRestore it.") from None
+    if ema and not reader.keys("ema"):
+        raise Refusal(f"{plan.run.path} has no average of its weights.\nTrain with train.ema.")
+
+    plan, project = plan.with_values(pickled.own_copy(plan.config, plan.run.path)), Path(plan.cwd)
+    snapshot = snapshot_of(plan.run.path, plan.run.load().code, manifest.step_of(folder))
+    if snapshot is None:
+        _check_not_shadowed(plan.settings.recipe.path, plan.cwd)
+    with _visiting(project), _importing_from(snapshot, project):
+        recipe = build_recipe(plan)
+        recipe.prepare()
+        open_sources(plan, recipe, World(0, 1, torch.device("cpu")))  # the model may depend on it
+        _check_whole(reader, recipe, plan.settings.seed)
+        return plain_model(recipe, plan.settings.seed, reader, ema)
+
+
+def _check_whole(reader: Reader, recipe: Recipe, seed: int) -> None:
+    folder, saved = reader.folder, reader.manifest
+    if not (damaged := manifest.damaged_files(folder, saved, saved["files"])):
+        return
+    if are_frozen(damaged):
+        initial = take_initial_values(recipe, build_model(recipe, seed), seed, torch.float32)
+        if rebuild_frozen(folder, saved, list(damaged), dict(initial).get):
+            return
+    raise Refusal(f"{next(iter(damaged.values()))}.\nRestore it.")
+
+
+@contextmanager
+def _importing_from(snapshot: Path | None, project: Path) -> Iterator[None]:
+    """Meanwhile, the project's modules are the snapshot's. The caller's own then come back.
+
+    Where nothing differs, the caller's are used, so that the model is of the classes that it has.
+    """
+    if snapshot is None:
+        yield
+        return
+    roots = [root for root in import_paths(snapshot) if root != snapshot / PACKAGES]
+    copies = {name: file for root in reversed(roots) for name, file in _modules_in(root)}
+    loaded = ((getattr(sys.modules.get(name), "__file__", None), copies[name]) for name in copies)
+    is_shadowed = any(
+        file and not (Path(file).is_file() and filecmp.cmp(file, copy)) for file, copy in loaded
+    )
+    if not (is_shadowed or changed_files(snapshot, project)):
+        yield
+        return
+    own = {name.partition(".")[0] for name in copies}
+    hidden = {n: sys.modules.pop(n) for n in list(sys.modules) if n.partition(".")[0] in own}
+    before = list(sys.path)
+    sys.path[:0] = map(str, roots)
+    try:
+        yield
+    finally:
+        sys.path[:] = before
+        for name in [name for name in sys.modules if name.partition(".")[0] in own]:
+            del sys.modules[name]
+        sys.modules.update(hidden)
+
+
+def _modules_in(root: Path) -> Iterator[tuple[str, Path]]:
+    """The modules that have been copied to a folder, by name. A folder that only has the name of an
+    installed package, as `datasets/` may, does not hide that.
+    """
+    for folder, _, names in os.walk(root):
+        for file in (Path(folder, name) for name in names if name.endswith(".py")):
+            parts = file.relative_to(root).with_suffix("").parts
+            is_plain_folder = len(parts) > 1 and not (root / parts[0] / "__init__.py").exists()
+            is_taken = is_plain_folder and getattr(sys.modules.get(parts[0]), "__file__", None)
+            if parts[0] != "launcher" and not is_taken:
+                yield ".".join(parts).removesuffix(".__init__"), file
+
+
+def _check_not_shadowed(target: str, project: str) -> None:
+    """Python keeps one module of a name, which may be that of a project opened before."""
+    folders, parts = [project], target.split(".")
+    for name in (".".join(parts[:count]) for count in range(1, len(parts))):
+        if (own := PathFinder.find_spec(name, folders)) is None:
+            return
+        loaded = getattr(sys.modules.get(name), "__file__", None)
+        if loaded and own.origin and not filecmp.cmp(loaded, own.origin):
+            raise Refusal(
+                f"the run's recipe is in {own.origin}, and this process has imported {loaded} "
+                "under that name.\nOpen the run in a new process."
+            )
+        folders = list(own.submodule_search_locations or [])
+
+
+@contextmanager
+def _visiting(project: Path) -> Iterator[None]:
+    """Work in the run's project, and leave the caller's directory and generators as they were."""
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        if project.is_dir():
+            undo.callback(os.chdir, Path.cwd())
+            os.chdir(project)
+            sys.path.insert(0, str(project))
+            undo.callback(sys.path.remove, str(project))
+        yield

@@ -1,0 +1,326 @@
+"""FSDP2: weights, gradients and optimizer state are all sharded, block by block."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from launcher.base.errors import Unsupported
+from launcher.base.libraries import require
+from launcher.base.nested import flat_tensors, map_tensors
+from launcher.base.notices import notice
+from launcher.distributed.shard import Shard
+from launcher.distributed.torch_internals import (
+    is_dtensor,
+    is_freed,
+    is_view,
+    local_part,
+    parameter_slots,
+)
+from launcher.distributed.world import World
+from launcher.model.blocks import separable
+from launcher.runs.plan import Plan
+from launcher.strategies.base import Clip, Setup
+from launcher.strategies.capabilities import ZERO_STAGES, Capabilities
+from launcher.strategies.engine import (
+    ENGINE_DEVICES,
+    HELD_FOR_SECOND_ORDER,
+    EngineStrategy,
+)
+from launcher.strategies.fsdp.guards import Replaced, has_hooks, relay_hooks, substituted
+from launcher.strategies.fsdp.placement import Placement
+from launcher.strategies.fsdp.precision import FSDPPrecision as FSDPPrecision
+from launcher.strategies.gradients import sum_of_squares
+from launcher.strategies.tensor_parallel.plan import check_styles
+from launcher.strategies.tensor_parallel.proof import prove
+from launcher.strategies.tensor_parallel.splitting import Splitting
+from launcher.strategies.unused_parameters import give_zeros
+from launcher.values import Count
+
+
+class FSDP(EngineStrategy):
+    """With `hybrid`, each node holds a whole sharded copy, and only gradients cross nodes.
+
+    With `tensor_parallel`, so many neighbouring ranks split each block and share their samples, and
+    FSDP shards between those groups.
+    """
+
+    compiles_blocks = True
+    engine_precision: FSDPPrecision
+
+    def __init__(
+        self,
+        offload: bool = False,
+        hybrid: bool = False,
+        reshard_after_forward: bool = True,
+        tensor_parallel: Count = 1,
+        tensor_plan: dict[str, str] | None = None,
+        **plugins: Any,
+    ) -> None:
+        super().__init__(**plugins)
+        self.offload = offload
+        self.hybrid = hybrid
+        self.reshard_after_forward = reshard_after_forward
+        self.tensor_parallel = tensor_parallel
+        self.tensor_plan = tensor_plan
+        self._splitting: Splitting | None = None
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(ZERO_STAGES[3], ENGINE_DEVICES, splits_blocks=True)
+
+    def check(self, plan: Plan) -> None:
+        require(plan.choice("strategy"), "torch", ">=2.8", Unsupported)
+        super().check(plan)
+        if self.hybrid and plan.nodes == 1:
+            notice("strategy.hybrid does not apply to one node.")
+        check_styles(self.tensor_plan or {})
+        if plan.devices % self.tensor_parallel:
+            raise Unsupported(
+                f"strategy.tensor_parallel={self.tensor_parallel} splits each block between so "
+                f"many devices of one node, and hardware.devices={plan.devices} is no multiple of "
+                f"that.\nUse hardware.devices={self.tensor_parallel}, or a multiple."
+            )
+
+    def arrange(self, world: World) -> World:
+        if (width := self.tensor_parallel) == 1:
+            return world
+        return world.with_data_groups([list(range(n, world.size, width)) for n in range(width)])
+
+    def wrap(self, job: Setup) -> tuple[nn.Module, Optimizer]:
+        from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+
+        copies = job.plan.nodes if self.hybrid else 1
+        place = self._place = Placement(job, copies, self.tensor_parallel, self.tensor_plan)
+        self._splitting, self._scalars = place.splitting, place.scalars
+        shard = partial(
+            fully_shard,
+            mesh=place.mesh,
+            mp_policy=self.engine_precision.policy(),
+            offload_policy=(
+                CPUOffloadPolicy(self.hardware.pins_memory) if self.offload else OffloadPolicy()
+            ),
+        )
+
+        # FSDP swaps parameter objects in and out, so they are found again by module and key.
+        name_of = {id(parameter): name for name, parameter in job.parameters.items()}
+        self._slots = {
+            name_of[id(parameter)]: (module, key)
+            for module in job.objective.modules()
+            for key, parameter in module.named_parameters(recurse=False)
+        }
+        for scalar in self._scalars.values():
+            scalar.data = scalar.data.to(job.world.device)
+
+        self._units: list[Any] = [*separable(job.blocks, job.objective), job.objective]
+        self._built = dict(job.parameters)  # for the hooks that the recipe has put on them
+        self._gathered: dict[str, Tensor] = {}
+        self._relayed: set[str] = set()
+        self._came_frozen: set[str] = set()
+        self._is_in_forward = self._is_held = False
+        self._members: dict[nn.Module, list[str]] = {}  # the trainable parameters of each unit
+        claimed = set(self._scalars)
+        for unit in self._units:
+            own = {name_of.get(id(parameter)) for parameter in unit.parameters()} - claimed
+            claimed |= own  # type: ignore[arg-type]
+            self._members[unit] = [name for name in self._trainable if name in own]
+            unit.register_forward_hook(torch.compiler.disable(self._after_call))
+            if self._splitting:
+                self._splitting.split_within(unit)
+            is_block = unit is not job.objective
+            shard(
+                unit,
+                reshard_after_forward=self.reshard_after_forward and is_block,
+                ignored_params=set(self._scalars.values()),  # FSDP cannot shard them
+            )
+            if self.hardware.backend == "gloo":  # whose average is a sum in some torches
+                unit.set_force_sum_reduction_for_comms(True)
+            names = [name for name in job.parameters if name in own]
+            self._watch_gathered(unit, names)
+            for name in names:  # at once, since FSDP has moved them to the device whole
+                Replaced.retire(name, job.parameters[name])
+
+        self.parameters = {name: getattr(*self._slots[name]) for name in job.parameters}
+        # The optimizer steps plain aliases of the shards, which spares DTensor's dispatch.
+        self._masters = {
+            name: nn.Parameter(local_part(self.parameters[name])) for name in self._trainable
+        }
+        return job.objective, job.make_optimizer(self._masters)
+
+    def _watch_gathered(self, unit: Any, names: list[str]) -> None:
+        """Keep track of the gathered parameters, which are the ones that autograd sees."""
+        slots = {
+            name: (parameter_slots(self._slots[name][0]), self._slots[name][1]) for name in names
+        }
+
+        def before_gathering(module: nn.Module, args: Any) -> None:
+            for name, (held, key) in slots.items():
+                if held[key] is not self.parameters[name] and held[key] is not self._gathered.get(
+                    name
+                ):
+                    raise substituted(name)
+            if torch.is_inference_mode_enabled():  # what is gathered there could never be trained
+                with torch.inference_mode(False), torch.no_grad():
+                    unit.unshard()
+
+        def after_gathering(module: nn.Module, args: Any) -> None:
+            for name, (held, key) in slots.items():
+                gathered = self._gathered[name] = held[key]
+                if name in self._trainable:
+                    self._trainable[name] = gathered
+                    gathered.requires_grad = learns = self.parameters[name].requires_grad
+                    (self._came_frozen.discard if learns else self._came_frozen.add)(name)
+                    sources = (self._built[name], self.parameters[name])
+                    if learns and name not in self._relayed and has_hooks(sources):
+                        self._relayed.add(name)
+                        relay_hooks(sources, gathered)
+
+        unit.register_forward_pre_hook(torch.compiler.disable(before_gathering), prepend=True)
+        unit.register_forward_pre_hook(torch.compiler.disable(after_gathering))
+
+    def _after_call(self, module: nn.Module, args: Any, output: Any) -> Any:
+        for name in self._members[module]:  # what the call has frozen or thawed must stay so
+            if (learns := self._gathered[name].requires_grad) != (name not in self._came_frozen):
+                self.parameters[name].requires_grad = learns
+        # An in-place operation on a view drops the hook by which FSDP gathers in the backward pass.
+        output = map_tensors(lambda t: t.clone() if t.requires_grad and is_view(t) else t, output)
+        for tensor in flat_tensors(output):
+            if tensor.requires_grad and tensor.grad_fn:
+                tensor.register_hook(self._on_gradient)
+        return output
+
+    def _on_gradient(self, gradient: Tensor) -> None:
+        """A loss that differentiates the model needs its weights until the real backward pass."""
+        if self._is_in_forward and torch.is_grad_enabled() and not self._is_held:
+            self._hold(True)
+            notice(HELD_FOR_SECOND_ORDER)
+
+    def _hold(self, held: bool) -> None:
+        self._is_held = held
+        for unit in self._units:
+            reshards = self.reshard_after_forward and unit is not self.module and not held
+            unit.set_reshard_after_forward(reshards, recurse=False)
+            unit.set_reshard_after_backward(not held, recurse=False)
+
+    @contextmanager
+    def micro_batch_context(self, last: bool) -> Iterator[None]:
+        self._is_in_forward = True
+        yield
+        if self._is_held:
+            self.settle()
+
+    def evaluate(self, call: Callable[[nn.Module], None]) -> None:
+        with self.micro_batch_context(last=True):
+            super().evaluate(call)
+
+    def visible_parameters(self) -> Iterable[tuple[str, Tensor]]:
+        return [*self.parameters.items(), *self._gathered.items()]
+
+    def keep_writes(self, written: Mapping[str, Tensor]) -> list[str]:
+        lost = []
+        for shard in (*self.shards(), *self.working_shards()):
+            # A write to a shard itself, or to a scalar, has reached the master already.
+            gathered = written.get(shard.name)
+            if gathered is None or gathered is self.parameters[shard.name]:
+                continue
+            if is_dtensor(gathered) or is_freed(gathered) or gathered.dtype != shard.storage.dtype:
+                lost.append(shard.name)
+            else:
+                shard.copy_from(gathered)
+        return list(dict.fromkeys(lost))
+
+    def lost_hooks(self) -> list[str]:
+        return []
+
+    def is_at_rest(self, tensor: Tensor) -> bool:
+        if self._splitting and getattr(tensor, "device_mesh", None) == self._splitting.mesh:
+            return is_freed(local_part(tensor))  # a gathered weight, or an activation
+        return is_dtensor(tensor) or is_freed(tensor)
+
+    def gathering_modules(self) -> list[nn.Module]:
+        return self._units[:-1]
+
+    @property
+    def computes_on_half_weights(self) -> bool:
+        return bool(self.engine_precision.param_dtype != torch.float32)
+
+    def place_buffer(self, buffer: Tensor) -> Tensor:
+        return super().place_buffer(self.engine_precision.convert_buffer(buffer))
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        # Every micro-batch reduces: holding back would keep whole gradients on each rank.
+        self._is_in_forward = False
+        for name in list(self._came_frozen):
+            # A later call may have found it frozen for a moment, as PEFT's `disable_adapter` does.
+            if getattr(*self._slots[name]).requires_grad:
+                self._gathered[name].requires_grad = self.parameters[name].requires_grad = True
+                self._came_frozen.remove(name)
+        if self._splitting:
+            self._splitting.note_loss(loss)
+        with self._reach.backward(loss, self._trainable) as missed:
+            # FSDP reduces what has a gradient, so in a unit that is used, that must be everything.
+            for names in self._members.values() if missed else ():
+                for name in () if missed.issuperset(names) else missed.intersection(names):
+                    if self.parameters[name].requires_grad:
+                        give_zeros(self._gathered[name])
+            loss.backward()
+        if self._is_held:
+            # A gradient may have reached a block after FSDP had finished with it. The end of an
+            # empty backward pass has it reduce those.
+            self.module(lambda model: torch.zeros((), requires_grad=True).clone()).backward()
+
+    def step(self, clip: Clip) -> float:
+        for name, master in self._masters.items():
+            parameter = self.parameters[name]
+            gradient, parameter.grad = parameter.grad, None
+            if name in self._scalars:
+                gradient = torch.zeros_like(parameter) if gradient is None else gradient
+                gradient = self.world.data.sum(gradient).div_(self.world.data.size)
+            master.data = local_part(parameter)  # FSDP may move a shard as it starts
+            master.grad = None if gradient is None else local_part(gradient)
+        if self._splitting:
+            gradients = {name: m.grad for name, m in self._masters.items() if m.grad is not None}
+            self._splitting.finish_gradients(gradients, self.world)
+        return super().step(self.sparing_unreached(clip))
+
+    @property
+    def needs_proof(self) -> bool:
+        return self._splitting is not None
+
+    def prove(self, run: Callable[[], Any]) -> None:
+        assert self._splitting
+        prove(self._splitting, self.world, self.precision.compute_dtype, run)
+
+    def gathered_together(self) -> list[list[str]]:
+        return list(self._members.values())
+
+    def grad_norm(self) -> float:
+        own = [m.grad for n, m in self._masters.items() if not self._place.is_repeated(n)]
+        squares = sum_of_squares([grad for grad in own if grad is not None], self.world.device)
+        return math.sqrt(self.envelope.send(squares, is_part=True) / self._place.copies)
+
+    def settle(self) -> None:
+        if self._is_held:
+            self._hold(False)
+        for unit in self._units:  # a forward pass with no backward leaves weights gathered
+            unit.reshard()
+
+    def _held(self, name: str) -> Shard:
+        return self._place.held(name, self.parameters[name], self._masters.get(name))
+
+    def shards(self) -> list[Shard]:
+        held = map(self._held, self.parameters)
+        return [replace(s, size=0) if self._place.is_repeated(s.name) else s for s in held]
+
+    def working_shards(self) -> list[Shard]:
+        names = (n for n in self.parameters if n in self._scalars or self._place.is_repeated(n))
+        return list(map(self._held, names))
+
+    def replica(self) -> tuple[int, int]:
+        return self._place.copy, self._place.copies

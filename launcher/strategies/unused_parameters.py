@@ -1,0 +1,121 @@
+"""Parameters that a loss does not reach, such as an expert that no token was routed to.
+
+torch gives those no gradient, and its optimizers leave them alone. An engine needs a gradient for
+every parameter, from every rank, in one order. So it is given zeros, and before the optimizer
+steps, the gradient is taken away again from the parameters that no rank has reached.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.base.errors import Failure, some
+from launcher.distributed.coalescing import Envelope
+from launcher.distributed.world import World
+from launcher.model.graph import unused
+
+_PASS_CODE = 1 << 16  # with a pass's number added, sums of it tell different sets of passes apart
+
+
+class Reach:
+    """Keeps track of what the passes of one step reach, on this rank and then on all.
+
+    `units` lists the parameters that the engine gathers together. All ranks must pass over a whole
+    unit in the same passes, or they exchange the wrong shards.
+    """
+
+    def __init__(self, names: Sequence[str], units: Sequence[Sequence[str]], world: World) -> None:
+        self._names, self._units, self._world = names, [unit for unit in units if unit], world
+        self._restart()
+
+    def _restart(self) -> None:
+        self._passes, self._never = 0, set(self._names)
+        self._skips = [0] * len(self._units)
+
+    @contextmanager
+    def backward(self, loss: Tensor, parameters: Mapping[str, Tensor]) -> Iterator[set[str]]:
+        """Entered around a backward pass. It gives the names that `loss` does not reach."""
+        missed = set(unused(loss, parameters))
+        self._passes += 1
+        self._never &= missed
+        for number, unit in enumerate(self._units if missed else ()):
+            if missed.issuperset(unit):
+                self._skips[number] += _PASS_CODE + self._passes
+        with ExitStack() as hooks:
+            for name in (name for name in missed if parameters[name].requires_grad):
+                hooks.enter_context(parameters[name].register_hook(partial(_refuse_hidden, name)))
+            yield missed
+
+    def find_unreached(self, envelope: Envelope) -> set[str]:
+        """The parameters that no rank has reached in this step. All ranks must call it, once.
+
+        The set is filled when the envelope is sent.
+        """
+        names, never, skips, ranks = self._names, self._never, self._skips, self._world.size
+        self._restart()
+        if ranks == 1:
+            return never
+        unreached: set[str] = set()
+
+        def on_sums(totals: list[float]) -> None:
+            for unit, mine, total in zip(self._units, skips, totals[len(names) :], strict=True):
+                if total != mine * ranks:
+                    raise Failure(
+                        f"only some ranks' loss reaches {some(unit, 2)}, and under this strategy "
+                        f"the ranks gather those weights together.\n{SAME_PATH_ADVICE}"
+                    )
+            unreached.update(n for n, total in zip(names, totals, strict=False) if total == ranks)
+
+        envelope.enclose(lambda: [*(name in never for name in names), *skips], on_sums)
+        return unreached
+
+
+SAME_PATH_ADVICE = (
+    "Keep the modules that it chooses among in an nn.ModuleList, inside one of the recipe's "
+    "blocks() that every batch goes through. Or use a strategy that keeps the weights whole: ddp, "
+    "colossalai, or deepspeed below stage 3."
+)
+
+
+def _refuse_hidden(name: str, gradient: Tensor) -> None:
+    raise Failure(
+        f"{name} gets its gradient from a backward pass inside the backward pass, which this "
+        "strategy cannot follow.\n"
+        "If the model checkpoints its own activations, it must pass use_reentrant=False."
+    )
+
+
+class InOrder:
+    """Hands gradients to an engine in one order, whichever order they are computed in.
+
+    ZeRO fills its buckets as gradients come, so ranks that take different paths through a model
+    would otherwise add up the gradients of different parameters.
+    """
+
+    def __init__(self, groups: Sequence[Sequence[Tensor]], hand_over: Callable[[Any, int], None]):
+        self._group_of = {id(p): number for number, group in enumerate(groups) for p in group}
+        self._hand_over = hand_over
+        self._waiting: deque[Tensor] = deque()
+        self._ready: set[int] = set()
+
+    def begin(self, parameters: Mapping[str, Tensor], missed: set[str]) -> None:
+        """Call this before a backward pass, which tends to go through a model from its end."""
+        self._waiting = deque(reversed(list(parameters.values())))
+        self._ready = {id(parameters[name]) for name in missed}
+
+    def __call__(self, parameter: Tensor, group: int) -> None:
+        """Takes the place of the engine's handler of a finished gradient."""
+        self._ready.add(id(parameter))
+        while self._waiting and id(self._waiting[0]) in self._ready:
+            give_zeros(first := self._waiting.popleft())
+            self._hand_over(first, self._group_of[id(first)])
+
+
+def give_zeros(parameter: Tensor) -> None:
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)

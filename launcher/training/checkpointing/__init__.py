@@ -1,0 +1,1 @@
+"""Capture a live training for a checkpoint, and restore it. `launcher.checkpoints` has the files."""

@@ -1,0 +1,65 @@
+"""Contract point 14 for the data: remember it in each checkpoint, and compare it on a resume."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from launcher.base.errors import some
+from launcher.data.data_fingerprint import changed_data
+from launcher.data.files import Files, digest_of
+from launcher.data.generators import OwnGenerators
+from launcher.data.sources import Source
+from launcher.distributed.world import World
+from launcher.inspection.state import DATA
+from launcher.training.checkpointing.recipe_state import KEY as RECIPE_STATE
+from launcher.training.state import Progress
+
+
+@dataclass
+class DataCheck:
+    """All ranks call each method together, before the recipe's own state is restored."""
+
+    world: World
+    held_out: Mapping[str, Source]
+    files: Files
+    generators: list[OwnGenerators]
+
+    def agree_on_generators(self, saved: Mapping[str, Any]) -> None:
+        """An unseeded one begins elsewhere in each process, so all take over the first salts."""
+        salts = saved.get("generator_salts") or self.world.broadcast(self._salts())
+        for number, group in enumerate(self.generators):
+            group.take_salts(salts.get(str(number), {}))
+
+    def _salts(self) -> dict[str, dict[str, int]]:
+        return {str(number): group.salts for number, group in enumerate(self.generators) if group}
+
+    @cached_property
+    def _digests(self) -> dict[str, str]:
+        own = self.files if self.world.rank == 0 else {}
+        return self.world.broadcast({name: digest_of(paths) for name, paths in own.items()})
+
+    def changed_files(self, saved: Mapping[str, Any]) -> list[str]:
+        known = saved.get("data_files", {})
+        return [name for name, now in self._digests.items() if known.get(name, now) != now]
+
+    def compare(self, source: Source, saved: Mapping[str, Any]) -> None:
+        """Refuse data that is not that of a checkpoint. A stream is compared as it is read."""
+        if changed := self.changed_files(saved):
+            raise changed_data(f"{some(changed)} has other contents")
+        # Release 0.2 did not reseed generators, and a stream is read with its state restored.
+        is_comparable = "generator_salts" in saved or not self._salts()
+        if source.size is None:
+            states = saved.get(RECIPE_STATE, [{}])[0]
+            is_comparable &= not any(path.startswith(DATA) for path in states)
+        source.expect(saved.get("data_witness") if is_comparable else None)
+        for name, witness in saved.get("held_out_witnesses", {}).items():
+            if name in self.held_out and self.held_out[name].size is not None:
+                self.held_out[name].expect(witness)
+
+    def remember(self, source: Source, progress: Progress) -> None:
+        progress.data = {"data_files": self._digests, "generator_salts": self._salts()}
+        if self.world.rank == 0:
+            witnesses = {name: each.witness() for name, each in self.held_out.items()}
+            progress.data["held_out_witnesses"] = {n: w for n, w in witnesses.items() if w}
+            progress.witness = source.witness() or progress.witness

@@ -1,0 +1,100 @@
+"""The recipe's own state in a checkpoint. Ranks that have the same as rank 0 store none."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.base.errors import Failure, some
+from launcher.base.notices import notice
+from launcher.checkpoints import trees
+from launcher.checkpoints.reader import Reader
+from launcher.data.checksums import fingerprint
+from launcher.distributed.state import Collection, TrainState
+from launcher.distributed.world import World
+from launcher.inspection.state import DATA, Change, Fingerprints
+from launcher.training.framework import Guest
+from launcher.training.runner import Learner
+from launcher.training.sync import Halt
+
+KEY = "recipe_state"
+
+
+def capture(learner: Learner, world: World) -> TrainState:
+    """All ranks must call it."""
+    aside = trees.Aside()
+    own = _encoded(_changes(learner), aside)
+    marks = world.gather(fingerprint([json.dumps(own), *aside.values()]) if own else None)
+    if all(mark is None for mark in marks):
+        return TrainState({}, {})
+    stores = world.rank == 0 or marks[world.rank] != marks[0]
+    everyone = world.collect(own if stores else None)
+    tensors = {f"{world.rank}/{key}": tensor for key, tensor in aside.items() if stores}
+    return TrainState({KEY: Collection.whole(tensors)}, {KEY: everyone})
+
+
+def restore(learner: Learner, reader: Reader, *, with_data: bool = True) -> None:
+    """On another number of ranks than has saved it, all get that of rank 0."""
+    everyone, world = reader.manifest.get(KEY, [{}]), learner.world
+    has_own = len(everyone) == world.size and everyone[world.rank] is not None
+    rank = world.rank if has_own else 0
+    if len(everyone) != world.size and any(each is not None for each in everyone[1:]):
+        notice(f"each rank had its own {some(everyone[0])}, and all go on with that of rank 0.")
+
+    saved = {p: each for p, each in everyone[rank].items() if with_data or not p.startswith(DATA)}
+    changes = _decoded(saved, lambda key: reader.read(f"{KEY}/{rank}/{key}"), world.device)
+    learner.inspector.state.apply(changes)
+
+
+def share_changes(learner: Learner, before: Fingerprints) -> None:
+    """Give all ranks the state that rank 0 alone has changed. All must call it."""
+    world, state, aside = learner.world, learner.inspector.state, trees.Aside()
+    changes = state.changes(since=before)[0] if world.rank == 0 else {}
+    saved = _encoded(changes, aside)
+    saved, tensors = world.broadcast((saved, {key: each.cpu() for key, each in aside.items()}))
+    if world.rank:
+        state.apply(_decoded(saved, tensors.__getitem__, world.device))
+
+
+def _encoded(changes: Mapping[str, Change], aside: trees.Aside) -> dict[str, Any]:
+    return {
+        path: [trees.encode(c.value, path, aside), c.is_in_place] for path, c in changes.items()
+    }
+
+
+def _decoded(
+    saved: Mapping[str, Any], read: Callable[[str], Tensor], device: torch.device
+) -> dict[str, Change]:
+    return {
+        path: Change(trees.decode(tree, read, device), is_in_place)
+        for path, (tree, is_in_place) in saved.items()
+    }
+
+
+def _changes(learner: Learner) -> dict[str, Change]:
+    changes, _ = learner.inspector.state.changes()
+    if not isinstance(learner.recipe, Guest):
+        return changes
+    # A guest joins the ranks' lists itself, and would not know restored items for new ones.
+    return {path: each for path, each in changes.items() if not isinstance(each.value, list)}
+
+
+@contextmanager
+def keeping_restored_state(learner: Learner) -> Iterator[None]:
+    """Around the hooks that a guest calls as it begins, which a resume is only repeating."""
+    undo = learner.inspector.state.snapshot()
+    yield
+    undo()
+
+
+def check_workers_see_data(learner: Learner) -> None:
+    """Loader workers have copies of the data set, which a change in this process does not reach."""
+    if learner.settings.train.workers and (changed := learner.inspector.state.changes_to_data()):
+        failure = Failure(
+            f"the recipe changes {some(changed)}, and the train.workers have copies from before.\n"
+            "Have the data set compute it from launcher.context.step, or use train.workers=0."
+        )
+        raise Halt(failure, is_failure=True)

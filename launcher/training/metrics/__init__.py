@@ -1,0 +1,1 @@
+"""Reduce metrics over micro-batches and ranks, and write them with media and profiles."""

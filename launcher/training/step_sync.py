@@ -1,0 +1,71 @@
+"""Agree on each training step, where possible without a message of its own."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from launcher.data.sources import Cursor, LocalBatch, Source
+from launcher.training.runner import Learner
+from launcher.training.sync import Agreement, agree, known_agreement
+
+
+class Wishes(NamedTuple):
+    """What a rank may want of all ranks before the next step."""
+
+    stop: bool
+    error: Exception | None
+    save: bool
+
+
+class Agreeing:
+    """Where a batch's weights follow from its size, only a wish calls for a message.
+
+    So the ranks learn during the step before, along with the gradient's norm, whether any has one.
+    `is_plain` says of a step that nothing happens between it and the next, on all ranks alike.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        source: Source,
+        wishes: Callable[[], Wishes],
+        is_plain: Callable[[int], bool],
+    ) -> None:
+        self._learner, self._source = learner, source
+        self._wishes, self._is_plain = wishes, is_plain
+        # Without a message, it takes a rescue to save after an error in loading.
+        drifts = learner.strategy.capabilities.lets_ranks_drift
+        self._may_ask_early = learner.world.size > 1 and not drifts
+        self._early: Wishes | None = None  # as this rank had them in the step before
+        self._samples: int | None = None  # of the next batch, if no rank had any wish then
+
+    def __call__(self, batch: LocalBatch, error: Exception | None) -> Agreement:
+        """`error` is that of loading the batch. A wish to stop, or an error, raises `Halt`."""
+        learner = self._learner
+        early, samples = self._early, self._samples
+        self._early = self._samples = None
+        if samples is not None:
+            if error:  # the other ranks are in the step by now, so it takes a rescue to save
+                raise error
+            return known_agreement(self._source.split, samples)
+        stop, own_error, save = early or self._wishes()
+        compare = learner.inspector.has_news
+        return agree(
+            learner.world, batch, stop=stop, error=error or own_error, save=save, compare=compare
+        )
+
+    def ask_early(self, step: int, after: Cursor) -> None:
+        """Call this just before a step. `after` is where the batch of the next one begins."""
+        if not (self._may_ask_early and self._is_plain(step)):
+            return
+        if (samples := self._source.size_after(after)) is None:
+            return
+        inspector = self._learner.inspector
+
+        def has_wish() -> list[float]:
+            self._early = self._wishes()
+            return [any(self._early) or inspector.has_news or inspector.has_seen_writes]
+
+        def on_sums(wishing: list[float]) -> None:
+            self._samples = None if wishing[0] else samples
+
+        self._learner.strategy.envelope.enclose(has_wish, on_sums)

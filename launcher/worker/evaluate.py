@@ -1,0 +1,63 @@
+"""What each rank of the `evaluate` command's job does in place of training."""
+
+import shutil
+from collections.abc import Callable
+
+from launcher.base.errors import Refusal, some
+from launcher.base.notices import notice
+from launcher.distributed.world import World
+from launcher.running import context
+from launcher.runs.plan import Plan
+from launcher.runs.record import State
+from launcher.strategies import Strategy
+from launcher.training.checkpointing import recipe_state
+from launcher.training.metrics.reporter import Reporter
+from launcher.training.sync import Halt
+from launcher.worker.recording import record_start
+from launcher.worker.session import Session
+from launcher.worker.watchdog import Watchdog
+
+
+def evaluate(
+    plan: Plan, strategy: Strategy, world: World, watchdog: Watchdog, stop_asked: Callable[[], bool]
+) -> State:
+    """Evaluate the weights of `checkpoint.init_from`, as of the step at which they were saved."""
+    plan = plan.with_values({"train.drop_last": False})
+    session = Session(plan, strategy, world, watchdog, stop_asked)
+    evaluation, origin, progress = session.evaluation, session.origin, session.progress
+    if evaluation is None:
+        raise Refusal("the recipe has no eval_data(), so there is nothing to evaluate on.")
+    saved = origin.manifest if origin else {}
+    session.recipe.step = progress.step = progress.last_step = saved.get("step", 0)
+    progress.updates = progress.step
+    if "position" in saved:
+        context.epoch, context.total_steps = saved["position"]["epoch"], saved["schedule"]["steps"]
+    if changed := session.data_check.changed_files(saved):
+        notice(f"{some(changed)} has other contents than when these weights were trained.")
+    if origin:
+        recipe_state.restore(session.learner, origin, with_data=False)
+    evaluation.phases = []  # the weights are already those to evaluate
+    if session.average and origin and origin.keys("ema"):
+        session.average.start(origin)
+    else:
+        evaluation.average = None
+
+    def should_stop() -> bool:
+        watchdog.beat()
+        return stop_asked()
+
+    if world.rank == 0:
+        record_start(plan, session.learner, progress)
+    with Reporter(plan, session.learner, progress, session.media) as reporter:
+        try:
+            reporter.results(progress, evaluation(should_stop, is_saved=True))
+        except Halt as halt:
+            if halt.error:
+                raise halt.error from halt.error.__cause__
+            return "stopped"
+    strategy.teardown()
+    session.solo.close()
+    world.barrier()
+    if world.rank == 0:
+        shutil.rmtree(plan.run.pinned_checkpoints, ignore_errors=True)
+    return "completed"

@@ -1,0 +1,87 @@
+"""`train.micro_batch_size=auto` on one rank. The search is made of the run's real steps."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from launcher.base.memory import is_out_of_memory
+from launcher.base.notices import notice
+from launcher.data.sources import Source
+from launcher.distributed.world import World
+from launcher.runs.micro_batch_search import (
+    Restart,
+    Search,
+    forget_search,
+    load_search,
+    save_search,
+)
+from launcher.runs.plan import Plan
+from launcher.training.state import Progress
+
+
+class Sizer:
+    """Sets the size of the micro-batches that some sources give. The first is the training data.
+
+    The ranks agree without a message: a step that ends has fitted on all of them, and where one
+    does not, all start again from what the rank that ran out has written down.
+    """
+
+    def __init__(
+        self, plan: Plan, world: World, sources: Sequence[Source], start: Progress
+    ) -> None:
+        self._plan, self._world, self._sources = plan, world, sources
+        share = -(-sources[0].split.batch_size // world.data.size)
+        self._progress = start
+        self._use(search := world.broadcast(load_search(plan, share)))
+        if search.too_large:
+            notice(
+                f"memory has run out before, so the run goes on from step {start.step} with "
+                f"micro-batches of {search.size}."
+            )
+
+    def note_fit(self) -> bool:
+        """Call this after each step. Returns whether the next is to try another size."""
+        before = self._search
+        if before.is_settled or self._progress.updates < 2:  # the first has no optimizer state
+            return False
+        self._use(before.after_fit())
+        if self._world.rank == 0:
+            with suppress(OSError):
+                save_search(self._plan, self._search, after="fit")
+        return self._search.size != before.size
+
+    def can_help(self, error: BaseException) -> bool:
+        return is_out_of_memory(error) and self._search.size > 1
+
+    def lower(self) -> None:
+        failed = self._search
+        save_search(self._plan, failed.after_failure(), after="failure")
+        self._use(failed.after_failure())
+        print(f"micro-batches of {failed.size} do not fit in memory; trying {self._search.size}")
+        gc.collect()
+
+    @contextmanager
+    def restarting(self) -> Iterator[None]:
+        """Turn running out of memory into a request to start again, if a smaller size is left."""
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error) and self._search.size == 1:
+                forget_search(self._plan)  # the size was not the cause, so a resume starts afresh
+                raise MemoryError(f"even with one sample per pass: {error}") from error
+            if self._plan.settings.debug or not self.can_help(error):
+                raise
+            self.lower()
+            raise Restart from error
+
+    def _use(self, search: Search) -> None:
+        self._search = search
+        for source in self._sources:
+            size = None if search.too_large is None else search.size
+            source.split = replace(source.split, micro_batch_size=size)
+        if self._world.rank == 0:
+            with suppress(OSError):
+                self._plan.run.update(micro_batch_size=search.size)
+        if search.is_settled:
+            notice(f"train.micro_batch_size=auto has come to {search.size}.")

@@ -1,0 +1,125 @@
+"""Build a recipe's model and hand it to a strategy. The order of these steps matters."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import nn
+
+from launcher.base.errors import Refusal
+from launcher.distributed.world import World
+from launcher.hardware.heap import outside_the_heap
+from launcher.inspection.hooks import watching_hooks
+from launcher.inspection.inspector import Inspector
+from launcher.inspection.views import KeptViews
+from launcher.model.activation_checkpointing import checkpoint_activations
+from launcher.model.batch_norm import prepare_batch_norms
+from launcher.model.blocks import inner_first
+from launcher.model.buffers import Buffers
+from launcher.model.building import aliases_of, build_model, slots_of, undo_channels_last
+from launcher.model.dropout import turn_dropout_off
+from launcher.model.engine_hooks import noting_hooks
+from launcher.model.modes import start_training
+from launcher.model.objective import Objective
+from launcher.model.weights import take_initial_values
+from launcher.optim.assignment import assign, marked_hooks
+from launcher.optim.builder import Optimizers
+from launcher.optim.phase import Phase
+from launcher.precision.promotion import Promotion
+from launcher.recipe import Recipe
+from launcher.runs.plan import Plan
+from launcher.strategies import Setup, Strategy
+from launcher.training.runner import Layout, Learner
+
+
+def prepare_learner(
+    plan: Plan, recipe: Recipe, strategy: Strategy, world: World
+) -> tuple[Learner, list[Phase]]:
+    """The model as the strategy holds it, with its initial weights, and what is to train it."""
+    settings, precision, hardware = plan.settings, strategy.precision, strategy.hardware
+
+    # 1. Build the plain model, and put it in training mode, which may freeze or change weights.
+    with precision.init_context():
+        model = build_model(recipe, settings.seed)
+    if not strategy.capabilities.keeps_memory_format:
+        undo_channels_last(model, plan.choice("strategy"))
+    start_training(model)
+    if plan.trial and not plan.trial.dropout:
+        turn_dropout_off(model)
+    aliases, views = aliases_of(model), KeptViews(recipe, model)
+
+    # 2. Set the initial values aside before anything rounds or shards them.
+    with outside_the_heap():
+        initial = take_initial_values(recipe, model, settings.seed, strategy.working_dtype)
+    optimizers = Optimizers(plan, assign(recipe, model, settings), strategy)
+    hooks = marked_hooks(recipe, model)
+    parameters = dict(model.named_parameters())
+    layout = Layout(
+        shapes={name: list(parameter.shape) for name, parameter in parameters.items()},
+        aliases=aliases,
+        slots=slots_of(model),
+        frozen=[name for name, parameter in parameters.items() if not parameter.requires_grad],
+    )
+
+    # 3. Change the modules, so that the engine's hooks go around the changed ones.
+    check_hooks = watching_hooks(plan, parameters, strategy)
+    train, is_parallel = settings.train, world.data.size > 1
+    may_split = is_parallel or train.may_accumulate(1)
+    norms = prepare_batch_norms(model) if may_split else {}
+    synchronises = is_parallel and train.sync_batch_norm and train.micro_batch_size is None
+    synchronised = norms if synchronises else {}
+    precision.convert_module(model, strategy.working_dtype)
+    blocks = inner_first(model, recipe.blocks(model))
+    precision.convert_blocks(model, blocks, world.device)
+    promotion = Promotion()
+    if settings.train.activation_checkpointing:
+        checkpoint_activations(blocks, promotion.if_needed)
+
+    # torch's fused inference path for its own transformer layers ignores autocast and hooks.
+    is_plain = (
+        precision.compute_dtype == torch.float32 and "weights" not in strategy.capabilities.shards
+    )
+    torch.backends.mha.set_fastpath_enabled(is_plain)
+
+    # 4. Let the engine wrap the model. It may cast the buffers, which must keep their dtypes.
+    buffers = Buffers(model)
+    objective = Objective(model, partial(precision.forward_context, hardware.device_type))
+    parameters = dict(model.named_parameters())
+    with buffers.kept(strategy.place_buffer), noting_hooks(model) as engine_hooks:
+        job = Setup(plan, world, objective, parameters, blocks, optimizers, optimizers.are_relayed)
+        strategy.setup(job)
+    check_hooks()
+
+    # 5. Write the initial values into the engine's shards, and compile last of all.
+    parts = (buffers, strategy, promotion, views, synchronised)
+    inspector = Inspector(plan, recipe, model, layout.shapes, *parts)
+    learner = Learner(
+        *(recipe, model, layout, buffers, strategy, inspector, world, settings, hooks),
+        engine_hooks=engine_hooks,
+        may_split=may_split,
+        synchronises=bool(synchronised),
+    )
+    with outside_the_heap():
+        learner.write(initial)
+    views.find_left_behind(strategy)
+    phases = optimizers.phases(layout.shapes)
+    return learner, _compiled(learner, blocks, phases) if settings.train.compile else phases
+
+
+def _compiled(learner: Learner, blocks: Sequence[nn.Module], phases: list[Phase]) -> list[Phase]:
+    strategy, watched = learner.strategy, learner.inspector.around_compiled
+    backend = strategy.hardware.compile_backend
+    if not strategy.compiles_blocks:
+        return [
+            replace(p, compiled=watched(torch.compile(p.loss, backend=backend), learner.model))
+            for p in phases
+        ]
+    if not blocks:
+        raise Refusal(
+            "train.compile=true compiles block by block under this strategy, and no block was "
+            "found.\nKeep the layers in an nn.ModuleList, or name them in blocks()."
+        )
+    for block in blocks:
+        block.forward = watched(torch.compile(block.forward, backend=backend), block)
+    return phases
