@@ -32,7 +32,7 @@ from launcher.distributed.shard import Shard
 from launcher.distributed.state import Collection, TrainState
 from launcher.distributed.torch_internals import silent_group
 from launcher.distributed.world import World
-from launcher.estimation.fakes import Echo
+from launcher.estimation.fakes import FakeWorld
 from launcher.hardware import CPU
 from launcher.precision import Precision
 from launcher.runs.record import Record
@@ -61,7 +61,7 @@ class Weighing(Timed):
         return len(batch[0])
 
 
-class _Stepping(Echo):
+class _Stepping(FakeWorld):
     """The messages of a step go through torch, to a group that drops them."""
 
     sum, gather_table = World.sum, World.gather_table
@@ -97,7 +97,7 @@ def checkpoint(ranks: int, folder: Path) -> dict[str, float]:
     """The ranks write one after another, and the first goes last, with the others' messages."""
     messages: list[bytes] = []
 
-    class InTurn(Echo):
+    class InTurn(FakeWorld):
         def collect(self, value: Any) -> list[Any]:
             messages.append(pickle.dumps(value))
             return [value] if self.rank else list(map(pickle.loads, messages))

@@ -93,19 +93,22 @@ def read(folder: Path) -> Manifest:
 
 
 def damaged_files(
-    folder: Path, manifest: Manifest, names: Iterable[str], beat: Callable[[], None] = lambda: None
+    folder: Path,
+    manifest: Manifest,
+    names: Iterable[str],
+    heartbeat: Callable[[], None] = lambda: None,
 ) -> dict[str, str]:
     """What is wrong with each of the named files that is not whole."""
     faults = {}
     for name in names:
         try:
-            _verify(folder / name, manifest["files"][name], beat)
+            _verify(folder / name, manifest["files"][name], heartbeat)
         except Damaged as error:
             faults[name] = str(error)
     return faults
 
 
-def _verify(path: Path, expected: dict[str, Any], beat: Callable[[], None]) -> None:
+def _verify(path: Path, expected: dict[str, Any], heartbeat: Callable[[], None]) -> None:
     if not path.is_file():
         raise Damaged(f"{path} is missing")
     if (size := path.stat().st_size) != expected["bytes"]:
@@ -114,7 +117,7 @@ def _verify(path: Path, expected: dict[str, Any], beat: Callable[[], None]) -> N
     with path.open("rb") as file:
         while chunk := file.read(1 << 22):
             digest.update(chunk)
-            beat()
+            heartbeat()
     if digest.hexdigest() != expected["sha256"]:
         raise Damaged(f"{path} has been altered: its checksum differs")
 

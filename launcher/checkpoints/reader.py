@@ -22,12 +22,12 @@ _PICKLED = (".ckpt", ".pt", ".pth", ".bin", ".pkl")
 
 
 class Reader:
-    """One checkpoint, open. `beat` is called after each shard that it fills."""
+    """One checkpoint, open. `heartbeat` is called after each shard that it fills."""
 
     def __init__(
-        self, folder: Path, manifest: Manifest, beat: Callable[[], None] = lambda: None
+        self, folder: Path, manifest: Manifest, heartbeat: Callable[[], None] = lambda: None
     ) -> None:
-        self._beat = beat
+        self._heartbeat = heartbeat
         self.folder = folder
         self.manifest = manifest
         self.tensors: dict[str, Any] = manifest["tensors"]
@@ -64,7 +64,7 @@ class Reader:
                 values[done : done + len(part)].copy_(part)
                 done += len(part)
         assert done == shard.size, f"{key} lacks elements"
-        self._beat()
+        self._heartbeat()
 
     def _slice_for(self, shard: Shard, key: str) -> Iterator[Tensor]:
         if (order := shard.order) == self._order(key):
@@ -125,7 +125,7 @@ def _rows_around(start: int, size: int, length: int) -> tuple[range, int]:
     return range(start // length, -(-(start + size) // length)), start % length
 
 
-def read_plain_file(path: Path, beat: Callable[[], None]) -> Reader:
+def read_plain_file(path: Path, heartbeat: Callable[[], None]) -> Reader:
     """A file of named weights, such as a run's model.safetensors, seen as a checkpoint."""
     if path.suffix.lower() in _PICKLED:
         raise Refusal(
@@ -143,4 +143,4 @@ def read_plain_file(path: Path, beat: Callable[[], None]) -> Reader:
         piece = {"file": path.name, "key": name, "start": 0, "size": math.prod(shape)}
         dtype = str(file.get_tensor(name).dtype).removeprefix("torch.")
         tensors[f"weights/{name}"] = {"shape": shape, "dtype": dtype, "pieces": [piece]}
-    return Reader(path.parent, {"tensors": tensors, "aliases": {}}, beat)
+    return Reader(path.parent, {"tensors": tensors, "aliases": {}}, heartbeat)

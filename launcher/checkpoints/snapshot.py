@@ -15,7 +15,7 @@ Index = dict[str, dict[str, Any]]
 
 
 @dataclass
-class Snapshot:
+class PendingFile:
     """One file of a checkpoint, before it is written."""
 
     file: str
@@ -39,8 +39,8 @@ class Snapshot:
 class Contents(NamedTuple):
     """What one rank brings to a checkpoint."""
 
-    live: Snapshot  # what training changes
-    frozen: Snapshot  # the frozen weights, which it seldom does
+    live: PendingFile  # what training changes
+    frozen: PendingFile  # the frozen weights, which it seldom does
     values: Mapping[str, Any]
 
     @property
@@ -54,7 +54,7 @@ class Contents(NamedTuple):
 
 def contents_of(state: TrainState, rank: int) -> Contents:
     """They refer to live tensors: nothing is gathered or copied."""
-    live, frozen = (Snapshot(f"{stem}-{rank:05d}.safetensors") for stem in ("rank", "frozen"))
+    live, frozen = (PendingFile(f"{stem}-{rank:05d}.safetensors") for stem in ("rank", "frozen"))
     for prefix, collection in state.collections.items():
         for shard in collection.to_write():
             snapshot = frozen if shard.name in collection.frozen else live

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from launcher.base.memory import is_out_of_memory
-from launcher.checkpoints.snapshot import Contents, Snapshot
+from launcher.checkpoints.snapshot import Contents, PendingFile
 from launcher.checkpoints.tensorfile import Entry
 
 
@@ -56,7 +56,7 @@ class Staging:
         held = self._buffers.get(key)
         return held is not None and (held.dtype, held.nbytes) == (entry.dtype, entry.nbytes)
 
-    def _copied(self, snapshot: Snapshot) -> Snapshot:
+    def _copied(self, snapshot: PendingFile) -> PendingFile:
         return replace(snapshot, entries={k: self._fill(k, e) for k, e in snapshot.entries.items()})
 
     def _fill(self, key: str, entry: Entry) -> Entry:

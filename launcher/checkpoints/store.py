@@ -14,7 +14,7 @@ from launcher.base.notices import notice
 from launcher.checkpoints import manifest
 from launcher.checkpoints.frozen import are_frozen
 from launcher.checkpoints.reader import Reader
-from launcher.checkpoints.snapshot import Contents, Index, Snapshot, contents_of, merge
+from launcher.checkpoints.snapshot import Contents, Index, PendingFile, contents_of, merge
 from launcher.checkpoints.tensorfile import check_dtypes, describe, write_tensors
 from launcher.distributed.state import TrainState
 from launcher.distributed.world import World
@@ -32,18 +32,18 @@ class _Written(NamedTuple):
 class Store:
     """The checkpoints of one run. Every rank has a store, and all ranks call its methods together.
 
-    `beat` is called often during long reads and writes, to show that the rank is alive.
+    `heartbeat` is called often during long reads and writes, to show that the rank is alive.
     """
 
     def __init__(
-        self, folder: Path, world: World, settings: Settings, beat: Callable[[], None]
+        self, folder: Path, world: World, settings: Settings, heartbeat: Callable[[], None]
     ) -> None:
         self.folder = folder
         self.cost = settings.train.cost
         self.costs: dict[int, float] = {}  # of the kept checkpoints, by step; inf if unknown
         self.world = world
         self._settings = settings.checkpoint
-        self._beat = beat
+        self._heartbeat = heartbeat
         # Tries to write a checkpoint's damaged files of frozen weights anew, on all ranks together.
         self.rebuild: Callable[[Path, manifest.Manifest, list[str]], bool] = lambda *_: False
 
@@ -66,7 +66,7 @@ class Store:
             try:
                 contents = manifest.read(folder)
                 names = list(contents["files"])[world.rank :: world.size]
-                damaged = manifest.damaged_files(folder, contents, names, self._beat)
+                damaged = manifest.damaged_files(folder, contents, names, self._heartbeat)
             except manifest.Damaged as error:
                 damaged = {manifest.NAME: str(error)}
             damaged = {
@@ -79,7 +79,7 @@ class Store:
                 continue
             for fault in faults:
                 notice(f"warning: {fault}, so the earlier {folder.name} is used.")
-            return Reader(folder, contents, self._beat)
+            return Reader(folder, contents, self._heartbeat)
         raise Refusal(
             "\n".join(["no checkpoint is whole:", *faults, "Restore one, or start a new run."])
         )
@@ -152,16 +152,16 @@ class Store:
         live, frozen, _ = contents
         try:
             draft.mkdir(parents=True, exist_ok=True)
-            files = {live.file: write_tensors(draft / live.file, live.entries, self._beat)}
+            files = {live.file: write_tensors(draft / live.file, live.entries, self._heartbeat)}
             if frozen.entries:
                 files[frozen.file] = self._link(frozen, draft) or write_tensors(
-                    draft / frozen.file, frozen.entries, self._beat
+                    draft / frozen.file, frozen.entries, self._heartbeat
                 )
         except Exception as error:  # the other ranks are waiting to hear
             return _Written({}, {}, _cause(error))
         return _Written(files, contents.tensors)
 
-    def _link(self, snapshot: Snapshot, draft: Path) -> dict[str, Any] | None:
+    def _link(self, snapshot: PendingFile, draft: Path) -> dict[str, Any] | None:
         """Share the latest checkpoint's file, if it has these very bytes. Returns its checksum.
 
         A hard link takes no room, and leaves each checkpoint whole when it is copied or another
@@ -175,7 +175,7 @@ class Store:
             status, committed = (latest / snapshot.file).stat(), (latest / manifest.NAME).stat()
             is_untouched = status.st_mtime_ns <= committed.st_mtime_ns
             is_whole = is_untouched and status.st_size == recorded["bytes"]
-            if is_whole and describe(snapshot.entries, self._beat) == recorded:
+            if is_whole and describe(snapshot.entries, self._heartbeat) == recorded:
                 (draft / snapshot.file).hardlink_to(latest / snapshot.file)
                 return dict(recorded)
         return None

@@ -52,16 +52,16 @@ def check_dtypes(entries: Mapping[str, Entry]) -> None:
 
 
 def write_tensors(
-    path: Path, entries: Mapping[str, Entry], beat: Callable[[], None] = lambda: None
+    path: Path, entries: Mapping[str, Entry], heartbeat: Callable[[], None] = lambda: None
 ) -> dict[str, Any]:
     """Write the file atomically, and return its size and checksum."""
     with replacing(path) as file:
-        return _digest(entries, beat, file.write)
+        return _digest(entries, heartbeat, file.write)
 
 
-def describe(entries: Mapping[str, Entry], beat: Callable[[], None]) -> dict[str, Any]:
+def describe(entries: Mapping[str, Entry], heartbeat: Callable[[], None]) -> dict[str, Any]:
     """The size and checksum that the file would have."""
-    return _digest(entries, beat, lambda _: None)
+    return _digest(entries, heartbeat, lambda _: None)
 
 
 def write_model(
@@ -93,14 +93,14 @@ def write_model(
 
 
 def _digest(
-    entries: Mapping[str, Entry], beat: Callable[[], None], write: Callable[[Any], object]
+    entries: Mapping[str, Entry], heartbeat: Callable[[], None], write: Callable[[Any], object]
 ) -> dict[str, Any]:
     digest, size = hashlib.sha256(), 0
     for data in _contents(entries):
         digest.update(data)
         write(data)
         size += len(data)
-        beat()
+        heartbeat()
     return {"bytes": size, "sha256": digest.hexdigest()}
 
 

@@ -14,7 +14,7 @@ from launcher.base.errors import Failure
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 
 
-class Aside(dict[str, Tensor]):
+class TensorTable(dict[str, Tensor]):
     """The tensors of some trees, under numbers that follow a prefix."""
 
     def __init__(self, prefix: str = "") -> None:
@@ -34,7 +34,7 @@ def from_branches(trees: dict[str, Any]) -> Any:
     return {"dict": [list(pair) for pair in trees.items()]}
 
 
-def encode(value: Any, path: str, tensors: Aside) -> Any:
+def encode(value: Any, path: str, tensors: TensorTable) -> Any:
     """`value` as JSON. Its tensors are set aside, and `path` is for an error."""
     if isinstance(value, np.generic):
         value = value.item()

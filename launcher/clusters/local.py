@@ -44,20 +44,22 @@ class Local(Cluster):
             )
 
     def launch(self, plans: list[Plan], folder: Path, display: Display, events: JobEvents) -> None:
-        lanes, width = min(self.parallel, len(plans)), max(plan.devices for plan in plans)
+        readers, width = min(self.parallel, len(plans)), max(plan.devices for plan in plans)
 
-        def start(plan: Plan, lane: int) -> Ranks:
+        def start(plan: Plan, reader: int) -> Ranks:
             attempt, size = uuid.uuid4().hex, plan.devices
-            places = [Place(attempt, r, size, r, size, lane * width, lanes) for r in range(size)]
+            places = [
+                Place(attempt, r, size, r, size, reader * width, readers) for r in range(size)
+            ]
             return Ranks(plan, places)
 
-        supervise(plans, start, lanes, display, events)
+        supervise(plans, start, readers, display, events)
 
 
 def supervise(
     plans: list[Plan],
     start: Callable[[Plan, int], Ranks],
-    lanes: int,
+    readers: int,
     display: Display,
     events: JobEvents,
 ) -> None:
@@ -74,27 +76,27 @@ def supervise(
     with signals.noting(pass_on) as received:
         try:
             while (running or (waiting and not received)) and received.count(signal.SIGINT) < 2:
-                while waiting and not received and len(running) < lanes:
-                    plan, lane = waiting.popleft(), min(set(range(lanes)) - set(running))
+                while waiting and not received and len(running) < readers:
+                    plan, reader = waiting.popleft(), min(set(range(readers)) - set(running))
                     if plan.run.load().state == "queued":  # not cancelled meanwhile
                         events.starting(plan)
-                        running[lane] = start(plan, lane)
+                        running[reader] = start(plan, reader)
                 if received and not announced:
                     announced = True
                     pass_on()  # to ranks that were just being started
                     display.say("saving, then stopping; a second Ctrl-C ends at once")
                 time.sleep(_POLL_SECONDS)
                 is_time = time.monotonic() > shown + _SHOW_SECONDS
-                for lane, ranks in list(running.items()):
+                for reader, ranks in list(running.items()):
                     if ranks.poll() is not None:
-                        del running[lane]
+                        del running[reader]
                     elif not is_time:
                         continue
                     shown, record = time.monotonic(), ranks.plan.run.load()
                     if record.cancel_requested:
                         ranks.ask_to_stop()
-                    display.show(ranks.plan.run, record, over=lane not in running)
-                    if lane not in running:
+                    display.show(ranks.plan.run, record, over=reader not in running)
+                    if reader not in running:
                         events.ended(ranks.plan, record)
         finally:
             events.was_asked_to_stop |= bool(received)

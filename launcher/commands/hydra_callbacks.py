@@ -16,7 +16,7 @@ from launcher.runs.record import Record
 from launcher.targets import escaped
 
 
-class Callbacks(JobEvents):
+class HydraCallbacks(JobEvents):
     """Tells the entries of `hydra.callbacks` about one command and its jobs."""
 
     def __init__(self, config: DictConfig) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from launcher.base.errors import some
 from launcher.clusters.base import Cluster
-from launcher.clusters.snapshot import Project, next_snapshot
+from launcher.clusters.snapshot import ProjectCode, next_snapshot
 from launcher.runs.code import changed_files, snapshot_of
 from launcher.runs.plan import Plan
 from launcher.runs.reading import DamagedFile
@@ -38,7 +38,7 @@ def with_code(plans: list[Plan], folder: Path, cluster: Cluster) -> list[Plan]:
         source = str(snapshot) if runs_from_it else plan.snapshot
         kept.append(replace(plan, code=version, snapshot=source))
     if is_needed and cluster.runs_here:
-        Project(Path(plans[0].cwd)).keep_code(new)
+        ProjectCode(Path(plans[0].cwd)).keep_code(new)
     return kept
 
 

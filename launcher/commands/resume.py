@@ -6,7 +6,7 @@ from pathlib import Path
 from launcher.base.errors import Exit, Refusal
 from launcher.clusters import liveness
 from launcher.commands.arguments import add_overrides, parser_for, split_folder
-from launcher.commands.hydra_callbacks import Callbacks
+from launcher.commands.hydra_callbacks import HydraCallbacks
 from launcher.commands.launch import checked, conclude, launch, on_rank_zero
 from launcher.commands.replanning import enter_project, has_more_to_do, replan
 from launcher.config.compose import Composer
@@ -58,7 +58,7 @@ def _resume(
     enter_project(chosen[0][0], project)
     plans = checked(replan(chosen, Composer(config_dir), overrides), folder)
     plans = list(map(_from_its_snapshot, plans))
-    callbacks = Callbacks(job_config(plans[0]))
+    callbacks = HydraCallbacks(job_config(plans[0]))
     with callbacks.around(multirun=is_sweep(folder)):
         return conclude(folder) if launch(plans, folder, callbacks) else Exit.OK
 

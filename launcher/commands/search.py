@@ -16,8 +16,8 @@ from omegaconf import DictConfig
 from launcher.base.errors import Exit, Failure, Refusal, Unsupported, labelled, some
 from launcher.clusters import liveness
 from launcher.clusters.slurm.cluster import follow
-from launcher.clusters.snapshot import Project, TooLarge, next_snapshot, renew_launcher
-from launcher.commands.hydra_callbacks import Callbacks
+from launcher.clusters.snapshot import ProjectCode, TooLarge, next_snapshot, renew_launcher
+from launcher.commands.hydra_callbacks import HydraCallbacks
 from launcher.commands.launch import checked, conclude, labels, launch
 from launcher.commands.replanning import has_more_to_do, replan
 from launcher.commands.sweep import Jobs
@@ -65,7 +65,7 @@ def start_search(composer: Composer, typed: list[str], config: DictConfig, folde
 def _take_snapshot(snapshot: Path, folder: Path, config_dir: str | None) -> str | None:
     display, more = Display({}), {_CONFIG_DIR: Path(config_dir)} if config_dir else {}
     try:
-        display.notices(Project(Path.cwd()).take_snapshot(snapshot, more))
+        display.notices(ProjectCode(Path.cwd()).take_snapshot(snapshot, more))
     except TooLarge as error:
         display.notices([f"later edits will reach this search's trials: {error}"])
         return None
@@ -133,7 +133,7 @@ class _Search:
         self._train = monitoring(config)
         check_sweeper(config)
         record.total = total_trials(config)
-        self.jobs, self.callbacks = Jobs(composer, config, folder), Callbacks(config)
+        self.jobs, self.callbacks = Jobs(composer, config, folder), HydraCallbacks(config)
         self.runs = {int(load_plan(run.path).hydra["job"]["num"]): run for run in runs}
         self.unasked = dict(enumerate(record.trials))  # what a replay has yet to propose again
         self.is_stopped = self.is_dry = False

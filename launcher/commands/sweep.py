@@ -7,7 +7,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from launcher.base.errors import Exit, Refusal
-from launcher.commands.hydra_callbacks import Callbacks
+from launcher.commands.hydra_callbacks import HydraCallbacks
 from launcher.commands.launch import checked, conclude, launch
 from launcher.config.compose import Composer
 from launcher.config.continuation import job_of
@@ -21,7 +21,7 @@ from launcher.targets import escaped
 
 
 def sweep(composer: Composer, config: DictConfig, folder: Path) -> Exit:
-    jobs, callbacks = Jobs(composer, config, folder), Callbacks(config)
+    jobs, callbacks = Jobs(composer, config, folder), HydraCallbacks(config)
     with explained():
         listed = [f"{key}={value}" for key, value in (config.hydra.sweeper.params or {}).items()]
     grid = expand([*listed, *jobs.typed], composer.loader)

@@ -10,7 +10,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from launcher.base.errors import Refusal
-from launcher.commands.hydra_callbacks import Callbacks
+from launcher.commands.hydra_callbacks import HydraCallbacks
 from launcher.commands.sweep import Jobs
 from launcher.config.overrides import check_job_count, normalise, parse
 from launcher.runs.interpolation import written
@@ -93,7 +93,7 @@ def seeding(config: DictConfig) -> list[str]:
 
 
 def run_sweeper(
-    jobs: Jobs, callbacks: Callbacks, judge: Callable[[list[list[str]]], list[Outcome]]
+    jobs: Jobs, callbacks: HydraCallbacks, judge: Callable[[list[list[str]]], list[Outcome]]
 ) -> None:
     """`judge` is given each batch that the sweeper proposes."""
     config, settings = jobs.config, jobs.config.hydra.sweeper

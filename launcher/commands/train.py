@@ -8,7 +8,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from launcher.base.errors import Exit, Refusal
-from launcher.commands.hydra_callbacks import Callbacks
+from launcher.commands.hydra_callbacks import HydraCallbacks
 from launcher.commands.launch import checked, conclude, launch, on_rank_zero
 from launcher.config.compose import Composer
 from launcher.config.continuation import job_of
@@ -67,7 +67,7 @@ def _train(composer: Composer, overrides: list[str], multirun: bool) -> Exit:
             return start_search(composer, overrides, config, folder)
     with _claim(config.hydra.run) as folder:
         plans = checked([draft_plan(job_of(composer, config, folder), folder)], folder)
-        callbacks = Callbacks(config)
+        callbacks = HydraCallbacks(config)
         with callbacks.around(multirun=False):
             return conclude(folder) if launch(plans, folder, callbacks) else Exit.OK
 

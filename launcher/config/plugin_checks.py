@@ -16,7 +16,7 @@ from launcher.base.notices import notice
 from launcher.clusters.base import Cluster
 from launcher.hardware import Auto
 from launcher.optim.factory import first_argument, rejecting
-from launcher.optim.lr_scheduler import Rates, check_schedule, follows_length
+from launcher.optim.lr_scheduler import LRScheduler, check_schedule, follows_length
 from launcher.pickled import Pickled
 from launcher.recipe import Recipe, defines
 from launcher.runs.plan import Plan
@@ -24,7 +24,7 @@ from launcher.runs.settings import OptimizerSettings, SchedulerSettings
 from launcher.strategies.assembly import assemble
 from launcher.targets import Target, parameters
 from launcher.training.evaluation.monitor import plateau_of
-from launcher.training.framework import Guest, OwnOptimizer, OwnSchedule
+from launcher.training.framework import FrameworkRecipe, ModuleOptimizer, ModuleSchedule
 from launcher.worker.recipes import check_attributes
 
 _SMALLEST_HALF_EPS = 1e-4
@@ -49,7 +49,7 @@ def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
     plan, strategy = assemble(plan)
     hardware = strategy.hardware
     strategy.capabilities.check_recipe(plan, recipe)
-    if issubclass(recipe, Guest) and plan.data_ranks < plan.world_size:
+    if issubclass(recipe, FrameworkRecipe) and plan.data_ranks < plan.world_size:
         raise Unsupported(
             f"{plan.choice('recipe')} cannot run strategy.tensor_parallel: Lightning's metrics "
             "would count a sample once for each rank that has it.\nWrite a Recipe for the model."
@@ -83,10 +83,10 @@ def check_recipe(plan: Plan) -> type[Recipe]:
 
 def _check_own(plan: Plan, recipe: type[Recipe]) -> None:
     optimizer, scheduler = plan.settings.optimizer, plan.settings.scheduler
-    owned = {"optimizer": optimizer.locate() is OwnOptimizer}
-    owned["scheduler"] = scheduler.locate() is OwnSchedule
+    owned = {"optimizer": optimizer.locate() is ModuleOptimizer}
+    owned["scheduler"] = scheduler.locate() is ModuleSchedule
     for target in (t for t in (optimizer, scheduler) if owned[t.key]):
-        if not issubclass(recipe, Guest):
+        if not issubclass(recipe, FrameworkRecipe):
             raise Refusal(
                 f"{target.key}=module takes the {target.key} of a LightningModule.\n"
                 f"Use recipe=lightning, or another {target.key}."
@@ -162,6 +162,6 @@ def _check_optimizer(key: str, text: str, builds_schedule: bool) -> float | None
             with rejecting(target):
                 optimizer = target.bind([argument])([torch.nn.Parameter(torch.zeros(2, 2))])
             if builds_schedule:
-                Rates(scheduler, optimizer, updates=0, total=1)
+                LRScheduler(scheduler, optimizer, updates=0, total=1)
     check_schedule(scheduler)
     return eps if isinstance(eps, float) else None

@@ -20,7 +20,7 @@ _HUGE = 1e30
 Piece = bytes | np.ndarray
 
 
-def fingerprint(samples: Any) -> int:
+def sample_checksum(samples: Any) -> int:
     """A checksum of the exact values."""
     return _checksum(_pieces(samples)) % (1 << _BITS)
 

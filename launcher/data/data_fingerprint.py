@@ -16,7 +16,7 @@ _MOST_SPREAD, _MOST_BYTES = 256, 32 << 20  # of an indexed data set
 _REREADINGS = 3
 
 
-class Witness(TypedDict):
+class DataFingerprint(TypedDict):
     """Some samples, and when they were read. It is stored as JSON."""
 
     epoch: int | None  # None before the first call of `set_epoch`
@@ -51,11 +51,14 @@ def read_spread(places: Sequence[Any], read: Callable[[Any, int], list[Any]]) ->
 
 
 def confirm(
-    witness: Witness, samples: list[Any], reread: Callable[[], list[Any]], is_training: bool = True
+    data_fingerprint: DataFingerprint,
+    samples: list[Any],
+    reread: Callable[[], list[Any]],
+    is_training: bool = True,
 ) -> bool:
     """Refuse `samples` unless they are the witnessed ones. False if the data cannot be compared."""
     found = digests_of(samples)
-    if _agree([Digest(*digest) for digest in witness["digests"]], found):
+    if _agree([Digest(*digest) for digest in data_fingerprint["digests"]], found):
         return True
     if all(_agree(found, digests_of(reread())) for _ in range(_REREADINGS)):
         raise changed_data("samples that it remembers are not the same", is_training)

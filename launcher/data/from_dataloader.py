@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from launcher.base.errors import Failure
 from launcher.base.notices import notice
-from launcher.data.checksums import fingerprint
+from launcher.data.checksums import sample_checksum
 from launcher.data.generators import OwnGenerators
 from launcher.data.indexed import IndexedSource
 from launcher.data.order import Split
@@ -23,7 +23,7 @@ from launcher.recipe import Recipe
 _BATCHES_LOOKED_AT = 16
 
 
-class SampledSource(IndexedSource):
+class DataLoaderSource(IndexedSource):
     """Every rank runs the loader's sampler under the same seeds, and loads its own samples."""
 
     _may_repeat = True
@@ -118,6 +118,6 @@ class SampledSource(IndexedSource):
         for part in replace(self.split, batch_size=size).micro_batches(size):
             own, first = indices[part.start : part.stop], offset + part.start
             micro_batches.append(self.micro_batch(self._fetch(own, epoch, first), part))
-        checksum = fingerprint(repr(indices)) if self.split.ranks > 1 else 0
+        checksum = sample_checksum(repr(indices)) if self.split.ranks > 1 else 0
         after = {"epoch": epoch, "offset": offset + size}
         return LocalBatch(micro_batches, size, offset, after, checksum)

@@ -28,7 +28,7 @@ _SAMPLES_COMPARED = 4
 
 
 @dataclass
-class Shard:
+class DatasetShard:
     """One shard, as a part of `Streams`."""
 
     data: Any
@@ -55,12 +55,12 @@ def as_streams(data: Any) -> Streams | None:
     steps = list(_steps(getattr(data, "_ex_iterable", None)))
     if not steps or getattr(data, "_distributed", None) or not all(map(_is_by_shard, steps)):
         return None
-    return Streams(Shard(data, number) for number in range(data.num_shards))
+    return Streams(DatasetShard(data, number) for number in range(data.num_shards))
 
 
 def first_samples(part: Any) -> list[Any]:
     """A few samples, if the part is the library's: reading those leaves no trace."""
-    is_known = isinstance(part, Shard) or is_streamed(part)
+    is_known = isinstance(part, DatasetShard) or is_streamed(part)
     return list(itertools.islice(part, _SAMPLES_COMPARED)) if is_known else []
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils.data import TensorDataset
 
-from launcher.data.checksums import fingerprint
-from launcher.data.data_fingerprint import Witness, confirm, digests_of, read_spread
+from launcher.data.checksums import sample_checksum
+from launcher.data.data_fingerprint import DataFingerprint, confirm, digests_of, read_spread
 from launcher.data.order import Permutation, Split
 from launcher.data.seeding import derive, host_state, seed_host
 from launcher.data.sources import Cursor, LocalBatch, SequenceSource
@@ -33,22 +33,24 @@ class IndexedSource(SequenceSource):
         self._is_random = False
         self._is_repeatable = True
 
-    def expect(self, witness: Witness | None) -> None:
-        if witness is None:
+    def expect(self, data_fingerprint: DataFingerprint | None) -> None:
+        if data_fingerprint is None:
             return
-        self._check_length(witness)
-        if witness["epoch"] is not None:
-            self._set_epoch(witness["epoch"])
-        read = partial(self._seeded_samples, witness["places"], witness["epoch"] or 0)
-        with self._at_step(witness["step"]):
-            confirm(witness, read(), read, self.is_training)
+        self._check_length(data_fingerprint)
+        if data_fingerprint["epoch"] is not None:
+            self._set_epoch(data_fingerprint["epoch"])
+        read = partial(
+            self._seeded_samples, data_fingerprint["places"], data_fingerprint["epoch"] or 0
+        )
+        with self._at_step(data_fingerprint["step"]):
+            confirm(data_fingerprint, read(), read, self.is_training)
 
-    def witness(self) -> Witness:
+    def data_fingerprint(self) -> DataFingerprint:
         with self._at_step(1):
             read = read_spread(
                 self._places(), lambda index, at: self._seeded_samples([index], 0, at)
             )
-            return self._witness(None, list(read), digests_of(read.values()))
+            return self._data_fingerprint(None, list(read), digests_of(read.values()))
 
     def _places(self) -> Sequence[Any]:
         return range(self.size)
@@ -64,10 +66,10 @@ class IndexedSource(SequenceSource):
         )
         return None if self.weighs or is_new_epoch else size
 
-    def sample_fingerprint(self) -> int | None:
+    def checksum_of_samples(self) -> int | None:
         def take() -> int:
             seed_host(self.seed)
-            return fingerprint(self._samples(sorted({0, self.size // 2, self.size - 1})))
+            return sample_checksum(self._samples(sorted({0, self.size // 2, self.size - 1})))
 
         if not self._is_repeatable:
             return None
@@ -81,8 +83,8 @@ class IndexedSource(SequenceSource):
         end = self.size - (self.split.batch_size - 1) * self.drops_last
         for start in range(offset, end, self.split.batch_size):
             if next(turns):
-                checksum = self.sample_fingerprint() if may_differ and start == offset else None
-                yield self._load(epoch, start, order)._replace(fingerprint=checksum or 0)
+                checksum = self.checksum_of_samples() if may_differ and start == offset else None
+                yield self._load(epoch, start, order)._replace(checksum=checksum or 0)
 
     def _load(self, epoch: int, offset: int, order: Permutation | None) -> LocalBatch:
         size = min(self.split.batch_size, self.size - offset)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from launcher.base.errors import Failure
-from launcher.data.checksums import fingerprint
+from launcher.data.checksums import sample_checksum
 from launcher.data.data_fingerprint import MOST_SAMPLES, changed_data, confirm, digests_of
 from launcher.data.generators import OwnGenerators
 from launcher.data.seeding import derive, seed_host
@@ -47,10 +47,10 @@ class IterableSource(SequenceSource):
                     return
                 raise Failure(too_few(len(samples), self.split.batch_size))
             checked = samples if offset < checked_whole else samples[-1]
-            checksum = fingerprint(checked) if self.split.ranks > 1 else 0  # before `collate`
-            witness = None
+            checksum = sample_checksum(checked) if self.split.ranks > 1 else 0  # before `collate`
+            data_fingerprint = None
             if self.is_training and offset == 0:
-                witness = self._witness(
+                data_fingerprint = self._data_fingerprint(
                     epoch, range(len(samples)), digests_of(samples[:MOST_SAMPLES])
                 )
             micro_batches = []
@@ -59,7 +59,7 @@ class IterableSource(SequenceSource):
                 batch = self._collate(samples[part.start : part.stop])
                 micro_batches.append(self.micro_batch(batch, part))
             after = {"epoch": epoch, "offset": offset + len(samples)}
-            yield LocalBatch(micro_batches, len(samples), offset, after, checksum, witness)
+            yield LocalBatch(micro_batches, len(samples), offset, after, checksum, data_fingerprint)
             offset += len(samples)
         if offset == 0:
             raise Failure(
@@ -69,16 +69,16 @@ class IterableSource(SequenceSource):
 
     def _from(self, epoch: int, offset: int) -> Iterator[Any]:
         """The stream from `offset` on. On a resume, what comes before must be what it was."""
-        stream, witness, passed = self._read(epoch), self._expected, 0
+        stream, data_fingerprint, passed = self._read(epoch), self._expected, 0
         is_checked = self._checks_data
-        if offset and witness and witness["epoch"] == epoch:
+        if offset and data_fingerprint and data_fingerprint["epoch"] == epoch:
 
             def head(stream: Iterator[Any]) -> list[Any]:
-                with self._at_step(witness["step"]):
-                    return list(itertools.islice(stream, len(witness["places"])))
+                with self._at_step(data_fingerprint["step"]):
+                    return list(itertools.islice(stream, len(data_fingerprint["places"])))
 
             passed = len(samples := head(stream))
-            is_checked = confirm(witness, samples, lambda: head(self._read(epoch)))
+            is_checked = confirm(data_fingerprint, samples, lambda: head(self._read(epoch)))
             if not is_checked:  # it has been begun again, which a stream need not bear
                 stream, passed = self._read(epoch), 0
         passed += sum(1 for _ in itertools.islice(stream, offset - passed))

@@ -14,13 +14,13 @@ from typing import Any
 
 from launcher.base.errors import Failure, Refusal
 from launcher.base.notices import notice
-from launcher.data.checksums import fingerprint
+from launcher.data.checksums import sample_checksum
 from launcher.data.generators import OwnGenerators
 from launcher.data.hugging_face import first_samples
 from launcher.data.order import Permutation, Split
 from launcher.data.seeding import derive, seed_host
 from launcher.data.sources import Cursor, Load, LocalBatch, Source
-from launcher.data.stream_reader import Lane, Position
+from launcher.data.stream_reader import Position, StreamReader
 from launcher.distributed.world import World
 from launcher.recipe import Recipe
 from launcher.streams import Streams
@@ -31,7 +31,7 @@ Report = dict[int, tuple[int, Position]]
 """For each lane that a rank reads: how many samples it gave a batch, and where it then stood."""
 
 
-class PartedSource(Source):
+class MultiStreamSource(Source):
     """`whole` is the same data as one stream, if a run of release 0.1 may have read it so."""
 
     whole: Source | None = None
@@ -44,12 +44,12 @@ class PartedSource(Source):
         self._generators = [OwnGenerators({"part": part}) for part in self._parts]
         # Lanes of equal width run dry at about the same time.
         most = min(len(self._parts), split.batch_size)
-        self._lanes = max(n for n in range(1, most + 1) if split.batch_size % n == 0)
-        self._width = split.batch_size // self._lanes
-        if self._lanes < min(split.ranks, most):
+        self._readers = max(n for n in range(1, most + 1) if split.batch_size % n == 0)
+        self._width = split.batch_size // self._readers
+        if self._readers < min(split.ranks, most):
             notice(
                 f"the batch size has no large divisor up to the {len(self._parts)} parts, so only "
-                f"{self._lanes} are read at once, and several ranks read each."
+                f"{self._readers} are read at once, and several ranks read each."
             )
         if world.size > 1:
             self._check_same_parts()
@@ -57,7 +57,7 @@ class PartedSource(Source):
     def _check_same_parts(self) -> None:
         seed_host(self.seed)
         marks = [first_samples(self._parts[0]), list(map(_identity, self._parts))]
-        if len(set(self._world.gather(fingerprint(marks)))) > 1:
+        if len(set(self._world.gather(sample_checksum(marks)))) > 1:
             raise Refusal(
                 "the recipe gives each rank other parts, or the same in another order.\nGive all "
                 "of them, sorted, and give any shuffle a seed: the launcher does the splitting."
@@ -68,8 +68,8 @@ class PartedSource(Source):
         return self._beginning_of(0)
 
     def _beginning_of(self, epoch: int) -> Cursor:
-        lanes = [list(Position())] * self._lanes
-        return {"epoch": epoch, "offset": 0, "parts": len(self._parts), "lanes": lanes}
+        readers = [list(Position())] * self._readers
+        return {"epoch": epoch, "offset": 0, "parts": len(self._parts), "lanes": readers}
 
     def resumed_at(self, cursor: Cursor) -> Source:
         if "lanes" not in cursor and self.whole:
@@ -81,18 +81,18 @@ class PartedSource(Source):
                 f"has {len(self._parts)}, so the run's place in it is lost.\nPut the data back, or "
                 "start a new run with checkpoint.init_from."
             )
-        if len(cursor["lanes"]) != self._lanes:
+        if len(cursor["lanes"]) != self._readers:
             raise Refusal(
                 f"the run has read {len(cursor['lanes'])} parts at once, and this train.batch_size "
-                f"would read {self._lanes}.\nChange it back, or use checkpoint.init_from."
+                f"would read {self._readers}.\nChange it back, or use checkpoint.init_from."
             )
         return self
 
     def stream_generators(self) -> list[OwnGenerators]:
         return self._generators
 
-    def _lane(self, numbers: list[int], epoch: int, start: Position) -> Lane:
-        return Lane(self._parts, self._generators, numbers, self.seed, epoch, start)
+    def _reader(self, numbers: list[int], epoch: int, start: Position) -> StreamReader:
+        return StreamReader(self._parts, self._generators, numbers, self.seed, epoch, start)
 
     def workers(self, asked: int) -> int:
         return min(asked, 1)
@@ -101,7 +101,7 @@ class PartedSource(Source):
         count = len(self._parts)
         shuffled = Permutation(count, derive(self.seed, epoch))[0:count].tolist()
         order = shuffled if self._shuffle else list(range(count))
-        return [order[lane :: self._lanes] for lane in range(self._lanes)]
+        return [order[reader :: self._readers] for reader in range(self._readers)]
 
     def steps_left(self, cursor: Cursor, epochs: int) -> int:
         """Epochs are counted one by one only if the first two differ in their parts' lengths."""
@@ -117,18 +117,18 @@ class PartedSource(Source):
         def length(number: int) -> int:
             if isinstance(part := self._parts[number], Sized) and not hasattr(part, "set_epoch"):
                 return len(part)
-            lane = self._lane([number], epoch, Position())
-            return sum(map(len, iter(partial(lane.take, _COUNTED_AT_ONCE), [])))
+            reader = self._reader([number], epoch, Position())
+            return sum(map(len, iter(partial(reader.take, _COUNTED_AT_ONCE), [])))
 
         world = self._world
         mine = {n: length(n) for n in range(world.rank, len(self._parts), world.size)}
         return {number: count for each in world.gather(mine) for number, count in each.items()}
 
     def _steps(self, start: Cursor, lengths: dict[int, int]) -> int:
-        lanes = zip(self._dealt(start["epoch"]), start["lanes"], strict=True)
+        readers = zip(self._dealt(start["epoch"]), start["lanes"], strict=True)
         left = [
             sum(lengths[number] for number in numbers[finished:]) - samples
-            for numbers, (finished, samples, _) in lanes
+            for numbers, (finished, samples, _) in readers
         ]
         return int(min(left) // self._width if self.drops_last else -(-max(left) // self._width))
 
@@ -142,13 +142,15 @@ class PartedSource(Source):
         is_alone = self._world.size == 1  # it may stand in for one rank of several, under `verify`
         places = range(size) if is_alone else itertools.chain(*stretches)
         dealt = self._dealt(epoch)
-        lanes = {
-            n: self._lane(dealt[n], epoch, Position(*cursor["lanes"][n]))
+        readers = {
+            n: self._reader(dealt[n], epoch, Position(*cursor["lanes"][n]))
             for n in sorted({place // self._width for place in places})
         }
-        while any((taken := {n: lane.take(self._width) for n, lane in lanes.items()}).values()):
+        while any(
+            (taken := {n: reader.take(self._width) for n, reader in readers.items()}).values()
+        ):
             at = {n * self._width + k: s for n, each in taken.items() for k, s in enumerate(each)}
-            report = {n: (len(taken[n]), lane.position()) for n, lane in lanes.items()}
+            report = {n: (len(taken[n]), reader.position()) for n, reader in readers.items()}
             micro_batches = []
             for stretch in stretches:
                 if filled := [place for place in stretch if place in at]:
@@ -184,8 +186,8 @@ class PartedSource(Source):
         reports: list[Report | None] = self._world.gather(mine.cursor["report"])
         if None in reports:  # the step's own message tells this rank of the other's error
             return LocalBatch([], 0, 0, before)
-        report = {lane: each for rank in reports for lane, each in (rank or {}).items()}
-        counts = [report[lane][0] if lane in report else 0 for lane in range(self._lanes)]
+        report = {reader: each for rank in reports for reader, each in (rank or {}).items()}
+        counts = [report[reader][0] if reader in report else 0 for reader in range(self._readers)]
         size = sum(counts)
         if not size:
             return None
@@ -203,10 +205,10 @@ class PartedSource(Source):
             )
             for micro in mine.micro_batches
         ]
-        lanes = [
+        readers = [
             list(report[n][1]) if n in report else old for n, old in enumerate(before["lanes"])
         ]
-        after = {**before, "offset": before["offset"] + size, "lanes": lanes}
+        after = {**before, "offset": before["offset"] + size, "lanes": readers}
         return LocalBatch(closed_up, size, before["offset"], after, samples=mine.samples)
 
 

@@ -8,11 +8,11 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from launcher.base.errors import Refusal
 from launcher.base.notices import notice
-from launcher.data.from_dataloader import SampledSource
+from launcher.data.from_dataloader import DataLoaderSource
 from launcher.data.hugging_face import as_streams
 from launcher.data.indexed import IndexedSource
 from launcher.data.iterable import IterableSource
-from launcher.data.multi_stream import PartedSource
+from launcher.data.multi_stream import MultiStreamSource
 from launcher.data.order import Split
 from launcher.data.seeding import derive
 from launcher.data.sources import Source
@@ -29,11 +29,11 @@ def open_source(
         return _from_loader(recipe, method, data, split, seed)
     seed = derive(seed, method)
     if isinstance(data, Streams) and method == "train_data":
-        return PartedSource(recipe, data, split, seed, shuffle, world)
+        return MultiStreamSource(recipe, data, split, seed, shuffle, world)
     if isinstance(data, IterableDataset | Streams):  # `score` needs held-out parts in their order
         whole = IterableSource(recipe, data, split, seed)
         if method == "train_data" and (streams := as_streams(data)):
-            parted = PartedSource(recipe, streams, split, seed, shuffle, world)
+            parted = MultiStreamSource(recipe, streams, split, seed, shuffle, world)
             parted.whole = whole
             return parted
         return whole
@@ -71,7 +71,7 @@ def _from_loader(
         source.drops_last = loader.drop_last
     else:
         _check_indexed(method, loader.dataset)
-        source = SampledSource(recipe, loader, split, derive(seed, method))
+        source = DataLoaderSource(recipe, loader, split, derive(seed, method))
     if loader.num_workers:
         source.read_as_worker(loader.worker_init_fn)
     if loader.collate_fn is not default_collate:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, IterableDataset
 
 from launcher.base.nested import members_of
-from launcher.data.checksums import bytes_of, fingerprint
+from launcher.data.checksums import bytes_of, sample_checksum
 from launcher.data.seeding import derive, seed_host
 
 _TRAINING_SAMPLES, _HELD_OUT_SAMPLES, _MOST_BYTES = 4096, 256, 16 << 20
@@ -57,7 +57,7 @@ def _columns(sets: Iterable[Any], name: str, most: int) -> tuple[Columns, int]:
         with suppress(Exception):  # opening the data names what is wrong with it
             for sample in itertools.islice(_samples(data, name), most):
                 for number, part in enumerate([sample, *(members_of(sample) or [])], -1):
-                    columns[number].add(fingerprint(part))
+                    columns[number].add(sample_checksum(part))
                 count, size = count + 1, size + bytes_of(sample)
                 if size > _MOST_BYTES:
                     break

@@ -15,7 +15,7 @@ from launcher.base.errors import Failure, Refusal
 from launcher.base.nested import map_tensors
 from launcher.data.as_worker import AsWorker
 from launcher.data.checksums import Digest
-from launcher.data.data_fingerprint import Witness, changed_data
+from launcher.data.data_fingerprint import DataFingerprint, changed_data
 from launcher.data.generators import OwnGenerators
 from launcher.data.order import Split
 from launcher.data.seeding import derive, seed_host
@@ -49,8 +49,10 @@ class LocalBatch(NamedTuple):
     size: int  # of the global batch
     offset: int  # of the global batch's first sample, in its epoch
     cursor: Cursor  # where the batch after this one begins
-    fingerprint: int = 0  # of samples that every rank has read; 0 if there is none
-    witness: Witness | None = None  # of its samples, on the first batch of a stream's epoch
+    checksum: int = 0  # of samples that every rank has read; 0 if there is none
+    data_fingerprint: DataFingerprint | None = (
+        None  # of its samples, on the first batch of a stream's epoch
+    )
     samples: Sequence[bytes] = ()  # some of this rank's, pickled, on the first few batches
 
 
@@ -70,7 +72,7 @@ class Source(ABC):
         self._kept: list[bytes] | None = None  # of the batch that is being loaded, if it keeps any
         self._as_worker: AsWorker | None = None
         self._checks_data = False
-        self._expected: Witness | None = None
+        self._expected: DataFingerprint | None = None
 
     is_training = False
     """Training data is told each epoch, if it has a `set_epoch`."""
@@ -116,15 +118,15 @@ class Source(ABC):
     def steps_left(self, cursor: Cursor, epochs: int) -> int:
         """The number of batches from `cursor` to the end of a run of `epochs` epochs."""
 
-    def expect(self, witness: Witness | None) -> None:
+    def expect(self, data_fingerprint: DataFingerprint | None) -> None:
         """On a resume: have the first batch refused if the data is not what the run has had."""
-        self._checks_data, self._expected = True, witness
-        if witness:
-            self._check_length(witness)
+        self._checks_data, self._expected = True, data_fingerprint
+        if data_fingerprint:
+            self._check_length(data_fingerprint)
 
-    def _check_length(self, witness: Witness) -> None:
-        if witness["length"] not in (None, length := self._length()):
-            found = f"it had {witness['length']} samples, and now has {length}"
+    def _check_length(self, data_fingerprint: DataFingerprint) -> None:
+        if data_fingerprint["length"] not in (None, length := self._length()):
+            found = f"it had {data_fingerprint['length']} samples, and now has {length}"
             raise changed_data(found, self.is_training)
 
     def size_after(self, cursor: Cursor) -> int | None:
@@ -135,14 +137,14 @@ class Source(ABC):
         """How many of the loader workers that were asked for can be used."""
         return asked
 
-    def sample_fingerprint(self) -> int | None:
+    def checksum_of_samples(self) -> int | None:
         """A checksum of some samples, equal on ranks that have the same data set.
 
         None for a stream, and for a data set that has randomness of its own.
         """
         return None
 
-    def witness(self) -> Witness | None:
+    def data_fingerprint(self) -> DataFingerprint | None:
         """Samples from all over the data, for `expect`. A stream's come with its batches."""
         return None
 
@@ -184,7 +186,9 @@ class Source(ABC):
     def _length(self) -> int | None:
         return len(self.data) if isinstance(self.data, Sized) else None
 
-    def _witness(self, epoch: int | None, places: Iterable[Any], digests: list[Digest]) -> Witness:
+    def _data_fingerprint(
+        self, epoch: int | None, places: Iterable[Any], digests: list[Digest]
+    ) -> DataFingerprint:
         return {
             "epoch": epoch,
             "step": self.recipe.step,

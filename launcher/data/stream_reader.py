@@ -23,7 +23,7 @@ class Position(NamedTuple):
     state: str | None = None  # JSON text: a number of samples, and that part's state after them
 
 
-class Lane:
+class StreamReader:
     """Reads the parts that have the given numbers, from a position on.
 
     A part that draws random numbers as it begins may be choosing its order, so a resume must begin

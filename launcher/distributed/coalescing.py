@@ -10,22 +10,22 @@ from launcher.distributed.transfers import download, upload
 from launcher.distributed.world import World
 
 
-class Envelope:
+class CoalescedAllReduce:
     """Numbers wait in it, and travel with the gradient's norm. All ranks must use it alike."""
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._enclosed: list[
+        self._pending: list[
             tuple[Callable[[], Sequence[float]], Callable[[list[float]], None]]
         ] = []
         self._veto: Tensor | None = None  # until it is sent
         self.is_vetoed = False  # whether the latest veto has held, once it has been sent
 
-    def enclose(
+    def add(
         self, numbers: Callable[[], Sequence[float]], on_sums: Callable[[list[float]], None]
     ) -> None:
         """`numbers` is asked as the message leaves. `on_sums` gets their sums over the ranks."""
-        self._enclosed.append((numbers, on_sums))
+        self._pending.append((numbers, on_sums))
 
     def veto_if(self, condition: Tensor) -> None:
         """Have `send` give NaN, which skips the step, if any rank's device finds this true."""
@@ -34,19 +34,19 @@ class Envelope:
     def send(self, scalar: Tensor | None = None, *, is_part: bool = False) -> float:
         """Deliver what is enclosed. Returns `scalar`, or its sum if each rank's `is_part` of it."""
         world, (veto, self._veto) = self._world, (self._veto, None)
-        if not (self._enclosed or veto is not None or (is_part and world.size > 1)):
+        if not (self._pending or veto is not None or (is_part and world.size > 1)):
             return 0.0 if scalar is None else download(scalar).item()
-        enclosed, self._enclosed = [(ask(), tell) for ask, tell in self._enclosed], []
+        pending, self._pending = [(ask(), tell) for ask, tell in self._pending], []
         message = self._message(
             scalar if is_part or world.rank == 0 else None,
-            [number for numbers, _ in enclosed for number in numbers],
+            [number for numbers, _ in pending for number in numbers],
         )
         if veto is not None:
             message[0] += veto
         value, *sums = download(world.sum(message)).tolist()
         if veto is not None:
             self.is_vetoed = math.isnan(value)
-        for numbers, tell in enclosed:
+        for numbers, tell in pending:
             own, sums = sums[: len(numbers)], sums[len(numbers) :]
             tell(own)
         return float(value)

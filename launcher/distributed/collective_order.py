@@ -18,7 +18,7 @@ from launcher.distributed.world import World
 _FINISHED, _FAILED = -1, -2
 
 
-class OutOfStep(BaseException):
+class CollectiveMismatch(BaseException):
     """Raised on all ranks at once. It is no `Exception`, so that a model cannot swallow it."""
 
     def __init__(self, calls: Sequence[str | None], has_failure: bool) -> None:
@@ -26,7 +26,7 @@ class OutOfStep(BaseException):
         self.has_failure = has_failure
 
 
-class Lockstep:
+class CollectiveOrderCheck:
     """While it is held, the ranks compare notes before each call of a module that gathers."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Lockstep:
             hook = torch.compiler.disable(partial(self._before_call, number))
             modules[name].register_forward_pre_hook(hook, prepend=True)
 
-    def __deepcopy__(self, memo: Any) -> "Lockstep":
+    def __deepcopy__(self, memo: Any) -> "CollectiveOrderCheck":
         return self  # a copy of the model has its hooks too
 
     @property
@@ -49,7 +49,7 @@ class Lockstep:
 
     @contextmanager
     def held(self, *, tell_failures: bool) -> Iterator[None]:
-        """With `tell_failures`, an error on one rank releases the others with `OutOfStep`."""
+        """With `tell_failures`, an error on one rank releases the others with `CollectiveMismatch`."""
         self._is_held = self.is_needed
         try:
             yield
@@ -70,4 +70,4 @@ class Lockstep:
         numbers = [int(row[0]) for row in self._world.gather_numbers([mine])]
         if any(number != mine for number in numbers):
             calls = [self._names[number] if number >= 0 else None for number in numbers]
-            raise OutOfStep(calls, _FAILED in numbers)
+            raise CollectiveMismatch(calls, _FAILED in numbers)

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from launcher.distributed.world import World
 
 
-class Solo:
+class RankZeroGroup:
     """Lets rank 0 run a recipe's code as if it were the only rank. All ranks make and close it.
 
     Metric libraries and `save_pretrained` use the default process group whenever there is one, and

@@ -14,7 +14,7 @@ _ROLL_CALL = timedelta(minutes=10)  # a rank that is slow to load its batch answ
 _LONGEST_PAUSE = 0.25
 
 
-class SideChannel(World):
+class StoreWorld(World):
     """A world whose `gather`, `collect` and `broadcast` go through the rendezvous store.
 
     Any thread may use it. If its first message is a `gather`, that is a roll call, which gives up

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from launcher.base.errors import Refusal
 from launcher.estimation.estimate import Estimate, Estimator
-from launcher.runs.micro_batch_search import Search
+from launcher.runs.micro_batch_search import MicroBatchSearch
 from launcher.runs.plan import Plan
 
 _MOST_DOUBLINGS = 8
@@ -43,7 +43,7 @@ def largest_that_fits(
     plan = plan_with(overrides)
     if estimator.least_memory(plan) > memory or not (best := attempt(1)):
         return None
-    search = Search(-(-estimator.batch_size // plan.data_ranks), fits=1)
+    search = MicroBatchSearch(-(-estimator.batch_size // plan.data_ranks), fits=1)
     while not search.is_settled:
         way = attempt(search.size)
         best, search = way or best, search.after_fit() if way else search.after_failure()

@@ -10,17 +10,17 @@ import psutil
 from launcher.base.callers import users_line
 from launcher.base.errors import Refusal
 from launcher.distributed.world import World
-from launcher.estimation.fakes import Whole, first_of
+from launcher.estimation.fakes import UnshardedStrategy, fake_world
 from launcher.estimation.formulas import (
     ADAM_STATE,
-    Census,
+    ParameterCounts,
     held,
     rough_pass,
     with_after_step,
     with_buffers,
 )
 from launcher.estimation.subject import Subject, Workload
-from launcher.estimation.tracing import Trace, trace
+from launcher.estimation.tracing import MemoryTrace, trace
 from launcher.hardware import CPU
 from launcher.runs.plan import Plan
 from launcher.strategies import Strategy
@@ -62,16 +62,16 @@ class Estimator:
         with self._rank(plan, is_first=True) as (_, _, subject):
             # A rank on a CPU has the interpreter, torch and the data in the same memory.
             self._process = 0 if on_gpu else psutil.Process().memory_info().rss
-            self.census = Census.of(subject, plan.settings.seed)
+            self.parameter_counts = ParameterCounts.of(subject, plan.settings.seed)
             self.batch_size = subject.workload.batch_size
 
     def least_memory(self, plan: Plan) -> int:
         """A bound from below, which takes no trace."""
-        parts = held(self.census, *assemble(plan), state=0, on_gpu=self._on_gpu)
+        parts = held(self.parameter_counts, *assemble(plan), state=0, on_gpu=self._on_gpu)
         return parts["weights"] + round(_GPU_CONTEXT if self._on_gpu else self._process)
 
     def __call__(self, plan: Plan) -> Estimate:
-        census, notes, on_gpu = self.census, [], self._on_gpu
+        parameter_counts, notes, on_gpu = self.parameter_counts, [], self._on_gpu
         plan, strategy = assemble(plan)
         # Offloading moves nothing on a CPU, so a trace cannot show it.
         is_traceable = type(strategy) is FSDP and not (strategy.offload and on_gpu)
@@ -80,7 +80,7 @@ class Estimator:
             with self._rank(plan) as (real, world, subject):
                 workload = subject.workload
                 has_buckets = world.size > 1 and not real.capabilities.shards
-                chosen = Whole(real, has_buckets) if is_whole else real
+                chosen = UnshardedStrategy(real, has_buckets) if is_whole else real
                 try:
                     traced = trace(plan, subject, chosen, world, on_gpu)
                     break
@@ -96,34 +96,34 @@ class Estimator:
             )
         figures = [*PARTS, "flops_per_step"]
         if traced is None:
-            parts = held(census, plan, strategy, ADAM_STATE, on_gpu)
+            parts = held(parameter_counts, plan, strategy, ADAM_STATE, on_gpu)
             parts["activations"], flops = rough_pass(
-                census, workload.largest, strategy.precision.compute_dtype
+                parameter_counts, workload.largest, strategy.precision.compute_dtype
             )
-            traced = Trace(parts, parts, flops, [])
+            traced = MemoryTrace(parts, parts, flops, [])
             notes.append(
                 "the formulas take the optimizer for Adam, and each token or sample to go through "
                 "each matrix once. For other models the activations may be far off."
             )
         elif is_whole and strategy.capabilities.shards:
             average = 4 * (plan.train.ema is not None)  # in bytes, since it is always in fp32
-            each = traced.most["optimizer"] / census.trainable - average
+            each = traced.most["optimizer"] / parameter_counts.trainable - average
             state = (
                 each / strategy.working_dtype.itemsize + average / strategy.master_dtype.itemsize
             )
-            parts = held(census, plan, strategy, state, on_gpu)
+            parts = held(parameter_counts, plan, strategy, state, on_gpu)
             parts["activations"] = traced.most["activations"]
             traced, figures = traced._replace(most=parts, at_peak=parts), list(PARTS[:3])
         else:
             figures = ["gradients"] * has_buckets  # DDP itself cannot be traced
         if "weights" in figures and strategy.capabilities.shards:
-            engine = strategy.footprint(plan, census.sizes)
+            engine = strategy.footprint(plan, parameter_counts.sizes)
             if engine and not (on_gpu and plan.settings.strategy.offload):
-                most, at_peak = with_buffers(traced.most, engine, census)
+                most, at_peak = with_buffers(traced.most, engine, parameter_counts)
                 traced, figures = traced._replace(most=most, at_peak=at_peak), [*figures, "buffers"]
             else:
                 notes.append("the peak is a lower bound: the engine's buffers are left out.")
-        most, at_peak = with_after_step(traced.most, traced.at_peak, census, strategy)
+        most, at_peak = with_after_step(traced.most, traced.at_peak, parameter_counts, strategy)
         traced = traced._replace(most=most, at_peak=at_peak)
         splits = 1 if is_whole else plan.world_size // plan.data_ranks
         notes += [f"a branch on a value{place} is taken as false." for place in traced.guesses]
@@ -135,9 +135,14 @@ class Estimator:
         return self._total(traced, workload, splits, figures, notes)
 
     def _total(
-        self, traced: Trace, workload: Workload, splits: int, figures: list[str], notes: list[str]
+        self,
+        traced: MemoryTrace,
+        workload: Workload,
+        splits: int,
+        figures: list[str],
+        notes: list[str],
     ) -> Estimate:
-        census = self.census
+        parameter_counts = self.parameter_counts
         nothing = dict.fromkeys(PARTS, 0)
         memory, at_peak = nothing | traced.most, nothing | traced.at_peak
         peak = needed = sum(at_peak.values())
@@ -146,12 +151,12 @@ class Estimator:
         else:
             memory["process"] = at_peak["process"] = self._process
             # Each rank builds the whole model before it takes its part.
-            if (start := census.built_bytes + at_peak["weights"] / 2) > peak:
+            if (start := parameter_counts.built_bytes + at_peak["weights"] / 2) > peak:
                 notes.append("the peak comes at the start. Build the model on the meta device.")
             peak = needed = round(max(peak, start)) + self._process
         return Estimate(
-            parameters=census.parameters,
-            trainable_parameters=census.trainable,
+            parameters=parameter_counts.parameters,
+            trainable_parameters=parameter_counts.trainable,
             micro_batch_size=workload.largest.samples,
             flops_per_step=round(traced.flops * workload.per_step * splits),
             memory=memory,
@@ -169,7 +174,7 @@ class Estimator:
         _, strategy = assemble(plan)
         if self._on_gpu:
             strategy.hardware = CPU(fast_kernels=False)
-        with first_of(plan.world_size) as everyone:
+        with fake_world(plan.world_size) as everyone:
             world = strategy.arrange(everyone)
             # Each trace needs a new recipe, whose `prepare` would print the same again.
             with nullcontext() if is_first else redirect_stdout(io.StringIO()):

@@ -17,11 +17,11 @@ from launcher.strategies import Setup, Strategy
 T = TypeVar("T")
 
 
-class Echo(World):
+class FakeWorld(World):
     """The first of many ranks, all of which are taken to say what it says."""
 
     def with_data_groups(self, groups: list[list[int]]) -> World:
-        return replace(self, _data=Echo(0, len(groups[0]), self.device))
+        return replace(self, _data=FakeWorld(0, len(groups[0]), self.device))
 
     def sum(self, tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
         return tensor.mul_(self.size)
@@ -43,15 +43,15 @@ class Echo(World):
 
 
 @contextmanager
-def first_of(ranks: int) -> Iterator[World]:
+def fake_world(ranks: int) -> Iterator[World]:
     silent_group(0, ranks)
     try:
-        yield Echo(0, ranks, torch.device("cpu"))
+        yield FakeWorld(0, ranks, torch.device("cpu"))
     finally:
         dist.destroy_process_group()
 
 
-class Whole(Strategy):
+class UnshardedStrategy(Strategy):
     """One device with the whole model, in the dtype in which another strategy computes with it.
 
     With `has_buckets` it keeps room for every gradient, as DDP does, and a step's last pass moves

@@ -28,7 +28,7 @@ class _Block:
     part: str = "activations"
 
 
-class Tracker(torch_internals.TorchDispatchMode):
+class MemoryTracker(torch_internals.TorchDispatchMode):
     """Within `tracing`, new floating-point tensors are fake, and so is all that comes from them.
 
     What depends on the batch alone, such as a mask or a count of tokens, is really computed, so

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from launcher.base.callers import users_line
 from launcher.base.errors import Failure, some
-from launcher.distributed.collective_order import OutOfStep
+from launcher.distributed.collective_order import CollectiveMismatch
 from launcher.precision.promotion import MIXED_DTYPES
 from launcher.strategies import Strategy
 from launcher.strategies.unused_parameters import SAME_PATH_ADVICE
@@ -63,7 +63,7 @@ class Explanations:
             "strategy=ddp."
         )
 
-    def out_of_step(self, found: OutOfStep) -> Failure:
+    def out_of_step(self, found: CollectiveMismatch) -> Failure:
         def doing(call: str | None) -> str:
             if call is None:
                 return "has finished its pass"

@@ -14,17 +14,17 @@ from torch import Tensor, nn
 
 from launcher.base.attributes import Attribute
 from launcher.base.errors import Failure, some
-from launcher.distributed.collective_order import Lockstep, OutOfStep
+from launcher.distributed.collective_order import CollectiveMismatch, CollectiveOrderCheck
 from launcher.distributed.torch_internals import is_dtensor
 from launcher.distributed.world import World
 from launcher.inspection.explanations import Explanations
-from launcher.inspection.recipe_warnings import Remarks
+from launcher.inspection.recipe_warnings import RecipeWarnings
 from launcher.inspection.state import Fingerprints, RecipeState
-from launcher.inspection.uses import Touches, UsesAtRest
+from launcher.inspection.uses import ParameterAccessMode, ShardedUseCheck
 from launcher.inspection.views import KeptViews
-from launcher.inspection.writes import Backup, BeforeWrites, Writes, checksum
+from launcher.inspection.writes import BeforeWrites, WeightBackup, WriteTracker, checksum
 from launcher.model.batch_norm import uses_batch_statistics
-from launcher.model.buffers import Buffers, Snapshot
+from launcher.model.buffers import Buffers, BufferSnapshot
 from launcher.model.graph import zeros_for
 from launcher.model.modes import modes_of, return_to
 from launcher.precision.promotion import Promotion
@@ -59,8 +59,8 @@ class Inspector:
         """`synchronised` has the BatchNorm layers whose statistics are over all ranks."""
         self.explain = Explanations(plan.choice("strategy"), strategy, shapes, synchronised.keys())
         self.state = RecipeState(recipe, model)
-        self.remarks = Remarks(recipe, model, buffers, self.state, strategy)
-        self.is_thorough = True  # whether the costly checks run on this step
+        self.warnings = RecipeWarnings(recipe, model, buffers, self.state, strategy)
+        self.runs_full_checks = True  # whether the costly checks run on this step
         self._model, self._shapes, self._buffers = model, shapes, buffers
         self._strategy, self._promotion, self._views = strategy, promotion, views
         self._world: World = strategy.world
@@ -69,16 +69,16 @@ class Inspector:
         self._updates: Counter[str] = Counter()  # by phase, in this process
         self._state_before: Fingerprints = {}  # the current step, if that is checked thoroughly
         self._changed: dict[str, Attribute] = {}  # by that step's passes
-        self._writes = Writes(strategy)
+        self._writes = WriteTracker(strategy)
         self._written: set[str] = set()  # in training, ever
         self._checksums: dict[str, str] = {}  # of what has been written since ranks last compared
-        self._backup = Backup(strategy)
+        self._backup = WeightBackup(strategy)
         self._spoiled: set[str] = set()  # written in an evaluation, with no backup
 
         names = {module: name for name, module in model.named_modules()}
         gathering = {names[module]: module for module in strategy.gathering_modules()}
         only_in_training = {id(synchronised[name]) for name in synchronised.keys() - gathering}
-        self.lockstep = Lockstep(
+        self.collective_order = CollectiveOrderCheck(
             self._world,
             {**synchronised, **gathering},
             lambda module: id(module) not in only_in_training or uses_batch_statistics(module),
@@ -93,9 +93,9 @@ class Inspector:
     # Training
 
     @property
-    def has_news(self) -> bool:
+    def has_unsynced_changes(self) -> bool:
         """Whether this rank has seen something that all ranks must `compare`."""
-        return bool(self._checksums) or self._buffers.has_news()
+        return bool(self._checksums) or self._buffers.has_unsynced_changes()
 
     @property
     def has_seen_writes(self) -> bool:
@@ -104,7 +104,7 @@ class Inspector:
 
     def forward(self, loss: Callable[[nn.Module, Any], Any], model: nn.Module, batch: Any) -> Any:
         """Call the recipe's loss, from inside the engine's forward pass."""
-        if self.is_thorough or self._promotion.is_needed:
+        if self.runs_full_checks or self._promotion.is_needed:
             return self._training_pass(self._closely_watched, loss, model, batch)
         return self._training_pass(loss, model, batch)
 
@@ -113,8 +113,8 @@ class Inspector:
 
         The parameters that are named in `zeroed` get zeros for their gradients.
         """
-        if self.is_thorough:
-            self.remarks.on_graph(loss)
+        if self.runs_full_checks:
+            self.warnings.on_graph(loss)
             self._views.check(self.explain.who)
             if names := self._strategy.lost_hooks():
                 raise self.explain.lost_hooks(names)
@@ -132,7 +132,7 @@ class Inspector:
         self._writes.start()
         try:
             result = function(*arguments)
-        except OutOfStep as found:
+        except CollectiveMismatch as found:
             raise self.explain.out_of_step(found) from None
         except Exception as error:
             raise self.explain.explained(error, evaluating=False) from error.__cause__
@@ -144,10 +144,10 @@ class Inspector:
         return result
 
     def _closely_watched(self, loss: Callable[..., T], *arguments: Any) -> T:
-        if not self.is_thorough:
+        if not self.runs_full_checks:
             with self._promotion:
                 return loss(*arguments)
-        with self.lockstep.held(tell_failures=False), self._watching_calls():
+        with self.collective_order.held(tell_failures=False), self._watching_calls():
             return loss(*arguments)
 
     def on_stand_ins(self, method: Callable[[], None], name: str) -> None:
@@ -179,9 +179,9 @@ class Inspector:
         suspects: dict[int, Tensor] = {}
 
         def watched(*args: Any, **kwargs: Any) -> T:
-            if torch.compiler.is_compiling() or not (self.is_thorough or suspects):
+            if torch.compiler.is_compiling() or not (self.runs_full_checks or suspects):
                 return function(*args, **kwargs)
-            candidates = module.parameters() if self.is_thorough else suspects.values()
+            candidates = module.parameters() if self.runs_full_checks else suspects.values()
             before = [(p, checksum(p)) for p in candidates if not self._strategy.is_at_rest(p)]
             result = function(*args, **kwargs)
             for parameter, old in before:
@@ -189,7 +189,7 @@ class Inspector:
                     suspects[id(parameter)] = parameter
                     self._writes.note_write(parameter)
                     if name := self._writes.name_of(parameter):
-                        self.remarks.on_compiled_write(name)
+                        self.warnings.on_compiled_write(name)
             return result
 
         return watched
@@ -209,40 +209,40 @@ class Inspector:
     def before_step(self, step: int, phases: Iterable[str]) -> None:
         """Decide how closely a step is watched, given the phases that are due in it."""
         is_new = any(self._updates[phase] < _FIRST_UPDATES for phase in phases)
-        self.is_thorough = is_new or is_round(step)
-        if self.is_thorough:
-            self.state.pass_over_reading()
+        self.runs_full_checks = is_new or is_round(step)
+        if self.runs_full_checks:
+            self.state.ignore_changes_from_reading()
             self._state_before = self.state.fingerprints()
 
     def is_new(self, phase: str) -> bool:
         """Whether a phase has yet to make its first update in this process."""
-        return self.is_thorough and not self._updates[phase]
+        return self.runs_full_checks and not self._updates[phase]
 
     def after_updates(
-        self, updated: Collection[str], buffers: Snapshot, source: int, is_split: bool
+        self, updated: Collection[str], buffers: BufferSnapshot, source: int, is_split: bool
     ) -> None:
         """`buffers` is from before the step, and rank `source` has the buffers that count."""
         is_first = any(map(self.is_new, updated))  # which may fill caches
         self._updates.update(updated)
-        if not self.is_thorough:
+        if not self.runs_full_checks:
             return
         self.compare(source)
         self._changed = self.state.changed_since(self._state_before)
         if is_first and not self._written:
-            self.state.pass_over_set_up(self._changed.values())
+            self.state.ignore_set_up_flags(self._changed.values())
         if updated:
-            self.remarks.on_update(buffers)
+            self.warnings.on_update(buffers)
         if updated and is_split and not is_first:
-            self.remarks.on_split_passes(self._changed)
+            self.warnings.on_split_passes(self._changed)
 
     def after_step(self, has_hooks: bool) -> None:
         """Name the state that a checkpoint could not hold, long before one is needed."""
-        if not self.is_thorough:
+        if not self.runs_full_checks:
             return
         changed = self.state.changed_since(self._state_before) if has_hooks else self._changed
         lost = self.state.changes()[1] if changed else []
         if self._updates.total() >= _FIRST_UPDATES:
-            self.remarks.on_unsaved(path for path in lost if path in changed)
+            self.warnings.on_unsaved(path for path in lost if path in changed)
         self._changed = {}
 
     def compare(self, source: int) -> None:
@@ -258,7 +258,7 @@ class Inspector:
     def _keep_writes(self, written: dict[str, Tensor]) -> None:
         if lost := self._strategy.keep_writes(written):
             raise self.explain.lost_writes(lost)
-        self.remarks.on_writes(written)
+        self.warnings.on_writes(written)
         for name, tensor in written.items() if self._world.size > 1 else ():
             if not self._strategy.is_at_rest(tensor):
                 self._checksums[name] = checksum(tensor)
@@ -269,7 +269,7 @@ class Inspector:
             modes.enter_context(self._promotion)
         if self._can_watch_calls and self._shards_weights:
             modes.enter_context(
-                UsesAtRest(self._strategy, self._shapes, self.explain.whole_weights)
+                ShardedUseCheck(self._strategy, self._shapes, self.explain.whole_weights)
             )
         return modes
 
@@ -319,7 +319,7 @@ class Inspector:
     @contextmanager
     def evaluation_pass(self, *, is_first: bool) -> Iterator[None]:
         """Entered around the recipe's `loss` or `predict`, inside the engine's forward pass."""
-        with self.lockstep.held(tell_failures=True):
+        with self.collective_order.held(tell_failures=True):
             self._writes.start(lambda name: self.keep([name]))
             try:
                 with self._watching_calls() if is_first else self._promotion.if_needed():
@@ -353,6 +353,6 @@ class Inspector:
         with ExitStack() as modes:
             if self._shards_weights:
                 fix = f"It is used by a module's train() or eval(). {self.explain.whole_weights}"
-                modes.enter_context(UsesAtRest(self._strategy, self._shapes, fix))
-            modes.enter_context(Touches(self._strategy, self.keep))
+                modes.enter_context(ShardedUseCheck(self._strategy, self._shapes, fix))
+            modes.enter_context(ParameterAccessMode(self._strategy, self.keep))
             yield

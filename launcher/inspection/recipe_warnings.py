@@ -10,7 +10,7 @@ from launcher.base.notices import notice
 from launcher.distributed.torch_internals import has_running_statistics
 from launcher.inspection.holders import holders_of
 from launcher.inspection.state import RecipeState
-from launcher.model.buffers import Buffers, Snapshot
+from launcher.model.buffers import Buffers, BufferSnapshot
 from launcher.model.graph import has_sparse_gradient, leaves
 from launcher.recipe import Recipe
 from launcher.strategies import Strategy
@@ -18,7 +18,7 @@ from launcher.strategies import Strategy
 _SPLIT = "so the result depends on train.micro_batch_size and on the number of ranks"
 
 
-class Remarks:
+class RecipeWarnings:
     """Looks at the recipe after a pass or an update, and says each thing that it finds once."""
 
     def __init__(
@@ -69,7 +69,7 @@ class Remarks:
             "value that no gradient trains in a buffer.",
         )
 
-    def on_update(self, before: Snapshot) -> None:
+    def on_update(self, before: BufferSnapshot) -> None:
         slots = self._buffers.slots
         changed = self._buffers.changed_since(before)
         self._say(

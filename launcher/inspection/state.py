@@ -88,13 +88,13 @@ class RecipeState:
                     changed[place.path] = place
         return {path: place for path, place in changed.items() if path not in self._passed_over}
 
-    def pass_over_reading(self) -> None:
+    def ignore_changes_from_reading(self) -> None:
         """What the data changes in itself before the first step, it changes again on a resume."""
         if self._unread is not None:
             changed, self._unread = self.changed_since(self._unread), None
             self._passed_over.update(path for path in changed if path.startswith(DATA))
 
-    def pass_over_set_up(self, changed: Collection[Attribute]) -> None:
+    def ignore_set_up_flags(self, changed: Collection[Attribute]) -> None:
         """A flag that a first pass sets, and nothing beside it, stands for work such as adding a
         hook. A resumed run must do that again.
         """

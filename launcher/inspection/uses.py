@@ -29,7 +29,7 @@ class _Uses(TorchFunctionMode):
         return self.known.get(id(tensor), (None,))[0]
 
 
-class Touches(_Uses):
+class ParameterAccessMode(_Uses):
     """Tells `before_use` of each parameter whose values a call is about to read or write."""
 
     def __init__(self, strategy: Strategy, before_use: Callable[[list[str]], None]) -> None:
@@ -44,7 +44,7 @@ class Touches(_Uses):
         return func(*args, **kwargs or {})
 
 
-class UsesAtRest(_Uses):
+class ShardedUseCheck(_Uses):
     """Names a use of a weight that is sharded at that moment, which would give a wrong number."""
 
     def __init__(self, strategy: Strategy, shapes: Mapping[str, list[int]], fix: str) -> None:

@@ -24,7 +24,7 @@ from launcher.distributed.torch_internals import (
 from launcher.strategies import Strategy
 
 
-class Writes:
+class WriteTracker:
     """Finds writes by the version counters of the parameters, which costs next to nothing.
 
     `parameter.data` has a counter of its own, so each use of it is followed as well.
@@ -99,7 +99,7 @@ class Writes:
             self._before_alias(name)
 
 
-_watching: Writes | None = None
+_watching: WriteTracker | None = None
 
 
 def _get_data(parameter: nn.Parameter) -> Any:
@@ -142,7 +142,7 @@ def checksum(tensor: Tensor) -> str:
     return repr([values.sum(dtype=torch.float64).item(), values.float().norm().item()])
 
 
-class Backup:
+class WeightBackup:
     """Host copies of this rank's shards of some parameters, masters and working copies alike."""
 
     def __init__(self, strategy: Strategy) -> None:

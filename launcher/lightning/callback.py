@@ -14,23 +14,25 @@ from launcher.inspection.writes import checksum
 from launcher.lightning.hooks import overrides
 from launcher.lightning.logs import with_plain_names
 from launcher.lightning.optimization import Optimization
-from launcher.lightning.project import Project
-from launcher.lightning.steps import Passes
+from launcher.lightning.project import LightningProject
+from launcher.lightning.steps import ModuleSteps
 from launcher.model.weights import named_tensors
 from launcher.runs.metrics import finite_or_none
 from launcher.training.framework import Host, Metrics
-from launcher.training.sync import Halt
+from launcher.training.sync import StopTraining
 
 _OF_A_STEP = ("step", "loss", "lr", "grad_norm", "loss_scale", "skipped")
 
 
-class Fitting:
+class LightningCallback:
     """Its memory has the step at which each epoch ended, with the metrics that schedulers saw.
 
     A scheduler's state may hold any object, so a resume brings it up to date by replaying those.
     """
 
-    def __init__(self, project: Project, optimization: Optimization, passes: Passes) -> None:
+    def __init__(
+        self, project: LightningProject, optimization: Optimization, passes: ModuleSteps
+    ) -> None:
         self._project, self._module, self._trainer = project, project.module, project.trainer
         self._optimization, self._passes = optimization, passes
         self._memory: dict[str, Any] = {"epochs": []}
@@ -70,7 +72,7 @@ class Fitting:
             module.training = name not in resting
         self._note_modes()
         self.copy_settings()
-        if done and self._passes.accounts.has_metrics:
+        if done and self._passes.module_state.has_metrics:
             notice("the module's torchmetrics start anew, as they do when Lightning resumes.")
 
     def before_step(self) -> None:
@@ -106,7 +108,7 @@ class Fitting:
         try:
             watched = optimization.watched(logged | validated, is_strict=is_whole)
         except Failure as failure:
-            raise Halt(failure, is_failure=True) from None
+            raise StopTraining(failure, is_failure=True) from None
         self._count_epoch(finite_or_none(watched))
         self._call("on_train_epoch_start")
         self.copy_settings()
@@ -141,7 +143,7 @@ class Fitting:
 
     def _close_epoch(self) -> Metrics:
         name, passes = "on_train_epoch_end", self._passes
-        with passes.accounts.joined_metrics():
+        with passes.module_state.joined_metrics():
             with passes.closing(passes.training, name) as results:
                 self._call(name, partial(self._looking, name))
             passes.training.reset()
@@ -168,7 +170,7 @@ class Fitting:
                 (how or _plainly)(hook)
             self._optimization.check_same_parameters()
 
-        with self._passes.accounts.joined_metrics():
+        with self._passes.module_state.joined_metrics():
             host.with_weights(name, call)
         self._note_modes()
 

@@ -1,4 +1,4 @@
-"""The loop's side of training a `Guest`."""
+"""The loop's side of training a `FrameworkRecipe`."""
 
 import itertools
 from collections.abc import Callable, Generator, Sequence
@@ -12,25 +12,25 @@ from launcher.distributed.world import World
 from launcher.optim.phase import Phase
 from launcher.running import context
 from launcher.training.checkpointing.recipe_state import share_changes
-from launcher.training.evaluation.evaluator import Evaluation, Metrics
+from launcher.training.evaluation.evaluator import Evaluator, Metrics
 from launcher.training.evaluation.inference import Inference
-from launcher.training.framework import Guest, Host
-from launcher.training.full_weights import WholeWeights
-from launcher.training.runner import Learner
-from launcher.training.sync import Halt
+from launcher.training.framework import FrameworkRecipe, Host
+from launcher.training.full_weights import FullWeights
+from launcher.training.runner import ModelRunner
+from launcher.training.sync import StopTraining
 
 T = TypeVar("T")
 
 
-def host_for(learner: Learner, phases: Sequence[Phase]) -> Host:
-    weights = WholeWeights(learner)
+def host_for(runner: ModelRunner, phases: Sequence[Phase]) -> Host:
+    weights = FullWeights(runner)
 
     def with_weights(name: str, function: Callable[[], None]) -> None:
-        weights.run(name, lambda: _together(learner.world, function), set(learner.layout.shapes))
+        weights.run(name, lambda: _together(runner.world, function), set(runner.layout.shapes))
 
     optimizers = [optimizer for phase in phases for optimizer in phase.optimizers]
-    shards_weights = "weights" in learner.strategy.capabilities.shards
-    return Host(learner.world.data, optimizers, shards_weights, with_weights)
+    shards_weights = "weights" in runner.strategy.capabilities.shards
+    return Host(runner.world.data, optimizers, shards_weights, with_weights)
 
 
 def _together(world: World, function: Callable[[], T]) -> T:
@@ -41,16 +41,16 @@ def _together(world: World, function: Callable[[], T]) -> T:
     except Exception as caught:
         error = caught
     if any(world.gather(error is not None)):
-        raise Halt(error, is_failure=True)
+        raise StopTraining(error, is_failure=True)
     return results[0]
 
 
-class GuestEvaluation(Evaluation):
+class LightningEvaluator(Evaluator):
     """The guest keeps its own accounts, and may call the model as it opens and closes them."""
 
     def __post_init__(self) -> None:
-        self._inference = Inference(self.learner, False, True, self.most_batches)
-        self._weights = WholeWeights(self.learner)
+        self._inference = Inference(self.runner, False, True, self.most_batches)
+        self._weights = FullWeights(self.runner)
 
     def _of_set(
         self,
@@ -59,23 +59,23 @@ class GuestEvaluation(Evaluation):
         is_saved: bool,
         phases: Sequence[Phase],
     ) -> Metrics:
-        guest = self.learner.recipe
-        assert isinstance(guest, Guest)
+        guest = self.runner.recipe
+        assert isinstance(guest, FrameworkRecipe)
         with self._leaving_no_trace(is_saved, phases):
-            if guest.evaluates_alone and self.learner.world.size > 1:
+            if guest.evaluates_alone and self.runner.world.size > 1:
                 return self._on_rank_zero(guest, source, should_stop)
             self._as_pass(guest.before_evaluation)
             self._inference(source, should_stop)
             return self._as_pass(guest.after_evaluation)
 
     def _on_rank_zero(
-        self, guest: Guest, source: Source, should_stop: Callable[[], bool]
+        self, guest: FrameworkRecipe, source: Source, should_stop: Callable[[], bool]
     ) -> Metrics:
         """One process sees every batch, so any attribute, file or collective is as on one device.
 
         The other ranks hear from it after each batch, and then get the attributes that it has set.
         """
-        world, state, metrics = self.learner.world, self.learner.inspector.state, Metrics()
+        world, state, metrics = self.runner.world, self.runner.inspector.state, Metrics()
         with guest.evaluating_alone():
             before = state.fingerprints()
             with (
@@ -85,38 +85,38 @@ class GuestEvaluation(Evaluation):
                 while True:
                     goes_on, error = False, None
                     try:
-                        with self.solo():
+                        with self.rank_zero_group():
                             goes_on = world.rank == 0 and next(passes, False)
                     except Exception as caught:
                         error = caught
                     flags = world.gather_table([goes_on, error is not None, should_stop()])
                     goes_on, has_failed, stops = flags.sum(axis=0)
                     if has_failed or stops:
-                        raise Halt(error, is_failure=bool(has_failed))
+                        raise StopTraining(error, is_failure=bool(has_failed))
                     if not goes_on:
                         break
-            share_changes(self.learner, before)
+            share_changes(self.runner, before)
         return world.broadcast(metrics)
 
     def _passes(
-        self, guest: Guest, source: Source, metrics: Metrics
+        self, guest: FrameworkRecipe, source: Source, metrics: Metrics
     ) -> Generator[bool, None, None]:
         """Yields after each batch, and at its end fills `metrics`."""
-        learner, workers = self.learner, self.learner.settings.train.workers
-        learner.infer_alone(guest.before_evaluation, -1)
-        pin, context.is_filler = learner.hardware.pins_memory, False
+        runner, workers = self.runner, self.runner.settings.train.workers
+        runner.infer_alone(guest.before_evaluation, -1)
+        pin, context.is_filler = runner.hardware.pins_memory, False
         batches = load(source, source.start, epochs=1, first_step=None, workers=workers, pin=pin)
         with closing(batches):
             for batch in itertools.islice(batches, self.most_batches):
                 for micro in batch.micro_batches:
-                    given = learner.own_copy(micro.batch)
-                    learner.infer_alone(partial(guest.predict, learner.model, given), batch.offset)
+                    given = runner.own_copy(micro.batch)
+                    runner.infer_alone(partial(guest.predict, runner.model, given), batch.offset)
                 yield True
-        metrics.update(learner.infer_alone(guest.after_evaluation, -1))
+        metrics.update(runner.infer_alone(guest.after_evaluation, -1))
 
     def _as_pass(self, function: Callable[[], T]) -> T:
-        learner, nothing = self.learner, MicroBatch(None, 1.0, 0, 1)
+        runner, nothing = self.runner, MicroBatch(None, 1.0, 0, 1)
         result: T = _together(
-            learner.world, lambda: learner.infer(lambda *_: function(), nothing, -1, is_first=False)
+            runner.world, lambda: runner.infer(lambda *_: function(), nothing, -1, is_first=False)
         )
         return result

@@ -29,7 +29,7 @@ def _never() -> bool:
     return False
 
 
-class Accounts:
+class ModuleState:
     """It is made from the plain module."""
 
     def __init__(self, module: nn.Module) -> None:

@@ -25,7 +25,7 @@ from launcher.optim.schedule_free import is_averaging
 from launcher.runs.plan import Plan
 from launcher.runs.settings import OptimizerSettings
 from launcher.targets import parameters
-from launcher.training.framework import OwnOptimizer, OwnSchedule
+from launcher.training.framework import ModuleOptimizer, ModuleSchedule
 
 _ORIGIN = "group_of_module"  # in a group that trains: the number of the module's own, as text
 _OF_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
@@ -74,8 +74,8 @@ class Optimization:
         self.optimizer = optimizers[0]
         for group in (self.optimizer.defaults, *self.optimizer.param_groups):
             group.update({k: tuple(v) for k, v in group.items() if isinstance(v, ListConfig)})
-        self._is_own = settings.optimizer.locate() is OwnOptimizer
-        self._sets_rates = settings.scheduler.locate() is OwnSchedule
+        self._is_own = settings.optimizer.locate() is ModuleOptimizer
+        self._sets_rates = settings.scheduler.locate() is ModuleSchedule
         if plan.trial:  # `verify` asks whether evaluating changes anything, and these are meant to
             self.schedulers = [each for each in self.schedulers if not each.reduce_on_plateau]
         self._check()

@@ -23,7 +23,7 @@ HeldOut = tuple[int | None, int, Any]
 """The number of a loader if there are several, the number of a batch in it, and that batch."""
 
 
-class Project:
+class LightningProject:
     """The weights start as they do after `seed_everything(seed)` in the user's own script."""
 
     def __init__(

@@ -8,18 +8,18 @@ from torch.utils.data import DataLoader
 
 from launcher.base.errors import Refusal, Unsupported
 from launcher.base.libraries import installed_version, require
-from launcher.lightning.callback import Fitting
+from launcher.lightning.callback import LightningCallback
 from launcher.lightning.hooks import check_hooks, check_training_step, overrides
 from launcher.lightning.optimization import Optimization
-from launcher.lightning.project import HeldOut, Project
-from launcher.lightning.steps import Passes
+from launcher.lightning.project import HeldOut, LightningProject
+from launcher.lightning.steps import ModuleSteps
 from launcher.running import context
 from launcher.runs.settings import OptimizerSettings
 from launcher.targets import Target, locate
-from launcher.training.framework import Guest, Host, Metrics
+from launcher.training.framework import FrameworkRecipe, Host, Metrics
 
 
-class Lightning(Guest):
+class Lightning(FrameworkRecipe):
     """`module` and `datamodule` are config nodes with a `_target_`, which are built as Hydra does.
 
     `weight` names a function that counts the items of a batch, as `Recipe.weight` does.
@@ -43,7 +43,7 @@ class Lightning(Guest):
         self._targets = target, _target("recipe.datamodule", datamodule or {})
         self._stage, self._ignored = evaluate, ignore or []
         self.evaluates_alone = not split_validation
-        self._built: Project | None = None
+        self._built: LightningProject | None = None
         self._has_given_model = False
         if weight:
             vars(self)["weight"] = locate("recipe.weight", weight)
@@ -62,14 +62,14 @@ class Lightning(Guest):
             check_training_step(kind)
 
     @property
-    def _project(self) -> Project:
+    def _project(self) -> LightningProject:
         if self._built is None:
-            project = self._built = Project(*self._targets, self.plan, self._ignored)
+            project = self._built = LightningProject(*self._targets, self.plan, self._ignored)
             if project.datamodule and "state_dict" not in self._ignored:
                 _check_stateless(project.datamodule)
         return self._built
 
-    def _set_up(self) -> Project:
+    def _set_up(self) -> LightningProject:
         self._project.set_up()
         return self._project
 
@@ -102,8 +102,8 @@ class Lightning(Guest):
         project.trainer.optimizers = [optimization.optimizer]
         project.trainer.lr_scheduler_configs = optimization.schedulers
         vars(module)["optimizers"] = optimization.as_module_sees
-        self._passes = Passes(project, self._stage)
-        self._fitting = Fitting(project, optimization, self._passes)
+        self._passes = ModuleSteps(project, self._stage)
+        self._callback = LightningCallback(project, optimization, self._passes)
         return module
 
     def parameter_groups(self, model: nn.Module) -> Iterable[dict[str, Any]]:
@@ -113,8 +113,8 @@ class Lightning(Guest):
         return self._optimization.twin()
 
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        means = self._passes.train(batch, self._fitting.batch_index)
-        self._fitting.copy_settings()  # a warm-up by hand sets the rate in training_step
+        means = self._passes.train(batch, self._callback.batch_index)
+        self._callback.copy_settings()  # a warm-up by hand sets the rate in training_step
         return means
 
     def predict(self, model: nn.Module, batch: list[HeldOut]) -> Tensor:
@@ -123,28 +123,28 @@ class Lightning(Guest):
         return torch.zeros(len(batch))  # the module has kept all that counts
 
     def attach(self, host: Host) -> None:
-        self._fitting.attach(host)
+        self._callback.attach(host)
 
     def begin(self, done: int, memory: dict[str, Any]) -> None:
-        self._fitting.begin(done, memory)
+        self._callback.begin(done, memory)
 
     def before_step(self) -> None:
-        self._fitting.before_step()
+        self._callback.before_step()
 
     def forget_passes(self) -> None:
         self._passes.forget_step()
 
     def evaluating_alone(self) -> AbstractContextManager[None]:
-        return self._fitting.evaluating_alone()
+        return self._callback.evaluating_alone()
 
     def after_step(self) -> None:
-        self._fitting.after_step()
+        self._callback.after_step()
 
     def next_epoch(self, evaluation: Mapping[str, Any]) -> Metrics:
-        return self._fitting.next_epoch(evaluation)
+        return self._callback.next_epoch(evaluation)
 
     def finish(self) -> Metrics:
-        return self._fitting.finish()
+        return self._callback.finish()
 
     def before_evaluation(self) -> None:
         trainer = self._project.trainer

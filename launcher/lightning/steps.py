@@ -17,8 +17,8 @@ from launcher.distributed.world import World
 from launcher.lightning.hooks import overrides
 from launcher.lightning.internals import tell_device
 from launcher.lightning.logs import Logs, with_plain_names
-from launcher.lightning.module_state import Accounts
-from launcher.lightning.project import HeldOut, Project
+from launcher.lightning.module_state import ModuleState
+from launcher.lightning.project import HeldOut, LightningProject
 from launcher.running import context
 
 _WHOLE_LOSS = re.compile(
@@ -26,13 +26,13 @@ _WHOLE_LOSS = re.compile(
 )
 
 
-class Passes:
+class ModuleSteps:
     """`stage` is "validation" or "test": whose step and hooks an evaluation calls."""
 
-    def __init__(self, project: Project, stage: str) -> None:
+    def __init__(self, project: LightningProject, stage: str) -> None:
         self._project, self._module, self._trainer = project, project.module, project.trainer
         self._stage = stage
-        self.accounts = Accounts(project.module)
+        self.module_state = ModuleState(project.module)
         self.training = Logs(project.package, True, project.train_loader.batch_size)
         self._held_out = Logs(project.package, False, None)
         self._logs = self.training
@@ -43,7 +43,7 @@ class Passes:
         self.forget_step: Callable[[], None] = lambda: None  # takes back the step's passes so far
         self._last: tuple[object, Callable[[], None]] | None = None
 
-    def __deepcopy__(self, memo: Any) -> "Passes":
+    def __deepcopy__(self, memo: Any) -> "ModuleSteps":
         return self  # a copy of the module logs to the same run
 
     def _log(self, *args: Any, **kwargs: Any) -> None:
@@ -52,7 +52,7 @@ class Passes:
     def place(self, world: World) -> None:
         self._world = world
         tell_device(self._module, world.device)
-        self.accounts.place(world)
+        self.module_state.place(world)
         self.training.world = self._held_out.world = world
         self._trainer.global_rank = world.rank
         self._trainer.local_rank = int(os.environ.get("LOCAL_RANK", 0))
@@ -85,8 +85,8 @@ class Passes:
     def on_rank_zero(self) -> Iterator[None]:
         """Meanwhile, rank 0 is the only one, and has what all have gathered in training."""
         world = self._world
-        self.accounts.join_lists()
-        with self.accounts.joined_metrics(on_rank_zero=True):
+        self.module_state.join_lists()
+        with self.module_state.joined_metrics(on_rank_zero=True):
             self._world = self._held_out.world = World(0, 1, world.device)
             try:
                 yield
@@ -104,7 +104,7 @@ class Passes:
         with self._joined_metrics():
             self._hook("on_{}_start")
             self._hook("on_{}_epoch_start")
-        self._counters = self.accounts.counters() if self._world.size > 1 else {}
+        self._counters = self.module_state.counters() if self._world.size > 1 else {}
 
     def evaluate(self, held_out: HeldOut) -> None:
         loader, index, batch = held_out
@@ -121,7 +121,7 @@ class Passes:
             self._hook("on_{}_batch_end", output, batch, index, *several)
 
     def end_evaluation(self) -> dict[str, float]:
-        now = self.accounts.counters() if self._counters else {}
+        now = self.module_state.counters() if self._counters else {}
         if own := [name for name in now if now[name] != self._counters.get(name, now[name])]:
             notice(
                 f"warning: {self._stage}_step() changes self.{own[0]}, of which each rank has its "
@@ -144,7 +144,7 @@ class Passes:
         """Entered around an epoch's last hook, with the metrics joined. It gives the results."""
         results: dict[str, float] = {}
         if self._world.size > 1:
-            self.accounts.join_lists()
+            self.module_state.join_lists()
         if overrides(type(self._module), hook):  # which may read `callback_metrics`
             self._publish(logs.results())
         yield results
@@ -152,7 +152,7 @@ class Passes:
         self._publish(results)
 
     def _joined_metrics(self) -> AbstractContextManager[None]:
-        return self.accounts.joined_metrics() if self._world.size > 1 else nullcontext()
+        return self.module_state.joined_metrics() if self._world.size > 1 else nullcontext()
 
     def _publish(self, results: Mapping[str, float]) -> None:
         for name, value in () if context.is_ema else with_plain_names(results).items():
@@ -162,17 +162,17 @@ class Passes:
     def _accounted(self, logs: Logs, order: int) -> Iterator[None]:
         undo = self._snapshot(logs) if context.is_filler else None
         try:
-            with self.accounts.noting(order) if self._world.size > 1 else nullcontext():
+            with self.module_state.noting(order) if self._world.size > 1 else nullcontext():
                 yield
         finally:
             if undo:
                 undo()
 
     def _snapshot(self, logs: Logs) -> Callable[[], None]:
-        undo_accounts, kept = self.accounts.snapshot(), (dict(logs.of_step), dict(logs.of_epoch))
+        undo_state, kept = self.module_state.snapshot(), (dict(logs.of_step), dict(logs.of_epoch))
 
         def undo() -> None:
-            undo_accounts()
+            undo_state()
             logs.of_step, logs.of_epoch = map(dict, kept)
 
         return undo

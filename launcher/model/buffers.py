@@ -15,7 +15,7 @@ from launcher.distributed.torch_internals import (
 )
 from launcher.distributed.world import World
 
-Snapshot = dict[str, Tensor | None]
+BufferSnapshot = dict[str, Tensor | None]
 _LARGE_BYTES = 1 << 18
 
 
@@ -100,7 +100,7 @@ class Buffers:
         copies = {name: constant.copy for name, constant in self._constants.items()}
         return {name: copies.get(name, tensor) for name, tensor in self.persistent().items()}
 
-    def persistent_in(self, snapshot: Snapshot) -> dict[str, Tensor]:
+    def persistent_in(self, snapshot: BufferSnapshot) -> dict[str, Tensor]:
         """The same, as they were."""
         return {n: t for n, t in snapshot.items() if t is not None and self.slots[n].is_persistent}
 
@@ -108,7 +108,7 @@ class Buffers:
         """Those of them that training has made, or has given another shape."""
         return [name for name, t in persistent.items() if self._built.get(name) != t.shape]
 
-    def has_news(self) -> bool:
+    def has_unsynced_changes(self) -> bool:
         """Whether there is a new buffer for `adopt`, or a written constant for `catch_up`."""
         has_grown = sum(map(len, self._dictionaries)) != self._count
         return has_grown or not all(map(_Constant.holds, self._constants.values()))
@@ -132,7 +132,7 @@ class Buffers:
         for slot, identity, _ in kept:
             slot.put(placed[identity])
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> BufferSnapshot:
         return {name: self._copy_of(name) for name in self.slots}
 
     def _copy_of(self, name: str) -> Tensor | None:
@@ -141,12 +141,12 @@ class Buffers:
         tensor = self.slots[name].tensor
         return None if tensor is None else tensor.detach().clone()
 
-    def _maybe_changed(self, snapshot: Snapshot) -> Iterator[tuple[str, Tensor | None]]:
+    def _maybe_changed(self, snapshot: BufferSnapshot) -> Iterator[tuple[str, Tensor | None]]:
         for name, old in snapshot.items():
             if not ((constant := self._constants.get(name)) and constant.holds()):
                 yield name, old
 
-    def restore(self, snapshot: Snapshot) -> None:
+    def restore(self, snapshot: BufferSnapshot) -> None:
         for name, old in self._maybe_changed(snapshot):
             now = self.slots[name].tensor
             if now is None or old is None or (now.shape, now.dtype) != (old.shape, old.dtype):
@@ -162,7 +162,7 @@ class Buffers:
                 if name not in self.slots:
                     del buffer_slots(slot.module)[slot.key]
 
-    def changed_since(self, snapshot: Snapshot) -> list[str]:
+    def changed_since(self, snapshot: BufferSnapshot) -> list[str]:
         """The buffers that had values, and now have others of the same shape."""
         pairs = (
             (name, old, self.slots[name].tensor) for name, old in self._maybe_changed(snapshot)

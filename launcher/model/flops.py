@@ -8,7 +8,7 @@ from torch import Tensor
 from launcher.distributed import torch_internals
 
 
-class FlopCounter(torch_internals.TorchDispatchMode):
+class FlopCounterMode(torch_internals.TorchDispatchMode):
     """Counts products, convolutions, RNNs and attention, on this rank, and changes none of them.
 
     These are model FLOPs, as MFU has them: what activation checkpointing computes again is left

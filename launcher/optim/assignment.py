@@ -14,7 +14,7 @@ from launcher.model.blocks import inner_first
 from launcher.optimizers import Muon
 from launcher.recipe import Recipe
 from launcher.runs.settings import OptimizerSettings, Settings
-from launcher.training.framework import Guest, OwnOptimizer
+from launcher.training.framework import FrameworkRecipe, ModuleOptimizer
 
 Group = dict[str, Any]
 """A parameter group as a torch optimizer takes it, with the parameters' names as its "params"."""
@@ -37,7 +37,7 @@ class Assignment:
 def assign(recipe: Recipe, model: nn.Module, settings: Settings) -> list[Assignment]:
     """The recipe's phases, in order. Parameters that none of them trains become frozen."""
     groups, marks = _groups_by_name(recipe, model), marked(type(recipe), PHASE)
-    if isinstance(recipe, Guest) and settings.optimizer.locate() is OwnOptimizer:
+    if isinstance(recipe, FrameworkRecipe) and settings.optimizer.locate() is ModuleOptimizer:
         settings = replace(settings, optimizer=recipe.own_optimizer())
     _check_names(settings, marks, groups)
     _freeze_others(model, _members(groups), "are in no parameter group")

@@ -11,13 +11,13 @@ from launcher.optim.assignment import Assignment
 from launcher.optim.factory import OptimizerFactory
 from launcher.optim.phase import Phase
 from launcher.optim.schedule_free import is_averaging
-from launcher.optim.steppers import Stepper, WholeStepper
+from launcher.optim.steppers import FullTensorStepper, Stepper
 from launcher.runs.plan import Plan
 from launcher.strategies import Strategy
-from launcher.strategies.proxy_optimizer import Relay
+from launcher.strategies.proxy_optimizer import ProxyOptimizer
 
 
-class Optimizers:
+class OptimizerBuilder:
     """A strategy holds and steps one optimizer.
 
     Most runs have only one, which it then gets. Otherwise it gets a relay, and the real ones are
@@ -34,18 +34,20 @@ class Optimizers:
         ]
         self._first, *more = (factory for each in self._factories for factory in each)
         self._trained = {name for each in assignments for name in each.parameters}
-        self.are_relayed = bool(more) or self._needs_owners(self._first)
-        self._relay: Relay | None = None
+        self.uses_proxy = bool(more) or self._needs_owners(self._first)
+        self._proxy: ProxyOptimizer | None = None
 
     def _needs_owners(self, factory: OptimizerFactory) -> bool:
         return "state" in self._strategy.capabilities.shards and not factory.is_elementwise
 
     def __call__(self, tensors: Mapping[str, Tensor]) -> Optimizer:
         """The optimizer for the strategy."""
-        if not self.are_relayed:
+        if not self.uses_proxy:
             return self._first(tensors)
-        self._relay = Relay(tensor for name, tensor in tensors.items() if name in self._trained)
-        return self._relay
+        self._proxy = ProxyOptimizer(
+            tensor for name, tensor in tensors.items() if name in self._trained
+        )
+        return self._proxy
 
     def phases(self, shapes: Mapping[str, list[int]]) -> list[Phase]:
         """Call this once the strategy holds the model, with its initial weights."""
@@ -62,18 +64,18 @@ class Optimizers:
                     loss=each.loss,
                     steppers=[self._stepper(factory, shapes) for factory in factories],
                     scaler=copy.deepcopy(scaler) if phases else scaler,
-                    relay=self._relay,
+                    proxy=self._proxy,
                 )
             )
         return phases
 
     def _stepper(self, factory: OptimizerFactory, shapes: Mapping[str, list[int]]) -> Stepper:
         strategy = self._strategy
-        if not self.are_relayed:
+        if not self.uses_proxy:
             factory.check_adopted(self._who)
             stepper = Stepper(factory, strategy, strategy.optimizer)
         elif self._needs_owners(factory):
-            stepper = WholeStepper(factory, strategy, shapes)
+            stepper = FullTensorStepper(factory, strategy, shapes)
         else:
             tensors = {shard.name: shard.optimizer_key for shard in strategy.shards()}
             stepper = Stepper(factory, strategy, factory(tensors))

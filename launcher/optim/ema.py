@@ -10,10 +10,10 @@ from launcher.checkpoints.reader import Reader
 from launcher.distributed.shard import Shard
 from launcher.distributed.state import Collection
 from launcher.distributed.torch_internals import foreach_lerp_
-from launcher.inspection.writes import Backup
+from launcher.inspection.writes import WeightBackup
 from launcher.running import context
-from launcher.strategies.full_tensors import by_name, copies_by_name, joined
-from launcher.training.runner import Learner
+from launcher.strategies.full_tensors import by_name, copies_by_name, gather_full_tensor
+from launcher.training.runner import ModelRunner
 
 KEY = "ema"
 
@@ -21,8 +21,8 @@ KEY = "ema"
 class MovingAverage:
     """Averages the parameters that train, in fp32. Frozen ones and buffers are the model's own."""
 
-    def __init__(self, learner: Learner, decay: float) -> None:
-        self._strategy, self._decay, layout = learner.strategy, decay, learner.layout
+    def __init__(self, runner: ModelRunner, decay: float) -> None:
+        self._strategy, self._decay, layout = runner.strategy, decay, runner.layout
         frozen = set(layout.frozen)
         self._shapes = {name: shape for name, shape in layout.shapes.items() if name not in frozen}
         self._shards: list[Shard] = []
@@ -57,12 +57,12 @@ class MovingAverage:
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
         """Give the model the average for a while. All ranks must call it."""
-        strategy, backup, mine = self._strategy, Backup(self._strategy), by_name(self._shards)
+        strategy, backup, mine = self._strategy, WeightBackup(self._strategy), by_name(self._shards)
         strategy.settle()
         backup.keep(self._shapes)
         copies = copies_by_name(strategy)
         for name, shape in self._shapes.items():
-            whole = joined(mine[name], shape, strategy)
+            whole = gather_full_tensor(mine[name], shape, strategy)
             for shard in copies[name]:
                 shard.copy_from(whole)
         context.is_ema = True

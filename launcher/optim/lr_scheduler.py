@@ -28,7 +28,7 @@ def check_schedule(scheduler: Target) -> None:
     replace(scheduler, node=_members_unbuilt(scheduler.node)).check(["optimizer"])
 
 
-class Rates:
+class LRScheduler:
     """An optimizer's learning rates: the schedule's, times each group's scale and a common one."""
 
     def __init__(

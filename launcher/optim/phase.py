@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from launcher.optim.steppers import Stepper
 from launcher.precision import LossScaler
-from launcher.strategies.proxy_optimizer import Relay
+from launcher.strategies.proxy_optimizer import ProxyOptimizer
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,9 @@ class Phase:
     loss: Callable[[nn.Module, Any], Any]
     steppers: Sequence[Stepper]
     scaler: LossScaler | None
-    relay: Relay | None  # what the strategy steps, unless that is this phase's only optimizer
+    proxy: (
+        ProxyOptimizer | None
+    )  # what the strategy steps, unless that is this phase's only optimizer
     compiled: Callable[[nn.Module, Any], Any] | None = None  # what trains in place of `loss`
 
     @property

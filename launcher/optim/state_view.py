@@ -11,7 +11,7 @@ from launcher.distributed.torch_internals import has_own_state_dict
 
 
 @dataclass
-class View:
+class StateView:
     """What an optimizer's `state_dict` says, with its numbers turned back into the tensors."""
 
     state: dict[Tensor, dict[str, Any]]
@@ -19,27 +19,27 @@ class View:
     other: dict[Any, Any] = field(default_factory=dict)  # whatever belongs to neither
 
 
-def view_of(optimizer: Optimizer) -> View:
+def view_of(optimizer: Optimizer) -> StateView:
     """For most optimizers the view is live. For the others, `load` applies changes to it."""
     if not has_own_state_dict(optimizer):
         # Engines change the groups between steps, on which torch's own `state_dict` would fail.
         loose = {
             key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)
         }
-        return View(optimizer.state, optimizer.param_groups, {"state": loose} if loose else {})
+        return StateView(optimizer.state, optimizer.param_groups, {"state": loose} if loose else {})
     other = dict(optimizer.state_dict())
     tensors = _numbered(optimizer, other)
     if tensors is None:
-        return View(defaultdict(dict), optimizer.param_groups, other)
+        return StateView(defaultdict(dict), optimizer.param_groups, other)
     groups, state = other.pop("param_groups"), other.pop("state")
     if loose := {key: value for key, value in state.items() if key not in tensors}:
         other["state"] = loose
-    return View(
+    return StateView(
         defaultdict(dict, {tensors[n]: state[n] for n in state if n in tensors}), groups, other
     )
 
 
-def load(optimizer: Optimizer, view: View) -> None:
+def load(optimizer: Optimizer, view: StateView) -> None:
     if not has_own_state_dict(optimizer):
         optimizer.state.update(view.other.get("state", {}))
         return

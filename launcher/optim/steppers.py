@@ -54,7 +54,7 @@ class _Piece(NamedTuple):
     size: int
 
 
-class WholeStepper(Stepper):
+class FullTensorStepper(Stepper):
     """An optimizer that needs whole tensors, under a strategy that shards them.
 
     Each parameter has one owner, which keeps its state. In a step the owners receive the weights

@@ -15,7 +15,7 @@ class Restart(Exception):
     """This rank has run out of memory, and all are to start again with a smaller micro-batch."""
 
 
-class Search(NamedTuple):
+class MicroBatchSearch(NamedTuple):
     """A bisection for the fewest passes in which a rank's `share` of a batch fits in memory."""
 
     share: int
@@ -37,10 +37,10 @@ class Search(NamedTuple):
     def is_settled(self) -> bool:
         return self.size == self.fits
 
-    def after_fit(self) -> "Search":
+    def after_fit(self) -> "MicroBatchSearch":
         return self._replace(fits=self.size)
 
-    def after_failure(self) -> "Search":
+    def after_failure(self) -> "MicroBatchSearch":
         if not self.is_settled:
             return self._replace(too_large=self.size)
         # Some batches need more than others. Steps that fit now prove nothing, so it halves.
@@ -48,18 +48,18 @@ class Search(NamedTuple):
         return self._replace(fits=half, too_large=half + 1)
 
 
-def load_search(plan: Plan, share: int) -> Search:
+def load_search(plan: Plan, share: int) -> MicroBatchSearch:
     """The furthest that earlier attempts have taken the search, if they ran in the same way."""
-    found = [Search(share)]
+    found = [MicroBatchSearch(share)]
     for path in plan.run.private.glob("micro-batch-*.json"):
         with suppress(OSError, ValueError, KeyError, TypeError):
             stored = json.loads(read_bytes(path))
             if stored["for"] == _conditions(plan) and stored["search"][0] == share:
-                found.append(Search(*stored["search"]))
+                found.append(MicroBatchSearch(*stored["search"]))
     return min(found, key=lambda search: (search.too_large or math.inf, -search.fits))
 
 
-def save_search(plan: Plan, search: Search, after: Literal["fit", "failure"]) -> None:
+def save_search(plan: Plan, search: MicroBatchSearch, after: Literal["fit", "failure"]) -> None:
     """Each has a file of its own, since one rank may finish a step in which another fails."""
     path = plan.run.private / f"micro-batch-{after}.json"
     write_json(path, {"for": _conditions(plan), "search": search})

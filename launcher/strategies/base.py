@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from launcher.distributed.coalescing import Envelope
+from launcher.distributed.coalescing import CoalescedAllReduce
 from launcher.distributed.shard import Shard
 from launcher.distributed.torch_internals import step_optimizer
 from launcher.distributed.world import World
@@ -138,9 +138,9 @@ class Strategy:
     # One step
 
     @cached_property
-    def envelope(self) -> Envelope:
+    def coalesced(self) -> CoalescedAllReduce:
         """A `grad_norm` that reads its result through this spares the step a message."""
-        return Envelope(self.world)
+        return CoalescedAllReduce(self.world)
 
     def micro_batch_context(self, last: bool) -> AbstractContextManager[Any]:
         """Entered around one forward and backward pass."""
@@ -161,7 +161,7 @@ class Strategy:
 
     def grad_norm(self) -> float:
         """The norm of the whole gradient, still scaled, and the same on every rank."""
-        return math.sqrt(self.envelope.send(sum_of_squares(self.gradients(), self.world.device)))
+        return math.sqrt(self.coalesced.send(sum_of_squares(self.gradients(), self.world.device)))
 
     def step(self, clip: Clip) -> float:
         """Clip and step if the gradient's norm is finite, clear the gradient, return the norm."""

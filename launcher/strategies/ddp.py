@@ -153,7 +153,7 @@ class DDP(Strategy):
             return super().grad_norm()
         # The ranks' gradients differ, yet they must clip alike and skip together.
         squares = self.world.sum(sum_of_squares(self.gradients(), self.world.device))
-        return math.sqrt(self.envelope.send(squares) / self.world.size)
+        return math.sqrt(self.coalesced.send(squares) / self.world.size)
 
     def step(self, clip: Clip) -> float:
         norm = super().step(clip)

@@ -13,7 +13,7 @@ from launcher.precision import Precision
 from launcher.runs.plan import Plan
 from launcher.strategies.adaptation import keep_recurrent_weights_in_place, move_unregistered_state
 from launcher.strategies.base import Clip, Setup, Strategy
-from launcher.strategies.unused_parameters import Reach
+from launcher.strategies.unused_parameters import UnusedParameterTracker
 from launcher.targets import Factory
 
 ENGINE_DEVICES = ("cpu", "cuda")
@@ -62,7 +62,9 @@ class EngineStrategy(Strategy):
             keep_recurrent_weights_in_place(job.objective)
         move_unregistered_state(job.objective, job.world.device)
         super().setup(job)
-        self._reach = Reach(list(self._trainable), self.gathered_together(), job.world)
+        self._unused = UnusedParameterTracker(
+            list(self._trainable), self.gathered_together(), job.world
+        )
         self._model_modules = list(job.objective.modules())[1:]
         self._own_hooks = {name: len(accumulation_hooks(p)) for name, p in self._trainable.items()}
 
@@ -84,10 +86,10 @@ class EngineStrategy(Strategy):
 
     def sparing_unreached(self, clip: Clip) -> Clip:
         """`clip`, after taking the gradient from what no rank has reached. All must call it."""
-        names = self._reach.find_unreached(self.envelope)
+        names = self._unused.find_unreached(self.coalesced)
 
         def sparing(optimizer: Optimizer, norm: float) -> None:
-            self.envelope.send()  # unless the norm has come in it
+            self.coalesced.send()  # unless the norm has come in it
             for shard in (*self.shards(), *self.working_shards()) if names else ():
                 if shard.name in names:
                     shard.optimizer_key.grad = None

@@ -22,7 +22,7 @@ def copies_by_name(strategy: Strategy) -> dict[str, list[Shard]]:
     return by_name((*strategy.shards(), *strategy.working_shards()))
 
 
-def joined(shards: Sequence[Shard], shape: list[int], strategy: Strategy) -> Tensor:
+def gather_full_tensor(shards: Sequence[Shard], shape: list[int], strategy: Strategy) -> Tensor:
     """A whole tensor, given this rank's shards of it, laid out as the masters are.
 
     All ranks must call it.

@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 
-class Relay(Optimizer):
+class ProxyOptimizer(Optimizer):
     """An optimizer for an engine to hold, while the real ones are stepped from `on_step`."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:

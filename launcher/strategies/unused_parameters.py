@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from launcher.base.errors import Failure, some
-from launcher.distributed.coalescing import Envelope
+from launcher.distributed.coalescing import CoalescedAllReduce
 from launcher.distributed.world import World
 from launcher.model.graph import unused
 
 _PASS_CODE = 1 << 16  # with a pass's number added, sums of it tell different sets of passes apart
 
 
-class Reach:
+class UnusedParameterTracker:
     """Keeps track of what the passes of one step reach, on this rank and then on all.
 
     `units` lists the parameters that the engine gathers together. All ranks must pass over a whole
@@ -51,7 +51,7 @@ class Reach:
                 hooks.enter_context(parameters[name].register_hook(partial(_refuse_hidden, name)))
             yield missed
 
-    def find_unreached(self, envelope: Envelope) -> set[str]:
+    def find_unreached(self, coalesced: CoalescedAllReduce) -> set[str]:
         """The parameters that no rank has reached in this step. All ranks must call it, once.
 
         The set is filled when the envelope is sent.
@@ -71,7 +71,7 @@ class Reach:
                     )
             unreached.update(n for n, total in zip(names, totals, strict=False) if total == ranks)
 
-        envelope.enclose(lambda: [*(name in never for name in names), *skips], on_sums)
+        coalesced.add(lambda: [*(name in never for name in names), *skips], on_sums)
         return unreached
 
 
@@ -90,7 +90,7 @@ def _refuse_hidden(name: str, gradient: Tensor) -> None:
     )
 
 
-class InOrder:
+class OrderedGradients:
     """Hands gradients to an engine in one order, whichever order they are computed in.
 
     ZeRO fills its buckets as gradients come, so ranks that take different paths through a model

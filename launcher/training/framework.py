@@ -19,14 +19,14 @@ from launcher.schedules import Schedule
 Metrics = dict[str, float]
 
 
-class OwnOptimizer(Optimizer):
+class ModuleOptimizer(Optimizer):
     """`optimizer=module` names this in place of the optimizer that a guest will bring."""
 
     def __init__(self, params: Iterable[Any]) -> None:
         raise NotImplementedError("it only stands in a config")
 
 
-class OwnSchedule(Schedule):
+class ModuleSchedule(Schedule):
     """`scheduler=module` names this where a guest sets the rates itself."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class Host(NamedTuple):
     """Calls a function on all ranks, with a seed for its name, and whole weights in the model."""
 
 
-class Guest(Recipe):
+class FrameworkRecipe(Recipe):
     """All ranks call each method together. An evaluation is `predict` on every held-out batch."""
 
     plan: Plan  # set as soon as it is built

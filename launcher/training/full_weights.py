@@ -16,69 +16,69 @@ from launcher.distributed.torch_internals import (
     without_torch_function,
 )
 from launcher.model.operations import read_tensors
-from launcher.strategies.full_tensors import by_name, copies_by_name, joined
-from launcher.training.runner import Learner
+from launcher.strategies.full_tensors import by_name, copies_by_name, gather_full_tensor
+from launcher.training.runner import ModelRunner
 
 
-class AfterStep:
+class AfterStepHooks:
     """Calls a recipe's `@after_step` methods."""
 
-    def __init__(self, learner: Learner) -> None:
-        self._learner = learner
-        self._weights = WholeWeights(learner) if learner.hooks else None
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner = runner
+        self._weights = FullWeights(runner) if runner.hooks else None
 
     def __call__(self) -> None:
-        learner = self._learner
-        for name, given in learner.hooks.items():
+        runner = self._runner
+        for name, given in runner.hooks.items():
             assert self._weights
-            self._weights.run(name, partial(getattr(learner.recipe, name), learner.model), given)
+            self._weights.run(name, partial(getattr(runner.recipe, name), runner.model), given)
 
 
-class WholeWeights:
+class FullWeights:
     """Every rank runs a method, with the same seed, and keeps its own part of the result."""
 
-    def __init__(self, learner: Learner) -> None:
-        self._learner, strategy = learner, learner.strategy
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner, strategy = runner, runner.strategy
         has_copies = bool(strategy.capabilities.shards or strategy.working_shards())
-        self._has_masters = not any(learner.world.gather(has_copies))
+        self._has_masters = not any(runner.world.gather(has_copies))
 
     @torch.no_grad()
     def run(self, name: str, method: Callable[[], None], given: set[str]) -> None:
         """Meanwhile, the model has the parameters that are named in `given` whole."""
-        learner = self._learner
-        learner.reseed(learner.recipe.step, name)
+        runner = self._runner
+        runner.reseed(runner.recipe.step, name)
         if self._has_masters:  # the model's own parameters are those
             method()
             return
-        with self._stand_ins(given), without_sharding_load_hooks(learner.model):
-            learner.inspector.on_stand_ins(method, name)
+        with self._stand_ins(given), without_sharding_load_hooks(runner.model):
+            runner.inspector.on_stand_ins(method, name)
 
     @contextmanager
     def on_rank_zero(self) -> Iterator[None]:
         """Meanwhile, rank 0 can call the model by itself. Writes to sharded weights are lost."""
-        learner, strategy = self._learner, self._learner.strategy
+        runner, strategy = self._runner, self._runner.strategy
         if "weights" not in strategy.capabilities.shards:
             yield
             return
         masters, stand_ins = by_name(strategy.shards()), {}
-        for name, shape in learner.layout.shapes.items():
-            whole = joined(masters[name], shape, strategy)
-            if learner.world.rank == 0:
+        for name, shape in runner.layout.shapes.items():
+            whole = gather_full_tensor(masters[name], shape, strategy)
+            if runner.world.rank == 0:
                 dtype = strategy.precision.weight_dtype if whole.is_floating_point() else None
                 learns = strategy.parameters[name].requires_grad
                 stand_ins[name] = nn.Parameter(whole.to(dtype=dtype), learns)
         with ExitStack() as stack:
-            if learner.world.rank == 0:
+            if runner.world.rank == 0:
                 stack.enter_context(self._swapped_in(stand_ins))
-                stack.enter_context(learner.engine_hooks.suspended())
-                stack.enter_context(without_sharding_load_hooks(learner.model))
+                stack.enter_context(runner.engine_hooks.suspended())
+                stack.enter_context(without_sharding_load_hooks(runner.model))
             yield
 
     @contextmanager
     def _swapped_in(self, stand_ins: Mapping[str, nn.Parameter]) -> Iterator[list[str]]:
         """Gives a list that afterwards names the stand-ins which something else has replaced."""
         slots = [
-            (name, parameter_slots(each), key) for name, each, key in self._learner.layout.slots
+            (name, parameter_slots(each), key) for name, each, key in self._runner.layout.slots
         ]
         own = [dict.get(held, key) for _, held, key in slots]
         for name, held, key in slots:
@@ -94,13 +94,15 @@ class WholeWeights:
     @contextmanager
     def _stand_ins(self, given: set[str]) -> Iterator[None]:
         """Put whole copies of some parameters in the model, and afterwards train on from those."""
-        layout, strategy = self._learner.layout, self._learner.strategy
+        layout, strategy = self._runner.layout, self._runner.strategy
         strategy.settle()
         masters, stand_ins = by_name(strategy.shards()), {}
         for name, shape in layout.shapes.items():
             learns = strategy.parameters[name].requires_grad
             if name in given:
-                stand_ins[name] = nn.Parameter(joined(masters[name], shape, strategy), learns)
+                stand_ins[name] = nn.Parameter(
+                    gather_full_tensor(masters[name], shape, strategy), learns
+                )
             else:
                 stand_ins[name] = _Withheld(torch.empty(shape, device="meta"), learns)
                 vars(stand_ins[name])["name_in_model"] = name

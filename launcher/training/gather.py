@@ -1,7 +1,7 @@
 """What `gather` gives: the rows of a whole global batch, with one micro-batch's rows live.
 
 Where ranks have several micro-batches, a first round of passes without gradients collects the rows.
-`RowGradient` decides what flows back into the live ones.
+`GatherGradient` decides what flows back into the live ones.
 """
 
 import math
@@ -17,7 +17,7 @@ from launcher.base.notices import notice
 from launcher.data.sources import MicroBatch
 from launcher.distributed.world import World
 from launcher.gathering import answering
-from launcher.training.gather_gradient import RowGradient
+from launcher.training.gather_gradient import GatherGradient
 
 Tensors = tuple[Tensor, ...]
 _ROUNDING = 1e-5  # of a gradient in fp32
@@ -25,7 +25,7 @@ COLLECTED = object()
 """In place of the result of a loss that was called only for its rows."""
 
 
-class NeedsCollecting(BaseException):
+class GatherCacheMiss(BaseException):
     """A pass has come to `gather` before the rows were collected. No model can swallow it."""
 
 
@@ -33,7 +33,7 @@ class _Collected(BaseException):
     """Ends a pass that has given its rows."""
 
 
-class Rows:
+class GatherCache:
     """Answers `gather` in the passes over one global batch of `samples` samples.
 
     With `is_one_pass`, no rank has more than one, so the rows are exchanged in the middle of it.
@@ -43,7 +43,7 @@ class Rows:
         self._data, self._samples, self._is_one_pass = data, samples, is_one_pass
         self._mine: list[tuple[MicroBatch, Tensors]] = []
         self._table: Tensors | None = None
-        self._gradients: dict[int, RowGradient] = {}  # by the tensor's place in the call
+        self._gradients: dict[int, GatherGradient] = {}  # by the tensor's place in the call
         self._is_collecting = self._has_answered = self._is_in_loss = False
         self._is_first_pass = True
 
@@ -96,7 +96,7 @@ class Rows:
             return rows
         if self._table is None:
             if not (self._is_collecting or self._is_one_pass):
-                raise NeedsCollecting if self._is_first_pass else _unlike()
+                raise GatherCacheMiss if self._is_first_pass else _unlike()
             if micro.samples:  # a filler's rows are another pass's
                 self._mine.append((micro, tuple(tensor.detach() for tensor in rows)))
             if self._is_collecting:
@@ -120,7 +120,7 @@ class Rows:
         whole = torch.cat([whole[:offset], rows, whole[offset + len(rows) :]])
         if whole.requires_grad:
             if place not in self._gradients:
-                self._gradients[place] = RowGradient(table)
+                self._gradients[place] = GatherGradient(table)
             whole.register_hook(hook)
         return whole
 
@@ -164,7 +164,7 @@ class Rows:
         return tuple(table)
 
 
-_answer = torch.compiler.disable(Rows.answer)
+_answer = torch.compiler.disable(GatherCache.answer)
 
 
 def _form(rows: Tensor) -> tuple[tuple[int, ...], torch.dtype]:

@@ -6,7 +6,7 @@ from torch import Tensor
 from launcher.distributed.world import World
 
 
-class RowGradient:
+class GatherGradient:
     """Each pass gives a gradient for all the rows, weighted by its share of the batch.
 
     If all passes compute the same function of the table, each holds the whole gradient once it is

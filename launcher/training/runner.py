@@ -13,7 +13,7 @@ from launcher.base.errors import Failure, some
 from launcher.base.nested import map_tensors
 from launcher.data.seeding import derive, seed_host
 from launcher.data.sources import MicroBatch
-from launcher.distributed.collective_order import OutOfStep
+from launcher.distributed.collective_order import CollectiveMismatch
 from launcher.distributed.world import World
 from launcher.inspection.inspector import Inspector
 from launcher.model.batch_norm import global_statistics
@@ -28,13 +28,13 @@ from launcher.runs.settings import Settings
 from launcher.strategies import Strategy
 from launcher.strategies.full_tensors import copies_by_name
 from launcher.training.exact_means import Loss
-from launcher.training.gather import NeedsCollecting, Rows
+from launcher.training.gather import GatherCache, GatherCacheMiss
 from launcher.training.loss_terms import check_sum, weighted_sum
-from launcher.training.sync import Agreement
+from launcher.training.sync import GlobalBatchInfo
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParameterLayout:
     """The model's parameters as the recipe built them, before any engine changed their shapes."""
 
     shapes: dict[str, list[int]]
@@ -44,12 +44,12 @@ class Layout:
 
 
 @dataclass
-class Learner:
+class ModelRunner:
     """Runs the recipe's code on one micro-batch at a time, with the right seeds and contexts."""
 
     recipe: Recipe
     model: nn.Module
-    layout: Layout
+    layout: ParameterLayout
     buffers: Buffers
     strategy: Strategy
     inspector: Inspector
@@ -110,15 +110,15 @@ class Learner:
         phase: Phase,
         method: Loss,
         micro: MicroBatch,
-        agreed: Agreement,
-        rows: Rows,
+        batch_info: GlobalBatchInfo,
+        rows: GatherCache,
         *,
         last: bool,
     ) -> dict[str, Tensor]:
         """Add a micro-batch's share of the gradient to the step's. Returns the recipe's means."""
         # The batch's loss is the sum of weight * mean over the sum of the weights. Engines
         # average over the data axis, which its size undoes.
-        share = micro.weight / agreed.weight
+        share = micro.weight / batch_info.weight
         factor = share * self.world.data.size * phase.loss_scale
         batch = self._begin_pass(phase, micro, rows.may_repeat)
         means: dict[str, Tensor] = {}
@@ -128,11 +128,13 @@ class Learner:
                 result = rows.call(
                     partial(self.inspector.forward, method, model, batch), micro, share
                 )
-            except NeedsCollecting:  # the engine must still finish its pass
+            except GatherCacheMiss:  # the engine must still finish its pass
                 return torch.zeros(())
             means.update(self.means_of(result, micro, phase.name or "loss"))
             return (
-                weighted_sum(means, micro.counts, agreed.counts) if micro.counts else means["loss"]
+                weighted_sum(means, micro.counts, batch_info.counts)
+                if micro.counts
+                else means["loss"]
             )
 
         buffers = None if micro.weight else self.buffers.snapshot()  # a filler leaves no trace
@@ -140,7 +142,7 @@ class Learner:
         with self._kernels(), statistics, self.strategy.micro_batch_context(last):
             loss = self.strategy.module(call)
             if not means:
-                raise NeedsCollecting
+                raise GatherCacheMiss
             if not loss.requires_grad:
                 raise Failure(
                     f"the recipe's {phase.name or 'loss'}() gave a tensor that no parameter "
@@ -164,12 +166,12 @@ class Learner:
         counts = micro.counts or {}
         means = named_means(result, counts, method)
         means = self.inspector.whole_means(means, counts or ["loss"])
-        if counts and self.inspector.is_thorough:
+        if counts and self.inspector.runs_full_checks:
             check_sum(means, counts)
         return means
 
     @torch.no_grad()
-    def collect(self, phase: Phase, method: Loss, rows: Rows, micro: MicroBatch) -> None:
+    def collect(self, phase: Phase, method: Loss, rows: GatherCache, micro: MicroBatch) -> None:
         """Run a training pass without gradients: to its end, or to its call of `gather`."""
         batch = self._begin_pass(phase, micro, may_recur=True)
         context.is_filler = True  # the pass that counts is yet to come
@@ -191,7 +193,7 @@ class Learner:
     ) -> Any:
         """Call the recipe's `loss` or `predict` on the micro-batch that starts at `offset`.
 
-        Raises `OutOfStep` on all ranks if they do not call the same modules.
+        Raises `CollectiveMismatch` on all ranks if they do not call the same modules.
         """
         self.reseed("evaluation", offset)
         batch = self.own_copy(micro.batch)
@@ -202,7 +204,7 @@ class Learner:
             try:
                 with self.inspector.evaluation_pass(is_first=is_first):
                     results.append(method(model, batch))
-            except (Exception, OutOfStep, NeedsCollecting) as error:
+            except (Exception, CollectiveMismatch, GatherCacheMiss) as error:
                 errors.append(error)  # the engine must still finish its pass
 
         try:

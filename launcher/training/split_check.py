@@ -17,7 +17,7 @@ from torch import nn
 from launcher.base.errors import Failure
 from launcher.data.seeding import derive, host_state, seed_host, state_outside_torch
 from launcher.data.sources import KEPT_SAMPLES, MicroBatch, Source
-from launcher.distributed.collective_order import OutOfStep
+from launcher.distributed.collective_order import CollectiveMismatch
 from launcher.distributed.world import World
 from launcher.gathering import answering
 from launcher.inspection.writes import BeforeWrites
@@ -27,8 +27,8 @@ from launcher.model.objective import named_means
 from launcher.optim.phase import Phase
 from launcher.running import context
 from launcher.training.exact_means import ClassLosses, Counted, Denominators, Loss
-from launcher.training.metrics.accumulator import Means
-from launcher.training.runner import Learner
+from launcher.training.metrics.accumulator import MetricAccumulator
+from launcher.training.runner import ModelRunner
 
 # Of the loss, by the narrowest type in it: another batch size may take other kernels.
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
@@ -46,17 +46,17 @@ class _Unknowable(Exception):
 class SplitCheck:
     """Keeps the first samples that a source has given, and tries losses on them."""
 
-    def __init__(self, learner: Learner, source: Source) -> None:
-        self._learner, self._source = learner, source
-        self._settings = train = learner.settings.train
+    def __init__(self, runner: ModelRunner, source: Source) -> None:
+        self._runner, self._source = runner, source
+        self._settings = train = runner.settings.train
         self._samples: list[bytes] = []
-        self._alone = World(0, 1, learner.world.device)
+        self._alone = World(0, 1, runner.world.device)
         self._is_random = False  # whether the current trial has drawn numbers that follow the split
         self._take_back: Callable[[], None] = lambda: None  # what a trial's pass has changed
         self._known: dict[str, ClassLosses] = {}  # by the name of the loss
         self._uses: Counter[str] = Counter()  # of each loss since its first trial
         is_needed = train.exact_means or not train.allow_split_dependence
-        source.keeps_samples = self._is_needed = is_needed and learner.may_split
+        source.keeps_samples = self._is_needed = is_needed and runner.may_split
 
     def offer(self, samples: Sequence[bytes]) -> None:
         self._samples += samples[: KEPT_SAMPLES - len(self._samples)]
@@ -66,18 +66,18 @@ class SplitCheck:
 
         In half precision, a model may have to learn something before a dependence shows.
         """
-        learner, name = self._learner, phase.name or "loss"
+        runner, name = self._runner, phase.name or "loss"
         known = self._known_of(name, is_on=not phase.compiled)
         number = str(self._uses[name] + 1)
         # Going into evaluation mode would average ranks that are meant to drift apart.
-        repeats = number.rstrip("0") == "1" and not learner.strategy.capabilities.lets_ranks_drift
+        repeats = number.rstrip("0") == "1" and not runner.strategy.capabilities.lets_ranks_drift
         has_samples = True
         if self._is_needed and (number == "1" or repeats):
             try:
-                with learner.inspector.evaluating(is_saved=False):
+                with runner.inspector.evaluating(is_saved=False):
                     has_samples = self._check(name, phase.loss, known)
             except RuntimeError as error:  # of the engine, as it lets go of the weights
-                raise learner.inspector.explain.explained(error, evaluating=False) from error
+                raise runner.inspector.explain.explained(error, evaluating=False) from error
         self._uses[name] += has_samples
         return known
 
@@ -98,7 +98,7 @@ class SplitCheck:
 
         All ranks must call it. `known` learns what the trials show.
         """
-        world = self._learner.world
+        world = self._runner.world
         share = -(-KEPT_SAMPLES // world.data.size) * (world.data.rank < KEPT_SAMPLES)
         samples = [sample for rank in world.data.gather(self._samples[:share]) for sample in rank]
         if len(samples) < 2:
@@ -126,14 +126,14 @@ class SplitCheck:
 
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
-        learner, was_filler = self._learner, context.is_filler
-        restore_state = learner.inspector.state.snapshot(everything=True)
-        buffers, paused = learner.buffers.snapshot(), learner.paused()
+        runner, was_filler = self._runner, context.is_filler
+        restore_state = runner.inspector.state.snapshot(everything=True)
+        buffers, paused = runner.buffers.snapshot(), runner.paused()
 
         def take_back() -> None:
-            learner.buffers.forget_new()
-            learner.buffers.restore(buffers)
-            learner.pause(paused)
+            runner.buffers.forget_new()
+            runner.buffers.restore(buffers)
+            runner.pause(paused)
             restore_state()
 
         context.is_filler, self._take_back = True, take_back
@@ -155,7 +155,7 @@ class SplitCheck:
                 return self._compare(name, loss, known, samples, cut)
             except Failure:  # a loss that takes gradients of its own
                 return self._compare(name, with_gradients, known, samples, cut)
-        except (Exception, OutOfStep) as error:  # a real pass shows a real fault
+        except (Exception, CollectiveMismatch) as error:  # a real pass shows a real fault
             return "unknown", f"{type(error).__name__}: {error}", []
 
     def _compare(
@@ -171,7 +171,7 @@ class SplitCheck:
         magnitudes: list[float] = []  # parts that cancel out leave their rounding errors behind
 
         def mean(micros: list[MicroBatch], losses: list[Loss]) -> float:
-            means = Means()
+            means = MetricAccumulator()
             for micro, each in zip(micros, losses, strict=True):
                 means.add(result := self._run(name, each, known, micro, size), micro)
                 magnitudes.append(abs(float(result["loss"])))
@@ -202,7 +202,7 @@ class SplitCheck:
         )
 
     def _collated(self, samples: list[bytes], rows: range) -> MicroBatch:
-        seed_host(derive(self._learner.settings.seed, "split check"))
+        seed_host(derive(self._runner.settings.seed, "split check"))
         before = host_state()
         batch = self._source.collate([pickle.loads(samples[row]) for row in rows])
         self._is_random |= host_state() != before
@@ -211,7 +211,7 @@ class SplitCheck:
     def _run(
         self, name: str, loss: Loss, known: ClassLosses, micro: MicroBatch, size: int
     ) -> dict[str, torch.Tensor]:
-        learner, draws = self._learner, DrawsByRow(range(micro.offset, size)[: micro.samples], size)
+        runner, draws = self._runner, DrawsByRow(range(micro.offset, size)[: micro.samples], size)
 
         def gather(rows: tuple[Any, ...]) -> tuple[Any, ...]:
             known.is_on = False
@@ -219,21 +219,21 @@ class SplitCheck:
 
         def call(model: nn.Module, batch: Any) -> Any:
             before = state_outside_torch()
-            with BeforeWrites(learner.strategy, learner.inspector.keep), draws, answering(gather):
+            with BeforeWrites(runner.strategy, runner.inspector.keep), draws, answering(gather):
                 result = loss(model, batch)
             self._is_random |= draws.has_other_draws or state_outside_torch() != before
             return result
 
         try:
-            result = learner.infer(call, micro, offset=0, is_first=True)
+            result = runner.infer(call, micro, offset=0, is_first=True)
         finally:
             self._take_back()
         return named_means(result, micro.counts or (), name)
 
     def _margin(self, magnitude: float) -> float:
         """How far rounding alone can move a loss of this magnitude."""
-        dtype = self._learner.strategy.precision.narrowest_dtype
-        if dtype == torch.float32 and self._learner.settings.hardware.tf32:
+        dtype = self._runner.strategy.precision.narrowest_dtype
+        if dtype == torch.float32 and self._runner.settings.hardware.tf32:
             dtype = torch.float16
         tolerance = _TOLERANCES.get(dtype, _FP8_TOLERANCE)
         return tolerance * max(magnitude, 0.01 if dtype == torch.float32 else _SMALL_LOSS)

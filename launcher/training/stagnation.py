@@ -11,18 +11,18 @@ from launcher.distributed.shard import Shard
 from launcher.distributed.torch_internals import local_part
 from launcher.distributed.transfers import read_scalars
 from launcher.optim.phase import Phase
-from launcher.training.runner import Learner
+from launcher.training.runner import ModelRunner
 
 WATCHED_UPDATES = 8  # after which a parameter should have moved, even in a warm-up
 _NOISE = 1e-5  # of the gradient's norm. A bias before a normalisation gets as much from rounding.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Stagnation:
+class StagnationCheck:
     """Watches one phase's first updates: the master weights, and those that the model sees."""
 
-    def __init__(self, learner: Learner, phase: Phase) -> None:
-        self._learner, self._phase = learner, phase
+    def __init__(self, runner: ModelRunner, phase: Phase) -> None:
+        self._runner, self._phase = runner, phase
         self._initial: dict[tuple[str, bool], Tensor] | None = None
         self._latest: dict[tuple[str, bool], Tensor] = {}
         self._pushed: Counter[str] = Counter()  # in how many of the watched updates
@@ -52,7 +52,7 @@ class Stagnation:
         equal = read_scalars([now[key] == initial[key] for key in initial])
         moved = {key for key, is_equal in zip(initial, equal, strict=True) if not is_equal}
         pushed = {name for name, count in self._pushed.items() if count > 1}
-        everyone = self._learner.world.collect((set(initial), moved, pushed))
+        everyone = self._runner.world.collect((set(initial), moved, pushed))
         held, moved, pushed = (set().union(*sets) for sets in zip(*everyone, strict=True))
         # A small update rightly leaves a rounded working copy as it is, but hardly all of them.
         is_stale = not any(is_copy for _, is_copy in moved) and any(c for _, c in held)
@@ -70,7 +70,7 @@ class Stagnation:
 
     def _checksums(self) -> dict[tuple[str, bool], Tensor]:
         """By name, and by whether it is a working copy."""
-        strategy, names = self._learner.strategy, set(self._phase.parameters)
+        strategy, names = self._runner.strategy, set(self._phase.parameters)
         return {
             (shard.name, is_copy): _checksum(shard.values)
             for is_copy, shards in ((False, strategy.shards()), (True, strategy.working_shards()))

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from launcher.data.sources import Cursor, LocalBatch, Source
-from launcher.training.runner import Learner
-from launcher.training.sync import Agreement, agree, known_agreement
+from launcher.training.runner import ModelRunner
+from launcher.training.sync import GlobalBatchInfo, local_batch_info, sync_batch
 
 
-class Wishes(NamedTuple):
+class ControlFlags(NamedTuple):
     """What a rank may want of all ranks before the next step."""
 
     stop: bool
@@ -16,7 +16,7 @@ class Wishes(NamedTuple):
     save: bool
 
 
-class Agreeing:
+class StepSync:
     """Where a batch's weights follow from its size, only a wish calls for a message.
 
     So the ranks learn during the step before, along with the gradient's norm, whether any has one.
@@ -25,32 +25,32 @@ class Agreeing:
 
     def __init__(
         self,
-        learner: Learner,
+        runner: ModelRunner,
         source: Source,
-        wishes: Callable[[], Wishes],
+        wishes: Callable[[], ControlFlags],
         is_plain: Callable[[int], bool],
     ) -> None:
-        self._learner, self._source = learner, source
+        self._runner, self._source = runner, source
         self._wishes, self._is_plain = wishes, is_plain
         # Without a message, it takes a rescue to save after an error in loading.
-        drifts = learner.strategy.capabilities.lets_ranks_drift
-        self._may_ask_early = learner.world.size > 1 and not drifts
-        self._early: Wishes | None = None  # as this rank had them in the step before
+        drifts = runner.strategy.capabilities.lets_ranks_drift
+        self._may_ask_early = runner.world.size > 1 and not drifts
+        self._early: ControlFlags | None = None  # as this rank had them in the step before
         self._samples: int | None = None  # of the next batch, if no rank had any wish then
 
-    def __call__(self, batch: LocalBatch, error: Exception | None) -> Agreement:
+    def __call__(self, batch: LocalBatch, error: Exception | None) -> GlobalBatchInfo:
         """`error` is that of loading the batch. A wish to stop, or an error, raises `Halt`."""
-        learner = self._learner
+        runner = self._runner
         early, samples = self._early, self._samples
         self._early = self._samples = None
         if samples is not None:
             if error:  # the other ranks are in the step by now, so it takes a rescue to save
                 raise error
-            return known_agreement(self._source.split, samples)
+            return local_batch_info(self._source.split, samples)
         stop, own_error, save = early or self._wishes()
-        compare = learner.inspector.has_news
-        return agree(
-            learner.world, batch, stop=stop, error=error or own_error, save=save, compare=compare
+        compare = runner.inspector.has_unsynced_changes
+        return sync_batch(
+            runner.world, batch, stop=stop, error=error or own_error, save=save, compare=compare
         )
 
     def ask_early(self, step: int, after: Cursor) -> None:
@@ -59,13 +59,13 @@ class Agreeing:
             return
         if (samples := self._source.size_after(after)) is None:
             return
-        inspector = self._learner.inspector
+        inspector = self._runner.inspector
 
         def has_wish() -> list[float]:
             self._early = self._wishes()
-            return [any(self._early) or inspector.has_news or inspector.has_seen_writes]
+            return [any(self._early) or inspector.has_unsynced_changes or inspector.has_seen_writes]
 
         def on_sums(wishing: list[float]) -> None:
             self._samples = None if wishing[0] else samples
 
-        self._learner.strategy.envelope.enclose(has_wish, on_sums)
+        self._runner.strategy.coalesced.add(has_wish, on_sums)

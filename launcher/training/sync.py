@@ -13,13 +13,13 @@ from launcher.distributed.world import World
 _FAIL = 2  # in the message, where 1 is a wish to stop
 
 
-class Agreement(NamedTuple):
+class GlobalBatchInfo(NamedTuple):
     """What all ranks know of a step before they run it. The counts are over the data axis."""
 
     weight: float  # of the whole global batch
     passes: int  # how many forward passes each rank runs
-    busiest: int  # the first rank that has as many micro-batches
-    someone_idle: bool
+    source_rank: int  # the first rank that has as many micro-batches
+    has_idle_rank: bool
     save: bool
     compare: bool  # whether a rank has written to its weights, or has news of its buffers
     samples: int  # of the whole global batch
@@ -30,7 +30,7 @@ class Agreement(NamedTuple):
         return self.passes * data.size > 1
 
 
-class Halt(Exception):
+class StopTraining(Exception):
     """All ranks raise this together, between two steps, so that they can still save.
 
     `error` is what went wrong on this rank, if anything did.
@@ -52,7 +52,7 @@ def next_batch(batches: Iterator[LocalBatch]) -> tuple[LocalBatch, Exception | N
         return empty, Failure(f"the data set has called sys.exit({error.code!r}).")
 
 
-def agree(
+def sync_batch(
     world: World,
     batch: LocalBatch,
     *,
@@ -60,28 +60,28 @@ def agree(
     error: Exception | None,
     save: bool = False,
     compare: bool = False,
-) -> Agreement:
-    """Any one rank's wish becomes that of all. A wish to stop, or an error, raises `Halt`."""
+) -> GlobalBatchInfo:
+    """Any one rank's wish becomes that of all. A wish to stop, or an error, raises `StopTraining`."""
     weight, count = sum(micro.weight for micro in batch.micro_batches), len(batch.micro_batches)
-    halt, counts = _FAIL if error else stop, _total(micro.counts for micro in batch.micro_batches)
-    if world.size == 1 and not halt:
-        return Agreement(weight, count, 0, not count, save, compare, batch.size, counts)
+    stop, counts = _FAIL if error else stop, _total(micro.counts for micro in batch.micro_batches)
+    if world.size == 1 and not stop:
+        return GlobalBatchInfo(weight, count, 0, not count, save, compare, batch.size, counts)
     table = world.gather_table(
-        [weight, count, batch.size, batch.fingerprint, halt, save, compare, len(counts)]
+        [weight, count, batch.size, batch.checksum, stop, save, compare, len(counts)]
     )
-    _, _, sizes, fingerprints, halts, saves, compares, named = table.T
-    if halts.any():
-        raise Halt(error, _FAIL in halts)
+    _, _, sizes, checksums, stops, saves, compares, named = table.T
+    if stops.any():
+        raise StopTraining(error, _FAIL in stops)
     if (sizes != sizes[0]).any():
         raise _unlike_streams("ended on some ranks and not on others")
-    if (fingerprints[fingerprints > 0] != fingerprints.max()).any():
+    if (checksums[checksums > 0] != checksums.max()).any():
         raise _unlike_streams("gives each rank a different stream")
     weights, passes = (table if world.data is world else table[world.data.members]).T[:2]
-    return Agreement(
+    return GlobalBatchInfo(
         weight=float(weights.sum(dtype=float)),
         passes=int(passes.max()),
-        busiest=int(passes.argmax()),
-        someone_idle=not passes.all(),
+        source_rank=int(passes.argmax()),
+        has_idle_rank=not passes.all(),
         save=bool(saves.any()),
         compare=bool(compares.any()),
         samples=batch.size,
@@ -89,10 +89,10 @@ def agree(
     )
 
 
-def known_agreement(split: Split, samples: int) -> Agreement:
-    """What `agree` would give for a batch whose samples count alike, if no rank has a wish."""
+def local_batch_info(split: Split, samples: int) -> GlobalBatchInfo:
+    """What `sync_batch` would give for a batch whose samples count alike, if no rank has a wish."""
     first, last = (replace(split, rank=r).micro_batches(samples) for r in (0, split.ranks - 1))
-    return Agreement(samples, len(first), 0, not last, False, False, samples, {})
+    return GlobalBatchInfo(samples, len(first), 0, not last, False, False, samples, {})
 
 
 def _total(counts: Iterable[Mapping[str, float] | None]) -> dict[str, float]:
@@ -103,27 +103,27 @@ def _total(counts: Iterable[Mapping[str, float] | None]) -> dict[str, float]:
     return total
 
 
-def _unlike_streams(found: str) -> Halt:
+def _unlike_streams(found: str) -> StopTraining:
     failure = Failure(
         f"the data set {found}, so samples would be lost or repeated.\nIt must give every "
         "rank the same, whole stream: the launcher does the splitting. Do not split it by "
         "rank, and shuffle only with the global generators, which are seeded."
     )
-    return Halt(failure, is_failure=True)
+    return StopTraining(failure, is_failure=True)
 
 
-def fillers(
-    world: World, mine: list[MicroBatch], agreed: Agreement, extra: int = 0
+def filler_micro_batches(
+    world: World, mine: list[MicroBatch], batch_info: GlobalBatchInfo, extra: int = 0
 ) -> list[MicroBatch]:
     """Micro-batches of weight 0 for the passes that this rank has no data for, and `extra` more.
 
     Sharded engines hang unless all ranks run equally many passes. A filler is a copy of a real
     micro-batch of this step, so it is valid, and it uses no parameter that the step does not.
     """
-    count = agreed.passes - len(mine) + extra
+    count = batch_info.passes - len(mine) + extra
     original = mine[0] if mine else None
-    if agreed.someone_idle:
-        original = world.data.broadcast(original, agreed.busiest)
+    if batch_info.has_idle_rank:
+        original = world.data.broadcast(original, batch_info.source_rank)
     if not count:
         return []
     assert original is not None

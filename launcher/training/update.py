@@ -8,27 +8,27 @@ from torch.optim import Optimizer
 
 from launcher.base.errors import Failure
 from launcher.data.sources import MicroBatch
-from launcher.model.buffers import Snapshot
+from launcher.model.buffers import BufferSnapshot
 from launcher.optim.clipping import Clipper
 from launcher.optim.phase import Phase
 from launcher.running import context
 from launcher.runs.settings import TrainSettings
-from launcher.training.accumulation import Passes
-from launcher.training.checkpointing.emergency import Rescue
+from launcher.training.accumulation import Accumulation
+from launcher.training.checkpointing.emergency import EmergencyCheckpoint
 from launcher.training.exact_means import Denominators
-from launcher.training.gather import NeedsCollecting
-from launcher.training.metrics.accumulator import Means
-from launcher.training.metrics.flops import Meter
-from launcher.training.runner import Learner
+from launcher.training.gather import GatherCacheMiss
+from launcher.training.metrics.accumulator import MetricAccumulator
+from launcher.training.metrics.flops import FlopsCounter
+from launcher.training.runner import ModelRunner
 from launcher.training.split_check import SplitCheck
-from launcher.training.stagnation import WATCHED_UPDATES, Stagnation
-from launcher.training.sync import Agreement, fillers
+from launcher.training.stagnation import WATCHED_UPDATES, StagnationCheck
+from launcher.training.sync import GlobalBatchInfo, filler_micro_batches
 
 
-class Outcome(NamedTuple):
+class UpdateResult(NamedTuple):
     """What one update came to."""
 
-    means: Means
+    means: MetricAccumulator
     grad_norm: float  # global, unscaled, before clipping
     lr: float
     loss_scale: float
@@ -40,88 +40,93 @@ class Outcome(NamedTuple):
 class Update:
     """Trains one phase on one global batch, as plain PyTorch would on the undivided batch."""
 
-    learner: Learner
+    runner: ModelRunner
     phase: Phase
     settings: TrainSettings
-    rescue: Rescue
+    emergency: EmergencyCheckpoint
     split_check: SplitCheck | None = None
 
     def __post_init__(self) -> None:
-        self._needs_warmup = self.learner.strategy.needs_warmup_pass
-        self._meter = Meter(self.learner)
-        self._stagnation = Stagnation(self.learner, self.phase)
+        self._needs_warmup = self.runner.strategy.needs_warmup_pass
+        self._meter = FlopsCounter(self.runner)
+        self._stagnation = StagnationCheck(self.runner, self.phase)
         self._gathers = False  # whether the loss has been seen to need the whole batch's rows
         self._count = 0  # of its updates in this process that were not skipped
         self._may_be_vetoed = False
 
-    def __call__(self, mine: list[MicroBatch], agreed: Agreement, buffers: Snapshot) -> Outcome:
+    def __call__(
+        self, mine: list[MicroBatch], batch_info: GlobalBatchInfo, buffers: BufferSnapshot
+    ) -> UpdateResult:
         """`buffers` is a snapshot of the buffers as they are now."""
-        learner, phase = self.learner, self.phase
+        runner, phase = self.runner, self.phase
         scale, lr = phase.loss_scale, phase.lr
-        if not agreed.weight:  # nothing to learn from, and no reason to lower the scale
-            return Outcome(Means(), math.nan, lr, scale, skipped=True)
+        if not batch_info.weight:  # nothing to learn from, and no reason to lower the scale
+            return UpdateResult(MetricAccumulator(), math.nan, lr, scale, skipped=True)
 
-        micros = [*mine, *fillers(learner.world, mine, agreed, extra=self._needs_warmup)]
-        if learner.needs_proof:
-            with learner.inspector.evaluating(is_saved=False):
-                learner.prove(phase.loss, micros[0])
-        denominators = self._denominators(agreed)
-        passes = Passes(learner, phase, micros, agreed, buffers, denominators, self._meter)
+        micros = [
+            *mine,
+            *filler_micro_batches(runner.world, mine, batch_info, extra=self._needs_warmup),
+        ]
+        if runner.needs_proof:
+            with runner.inspector.evaluating(is_saved=False):
+                runner.prove(phase.loss, micros[0])
+        denominators = self._denominators(batch_info)
+        passes = Accumulation(runner, phase, micros, batch_info, buffers, denominators, self._meter)
         means, norm = self._attempt(passes)
         if denominators and not math.isfinite(norm) and denominators.has_failed():
             passes.take_back()
             passes.count_items(after_failure=True)
             means, norm = self._attempt(passes)
-        self.rescue.disarm()
+        self.emergency.disarm()
 
         skipped = not math.isfinite(norm)
         if skipped:
-            learner.buffers.restore(buffers)
+            runner.buffers.restore(buffers)
         else:
-            learner.buffers.share(learner.world.data, agreed.busiest)
+            runner.buffers.share(runner.world.data, batch_info.source_rank)
             self._count += 1
         if phase.scaler:
             phase.scaler.update(skipped)
-        is_last = learner.recipe.step == context.total_steps
-        if is_last or (learner.inspector.is_thorough and self._count >= WATCHED_UPDATES):
+        is_last = runner.recipe.step == context.total_steps
+        if is_last or (runner.inspector.runs_full_checks and self._count >= WATCHED_UPDATES):
             self._stagnation.conclude()
-        flops = self._meter.flops_per_item * agreed.weight / learner.world.data.size
-        return Outcome(means, norm / scale, lr, scale, skipped, flops)
+        flops = self._meter.flops_per_item * batch_info.weight / runner.world.data.size
+        return UpdateResult(means, norm / scale, lr, scale, skipped, flops)
 
-    def _denominators(self, agreed: Agreement) -> Denominators | None:
+    def _denominators(self, batch_info: GlobalBatchInfo) -> Denominators | None:
         """What makes torch's classification losses means over the whole batch, if it is split."""
-        learner, check = self.learner, self.split_check
-        if check is None or not agreed.is_split(learner.world.data):
+        runner, check = self.runner, self.split_check
+        if check is None or not batch_info.is_split(runner.world.data):
             return None
         known = check.before_update(self.phase)
-        is_on = known.is_on and not (self._gathers or agreed.counts)
-        return Denominators(known, learner.world.data, agreed.weight) if is_on else None
+        is_on = known.is_on and not (self._gathers or batch_info.counts)
+        return Denominators(known, runner.world.data, batch_info.weight) if is_on else None
 
-    def _attempt(self, passes: Passes) -> tuple[Means, float]:
+    def _attempt(self, passes: Accumulation) -> tuple[MetricAccumulator, float]:
         """Run the passes, and step unless the gradient's norm, which is returned, is not finite."""
-        learner, phase, strategy = self.learner, self.phase, self.learner.strategy
+        runner, phase, strategy = self.runner, self.phase, self.runner.strategy
         try:
             means = self._accumulate(passes)
-        except NeedsCollecting:
+        except GatherCacheMiss:
             self._gathers, passes.denominators = True, None
             passes.take_back()
             means = self._accumulate(passes)
-        learner.check_still_frozen()
+        runner.check_still_frozen()
 
         doubt = passes.denominators.doubt() if passes.denominators else None
         self._may_be_vetoed = doubt is not None
         if doubt is not None:
-            strategy.envelope.veto_if(doubt)
-        if phase.relay:
-            phase.relay.on_step = phase.step
+            strategy.coalesced.veto_if(doubt)
+        if phase.proxy:
+            phase.proxy.on_step = phase.step
         if phase.may_draw:  # every rank must draw the same
-            learner.reseed(learner.recipe.step, phase.name, "optimizer")
+            runner.reseed(runner.recipe.step, phase.name, "optimizer")
         norm = strategy.step(self._clip)  # the step's one read of the device
-        strategy.envelope.send()  # if the strategy has not
-        learner.hardware.mark_step()
+        strategy.coalesced.send()  # if the strategy has not
+        runner.hardware.mark_step()
         return means, norm
 
-    def _accumulate(self, passes: Passes) -> Means:
+    def _accumulate(self, passes: Accumulation) -> MetricAccumulator:
         means = passes.accumulate(gathers=self._gathers, warms_up=self._needs_warmup)
         self._needs_warmup = False
         return means
@@ -129,16 +134,16 @@ class Update:
     def _clip(self, optimizer: Optimizer, scaled_norm: float) -> None:
         if self._may_be_vetoed:
             self._check_veto_was_heard()
-        self.rescue.disarm()  # the weights are about to change
-        if self.learner.inspector.is_thorough:
+        self.emergency.disarm()  # the weights are about to change
+        if self.runner.inspector.runs_full_checks:
             self._stagnation.before_optimizer(scaled_norm)
         limits = self.settings.clip_norm, self.settings.clip_value
         Clipper(self.phase.loss_scale, *limits)(optimizer, scaled_norm)
 
     def _check_veto_was_heard(self) -> None:
-        envelope = self.learner.strategy.envelope
-        envelope.send()
-        if envelope.is_vetoed:
+        coalesced = self.runner.strategy.coalesced
+        coalesced.send()
+        if coalesced.is_vetoed:
             raise Failure(
                 "a classification loss has begun to ignore targets, and this strategy cannot run "
                 "the step again: its grad_norm() does not use its envelope.\nHave "

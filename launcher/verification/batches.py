@@ -28,7 +28,7 @@ class Batch(NamedTuple):
         return sum(micro.samples for micro in self.micros)
 
 
-class Layout(NamedTuple):
+class BatchSplit(NamedTuple):
     """How a batch is split."""
 
     ranks: int = 1
@@ -39,10 +39,10 @@ class Layout(NamedTuple):
         return [Split(size, self.micro_batch_size, rank, self.ranks) for rank in range(self.ranks)]
 
 
-UNDIVIDED = Layout()
+UNDIVIDED = BatchSplit()
 
 
-def collated_apart(source: Source, layout: Layout, count: int) -> list[Batch]:
+def collated_apart(source: Source, layout: BatchSplit, count: int) -> list[Batch]:
     """The first `count` batches, each micro-batch collated by itself as in a run."""
     ranks = [_load(source, split, count) for split in layout.splits(source)]
     return [
@@ -51,7 +51,7 @@ def collated_apart(source: Source, layout: Layout, count: int) -> list[Batch]:
     ]
 
 
-def cut_from_whole(source: Source, layout: Layout, count: int) -> list[Batch]:
+def cut_from_whole(source: Source, layout: BatchSplit, count: int) -> list[Batch]:
     """The same, but cut from the collated whole, so that a random `collate` draws alike."""
 
     def cut(whole: MicroBatch, rows: range) -> MicroBatch:

@@ -11,8 +11,8 @@ import torch
 from launcher.base.errors import Refusal, Unsupported, some
 from launcher.config.resolving import Composed
 from launcher.runs.plan import Plan, Resumed, Trial
-from launcher.verification.batches import Layout
-from launcher.verification.judgement import TOO_COARSE, Pair, Trace, Verdict
+from launcher.verification.batches import BatchSplit
+from launcher.verification.judgement import TOO_COARSE, Pair, TrainingResult, Verdict
 from launcher.verification.reference import Reference
 from launcher.verification.trial import plan_trial, read_trace, with_sgd
 
@@ -38,9 +38,9 @@ class _TrialFailed(Exception):
     """A job has failed or was refused. The message is its own."""
 
 
-def layout_of(plan: Plan, ranks: int | None = None) -> Layout:
+def layout_of(plan: Plan, ranks: int | None = None) -> BatchSplit:
     """Any other number of ranks than the plan's own runs with whole blocks."""
-    return Layout(ranks or plan.data_ranks, plan.train.fixed_micro_batch)
+    return BatchSplit(ranks or plan.data_ranks, plan.train.fixed_micro_batch)
 
 
 def other_ranks(plan: Plan) -> int:
@@ -85,7 +85,7 @@ class Checks:
             return Finding(MISS, found[0].explanation)  # the machine lacks a second device
         return Finding(NOT_APPLICABLE)
 
-    def _judge(self, run: Trace, plan: Plan) -> Finding:
+    def _judge(self, run: TrainingResult, plan: Plan) -> Finding:
         verdict = self.reference.baseline.judge(run, self.precision)
         dependence, note = self.reference.dependences.get(layout_of(plan)), ""
         if dependence and dependence.kind == "allowed":
@@ -125,7 +125,7 @@ class Checks:
             shutil.rmtree(plain.folder)
         return findings
 
-    def _tell_apart(self, plain: Plan, expected: Trace) -> dict[str, Finding]:
+    def _tell_apart(self, plain: Plan, expected: TrainingResult) -> dict[str, Finding]:
         noise = _differing(self._variant(), expected)
         if noise and plain.resource is None:  # on a CPU, the same job gives the same bits
             return dict.fromkeys(("evaluating", "resuming"), Finding(UNCLEAR, _UNREPEATABLE))
@@ -154,7 +154,7 @@ class Checks:
                 findings[name] = Finding(OK)
         return findings
 
-    def _variant(self, *, evaluates: bool = False, stops: bool = False) -> Trace:
+    def _variant(self, *, evaluates: bool = False, stops: bool = False) -> TrainingResult:
         steps = self.job.config["train"]["steps"]
         trial = Trial(stop_at=steps // 2 if stops else None)
         plan = plan_trial(self.job, self._new_folder(), trial, eval_every=1 if evaluates else None)
@@ -165,7 +165,7 @@ class Checks:
         shutil.rmtree(plan.folder)
         return trace
 
-    def _run(self, plan: Plan) -> Trace:
+    def _run(self, plan: Plan) -> TrainingResult:
         self._launch(plan)
         return read_trace(plan)
 
@@ -181,7 +181,7 @@ class Checks:
         return self.folder.with_name(f"{self.folder.name}-{next(self._numbers)}")
 
 
-def _differing(run: Trace, expected: Trace) -> dict[str, float]:
+def _differing(run: TrainingResult, expected: TrainingResult) -> dict[str, float]:
     """The tensors that are not the same bit for bit, with their errors, the largest first."""
     errors = {}
     for name, wanted in expected.state.items():
@@ -196,8 +196,8 @@ def _differing(run: Trace, expected: Trace) -> dict[str, float]:
 
 def _likely_cause(plan: Plan, otherwise: str) -> str:
     """What the ranks have remarked on is the best lead."""
-    remarks = [notice for notice in plan.run.load().notices if notice not in plan.notices]
-    return "\n".join([otherwise, *(f"The run said: {remark}" for remark in remarks)])
+    warnings = [notice for notice in plan.run.load().notices if notice not in plan.notices]
+    return "\n".join([otherwise, *(f"The run said: {remark}" for remark in warnings)])
 
 
 def _explained(faults: list[str], cause: str) -> str:

@@ -31,7 +31,7 @@ class Tuning:
     scale: float
 
 
-class Trace(NamedTuple):
+class TrainingResult(NamedTuple):
     """What one training left."""
 
     state: Mapping[str, Tensor]  # every parameter and persistent buffer, at the end
@@ -64,10 +64,10 @@ class Baseline:
 
     initial: Mapping[str, Tensor]
     trained: Sequence[str]
-    exact: Trace
+    exact: TrainingResult
     own: dict[Pair, Distance]
 
-    def distance(self, run: Trace) -> Distance:
+    def distance(self, run: TrainingResult) -> Distance:
         wrong, moved = {}, {}
         for name, wanted in self.exact.state.items():
             start, end = self.initial.get(name), run.state.get(name)
@@ -93,7 +93,7 @@ class Baseline:
             update, _ratio(math.dist(ours, theirs), math.hypot(*theirs)), wrong, moved, metrics
         )
 
-    def judge(self, run: Trace, precision: Pair) -> Verdict:
+    def judge(self, run: TrainingResult, precision: Pair) -> Verdict:
         compute, stored = precision
         floor = _FLOORS[compute] if stored == torch.float32 else _HALF_WEIGHTS_FLOOR
         error, own = self.distance(run), self.own.get(precision) or self.distance(self.exact)

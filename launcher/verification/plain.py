@@ -34,10 +34,16 @@ from launcher.precision import Float8Precision
 from launcher.running import context
 from launcher.runs.plan import Plan
 from launcher.training.exact_means import ClassLosses, Denominators
-from launcher.training.framework import Guest, Host
-from launcher.training.gather import Rows
-from launcher.verification.batches import UNDIVIDED, Batch, Layout, collated_apart, cut_from_whole
-from launcher.verification.judgement import FP8, FP32, Pair, Trace, Tuning
+from launcher.training.framework import FrameworkRecipe, Host
+from launcher.training.gather import GatherCache
+from launcher.verification.batches import (
+    UNDIVIDED,
+    Batch,
+    BatchSplit,
+    collated_apart,
+    cut_from_whole,
+)
+from launcher.verification.judgement import FP8, FP32, Pair, TrainingResult, Tuning
 from launcher.worker.recipes import adopt_generators, begin_recipe, open_sources
 
 Method = Callable[[nn.Module, Any], Any]
@@ -54,7 +60,7 @@ class PlainTraining:
 
     plan: Plan
     hardware: Hardware
-    layout: Layout = UNDIVIDED
+    layout: BatchSplit = UNDIVIDED
     precision: Pair = FP32
     neutral: bool = False
     from_whole: bool = False  # whether micro-batches are cut from the collated whole batch
@@ -94,7 +100,7 @@ class PlainTraining:
             if name in self.trained and plan.train.ema is not None
         }
         self.initial = self.state()
-        self.guest = self.recipe if isinstance(self.recipe, Guest) else None
+        self.guest = self.recipe if isinstance(self.recipe, FrameworkRecipe) else None
         if self.guest:
             self.guest.attach(
                 Host(World(0, 1, self.hardware.device), [], False, self._with_weights)
@@ -127,7 +133,7 @@ class PlainTraining:
         tensors |= {f"ema/{name}": tensor for name, tensor in self.average.items()}
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
 
-    def run(self, tuning: Tuning) -> Trace:
+    def run(self, tuning: Tuning) -> TrainingResult:
         """Train to the end. The result has no metrics yet."""
         stored, norms = self.precision[1], []
         optimizers = [self._sgd(phase, tuning.lr) for phase in self.phases]
@@ -163,7 +169,7 @@ class PlainTraining:
             for n, p in self.model.named_parameters()
             if p.is_floating_point()
         }
-        return Trace(state, norms, {})
+        return TrainingResult(state, norms, {})
 
     def _update(
         self, phase: Assignment, optimizer: torch.optim.Optimizer, batch: Batch, tuning: Tuning
@@ -199,13 +205,13 @@ class PlainTraining:
         when = (self.recipe.step, *filter(None, [phase.name]))
         call, rows = self.calling(phase.loss, batch, size or batch.samples, when)
         # Each rank starts from the same state, and that of the first busiest rank is kept.
-        busiest = max(batch.ranks, key=len)
+        source_rank = max(batch.ranks, key=len)
         put_back = self._keep() if len(batch.ranks) > 1 or self.gathering else lambda: None
 
         def passes() -> float:
             loss = 0.0
             self.model.zero_grad()
-            for rank in sorted(batch.ranks, key=lambda rank: rank is busiest):
+            for rank in sorted(batch.ranks, key=lambda rank: rank is source_rank):
                 put_back()
                 for micro in (micro for micro in rank if micro.weight):
                     own = shares(micro)
@@ -226,14 +232,14 @@ class PlainTraining:
 
     def calling(
         self, method: Method, batch: Batch, size: int, when: tuple[object, ...], start: int = 0
-    ) -> tuple[Callable[[MicroBatch, float], AbstractContextManager[Any]], Rows]:
+    ) -> tuple[Callable[[MicroBatch, float], AbstractContextManager[Any]], GatherCache]:
         """What calls a loss on a micro-batch, given its share, and stays in its contexts; and
         what answers its `gather`.
 
         In an undivided batch, `gather` gives its arguments back, as it does outside a run.
         """
         micros, name = [m for m in batch.micros if m.weight], getattr(method, "__name__", "loss")
-        rows = Rows(World(0, 1, self.hardware.device), batch.samples, is_one_pass=False)
+        rows = GatherCache(World(0, 1, self.hardware.device), batch.samples, is_one_pass=False)
         is_divided = len(batch.micros) > 1 and name in self.gathering
 
         def note(given: tuple[Any, ...]) -> tuple[Any, ...]:

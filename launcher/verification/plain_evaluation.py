@@ -7,7 +7,7 @@ from launcher.model.objective import named_means
 from launcher.recipe import defines
 from launcher.running import context
 from launcher.training.evaluation.predictions import join, on_host
-from launcher.verification.batches import Layout, collated_apart
+from launcher.verification.batches import BatchSplit, collated_apart
 from launcher.verification.plain import PlainTraining
 
 
@@ -38,7 +38,7 @@ def _evaluate_guest(training: PlainTraining, source: Source) -> dict[str, float]
     guest, trial = training.guest, training.plan.trial
     assert guest and trial
     guest.before_evaluation()
-    batches = collated_apart(source, Layout(micro_batch_size=1), trial.eval_batches)
+    batches = collated_apart(source, BatchSplit(micro_batch_size=1), trial.eval_batches)
     for number, micro in enumerate(micro for batch in batches for micro in batch.micros):
         training.seed_pass("evaluation", number)
         with training.hardware.compute_context(training.precision[0]):

@@ -14,8 +14,8 @@ from launcher.distributed.place import Place
 from launcher.runs.entering import enter
 from launcher.runs.plan import Plan
 from launcher.strategies.assembly import assemble
-from launcher.verification.batches import UNDIVIDED, Layout, collate_is_random
-from launcher.verification.judgement import FP32, Baseline, Pair, Trace, Tuning
+from launcher.verification.batches import UNDIVIDED, BatchSplit, collate_is_random
+from launcher.verification.judgement import FP32, Baseline, Pair, TrainingResult, Tuning
 from launcher.verification.plain import PlainTraining
 from launcher.verification.plain_evaluation import evaluate_plainly
 
@@ -41,10 +41,10 @@ class Reference:
 
     tuning: Tuning
     baseline: Baseline
-    dependences: dict[Layout, Dependence]
+    dependences: dict[BatchSplit, Dependence]
 
 
-def make_reference(plan: Plan, precisions: set[Pair], layouts: set[Layout]) -> bytes:
+def make_reference(plan: Plan, precisions: set[Pair], layouts: set[BatchSplit]) -> bytes:
     """A pickled `Reference`: between processes, torch would send tensors through shared memory."""
     enter(plan)
     hardware = assemble(plan)[1].hardware
@@ -68,7 +68,7 @@ class _Study:
         self.tuning = _tuned(first)
         self.is_random = first.is_random or collate_is_random(first.source)
 
-    def baseline(self, layout: Layout, precisions: set[Pair], **options: bool) -> Baseline:
+    def baseline(self, layout: BatchSplit, precisions: set[Pair], **options: bool) -> Baseline:
         training = self.start(layout, **options)
         baseline = Baseline(training.initial, training.trained, self._trace(training), {})
         self.is_random |= training.is_random
@@ -78,10 +78,10 @@ class _Study:
             self.scale = training.scale
         return baseline
 
-    def _trace(self, training: PlainTraining) -> Trace:
+    def _trace(self, training: PlainTraining) -> TrainingResult:
         return training.run(self.tuning)._replace(metrics=evaluate_plainly(training))
 
-    def dependence(self, layout: Layout, undivided: Baseline) -> Dependence | None:
+    def dependence(self, layout: BatchSplit, undivided: Baseline) -> Dependence | None:
         split = self.baseline(layout, set())
         if not (faults := undivided.judge(split.exact, FP32).faults):
             return None
@@ -134,7 +134,7 @@ class _Study:
             "micro-batches."
         )
 
-    def _cause(self, layout: Layout, options: dict[str, bool]) -> str | None:
+    def _cause(self, layout: BatchSplit, options: dict[str, bool]) -> str | None:
         """Why the result depends on the split, unless the loss couples the samples."""
         whole, parts = self.start(**options), self.start(layout, **options)
         gradients = [whole.first_gradients(phase)[0] for phase in whole.phases]

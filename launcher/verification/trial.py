@@ -11,7 +11,7 @@ from launcher.config.planning import checked_plan, draft_plan
 from launcher.config.resolving import Composed
 from launcher.runs.metrics import read_rows
 from launcher.runs.plan import Plan, Trial
-from launcher.verification.judgement import Trace, Tuning
+from launcher.verification.judgement import TrainingResult, Tuning
 
 UNTUNED = Tuning(lr=1.0, clip_norm=1.0, scale=1.0)
 
@@ -54,7 +54,7 @@ def plan_trial(
     return checked_plan(replace(draft_plan(job, folder), trial=trial))
 
 
-def read_trace(plan: Plan) -> Trace:
+def read_trace(plan: Plan) -> TrainingResult:
     folder = manifest.newest_first(plan.run.checkpoints)[0]
     reader = Reader(folder, manifest.read(folder))
     keys = [f"{phase}_grad_norm" for phase in reader.manifest.get("phase_names", [])] or [
@@ -62,7 +62,7 @@ def read_trace(plan: Plan) -> Trace:
     ]
     norms = [row[key] for row in read_rows(plan.run.metrics) for key in keys if key in row]
     state = {name: reader.read(key) for name, key in reader.state_keys().items()}
-    return Trace(
+    return TrainingResult(
         state | {key: reader.read(key) for key in reader.keys("ema")},
         [math.nan if norm is None else norm for norm in norms],
         {name: math.nan if v is None else v for name, v in plan.run.load().evaluation.items()},

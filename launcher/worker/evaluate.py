@@ -12,7 +12,7 @@ from launcher.runs.record import State
 from launcher.strategies import Strategy
 from launcher.training.checkpointing import recipe_state
 from launcher.training.metrics.reporter import Reporter
-from launcher.training.sync import Halt
+from launcher.training.sync import StopTraining
 from launcher.worker.recording import record_start
 from launcher.worker.session import Session
 from launcher.worker.watchdog import Watchdog
@@ -24,18 +24,18 @@ def evaluate(
     """Evaluate the weights of `checkpoint.init_from`, as of the step at which they were saved."""
     plan = plan.with_values({"train.drop_last": False})
     session = Session(plan, strategy, world, watchdog, stop_asked)
-    evaluation, origin, progress = session.evaluation, session.origin, session.progress
+    evaluation, origin, trainer_state = session.evaluation, session.origin, session.trainer_state
     if evaluation is None:
         raise Refusal("the recipe has no eval_data(), so there is nothing to evaluate on.")
     saved = origin.manifest if origin else {}
-    session.recipe.step = progress.step = progress.last_step = saved.get("step", 0)
-    progress.updates = progress.step
+    session.recipe.step = trainer_state.step = trainer_state.last_step = saved.get("step", 0)
+    trainer_state.updates = trainer_state.step
     if "position" in saved:
         context.epoch, context.total_steps = saved["position"]["epoch"], saved["schedule"]["steps"]
     if changed := session.data_check.changed_files(saved):
         notice(f"{some(changed)} has other contents than when these weights were trained.")
     if origin:
-        recipe_state.restore(session.learner, origin, with_data=False)
+        recipe_state.restore(session.runner, origin, with_data=False)
     evaluation.phases = []  # the weights are already those to evaluate
     if session.average and origin and origin.keys("ema"):
         session.average.start(origin)
@@ -43,20 +43,20 @@ def evaluate(
         evaluation.average = None
 
     def should_stop() -> bool:
-        watchdog.beat()
+        watchdog.heartbeat()
         return stop_asked()
 
     if world.rank == 0:
-        record_start(plan, session.learner, progress)
-    with Reporter(plan, session.learner, progress, session.media) as reporter:
+        record_start(plan, session.runner, trainer_state)
+    with Reporter(plan, session.runner, trainer_state, session.media) as reporter:
         try:
-            reporter.results(progress, evaluation(should_stop, is_saved=True))
-        except Halt as halt:
-            if halt.error:
-                raise halt.error from halt.error.__cause__
+            reporter.results(trainer_state, evaluation(should_stop, is_saved=True))
+        except StopTraining as stop:
+            if stop.error:
+                raise stop.error from stop.error.__cause__
             return "stopped"
     strategy.teardown()
-    session.solo.close()
+    session.rank_zero_group.close()
     world.barrier()
     if world.rank == 0:
         shutil.rmtree(plan.run.pinned_checkpoints, ignore_errors=True)

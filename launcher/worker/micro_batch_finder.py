@@ -10,17 +10,17 @@ from launcher.base.notices import notice
 from launcher.data.sources import Source
 from launcher.distributed.world import World
 from launcher.runs.micro_batch_search import (
+    MicroBatchSearch,
     Restart,
-    Search,
     forget_search,
     load_search,
     save_search,
 )
 from launcher.runs.plan import Plan
-from launcher.training.state import Progress
+from launcher.training.state import TrainerState
 
 
-class Sizer:
+class MicroBatchFinder:
     """Sets the size of the micro-batches that some sources give. The first is the training data.
 
     The ranks agree without a message: a step that ends has fitted on all of them, and where one
@@ -28,11 +28,11 @@ class Sizer:
     """
 
     def __init__(
-        self, plan: Plan, world: World, sources: Sequence[Source], start: Progress
+        self, plan: Plan, world: World, sources: Sequence[Source], start: TrainerState
     ) -> None:
         self._plan, self._world, self._sources = plan, world, sources
         share = -(-sources[0].split.batch_size // world.data.size)
-        self._progress = start
+        self._trainer_state = start
         self._use(search := world.broadcast(load_search(plan, share)))
         if search.too_large:
             notice(
@@ -43,7 +43,7 @@ class Sizer:
     def note_fit(self) -> bool:
         """Call this after each step. Returns whether the next is to try another size."""
         before = self._search
-        if before.is_settled or self._progress.updates < 2:  # the first has no optimizer state
+        if before.is_settled or self._trainer_state.updates < 2:  # the first has no optimizer state
             return False
         self._use(before.after_fit())
         if self._world.rank == 0:
@@ -75,7 +75,7 @@ class Sizer:
             self.lower()
             raise Restart from error
 
-    def _use(self, search: Search) -> None:
+    def _use(self, search: MicroBatchSearch) -> None:
         self._search = search
         for source in self._sources:
             size = None if search.too_large is None else search.size

@@ -24,18 +24,18 @@ from launcher.model.modes import start_training
 from launcher.model.objective import Objective
 from launcher.model.weights import take_initial_values
 from launcher.optim.assignment import assign, marked_hooks
-from launcher.optim.builder import Optimizers
+from launcher.optim.builder import OptimizerBuilder
 from launcher.optim.phase import Phase
 from launcher.precision.promotion import Promotion
 from launcher.recipe import Recipe
 from launcher.runs.plan import Plan
 from launcher.strategies import Setup, Strategy
-from launcher.training.runner import Layout, Learner
+from launcher.training.runner import ModelRunner, ParameterLayout
 
 
-def prepare_learner(
+def prepare_runner(
     plan: Plan, recipe: Recipe, strategy: Strategy, world: World
-) -> tuple[Learner, list[Phase]]:
+) -> tuple[ModelRunner, list[Phase]]:
     """The model as the strategy holds it, with its initial weights, and what is to train it."""
     settings, precision, hardware = plan.settings, strategy.precision, strategy.hardware
 
@@ -52,10 +52,10 @@ def prepare_learner(
     # 2. Set the initial values aside before anything rounds or shards them.
     with outside_the_heap():
         initial = take_initial_values(recipe, model, settings.seed, strategy.working_dtype)
-    optimizers = Optimizers(plan, assign(recipe, model, settings), strategy)
+    optimizers = OptimizerBuilder(plan, assign(recipe, model, settings), strategy)
     hooks = marked_hooks(recipe, model)
     parameters = dict(model.named_parameters())
-    layout = Layout(
+    layout = ParameterLayout(
         shapes={name: list(parameter.shape) for name, parameter in parameters.items()},
         aliases=aliases,
         slots=slots_of(model),
@@ -87,32 +87,32 @@ def prepare_learner(
     objective = Objective(model, partial(precision.forward_context, hardware.device_type))
     parameters = dict(model.named_parameters())
     with buffers.kept(strategy.place_buffer), noting_hooks(model) as engine_hooks:
-        job = Setup(plan, world, objective, parameters, blocks, optimizers, optimizers.are_relayed)
+        job = Setup(plan, world, objective, parameters, blocks, optimizers, optimizers.uses_proxy)
         strategy.setup(job)
     check_hooks()
 
     # 5. Write the initial values into the engine's shards, and compile last of all.
     parts = (buffers, strategy, promotion, views, synchronised)
     inspector = Inspector(plan, recipe, model, layout.shapes, *parts)
-    learner = Learner(
+    runner = ModelRunner(
         *(recipe, model, layout, buffers, strategy, inspector, world, settings, hooks),
         engine_hooks=engine_hooks,
         may_split=may_split,
         synchronises=bool(synchronised),
     )
     with outside_the_heap():
-        learner.write(initial)
+        runner.write(initial)
     views.find_left_behind(strategy)
     phases = optimizers.phases(layout.shapes)
-    return learner, _compiled(learner, blocks, phases) if settings.train.compile else phases
+    return runner, _compiled(runner, blocks, phases) if settings.train.compile else phases
 
 
-def _compiled(learner: Learner, blocks: Sequence[nn.Module], phases: list[Phase]) -> list[Phase]:
-    strategy, watched = learner.strategy, learner.inspector.around_compiled
+def _compiled(runner: ModelRunner, blocks: Sequence[nn.Module], phases: list[Phase]) -> list[Phase]:
+    strategy, watched = runner.strategy, runner.inspector.around_compiled
     backend = strategy.hardware.compile_backend
     if not strategy.compiles_blocks:
         return [
-            replace(p, compiled=watched(torch.compile(p.loss, backend=backend), learner.model))
+            replace(p, compiled=watched(torch.compile(p.loss, backend=backend), runner.model))
             for p in phases
         ]
     if not blocks:

@@ -20,7 +20,7 @@ from launcher.distributed.world import World
 from launcher.recipe import Recipe
 from launcher.running import Kind
 from launcher.runs.plan import Plan
-from launcher.training.framework import Guest
+from launcher.training.framework import FrameworkRecipe
 
 _ALWAYS_CALLED = (
     *("model", "train_data", "loss", "eval_data", "weight", "collate"),
@@ -43,7 +43,7 @@ def build_recipe(plan: Plan) -> Recipe:
     seed_host(derive(settings.seed, "recipe"))
     recipe = settings.recipe.build(Recipe)  # type: ignore[type-abstract]
     check_attributes(recipe)
-    if isinstance(recipe, Guest):
+    if isinstance(recipe, FrameworkRecipe):
         recipe.plan = plan
     return recipe
 
@@ -77,8 +77,8 @@ def open_sources(plan: Plan, recipe: Recipe, data: World) -> tuple[Source, dict[
     source.train(settings.drop_last)
     if source.workers(settings.workers) < settings.workers:
         notice("an iterable data set is read in order, by one of the train.workers.")
-    is_guest = isinstance(recipe, Guest)
-    if isinstance(recipe, Guest) and recipe.evaluates_alone:
+    is_guest = isinstance(recipe, FrameworkRecipe)
+    if isinstance(recipe, FrameworkRecipe) and recipe.evaluates_alone:
         split = replace(split, rank=0, ranks=1)
     held_out = {
         name: open_source(recipe, "eval_data", each, split, seed, False, data)
@@ -136,7 +136,7 @@ def check_same_data(source: Source, method: str, world: World) -> None:
     """Refuse an indexed data set that differs between the ranks. Streams are compared as read."""
     if world.size == 1 or source.size is None:
         return
-    sizes, checksums = zip(*world.gather((source.size, source.sample_fingerprint())), strict=True)
+    sizes, checksums = zip(*world.gather((source.size, source.checksum_of_samples())), strict=True)
     if len(set(sizes)) > 1 or len(set(checksums) - {None}) > 1:
         raise Refusal(
             f"the recipe's {method}() gives each rank a different data set, so some samples would "

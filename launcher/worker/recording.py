@@ -8,27 +8,27 @@ from launcher.base.libraries import installed_version
 from launcher.base.shipped import VERSION
 from launcher.runs.plan import Plan
 from launcher.runs.record import Record, now
-from launcher.training.runner import Learner
-from launcher.training.state import Progress
+from launcher.training.runner import ModelRunner
+from launcher.training.state import TrainerState
 
 _LIBRARIES = ("torch", "hydra-core", "safetensors", "submitit", "deepspeed", "colossalai")
 
 
-def record_start(plan: Plan, learner: Learner, progress: Progress) -> None:
+def record_start(plan: Plan, runner: ModelRunner, trainer_state: TrainerState) -> None:
     libraries = {name: installed_version(name) for name in _LIBRARIES}
     with plan.run.editing() as record:
         vars(record).update(plan.headline())
         record.overrides, record.pending_overrides = plan.overrides, None
         if plan.code:
-            record.code = _history(record, {"step": progress.step, **plan.code})
+            record.code = _history(record, {"step": trainer_state.step, **plan.code})
         record.started = now()
         record.monitor, record.monitor_mode = plan.train.monitor, plan.train.direction
-        record.first_step, record.last_step = progress.step, progress.last_step
-        record.master_dtype = str(learner.strategy.master_dtype).removeprefix("torch.")
-        record.parameters = sum(map(math.prod, learner.layout.shapes.values()))
+        record.first_step, record.last_step = trainer_state.step, trainer_state.last_step
+        record.master_dtype = str(runner.strategy.master_dtype).removeprefix("torch.")
+        record.parameters = sum(map(math.prod, runner.layout.shapes.values()))
         record.plugins = {
             role: f"{type(plugin).__module__}.{type(plugin).__qualname__}"
-            for role, plugin in learner.strategy.plugins().items()
+            for role, plugin in runner.strategy.plugins().items()
         }
         record.versions = {
             "launcher": VERSION,

@@ -41,7 +41,7 @@ def timeout_message(timeout: float | None) -> str:
 
 
 class Watchdog:
-    """A thread that ends the rank unless `beat` is called at least every `timeout` seconds.
+    """A thread that ends the rank unless `heartbeat` is called at least every `timeout` seconds.
 
     It does so much sooner if this rank and the next wait in collectives that can never meet.
     """
@@ -49,16 +49,16 @@ class Watchdog:
     def __init__(self, run: RunFolder, place: Place, timeout: float | None) -> None:
         self._run = run
         self._place = place
-        self._last_beat = time.monotonic()
+        self._last_heartbeat = time.monotonic()
         self._shown: dict[str, str] = {}  # the collectives that this rank has said it waits in
         self._timeout = timeout
         self._deadline: float | None = None
         self._stop_asked: Callable[[], bool] = lambda: False  # in code that never looks itself
         self._asked_at: float | None = None
-        self.last_resort: Callable[[], object] | None = None  # called before a stalled rank ends
+        self.before_exit: Callable[[], object] | None = None  # called before a stalled rank ends
 
-    def beat(self) -> None:
-        self._last_beat = time.monotonic()
+    def heartbeat(self) -> None:
+        self._last_heartbeat = time.monotonic()
         if self._timeout:
             self._deadline = time.monotonic() + self._timeout
 
@@ -66,7 +66,7 @@ class Watchdog:
     def paused(self) -> Iterator[None]:
         self._deadline = None
         yield
-        self.beat()
+        self.heartbeat()
 
     @contextmanager
     def interruptible(self, stop_asked: Callable[[], bool]) -> Iterator[None]:
@@ -81,7 +81,7 @@ class Watchdog:
     def watching(self) -> Iterator[None]:
         done = threading.Event()
         thread = threading.Thread(target=self._watch, args=(done,), daemon=True)
-        self.beat()
+        self.heartbeat()
         thread.start()
         try:
             yield
@@ -111,7 +111,7 @@ class Watchdog:
     def _find_mismatch(self) -> str | None:
         """Compare notes with the next rank through files, since no collective would get through."""
         rank, size = self._place.rank, self._place.size
-        is_quiet = time.monotonic() > self._last_beat + _SUSPICION
+        is_quiet = time.monotonic() > self._last_heartbeat + _SUSPICION
         if size == 1 or not is_quiet or "launcher.distributed.torch_internals" not in sys.modules:
             return None
         from launcher.distributed.torch_internals import unfinished_collectives
@@ -141,14 +141,14 @@ class Watchdog:
             finally:
                 os._exit(Exit.STOPPED)
 
-    def _try_last_resort(self) -> None:
+    def _run_before_exit(self) -> None:
         """It runs for as long as it shows by its beats that it is not stuck too."""
-        if self.last_resort is None:
+        if self.before_exit is None:
             return
-        thread = threading.Thread(target=self.last_resort, daemon=True)
-        self.beat()
+        thread = threading.Thread(target=self.before_exit, daemon=True)
+        self.heartbeat()
         thread.start()
-        while thread.is_alive() and time.monotonic() < self._last_beat + _PATIENCE:
+        while thread.is_alive() and time.monotonic() < self._last_heartbeat + _PATIENCE:
             faulthandler.dump_traceback_later(_PATIENCE, exit=True, file=sys.stderr)
             thread.join(_TICK)
 
@@ -157,7 +157,7 @@ class Watchdog:
         print("The run has stalled. This rank's stack follows.", file=sys.stderr, flush=True)
         faulthandler.dump_traceback(sys.stderr)
         try:
-            self._try_last_resort()
+            self._run_before_exit()
             faulthandler.dump_traceback_later(_PATIENCE, exit=True, file=sys.stderr)
             self._run.end("failed", error=error, failed_rank=self._place.rank)
             time.sleep(_GRACE)

@@ -67,19 +67,19 @@ class Rendering:
             return self._render(messages) == self.text
         return False
 
-    def remarks(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """What the user would not expect of this template."""
-        remarks = [
+        warnings = [
             f"has {message['role']} messages that the chat template changes or leaves out."
             for message in self._chat.messages
             if message["content"].strip() not in self.text and message["role"] != "tool"
         ]
         if None in self.turn_ends:
-            remarks.append(
+            warnings.append(
                 "has turns that the chat template ends with no special token, so the model may "
                 "not learn to stop."
             )
-        return remarks
+        return warnings
 
     def spans(self) -> list[Span]:
         """From where the template's generation prompt ends to the token that ends the turn.

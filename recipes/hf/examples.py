@@ -34,7 +34,7 @@ class Tally:
     dropped: int = 0
     longest: int = 0  # of the pairs and chats, before any was cut
     first_long: str = ""  # where it is, and its length
-    remarks: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     files: list[int] = field(default_factory=list)  # the examples of each file or data set
     turn_ends: list[str] = field(default_factory=list)  # the tokens that end the learnt turns
 
@@ -65,7 +65,7 @@ class Tokenising:
                     ends.write(tally.tokens.to_bytes(8, "little"))
                 tally.files.append(tally.examples - sum(tally.files))
         tally.turn_ends = list(self.encoder.turn_ends)
-        tally.remarks = [*self.layouts.remarks, *self.encoder.remarks]
+        tally.warnings = [*self.layouts.warnings, *self.encoder.warnings]
         for meaning, name in self.layouts.unseen.items():
             raise Refusal(
                 f"recipe.columns.{meaning}={name}, and no record of {self.data.name} has that "
@@ -159,7 +159,7 @@ class Examples(Dataset[Sample]):
     def give_notices(self, name: str) -> None:
         """Of what has been left out, and of what the user would not expect."""
         tally = self.tally
-        for remark in tally.remarks:
+        for remark in tally.warnings:
             notice(f"{name} {remark}")
         if tally.first_long:
             notice(

@@ -62,7 +62,7 @@ class Layouts:
         self.renamed = {meaning: _plain(n) for meaning, n in renamed.items() if n is not None}
         chosen = [layout for layout in _LAYOUTS if self.renamed.keys() & layout]
         self._layouts = chosen or _LAYOUTS
-        self.remarks: list[str] = []  # on the records so far
+        self.warnings: list[str] = []  # on the records so far
         self.unseen = dict(self.renamed)  # the names that none of them has
 
     def is_header(self, names: Iterable[str]) -> bool:
@@ -110,8 +110,8 @@ class Layouts:
         return _alpaca(columns, has_template)
 
     def _remark(self, remark: str) -> None:
-        if remark not in self.remarks:
-            self.remarks.append(remark)
+        if remark not in self.warnings:
+            self.warnings.append(remark)
 
     def _lacking(self, columns: Mapping[str, Any], present: list[str]) -> Unusable:
         begun = [layout for layout in self._layouts if columns.keys() & layout] or self._layouts

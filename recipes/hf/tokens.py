@@ -30,7 +30,7 @@ class Encoder:
         marked, (first, *_) = tokenizer("a")["input_ids"], self._ids("a") or [-1]
         self._opening = marked[: marked.index(first)] if first in marked else []
         self._stops = tuple(token for token in tokenizer.get_added_vocab() if token.strip())
-        self.remarks: dict[str, None] = {}  # on the examples so far
+        self.warnings: dict[str, None] = {}  # on the examples so far
         self.turn_ends: dict[str, None] = {}  # the tokens at which they teach the model to stop
 
     def pair(self, pair: Pair) -> Example:
@@ -50,7 +50,7 @@ class Encoder:
             )
         rendering = Rendering(self.tokenizer, self._stops, chat)
         spans = rendering.spans()
-        self.remarks |= dict.fromkeys(rendering.remarks())
+        self.warnings |= dict.fromkeys(rendering.warnings())
         self.turn_ends |= dict.fromkeys(filter(None, rendering.turn_ends))
         return self._marked(rendering.text, spans)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from launcher.base import limits
-from launcher.clusters.snapshot import Project
+from launcher.clusters.snapshot import ProjectCode
 from launcher.runs.code import import_paths
 
 
@@ -28,7 +28,7 @@ def project(tmp_path):
 def take(project):
     snapshot = project / "runs" / "first" / ".launcher" / "code-1"
     snapshot.parent.mkdir(parents=True)
-    return snapshot, Project(project).take_snapshot(snapshot)
+    return snapshot, ProjectCode(project).take_snapshot(snapshot)
 
 
 def listing(folder):

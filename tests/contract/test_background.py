@@ -12,14 +12,14 @@ import torch
 from launcher.base.errors import Failure
 from launcher.checkpoints import store
 from launcher.running import context
-from launcher.training.checkpointing import checkpointer as saver
+from launcher.training.checkpointing import checkpointer as checkpointer
 from tests import recipes
 from tests.hazards import using
 from tests.support.cells import engines, over
 from tests.support.plain import Setting
 from tests.support.results import assert_identical
 
-WRITE, FREE = store.write_tensors, saver.free_host_memory
+WRITE, FREE = store.write_tensors, checkpointer.free_host_memory
 
 
 class SlowDisk(recipes.Normed):
@@ -29,7 +29,7 @@ class SlowDisk(recipes.Normed):
         super().__init__(size=32)
         self.until, self.fails, self.raises_at = until, fails, raises_at
         store.write_tensors = self.write
-        saver.free_host_memory = FREE if free is None else lambda *_, **__: free
+        checkpointer.free_host_memory = FREE if free is None else lambda *_, **__: free
 
     def write(self, path, *rest):
         is_last = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
@@ -49,7 +49,7 @@ class SlowDisk(recipes.Normed):
         return {**super().loss(model, batch), "saved": saved}
 
     def export(self, model, folder):
-        store.write_tensors, saver.free_host_memory = WRITE, FREE  # for the pool's next run
+        store.write_tensors, checkpointer.free_host_memory = WRITE, FREE  # for the pool's next run
 
 
 SLOW = [*using(SlowDisk), *Setting("adamw", batch_size=8).overrides(), "checkpoint.every=2"]

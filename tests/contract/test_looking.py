@@ -10,7 +10,7 @@ import torch
 from launcher.base.errors import Refusal
 from launcher.distributed import world
 from launcher.hardware.cuda import known_tflops
-from launcher.model.flops import FlopCounter
+from launcher.model.flops import FlopCounterMode
 from tests import recipes, wide
 from tests.hazards import using
 from tests.support.cells import engines, over
@@ -58,7 +58,7 @@ def test_compilation_is_counted_alike(train):
 
 
 def test_an_rnn_counts_as_its_products_would():
-    rnn, counter = torch.nn.LSTM(8, 16, num_layers=2, bidirectional=True), FlopCounter()
+    rnn, counter = torch.nn.LSTM(8, 16, num_layers=2, bidirectional=True), FlopCounterMode()
     with counter:
         rnn(torch.ones(5, 3, 8, requires_grad=True))[0].sum().backward()
     assert counter.total == 6 * 5 * 3 * sum(p.numel() for p in rnn.parameters() if p.ndim == 2)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from launcher import context
 from launcher.checkpoints import store
 from launcher.checkpoints.staging import Staging
-from launcher.distributed.store_world import SideChannel
+from launcher.distributed.store_world import StoreWorld
 from tests import recipes
 from tests.hazards import using
 from tests.support.results import assert_identical
@@ -25,7 +25,7 @@ DELAYED = {
         "gather_object",
         "broadcast_object_list",
     ),
-    SideChannel: ("gather", "collect", "broadcast"),
+    StoreWorld: ("gather", "collect", "broadcast"),
     store: ("write_tensors", "_commit", "_remove", "sync_folder"),
     Staging: ("copy",),
 }

@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
 from launcher import Recipe, Refusal
 from launcher.base.errors import Failure
-from launcher.data.checksums import fingerprint
+from launcher.data.checksums import sample_checksum
 from tests.hazards import using
 from tests.recipes import Line
 
@@ -166,8 +166,10 @@ def test_a_fingerprint_follows_the_values_and_not_the_objects(sample, number):
     def wrapped(value):
         return {"sample": sample, "id": torch.tensor([0, value]).numpy(), "handle": object()}
 
-    assert fingerprint(wrapped(number)) == fingerprint(dict(reversed(wrapped(number).items())))
-    assert fingerprint(wrapped(number)) != fingerprint(wrapped(number + 1))
+    assert sample_checksum(wrapped(number)) == sample_checksum(
+        dict(reversed(wrapped(number).items()))
+    )
+    assert sample_checksum(wrapped(number)) != sample_checksum(wrapped(number + 1))
 
 
 THREADED = """

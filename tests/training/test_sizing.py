@@ -14,8 +14,8 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 from launcher.data.order import Split
-from launcher.runs.micro_batch_search import Search
-from launcher.training.sync import known_agreement
+from launcher.runs.micro_batch_search import MicroBatchSearch
+from launcher.training.sync import local_batch_info
 from tests import recipes
 from tests.hazards import using
 from tests.support.plain import Setting, plain_run
@@ -27,7 +27,7 @@ AUTO = [*SETTING.overrides(), "train.micro_batch_size=auto"]
 
 @given(st.integers(1, 300), st.integers(0, 320))
 def test_the_search_ends_soon_at_the_fewest_passes_that_fit(share, most):
-    search, tries = Search(share), 0
+    search, tries = MicroBatchSearch(share), 0
     while search.size and not search.is_settled:
         search, tries = (
             search.after_fit() if search.size <= most else search.after_failure(),
@@ -43,9 +43,9 @@ def test_the_search_ends_soon_at_the_fewest_passes_that_fit(share, most):
 def test_what_is_known_without_a_message_is_what_the_ranks_would_say(size, ranks, micro, data):
     samples = data.draw(st.integers(1, size))
     passes = [len(Split(size, micro, r, ranks).micro_batches(samples)) for r in range(ranks)]
-    known = known_agreement(Split(size, micro, ranks - 1, ranks), samples)
-    assert (known.passes, known.someone_idle) == (max(passes), 0 in passes)
-    assert known.busiest == passes.index(max(passes))
+    known = local_batch_info(Split(size, micro, ranks - 1, ranks), samples)
+    assert (known.passes, known.has_idle_rank) == (max(passes), 0 in passes)
+    assert known.source_rank == passes.index(max(passes))
 
 
 class Hungry(recipes.Line):
@@ -114,7 +114,7 @@ def test_the_error_suggests_it_and_says_when_it_cannot_help(cli):
 
 @given(st.integers(2, 300), st.data())
 def test_a_size_that_fails_late_is_halved_for_good(share, data):
-    search = Search(share).after_fit()
+    search = MicroBatchSearch(share).after_fit()
     needed, failures = data.draw(st.integers(1, share - 1)), 0
     while search.size > needed:
         search, failures = search.after_failure(), failures + 1

@@ -12,7 +12,7 @@ from launcher.clusters import liveness
 from launcher.clusters.slurm import queue, site
 from launcher.clusters.slurm.array import Array, NoAnswer, OverSubmitLimit
 from launcher.clusters.slurm.request import Request
-from launcher.clusters.snapshot import Project, next_snapshot, renew_launcher
+from launcher.clusters.snapshot import ProjectCode, next_snapshot, renew_launcher
 from launcher.reports.display import Display, command_for
 from launcher.runs.code import import_paths
 from launcher.runs.plan import Plan
@@ -30,7 +30,7 @@ class Submission:
         self._plans, self._folder = [plan for plan, _ in jobs], folder
         self._snapshot = next_snapshot(folder)  # for the jobs that do not have one already
         needs_snapshot = not all(plan.snapshot for plan in self._plans)
-        self._project = Project(Path(self._plans[0].cwd)) if needs_snapshot else None
+        self._project = ProjectCode(Path(self._plans[0].cwd)) if needs_snapshot else None
         alike = defaultdict(list)
         for plan, request in jobs:
             key = repr((request, request.options(plan), plan.cwd, plan.snapshot))

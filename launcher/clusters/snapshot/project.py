@@ -21,7 +21,7 @@ def next_snapshot(folder: Path) -> Path:
     return folder / ".launcher" / f"code-{max(map(int, filter(str.isdigit, taken)), default=0) + 1}"
 
 
-class Project:
+class ProjectCode:
     """The code that a command can import, apart from installed packages."""
 
     def __init__(self, folder: Path) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from launcher.base.errors import Failure
 from launcher.base.nested import flat_tensors
-from launcher.distributed.coalescing import Envelope
+from launcher.distributed.coalescing import CoalescedAllReduce
 from launcher.distributed.shard import Shard, padded_slice
 from launcher.distributed.torch_internals import all_gather_into, is_freed, next_node_number
 from launcher.strategies.base import Setup
@@ -79,7 +79,7 @@ class FrozenShards:
         start, size = padded_slice(parameter.numel(), len(weight.shard), self._world.rank)
         return Shard(name, start, size, weight.shard)
 
-    def compare_order(self, envelope: Envelope) -> None:
+    def compare_order(self, coalesced: CoalescedAllReduce) -> None:
         """Have the step's message fail it if the ranks have joined shards of different weights."""
 
         def check(sums: list[float]) -> None:
@@ -92,7 +92,7 @@ class FrozenShards:
 
         if self._weights:
             order, self._order = self._order % (1 << 14), 0  # so that the sums are exact
-            envelope.enclose(lambda: [order, order**2], check)
+            coalesced.add(lambda: [order, order**2], check)
 
     def release_all(self) -> None:
         """Free what a pass has left gathered."""

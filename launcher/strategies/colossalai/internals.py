@@ -21,7 +21,7 @@ from launcher.strategies.colossalai.frozen import FrozenShards
 from launcher.strategies.colossalai.loading import import_booster
 from launcher.strategies.gradients import unused_error
 from launcher.strategies.streams import JoinedStreams
-from launcher.strategies.unused_parameters import InOrder, give_zeros
+from launcher.strategies.unused_parameters import OrderedGradients, give_zeros
 
 import_booster()
 
@@ -97,10 +97,10 @@ class BoostedZero(Boosted):
         if job.plan.train.may_accumulate(job.world.size):
             add = zero._add_grad  # it would sum the micro-batches in half precision
             zero._add_grad = lambda gradient, *where: add(gradient.float(), *where)
-        self._order: InOrder | None = None
+        self._order: OrderedGradients | None = None
         if zero._partition_grads or overlap:  # otherwise it goes through them after the pass
             groups = list(zero._working_param_groups.values())
-            self._order = zero._add_to_bucket = InOrder(groups, zero._add_to_bucket)
+            self._order = zero._add_to_bucket = OrderedGradients(groups, zero._add_to_bucket)
 
     def begin_backward(self, missed: set[str]) -> None:
         if self._order:

@@ -75,7 +75,7 @@ class _BoosterStrategy(EngineStrategy):
         return self._engine.module, optimizer
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        with self._reach.backward(loss, self._trainable) as missed:
+        with self._unused.backward(loss, self._trainable) as missed:
             self._engine.begin_backward(missed)
             self.engine_precision.backward(self._engine.booster, loss, self._engine.optimizer)
 
@@ -84,7 +84,7 @@ class _BoosterStrategy(EngineStrategy):
 
     def grad_norm(self) -> float:
         squares = sum_of_squares(self.gradients(), self.world.device)
-        return math.sqrt(self.envelope.send(squares, is_part=True))
+        return math.sqrt(self.coalesced.send(squares, is_part=True))
 
     def step(self, clip: Clip) -> float:
         # The engine's clip_grad_by_norm does not clip, and under bf16 it does not look for NaN.
@@ -193,7 +193,7 @@ class Gemini(_BoosterStrategy):
 
     def step(self, clip: Clip) -> float:
         self.settle()
-        self._frozen_shards.compare_order(self.envelope)
+        self._frozen_shards.compare_order(self.coalesced)
         return super().step(clip)
 
     def settle(self) -> None:

@@ -22,14 +22,14 @@ from launcher.base.notices import notice
 from launcher.distributed.shard import Shard, padded_slice
 from launcher.strategies.base import Setup
 from launcher.strategies.deepspeed.buffers import fitted
-from launcher.strategies.deepspeed.leaf_modules import Choosers, find_choosers
+from launcher.strategies.deepspeed.leaf_modules import LeafModules, find_leaf_modules
 from launcher.strategies.deepspeed.reconcile import stage_of
 from launcher.strategies.deepspeed.saved_views import SavedViews
 from launcher.strategies.engine import HELD_FOR_SECOND_ORDER
 from launcher.strategies.footprint import ModelSizes
-from launcher.strategies.proxy_optimizer import Relay
+from launcher.strategies.proxy_optimizer import ProxyOptimizer
 from launcher.strategies.streams import JoinedStreams
-from launcher.strategies.unused_parameters import InOrder, give_zeros
+from launcher.strategies.unused_parameters import OrderedGradients, give_zeros
 
 
 class _PlainCpu(CPU_Accelerator):  # type: ignore[misc]
@@ -102,8 +102,8 @@ class Engine:
         # At stage 0 the engine is told of fp32 only, and insists on seeing it as it starts.
         if self.stage == 0:
             _cast(job, torch.float32)
-        choosers = find_choosers(job) if self.stage == 3 else []
-        for module in choosers:
+        leaf_modules = find_leaf_modules(job) if self.stage == 3 else []
+        for module in leaf_modules:
             set_z3_leaf_module(module, True)
         if self.stage == 3:
             # Left to itself, the engine moves the whole model to the device before sharding it.
@@ -117,9 +117,9 @@ class Engine:
             )
         else:
             job.objective.to(job.world.device)
-        self.relay = Relay(self._trainable.values())
+        self.proxy = ProxyOptimizer(self._trainable.values())
         self.module, self.zero, *_ = deepspeed.initialize(
-            model=job.objective, optimizer=self.relay, config=config
+            model=job.objective, optimizer=self.proxy, config=config
         )
         if self.stage == 0:
             _cast(job, dtype)
@@ -131,11 +131,11 @@ class Engine:
         ]
         views = {shard.name: shard.storage for shard in self.masters}
         self.optimizer = job.make_optimizer(views or self._trainable)
-        self._order: InOrder | None = None
+        self._order: OrderedGradients | None = None
         if self.stage == 2:
-            self._order = InOrder(self.zero.bit16_groups, self.zero.process_gradients)
+            self._order = OrderedGradients(self.zero.bit16_groups, self.zero.process_gradients)
             self.zero.process_gradients = self._order
-        self.choosers = Choosers(self._take_leaf_hooks(choosers))
+        self.leaf_modules = LeafModules(self._take_leaf_hooks(leaf_modules))
         self._held: list[Any] = []
         self._borrowed = 0
         if self.stage == 3:
@@ -169,7 +169,7 @@ class Engine:
         if self.stage < 3:
             yield
             return
-        self.choosers.begin_pass()
+        self.leaf_modules.begin_pass()
         self._keep_trace_true()
         if self._device.type == "cuda":
             # The stream that gathers weights waits for no write to their shards.
@@ -204,7 +204,7 @@ class Engine:
     @contextmanager
     def gradients_by_parameter(self) -> Iterator[None]:
         """Give the views their parts of the gradients that the engine is about to step with."""
-        stepped = set(map(id, self.relay.param_groups[0]["params"]))
+        stepped = set(map(id, self.proxy.param_groups[0]["params"]))
         for whole, view in zip(self._in_flat, self.masters, strict=True):
             if id(whole.storage) in stepped and whole.storage.grad is not None:
                 view.storage.grad = whole.within(whole.storage.grad)

@@ -15,7 +15,7 @@ from launcher.model.blocks import separable
 from launcher.strategies.base import Setup
 
 
-def find_choosers(job: Setup) -> list[nn.Module]:
+def find_leaf_modules(job: Setup) -> list[nn.Module]:
     """The outermost modules within the blocks that hold a list of several others."""
 
     def within(module: nn.Module) -> list[nn.Module]:
@@ -29,7 +29,7 @@ def find_choosers(job: Setup) -> list[nn.Module]:
     return separable([module for module in found if module not in inner], job.objective)
 
 
-class Choosers:
+class LeafModules:
     """Has each chooser's gradients reduced once the backward pass has gone through it.
 
     It is given the engine's function for that, which is None for a chooser that is all frozen.

@@ -112,9 +112,9 @@ class DeepSpeed(EngineStrategy):
             super().evaluate(call)
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        with self._reach.backward(loss, self._trainable) as missed:
+        with self._unused.backward(loss, self._trainable) as missed:
             self._engine.begin_backward(missed)
-            self.engine_precision.backward(self.module, self._engine.choosers.anchored(loss))
+            self.engine_precision.backward(self.module, self._engine.leaf_modules.anchored(loss))
         self._engine.end_pass()
 
     def step(self, clip: Clip) -> float:
@@ -141,22 +141,22 @@ class DeepSpeed(EngineStrategy):
         if not self.is_sharded:
             return super().grad_norm()
         if self._engine.offloads:  # it has measured each gradient before sending it to the host
-            return self.envelope.send(self._engine.zero_norm())
+            return self.coalesced.send(self._engine.zero_norm())
         squares = sum_of_squares(self._engine.reduced_gradients(), self.world.device)
-        return math.sqrt(self.envelope.send(squares, is_part=True))
+        return math.sqrt(self.coalesced.send(squares, is_part=True))
 
     def discard_gradients(self) -> None:
         self._step_engine(measure_norm=lambda: 0.0, update=lambda: None)
 
     def _step_engine(self, measure_norm: Callable[[], float], update: Callable[[], None]) -> None:
-        self._engine.measure_norm, self._engine.relay.on_step = measure_norm, update
+        self._engine.measure_norm, self._engine.proxy.on_step = measure_norm, update
         self.engine_precision.step(self.module)
 
     def gathered_together(self) -> list[list[str]]:
-        return self._engine.choosers.units(self._trainable) if self.stage == 3 else []
+        return self._engine.leaf_modules.units(self._trainable) if self.stage == 3 else []
 
     def gathering_modules(self) -> list[nn.Module]:
-        inner = self._engine.choosers.inner_modules()
+        inner = self._engine.leaf_modules.inner_modules()
         return [module for module in super().gathering_modules() if module not in inner]
 
     def is_at_rest(self, tensor: Tensor) -> bool:

@@ -50,7 +50,7 @@ def has_hooks(tensors: Sequence[Tensor]) -> bool:
     return any(gradient_hooks(tensor) or accumulation_hooks(tensor) for tensor in tensors)
 
 
-def relay_hooks(sources: Sequence[Tensor], gathered: Tensor) -> None:
+def forward_gradient_hooks(sources: Sequence[Tensor], gathered: Tensor) -> None:
     """Run the hooks of `sources`, whichever they then are, on the tensor that autograd sees."""
 
     def on_gradient(gradient: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ from launcher.strategies.engine import (
     HELD_FOR_SECOND_ORDER,
     EngineStrategy,
 )
-from launcher.strategies.fsdp.guards import Replaced, has_hooks, relay_hooks, substituted
+from launcher.strategies.fsdp.guards import Replaced, forward_gradient_hooks, has_hooks, substituted
 from launcher.strategies.fsdp.placement import Placement
 from launcher.strategies.fsdp.precision import FSDPPrecision as FSDPPrecision
 from launcher.strategies.gradients import sum_of_squares
@@ -179,7 +179,7 @@ class FSDP(EngineStrategy):
                     sources = (self._built[name], self.parameters[name])
                     if learns and name not in self._relayed and has_hooks(sources):
                         self._relayed.add(name)
-                        relay_hooks(sources, gathered)
+                        forward_gradient_hooks(sources, gathered)
 
         unit.register_forward_pre_hook(torch.compiler.disable(before_gathering), prepend=True)
         unit.register_forward_pre_hook(torch.compiler.disable(after_gathering))
@@ -263,7 +263,7 @@ class FSDP(EngineStrategy):
                 self._came_frozen.remove(name)
         if self._splitting:
             self._splitting.note_loss(loss)
-        with self._reach.backward(loss, self._trainable) as missed:
+        with self._unused.backward(loss, self._trainable) as missed:
             # FSDP reduces what has a gradient, so in a unit that is used, that must be everything.
             for names in self._members.values() if missed else ():
                 for name in () if missed.issuperset(names) else missed.intersection(names):
@@ -303,7 +303,7 @@ class FSDP(EngineStrategy):
     def grad_norm(self) -> float:
         own = [m.grad for n, m in self._masters.items() if not self._place.is_repeated(n)]
         squares = sum_of_squares([grad for grad in own if grad is not None], self.world.device)
-        return math.sqrt(self.envelope.send(squares, is_part=True) / self._place.copies)
+        return math.sqrt(self.coalesced.send(squares, is_part=True) / self._place.copies)
 
     def settle(self) -> None:
         if self._is_held:

@@ -37,7 +37,7 @@ _OTHERS = ("colwise:N", "divide", SUMMED, "whole")
 
 
 @dataclass
-class Layout:
+class ParallelPlan:
     """A plan as it applies to one model. The keys are dotted names in that model."""
 
     layers: dict[str, tuple[nn.Linear, Style]] = field(default_factory=dict)
@@ -56,7 +56,7 @@ def check_styles(plan: Mapping[str, object]) -> None:
 
 def layout_of(
     model: nn.Module, blocks: Sequence[nn.Module], given: Mapping[str, str] | None, ranks: int
-) -> Layout:
+) -> ParallelPlan:
     """What `given` says, or else the model's own plan. Refuses what cannot be split so."""
     reading = _Reading(model, ranks)
     if given:
@@ -99,10 +99,10 @@ def _own_plan(module: nn.Module) -> dict[str, str]:
 
 
 class _Reading:
-    """Builds a `Layout` from a plan's entries."""
+    """Builds a `ParallelPlan` from a plan's entries."""
 
     def __init__(self, model: nn.Module, ranks: int) -> None:
-        self.layout = Layout()
+        self.layout = ParallelPlan()
         self._modules, self._ranks = dict(model.named_modules()), ranks
         self._names = {id(parameter): name for name, parameter in model.named_parameters()}
         held = (p for module in self._modules.values() for p in module.parameters(recurse=False))

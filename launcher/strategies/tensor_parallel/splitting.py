@@ -11,17 +11,17 @@ from launcher.base.notices import notice
 from launcher.distributed.shard import Order, padded_slice
 from launcher.distributed.world import World
 from launcher.strategies.tensor_parallel.copies import check_backward
-from launcher.strategies.tensor_parallel.plan import Layout, Style
+from launcher.strategies.tensor_parallel.plan import ParallelPlan, Style
 
 
 class Splitting:
-    """Applies a `Layout`. `mesh` has the ranks that split each layer, and share their samples.
+    """Applies a `ParallelPlan`. `mesh` has the ranks that split each layer, and share their samples.
 
     A split parameter is a DTensor, whose rows FSDP then shards between the groups. Any other is
     whole, in that every rank of a group trains the same part of it.
     """
 
-    def __init__(self, layout: Layout, mesh: Any, device: torch.device) -> None:
+    def __init__(self, layout: ParallelPlan, mesh: Any, device: torch.device) -> None:
         self.layout, self.mesh = layout, mesh
         self.group = World(mesh.get_local_rank(), mesh.size(), device, mesh.get_group())
         self._waiting = dict(layout.layers.values())

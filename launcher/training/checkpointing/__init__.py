@@ -1,1 +1,1 @@
-"""Capture a live training for a checkpoint, and restore it. `launcher.checkpoints` has the files."""
+"""Capture a live training for a checkpoint, and restore it. `launcher.checkpoints` writes it."""

@@ -13,12 +13,12 @@ from launcher.base.notices import notice
 from launcher.checkpoints.snapshot import Contents, contents_of
 from launcher.checkpoints.staging import Staging
 from launcher.checkpoints.store import Store
-from launcher.distributed.store_world import SideChannel
+from launcher.distributed.store_world import StoreWorld
 from launcher.distributed.world import World
-from launcher.model.buffers import Snapshot
+from launcher.model.buffers import BufferSnapshot
 from launcher.runs.plan import Plan
 from launcher.training.checkpointing.live_state import LiveState, results
-from launcher.training.state import Progress
+from launcher.training.state import TrainerState
 
 _SHARE_OF_FREE_MEMORY = 0.5  # that the copy for a background save may take unasked
 
@@ -39,11 +39,11 @@ class _Background(threading.Thread):
             self.error = error
 
 
-class Saver:
+class Checkpointer:
     """Knows when a checkpoint is due, and saves the live state into the run's store."""
 
     def __init__(
-        self, plan: Plan, store: Store, state: LiveState, start: Progress, pin: bool
+        self, plan: Plan, store: Store, state: LiveState, start: TrainerState, pin: bool
     ) -> None:
         self._store = store
         self._state = state
@@ -57,7 +57,7 @@ class Saver:
             plan.settings.strategy.offload
         )
         self._staging = Staging(pin)
-        self._channel = SideChannel(store.world, store.world.broadcast(f"saves/{uuid.uuid4()}"))
+        self._channel = StoreWorld(store.world, store.world.broadcast(f"saves/{uuid.uuid4()}"))
         self._background: _Background | None = None
         self._error: Exception | None = None
 
@@ -71,46 +71,46 @@ class Saver:
         minutes = self._settings.every_minutes
         return minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
 
-    def is_due(self, progress: Progress) -> bool:
-        return self._settings.saves_at(progress.step) or self.is_best(progress)
+    def is_due(self, trainer_state: TrainerState) -> bool:
+        return self._settings.saves_at(trainer_state.step) or self.is_best(trainer_state)
 
-    def is_best(self, progress: Progress) -> bool:
+    def is_best(self, trainer_state: TrainerState) -> bool:
         """Whether this step's evaluation beats those of the checkpoints, and is to be kept."""
-        if not (progress.evaluation and self._settings.keep_best):
+        if not (trainer_state.evaluation and self._settings.keep_best):
             return False
-        return self._store.cost(progress.evaluation) < min(
+        return self._store.cost(trainer_state.evaluation) < min(
             self._store.costs.values(), default=math.inf
         )
 
-    def prove_once(self, progress: Progress) -> None:
+    def prove_once(self, trainer_state: TrainerState) -> None:
         """After the first update, when the optimizer has its state: see that a save would work."""
         if not self._is_proved:
             self._is_proved = True
-            self._store.rehearse(self._state.capture(progress, is_rehearsal=True))
+            self._store.rehearse(self._state.capture(trainer_state, is_rehearsal=True))
 
-    def has_unsaved_steps(self, progress: Progress) -> bool:
+    def has_unsaved_steps(self, trainer_state: TrainerState) -> bool:
         """It waits for a background save, which may yet fail."""
         self._wait()
-        return progress.updates > self._updates_saved
+        return trainer_state.updates > self._updates_saved
 
-    def save(self, progress: Progress, *, after_failure: bool, may_go_on: bool) -> None:
-        """All ranks call it. Unless training `may_go_on`, it returns once the checkpoint is whole.
+    def save(self, trainer_state: TrainerState, *, after_failure: bool, asynchronous: bool) -> None:
+        """All ranks call it. Unless training `asynchronous`, it returns once the checkpoint is whole.
 
         After a failure the earlier checkpoints all stay, as the user may need to go back to one.
         """
         self._wait()
         store, is_sound = self._store, not (after_failure or self._error)
-        if progress.step in store.costs:
-            store.amend_latest(results(progress))
+        if trainer_state.step in store.costs:
+            store.amend_latest(results(trainer_state))
         else:
-            contents = contents_of(self._state.capture(progress), store.world.rank)
-            if is_sound and may_go_on and self._has_room_for(contents):
-                self._begin(progress, self._staging.copy(contents))
+            contents = contents_of(self._state.capture(trainer_state), store.world.rank)
+            if is_sound and asynchronous and self._has_room_for(contents):
+                self._begin(trainer_state, self._staging.copy(contents))
             else:
-                self._write(store, progress, contents)
+                self._write(store, trainer_state, contents)
                 if isinstance(self._error, Failure):
                     self._error.args = (
-                        f"{self._error}\nStep {progress.step} has since been saved.",
+                        f"{self._error}\nStep {trainer_state.step} has since been saved.",
                     )
         if is_sound and not self._background:
             store.prune()
@@ -118,15 +118,17 @@ class Saver:
         if self._error and not after_failure:
             raise self._error
 
-    def save_aside(self, progress: Progress, world: World, buffers: Snapshot) -> None:
+    def save_aside(
+        self, trainer_state: TrainerState, world: World, buffers: BufferSnapshot
+    ) -> None:
         """Save the steps before an unfinished one, given the buffers from before it."""
-        state = self._state.capture_aside(progress, world, buffers)
-        self._write(self._store.over(world), progress, contents_of(state, world.rank))
+        state = self._state.capture_aside(trainer_state, world, buffers)
+        self._write(self._store.over(world), trainer_state, contents_of(state, world.rank))
 
-    def _write(self, store: Store, progress: Progress, contents: Contents) -> None:
-        store.write(step := progress.step, contents)
-        self._updates_saved = progress.updates
-        self._record(saved_step=step, step=step, updates=progress.updates)
+    def _write(self, store: Store, trainer_state: TrainerState, contents: Contents) -> None:
+        store.write(step := trainer_state.step, contents)
+        self._updates_saved = trainer_state.updates
+        self._record(saved_step=step, step=step, updates=trainer_state.updates)
 
     def _record(self, **fields: int) -> None:
         if self._store.world.rank == 0:
@@ -145,8 +147,8 @@ class Saver:
         notice("the host has no room for a copy of a checkpoint, so training waits for each save.")
         return False
 
-    def _begin(self, progress: Progress, contents: Contents) -> None:
-        store, step = self._store.over(self._channel), progress.step
+    def _begin(self, trainer_state: TrainerState, contents: Contents) -> None:
+        store, step = self._store.over(self._channel), trainer_state.step
 
         def save() -> None:
             store.write(step, contents)
@@ -160,8 +162,8 @@ class Saver:
                 raise failure
 
         # The next evaluation is compared with this one, whether or not it is on disk by then.
-        self._store.costs[step] = store.cost(progress.evaluation)
-        self._background = _Background(store, step, progress.updates, save)
+        self._store.costs[step] = store.cost(trainer_state.evaluation)
+        self._background = _Background(store, step, trainer_state.updates, save)
         self._background.start()
 
     def _wait(self) -> None:

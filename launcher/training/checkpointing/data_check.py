@@ -13,7 +13,7 @@ from launcher.data.sources import Source
 from launcher.distributed.world import World
 from launcher.inspection.state import DATA
 from launcher.training.checkpointing.recipe_state import KEY as RECIPE_STATE
-from launcher.training.state import Progress
+from launcher.training.state import TrainerState
 
 
 @dataclass
@@ -53,13 +53,19 @@ class DataCheck:
             states = saved.get(RECIPE_STATE, [{}])[0]
             is_comparable &= not any(path.startswith(DATA) for path in states)
         source.expect(saved.get("data_witness") if is_comparable else None)
-        for name, witness in saved.get("held_out_witnesses", {}).items():
+        for name, data_fingerprint in saved.get("held_out_witnesses", {}).items():
             if name in self.held_out and self.held_out[name].size is not None:
-                self.held_out[name].expect(witness)
+                self.held_out[name].expect(data_fingerprint)
 
-    def remember(self, source: Source, progress: Progress) -> None:
-        progress.data = {"data_files": self._digests, "generator_salts": self._salts()}
+    def remember(self, source: Source, trainer_state: TrainerState) -> None:
+        trainer_state.data = {"data_files": self._digests, "generator_salts": self._salts()}
         if self.world.rank == 0:
-            witnesses = {name: each.witness() for name, each in self.held_out.items()}
-            progress.data["held_out_witnesses"] = {n: w for n, w in witnesses.items() if w}
-            progress.witness = source.witness() or progress.witness
+            data_fingerprints = {
+                name: each.data_fingerprint() for name, each in self.held_out.items()
+            }
+            trainer_state.data["held_out_witnesses"] = {
+                n: w for n, w in data_fingerprints.items() if w
+            }
+            trainer_state.data_fingerprint = (
+                source.data_fingerprint() or trainer_state.data_fingerprint
+            )

@@ -10,8 +10,8 @@ from launcher.checkpoints import manifest
 from launcher.checkpoints.reader import Reader
 from launcher.distributed.state import Collection, TrainState
 from launcher.distributed.world import World
-from launcher.inspection.writes import Backup
-from launcher.model.buffers import Snapshot
+from launcher.inspection.writes import WeightBackup
+from launcher.model.buffers import BufferSnapshot
 from launcher.optim import ema
 from launcher.optim.phase import Phase
 from launcher.optim.schedule_free import averaging, evaluation_weights
@@ -20,8 +20,8 @@ from launcher.runs.plan import Plan
 from launcher.training.checkpointing import recipe_state
 from launcher.training.checkpointing.loading import load_weights
 from launcher.training.checkpointing.optimizer_state import OptimizerState
-from launcher.training.runner import Learner
-from launcher.training.state import Progress, Trend
+from launcher.training.runner import ModelRunner
+from launcher.training.state import EarlyStoppingState, TrainerState
 
 # What must be the same for a run to go on from a checkpoint, and what a message calls it.
 _IDENTITY = {
@@ -40,15 +40,15 @@ class LiveState:
     def __init__(
         self,
         plan: Plan,
-        learner: Learner,
+        runner: ModelRunner,
         phases: Sequence[Phase],
         average: ema.MovingAverage | None,
         data_size: int | None,
     ) -> None:
-        self._learner = learner
+        self._runner = runner
         self._phases = phases
         self._average = average
-        self._optimizers = [OptimizerState(learner, phase) for phase in phases]
+        self._optimizers = [OptimizerState(runner, phase) for phase in phases]
         self._written_by = plan.headline()
         self._identity = {
             "seed": plan.settings.seed,
@@ -56,32 +56,40 @@ class LiveState:
             "data_size": data_size,
             "optimizer": ", ".join(type(o).__qualname__ for p in phases for o in p.optimizers),
             "phase_names": [phase.name for phase in phases if phase.name],
-            "frozen": sorted(learner.layout.frozen),
+            "frozen": sorted(runner.layout.frozen),
         }
 
-    def capture(self, progress: Progress, *, is_rehearsal: bool = False) -> TrainState:
+    def capture(self, trainer_state: TrainerState, *, is_rehearsal: bool = False) -> TrainState:
         """All ranks must call it. The result refers to live tensors."""
-        learner = self._learner
+        runner = self._runner
         if not is_rehearsal:  # settling would average the ranks' weights under local SGD
-            learner.strategy.settle()
-        buffers = learner.buffers.to_save(learner.world.data)
-        return self._capture(progress, learner.world, buffers, is_rehearsal)
+            runner.strategy.settle()
+        buffers = runner.buffers.to_save(runner.world.data)
+        return self._capture(trainer_state, runner.world, buffers, is_rehearsal)
 
-    def capture_aside(self, progress: Progress, world: World, buffers: Snapshot) -> TrainState:
+    def capture_aside(
+        self, trainer_state: TrainerState, world: World, buffers: BufferSnapshot
+    ) -> TrainState:
         """The same in the middle of a step, with the buffers from before it, and no collective."""
-        return self._capture(progress, world, self._learner.buffers.persistent_in(buffers), False)
+        return self._capture(
+            trainer_state, world, self._runner.buffers.persistent_in(buffers), False
+        )
 
     def _capture(
-        self, progress: Progress, world: World, buffers: dict[str, Tensor], is_rehearsal: bool
+        self,
+        trainer_state: TrainerState,
+        world: World,
+        buffers: dict[str, Tensor],
+        is_rehearsal: bool,
     ) -> TrainState:
-        learner, strategy = self._learner, self._learner.strategy
+        runner, strategy = self._runner, self._runner.strategy
         optimizers = [each.capture(world) for each in self._optimizers]
         phases = {
             phase.name: {"loss_scale": phase.scaler and phase.scaler.state_dict(), **own.values}
             for phase, own in zip(self._phases, optimizers, strict=True)
         }
-        own_state = recipe_state.capture(learner, world)
-        shapes, frozen = learner.layout.shapes, frozenset(learner.layout.frozen)
+        own_state = recipe_state.capture(runner, world)
+        shapes, frozen = runner.layout.shapes, frozenset(runner.layout.frozen)
         collections = {
             "weights": Collection(strategy.shards(), shapes, strategy.replica(), frozen),
             "buffers": Collection.whole(buffers if world.rank == 0 else {}),
@@ -91,34 +99,34 @@ class LiveState:
             **({} if is_rehearsal else self._averaged()),
         }
         values = {
-            "step": progress.step,
-            "updates": progress.updates,
-            "position": progress.cursor,
-            "data_witness": progress.witness,
-            **progress.data,
-            "schedule": {"updates": progress.updates, "steps": progress.last_step},
-            **results(progress),
+            "step": trainer_state.step,
+            "updates": trainer_state.updates,
+            "position": trainer_state.cursor,
+            "data_witness": trainer_state.data_fingerprint,
+            **trainer_state.data,
+            "schedule": {"updates": trainer_state.updates, "steps": trainer_state.last_step},
+            **results(trainer_state),
             **self._identity,
             "written_by": self._written_by,
-            "aliases": learner.layout.aliases,
+            "aliases": runner.layout.aliases,
             **own_state.values,
             **phases.get("", {"phases": phases}),
         }
-        if late := world.broadcast(learner.buffers.late(buffers)):
+        if late := world.broadcast(runner.buffers.late(buffers)):
             values["late_buffers"] = late
-        if paused := learner.paused():
+        if paused := runner.paused():
             values["paused"] = paused
-        if progress.guest:
-            values["guest"] = progress.guest
-        if progress.unlogged:
-            values["unlogged"] = progress.unlogged
+        if trainer_state.guest:
+            values["guest"] = trainer_state.guest
+        if trainer_state.unlogged:
+            values["unlogged"] = trainer_state.unlogged
         if (
             {"averaged", ema.KEY} & collections.keys()
             or {"optimizer_rest", "phases", "paused"} & values.keys()
-            or "lanes" in progress.cursor
+            or "lanes" in trainer_state.cursor
         ):
             values["format"] = 2
-        if recipe_state.KEY in values or progress.data.get("generator_salts"):
+        if recipe_state.KEY in values or trainer_state.data.get("generator_salts"):
             values["format"] = 4
         return TrainState(collections, values)
 
@@ -126,7 +134,7 @@ class LiveState:
         """A copy of the weights to evaluate, if the optimizer trains on others."""
         if not averaging(self._phases):
             return {}
-        strategy, backup = self._learner.strategy, Backup(self._learner.strategy)
+        strategy, backup = self._runner.strategy, WeightBackup(self._runner.strategy)
         with evaluation_weights(self._phases, backup.keep):
             shards = [
                 shard.with_values(shard.values.to("cpu", copy=True))
@@ -134,9 +142,9 @@ class LiveState:
                 if shard.name in backup
             ]
         backup.restore()
-        return {"averaged": Collection(shards, self._learner.layout.shapes, strategy.replica())}
+        return {"averaged": Collection(shards, self._runner.layout.shapes, strategy.replica())}
 
-    def restore(self, reader: Reader) -> Progress:
+    def restore(self, reader: Reader) -> TrainerState:
         """Go on from a checkpoint, or refuse if it is that of another training."""
         saved = {"phase_names": [], **reader.manifest}
         for key, name in _IDENTITY.items():
@@ -146,33 +154,33 @@ class LiveState:
                     f"{self._identity[key]}.\nChange it back, or take only the weights with "
                     f"checkpoint.init_from={reader.folder}"
                 )
-        load_weights(self._learner, reader, to_train_on=True)
-        self._learner.pause(saved.get("paused", []))
+        load_weights(self._runner, reader, to_train_on=True)
+        self._runner.pause(saved.get("paused", []))
         for phase, optimizers in zip(self._phases, self._optimizers, strict=True):
             own = saved["phases"][phase.name] if phase.name else saved
             optimizers.restore(reader, own)
             if phase.scaler and own["loss_scale"]:
                 phase.scaler.load_state_dict(own["loss_scale"])
-        return Progress(
+        return TrainerState(
             cursor=saved["position"],
             step=saved["step"],
             updates=saved["updates"],
             last_step=saved["schedule"]["steps"],
             evaluation=manifest.evaluation_in(saved),
-            trend=Trend.from_json(saved.get("trend")),
-            witness=saved.get("data_witness"),
+            early_stopping=EarlyStoppingState.from_json(saved.get("trend")),
+            data_fingerprint=saved.get("data_witness"),
             metrics=saved["metrics"],
             unlogged=saved.get("unlogged", []),
             guest=saved.get("guest", {}),
         )
 
 
-def results(progress: Progress) -> dict[str, Any]:
+def results(trainer_state: TrainerState) -> dict[str, Any]:
     """The values of a checkpoint that an evaluation changes."""
-    evaluation = finite_or_none(progress.evaluation)
+    evaluation = finite_or_none(trainer_state.evaluation)
     return {
         "eval_loss": evaluation.get("eval_loss"),
         "evaluation": evaluation,
-        "trend": progress.trend.as_json(),
-        "metrics": progress.metrics,
+        "trend": trainer_state.early_stopping.as_json(),
+        "metrics": trainer_state.metrics,
     }

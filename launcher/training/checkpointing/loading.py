@@ -6,19 +6,19 @@ from launcher.base.errors import Refusal, some
 from launcher.base.notices import notice
 from launcher.checkpoints.reader import Reader
 from launcher.model.buffers import register
-from launcher.training.runner import Learner
+from launcher.training.runner import ModelRunner
 
 
 def load_weights(
-    learner: Learner, reader: Reader, *, to_train_on: bool = False, strict: bool = True
+    runner: ModelRunner, reader: Reader, *, to_train_on: bool = False, strict: bool = True
 ) -> None:
     """Unless it is `strict`, what does not fit is listed, and keeps its initial values."""
-    layout, strategy = learner.layout, learner.strategy
+    layout, strategy = runner.layout, runner.strategy
     for name in reader.manifest.get("late_buffers", []):
         with suppress(AttributeError):  # a module that the model lacks is named below
-            register(learner.model, name, strategy.place_buffer(reader.read(f"buffers/{name}")))
-    learner.buffers.adopt(learner.world, source=0)
-    buffers = learner.buffers.persistent()
+            register(runner.model, name, strategy.place_buffer(reader.read(f"buffers/{name}")))
+    runner.buffers.adopt(runner.world, source=0)
+    buffers = runner.buffers.persistent()
     shapes = {**layout.shapes, **{name: list(buffer.shape) for name, buffer in buffers.items()}}
     keys = reader.state_keys(to_train_on=to_train_on)
     for alias, name in layout.aliases.items():  # a file may have a tied weight under any name
@@ -35,7 +35,7 @@ def load_weights(
     }
     fitting = shapes.keys() - faults.keys()
     if faults and (strict or not fitting):
-        may_leave_out = fitting and learner.settings.checkpoint.init_from and not to_train_on
+        may_leave_out = fitting and runner.settings.checkpoint.init_from and not to_train_on
         raise Refusal(
             f"{reader.folder} does not fit the recipe's model: {some(faults.values(), 3)}.\n"
             "Use the recipe settings that it was trained with"

@@ -19,9 +19,9 @@ from launcher.distributed.state import Collection, TrainState
 from launcher.distributed.transfers import read_scalars
 from launcher.distributed.world import World
 from launcher.optim.phase import Phase
-from launcher.optim.state_view import View, load, view_of
+from launcher.optim.state_view import StateView, load, view_of
 from launcher.optim.steppers import Stepper
-from launcher.training.runner import Learner
+from launcher.training.runner import ModelRunner
 
 # State that is one number for a whole tensor. The names matter only for a parameter that is itself
 # one number, where the shape cannot tell.
@@ -38,8 +38,8 @@ class OptimizerState:
     collections of its own, since two phases may train one parameter.
     """
 
-    def __init__(self, learner: Learner, phase: Phase) -> None:
-        self._learner = learner
+    def __init__(self, runner: ModelRunner, phase: Phase) -> None:
+        self._runner = runner
         self._phase = phase
         suffix = f"@{phase.name}" if phase.name else ""
         self._key, self._rest_key = f"optimizer{suffix}", f"optimizer_rest{suffix}"
@@ -48,12 +48,12 @@ class OptimizerState:
 
     def capture(self, world: World) -> TrainState:
         """All ranks must call it."""
-        shapes, views = self._learner.layout.shapes, list(map(view_of, self._phase.optimizers))
+        shapes, views = self._runner.layout.shapes, list(map(view_of, self._phase.optimizers))
         shards: dict[str, list[Shard]] = defaultdict(list)
         whole_shapes: dict[str, dict[str, Sequence[int]]] = defaultdict(dict)
         scalars: dict[str, dict[str, Any]] = defaultdict(dict)
         nested: dict[str, Any] = {}
-        aside = trees.Aside(f"{world.rank}-" if world.rank else "")
+        aside = trees.TensorTable(f"{world.rank}-" if world.rank else "")
         for stepper, view in zip(self._phase.steppers, views, strict=True):
             parts: dict[str, list[Shard]] = defaultdict(list)
             single = _single_numbers(view)
@@ -90,9 +90,9 @@ class OptimizerState:
         return TrainState({**collections, self._rest_key: Collection.whole(aside)}, values)
 
     def _is_piecewise(self, stepper: Stepper) -> bool:
-        return "state" in self._learner.strategy.capabilities.shards and not stepper.has_whole_state
+        return "state" in self._runner.strategy.capabilities.shards and not stepper.has_whole_state
 
-    def _encode(self, value: Any, stepper: Stepper, aside: trees.Aside) -> Any:
+    def _encode(self, value: Any, stepper: Stepper, aside: trees.TensorTable) -> Any:
         before = len(aside)
         tree = trees.encode(value, "the optimizer's state_dict", aside)
         if len(aside) > before and self._is_piecewise(stepper):
@@ -124,7 +124,7 @@ class OptimizerState:
                     raise Refusal(str(_not_elementwise("nested state")))
                 return reader.read(f"{self._rest_key}/{key}")
 
-            return trees.decode(tree, read, self._learner.world.device)
+            return trees.decode(tree, read, self._runner.world.device)
 
         groups = [group for view in views for group in view.groups]
         for changes in (saved["optimizer_groups"], decode(rest["groups"]) if rest else []):
@@ -140,7 +140,7 @@ class OptimizerState:
             load(stepper.optimizer, replace(view, other=other))
 
     def _restore_by_parameter(
-        self, reader: Reader, scalars: Any, stepper: Stepper, view: View, shards: list[Shard]
+        self, reader: Reader, scalars: Any, stepper: Stepper, view: StateView, shards: list[Shard]
     ) -> None:
         kinds = defaultdict(list)
         for key in reader.keys(self._key):
@@ -170,8 +170,8 @@ class OptimizerState:
         # State that had its weight's dtype follows the weight into another precision.
         follows = reader.dtype(key) == reader.dtype(f"weights/{shard.name}")
         dtype = storage.dtype if follows else reader.dtype(key)
-        if reader.shape(key) != self._learner.layout.shapes[shard.name]:
-            if list(storage.shape) != self._learner.layout.shapes[shard.name]:
+        if reader.shape(key) != self._runner.layout.shapes[shard.name]:
+            if list(storage.shape) != self._runner.layout.shapes[shard.name]:
                 raise Refusal(str(_not_elementwise(f"state {kind}")))
             state[kind] = reader.read(key).to(storage.device, dtype)
             return
@@ -188,7 +188,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-def _single_numbers(view: View) -> dict[int, float]:
+def _single_numbers(view: StateView) -> dict[int, float]:
     """The value of each 0-dim tensor in the state, by its id. A fused Adam's are on the GPU."""
     states = (state for key, state in view.state.items() if isinstance(key, Tensor))
     tensors = [

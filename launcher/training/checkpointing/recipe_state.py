@@ -12,22 +12,22 @@ from launcher.base.errors import Failure, some
 from launcher.base.notices import notice
 from launcher.checkpoints import trees
 from launcher.checkpoints.reader import Reader
-from launcher.data.checksums import fingerprint
+from launcher.data.checksums import sample_checksum
 from launcher.distributed.state import Collection, TrainState
 from launcher.distributed.world import World
 from launcher.inspection.state import DATA, Change, Fingerprints
-from launcher.training.framework import Guest
-from launcher.training.runner import Learner
-from launcher.training.sync import Halt
+from launcher.training.framework import FrameworkRecipe
+from launcher.training.runner import ModelRunner
+from launcher.training.sync import StopTraining
 
 KEY = "recipe_state"
 
 
-def capture(learner: Learner, world: World) -> TrainState:
+def capture(runner: ModelRunner, world: World) -> TrainState:
     """All ranks must call it."""
-    aside = trees.Aside()
-    own = _encoded(_changes(learner), aside)
-    marks = world.gather(fingerprint([json.dumps(own), *aside.values()]) if own else None)
+    aside = trees.TensorTable()
+    own = _encoded(_changes(runner), aside)
+    marks = world.gather(sample_checksum([json.dumps(own), *aside.values()]) if own else None)
     if all(mark is None for mark in marks):
         return TrainState({}, {})
     stores = world.rank == 0 or marks[world.rank] != marks[0]
@@ -36,9 +36,9 @@ def capture(learner: Learner, world: World) -> TrainState:
     return TrainState({KEY: Collection.whole(tensors)}, {KEY: everyone})
 
 
-def restore(learner: Learner, reader: Reader, *, with_data: bool = True) -> None:
+def restore(runner: ModelRunner, reader: Reader, *, with_data: bool = True) -> None:
     """On another number of ranks than has saved it, all get that of rank 0."""
-    everyone, world = reader.manifest.get(KEY, [{}]), learner.world
+    everyone, world = reader.manifest.get(KEY, [{}]), runner.world
     has_own = len(everyone) == world.size and everyone[world.rank] is not None
     rank = world.rank if has_own else 0
     if len(everyone) != world.size and any(each is not None for each in everyone[1:]):
@@ -46,12 +46,12 @@ def restore(learner: Learner, reader: Reader, *, with_data: bool = True) -> None
 
     saved = {p: each for p, each in everyone[rank].items() if with_data or not p.startswith(DATA)}
     changes = _decoded(saved, lambda key: reader.read(f"{KEY}/{rank}/{key}"), world.device)
-    learner.inspector.state.apply(changes)
+    runner.inspector.state.apply(changes)
 
 
-def share_changes(learner: Learner, before: Fingerprints) -> None:
+def share_changes(runner: ModelRunner, before: Fingerprints) -> None:
     """Give all ranks the state that rank 0 alone has changed. All must call it."""
-    world, state, aside = learner.world, learner.inspector.state, trees.Aside()
+    world, state, aside = runner.world, runner.inspector.state, trees.TensorTable()
     changes = state.changes(since=before)[0] if world.rank == 0 else {}
     saved = _encoded(changes, aside)
     saved, tensors = world.broadcast((saved, {key: each.cpu() for key, each in aside.items()}))
@@ -59,7 +59,7 @@ def share_changes(learner: Learner, before: Fingerprints) -> None:
         state.apply(_decoded(saved, tensors.__getitem__, world.device))
 
 
-def _encoded(changes: Mapping[str, Change], aside: trees.Aside) -> dict[str, Any]:
+def _encoded(changes: Mapping[str, Change], aside: trees.TensorTable) -> dict[str, Any]:
     return {
         path: [trees.encode(c.value, path, aside), c.is_in_place] for path, c in changes.items()
     }
@@ -74,27 +74,27 @@ def _decoded(
     }
 
 
-def _changes(learner: Learner) -> dict[str, Change]:
-    changes, _ = learner.inspector.state.changes()
-    if not isinstance(learner.recipe, Guest):
+def _changes(runner: ModelRunner) -> dict[str, Change]:
+    changes, _ = runner.inspector.state.changes()
+    if not isinstance(runner.recipe, FrameworkRecipe):
         return changes
     # A guest joins the ranks' lists itself, and would not know restored items for new ones.
     return {path: each for path, each in changes.items() if not isinstance(each.value, list)}
 
 
 @contextmanager
-def keeping_restored_state(learner: Learner) -> Iterator[None]:
+def keeping_restored_state(runner: ModelRunner) -> Iterator[None]:
     """Around the hooks that a guest calls as it begins, which a resume is only repeating."""
-    undo = learner.inspector.state.snapshot()
+    undo = runner.inspector.state.snapshot()
     yield
     undo()
 
 
-def check_workers_see_data(learner: Learner) -> None:
+def check_workers_see_data(runner: ModelRunner) -> None:
     """Loader workers have copies of the data set, which a change in this process does not reach."""
-    if learner.settings.train.workers and (changed := learner.inspector.state.changes_to_data()):
+    if runner.settings.train.workers and (changed := runner.inspector.state.changes_to_data()):
         failure = Failure(
             f"the recipe changes {some(changed)}, and the train.workers have copies from before.\n"
             "Have the data set compute it from launcher.context.step, or use train.workers=0."
         )
-        raise Halt(failure, is_failure=True)
+        raise StopTraining(failure, is_failure=True)

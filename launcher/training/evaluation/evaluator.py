@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from launcher.base.errors import Failure, Refusal
 from launcher.data.sources import Source
-from launcher.distributed.rank_zero import Solo
+from launcher.distributed.rank_zero import RankZeroGroup
 from launcher.optim.ema import MovingAverage
 from launcher.optim.phase import Phase
 from launcher.optim.schedule_free import evaluation_weights
@@ -15,26 +15,26 @@ from launcher.recipe import defines
 from launcher.running import context
 from launcher.training.evaluation.inference import Inference, Prediction
 from launcher.training.evaluation.predictions import join
-from launcher.training.runner import Learner
-from launcher.training.sync import Halt
+from launcher.training.runner import ModelRunner
+from launcher.training.sync import StopTraining
 from launcher.worker.recipes import check_attributes
 
 Metrics = dict[str, float]
 
 
 @dataclass
-class Evaluation:
+class Evaluator:
     """Runs the recipe's `loss`, `predict` and `score`. A recipe's only set has no name."""
 
-    learner: Learner
+    runner: ModelRunner
     phases: Sequence[Phase]
     average: MovingAverage | None
     sets: Mapping[str, Source]
-    solo: Solo
+    rank_zero_group: RankZeroGroup
     most_batches: int | None
 
     def __post_init__(self) -> None:
-        recipe = self.learner.recipe
+        recipe = self.runner.recipe
         self._scores = defines(recipe, "score")
         check_attributes(recipe, ["score", "predict"] if self._scores else [])
         if self._scores and not defines(recipe, "predict"):
@@ -45,10 +45,10 @@ class Evaluation:
                 "Give it a loss(), or predict() and score()."
             )
         has_loss = defines(recipe, "loss")
-        self._inference = Inference(self.learner, has_loss, self._scores, self.most_batches)
+        self._inference = Inference(self.runner, has_loss, self._scores, self.most_batches)
 
     def __call__(self, should_stop: Callable[[], bool], *, is_saved: bool) -> Metrics:
-        """The metrics, the same on all ranks. A stop or an error on any rank raises `Halt`."""
+        """The metrics, the same on all ranks. A stop or an error on any rank raises `StopTraining`."""
         named = self._of_weights(should_stop, is_saved, self.phases)
         if self.average:
             with self.average.swapped_in():
@@ -57,7 +57,7 @@ class Evaluation:
         names = [name for name, _ in named]
         if twice := [name for name in names if names.count(name) > 1]:
             failure = Failure(f"two metrics are called eval_{twice[0]}.\nRename one, or its set.")
-            raise Halt(failure, is_failure=True)
+            raise StopTraining(failure, is_failure=True)
         return {f"eval_{name}": value for name, value in named}
 
     def _of_weights(
@@ -82,42 +82,42 @@ class Evaluation:
         is_saved: bool,
         phases: Sequence[Phase],
     ) -> Metrics:
-        learner = self.learner
-        is_doubtful = self._scores and learner.world.size > 1 and self._inference.is_new
+        runner = self.runner
+        is_doubtful = self._scores and runner.world.size > 1 and self._inference.is_new
         with (
             self._leaving_no_trace(is_saved, phases),
-            learner.inspector.remarks.on_predictions() if is_doubtful else nullcontext(),
+            runner.inspector.warnings.on_predictions() if is_doubtful else nullcontext(),
         ):
             means, predictions = self._inference(source, should_stop)
-        metrics = {"loss": math.nan} if defines(learner.recipe, "loss") else {}
-        metrics |= means.across(learner.world.data)
+        metrics = {"loss": math.nan} if defines(runner.recipe, "loss") else {}
+        metrics |= means.across(runner.world.data)
         return metrics | self._score(predictions) if self._scores else metrics
 
     @contextmanager
     def _leaving_no_trace(self, is_saved: bool, phases: Sequence[Phase]) -> Iterator[None]:
         """The model has its mode and weights for evaluation, and afterwards is as it was."""
-        learner, paused = self.learner, self.learner.paused()
+        runner, paused = self.runner, self.runner.paused()
         try:
             with (
-                learner.inspector.evaluating(is_saved=is_saved),
-                evaluation_weights(phases, learner.inspector.keep),
+                runner.inspector.evaluating(is_saved=is_saved),
+                evaluation_weights(phases, runner.inspector.keep),
             ):
                 yield
         finally:
-            learner.pause(paused)
+            runner.pause(paused)
 
     def _score(self, mine: list[Prediction]) -> Metrics:
-        world = self.learner.world
+        world = self.runner.world
         parts = [part for each in world.data.collect(mine) for part in each]
         scores, failure = None, None
         if world.rank == 0:
             try:
                 _, samples, values = zip(*sorted(parts, key=lambda part: part.offset), strict=True)
                 joined = join(values, samples)
-                with self.solo():
-                    scores = {k: float(v) for k, v in self.learner.recipe.score(joined).items()}
+                with self.rank_zero_group():
+                    scores = {k: float(v) for k, v in self.runner.recipe.score(joined).items()}
             except Exception as error:
                 failure = error
         if (scores := world.broadcast(scores)) is None:
-            raise Halt(failure, is_failure=True)
+            raise StopTraining(failure, is_failure=True)
         return scores

@@ -12,16 +12,16 @@ from launcher.base.errors import Failure
 from launcher.base.notices import collecting, notice
 from launcher.data.loader import load
 from launcher.data.sources import LocalBatch, MicroBatch, Source
-from launcher.distributed.collective_order import OutOfStep
+from launcher.distributed.collective_order import CollectiveMismatch
 from launcher.gathering import answering
 from launcher.running import context
 from launcher.training.evaluation.predictions import Ambiguous, join, on_host
 from launcher.training.exact_means import Denominators, Loss
-from launcher.training.gather import COLLECTED, NeedsCollecting, Rows
-from launcher.training.metrics.accumulator import Means
-from launcher.training.runner import Learner
+from launcher.training.gather import COLLECTED, GatherCache, GatherCacheMiss
+from launcher.training.metrics.accumulator import MetricAccumulator
+from launcher.training.runner import ModelRunner
 from launcher.training.split_check import SplitCheck
-from launcher.training.sync import Agreement, agree, fillers, next_batch
+from launcher.training.sync import GlobalBatchInfo, filler_micro_batches, next_batch, sync_batch
 
 
 class Prediction(NamedTuple):
@@ -36,9 +36,9 @@ class Inference:
     """Calls the recipe's `loss`, its `predict` or both, on each of this rank's samples."""
 
     def __init__(
-        self, learner: Learner, has_loss: bool, predicts: bool, most_batches: int | None
+        self, runner: ModelRunner, has_loss: bool, predicts: bool, most_batches: int | None
     ) -> None:
-        self._learner, self._predicts, self._most_batches = learner, predicts, most_batches
+        self._runner, self._predicts, self._most_batches = runner, predicts, most_batches
         self._has_loss = has_loss
         self._gathers = False  # whether the loss has been seen to need the whole batch's rows
         self._tried: set[tuple[object, ...]] = set()  # the code that has had a watched pass
@@ -51,34 +51,36 @@ class Inference:
 
     def __call__(
         self, source: Source, should_stop: Callable[[], bool]
-    ) -> tuple[Means, list[Prediction]]:
-        learner, means, failure = self._learner, Means(), None
+    ) -> tuple[MetricAccumulator, list[Prediction]]:
+        runner, means, failure = self._runner, MetricAccumulator(), None
         predictions: list[Prediction] = []
         if self._has_loss and source not in self._checks:
-            self._checks[source] = SplitCheck(learner, source)
+            self._checks[source] = SplitCheck(runner, source)
         check = self._checks.get(source)
         batches = load(
             source,
             source.start,
             epochs=1,
             first_step=None,
-            workers=learner.settings.train.workers,
-            pin=learner.hardware.pins_memory,
+            workers=runner.settings.train.workers,
+            pin=runner.hardware.pins_memory,
         )
         with closing(batches):
             wanted = itertools.islice(batches, self._most_batches)
             while True:
                 batch, error = next_batch(wanted)
-                agreed = agree(learner.world, batch, stop=should_stop(), error=failure or error)
+                batch_info = sync_batch(
+                    runner.world, batch, stop=should_stop(), error=failure or error
+                )
                 if not batch.size:
                     return means, predictions
                 try:
                     try:
-                        self._batch(batch, agreed, check, means, predictions)
-                    except NeedsCollecting:
+                        self._batch(batch, batch_info, check, means, predictions)
+                    except GatherCacheMiss:
                         self._gathers = True
-                        self._batch(batch, agreed, check, means, predictions)
-                except OutOfStep:
+                        self._batch(batch, batch_info, check, means, predictions)
+                except CollectiveMismatch:
                     pass  # another rank has failed, and says so in the next message
                 except Exception as caught:
                     failure = caught
@@ -86,19 +88,24 @@ class Inference:
     def _batch(
         self,
         batch: LocalBatch,
-        agreed: Agreement,
+        batch_info: GlobalBatchInfo,
         check: SplitCheck | None,
-        means: Means,
+        means: MetricAccumulator,
         predictions: list[Prediction],
     ) -> None:
-        world = self._learner.world
-        micros = [*batch.micro_batches, *fillers(world, batch.micro_batches, agreed)]
-        if self._learner.needs_proof:
-            recipe = self._learner.recipe
-            self._learner.prove(recipe.loss if self._has_loss else recipe.predict, micros[0])
+        world = self._runner.world
+        micros = [
+            *batch.micro_batches,
+            *filler_micro_batches(world, batch.micro_batches, batch_info),
+        ]
+        if self._runner.needs_proof:
+            recipe = self._runner.recipe
+            self._runner.prove(recipe.loss if self._has_loss else recipe.predict, micros[0])
         if check:
             check.offer(batch.samples)
-            for micro, own in zip(micros, self._losses(batch, micros, agreed, check), strict=True):
+            for micro, own in zip(
+                micros, self._losses(batch, micros, batch_info, check), strict=True
+            ):
                 means.add(own, micro)
         for micro in micros if self._predicts else ():
             value = self._run("predict", self._predict, batch.offset, micro)
@@ -109,11 +116,15 @@ class Inference:
                 join([predictions[0].value], [predictions[0].samples])
 
     def _losses(
-        self, batch: LocalBatch, micros: list[MicroBatch], agreed: Agreement, check: SplitCheck
+        self,
+        batch: LocalBatch,
+        micros: list[MicroBatch],
+        batch_info: GlobalBatchInfo,
+        check: SplitCheck,
     ) -> list[dict[str, Tensor]]:
         """Each micro-batch's means. Where torch's own are over uneven counts, it runs twice."""
-        data, own = self._learner.world.data, self._learner.recipe.loss
-        rows = Rows(data, batch.size, is_one_pass=len(micros) == data.size == 1)
+        data, own = self._runner.world.data, self._runner.recipe.loss
+        rows = GatherCache(data, batch.size, is_one_pass=len(micros) == data.size == 1)
 
         def run(micro: MicroBatch, wrap: Callable[[Loss, MicroBatch], Loss] | None = None) -> Any:
             def call(micro: MicroBatch, model: nn.Module, batch: Any) -> Any:
@@ -123,10 +134,10 @@ class Inference:
 
         if self._gathers:
             rows.collect(micros, run)
-        known = check.before_evaluation(own) if agreed.is_split(data) else None
+        known = check.before_evaluation(own) if batch_info.is_split(data) else None
         if self._gathers or not (known and known.is_on):
             return list(map(run, micros))
-        denominators = Denominators(known, data, agreed.weight)
+        denominators = Denominators(known, data, batch_info.weight)
         try:
             results = [run(micro, denominators.counting) for micro in micros]
         finally:  # the other ranks wait for the counts, whatever has happened here
@@ -138,7 +149,7 @@ class Inference:
 
     def _predict(self, micro: MicroBatch, model: nn.Module, batch: Any) -> Any:
         with answering(_refuse_gather):
-            value = self._learner.recipe.predict(model, batch)
+            value = self._runner.recipe.predict(model, batch)
         return on_host(value) if micro.samples else None
 
     def _run(self, name: str, method: Callable[..., Any], start: int, micro: MicroBatch) -> Any:
@@ -147,25 +158,25 @@ class Inference:
         if name == "predict":
             return result
         is_counted = micro.weight and result is not COLLECTED
-        return self._learner.means_of(result, micro, name) if is_counted else {}
+        return self._runner.means_of(result, micro, name) if is_counted else {}
 
     def _in_step(self, name: str, method: Callable[..., Any], start: int, mine: MicroBatch) -> Any:
-        learner, data = self._learner, self._learner.world.data
+        runner, data = self._runner, self._runner.world.data
         is_first = (code := (name, context.eval_set, context.is_ema)) not in self._tried
         self._tried.add(code)
 
         def infer(micro: MicroBatch, is_mine: bool = True) -> Any:
             context.is_filler = not (is_mine and micro.samples)
-            return learner.infer(partial(method, micro), micro, start + micro.offset, is_first)
+            return runner.infer(partial(method, micro), micro, start + micro.offset, is_first)
 
         try:
             if name not in self._uneven:
                 return infer(mine)
-        except OutOfStep as found:
+        except CollectiveMismatch as found:
             if found.has_failure:
                 raise
             if name == "loss" and self._gathers:
-                raise learner.inspector.explain.out_of_step(found) from None
+                raise runner.inspector.explain.out_of_step(found) from None
             self._uneven.add(name)
             notice(
                 f"in evaluation, {name}() calls the model differently from rank to rank, as "
@@ -176,9 +187,9 @@ class Inference:
             return [infer(m, rank == data.rank) for rank, m in enumerate(data.gather(mine))][
                 data.rank
             ]
-        except OutOfStep as found:
+        except CollectiveMismatch as found:
             raise (
-                found if found.has_failure else learner.inspector.explain.out_of_step(found)
+                found if found.has_failure else runner.inspector.explain.out_of_step(found)
             ) from None
 
 

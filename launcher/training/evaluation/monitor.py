@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from launcher.base.errors import Failure, Refusal, suggest
 from launcher.base.notices import notice
-from launcher.optim.lr_scheduler import Rates
+from launcher.optim.lr_scheduler import LRScheduler
 from launcher.runs.metrics import Row
 from launcher.runs.plan import Plan
 from launcher.runs.settings import Settings, TrainSettings
 from launcher.schedules import Plateau, Stall
-from launcher.training.state import Progress, Trend
-from launcher.training.sync import Halt
+from launcher.training.state import EarlyStoppingState, TrainerState
+from launcher.training.sync import StopTraining
 
 
 def plateau_of(settings: Settings) -> Plateau | None:
@@ -40,57 +40,63 @@ def refuse_without_evaluation(plan: Plan) -> None:
 
 @dataclass
 class Monitor:
-    """Keeps `progress.trend` up to date, and acts on it. It is the same on all ranks."""
+    """Keeps `trainer_state.early_stopping` up to date, and acts on it. It is the same on all ranks."""
 
     settings: TrainSettings
     plateau: Plateau | None
-    rates: Sequence[Rates]
-    progress: Progress
+    rates: Sequence[LRScheduler]
+    trainer_state: TrainerState
     is_followed: bool  # whether anything acts on the metric, which must then exist
 
     def __post_init__(self) -> None:
-        trend, watched = (
-            self.progress.trend,
+        early_stopping, watched = (
+            self.trainer_state.early_stopping,
             f"{self.settings.direction} {self.settings.monitor}",
         )
-        if trend.watched != watched:
-            if trend.step and (self.plateau or self.settings.patience):
+        if early_stopping.watched != watched:
+            if early_stopping.step and (self.plateau or self.settings.patience):
                 notice("train.monitor has changed, so the evaluations without gain count from 0.")
-            self.progress.trend = Trend(watched, plateau=Stall(ratio=trend.plateau.ratio))
+            self.trainer_state.early_stopping = EarlyStoppingState(
+                watched, plateau=Stall(ratio=early_stopping.plateau.ratio)
+            )
         self._set_rates()
 
     def note(self, metrics: Row, ends_epoch: bool = False) -> None:
         """Take this step's evaluation into account, unless that has been done before a resume."""
-        settings, progress, trend = self.settings, self.progress, self.progress.trend
-        progress.evaluation = metrics
+        settings, trainer_state, early_stopping = (
+            self.settings,
+            self.trainer_state,
+            self.trainer_state.early_stopping,
+        )
+        trainer_state.evaluation = metrics
         if settings.monitor not in metrics and self.is_followed:
             failure = Failure(
                 f"train.monitor={settings.monitor} is not among the evaluation's metrics.\n"
                 f"{suggest(settings.monitor, metrics)} Then `resume` with the right train.monitor."
             )
-            raise Halt(failure, is_failure=True)
+            raise StopTraining(failure, is_failure=True)
         # The one at the end does not count, so that a run which is extended goes as a longer one.
-        is_regular = ends_epoch or settings.evaluates_at(progress.step)
-        if not is_regular or trend.step >= progress.step:
+        is_regular = ends_epoch or settings.evaluates_at(trainer_state.step)
+        if not is_regular or early_stopping.step >= trainer_state.step:
             return
         cost = settings.cost(metrics)
-        is_gain = cost < (math.inf if trend.best is None else trend.best)
-        progress.trend = Trend(
-            watched=trend.watched,
-            step=progress.step,
-            best=cost if is_gain else trend.best,
-            stalled=0 if is_gain else trend.stalled + 1,
-            plateau=self.plateau.after(trend.plateau, cost) if self.plateau else Stall(),
+        is_gain = cost < (math.inf if early_stopping.best is None else early_stopping.best)
+        trainer_state.early_stopping = EarlyStoppingState(
+            watched=early_stopping.watched,
+            step=trainer_state.step,
+            best=cost if is_gain else early_stopping.best,
+            stalled=0 if is_gain else early_stopping.stalled + 1,
+            plateau=self.plateau.after(early_stopping.plateau, cost) if self.plateau else Stall(),
         )
         self._set_rates()
 
     def _set_rates(self) -> None:
         for rates in self.rates if self.plateau else ():
-            rates.lower_to(self.progress.trend.plateau.ratio)
+            rates.lower_to(self.trainer_state.early_stopping.plateau.ratio)
 
     @property
     def reason_to_end(self) -> str | None:
-        patience, stalled = self.settings.patience, self.progress.trend.stalled
+        patience, stalled = self.settings.patience, self.trainer_state.early_stopping.stalled
         if patience is None or stalled < patience:
             return None
         count = f"{stalled} evaluation{'s' * (stalled > 1)}"

@@ -11,7 +11,7 @@ from launcher.distributed.world import World
 _MOST_PENDING = 1024
 
 
-class Means:
+class MetricAccumulator:
     """Running means of named values.
 
     The values stay on the device until they are wanted, since reading one makes the host wait.

@@ -4,22 +4,22 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from launcher.model.flops import FlopCounter
-from launcher.training.runner import Learner
+from launcher.model.flops import FlopCounterMode
+from launcher.training.runner import ModelRunner
 
 
-class Meter:
+class FlopsCounter:
     """Learns what one phase costs for each item that `weight` counts.
 
     Counting slows a pass down, so only the passes that are watched closely anyway are counted,
     and only on a device whose peak is known.
     """
 
-    def __init__(self, learner: Learner) -> None:
-        self._inspector, self._recipe = learner.inspector, learner.recipe
-        self._profiled = learner.settings.train.profiled_steps
-        can_count = FlopCounter.sees_compiled_code or not learner.settings.train.compile
-        self._is_on = can_count and learner.peak_flops is not None
+    def __init__(self, runner: ModelRunner) -> None:
+        self._inspector, self._recipe = runner.inspector, runner.recipe
+        self._profiled = runner.settings.train.profiled_steps
+        can_count = FlopCounterMode.sees_compiled_code or not runner.settings.train.compile
+        self._is_on = can_count and runner.peak_flops is not None
         self._flops = self._items = 0.0
 
     @property
@@ -27,14 +27,14 @@ class Meter:
         return self._flops / self._items if self._items else 0.0
 
     def around_pass(self, items: float) -> AbstractContextManager[Any]:
-        is_counted = self._is_on and self._inspector.is_thorough and items
+        is_counted = self._is_on and self._inspector.runs_full_checks and items
         if not is_counted or self._recipe.step in self._profiled:
             return nullcontext()
         return self._counting(items)
 
     @contextmanager
     def _counting(self, items: float) -> Iterator[None]:
-        counter = FlopCounter()
+        counter = FlopCounterMode()
         with counter:
             yield
         self._flops += counter.total

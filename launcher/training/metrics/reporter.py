@@ -16,10 +16,10 @@ from launcher.runs.metrics import MetricsFile, Row, finite_or_none
 from launcher.runs.plan import Plan
 from launcher.runs.stored import redacted
 from launcher.training.metrics.media import MediaLog
-from launcher.training.runner import Learner
-from launcher.training.state import Progress
-from launcher.training.step import Outcomes
-from launcher.training.update import Outcome
+from launcher.training.runner import ModelRunner
+from launcher.training.state import TrainerState
+from launcher.training.step import StepResult
+from launcher.training.update import UpdateResult
 
 _RECORD_SECONDS = 0.5
 _NOT_PRINTED = ("items_per_s", "data_wait", "peak_memory")
@@ -42,15 +42,17 @@ class Reporter:
     Every rank has one, since a row's means are over all ranks. Only rank 0 writes.
     """
 
-    def __init__(self, plan: Plan, learner: Learner, progress: Progress, media: MediaLog) -> None:
-        self._learner = learner
+    def __init__(
+        self, plan: Plan, runner: ModelRunner, trainer_state: TrainerState, media: MediaLog
+    ) -> None:
+        self._runner = runner
         self.has_failed = False  # on another rank, so that this one has no error to raise
         self._every = plan.train.log_every
         self._window = _Window(time.perf_counter())
         self._samples, self._seconds = 0, 0.0
         self._names: dict[str, list[str]] = defaultdict(list)  # of each phase's means
-        self._writer = _Writer(plan, progress, media) if learner.world.rank == 0 else None
-        logged = learner.world.broadcast(self._writer and self._writer.metrics.of_step) or {}
+        self._writer = _Writer(plan, trainer_state, media) if runner.world.rank == 0 else None
+        logged = runner.world.broadcast(self._writer and self._writer.metrics.of_step) or {}
         self.logged_evaluation = {k: v for k, v in logged.items() if k.startswith("eval_")}
 
     @property
@@ -72,15 +74,17 @@ class Reporter:
         yield
         self._window.began += time.perf_counter() - began
 
-    def step(self, progress: Progress, outcomes: Outcomes, samples: int, items: float) -> None:
-        window, step = self._window, progress.step
+    def step(
+        self, trainer_state: TrainerState, outcomes: StepResult, samples: int, items: float
+    ) -> None:
+        window, step = self._window, trainer_state.step
         window.samples += samples
         window.items += items
         window.flops += sum(outcome.flops for outcome in outcomes.phases.values())
         has_skipped = any(outcome.skipped for outcome in outcomes.phases.values())
-        if step % self._every and step not in (1, progress.last_step) and not has_skipped:
+        if step % self._every and step not in (1, trainer_state.last_step) and not has_skipped:
             return
-        data = self._learner.world.data
+        data = self._runner.world.data
         means = {p: each.means.across(data, self._names[p]) for p, each in outcomes.phases.items()}
         now = time.perf_counter()
         seconds, self._window = now - window.began, _Window(now)
@@ -96,9 +100,9 @@ class Reporter:
             "samples_per_s": window.samples / seconds,
             "items_per_s": window.items / seconds,
             "data_wait": window.waited / seconds,
-            "peak_memory": self._learner.hardware.peak_memory(),
+            "peak_memory": self._runner.hardware.peak_memory(),
         }
-        if (peak := self._learner.peak_flops) and window.flops:
+        if (peak := self._runner.peak_flops) and window.flops:
             row |= {"tflops": window.flops / seconds / 1e12, "mfu": window.flops / seconds / peak}
         for phase, outcome in outcomes.phases.items():
             prefix = f"{phase}_" * bool(phase)
@@ -113,14 +117,14 @@ class Reporter:
             "logged_step": step,
             "samples_per_s": self._samples / self._seconds,
         }
-        if dtype := self._learner.compute_dtype:
+        if dtype := self._runner.compute_dtype:
             fields["compute_dtype"] = str(dtype).removeprefix("torch.")
         self._writer.write(row, fields)
 
-    def results(self, progress: Progress, metrics: dict[str, float]) -> None:
+    def results(self, trainer_state: TrainerState, metrics: dict[str, float]) -> None:
         """A row for an evaluation, or for a whole epoch."""
         if self._writer and metrics:
-            self._writer.write({"step": progress.step, **metrics}, {})
+            self._writer.write({"step": trainer_state.step, **metrics}, {})
 
     def sync(self) -> None:
         if self._writer and not self.error:
@@ -134,7 +138,7 @@ class Reporter:
             self._writer.close(has_failed=self.has_failed or kind is not None)
 
 
-def _numbers(outcome: Outcome, means: dict[str, float]) -> Row:
+def _numbers(outcome: UpdateResult, means: dict[str, float]) -> Row:
     return {
         "loss": means.get("loss"),
         "grad_norm": outcome.grad_norm,
@@ -147,18 +151,18 @@ def _numbers(outcome: Outcome, means: dict[str, float]) -> Row:
 class _Writer:
     """Rank 0's side: metrics.jsonl, the logger, and a thread that keeps run.json up to date."""
 
-    def __init__(self, plan: Plan, progress: Progress, media: MediaLog) -> None:
+    def __init__(self, plan: Plan, trainer_state: TrainerState, media: MediaLog) -> None:
         self.error: OSError | None = None
         self._plan = plan
-        self._progress = progress
+        self._trainer_state = trainer_state
         self._fields: dict[str, Any] = {}
-        self.metrics = MetricsFile(plan.run.metrics, progress.step)
-        self.metrics.catch_up(progress.unlogged)
-        progress.unlogged = []
+        self.metrics = MetricsFile(plan.run.metrics, trainer_state.step)
+        self.metrics.catch_up(trainer_state.unlogged)
+        trainer_state.unlogged = []
         self._logger: Logger | None = plan.settings.logger.build(Logger)
         public = redacted(plan).asked
-        self._tell_logger(lambda logger: logger.open(plan.run.path, public, progress.step))
-        media.continue_from(progress.step)
+        self._tell_logger(lambda logger: logger.open(plan.run.path, public, trainer_state.step))
+        media.continue_from(trainer_state.step)
         media.on_written = lambda *file: self._tell_logger(lambda logger: logger.log_file(*file))
         self._save_record()
         # Replacing run.json can take milliseconds on a shared disk, so the loop does not wait.
@@ -174,9 +178,9 @@ class _Writer:
         except OSError as error:
             self.error, error.filename = error, str(self._plan.run.metrics)
         if self.error:
-            self._progress.unlogged.append(row)
+            self._trainer_state.unlogged.append(row)
         print(", ".join(f"{name} {cell(row[name])}" for name in row if name not in _NOT_PRINTED))
-        self._progress.metrics = {**self._progress.metrics, **row}
+        self._trainer_state.metrics = {**self._trainer_state.metrics, **row}
         self._fields = {**self._fields, **fields}
         self._tell_logger(lambda logger: logger.log(row))
 
@@ -206,18 +210,20 @@ class _Writer:
     def _keep_record(self) -> None:
         written = None
         while not self._closing.wait(_RECORD_SECONDS):
-            state = (self._progress.step, self._progress.metrics, len(self._plan.notices))
+            state = (self._trainer_state.step, self._trainer_state.metrics, len(self._plan.notices))
             if state != written:
                 written = state
                 with suppress(OSError):
                     self._save_record()
 
     def _save_record(self) -> None:
-        progress = self._progress
+        trainer_state = self._trainer_state
         self._plan.run.update(
-            step=progress.step,
-            updates=progress.updates,
-            metrics={name: value for name, value in progress.metrics.items() if name != "step"},
+            step=trainer_state.step,
+            updates=trainer_state.updates,
+            metrics={
+                name: value for name, value in trainer_state.metrics.items() if name != "step"
+            },
             notices=list(self._plan.notices),
             **self._fields,
         )

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from launcher.recipe import Recipe
-from launcher.verification.judgement import Baseline, Trace, Tuning
+from launcher.verification.judgement import Baseline, TrainingResult, Tuning
 
 STEPS = 4
 TUNING = Tuning(lr=1.0, clip_norm=0.2, scale=256.0)  # the clip acts on every step
@@ -43,4 +43,4 @@ def train_plainly(recipe: Checkup, device: torch.device) -> Baseline:
         recipe.loss(model, list(batch)).backward()
         norms.append(float(nn.utils.clip_grad_norm_(model.parameters(), TUNING.clip_norm)))
         optimizer.step()
-    return Baseline(initial, list(initial), Trace(model.cpu().state_dict(), norms, {}), {})
+    return Baseline(initial, list(initial), TrainingResult(model.cpu().state_dict(), norms, {}), {})

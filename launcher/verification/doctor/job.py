@@ -51,7 +51,7 @@ def examine(
     for name, check in checks.items():
         if world.rank == 0:
             write_findings(folder, findings | {name: Finding("begun")})
-        watchdog.beat()
+        watchdog.heartbeat()
         findings[name] = check()
     if world.rank == 0:
         write_findings(folder, findings)
