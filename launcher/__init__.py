@@ -7,6 +7,7 @@ from launcher.base.errors import Refusal, Unsupported
 from launcher.base.notices import notice
 from launcher.base.shipped import SHIPPED as SHIPPED
 from launcher.base.shipped import VERSION, adopt_shipped_folders
+from launcher.callback import Callback
 from launcher.gathering import gather
 from launcher.marks import after_step, phase
 from launcher.recipe import Recipe
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from launcher.api import Run, run
 
 __all__ = [
+    "Callback",
     "Recipe",
     "Refusal",
     "Run",

@@ -5,14 +5,21 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
+from launcher.base.errors import Refusal
+from launcher.base.notices import notice
 from launcher.marks import PHASE, marked
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator, Mapping
+    from collections.abc import Iterable, Iterator, Mapping, Sequence
     from pathlib import Path
 
     from torch import Tensor, nn
     from torch.utils.data import Dataset
+
+_ALWAYS_CALLED = (
+    *("model", "train_data", "loss", "eval_data", "weight", "collate"),
+    *("prepare", "parameter_groups", "blocks", "export"),
+)
 
 
 class Recipe(ABC):
@@ -98,6 +105,27 @@ def defines(recipe: Recipe | type[Recipe], method: str) -> bool:
     """Whether a recipe has its own version of an optional method."""
     own = getattr(recipe, method)
     return getattr(own, "__func__", own) not in (getattr(Recipe, method), _no_loss)
+
+
+def check_attributes(recipe: Recipe, called: Sequence[str] = _ALWAYS_CALLED) -> None:
+    """Refuse an attribute that hides a method which the launcher is going to call."""
+    from torch import nn
+
+    for name in called:
+        value = getattr(recipe, name)
+        # A module can be called, but a network or one of torch's criteria is not such a method.
+        is_network = isinstance(value, nn.Module) and name in ("model", "blocks")
+        is_criterion = name == "loss" and type(value).__module__.startswith("torch.nn.")
+        if not callable(value) or is_network or is_criterion:
+            raise Refusal(
+                f"{type(recipe).__name__} sets self.{name} to a {type(value).__name__}, which "
+                f"hides the method Recipe.{name}().\nGive the attribute another name."
+            )
+    if type(recipe.step) is not int or recipe.step:
+        notice(
+            f"{type(recipe).__name__} sets self.step, which the launcher overwrites with the "
+            "current step. Give the attribute another name."
+        )
 
 
 def _no_loss(self: Recipe, model: Any, batch: Any) -> Any:

@@ -1,2 +1,2 @@
-_target_: launcher.training.framework.ModuleOptimizer  # that of configure_optimizers()
+_target_: launcher.framework.ModuleOptimizer  # that of configure_optimizers()
 lr: null

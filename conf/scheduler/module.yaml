@@ -1,1 +1,1 @@
-_target_: launcher.training.framework.ModuleSchedule  # that of configure_optimizers()
+_target_: launcher.framework.ModuleSchedule  # that of configure_optimizers()

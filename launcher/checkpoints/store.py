@@ -120,7 +120,7 @@ class Store:
             )
         self.costs[step] = self.cost(manifest.evaluation_in(contents.values))
 
-    def rehearse(self, state: TrainState) -> None:
+    def dry_run(self, state: TrainState) -> None:
         """Do all that a save does apart from the writing, so that a fault shows early."""
         contents = contents_of(state, self.world.rank)
         check_dtypes(contents.entries)
@@ -143,7 +143,7 @@ class Store:
         """Add an evaluation's results to the checkpoint that was saved just before it."""
         step = max(self.costs)
         self.costs[step] = self.cost(manifest.evaluation_in(values))
-        if self.world.rank == 0 and values["evaluation"]:
+        if self.world.rank == 0 and (values["evaluation"] or values.get("stop_reason")):
             saved = self.open_step(step)
             if (amended := {**saved.manifest, **values}) != saved.manifest:
                 manifest.write(saved.folder, amended)

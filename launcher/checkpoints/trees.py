@@ -57,7 +57,7 @@ def encode(value: Any, path: str, tensors: TensorTable) -> Any:
             return {name: items, **({"maxlen": value.maxlen} if isinstance(value, deque) else {})}
     raise Failure(
         f"{path} is a {type(value).__name__}, and a checkpoint holds only tensors, numbers, text, "
-        "and lists and dictionaries of them.\nHave the optimizer's state_dict() give those."
+        "and lists and dictionaries of them.\nHave state_dict() give those."
     )
 
 

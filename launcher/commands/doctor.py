@@ -116,6 +116,7 @@ def _as_checkup(job: Composed, cluster: Cluster, layout: dict[str, int]) -> Comp
     hardware |= {key: max(count, hardware[key] or 1) for key, count in layout.items()}
     size = 8 * (hardware["devices"] or 1) * (hardware["nodes"] or 1) - 1  # uneven shares
     config["recipe"] = {"_target_": f"{_PACKAGE}.checkup.Checkup", "batch_size": size}
+    config["callbacks"] = {}
     config["logger"], config["checkpoint"] = {"_target_": "launcher.loggers.Logger"}, {}
     config["train"] = {
         "steps": STEPS,

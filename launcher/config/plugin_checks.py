@@ -13,19 +13,19 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from launcher.base import descriptors
 from launcher.base.errors import Refusal, Unsupported
 from launcher.base.notices import notice
+from launcher.callback import Callback
 from launcher.clusters.base import Cluster
+from launcher.framework import FrameworkRecipe, ModuleOptimizer, ModuleSchedule
 from launcher.hardware import Auto
 from launcher.optim.factory import first_argument, rejecting
 from launcher.optim.lr_scheduler import LRScheduler, check_schedule, follows_length
 from launcher.pickled import Pickled
-from launcher.recipe import Recipe, defines
+from launcher.recipe import Recipe, check_attributes, defines
 from launcher.runs.plan import Plan
 from launcher.runs.settings import OptimizerSettings, SchedulerSettings
 from launcher.strategies.assembly import assemble
 from launcher.targets import Target, parameters
 from launcher.training.evaluation.monitor import plateau_of
-from launcher.training.framework import FrameworkRecipe, ModuleOptimizer, ModuleSchedule
-from launcher.worker.recipes import check_attributes
 
 _SMALLEST_HALF_EPS = 1e-4
 
@@ -35,6 +35,9 @@ def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
     plan = _with_real_hardware(plan, cluster)
     settings = plan.settings
     recipe = check_recipe(plan)
+    for target in settings.callback_targets().values():
+        target.subclass_of(Callback)
+        target.check()
     # A scheduler's arguments may have to fit the real groups, or the real length.
     is_settled = not defines(recipe, "parameter_groups") and not plan.deferred
     builds_schedule = is_settled or follows_length(settings.scheduler)

@@ -63,11 +63,7 @@ class MultiStreamSource(Source):
                 "of them, sorted, and give any shuffle a seed: the launcher does the splitting."
             )
 
-    @property
-    def start(self) -> Cursor:
-        return self._beginning_of(0)
-
-    def _beginning_of(self, epoch: int) -> Cursor:
+    def start_of_epoch(self, epoch: int) -> Cursor:
         readers = [list(Position())] * self._readers
         return {"epoch": epoch, "offset": 0, "parts": len(self._parts), "lanes": readers}
 
@@ -110,7 +106,7 @@ class MultiStreamSource(Source):
         counted += [
             counted[0] if counted[0] == counted[1] else self._lengths(e) for e in numbers[2:]
         ]
-        starts = [cursor, *map(self._beginning_of, numbers[1:])]
+        starts = [cursor, *map(self.start_of_epoch, numbers[1:])]
         return sum(map(self._steps, starts, counted)) if numbers else -1
 
     def _lengths(self, epoch: int) -> dict[int, int]:
@@ -165,7 +161,7 @@ class MultiStreamSource(Source):
     def delivered(self, load: Load, start: Cursor, epochs: int | None) -> Iterator[LocalBatch]:
         cursor, count = start, 0
         for epoch in itertools.islice(itertools.count(start["epoch"]), epochs):
-            cursor = cursor if epoch == start["epoch"] else self._beginning_of(epoch)
+            cursor = cursor if epoch == start["epoch"] else self.start_of_epoch(epoch)
             with closing(load(cursor, 1, count)) as own:
                 while batch := self._joined(own, cursor):
                     yield batch

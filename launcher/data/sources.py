@@ -55,6 +55,10 @@ class LocalBatch(NamedTuple):
     )
     samples: Sequence[bytes] = ()  # some of this rank's, pickled, on the first few batches
 
+    @property
+    def epoch(self) -> int:
+        return int(self.cursor["epoch"])
+
 
 class Source(ABC):
     """Gives one rank its part of each global batch, from any cursor on.
@@ -87,7 +91,10 @@ class Source(ABC):
 
     @property
     def start(self) -> Cursor:
-        return {"epoch": 0, "offset": 0}
+        return self.start_of_epoch(0)
+
+    def start_of_epoch(self, epoch: int) -> Cursor:
+        return {"epoch": epoch, "offset": 0}
 
     def train(self, drops_last: bool) -> None:
         """Make this the training data."""

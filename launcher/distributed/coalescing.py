@@ -27,6 +27,11 @@ class CoalescedAllReduce:
         """`numbers` is asked as the message leaves. `on_sums` gets their sums over the ranks."""
         self._pending.append((numbers, on_sums))
 
+    @property
+    def has_veto(self) -> bool:
+        """Whether a veto is waiting to be sent."""
+        return self._veto is not None
+
     def veto_if(self, condition: Tensor) -> None:
         """Have `send` give NaN, which skips the step, if any rank's device finds this true."""
         self._veto = torch.where(condition, torch.nan, 0.0)

@@ -49,7 +49,7 @@ class CollectiveOrderCheck:
 
     @contextmanager
     def held(self, *, tell_failures: bool) -> Iterator[None]:
-        """With `tell_failures`, an error on one rank releases the others with `CollectiveMismatch`."""
+        """With `tell_failures`, one rank's error raises `CollectiveMismatch` on the others."""
         self._is_held = self.is_needed
         try:
             yield

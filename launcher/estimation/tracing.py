@@ -1,8 +1,9 @@
 """Two of the launcher's own steps on the first rank, with tensors that have no values."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -10,21 +11,25 @@ from torch import Tensor
 from torch.nn import functional
 
 from launcher.base.nested import flat_tensors
+from launcher.callback import Callback
 from launcher.distributed.world import World
 from launcher.estimation.subject import Subject
 from launcher.estimation.tracker import MemoryTracker
-from launcher.lightning.evaluator import host_for
+from launcher.model.buffers import BufferSnapshot
 from launcher.model.dropout import attention_without_dropout
-from launcher.model.flops import FlopCounterMode
 from launcher.optim.ema import MovingAverage
 from launcher.optim.phase import Phase
+from launcher.running import move_to
 from launcher.runs.plan import Plan
 from launcher.strategies import Strategy
-from launcher.training.checkpointing.emergency import EmergencyCheckpoint
-from launcher.training.framework import FrameworkRecipe
-from launcher.training.runner import ModelRunner
+from launcher.training.accumulation import PassPlanner
+from launcher.training.checks import StepChecks
+from launcher.training.metrics.flops import FlopsCounter
+from launcher.training.recovery import Recovery
+from launcher.training.results import StepResult
+from launcher.training.step import TrainStep
 from launcher.training.sync import GlobalBatchInfo
-from launcher.training.update import Update
+from launcher.worker.callbacks import framework_callbacks
 from launcher.worker.preparation import prepare_runner
 
 
@@ -41,7 +46,7 @@ def trace(
     plan: Plan, subject: Subject, strategy: Strategy, world: World, on_gpu: bool
 ) -> MemoryTrace:
     """The first step makes the optimizer's state, and the second is measured."""
-    tracker, recipe = MemoryTracker(), subject.recipe
+    tracker = MemoryTracker()
     plan = plan.with_values({"train.compile": False})
     subject.build_without_values()
     with ExitStack() as stack:
@@ -49,52 +54,64 @@ def trace(
             name = "scaled_dot_product_attention"
             stack.enter_context(patch.object(functional, name, attention_without_dropout))
         stack.enter_context(tracker.tracing())
-        runner, phases = prepare_runner(plan, recipe, strategy, world)
+        runner, phases = prepare_runner(plan, subject.recipe, strategy, world)
         runner.inspector.runs_full_checks = runner.needs_proof = False
         stack.enter_context(_labelling_gradients(strategy, tracker))
-        if isinstance(recipe, FrameworkRecipe):
-            recipe.attach(host_for(runner, phases))
-            recipe.begin(0, {})
-        average = MovingAverage(runner, plan.train.ema or 0.0)
+        callbacks = list(framework_callbacks(runner, phases).values())
+        move_to(0, 0)
+        for callback in callbacks:
+            callback.on_train_start()
+        ema = None
         if plan.train.ema is not None:
-            average.start(None)
+            ema = MovingAverage(strategy, runner.layout.trainable_shapes(), plan.train.ema)
+            ema.start(None)
+        step = TrainStep(
+            runner=runner,
+            phases=[replace(phase, every=1) for phase in phases],  # the fullest step has them all
+            schedulers=[],
+            ema=ema,
+            after_step=lambda: None,  # `formulas.with_after_step` counts its gathered weights
+            planner=PassPlanner(runner, split_check=None),
+            recovery=Recovery(runner),
+            checks=_NoChecks(runner, phases),
+        )
 
-        _step(plan, subject, runner, phases, passes=1)
+        _run_step(step, callbacks, subject, passes=1)
         gc.collect()
         tracker.restart()
         tracker.guesses.clear()
-        flops = _step(plan, subject, runner, phases, passes=min(2, subject.workload.passes))
+        runner.flops = FlopsCounter(is_due=lambda: True)
+        # A third pass would need no more memory than the second.
+        _run_step(step, callbacks, subject, passes=min(2, subject.workload.passes))
+        per_item = sum(runner.flops.per_item([phase.name]) / phase.every for phase in phases)
 
         states = [list(each.state.values()) for phase in phases for each in phase.optimizers]
-        averages = [shard.storage for shard in average.collection().shards]
+        averages = [shard.storage for shard in ema.collection().shards] if ema else []
         tracker.label([*flat_tensors(states), *averages], "optimizer")
         tracker.label([*strategy.parameters.values(), *runner.model.buffers()], "weights")
+        flops = per_item * subject.workload.largest.weight
         return MemoryTrace(*tracker.peaks(), flops, list(dict.fromkeys(tracker.guesses)))
 
 
-def _step(
-    plan: Plan, subject: Subject, runner: ModelRunner, phases: list[Phase], passes: int
-) -> float:
-    """Returns the FLOPs of a pass. A third pass would need no more memory than the second."""
-    micro, recipe = subject.workload.largest, subject.recipe
-    total = passes * runner.world.data.size
+def _run_step(step: TrainStep, callbacks: list[Callback], subject: Subject, passes: int) -> None:
+    """A step in which every rank has `passes` micro-batches like the workload's largest."""
+    micro, total = subject.workload.largest, passes * step.runner.world.data.size
     counts = {name: count * total for name, count in (micro.counts or {}).items()}
-    batch_info = GlobalBatchInfo(
-        micro.weight * total, passes, 0, False, False, False, micro.samples * total, counts
-    )
     micros = [micro._replace(offset=number * micro.samples) for number in range(passes)]
-    emergency, flops = EmergencyCheckpoint(runner, lambda *_: None, lambda: False), 0.0
-    recipe.step += 1
-    if isinstance(recipe, FrameworkRecipe):
-        recipe.before_step()
-    for phase in phases:
-        counter = FlopCounterMode()
-        with counter:
-            Update(runner, phase, plan.train, emergency)(
-                micros, batch_info, runner.buffers.snapshot()
-            )
-        flops += counter.total / passes / phase.every
-    return flops
+    move_to(step.runner.step + 1, 0)
+    for callback in callbacks:
+        callback.on_step_start()
+    step(micros, GlobalBatchInfo(micro.weight * total, micro.samples * total, counts, passes))
+
+
+class _NoChecks(StepChecks):
+    """The checks read the tensors' values, and traced tensors have none."""
+
+    def before_step(self, due: Sequence[Phase]) -> None: ...
+
+    def after_updates(
+        self, result: StepResult, batch: GlobalBatchInfo, buffers_before: BufferSnapshot
+    ) -> None: ...
 
 
 @contextmanager

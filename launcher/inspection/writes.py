@@ -23,6 +23,8 @@ from launcher.distributed.torch_internals import (
 )
 from launcher.strategies import Strategy
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 class WriteTracker:
     """Finds writes by the version counters of the parameters, which costs next to nothing.
@@ -140,6 +142,12 @@ def _memory_of(tensor: Tensor) -> int:
 def checksum(tensor: Tensor) -> str:
     values = tensor.detach()
     return repr([values.sum(dtype=torch.float64).item(), values.float().norm().item()])
+
+
+def bit_checksum(values: Tensor) -> Tensor:
+    """The sum of the bit patterns, on the device. No rounding can hide a change from it."""
+    bits = values.view(_INTEGERS[values.dtype.itemsize])
+    return bits.sum(dtype=bits.dtype)
 
 
 class WeightBackup:

@@ -10,6 +10,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from launcher.base.errors import Failure, some
 from launcher.base.notices import notice
+from launcher.callback import Callback
+from launcher.framework import Runtime
 from launcher.inspection.writes import checksum
 from launcher.lightning.hooks import overrides
 from launcher.lightning.logs import with_plain_names
@@ -17,161 +19,181 @@ from launcher.lightning.optimization import Optimization
 from launcher.lightning.project import LightningProject
 from launcher.lightning.steps import ModuleSteps
 from launcher.model.weights import named_tensors
+from launcher.running import STEP_COLUMNS, context
 from launcher.runs.metrics import finite_or_none
-from launcher.training.framework import Host, Metrics
-from launcher.training.sync import StopTraining
-
-_OF_A_STEP = ("step", "loss", "lr", "grad_norm", "loss_scale", "skipped")
 
 
-class LightningCallback:
-    """Its memory has the step at which each epoch ended, with the metrics that schedulers saw.
+class LightningCallback(Callback):
+    """Calls a LightningModule's training hooks and steps its schedulers, as a Trainer would.
 
-    A scheduler's state may hold any object, so a resume brings it up to date by replaying those.
+    A scheduler's state may hold any object, so it is not saved. The callback's state has the step
+    at which each epoch ended, with the metrics that schedulers saw, and a resume replays those.
     """
 
     def __init__(
-        self, project: LightningProject, optimization: Optimization, passes: ModuleSteps
+        self, project: LightningProject, optimization: Optimization, steps: ModuleSteps
     ) -> None:
         self._project, self._module, self._trainer = project, project.module, project.trainer
-        self._optimization, self._passes = optimization, passes
-        self._memory: dict[str, Any] = {"epochs": []}
-        self._host: Host | None = None
+        self._optimization, self._steps = optimization, steps
+        self._state: dict[str, Any] = {"epochs": []}
+        self._runtime: Runtime | None = None
         self._first_step = 0  # the steps that were done before this process began
+        self._has_epoch_ended = False
 
-    def attach(self, host: Host) -> None:
-        self._host = host
-        self._passes.place(host.data)
+    def attach(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._steps.place(runtime.data)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state = state
 
     @property
     def _epoch_start(self) -> int:
-        return int(self._memory["epochs"][-1][0]) if self._memory["epochs"] else 0
+        return int(self._state["epochs"][-1][0]) if self._state["epochs"] else 0
+
+    @property
+    def _has_taken_steps(self) -> bool:
+        return self._trainer.global_step > self._first_step
 
     @property
     def batch_index(self) -> int:
         return self._trainer.global_step - self._epoch_start
 
-    def begin(self, done: int, memory: dict[str, Any]) -> None:
-        ends, rates, resting = (
-            memory.get("epochs", []),
-            memory.get("rates"),
-            memory.get("resting", []),
-        )
-        self._memory, self._first_step, memory["epochs"] = memory, done, []
-        for end, watched in [*ends, (done, None)]:
+    def on_train_start(self) -> None:
+        assert self._runtime
+        done = self._first_step = context.step
+        rates, in_eval_mode = self._state.get("rates"), self._state.get("resting", [])
+        self._replay_schedulers(done)
+        with self._runtime.keeping_restored_state():
+            for name in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
+                self._call(name, self._repeating if done else _plainly)
+            if rates:
+                self._optimization.set_rates(rates)
+            for name, module in self._module.named_modules() if done else ():
+                module.training = name not in in_eval_mode
+            self._note_modes()
+            self.copy_settings()
+        if done and self._steps.module_state.has_metrics:
+            notice("the module's torchmetrics start anew, as they do when Lightning resumes.")
+
+    def _replay_schedulers(self, done: int) -> None:
+        epochs, self._state["epochs"] = self._state["epochs"], []
+        for end, watched in [*epochs, (done, None)]:
             while self._trainer.global_step < end:
                 self._count_step()
             if watched is not None:
                 self._optimization.advance("epoch", self._trainer.current_epoch + 1)
                 self._count_epoch(watched)
-        for name in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
-            self._call(name, self._repeating if done else _plainly)
-        if rates:
-            self._optimization.set_rates(rates)
-        for name, module in self._module.named_modules() if done else ():
-            module.training = name not in resting
-        self._note_modes()
-        self.copy_settings()
-        if done and self._passes.module_state.has_metrics:
-            notice("the module's torchmetrics start anew, as they do when Lightning resumes.")
 
-    def before_step(self) -> None:
+    def on_step_start(self) -> None:
         self._call("on_train_batch_start", _not_skipping, _Split("batch"), self.batch_index)
         self.copy_settings()
-        self._passes.begin_step()
+        self._steps.begin_step()
 
-    @contextmanager
-    def evaluating_alone(self) -> Iterator[None]:
-        assert self._host
-        with self._passes.on_rank_zero():
-            yield
-        self._optimization.follow_rank_zero(self._host.data)
-
-    def after_step(self) -> None:
+    def on_step_end(self, metrics: Mapping[str, Any]) -> None:
         index = self.batch_index
-        self._passes.end_step()
+        self._state.pop("evaluation", None)
+        self._steps.end_step()
         self._count_step()
         self._call("on_train_batch_end", _plainly, _Split("outputs"), _Split("batch"), index)
         self.copy_settings()
 
-    def next_epoch(self, evaluation: Mapping[str, Any]) -> Metrics:
+    def on_evaluation_end(self, metrics: Mapping[str, float]) -> None:
+        self._state["evaluation"] = dict(metrics)
+
+    def on_epoch_end(self) -> None:
+        self._has_epoch_ended = True
+        if self._has_taken_steps:  # otherwise, it is closed only if another epoch follows
+            self._close_epoch()
+
+    def on_epoch_start(self) -> None:
+        if not self._has_epoch_ended:  # `on_train_start` has begun the first one
+            return
+        if not self._has_taken_steps:
+            self._close_epoch()
+        self._count_epoch(finite_or_none(self._monitored_metrics()))
+        self._call("on_train_epoch_start")
+        self.copy_settings()
+
+    def on_train_end(self) -> None:
+        if self._has_taken_steps:
+            for name in ("on_train_end", "on_fit_end"):
+                self._call(name, partial(self._looking, name, is_over=True))
+            self._project.call_both("teardown", "fit")
+
+    @contextmanager
+    def evaluating_alone(self) -> Iterator[None]:
+        assert self._runtime
+        with self._steps.on_rank_zero():
+            yield
+        self._optimization.follow_rank_zero(self._runtime.data)
+
+    def _monitored_metrics(self) -> dict[str, float | None]:
+        """Those of the ended epoch's metrics that a scheduler follows."""
         optimization, is_whole = self._optimization, self._epoch_start >= self._first_step
-        optimization.advance("epoch", self._trainer.current_epoch + 1)
-        metrics = self._close_epoch()
         logged = {name: float(value) for name, value in self._trainer.callback_metrics.items()}
+        evaluation = self._state.get("evaluation", {})
         validated = with_plain_names({n.removeprefix("eval_"): v for n, v in evaluation.items()})
         if not is_whole and (of_training := set(optimization.monitors) - validated.keys()):
             notice(
                 f"warning: {some(of_training)} covers only the steps since the resume, so the "
                 "scheduler may not decide as it would have. Follow a metric of the validation."
             )
-        try:
-            watched = optimization.watched(logged | validated, is_strict=is_whole)
-        except Failure as failure:
-            raise StopTraining(failure, is_failure=True) from None
-        self._count_epoch(finite_or_none(watched))
-        self._call("on_train_epoch_start")
-        self.copy_settings()
-        return metrics
-
-    def finish(self) -> Metrics:
-        if self._trainer.global_step == self._first_step:
-            return {}
-        self._optimization.advance("epoch", self._trainer.current_epoch + 1)
-        metrics = self._close_epoch()
-        for name in ("on_train_end", "on_fit_end"):
-            self._call(name, partial(self._looking, name, is_over=True))
-        self._project.call_both("teardown", "fit")
-        return metrics
+        return optimization.watched(logged | validated, is_strict=is_whole)
 
     def _note_modes(self) -> None:
-        self._memory["resting"] = [n for n, m in self._module.named_modules() if not m.training]
+        self._state["resting"] = [n for n, m in self._module.named_modules() if not m.training]
 
     def copy_settings(self) -> None:
-        self._optimization.copy_to(self._host.optimizers if self._host else [])
+        self._optimization.copy_to(self._runtime.optimizers if self._runtime else [])
         if self._optimization.is_edited:
-            self._memory["rates"] = self._optimization.rates
+            self._state["rates"] = self._optimization.rates
 
     def _count_step(self) -> None:
         self._trainer.global_step += 1
         self._optimization.advance("step", self.batch_index)
 
     def _count_epoch(self, watched: Mapping[str, float | None]) -> None:
-        self._memory["epochs"].append([self._trainer.global_step, watched])
-        self._trainer.current_epoch = len(self._memory["epochs"])
+        self._state["epochs"].append([self._trainer.global_step, watched])
+        self._trainer.current_epoch = len(self._state["epochs"])
         self._optimization.advance("epoch", self._trainer.current_epoch, watched)
 
-    def _close_epoch(self) -> Metrics:
-        name, passes = "on_train_epoch_end", self._passes
-        with passes.module_state.joined_metrics():
-            with passes.closing(passes.training, name) as results:
-                self._call(name, partial(self._looking, name))
-            passes.training.reset()
-        if self._epoch_start < self._first_step:  # this process has seen only a part of it
-            return {}
-        return {
-            f"train_{name}" if name in _OF_A_STEP or name.startswith("eval_") else name: value
-            for name, value in results.items()
-        }
+    def _close_epoch(self) -> None:
+        """Call `on_train_epoch_end`, and log what the module has reduced over the epoch."""
+        hook, steps = "on_train_epoch_end", self._steps
+        self._optimization.advance("epoch", self._trainer.current_epoch + 1)
+        with steps.module_state.joined_metrics():
+            with steps.closing(steps.training, hook) as results:
+                self._call(hook, partial(self._looking, hook))
+            steps.training.reset()
+        if self._epoch_start >= self._first_step:  # otherwise this process has seen only a part
+            for name, value in results.items():
+                is_reserved = name in STEP_COLUMNS or name.startswith("eval_")
+                context.log(f"train_{name}" if is_reserved else name, value)
 
     def _call(
         self, name: str, how: Callable[[Callable[[], Any]], None] | None = None, *arguments: Any
     ) -> None:
         if not overrides(type(self._module), name):
             return
-        host, hook = self._host, partial(getattr(self._module, name), *arguments)
-        assert host
+        runtime, hook = self._runtime, partial(getattr(self._module, name), *arguments)
+        assert runtime
 
         def call() -> None:
             refusing = partial(_refuse_call, name, set(self._module.modules()))
             with (
-                register_module_forward_pre_hook(refusing) if host.shards_weights else nullcontext()
+                register_module_forward_pre_hook(refusing)
+                if runtime.shards_weights
+                else nullcontext()
             ):
                 (how or _plainly)(hook)
             self._optimization.check_same_parameters()
 
-        with self._passes.module_state.joined_metrics():
-            host.with_weights(name, call)
+        with self._steps.module_state.joined_metrics():
+            runtime.with_weights(name, call)
         self._note_modes()
 
     def _repeating(self, hook: Callable[[], Any]) -> None:

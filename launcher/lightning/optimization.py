@@ -19,13 +19,13 @@ from launcher.base.errors import Failure, Refusal, Unsupported, some, suggest
 from launcher.base.nested import flat_tensors
 from launcher.base.notices import notice
 from launcher.distributed.world import World
+from launcher.framework import ModuleOptimizer, ModuleSchedule
 from launcher.lightning.hooks import several_optimizers
 from launcher.lightning.internals import read_configuration
 from launcher.optim.schedule_free import is_averaging
 from launcher.runs.plan import Plan
 from launcher.runs.settings import OptimizerSettings
 from launcher.targets import parameters
-from launcher.training.framework import ModuleOptimizer, ModuleSchedule
 
 _ORIGIN = "group_of_module"  # in a group that trains: the number of the module's own, as text
 _OF_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")

@@ -8,7 +8,10 @@ from torch.utils.data import DataLoader
 
 from launcher.base.errors import Refusal, Unsupported
 from launcher.base.libraries import installed_version, require
+from launcher.callback import Callback
+from launcher.framework import FrameworkRecipe, Metrics, Runtime
 from launcher.lightning.callback import LightningCallback
+from launcher.lightning.evaluator import LightningEvaluator
 from launcher.lightning.hooks import check_hooks, check_training_step, overrides
 from launcher.lightning.optimization import Optimization
 from launcher.lightning.project import HeldOut, LightningProject
@@ -16,7 +19,6 @@ from launcher.lightning.steps import ModuleSteps
 from launcher.running import context
 from launcher.runs.settings import OptimizerSettings
 from launcher.targets import Target, locate
-from launcher.training.framework import FrameworkRecipe, Host, Metrics
 
 
 class Lightning(FrameworkRecipe):
@@ -102,8 +104,8 @@ class Lightning(FrameworkRecipe):
         project.trainer.optimizers = [optimization.optimizer]
         project.trainer.lr_scheduler_configs = optimization.schedulers
         vars(module)["optimizers"] = optimization.as_module_sees
-        self._passes = ModuleSteps(project, self._stage)
-        self._callback = LightningCallback(project, optimization, self._passes)
+        self._steps = ModuleSteps(project, self._stage)
+        self._callback = LightningCallback(project, optimization, self._steps)
         return module
 
     def parameter_groups(self, model: nn.Module) -> Iterable[dict[str, Any]]:
@@ -113,47 +115,36 @@ class Lightning(FrameworkRecipe):
         return self._optimization.twin()
 
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        means = self._passes.train(batch, self._callback.batch_index)
+        means = self._steps.train(batch, self._callback.batch_index)
         self._callback.copy_settings()  # a warm-up by hand sets the rate in training_step
         return means
 
     def predict(self, model: nn.Module, batch: list[HeldOut]) -> Tensor:
         for held_out in batch:
-            self._passes.evaluate(held_out)
+            self._steps.evaluate(held_out)
         return torch.zeros(len(batch))  # the module has kept all that counts
 
-    def attach(self, host: Host) -> None:
-        self._callback.attach(host)
+    def attach(self, runtime: Runtime) -> Callback:
+        self._callback.attach(runtime)
+        return self._callback
 
-    def begin(self, done: int, memory: dict[str, Any]) -> None:
-        self._callback.begin(done, memory)
-
-    def before_step(self) -> None:
-        self._callback.before_step()
+    def evaluator_class(self) -> Any:
+        return LightningEvaluator
 
     def forget_passes(self) -> None:
-        self._passes.forget_step()
+        self._steps.forget_step()
 
     def evaluating_alone(self) -> AbstractContextManager[None]:
         return self._callback.evaluating_alone()
-
-    def after_step(self) -> None:
-        self._callback.after_step()
-
-    def next_epoch(self, evaluation: Mapping[str, Any]) -> Metrics:
-        return self._callback.next_epoch(evaluation)
-
-    def finish(self) -> Metrics:
-        return self._callback.finish()
 
     def before_evaluation(self) -> None:
         trainer = self._project.trainer
         if trainer.global_step != self.step:  # the `evaluate` command has taken no steps
             trainer.global_step, trainer.current_epoch = self.step, context.epoch
-        self._passes.begin_evaluation()
+        self._steps.begin_evaluation()
 
     def after_evaluation(self) -> Metrics:
-        return self._passes.end_evaluation()
+        return self._steps.end_evaluation()
 
 
 def _target(key: str, node: Mapping[str, Any]) -> Target | None:

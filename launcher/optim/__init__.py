@@ -1,1 +1,1 @@
-"""Optimizers, learning-rate schedules and weight averages, over the shards that a strategy holds."""
+"""Optimizers, learning-rate schedules and weight averages, over a strategy's shards."""

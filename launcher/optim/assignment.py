@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from launcher.base.errors import Refusal, some, suggest
 from launcher.base.notices import notice
+from launcher.framework import FrameworkRecipe, ModuleOptimizer
 from launcher.marks import AFTER_STEP, PHASE, Mark, marked
 from launcher.model.blocks import inner_first
 from launcher.optimizers import Muon
 from launcher.recipe import Recipe
 from launcher.runs.settings import OptimizerSettings, Settings
-from launcher.training.framework import FrameworkRecipe, ModuleOptimizer
 
 Group = dict[str, Any]
 """A parameter group as a torch optimizer takes it, with the parameters' names as its "params"."""

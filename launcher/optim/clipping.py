@@ -1,7 +1,5 @@
 """Unscale and clip a gradient, in as few passes over memory as its optimizer allows."""
 
-from dataclasses import dataclass
-
 import torch
 from torch.optim import Optimizer
 
@@ -9,28 +7,17 @@ from launcher.distributed.torch_internals import foreach_clamp_, foreach_mul_
 from launcher.optim.factory import FUSABLE
 
 
-@dataclass(frozen=True)
-class Clipper:
-    """Runs on whatever shards of the gradient an optimizer is about to step with."""
-
-    scale: float
-    max_norm: float | None
-    max_value: float | None
-
-    def __call__(self, optimizer: Optimizer, scaled_norm: float) -> None:
-        divisor = self.scale
-        if self.max_norm is not None:
-            divisor *= max(1.0, (scaled_norm / self.scale + 1e-6) / self.max_norm)
-
-        if self.max_value is None and _is_fused_adam(optimizer):
-            # It divides as it reads the gradient, which saves a pass over memory.
-            optimizer.grad_scale = torch.scalar_tensor(divisor)  # type: ignore[attr-defined]
-            return
-        grads = [p.grad for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
-        if grads and divisor != 1.0:
-            _divide(grads, divisor)
-        if grads and self.max_value is not None:
-            foreach_clamp_(grads, self.max_value)
+def divide_gradients(optimizer: Optimizer, divisor: float, max_value: float | None) -> None:
+    """Divide the gradients that an optimizer is about to step with, and clamp their elements."""
+    if max_value is None and _is_fused_adam(optimizer):
+        # It divides as it reads the gradient, which saves a pass over memory.
+        optimizer.grad_scale = torch.scalar_tensor(divisor)  # type: ignore[attr-defined]
+        return
+    grads = [p.grad for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
+    if grads and divisor != 1.0:
+        _divide(grads, divisor)
+    if grads and max_value is not None:
+        foreach_clamp_(grads, max_value)
 
 
 def _is_fused_adam(optimizer: Optimizer) -> bool:

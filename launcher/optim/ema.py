@@ -12,8 +12,8 @@ from launcher.distributed.state import Collection
 from launcher.distributed.torch_internals import foreach_lerp_
 from launcher.inspection.writes import WeightBackup
 from launcher.running import context
+from launcher.strategies import Strategy
 from launcher.strategies.full_tensors import by_name, copies_by_name, gather_full_tensor
-from launcher.training.runner import ModelRunner
 
 KEY = "ema"
 
@@ -21,10 +21,9 @@ KEY = "ema"
 class MovingAverage:
     """Averages the parameters that train, in fp32. Frozen ones and buffers are the model's own."""
 
-    def __init__(self, runner: ModelRunner, decay: float) -> None:
-        self._strategy, self._decay, layout = runner.strategy, decay, runner.layout
-        frozen = set(layout.frozen)
-        self._shapes = {name: shape for name, shape in layout.shapes.items() if name not in frozen}
+    def __init__(self, strategy: Strategy, shapes: dict[str, list[int]], decay: float) -> None:
+        """`shapes` has the whole shape of each parameter that trains."""
+        self._strategy, self._shapes, self._decay = strategy, shapes, decay
         self._shards: list[Shard] = []
 
     def _masters(self) -> list[Shard]:
@@ -42,7 +41,7 @@ class MovingAverage:
             for shard in self._shards:
                 reader.fill(shard, f"{KEY}/{shard.name}")
 
-    def move(self) -> None:
+    def update(self) -> None:
         averages = [shard.storage for shard in self._shards]
         masters = [shard.values for shard in self._masters()]
         if self._strategy.master_dtype == torch.float32:

@@ -51,7 +51,7 @@ class LRScheduler:
             )
         self._scale()
 
-    def advance(self) -> None:
+    def step(self) -> None:
         """Move on by one update."""
         self._unscale()  # many schedulers work from the rate that they last set
         self._advance()

@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from launcher.base import notices
 from launcher.runs.folder import RunFolder
 from launcher.runs.private import Private
 from launcher.runs.record import State
@@ -36,8 +35,8 @@ class Trial:
 class Plan:
     """Everything that a job needs in order to run. `settings` is the typed view of its config.
 
-    The launcher never changes a plan, but makes new ones. A plugin's `check` gets a copy, and what
-    it adds to that copy's `config`, `environment`, `notices` and `files` becomes part of the job.
+    A plan is not changed once it is made. A strategy that needs other settings returns a new one
+    from `Strategy.reconcile`.
     """
 
     folder: str
@@ -97,10 +96,6 @@ class Plan:
     def choice(self, group: str) -> str:
         """The option as a user types it, such as `strategy=ddp`."""
         return f"{group}={self.choices[group]}"
-
-    def notice(self, message: str) -> None:
-        """Tell the user something about this job."""
-        notices.notice(message)
 
     def fail(self, *, refused: bool, **fields: Any) -> None:
         """Record an error. Before training, it takes a resume's overrides back.

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from launcher.base.errors import labelled, too_new
 from launcher.base.files import is_locked, write_json
+from launcher.runs.migrations import ARITHMETIC_OF_FORMAT_2
 from launcher.runs.reading import DamagedFile, read_stored
-from launcher.runs.stored import ARITHMETIC_OF_FORMAT_2
 
 FORMAT = 2
 

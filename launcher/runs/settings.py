@@ -229,6 +229,7 @@ class Settings:
     optimizers: dict[str, dict[str, Any]] = field(default_factory=dict)
     scheduler: SchedulerSettings = field(default_factory=SchedulerSettings)
     logger: Target = field(default_factory=Target)
+    callbacks: dict[str, dict[str, Any] | None] = field(default_factory=dict)
 
     @classmethod
     def of(cls, config: Config) -> "Settings":
@@ -249,6 +250,11 @@ class Settings:
         node = {**base, **entry}
         shared = {key: node.get(key) for key in declared(OptimizerSettings)}
         return OptimizerSettings(key=f"optimizers.{name}", node=node, **shared)
+
+    def callback_targets(self) -> dict[str, Target]:
+        """By name, in the config's order. Null turns one off."""
+        nodes = self.callbacks.items()
+        return {n: Target(key=f"callbacks.{n}", node=node) for n, node in nodes if node is not None}
 
     def targets(self) -> list[Target]:
         return [getattr(self, group) for group in PLUGIN_GROUPS]

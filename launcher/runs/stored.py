@@ -1,7 +1,4 @@
-"""A run's plan and config on disk, and the migrations from earlier formats of them.
-
-A key that a later release adds needs no migration: it gets its default as the file is read.
-"""
+"""Write and read a run's plan and config. `migrations.py` reads the earlier formats of both."""
 
 import json
 import os
@@ -12,25 +9,14 @@ from typing import Any
 
 import yaml
 
-from launcher.base.errors import too_new
 from launcher.base.files import write_json, write_private_json, write_text
 from launcher.runs.folder import RunFolder
+from launcher.runs.migrations import FORMAT, migrated_config, migrated_plan
 from launcher.runs.plan import Plan, Resumed, Trial, with_values
 from launcher.runs.private import ENVIRONMENT, Private, hide_values, value_at, with_values_at
 from launcher.runs.reading import read_stored
 from launcher.runs.settings import PLUGIN_GROUPS, Config, with_defaults
 from launcher.targets import escaped
-
-FORMAT = 3  # of both. Format 1 carried no number.
-
-Migration = Callable[[dict[str, Any]], dict[str, Any]]
-
-ARITHMETIC_OF_FORMAT_2 = {
-    "train.sync_batch_norm": False,
-    "train.exact_means": False,
-    "train.allow_split_dependence": True,
-}
-"""What keeps a run that began under release 0.1 or 0.2 the training that it was."""
 
 
 @dataclass(frozen=True)
@@ -73,8 +59,7 @@ def load_plan(folder: Path) -> Plan:
 
     def parse(contents: bytes) -> Plan:
         values = json.loads(contents)
-        migrations: dict[int, Migration] = {1: _plan_from_format_1, 2: _plan_from_format_2}
-        values = _migrated(path, values, values.pop("format", 1), migrations)
+        values = migrated_plan(path, values, values.pop("format", 1))
         values |= {name: with_defaults(values[name]) for name in ("asked", "config")}
         values["private"] = [Private(*each) for each in values.get("private", [])]
         resumed = values["resumed"] and Resumed(**values["resumed"])
@@ -121,9 +106,7 @@ def load_config(run: RunFolder) -> StoredConfig:
 
     is_numbered = _yaml(run, "format").exists()
     version = read("format", lambda values: int(values["format"])) if is_numbered else 1
-    # Format 1 held the resolved values as plain text.
-    migrations: dict[int, Migration] = {1: escaped, 2: _config_from_format_2}
-    config = _migrated(_yaml(run, "config"), read("config", _whole), version, migrations)
+    config = migrated_config(_yaml(run, "config"), read("config", _whole), version)
     # Anyone else gets the expressions, which then give the values of their own environment.
     path = _readable(_private_values(run))
     own = read_stored(path, json.loads, _way_on(run.path)) if path else []
@@ -148,41 +131,3 @@ def _whole(values: dict[str, Any]) -> dict[str, Any]:
 
 def _yaml(run: RunFolder, name: str) -> Path:
     return run.path / ".hydra" / f"{name}.yaml"
-
-
-def _migrated(
-    path: Path, values: dict[str, Any], version: int, migrations: dict[int, Migration]
-) -> dict[str, Any]:
-    """`migrations` takes each format to the next."""
-    if version > FORMAT:
-        raise too_new(path, version, FORMAT)
-    for number in range(version, FORMAT):
-        values = migrations[number](values)
-    return values
-
-
-def _plan_from_format_1(values: dict[str, Any]) -> dict[str, Any]:
-    state, restarts = values.pop("state_before"), values.pop("restarts_before")
-    del values["training_only"]  # it marked the jobs of `verify`, which are never started again
-    hydra = {
-        "job": {"name": "launcher", "env_set": escaped(values["environment"])},
-        "job_logging": {"root": None},
-        "runtime": {"cwd": values["cwd"], "choices": values["choices"]},
-        "overrides": {"task": values["overrides"]},
-    }
-    return {**values, "hydra": hydra, "resumed": state and {"state": state, "restarts": restarts}}
-
-
-def _plan_from_format_2(values: dict[str, Any]) -> dict[str, Any]:
-    return values | {name: _config_from_format_2(values[name]) for name in ("asked", "config")}
-
-
-def _config_from_format_2(config: dict[str, Any]) -> dict[str, Any]:
-    is_lightning = config["recipe"].get("_target_") == "launcher.lightning.Lightning"
-    own: dict[str, Any] = {"recipe.split_validation": True} if is_lightning else {}
-    # `hf_causal_lm` is known by its keys, since `_target_` may name a subclass.
-    if {"held_out", "eval_examples", "packing"} <= config["recipe"].keys():
-        own["recipe.held_out_by_file"] = False
-        if "_target_" in (config["recipe"].get("lora") or {}):
-            own["recipe.lora.train_added_tokens"] = False
-    return with_values(config, ARITHMETIC_OF_FORMAT_2 | own)

@@ -1,6 +1,5 @@
 """Put a plan's hardware, precision and strategy together: once to check it, again on each rank."""
 
-import copy
 from dataclasses import replace
 
 from launcher.hardware import Hardware
@@ -10,19 +9,13 @@ from launcher.strategies.base import Strategy
 
 
 def assemble(plan: Plan) -> tuple[Plan, Strategy]:
-    """The checked strategy, and the plan as the plugins want it. Of `plan`, only notices change."""
+    """The checked strategy, and the plan as the plugins want it."""
     settings = plan.settings
     hardware = settings.hardware.build(Hardware)
     precision = settings.precision.build(Precision)
     strategy = settings.strategy.build(Strategy, hardware=hardware, precision=precision)
     plan = strategy.reconcile(plan)
-    # A user's plugin may write to the plan that it checks.
-    plan = replace(
-        plan,
-        config=copy.deepcopy(plan.config),
-        environment={**plan.environment, **hardware.import_environment()},
-        files=dict(plan.files),
-    )
+    plan = replace(plan, environment={**plan.environment, **hardware.import_environment()})
     for plugin in (hardware, precision, strategy):
         plugin.check(plan)
     strategy.capabilities.check(plan, hardware, precision)

@@ -49,7 +49,6 @@ class Strategy:
 
     needs_process_group = False  # even with one rank
     compiles_blocks = False  # whether train.compile takes each block alone, or the whole loss
-    rehearses = False  # the older name of `needs_warmup_pass`, which plugins may still set
 
     world: World
     module: nn.Module
@@ -69,7 +68,7 @@ class Strategy:
     @property
     def needs_warmup_pass(self) -> bool:
         """Whether a process runs one filler micro-batch before its first real one."""
-        return self.rehearses
+        return False
 
     @property
     def needs_proof(self) -> bool:

@@ -1,1 +1,3 @@
-"""What runs on each rank. Start with loop.py, then update.py."""
+"""The training algorithm. `trainer.py` decides when things happen, `step.py` has the arithmetic
+of a step, and `runner.py` calls the recipe. `launcher.worker` builds all three.
+"""

@@ -1,33 +1,72 @@
-from collections.abc import Callable, Generator, Iterator
+"""The training batches of one rank, from where the run stands."""
 
-from launcher.data.sources import Cursor, LocalBatch
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+
+from launcher.data.loader import load
+from launcher.data.sources import LocalBatch, Source
+from launcher.runs.plan import Plan
 from launcher.training.state import TrainerState
 
 
 class BatchIterator(Iterator[LocalBatch]):
-    """The training batches, from where the run stands. `load` is given that cursor and its step."""
+    """Runs a `Source` from the state's cursor on, and leaves out micro-batches of weight 0.
+
+    `on_samples` gets the raw samples that the first batches bring, for the `SplitCheck`.
+    """
 
     def __init__(
         self,
-        load: Callable[[Cursor, int], Generator[LocalBatch, None, None]],
-        trainer_state: TrainerState,
+        plan: Plan,
+        source: Source,
+        state: TrainerState,
+        pin_memory: bool,
+        on_samples: Callable[[Sequence[bytes]], None],
     ) -> None:
-        self._load, self._trainer_state = load, trainer_state
-        self._batches = load(trainer_state.cursor, trainer_state.step + 1)
-        # A resume loads its first batch at once, which shows changed data.
-        is_resumed = 0 < trainer_state.step < trainer_state.last_step
+        self.source = source
+        self.seconds_waited = 0.0
+        self._state, self._on_samples = state, on_samples
+        self._workers, self._pin_memory = plan.train.workers, pin_memory
+        # The search for a micro-batch size reads a stream again for each size that it tries.
+        self._rechecks_data = plan.train.finds_micro_batch and plan.checkpoint.check_data
+        self._batches = self._load()
+        # A resume loads its first batch at once, so that changed data is refused early.
+        is_resumed = 0 < state.step < state.last_step
         self._ahead = [next(self._batches)] if is_resumed else []
 
+    @property
+    def step(self) -> int:
+        """The step that the next batch is for."""
+        return self._state.step + 1
+
     def __next__(self) -> LocalBatch:
-        return self._ahead.pop() if self._ahead else next(self._batches)
+        began = time.perf_counter()
+        batch = self._ahead.pop() if self._ahead else next(self._batches)
+        self.seconds_waited += time.perf_counter() - began
+        self._on_samples(batch.samples)
+        return batch._replace(micro_batches=[m for m in batch.micro_batches if m.weight])
 
     def reload(self) -> None:
-        """Forget what has been loaded ahead, since the data set may have changed."""
+        """Discard what has been prefetched, since the data set or the split may have changed."""
         self.close()
-        self._batches, self._ahead = (
-            self._load(self._trainer_state.cursor, self._trainer_state.step + 1),
-            [],
-        )
+        self._batches, self._ahead = self._load(), []
+
+    def restart_at(self, epoch: int) -> None:
+        """Move the run's cursor to the start of an epoch, and load from there."""
+        self._state.cursor = self.source.start_of_epoch(epoch)
+        self.reload()
 
     def close(self) -> None:
         self._batches.close()
+
+    def _load(self) -> Generator[LocalBatch, None, None]:
+        if self._rechecks_data and self.source.size is None:
+            self.source.expect(self._state.data_fingerprint)
+        return load(
+            self.source,
+            self._state.cursor,
+            epochs=None,
+            first_step=self.step,
+            workers=self._workers,
+            pin=self._pin_memory,
+        )

@@ -1,4 +1,4 @@
-"""Run a recipe's `@after_step` methods on whole master weights, wherever those are kept."""
+"""Give users' code a model with unsharded weights, wherever the strategy keeps them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -6,22 +6,27 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from launcher.base.callers import users_line
-from launcher.base.errors import Failure
+from launcher.base.errors import Failure, some
 from launcher.distributed.torch_internals import (
     parameter_slots,
     without_sharding_load_hooks,
     without_torch_function,
 )
+from launcher.distributed.transfers import read_scalars
+from launcher.inspection.writes import bit_checksum
 from launcher.model.operations import read_tensors
+from launcher.optim.phase import Phase
+from launcher.running import bindings
 from launcher.strategies.full_tensors import by_name, copies_by_name, gather_full_tensor
 from launcher.training.runner import ModelRunner
 
 
 class AfterStepHooks:
-    """Calls a recipe's `@after_step` methods."""
+    """Calls a recipe's `@after_step` methods, for `TrainStep`."""
 
     def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
@@ -31,11 +36,17 @@ class AfterStepHooks:
         runner = self._runner
         for name, given in runner.hooks.items():
             assert self._weights
+            bindings.is_between_updates = True
             self._weights.run(name, partial(getattr(runner.recipe, name), runner.model), given)
+            bindings.is_between_updates = False
 
 
 class FullWeights:
-    """Every rank runs a method, with the same seed, and keeps its own part of the result."""
+    """Puts all-gathered copies of the master weights, called stand-ins, in the model for a while.
+
+    Where the model's own parameters are the whole master weights, as under DDP, it copies nothing.
+    All ranks call each method together.
+    """
 
     def __init__(self, runner: ModelRunner) -> None:
         self._runner, strategy = runner, runner.strategy
@@ -44,31 +55,58 @@ class FullWeights:
 
     @torch.no_grad()
     def run(self, name: str, method: Callable[[], None], given: set[str]) -> None:
-        """Meanwhile, the model has the parameters that are named in `given` whole."""
+        """Call a method that may write to the parameters that are named in `given`.
+
+        Every rank calls it with the same seed, and keeps its own shards of the result.
+        """
         runner = self._runner
-        runner.reseed(runner.recipe.step, name)
-        if self._has_masters:  # the model's own parameters are those
+        runner.reseed(runner.step, name)
+        if self._has_masters:
             method()
             return
         with self._stand_ins(given), without_sharding_load_hooks(runner.model):
             runner.inspector.on_stand_ins(method, name)
 
     @contextmanager
+    def for_reading(self, phases: Sequence[Phase]) -> Iterator[nn.Module]:
+        """`context.whole_model`: each rank can read and call the model, as in an evaluation."""
+        runner, model = self._runner, self._runner.model
+        with ExitStack() as stack:
+            stack.enter_context(runner.evaluation_mode(phases, is_saved=False))
+            if self._has_masters:  # so that a backward pass in the block adds nothing to a step
+                stack.callback(runner.strategy.discard_gradients)
+            else:
+                stack.enter_context(self._without_engine(on_this_rank=True))
+            if runner.world.data is not runner.world:
+                refuse = partial(_refuse_call, set(model.modules()))
+                stack.enter_context(register_module_forward_pre_hook(refuse))
+            before = _fingerprints(model)
+            with runner.local_inference(runner.step, "whole_model"):
+                yield model
+            _check_unchanged(before, _fingerprints(model))
+
+    @contextmanager
     def on_rank_zero(self) -> Iterator[None]:
         """Meanwhile, rank 0 can call the model by itself. Writes to sharded weights are lost."""
-        runner, strategy = self._runner, self._runner.strategy
-        if "weights" not in strategy.capabilities.shards:
+        if "weights" not in self._runner.strategy.capabilities.shards:
             yield
             return
+        with self._without_engine(on_this_rank=self._runner.world.rank == 0):
+            yield
+
+    @contextmanager
+    def _without_engine(self, on_this_rank: bool) -> Iterator[None]:
+        """Every rank joins the all-gathers, and some or all then get a plain model."""
+        runner, strategy = self._runner, self._runner.strategy
         masters, stand_ins = by_name(strategy.shards()), {}
         for name, shape in runner.layout.shapes.items():
             whole = gather_full_tensor(masters[name], shape, strategy)
-            if runner.world.rank == 0:
+            if on_this_rank:
                 dtype = strategy.precision.weight_dtype if whole.is_floating_point() else None
-                learns = strategy.parameters[name].requires_grad
-                stand_ins[name] = nn.Parameter(whole.to(dtype=dtype), learns)
+                is_trainable = strategy.parameters[name].requires_grad
+                stand_ins[name] = nn.Parameter(whole.to(dtype=dtype), is_trainable)
         with ExitStack() as stack:
-            if runner.world.rank == 0:
+            if on_this_rank:
                 stack.enter_context(self._swapped_in(stand_ins))
                 stack.enter_context(runner.engine_hooks.suspended())
                 stack.enter_context(without_sharding_load_hooks(runner.model))
@@ -118,6 +156,31 @@ class FullWeights:
             strategy.parameters[name].requires_grad = tensor.requires_grad
             for shard in copies[name] if name in given else ():
                 shard.copy_from(tensor)
+
+
+def _fingerprints(model: nn.Module) -> dict[str, tuple[Tensor, bool]]:
+    return {n: (bit_checksum(p.detach()), p.requires_grad) for n, p in model.named_parameters()}
+
+
+def _check_unchanged(
+    before: Mapping[str, tuple[Tensor, bool]], after: Mapping[str, tuple[Tensor, bool]]
+) -> None:
+    names = [name for name in before if name in after and before[name][1] == after[name][1]]
+    are_equal = read_scalars([before[name][0] == after[name][0] for name in names])
+    same = {name for name, is_equal in zip(names, are_equal, strict=True) if is_equal}
+    if changed := [name for name in before if name not in same]:
+        raise Failure(
+            f"a callback changes or freezes {some(changed)} in context.whole_model(), which is for "
+            "reading.\nChange weights in an @after_step method of the recipe."
+        )
+
+
+def _refuse_call(own: set[nn.Module], module: nn.Module, arguments: Any) -> None:
+    if module in own:
+        raise Failure(
+            "a callback calls the model, whose blocks strategy.tensor_parallel has split.\n"
+            "Call it in the recipe's predict(). A callback can still read its weights."
+        )
 
 
 class _Withheld(nn.Parameter):

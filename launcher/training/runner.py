@@ -1,13 +1,14 @@
-"""A recipe's model, placed by a strategy: what runs forward and backward."""
+"""`ModelRunner`: every call of the recipe on the model, in training and in evaluation."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from launcher.base.errors import Failure, some
 from launcher.base.nested import map_tensors
@@ -22,14 +23,17 @@ from launcher.model.engine_hooks import EngineHooks
 from launcher.model.graph import observed_dtype
 from launcher.model.objective import named_means
 from launcher.optim.phase import Phase
+from launcher.optim.schedule_free import evaluation_weights
 from launcher.recipe import Recipe
 from launcher.running import context
 from launcher.runs.settings import Settings
 from launcher.strategies import Strategy
+from launcher.strategies.base import Clip
 from launcher.strategies.full_tensors import copies_by_name
 from launcher.training.exact_means import Loss
 from launcher.training.gather import GatherCache, GatherCacheMiss
 from launcher.training.loss_terms import check_sum, weighted_sum
+from launcher.training.metrics.flops import FlopsCounter
 from launcher.training.sync import GlobalBatchInfo
 
 
@@ -39,13 +43,32 @@ class ParameterLayout:
 
     shapes: dict[str, list[int]]
     aliases: dict[str, str]  # for each further name of a tied tensor, its first name
-    slots: list[tuple[str, nn.Module, str]]  # each holder of a parameter, and the key that it has
+    slots: list[tuple[str, nn.Module, str]]  # each parameter's name, its module, and its key there
     frozen: list[str]
+
+    def trainable_shapes(self) -> dict[str, list[int]]:
+        frozen = set(self.frozen)
+        return {name: shape for name, shape in self.shapes.items() if name not in frozen}
+
+
+class TrainingPass(NamedTuple):
+    """One forward and backward pass over one micro-batch."""
+
+    phase: Phase
+    loss: Loss  # the phase's loss, which may be compiled or have its means rescaled
+    micro: MicroBatch
+    batch: GlobalBatchInfo
+    gather_cache: GatherCache
+    is_last: bool  # whether the engine is to reduce the gradient in it
 
 
 @dataclass
 class ModelRunner:
-    """Runs the recipe's code on one micro-batch at a time, with the right seeds and contexts."""
+    """Calls the recipe on the model that a strategy has placed, one micro-batch at a time.
+
+    Each call gets a seed that follows from its position in the run, the batch on the device, the
+    precision's autocast, and the `Inspector`'s checks. `TrainStep` and `Evaluator` use it.
+    """
 
     recipe: Recipe
     model: nn.Module
@@ -58,145 +81,157 @@ class ModelRunner:
     hooks: dict[str, set[str]]  # the `@after_step` methods, and the parameters that each is given
     engine_hooks: EngineHooks
     may_split: bool  # whether a batch can ever be more than one micro-batch
-    synchronises: bool  # whether the model has BatchNorm whose statistics are over all ranks
-    compute_dtype: torch.dtype | None = None  # once it has been seen
+    syncs_batch_norm: bool  # whether the model has BatchNorm whose statistics are over all ranks
+    compute_dtype: torch.dtype | None = None  # as seen in the first loss's autograd graph
 
     def __post_init__(self) -> None:
         self.hardware = self.strategy.hardware
         self.needs_proof = self.strategy.needs_proof
         self.peak_flops = self.hardware.peak_flops(self.strategy.precision.compute_dtype)
+        self.flops = FlopsCounter(self._counts_flops)
 
-    def write(self, values: Iterable[tuple[str, Tensor]]) -> None:
-        """Give the named parameters and buffers rank 0's values. All ranks must call it."""
-        shards, buffers = copies_by_name(self.strategy), dict(self.model.named_buffers())
-        for name, value in values:
-            self.world.overwrite([value])  # the recipe may have drawn it without the seed
-            if name in buffers:
-                buffers[name].copy_(value)
-            for shard in shards[name]:
-                shard.copy_from(value)
+    @property
+    def step(self) -> int:
+        return self.recipe.step
 
-    def _statistics(self, *, is_filler: bool) -> AbstractContextManager[Any]:
-        if not self.synchronises:
-            return nullcontext()
-        return global_statistics(self.world.data, is_filler=is_filler)
+    # Training
 
-    def _kernels(self) -> AbstractContextManager[Any]:
-        if self.settings.train.compile:
-            return nullcontext()
-        return self.hardware.compute_context(self.strategy.precision.compute_dtype)
-
-    def reseed(self, *parts: object) -> None:
-        seed = derive(self.settings.seed, *parts)
-        seed_host(seed)
-        self.hardware.seed(seed)
-
-    def _begin_pass(self, phase: Phase, micro: MicroBatch, may_recur: bool) -> Any:
-        """Seed a training pass, and give it its batch, which a loss may change."""
-        self.reseed(self.recipe.step, micro.offset, *filter(None, [phase.name]))
-        context.is_filler = not micro.samples
-        if may_recur or phase.name:
-            return self.own_copy(micro.batch)
-        return self.hardware.to_device(micro.batch)
-
-    def own_copy(self, batch: Any) -> Any:
-        """For a pass that may change its batch, where another pass is given the same one."""
-        kind = self.world.device.type  # moving a tensor there copies it anyway
-        own = map_tensors(lambda t: t.clone() if t.device.type == kind else t, batch)
-        return self.hardware.to_device(own)
-
-    def accumulate(
-        self,
-        phase: Phase,
-        method: Loss,
-        micro: MicroBatch,
-        batch_info: GlobalBatchInfo,
-        rows: GatherCache,
-        *,
-        last: bool,
-    ) -> dict[str, Tensor]:
-        """Add a micro-batch's share of the gradient to the step's. Returns the recipe's means."""
-        # The batch's loss is the sum of weight * mean over the sum of the weights. Engines
-        # average over the data axis, which its size undoes.
-        share = micro.weight / batch_info.weight
-        factor = share * self.world.data.size * phase.loss_scale
-        batch = self._begin_pass(phase, micro, rows.may_repeat)
-        means: dict[str, Tensor] = {}
-
-        def call(model: nn.Module) -> Tensor:
-            try:
-                result = rows.call(
-                    partial(self.inspector.forward, method, model, batch), micro, share
-                )
-            except GatherCacheMiss:  # the engine must still finish its pass
-                return torch.zeros(())
-            means.update(self.means_of(result, micro, phase.name or "loss"))
-            return (
-                weighted_sum(means, micro.counts, batch_info.counts)
-                if micro.counts
-                else means["loss"]
-            )
-
-        buffers = None if micro.weight else self.buffers.snapshot()  # a filler leaves no trace
-        statistics = self._statistics(is_filler=not micro.samples)
-        with self._kernels(), statistics, self.strategy.micro_batch_context(last):
-            loss = self.strategy.module(call)
-            if not means:
-                raise GatherCacheMiss
-            if not loss.requires_grad:
-                raise Failure(
-                    f"the recipe's {phase.name or 'loss'}() gave a tensor that no parameter "
-                    "affects.\nTo leave a batch out, have the recipe's weight() give 0 for it."
-                )
-            if self.compute_dtype is None:
-                self.compute_dtype = observed_dtype(loss)
-            if buffers is None and self.settings.train.activation_checkpointing:
-                buffers = self.buffers.snapshot()  # recomputing would update BatchNorm again
-            # An engine must get a new tensor: DeepSpeed divides the gradient of its own output.
-            is_needless = factor == 1 and not self.strategy.needs_process_group
-            scaled = loss.float() if is_needless else loss.float() * factor
-            self.inspector.backward(scaled, last, zeroed=phase.others)
+    @contextmanager
+    def training_pass(self, each: TrainingPass) -> Iterator[None]:
+        """Entered around `forward` and `backward`."""
+        micro = each.micro
+        buffers = None if micro.weight else self.buffers.snapshot()  # a filler must not change them
+        with (
+            self.flops.around_pass(each.phase.name, micro.weight),
+            self._kernels(),
+            self._statistics(is_filler=not micro.samples),
+            self.strategy.micro_batch_context(each.is_last),
+        ):
+            yield
+        context.is_filler = False
         self.hardware.mark_step()
         if buffers:
             self.buffers.restore(buffers)
-        return means
 
-    def means_of(self, result: Any, micro: MicroBatch, method: str) -> dict[str, Tensor]:
-        """What a loss has returned for a micro-batch, checked."""
-        counts = micro.counts or {}
-        means = named_means(result, counts, method)
-        means = self.inspector.whole_means(means, counts or ["loss"])
-        if counts and self.inspector.runs_full_checks:
-            check_sum(means, counts)
-        return means
+    def forward(self, each: TrainingPass) -> tuple[Tensor, dict[str, Tensor]]:
+        """A micro-batch's loss in fp32, and the means that the recipe has returned."""
+        micro, name = each.micro, each.phase.name or "loss"
+        batch = self._begin_pass(each.phase, micro, each.gather_cache.may_repeat)
+        means: dict[str, Tensor] = {}
+
+        def call(model: nn.Module) -> Tensor:
+            loss = partial(self.inspector.forward, each.loss, model, batch)
+            try:
+                result = each.gather_cache.call(loss, micro, micro.weight / each.batch.weight)
+            except GatherCacheMiss:  # the engine must still finish its forward pass
+                return torch.zeros(())
+            means.update(self.means_of(result, micro, name))
+            if micro.counts:
+                return weighted_sum(means, micro.counts, each.batch.counts)
+            return means["loss"]
+
+        loss = self.strategy.module(call)
+        if not means:
+            raise GatherCacheMiss
+        if not loss.requires_grad:
+            raise Failure(
+                f"the recipe's {name}() gave a tensor that no parameter affects.\n"
+                "To leave a batch out, have the recipe's weight() give 0 for it."
+            )
+        if self.compute_dtype is None:
+            self.compute_dtype = observed_dtype(loss)
+        return loss.float(), means
+
+    def backward(self, loss: Tensor, each: TrainingPass) -> None:
+        """Run the strategy's backward pass on a loss that has been weighted and scaled."""
+        # Recomputing the activations would update BatchNorm's running statistics a second time.
+        buffers = self.buffers.snapshot() if self.settings.train.activation_checkpointing else None
+        self.inspector.backward(loss, each.is_last, zeroed=each.phase.others)
+        if buffers:
+            self.buffers.restore(buffers)
 
     @torch.no_grad()
-    def collect(self, phase: Phase, method: Loss, rows: GatherCache, micro: MicroBatch) -> None:
+    def forward_only(self, each: TrainingPass) -> None:
         """Run a training pass without gradients: to its end, or to its call of `gather`."""
-        batch = self._begin_pass(phase, micro, may_recur=True)
+        batch = self._begin_pass(each.phase, each.micro, may_repeat=True)
         context.is_filler = True  # the pass that counts is yet to come
 
         def call(model: nn.Module) -> None:
-            rows.call(partial(self.inspector.forward, method, model, batch), micro, 1.0)
+            loss = partial(self.inspector.forward, each.loss, model, batch)
+            each.gather_cache.call(loss, each.micro, 1.0)
 
-        with self._kernels(), self._statistics(is_filler=not micro.samples):
+        with self._kernels(), self._statistics(is_filler=not each.micro.samples):
             self.strategy.evaluate(call)
         self.hardware.mark_step()
 
-    @torch.no_grad()
-    def infer(
-        self,
-        method: Callable[[nn.Module, Any], Any],
-        micro: MicroBatch,
-        offset: int,
-        is_first: bool,
-    ) -> Any:
-        """Call the recipe's `loss` or `predict` on the micro-batch that starts at `offset`.
+    def step_optimizer(self, phase: Phase, clip: Clip) -> float:
+        """Have the strategy step a phase's optimizers. Returns the scaled gradient's norm."""
+        coalesced = self.strategy.coalesced
+        if phase.proxy:
+            phase.proxy.on_step = phase.step
+        if phase.may_draw:  # every rank must draw the same random numbers
+            self.reseed(self.step, phase.name, "optimizer")
+        norm = self.strategy.step(
+            partial(self._clip_unless_vetoed, clip) if coalesced.has_veto else clip
+        )
+        coalesced.send()  # in case the strategy's `grad_norm` has not
+        self.hardware.mark_step()
+        return norm
 
-        Raises `CollectiveMismatch` on all ranks if they do not call the same modules.
+    def _clip_unless_vetoed(self, clip: Clip, optimizer: Optimizer, scaled_norm: float) -> None:
+        """A veto makes the norm NaN, unless a plugin computes the norm without `coalesced`."""
+        self.strategy.coalesced.send()
+        if self.strategy.coalesced.is_vetoed:
+            raise Failure(
+                "a classification loss has begun to ignore targets, and this strategy cannot run "
+                "the step again: its grad_norm() does not use self.coalesced.\n"
+                "Have the recipe's weight() count the targets."
+            )
+        clip(optimizer, scaled_norm)
+
+    def _begin_pass(self, phase: Phase, micro: MicroBatch, may_repeat: bool) -> Any:
+        """Seed a training pass, and return its batch on the device."""
+        self.reseed(self.step, micro.offset, *filter(None, [phase.name]))
+        context.is_filler = not micro.samples
+        if may_repeat or phase.name:
+            return self.copy_to_device(micro.batch)
+        return self.hardware.to_device(micro.batch)
+
+    def _counts_flops(self) -> bool:
+        """Counting is slow, so it joins the full checks, and only where the peak is known."""
+        train = self.settings.train
+        if self.peak_flops is None or not self.inspector.runs_full_checks:
+            return False
+        can_count = FlopsCounter.sees_compiled_code or not train.compile
+        return can_count and self.step not in train.profiled_steps
+
+    # Evaluation
+
+    @contextmanager
+    def evaluation_mode(self, phases: Sequence[Phase], *, is_saved: bool) -> Iterator[None]:
+        """Give the model its mode and weights for evaluation, and afterwards restore it exactly.
+
+        `phases` has the optimizers that may keep other weights for evaluation. `is_saved` says
+        that training has ended and is saved, so that a change to the model can do no harm.
+        """
+        frozen = self.temporarily_frozen()
+        try:
+            with (
+                self.inspector.evaluating(is_saved=is_saved),
+                evaluation_weights(phases, self.inspector.keep),
+            ):
+                yield
+        finally:
+            self.freeze_temporarily(frozen)
+
+    @torch.no_grad()
+    def infer(self, method: Loss, micro: MicroBatch, offset: int, is_first: bool) -> Any:
+        """Call the recipe's `loss` or `predict` on the micro-batch that starts at sample `offset`.
+
+        Raises `CollectiveMismatch` on all ranks if they do not call the same sharded modules.
         """
         self.reseed("evaluation", offset)
-        batch = self.own_copy(micro.batch)
+        batch = self.copy_to_device(micro.batch)
         results: list[Any] = []
         errors: list[BaseException] = []
 
@@ -205,7 +240,7 @@ class ModelRunner:
                 with self.inspector.evaluation_pass(is_first=is_first):
                     results.append(method(model, batch))
             except (Exception, CollectiveMismatch, GatherCacheMiss) as error:
-                errors.append(error)  # the engine must still finish its pass
+                errors.append(error)  # the engine must still finish its forward pass
 
         try:
             with self._kernels(), self._statistics(is_filler=not micro.samples):
@@ -217,18 +252,20 @@ class ModelRunner:
         self.hardware.mark_step()
         return results[0]
 
-    @torch.no_grad()
-    def infer_alone(self, function: Callable[[], Any], offset: int) -> Any:
-        """Call code that uses the model on this rank only. Its weights must be whole."""
-        self.reseed("evaluation", offset)
+    @contextmanager
+    def local_inference(self, *seed_parts: object) -> Iterator[None]:
+        """For code that calls the model without the engine. The weights must be unsharded."""
+        self.reseed(*seed_parts)
         autocast = self.strategy.precision.forward_context(self.hardware.device_type)
-        with self._kernels(), autocast, self.inspector.lone_pass():
-            result = function()
+        with torch.no_grad(), self._kernels(), autocast, self.inspector.lone_pass():
+            yield
         self.hardware.mark_step()
-        return result
 
-    def prove(self, method: Callable[[nn.Module, Any], Any], micro: MicroBatch) -> None:
-        """Let the strategy try the model out, which must be evaluating. All ranks must call it."""
+    def prove(self, method: Loss, micro: MicroBatch) -> None:
+        """Let a strategy that has changed how the model computes compare it with the original.
+
+        All ranks must call it, with the model in evaluation mode.
+        """
         self.needs_proof, context.is_filler = False, True
         micro = self.world.broadcast(micro)
 
@@ -245,25 +282,71 @@ class ModelRunner:
         self.inspector.keep(list(self.layout.shapes))
         self.strategy.prove(run)
 
+    # What both use
+
+    def reseed(self, *parts: object) -> None:
+        """Seed the host's and the device's generators from the run's seed and these values."""
+        seed = derive(self.settings.seed, *parts)
+        seed_host(seed)
+        self.hardware.seed(seed)
+
+    def copy_to_device(self, batch: Any) -> Any:
+        """For a pass that may change its batch in place, while another pass gets the same one."""
+        kind = self.world.device.type  # moving a tensor there copies it anyway
+        own = map_tensors(lambda t: t.clone() if t.device.type == kind else t, batch)
+        return self.hardware.to_device(own)
+
+    def means_of(self, result: Any, micro: MicroBatch, method: str) -> dict[str, Tensor]:
+        """Check what the loss `method` has returned for a micro-batch, and name its means."""
+        counts: Mapping[str, float] = micro.counts or {}
+        means = named_means(result, counts, method)
+        means = self.inspector.whole_means(means, counts or ["loss"])
+        if counts and self.inspector.runs_full_checks:
+            check_sum(means, counts)
+        return means
+
+    def _statistics(self, *, is_filler: bool) -> AbstractContextManager[Any]:
+        if not self.syncs_batch_norm:
+            return nullcontext()
+        return global_statistics(self.world.data, is_filler=is_filler)
+
+    def _kernels(self) -> AbstractContextManager[Any]:
+        if self.settings.train.compile:
+            return nullcontext()
+        return self.hardware.compute_context(self.strategy.precision.compute_dtype)
+
+    # The weights
+
+    def write(self, values: Iterable[tuple[str, Tensor]]) -> None:
+        """Give the named parameters and buffers rank 0's values. All ranks must call it."""
+        shards, buffers = copies_by_name(self.strategy), dict(self.model.named_buffers())
+        for name, value in values:
+            self.world.overwrite([value])  # the recipe may have drawn it without the seed
+            if name in buffers:
+                buffers[name].copy_(value)
+            for shard in shards[name]:
+                shard.copy_from(value)
+
     def check_still_frozen(self) -> None:
+        """Stop if the recipe has unfrozen a parameter that no optimizer holds."""
         if not self.layout.frozen:
             return
-        learning = {name for name, p in self.strategy.visible_parameters() if p.requires_grad}
-        if thawed := [name for name in self.layout.frozen if name in learning]:
+        trainable = {name for name, p in self.strategy.visible_parameters() if p.requires_grad}
+        if unfrozen := [name for name in self.layout.frozen if name in trainable]:
             raise Failure(
-                f"{some(thawed)} were frozen when the run began, so the optimizer lacks them.\n"
+                f"{some(unfrozen)} were frozen when the run began, so the optimizer lacks them.\n"
                 "Leave them trainable in model(), and freeze them for a time in the loss."
             )
 
-    def paused(self) -> list[str]:
+    def temporarily_frozen(self) -> list[str]:
         """The parameters that began trainable, and that the recipe has frozen for now."""
         frozen = set(self.layout.frozen)
         return [
             n for n, p in self.strategy.parameters.items() if not (p.requires_grad or n in frozen)
         ]
 
-    def pause(self, names: Iterable[str]) -> None:
-        """Freeze these, and thaw the other parameters that began trainable."""
+    def freeze_temporarily(self, names: Iterable[str]) -> None:
+        """Freeze these, and unfreeze the other parameters that began trainable."""
         names = set(names)
-        for name in names.symmetric_difference(self.paused()):
+        for name in names.symmetric_difference(self.temporarily_frozen()):
             self.strategy.parameters[name].requires_grad = name not in names

@@ -128,12 +128,12 @@ class SplitCheck:
     def _leaving_no_trace(self) -> Iterator[None]:
         runner, was_filler = self._runner, context.is_filler
         restore_state = runner.inspector.state.snapshot(everything=True)
-        buffers, paused = runner.buffers.snapshot(), runner.paused()
+        buffers, frozen = runner.buffers.snapshot(), runner.temporarily_frozen()
 
         def take_back() -> None:
             runner.buffers.forget_new()
             runner.buffers.restore(buffers)
-            runner.pause(paused)
+            runner.freeze_temporarily(frozen)
             restore_state()
 
         context.is_filler, self._take_back = True, take_back

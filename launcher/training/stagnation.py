@@ -10,12 +10,12 @@ from launcher.base.notices import notice
 from launcher.distributed.shard import Shard
 from launcher.distributed.torch_internals import local_part
 from launcher.distributed.transfers import read_scalars
+from launcher.inspection.writes import bit_checksum
 from launcher.optim.phase import Phase
 from launcher.training.runner import ModelRunner
 
 WATCHED_UPDATES = 8  # after which a parameter should have moved, even in a warm-up
 _NOISE = 1e-5  # of the gradient's norm. A bias before a normalisation gets as much from rounding.
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class StagnationCheck:
@@ -72,7 +72,7 @@ class StagnationCheck:
         """By name, and by whether it is a working copy."""
         strategy, names = self._runner.strategy, set(self._phase.parameters)
         return {
-            (shard.name, is_copy): _checksum(shard.values)
+            (shard.name, is_copy): bit_checksum(shard.values)
             for is_copy, shards in ((False, strategy.shards()), (True, strategy.working_shards()))
             for shard in shards
             if shard.name in names and shard.size
@@ -85,9 +85,3 @@ def _gradient_norm(shard: Shard) -> Tensor | None:
         return None
     norm: Tensor = torch.linalg.vector_norm(shard.within(local_part(gradient)))
     return norm
-
-
-def _checksum(values: Tensor) -> Tensor:
-    """The sum of the bit patterns, which no rounding can hide a change from."""
-    bits = values.view(_INTEGERS[values.dtype.itemsize])
-    return bits.sum(dtype=bits.dtype)

@@ -1,3 +1,5 @@
+"""The trainer's position in a run, which checkpoints hold."""
+
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,11 +12,11 @@ from launcher.schedules import Stall
 class EarlyStoppingState(NamedTuple):
     """How the monitored metric has gone, over the evaluations of `train.eval_every`."""
 
-    watched: str = ""  # the mode and the metric
-    step: int = 0  # of the last of them
-    best: float | None = None  # as a cost, so lower is better
-    stalled: int = 0  # how many have come since the best
-    plateau: Stall = Stall()
+    watched: str = ""  # the mode and the metric, such as "min eval_loss"
+    step: int = 0  # of the latest of those evaluations
+    best: float | None = None  # negated if the mode is max, so that lower is better
+    stalled: int = 0  # how many evaluations have come since the best
+    plateau: Stall = Stall()  # the state of `scheduler=plateau`
 
     def as_json(self) -> dict[str, Any]:
         return self._asdict() | {"plateau": self.plateau._asdict()}
@@ -26,27 +28,29 @@ class EarlyStoppingState(NamedTuple):
 
 @dataclass
 class TrainerState:
-    """How far a run has come. With the seed, this is all that stands in for random state."""
+    """How far a run has come. Every seed follows from this, so no random state is stored."""
 
     cursor: Cursor  # where the next batch begins
-    step: int = 0
-    updates: int = 0  # the steps that were not skipped, which the schedule counts
+    step: int = 0  # the steps that are completed
+    updates: int = 0  # those that were not skipped, which the schedule counts
     last_step: int = 0  # the length of the run
-    evaluation: Row = field(default_factory=dict)  # the metrics of this step's, if it has had one
+    evaluation: Row = field(default_factory=dict)  # the metrics, if this step has been evaluated
+    is_evaluated: bool = False  # whether this process has taken that evaluation into account
     early_stopping: EarlyStoppingState = field(default_factory=EarlyStoppingState)
-    data_fingerprint: DataFingerprint | None = (
-        None  # by which a resume knows that the data is the same
-    )
-    data: dict[str, Any] = field(default_factory=dict)  # the same of files and of held-out data
+    stop_reason: str | None = None  # from `context.stop`
+    save_requested: bool = False  # by `context.save`
+    data_fingerprint: DataFingerprint | None = None  # by which a resume recognises the data
+    data: dict[str, Any] = field(default_factory=dict)  # the same for files and held-out data
     metrics: Row = field(default_factory=dict)  # the last value of each, on rank 0
-    unlogged: list[Row] = field(default_factory=list)  # what a full disk has kept from the log
-    guest: dict[str, Any] = field(default_factory=dict)  # a `Guest`'s memory
+    unlogged: list[Row] = field(default_factory=list)  # rows that a full disk has kept from the log
+
+    @property
+    def epoch(self) -> int:
+        return int(self.cursor["epoch"])
 
     def advance(self, batch: LocalBatch, skipped: bool) -> None:
         self.step += 1
         self.updates += not skipped
-        self.cursor, self.data_fingerprint = (
-            batch.cursor,
-            batch.data_fingerprint or self.data_fingerprint,
-        )
-        self.evaluation = {}
+        self.cursor = batch.cursor
+        self.data_fingerprint = batch.data_fingerprint or self.data_fingerprint
+        self.evaluation, self.is_evaluated = {}, False

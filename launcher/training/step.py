@@ -1,100 +1,108 @@
-"""One step: an update for each phase that is due, then all that follows the updates."""
+"""One training step: loss scaling, backward, gradient norm, clipping and the optimizer step.
 
-from collections.abc import Sequence
+The result is that of plain PyTorch on the undivided global batch. Each engine's own loss scale is
+pinned to 1 and its clipping is off, so this file is the only place where either is applied.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
 
-from launcher.base.errors import Failure
+from torch.optim import Optimizer
+
 from launcher.data.sources import MicroBatch
+from launcher.optim.clipping import divide_gradients
 from launcher.optim.ema import MovingAverage
 from launcher.optim.lr_scheduler import LRScheduler
-from launcher.running import context
-from launcher.training.checkpointing.emergency import EmergencyCheckpoint
-from launcher.training.full_weights import AfterStepHooks
-from launcher.training.runner import ModelRunner
-from launcher.training.sync import GlobalBatchInfo, StopTraining
-from launcher.training.update import Update, UpdateResult
-
-
-class StepResult(NamedTuple):
-    """What one step came to."""
-
-    phases: dict[str, UpdateResult]  # of those that were due, by name
-    skipped: bool  # whether all of those were
+from launcher.optim.phase import Phase
+from launcher.training.accumulation import PassPlanner
+from launcher.training.checks import StepChecks
+from launcher.training.metrics.accumulator import MetricAccumulator
+from launcher.training.recovery import Recovery
+from launcher.training.results import StepResult, UpdateResult
+from launcher.training.runner import ModelRunner, TrainingPass
+from launcher.training.sync import GlobalBatchInfo
 
 
 @dataclass
 class TrainStep:
-    """Takes the model from one step to the next, given this rank's part of the batch."""
+    """Takes the model from one step to the next, given this rank's micro-batches.
+
+    A step makes one update for each `Phase` that is due. Most recipes have one phase.
+    """
 
     runner: ModelRunner
-    updates: Sequence[Update]
-    rates: Sequence[LRScheduler]
-    average: MovingAverage | None
-    emergency: EmergencyCheckpoint
+    phases: Sequence[Phase]
+    schedulers: Sequence[LRScheduler]
+    ema: MovingAverage | None
+    after_step: Callable[[], None]  # the recipe's `@after_step` methods
+    planner: PassPlanner
+    recovery: Recovery
+    checks: StepChecks
 
-    def __post_init__(self) -> None:
-        self._after_step = AfterStepHooks(self.runner)
-        self._stuck = {update.phase.name: 0 for update in self.updates}
+    def __call__(self, micro_batches: list[MicroBatch], batch: GlobalBatchInfo) -> StepResult:
+        due = [phase for phase in self.phases if self.runner.step % phase.every == 0]
+        self.checks.before_step(due)
+        buffers_before = self.recovery.begin_step()
+        result = StepResult({p.name: self._update(p, micro_batches, batch) for p in due})
+        self.recovery.disarm()
+        self.checks.after_updates(result, batch, buffers_before)
+        if not result.skipped:
+            self.after_step()
+            if self.ema:
+                self.ema.update()
+            for scheduler in self.schedulers:
+                scheduler.step()
+        self.checks.after_step()
+        return result
 
-    def __call__(self, mine: list[MicroBatch], batch_info: GlobalBatchInfo) -> StepResult:
-        runner, step = self.runner, self.runner.recipe.step
-        outcomes: dict[str, UpdateResult] = {}
-        due = [update for update in self.updates if step % update.phase.every == 0]
-        runner.inspector.before_step(step, (update.phase.name for update in due))
-        self.emergency.arm(step, before := runner.buffers.snapshot())
-        for update in due:
-            buffers = runner.buffers.snapshot() if outcomes else before
-            outcomes[update.phase.name] = update(mine, batch_info, buffers)
-        self.emergency.disarm()
-        context.is_filler = False
-        skipped = bool(outcomes) and all(outcome.skipped for outcome in outcomes.values())
-        updated = [name for name, outcome in outcomes.items() if not outcome.skipped]
-        is_split = batch_info.is_split(runner.world.data)
-        runner.inspector.after_updates(updated, before, batch_info.source_rank, is_split)
-        if not skipped:
-            self._after_step()
-            if self.average:
-                self.average.move()
-            for rates in self.rates:
-                rates.advance()
-        runner.inspector.after_step(bool(runner.hooks))
-        return StepResult(outcomes, skipped)
+    def _update(
+        self, phase: Phase, micro_batches: list[MicroBatch], batch: GlobalBatchInfo
+    ) -> UpdateResult:
+        lr, loss_scale = phase.lr, phase.loss_scale
+        if not batch.weight:  # nothing to learn from, and no reason to lower the loss scale
+            return UpdateResult(MetricAccumulator(), math.nan, lr, loss_scale, skipped=True)
 
-    def undo(self) -> bool:
-        """Take back a step that has raised, so that it can be run again. False if it cannot be.
+        transaction = self.recovery.begin_update(phase, batch)
+        passes = self.planner.plan(phase, micro_batches, batch, transaction)
+        while True:  # once, unless a mean's denominator turns out to be uneven: see exact_means.py
+            metrics = passes.run(partial(self._accumulate, phase, batch))
+            # The strategy finds the global norm, and calls `_clip` and steps only if it is finite.
+            # That takes the step's one all-reduce of ours, and its one wait for the device.
+            scaled_norm = self.runner.step_optimizer(phase, partial(self._clip, phase))
+            if math.isfinite(scaled_norm) or not passes.prepare_retry():
+                break
 
-        An engine is left in the middle of a pass, and other ranks in a collective.
+        skipped = not math.isfinite(scaled_norm)
+        transaction.finish(skipped)
+        if phase.scaler:  # fp16 lowers the scale after an overflow, and raises it after a calm run
+            phase.scaler.update(skipped)
+        return UpdateResult(metrics, scaled_norm / loss_scale, lr, loss_scale, skipped)
+
+    def _accumulate(
+        self, phase: Phase, batch: GlobalBatchInfo, passes: Iterable[TrainingPass]
+    ) -> MetricAccumulator:
+        """Add up the scaled gradient of the global batch's loss, sum(weight * loss) / sum(weight).
+
+        The last backward pass reduces it over the ranks. Engines take the mean, not the sum, which
+        the factor `data_ranks` undoes.
         """
-        runner, buffers = self.runner, self.emergency.buffers
-        has_engine = runner.world.size > 1 or runner.strategy.needs_process_group
-        if buffers is None or has_engine or runner.inspector.has_seen_writes:
-            return False
-        runner.strategy.discard_gradients()
-        runner.buffers.restore(buffers)
-        self.emergency.restore_recipe()
-        self.emergency.disarm()
-        return True
+        runner, metrics = self.runner, MetricAccumulator()
+        data_ranks = runner.world.data.size
+        for each in passes:
+            factor = each.micro.weight / batch.weight * data_ranks * phase.loss_scale
+            with runner.training_pass(each):
+                loss, means = runner.forward(each)
+                runner.backward(loss if factor == 1 else loss * factor, each)
+            metrics.add(means, each.micro)
+        return metrics
 
-    def check_learning(
-        self, outcomes: StepResult, batch_info: GlobalBatchInfo, in_vain: int
-    ) -> None:
-        """Halt a run that skips for ever. `in_vain` is its length, if it ends with no update."""
-        for phase in (update.phase for update in self.updates):
-            if (outcome := outcomes.phases.get(phase.name)) is None:
-                continue
-            # Skips that lower the loss scale are how fp16 finds it, so they do not count.
-            is_stuck = phase.loss_scale == outcome.loss_scale
-            stuck = self._stuck[phase.name] + is_stuck if outcome.skipped else 0
-            self._stuck[phase.name] = stuck
-            if in_vain or stuck >= self.runner.settings.train.max_skipped:
-                what = f"updates of {phase.name}()" if phase.name else "steps"
-                cause = (
-                    "the gradient was not finite" if batch_info.weight else "the batch had weight 0"
-                )
-                failure = Failure(
-                    f"the last {in_vain or stuck} {what} were all skipped: {cause}.\nCheck the "
-                    "data and the loss; try a lower optimizer.lr or precision.initial_scale, or "
-                    "precision=32."
-                )
-                raise StopTraining(failure, is_failure=True)
+    def _clip(self, phase: Phase, optimizer: Optimizer, scaled_norm: float) -> None:
+        """Unscale and clip by one division, on the gradient shards that `optimizer` holds."""
+        self.recovery.disarm()  # the weights are about to change
+        self.checks.before_optimizer(phase, scaled_norm)
+        settings, divisor = self.runner.settings.train, phase.loss_scale
+        if settings.clip_norm is not None:  # as in torch's `clip_grad_norm_`
+            divisor *= max(1.0, (scaled_norm / phase.loss_scale + 1e-6) / settings.clip_norm)
+        divide_gradients(optimizer, divisor, settings.clip_value)

@@ -1,71 +1,86 @@
-"""Agree on each training step, where possible without a message of its own."""
+"""Load each training batch and synchronise the ranks on it, where possible without a collective."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
-from launcher.data.sources import Cursor, LocalBatch, Source
+from launcher.data.sources import Cursor, LocalBatch
+from launcher.training.batches import BatchIterator
+from launcher.training.recovery import Recovery
 from launcher.training.runner import ModelRunner
-from launcher.training.sync import GlobalBatchInfo, local_batch_info, sync_batch
-
-
-class ControlFlags(NamedTuple):
-    """What a rank may want of all ranks before the next step."""
-
-    stop: bool
-    error: Exception | None
-    save: bool
+from launcher.training.sync import (
+    ControlFlags,
+    GlobalBatchInfo,
+    StopTraining,
+    local_batch_info,
+    next_batch,
+    sync_batch,
+)
 
 
 class StepSync:
-    """Where a batch's weights follow from its size, only a wish calls for a message.
+    """Gives the trainer its next batch, with the totals over all ranks.
 
-    So the ranks learn during the step before, along with the gradient's norm, whether any has one.
-    `is_plain` says of a step that nothing happens between it and the next, on all ranks alike.
+    If every sample has equal weight, ranks compute those totals locally, and communicate only when
+    one must stop or save. They learn that from the previous step's gradient norm, whose all-reduce
+    carries one more number. `read_flags` gives this rank's flags. `is_followed_directly` says of a
+    step that no evaluation, save or callback comes between it and the next.
     """
 
     def __init__(
         self,
         runner: ModelRunner,
-        source: Source,
-        wishes: Callable[[], ControlFlags],
-        is_plain: Callable[[int], bool],
+        batches: BatchIterator,
+        recovery: Recovery,
+        read_flags: Callable[[], ControlFlags],
+        is_followed_directly: Callable[[int], bool],
     ) -> None:
-        self._runner, self._source = runner, source
-        self._wishes, self._is_plain = wishes, is_plain
-        # Without a message, it takes a rescue to save after an error in loading.
+        self._runner, self._batches, self._recovery = runner, batches, recovery
+        self._read_flags, self._is_followed_directly = read_flags, is_followed_directly
+        # Without the collective, only an emergency checkpoint can save after an error in loading,
+        # and that is impossible where the ranks' weights drift apart.
         drifts = runner.strategy.capabilities.lets_ranks_drift
-        self._may_ask_early = runner.world.size > 1 and not drifts
-        self._early: ControlFlags | None = None  # as this rank had them in the step before
-        self._samples: int | None = None  # of the next batch, if no rank had any wish then
+        self._may_skip_sync = runner.world.size > 1 and not drifts
+        self._flags: ControlFlags | None = None  # as they were sent with the previous norm
+        self._samples: int | None = None  # of the next batch, if no rank had raised a flag by then
 
-    def __call__(self, batch: LocalBatch, error: Exception | None) -> GlobalBatchInfo:
-        """`error` is that of loading the batch. A wish to stop, or an error, raises `Halt`."""
-        runner = self._runner
-        early, samples = self._early, self._samples
-        self._early = self._samples = None
+    def next_batch(self) -> tuple[LocalBatch, GlobalBatchInfo]:
+        """Raises `StopTraining` on all ranks if any has had a signal or an error."""
+        step = self._batches.step
+        self._recovery.begin_loading(step)
+        batch, error = next_batch(self._batches)
+        try:
+            batch_info = self._sync(batch, error)
+        except StopTraining:
+            self._recovery.disarm()
+            raise
+        self._recovery.disarm()
+        if batch_info.compare:
+            self._runner.inspector.compare(batch_info.source_rank)
+        if self._may_skip_sync and self._is_followed_directly(step):
+            self._send_flags_with_norm(batch.cursor)
+        return batch, batch_info
+
+    def _sync(self, batch: LocalBatch, error: Exception | None) -> GlobalBatchInfo:
+        flags, samples = self._flags, self._samples
+        self._flags = self._samples = None
         if samples is not None:
-            if error:  # the other ranks are in the step by now, so it takes a rescue to save
+            if error:  # the other ranks are in the step by now, so `EmergencyCheckpoint` must save
                 raise error
-            return local_batch_info(self._source.split, samples)
-        stop, own_error, save = early or self._wishes()
-        compare = runner.inspector.has_unsynced_changes
-        return sync_batch(
-            runner.world, batch, stop=stop, error=error or own_error, save=save, compare=compare
-        )
+            return local_batch_info(self._batches.source.split, samples)
+        flags = flags or self._read_flags()
+        compare = self._runner.inspector.has_unsynced_changes
+        flags = flags._replace(error=error or flags.error, compare=compare)
+        return sync_batch(self._runner.world, batch, flags)
 
-    def ask_early(self, step: int, after: Cursor) -> None:
-        """Call this just before a step. `after` is where the batch of the next one begins."""
-        if not (self._may_ask_early and self._is_plain(step)):
-            return
-        if (samples := self._source.size_after(after)) is None:
+    def _send_flags_with_norm(self, next_cursor: Cursor) -> None:
+        if (samples := self._batches.source.size_after(next_cursor)) is None:
             return
         inspector = self._runner.inspector
 
-        def has_wish() -> list[float]:
-            self._early = self._wishes()
-            return [any(self._early) or inspector.has_unsynced_changes or inspector.has_seen_writes]
+        def needs_sync() -> list[float]:
+            self._flags = self._read_flags()
+            return [any(self._flags) or inspector.has_unsynced_changes or inspector.has_seen_writes]
 
-        def on_sums(wishing: list[float]) -> None:
-            self._samples = None if wishing[0] else samples
+        def on_sum(ranks_in_need: list[float]) -> None:
+            self._samples = None if ranks_in_need[0] else samples
 
-        self._runner.strategy.coalesced.add(has_wish, on_sums)
+        self._runner.strategy.coalesced.add(needs_sync, on_sum)

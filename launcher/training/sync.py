@@ -1,8 +1,8 @@
-"""What the ranks agree on before a batch, and the one small message by which they do."""
+"""Synchronise the ranks before a batch: its totals, and whether any rank must stop or save."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from launcher.base.errors import Failure
 from launcher.base.nested import map_tensors
@@ -10,20 +10,31 @@ from launcher.data.order import Split
 from launcher.data.sources import LocalBatch, MicroBatch
 from launcher.distributed.world import World
 
-_FAIL = 2  # in the message, where 1 is a wish to stop
+T = TypeVar("T")
+
+
+class ControlFlags(NamedTuple):
+    """What one rank may need all ranks to do before the next batch."""
+
+    stop: bool = False  # it has had a signal
+    error: Exception | None = None
+    save: bool = False  # by its clock, a checkpoint is overdue
+    compare: bool = False  # it has written to its weights or registered a buffer
+    has_requests: bool = False  # its recipe has called `context.stop` or `context.save`
 
 
 class GlobalBatchInfo(NamedTuple):
-    """What all ranks know of a step before they run it. The counts are over the data axis."""
+    """What every rank knows of a global batch before it runs it. Totals are over the data axis."""
 
-    weight: float  # of the whole global batch
-    passes: int  # how many forward passes each rank runs
-    source_rank: int  # the first rank that has as many micro-batches
-    has_idle_rank: bool
-    save: bool
-    compare: bool  # whether a rank has written to its weights, or has news of its buffers
-    samples: int  # of the whole global batch
-    counts: Mapping[str, float]  # of that too, if the recipe's `weight` has one for each mean
+    weight: float  # the sum of the micro-batches' weights; by default, of their samples
+    samples: int
+    counts: Mapping[str, float]  # the totals, if the recipe's `weight` has one for each mean
+    passes: int  # how many forward passes each rank runs: the most micro-batches that any has
+    source_rank: int = 0  # the first rank with that many, whose buffers the others take
+    has_idle_rank: bool = False  # whether a rank has no micro-batch at all
+    save: bool = False  # these three are true if they are so in any rank's `ControlFlags`
+    compare: bool = False
+    has_requests: bool = False
 
     def is_split(self, data: World) -> bool:
         """Whether the batch is more than one pass of one rank."""
@@ -31,14 +42,15 @@ class GlobalBatchInfo(NamedTuple):
 
 
 class StopTraining(Exception):
-    """All ranks raise this together, between two steps, so that they can still save.
-
-    `error` is what went wrong on this rank, if anything did.
-    """
+    """Raised on all ranks together, between two steps, so that they can still save a checkpoint."""
 
     def __init__(self, error: Exception | None, is_failure: bool) -> None:
         self.is_failure = is_failure  # whether any rank has an error
-        self.error = error
+        self.error = error  # this rank's own
+
+    def raise_own_error(self) -> None:
+        if self.error:
+            raise self.error from self.error.__cause__
 
 
 def next_batch(batches: Iterator[LocalBatch]) -> tuple[LocalBatch, Exception | None]:
@@ -52,47 +64,79 @@ def next_batch(batches: Iterator[LocalBatch]) -> tuple[LocalBatch, Exception | N
         return empty, Failure(f"the data set has called sys.exit({error.code!r}).")
 
 
-def sync_batch(
-    world: World,
-    batch: LocalBatch,
-    *,
-    stop: bool,
-    error: Exception | None,
-    save: bool = False,
-    compare: bool = False,
-) -> GlobalBatchInfo:
-    """Any one rank's wish becomes that of all. A wish to stop, or an error, raises `StopTraining`."""
+def sync_batch(world: World, batch: LocalBatch, flags: ControlFlags) -> GlobalBatchInfo:
+    """All-gather the ranks' totals and flags, over gloo, so that no host waits for its device.
+
+    Raises `StopTraining` on all ranks if any has had a signal or an error.
+    """
     weight, count = sum(micro.weight for micro in batch.micro_batches), len(batch.micro_batches)
-    stop, counts = _FAIL if error else stop, _total(micro.counts for micro in batch.micro_batches)
-    if world.size == 1 and not stop:
-        return GlobalBatchInfo(weight, count, 0, not count, save, compare, batch.size, counts)
-    table = world.gather_table(
-        [weight, count, batch.size, batch.checksum, stop, save, compare, len(counts)]
-    )
-    _, _, sizes, checksums, stops, saves, compares, named = table.T
-    if stops.any():
-        raise StopTraining(error, _FAIL in stops)
+    counts = _total(micro.counts for micro in batch.micro_batches)
+    shared = (flags.save, flags.compare, flags.has_requests)
+    if world.size == 1 and not (flags.stop or flags.error):
+        return GlobalBatchInfo(weight, batch.size, counts, count, 0, not count, *shared)
+    raised = (flags.stop, flags.error is not None, bool(counts), *shared)
+    table = world.gather_table([weight, count, batch.size, batch.checksum, *raised])
+    stop, has_error, has_counts, save, compare, has_requests = map(bool, table[:, 4:].max(axis=0))
+    if stop or has_error:
+        raise StopTraining(flags.error, is_failure=has_error)
+    sizes, checksums = table.T[2:4]
     if (sizes != sizes[0]).any():
-        raise _unlike_streams("ended on some ranks and not on others")
+        raise _different_streams("ended on some ranks and not on others")
     if (checksums[checksums > 0] != checksums.max()).any():
-        raise _unlike_streams("gives each rank a different stream")
+        raise _different_streams("gives each rank a different stream")
     weights, passes = (table if world.data is world else table[world.data.members]).T[:2]
     return GlobalBatchInfo(
         weight=float(weights.sum(dtype=float)),
+        samples=batch.size,
+        counts=_total(world.data.gather(counts)) if has_counts else {},
         passes=int(passes.max()),
         source_rank=int(passes.argmax()),
         has_idle_rank=not passes.all(),
-        save=bool(saves.any()),
-        compare=bool(compares.any()),
-        samples=batch.size,
-        counts=_total(world.data.gather(counts)) if named.any() else {},
+        save=save,
+        compare=compare,
+        has_requests=has_requests,
     )
 
 
 def local_batch_info(split: Split, samples: int) -> GlobalBatchInfo:
-    """What `sync_batch` would give for a batch whose samples count alike, if no rank has a wish."""
+    """What `sync_batch` would give if every sample has equal weight and no rank raises a flag."""
     first, last = (replace(split, rank=r).micro_batches(samples) for r in (0, split.ranks - 1))
-    return GlobalBatchInfo(samples, len(first), 0, not last, False, False, samples, {})
+    return GlobalBatchInfo(samples, samples, {}, len(first), has_idle_rank=not last)
+
+
+def on_all_ranks(world: World, function: Callable[[], T]) -> T:
+    """Call a function on every rank. An error on any one raises `StopTraining` on all."""
+    results, error = [], None
+    try:
+        results.append(function())
+    except Exception as caught:
+        error = caught
+    if any(world.gather(error is not None)):
+        raise StopTraining(error, is_failure=True)
+    return results[0]
+
+
+def filler_micro_batches(
+    world: World, micro_batches: list[MicroBatch], batch: GlobalBatchInfo, extra: int = 0
+) -> list[MicroBatch]:
+    """Micro-batches of weight 0 for the passes that this rank has no data for, and `extra` more.
+
+    Sharded engines hang unless all ranks run equally many passes. A filler is a copy of a real
+    micro-batch of this step, so it is valid, and it uses no parameter that the step does not.
+    """
+    count = batch.passes - len(micro_batches) + extra
+    original = micro_batches[0] if micro_batches else None
+    if batch.has_idle_rank:
+        original = world.data.broadcast(original, batch.source_rank)
+    if not count:
+        return []
+    assert original is not None
+    return [
+        original._replace(
+            batch=map_tensors(lambda t: t.clone(), original.batch), weight=0.0, samples=0
+        )
+        for _ in range(count)
+    ]
 
 
 def _total(counts: Iterable[Mapping[str, float] | None]) -> dict[str, float]:
@@ -103,33 +147,10 @@ def _total(counts: Iterable[Mapping[str, float] | None]) -> dict[str, float]:
     return total
 
 
-def _unlike_streams(found: str) -> StopTraining:
+def _different_streams(found: str) -> StopTraining:
     failure = Failure(
         f"the data set {found}, so samples would be lost or repeated.\nIt must give every "
         "rank the same, whole stream: the launcher does the splitting. Do not split it by "
         "rank, and shuffle only with the global generators, which are seeded."
     )
     return StopTraining(failure, is_failure=True)
-
-
-def filler_micro_batches(
-    world: World, mine: list[MicroBatch], batch_info: GlobalBatchInfo, extra: int = 0
-) -> list[MicroBatch]:
-    """Micro-batches of weight 0 for the passes that this rank has no data for, and `extra` more.
-
-    Sharded engines hang unless all ranks run equally many passes. A filler is a copy of a real
-    micro-batch of this step, so it is valid, and it uses no parameter that the step does not.
-    """
-    count = batch_info.passes - len(mine) + extra
-    original = mine[0] if mine else None
-    if batch_info.has_idle_rank:
-        original = world.data.broadcast(original, batch_info.source_rank)
-    if not count:
-        return []
-    assert original is not None
-    return [
-        original._replace(
-            batch=map_tensors(lambda t: t.clone(), original.batch), weight=0.0, samples=0
-        )
-        for _ in range(count)
-    ]

@@ -15,10 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from launcher.base.nested import map_tensors
+from launcher.callback import Callback, overrides
 from launcher.data.seeding import derive, host_state, seed_host
 from launcher.data.sources import MicroBatch, Source
 from launcher.distributed.torch_internals import has_running_statistics
 from launcher.distributed.world import World
+from launcher.framework import FrameworkRecipe, Runtime
 from launcher.gathering import answering
 from launcher.hardware import Hardware
 from launcher.marks import AFTER_STEP, marked
@@ -31,10 +33,9 @@ from launcher.model.objective import named_means
 from launcher.model.weights import named_tensors, take_initial_values
 from launcher.optim.assignment import Assignment, assign
 from launcher.precision import Float8Precision
-from launcher.running import context
+from launcher.running import bindings, context, move_to
 from launcher.runs.plan import Plan
 from launcher.training.exact_means import ClassLosses, Denominators
-from launcher.training.framework import FrameworkRecipe, Host
 from launcher.training.gather import GatherCache
 from launcher.verification.batches import (
     UNDIVIDED,
@@ -100,11 +101,10 @@ class PlainTraining:
             if name in self.trained and plan.train.ema is not None
         }
         self.initial = self.state()
-        self.guest = self.recipe if isinstance(self.recipe, FrameworkRecipe) else None
-        if self.guest:
-            self.guest.attach(
-                Host(World(0, 1, self.hardware.device), [], False, self._with_weights)
-            )
+        self.callback = Callback()  # the user's own change no weight, and are left out
+        if isinstance(self.recipe, FrameworkRecipe):
+            alone = World(0, 1, self.hardware.device)
+            self.callback = self.recipe.attach(Runtime(alone, [], False, self._with_weights))
         adopt_generators(self.recipe, model, [self.source, *self.held_out.values()])
         torch.backends.mha.set_fastpath_enabled(self.precision == FP32)  # it ignores autocast
 
@@ -137,21 +137,21 @@ class PlainTraining:
         """Train to the end. The result has no metrics yet."""
         stored, norms = self.precision[1], []
         optimizers = [self._sgd(phase, tuning.lr) for phase in self.phases]
-        steps, guest = self.plan.train.steps or 0, self.guest
-        self.recipe.step = context.epoch = 0
-        if guest:
-            guest.begin(0, {})
+        steps, callback = self.plan.train.steps or 0, self.callback
+        bindings.recipe = self.recipe
+        move_to(0, 0)
+        callback.on_train_start()
         batches, epoch = self.batches(steps), 0
         for step in range(1, steps + 1):
-            if guest and batches[step - 1].epoch > epoch:
-                self.recipe.step, context.epoch = step - 1, epoch
-                guest.next_epoch({})
-                batches = self.batches(steps)  # its hooks may have changed the data set
+            if overrides(callback, "on_epoch_start") and batches[step - 1].epoch > epoch:
+                move_to(step - 1, epoch)
+                callback.on_epoch_end()
+                callback.on_epoch_start()
+                batches = self.batches(steps)  # the hooks may have changed the data set
             batch = batches[step - 1]
             epoch = batch.epoch
-            self.recipe.step, context.epoch = step, batch.epoch
-            if guest:
-                guest.before_step()
+            move_to(step, epoch)
+            callback.on_step_start()
             own = [
                 self._update(phase, optimizer, batch, tuning)
                 for phase, optimizer in zip(self.phases, optimizers, strict=True)
@@ -160,8 +160,7 @@ class PlainTraining:
             norms += own
             if not own or any(map(math.isfinite, own)):
                 self._after_step()
-            if guest:
-                guest.after_step()
+            callback.on_step_end({})
         self._round(stored)
         state = self.state()
         state |= {

@@ -3,6 +3,7 @@
 import torch
 
 from launcher.data.sources import Source
+from launcher.framework import FrameworkRecipe
 from launcher.model.objective import named_means
 from launcher.recipe import defines
 from launcher.running import context
@@ -28,22 +29,23 @@ def _evaluate_sets(training: PlainTraining) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for name, source in training.held_out.items():
         context.eval_set = name or None
-        own = (_evaluate_guest if training.guest else _evaluate_set)(training, source)
+        is_framework = isinstance(training.recipe, FrameworkRecipe)
+        own = (_evaluate_framework if is_framework else _evaluate_set)(training, source)
         metrics |= {f"{name}_{key}" if name else key: value for key, value in own.items()}
     context.eval_set = None
     return metrics
 
 
-def _evaluate_guest(training: PlainTraining, source: Source) -> dict[str, float]:
-    guest, trial = training.guest, training.plan.trial
-    assert guest and trial
-    guest.before_evaluation()
+def _evaluate_framework(training: PlainTraining, source: Source) -> dict[str, float]:
+    recipe, trial = training.recipe, training.plan.trial
+    assert isinstance(recipe, FrameworkRecipe) and trial
+    recipe.before_evaluation()
     batches = collated_apart(source, BatchSplit(micro_batch_size=1), trial.eval_batches)
     for number, micro in enumerate(micro for batch in batches for micro in batch.micros):
         training.seed_pass("evaluation", number)
         with training.hardware.compute_context(training.precision[0]):
-            training.call(guest.predict, micro)
-    return guest.after_evaluation()
+            training.call(recipe.predict, micro)
+    return recipe.after_evaluation()
 
 
 def _evaluate_set(training: PlainTraining, source: Source) -> dict[str, float]:

@@ -50,6 +50,7 @@ def plan_trial(
         config["train"]["micro_batch_size"] = None
     if ranks:
         config["hardware"]["devices"], config["strategy"]["tensor_parallel"] = ranks, None
+    config["callbacks"] = {}  # they change no weight, and may act on the world outside
     config["dry_run"] = config["debug"] = False
     return checked_plan(replace(draft_plan(job, folder), trial=trial))
 

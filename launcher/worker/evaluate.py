@@ -6,7 +6,7 @@ from collections.abc import Callable
 from launcher.base.errors import Refusal, some
 from launcher.base.notices import notice
 from launcher.distributed.world import World
-from launcher.running import context
+from launcher.running import context, move_to
 from launcher.runs.plan import Plan
 from launcher.runs.record import State
 from launcher.strategies import Strategy
@@ -24,36 +24,31 @@ def evaluate(
     """Evaluate the weights of `checkpoint.init_from`, as of the step at which they were saved."""
     plan = plan.with_values({"train.drop_last": False})
     session = Session(plan, strategy, world, watchdog, stop_asked)
-    evaluation, origin, trainer_state = session.evaluation, session.origin, session.trainer_state
-    if evaluation is None:
+    evaluator, origin, state = session.evaluator, session.restorer.origin, session.state
+    if evaluator is None:
         raise Refusal("the recipe has no eval_data(), so there is nothing to evaluate on.")
     saved = origin.manifest if origin else {}
-    session.recipe.step = trainer_state.step = trainer_state.last_step = saved.get("step", 0)
-    trainer_state.updates = trainer_state.step
-    if "position" in saved:
-        context.epoch, context.total_steps = saved["position"]["epoch"], saved["schedule"]["steps"]
+    state.step = state.updates = state.last_step = saved.get("step", 0)
+    move_to(state.step, saved.get("position", {}).get("epoch", 0))
+    if "schedule" in saved:
+        context.total_steps = saved["schedule"]["steps"]
     if changed := session.data_check.changed_files(saved):
         notice(f"{some(changed)} has other contents than when these weights were trained.")
     if origin:
         recipe_state.restore(session.runner, origin, with_data=False)
-    evaluation.phases = []  # the weights are already those to evaluate
-    if session.average and origin and origin.keys("ema"):
-        session.average.start(origin)
+    evaluator.phases = []  # the weights are already those to evaluate
+    if session.ema and origin and origin.keys("ema"):
+        session.ema.start(origin)
     else:
-        evaluation.average = None
-
-    def should_stop() -> bool:
-        watchdog.heartbeat()
-        return stop_asked()
+        evaluator.ema = None
 
     if world.rank == 0:
-        record_start(plan, session.runner, trainer_state)
-    with Reporter(plan, session.runner, trainer_state, session.media) as reporter:
+        record_start(plan, session.runner, state)
+    with Reporter(plan, session.runner, state, session.media) as reporter:
         try:
-            reporter.results(trainer_state, evaluation(should_stop, is_saved=True))
+            reporter.log_results(evaluator(is_saved=True))
         except StopTraining as stop:
-            if stop.error:
-                raise stop.error from stop.error.__cause__
+            stop.raise_own_error()
             return "stopped"
     strategy.teardown()
     session.rank_zero_group.close()

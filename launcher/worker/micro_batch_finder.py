@@ -1,6 +1,7 @@
 """`train.micro_batch_size=auto` on one rank. The search is made of the run's real steps."""
 
 import gc
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -17,6 +18,8 @@ from launcher.runs.micro_batch_search import (
     save_search,
 )
 from launcher.runs.plan import Plan
+from launcher.training.batches import BatchIterator
+from launcher.training.recovery import Recovery
 from launcher.training.state import TrainerState
 
 
@@ -32,7 +35,7 @@ class MicroBatchFinder:
     ) -> None:
         self._plan, self._world, self._sources = plan, world, sources
         share = -(-sources[0].split.batch_size // world.data.size)
-        self._trainer_state = start
+        self._state = start
         self._use(search := world.broadcast(load_search(plan, share)))
         if search.too_large:
             notice(
@@ -40,10 +43,26 @@ class MicroBatchFinder:
                 f"micro-batches of {search.size}."
             )
 
-    def note_fit(self) -> bool:
-        """Call this after each step. Returns whether the next is to try another size."""
+    @contextmanager
+    def around_step(self, batches: BatchIterator, recovery: Recovery) -> Iterator[None]:
+        """Retry a step that runs out of memory in smaller pieces, where this process can."""
+        step = self._state.step
+        try:
+            yield
+        except Exception as error:
+            if not (self._can_help(error) and recovery.undo_step()):
+                raise
+            traceback.clear_frames(error.__traceback__)  # they hold the activations
+            self._lower()
+            batches.reload()
+        else:
+            if self._state.step > step and self._note_fit():
+                batches.reload()
+
+    def _note_fit(self) -> bool:
+        """After a step that has fitted. Returns whether the next is to try another size."""
         before = self._search
-        if before.is_settled or self._trainer_state.updates < 2:  # the first has no optimizer state
+        if before.is_settled or self._state.updates < 2:  # the first has no optimizer state
             return False
         self._use(before.after_fit())
         if self._world.rank == 0:
@@ -51,10 +70,10 @@ class MicroBatchFinder:
                 save_search(self._plan, self._search, after="fit")
         return self._search.size != before.size
 
-    def can_help(self, error: BaseException) -> bool:
+    def _can_help(self, error: BaseException) -> bool:
         return is_out_of_memory(error) and self._search.size > 1
 
-    def lower(self) -> None:
+    def _lower(self) -> None:
         failed = self._search
         save_search(self._plan, failed.after_failure(), after="failure")
         self._use(failed.after_failure())
@@ -70,9 +89,9 @@ class MicroBatchFinder:
             if is_out_of_memory(error) and self._search.size == 1:
                 forget_search(self._plan)  # the size was not the cause, so a resume starts afresh
                 raise MemoryError(f"even with one sample per pass: {error}") from error
-            if self._plan.settings.debug or not self.can_help(error):
+            if self._plan.settings.debug or not self._can_help(error):
                 raise
-            self.lower()
+            self._lower()
             raise Restart from error
 
     def _use(self, search: MicroBatchSearch) -> None:

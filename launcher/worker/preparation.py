@@ -98,7 +98,7 @@ def prepare_runner(
         *(recipe, model, layout, buffers, strategy, inspector, world, settings, hooks),
         engine_hooks=engine_hooks,
         may_split=may_split,
-        synchronises=bool(synchronised),
+        syncs_batch_norm=bool(synchronised),
     )
     with outside_the_heap():
         runner.write(initial)

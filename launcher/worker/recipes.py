@@ -1,6 +1,6 @@
 """Build a job's recipe, and open its data."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,24 +17,17 @@ from launcher.data.overlap import Overlap
 from launcher.data.seeding import adopt, derive, host_state, seed_host
 from launcher.data.sources import Source
 from launcher.distributed.world import World
-from launcher.recipe import Recipe
+from launcher.framework import FrameworkRecipe
+from launcher.recipe import Recipe, check_attributes
 from launcher.running import Kind
 from launcher.runs.plan import Plan
-from launcher.training.framework import FrameworkRecipe
-
-_ALWAYS_CALLED = (
-    *("model", "train_data", "loss", "eval_data", "weight", "collate"),
-    *("prepare", "parameter_groups", "blocks", "export"),
-)
 
 
 def begin_recipe(plan: Plan, log: Callable[[Kind, str, Any], None] = lambda *_: None) -> Recipe:
     """Build the job's recipe, with `context` pointing at the job."""
-    built: list[Recipe] = []
-    steps = plan.train.steps if plan.train.epochs is None else None
-    running.begin(plan.run.path, steps, lambda: built[0].step if built else 0, log)
-    built.append(build_recipe(plan))
-    return built[0]
+    running.begin(plan.run.path, plan.train.steps if plan.train.epochs is None else None, log)
+    recipe = running.bindings.recipe = build_recipe(plan)
+    return recipe
 
 
 def build_recipe(plan: Plan) -> Recipe:
@@ -48,25 +41,6 @@ def build_recipe(plan: Plan) -> Recipe:
     return recipe
 
 
-def check_attributes(recipe: Recipe, called: Sequence[str] = _ALWAYS_CALLED) -> None:
-    """Refuse an attribute that hides a method which the launcher is going to call."""
-    for name in called:
-        value = getattr(recipe, name)
-        # A module can be called, but a network or one of torch's criteria is not such a method.
-        is_network = isinstance(value, nn.Module) and name in ("model", "blocks")
-        is_criterion = name == "loss" and type(value).__module__.startswith("torch.nn.")
-        if not callable(value) or is_network or is_criterion:
-            raise Refusal(
-                f"{type(recipe).__name__} sets self.{name} to a {type(value).__name__}, which "
-                f"hides the method Recipe.{name}().\nGive the attribute another name."
-            )
-    if type(recipe.step) is not int or recipe.step:
-        notice(
-            f"{type(recipe).__name__} sets self.step, which the launcher overwrites with the "
-            "current step. Give the attribute another name."
-        )
-
-
 def open_sources(plan: Plan, recipe: Recipe, data: World) -> tuple[Source, dict[str, Source]]:
     """The training data and the sets of held-out data by name, for one rank of the data axis."""
     settings, seed = plan.train, plan.settings.seed
@@ -77,7 +51,7 @@ def open_sources(plan: Plan, recipe: Recipe, data: World) -> tuple[Source, dict[
     source.train(settings.drop_last)
     if source.workers(settings.workers) < settings.workers:
         notice("an iterable data set is read in order, by one of the train.workers.")
-    is_guest = isinstance(recipe, FrameworkRecipe)
+    is_framework = isinstance(recipe, FrameworkRecipe)
     if isinstance(recipe, FrameworkRecipe) and recipe.evaluates_alone:
         split = replace(split, rank=0, ranks=1)
     held_out = {
@@ -85,7 +59,7 @@ def open_sources(plan: Plan, recipe: Recipe, data: World) -> tuple[Source, dict[
         for name, each in _held_out_sets(recipe, training, seed).items()
     }
     for each in held_out.values():
-        each.weighs &= not is_guest  # whose held-out samples are whole batches
+        each.weighs &= not is_framework  # whose held-out samples are whole batches
     return source, held_out
 
 

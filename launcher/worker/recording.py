@@ -14,16 +14,16 @@ from launcher.training.state import TrainerState
 _LIBRARIES = ("torch", "hydra-core", "safetensors", "submitit", "deepspeed", "colossalai")
 
 
-def record_start(plan: Plan, runner: ModelRunner, trainer_state: TrainerState) -> None:
+def record_start(plan: Plan, runner: ModelRunner, state: TrainerState) -> None:
     libraries = {name: installed_version(name) for name in _LIBRARIES}
     with plan.run.editing() as record:
         vars(record).update(plan.headline())
         record.overrides, record.pending_overrides = plan.overrides, None
         if plan.code:
-            record.code = _history(record, {"step": trainer_state.step, **plan.code})
+            record.code = _history(record, {"step": state.step, **plan.code})
         record.started = now()
         record.monitor, record.monitor_mode = plan.train.monitor, plan.train.direction
-        record.first_step, record.last_step = trainer_state.step, trainer_state.last_step
+        record.first_step, record.last_step = state.step, state.last_step
         record.master_dtype = str(runner.strategy.master_dtype).removeprefix("torch.")
         record.parameters = sum(map(math.prod, runner.layout.shapes.values()))
         record.plugins = {

@@ -7,7 +7,7 @@ from functools import partialmethod
 import pytest
 
 from launcher.base.errors import Failure
-from launcher.training.checkpointing.emergency import EmergencyCheckpoint
+from launcher.training.recovery import Recovery
 from tests import recipes
 from tests.hazards import using
 from tests.support.cells import engines, over
@@ -78,14 +78,14 @@ class SlowToStep(Stumbling):
 
     def loss(self, model, batch):
         if self.step == 4 and self.ranks and os.environ["RANK"] == "0" and model.training:
-            EmergencyCheckpoint.disarm = partialmethod(disarm_late, EmergencyCheckpoint.disarm)
+            Recovery.disarm = partialmethod(disarm_late, Recovery.disarm)
         return super().loss(model, batch)
 
 
-def disarm_late(emergency, disarm):
-    EmergencyCheckpoint.disarm = disarm
+def disarm_late(recovery, disarm):
+    Recovery.disarm = disarm
     time.sleep(1)
-    disarm(emergency)
+    disarm(recovery)
 
 
 def test_a_rank_that_is_a_step_behind_finishes_that_before_it_saves(train):

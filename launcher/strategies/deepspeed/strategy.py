@@ -112,6 +112,7 @@ class DeepSpeed(EngineStrategy):
             super().evaluate(call)
 
     def backward(self, loss: Tensor, last: bool) -> None:
+        loss = loss.clone()  # the engine would divide the gradient of its own output
         with self._unused.backward(loss, self._trainable) as missed:
             self._engine.begin_backward(missed)
             self.engine_precision.backward(self.module, self._engine.leaf_modules.anchored(loss))

@@ -15,7 +15,7 @@ from launcher.strategies.tensor_parallel.plan import ParallelPlan, Style
 
 
 class Splitting:
-    """Applies a `ParallelPlan`. `mesh` has the ranks that split each layer, and share their samples.
+    """Applies a `ParallelPlan`. `mesh` has the ranks that split each layer and share samples.
 
     A split parameter is a DTensor, whose rows FSDP then shards between the groups. Any other is
     whole, in that every rank of a group trains the same part of it.

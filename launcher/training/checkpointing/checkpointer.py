@@ -18,6 +18,7 @@ from launcher.distributed.world import World
 from launcher.model.buffers import BufferSnapshot
 from launcher.runs.plan import Plan
 from launcher.training.checkpointing.live_state import LiveState, results
+from launcher.training.metrics.reporter import Reporter
 from launcher.training.state import TrainerState
 
 _SHARE_OF_FREE_MEMORY = 0.5  # that the copy for a background save may take unasked
@@ -40,24 +41,33 @@ class _Background(threading.Thread):
 
 
 class Checkpointer:
-    """Knows when a checkpoint is due, and saves the live state into the run's store."""
+    """Knows when a checkpoint is due, and saves the live state into the run's `Store`.
+
+    All ranks call `save` together. An asynchronous save copies the state to host memory, and a
+    thread writes it while training goes on.
+    """
 
     def __init__(
-        self, plan: Plan, store: Store, state: LiveState, start: TrainerState, pin: bool
+        self,
+        plan: Plan,
+        store: Store,
+        live: LiveState,
+        state: TrainerState,
+        reporter: Reporter,
+        pin_memory: bool,
     ) -> None:
-        self._store = store
-        self._state = state
+        self._store, self._live, self._state, self._reporter = store, live, state, reporter
         self._settings = plan.checkpoint
         self._run = plan.run
-        self._updates_saved = start.updates
+        self._updates_saved = self._updates_at_start = state.updates
         self._saved_at = time.monotonic()
-        self._is_proved = False
+        self._has_had_dry_run = False
         self._ranks_here = plan.devices * (plan.settings.cluster.parallel or 1)
         self._steps_on_host = store.world.device.type == "cpu" or bool(
             plan.settings.strategy.offload
         )
-        self._staging = Staging(pin)
-        self._channel = StoreWorld(store.world, store.world.broadcast(f"saves/{uuid.uuid4()}"))
+        self._staging = Staging(pin_memory)
+        self._peers = StoreWorld(store.world, store.world.broadcast(f"saves/{uuid.uuid4()}"))
         self._background: _Background | None = None
         self._error: Exception | None = None
 
@@ -67,68 +77,76 @@ class Checkpointer:
         return self._background.error if self._background else self._error
 
     def is_overdue(self) -> bool:
-        """By this rank's clock. Clocks differ, so the ranks must agree before they act on it."""
+        """By this rank's clock. Clocks differ, so the ranks must synchronise before they act."""
         minutes = self._settings.every_minutes
         return minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
 
-    def is_due(self, trainer_state: TrainerState) -> bool:
-        return self._settings.saves_at(trainer_state.step) or self.is_best(trainer_state)
+    def is_due(self) -> bool:
+        state = self._state
+        return self._settings.saves_at(state.step) or state.save_requested or self.is_best()
 
-    def is_best(self, trainer_state: TrainerState) -> bool:
+    def is_best(self) -> bool:
         """Whether this step's evaluation beats those of the checkpoints, and is to be kept."""
-        if not (trainer_state.evaluation and self._settings.keep_best):
+        evaluation, store = self._state.evaluation, self._store
+        if not (evaluation and self._settings.keep_best):
             return False
-        return self._store.cost(trainer_state.evaluation) < min(
-            self._store.costs.values(), default=math.inf
-        )
+        return store.cost(evaluation) < min(store.costs.values(), default=math.inf)
 
-    def prove_once(self, trainer_state: TrainerState) -> None:
-        """After the first update, when the optimizer has its state: see that a save would work."""
-        if not self._is_proved:
-            self._is_proved = True
-            self._store.rehearse(self._state.capture(trainer_state, is_rehearsal=True))
+    def dry_run_once(self) -> None:
+        """After the first update, when the optimizer has its state, see that a save would work."""
+        if not self._has_had_dry_run and self._state.updates > self._updates_at_start:
+            self._has_had_dry_run = True
+            self._store.dry_run(self._live.capture(self._state, is_dry_run=True))
 
-    def has_unsaved_steps(self, trainer_state: TrainerState) -> bool:
+    def has_unsaved_steps(self) -> bool:
         """It waits for a background save, which may yet fail."""
         self._wait()
-        return trainer_state.updates > self._updates_saved
+        return self._state.updates > self._updates_saved
 
-    def save(self, trainer_state: TrainerState, *, after_failure: bool, asynchronous: bool) -> None:
-        """All ranks call it. Unless training `asynchronous`, it returns once the checkpoint is whole.
+    def save(self, *, asynchronous: bool = False) -> None:
+        """Save this step. If it has a checkpoint already, add the evaluation's results to that."""
+        with self._reporter.off_the_clock():
+            self._save(asynchronous, after_failure=False)
+        if self._error:
+            raise self._error
 
-        After a failure the earlier checkpoints all stay, as the user may need to go back to one.
-        """
+    def save_on_stop(self, is_failure: bool) -> None:
+        """After a failure, all earlier checkpoints stay: the user may need to go back to one."""
+        if not is_failure:
+            self.save()
+        elif self.has_unsaved_steps():
+            self._save(asynchronous=False, after_failure=True)
+
+    def save_in_step(self, world: World, buffers: BufferSnapshot) -> None:
+        """Save the steps before an unfinished one, given the buffers from before it."""
+        self._reporter.sync()
+        captured = self._live.capture_in_step(self._state, world, buffers)
+        self._write(self._store.over(world), contents_of(captured, world.rank))
+
+    def _save(self, asynchronous: bool, after_failure: bool) -> None:
+        self._reporter.sync()  # a checkpoint must never be ahead of the metrics
         self._wait()
-        store, is_sound = self._store, not (after_failure or self._error)
-        if trainer_state.step in store.costs:
-            store.amend_latest(results(trainer_state))
+        store, state, is_sound = self._store, self._state, not (after_failure or self._error)
+        state.save_requested = False
+        if state.step in store.costs:
+            store.amend_latest(results(state))
         else:
-            contents = contents_of(self._state.capture(trainer_state), store.world.rank)
+            contents = contents_of(self._live.capture(state), store.world.rank)
             if is_sound and asynchronous and self._has_room_for(contents):
-                self._begin(trainer_state, self._staging.copy(contents))
+                self._begin(self._staging.copy(contents))
             else:
-                self._write(store, trainer_state, contents)
+                self._write(store, contents)
                 if isinstance(self._error, Failure):
-                    self._error.args = (
-                        f"{self._error}\nStep {trainer_state.step} has since been saved.",
-                    )
+                    self._error.args = (f"{self._error}\nStep {state.step} has since been saved.",)
         if is_sound and not self._background:
             store.prune()
         self._saved_at = time.monotonic()
-        if self._error and not after_failure:
-            raise self._error
 
-    def save_aside(
-        self, trainer_state: TrainerState, world: World, buffers: BufferSnapshot
-    ) -> None:
-        """Save the steps before an unfinished one, given the buffers from before it."""
-        state = self._state.capture_aside(trainer_state, world, buffers)
-        self._write(self._store.over(world), trainer_state, contents_of(state, world.rank))
-
-    def _write(self, store: Store, trainer_state: TrainerState, contents: Contents) -> None:
-        store.write(step := trainer_state.step, contents)
-        self._updates_saved = trainer_state.updates
-        self._record(saved_step=step, step=step, updates=trainer_state.updates)
+    def _write(self, store: Store, contents: Contents) -> None:
+        step, updates = self._state.step, self._state.updates
+        store.write(step, contents)
+        self._updates_saved = updates
+        self._record(saved_step=step, step=step, updates=updates)
 
     def _record(self, **fields: int) -> None:
         if self._store.world.rank == 0:
@@ -147,8 +165,8 @@ class Checkpointer:
         notice("the host has no room for a copy of a checkpoint, so training waits for each save.")
         return False
 
-    def _begin(self, trainer_state: TrainerState, contents: Contents) -> None:
-        store, step = self._store.over(self._channel), trainer_state.step
+    def _begin(self, contents: Contents) -> None:
+        store, step = self._store.over(self._peers), self._state.step
 
         def save() -> None:
             store.write(step, contents)
@@ -162,8 +180,8 @@ class Checkpointer:
                 raise failure
 
         # The next evaluation is compared with this one, whether or not it is on disk by then.
-        self._store.costs[step] = store.cost(trainer_state.evaluation)
-        self._background = _Background(store, step, trainer_state.updates, save)
+        self._store.costs[step] = store.cost(self._state.evaluation)
+        self._background = _Background(store, step, self._state.updates, save)
         self._background.start()
 
     def _wait(self) -> None:

@@ -57,15 +57,11 @@ class DataCheck:
             if name in self.held_out and self.held_out[name].size is not None:
                 self.held_out[name].expect(data_fingerprint)
 
-    def remember(self, source: Source, trainer_state: TrainerState) -> None:
-        trainer_state.data = {"data_files": self._digests, "generator_salts": self._salts()}
+    def remember(self, source: Source, state: TrainerState) -> None:
+        state.data = {"data_files": self._digests, "generator_salts": self._salts()}
         if self.world.rank == 0:
             data_fingerprints = {
                 name: each.data_fingerprint() for name, each in self.held_out.items()
             }
-            trainer_state.data["held_out_witnesses"] = {
-                n: w for n, w in data_fingerprints.items() if w
-            }
-            trainer_state.data_fingerprint = (
-                source.data_fingerprint() or trainer_state.data_fingerprint
-            )
+            state.data["held_out_witnesses"] = {n: w for n, w in data_fingerprints.items() if w}
+            state.data_fingerprint = source.data_fingerprint() or state.data_fingerprint

@@ -1,4 +1,4 @@
-"""What a completed run leaves besides its checkpoint. Both are made from that checkpoint."""
+"""Turn a checkpoint into plain weights: a safetensors file, or a model on the CPU."""
 
 from functools import partial
 from pathlib import Path
@@ -8,17 +8,11 @@ import torch
 from launcher.base.errors import Refusal, some
 from launcher.checkpoints.reader import Reader
 from launcher.checkpoints.tensorfile import FILE_BYTES, Entry, write_model
-from launcher.data.seeding import derive, seed_host
-from launcher.distributed.world import World
-from launcher.inspection.holders import holds_any
 from launcher.model.buffers import Buffers, register
 from launcher.model.building import build_model
 from launcher.model.modes import start_training
 from launcher.model.weights import named_tensors, take_initial_values
 from launcher.recipe import Recipe
-from launcher.runs.plan import Plan
-from launcher.weights import WeightFiles, is_from_files
-from launcher.worker.recipes import build_recipe, open_sources
 
 
 def write_weights(
@@ -67,25 +61,3 @@ def _check_fit(model: torch.nn.Module, reader: Reader) -> None:
             f"{reader.folder} does not fit the recipe's model, at {some(misfits)}.\n"
             "Use the recipe as it was when it was trained."
         )
-
-
-def export_model(plan: Plan, recipe: Recipe, trained: torch.nn.Module, reader: Reader) -> None:
-    """Call the recipe's `export` with a plain model, in place of the one that the engine has."""
-    if is_from_files(recipe.export):
-        recipe.export(WeightFiles(plan.run.path), plan.run.path)
-        return
-    seed, names = plan.settings.seed, {module: name for name, module in trained.named_modules()}
-    held = {
-        k: names[v]
-        for k, v in vars(recipe).items()
-        if isinstance(v, torch.nn.Module) and v in names
-    }
-    builder = recipe
-    if holds_any(recipe, list(names)):  # its model() may give those modules again
-        builder = build_recipe(plan)
-        builder.prepare()
-        open_sources(plan, builder, World(0, 1, torch.device("cpu")))
-    model = plain_model(builder, seed, reader)
-    vars(recipe).update({key: model.get_submodule(name) for key, name in held.items()})
-    seed_host(derive(seed, "export"))
-    recipe.export(model, plan.run.path)

@@ -18,6 +18,7 @@ from launcher.optim.schedule_free import averaging, evaluation_weights
 from launcher.runs.metrics import finite_or_none
 from launcher.runs.plan import Plan
 from launcher.training.checkpointing import recipe_state
+from launcher.training.checkpointing.callback_state import CallbackState
 from launcher.training.checkpointing.loading import load_weights
 from launcher.training.checkpointing.optimizer_state import OptimizerState
 from launcher.training.runner import ModelRunner
@@ -43,11 +44,13 @@ class LiveState:
         runner: ModelRunner,
         phases: Sequence[Phase],
         average: ema.MovingAverage | None,
+        callbacks: CallbackState,
         data_size: int | None,
     ) -> None:
         self._runner = runner
         self._phases = phases
-        self._average = average
+        self._ema = average
+        self._callbacks = callbacks
         self._optimizers = [OptimizerState(runner, phase) for phase in phases]
         self._written_by = plan.headline()
         self._identity = {
@@ -59,28 +62,26 @@ class LiveState:
             "frozen": sorted(runner.layout.frozen),
         }
 
-    def capture(self, trainer_state: TrainerState, *, is_rehearsal: bool = False) -> TrainState:
+    def capture(self, state: TrainerState, *, is_dry_run: bool = False) -> TrainState:
         """All ranks must call it. The result refers to live tensors."""
         runner = self._runner
-        if not is_rehearsal:  # settling would average the ranks' weights under local SGD
+        if not is_dry_run:  # settling would average the ranks' weights under local SGD
             runner.strategy.settle()
         buffers = runner.buffers.to_save(runner.world.data)
-        return self._capture(trainer_state, runner.world, buffers, is_rehearsal)
+        return self._capture(state, runner.world, buffers, is_dry_run)
 
-    def capture_aside(
-        self, trainer_state: TrainerState, world: World, buffers: BufferSnapshot
+    def capture_in_step(
+        self, state: TrainerState, world: World, buffers: BufferSnapshot
     ) -> TrainState:
         """The same in the middle of a step, with the buffers from before it, and no collective."""
-        return self._capture(
-            trainer_state, world, self._runner.buffers.persistent_in(buffers), False
-        )
+        return self._capture(state, world, self._runner.buffers.persistent_in(buffers), False)
 
     def _capture(
         self,
-        trainer_state: TrainerState,
+        state: TrainerState,
         world: World,
         buffers: dict[str, Tensor],
-        is_rehearsal: bool,
+        is_dry_run: bool,
     ) -> TrainState:
         runner, strategy = self._runner, self._runner.strategy
         optimizers = [each.capture(world) for each in self._optimizers]
@@ -88,45 +89,45 @@ class LiveState:
             phase.name: {"loss_scale": phase.scaler and phase.scaler.state_dict(), **own.values}
             for phase, own in zip(self._phases, optimizers, strict=True)
         }
-        own_state = recipe_state.capture(runner, world)
+        own_state, callbacks = recipe_state.capture(runner, world), self._callbacks.capture(world)
         shapes, frozen = runner.layout.shapes, frozenset(runner.layout.frozen)
         collections = {
             "weights": Collection(strategy.shards(), shapes, strategy.replica(), frozen),
             "buffers": Collection.whole(buffers if world.rank == 0 else {}),
             **{key: each for own in optimizers for key, each in own.collections.items()},
-            **({ema.KEY: self._average.collection()} if self._average else {}),
+            **({ema.KEY: self._ema.collection()} if self._ema else {}),
             **own_state.collections,
-            **({} if is_rehearsal else self._averaged()),
+            **callbacks.collections,
+            **({} if is_dry_run else self._averaged()),
         }
         values = {
-            "step": trainer_state.step,
-            "updates": trainer_state.updates,
-            "position": trainer_state.cursor,
-            "data_witness": trainer_state.data_fingerprint,
-            **trainer_state.data,
-            "schedule": {"updates": trainer_state.updates, "steps": trainer_state.last_step},
-            **results(trainer_state),
+            "step": state.step,
+            "updates": state.updates,
+            "position": state.cursor,
+            "data_witness": state.data_fingerprint,
+            **state.data,
+            "schedule": {"updates": state.updates, "steps": state.last_step},
+            **results(state),
             **self._identity,
             "written_by": self._written_by,
             "aliases": runner.layout.aliases,
             **own_state.values,
+            **callbacks.values,
             **phases.get("", {"phases": phases}),
         }
         if late := world.broadcast(runner.buffers.late(buffers)):
             values["late_buffers"] = late
-        if paused := runner.paused():
+        if paused := runner.temporarily_frozen():
             values["paused"] = paused
-        if trainer_state.guest:
-            values["guest"] = trainer_state.guest
-        if trainer_state.unlogged:
-            values["unlogged"] = trainer_state.unlogged
+        if state.unlogged:
+            values["unlogged"] = state.unlogged
         if (
             {"averaged", ema.KEY} & collections.keys()
             or {"optimizer_rest", "phases", "paused"} & values.keys()
-            or "lanes" in trainer_state.cursor
+            or "lanes" in state.cursor
         ):
             values["format"] = 2
-        if recipe_state.KEY in values or trainer_state.data.get("generator_salts"):
+        if own_state.values or callbacks.values or state.data.get("generator_salts"):
             values["format"] = 4
         return TrainState(collections, values)
 
@@ -155,12 +156,13 @@ class LiveState:
                     f"checkpoint.init_from={reader.folder}"
                 )
         load_weights(self._runner, reader, to_train_on=True)
-        self._runner.pause(saved.get("paused", []))
+        self._runner.freeze_temporarily(saved.get("paused", []))
         for phase, optimizers in zip(self._phases, self._optimizers, strict=True):
             own = saved["phases"][phase.name] if phase.name else saved
             optimizers.restore(reader, own)
             if phase.scaler and own["loss_scale"]:
                 phase.scaler.load_state_dict(own["loss_scale"])
+        self._callbacks.restore(reader, self._runner.world)
         return TrainerState(
             cursor=saved["position"],
             step=saved["step"],
@@ -171,16 +173,17 @@ class LiveState:
             data_fingerprint=saved.get("data_witness"),
             metrics=saved["metrics"],
             unlogged=saved.get("unlogged", []),
-            guest=saved.get("guest", {}),
+            stop_reason=saved.get("stop_reason"),
         )
 
 
-def results(trainer_state: TrainerState) -> dict[str, Any]:
-    """The values of a checkpoint that an evaluation changes."""
-    evaluation = finite_or_none(trainer_state.evaluation)
+def results(state: TrainerState) -> dict[str, Any]:
+    """The values of a checkpoint that can still change once its step is saved."""
+    evaluation = finite_or_none(state.evaluation)
     return {
         "eval_loss": evaluation.get("eval_loss"),
         "evaluation": evaluation,
-        "trend": trainer_state.early_stopping.as_json(),
-        "metrics": trainer_state.metrics,
+        "trend": state.early_stopping.as_json(),
+        "metrics": state.metrics,
+        **({"stop_reason": state.stop_reason} if state.stop_reason else {}),
     }

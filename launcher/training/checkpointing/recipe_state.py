@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.base.errors import Failure, some
+from launcher.base.errors import some
 from launcher.base.notices import notice
 from launcher.checkpoints import trees
 from launcher.checkpoints.reader import Reader
 from launcher.data.checksums import sample_checksum
 from launcher.distributed.state import Collection, TrainState
 from launcher.distributed.world import World
+from launcher.framework import FrameworkRecipe
 from launcher.inspection.state import DATA, Change, Fingerprints
-from launcher.training.framework import FrameworkRecipe
 from launcher.training.runner import ModelRunner
-from launcher.training.sync import StopTraining
 
 KEY = "recipe_state"
 
@@ -78,23 +77,13 @@ def _changes(runner: ModelRunner) -> dict[str, Change]:
     changes, _ = runner.inspector.state.changes()
     if not isinstance(runner.recipe, FrameworkRecipe):
         return changes
-    # A guest joins the ranks' lists itself, and would not know restored items for new ones.
+    # A framework's recipe joins the ranks' lists itself, and would take restored items for new.
     return {path: each for path, each in changes.items() if not isinstance(each.value, list)}
 
 
 @contextmanager
 def keeping_restored_state(runner: ModelRunner) -> Iterator[None]:
-    """Around the hooks that a guest calls as it begins, which a resume is only repeating."""
+    """Around a framework's hooks for the start of training, which a resume only repeats."""
     undo = runner.inspector.state.snapshot()
     yield
     undo()
-
-
-def check_workers_see_data(runner: ModelRunner) -> None:
-    """Loader workers have copies of the data set, which a change in this process does not reach."""
-    if runner.settings.train.workers and (changed := runner.inspector.state.changes_to_data()):
-        failure = Failure(
-            f"the recipe changes {some(changed)}, and the train.workers have copies from before.\n"
-            "Have the data set compute it from launcher.context.step, or use train.workers=0."
-        )
-        raise StopTraining(failure, is_failure=True)

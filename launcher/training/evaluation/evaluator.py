@@ -1,8 +1,8 @@
 """An evaluation: each set of held-out data, on the weights and on their average."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from launcher.base.errors import Failure, Refusal
@@ -10,14 +10,12 @@ from launcher.data.sources import Source
 from launcher.distributed.rank_zero import RankZeroGroup
 from launcher.optim.ema import MovingAverage
 from launcher.optim.phase import Phase
-from launcher.optim.schedule_free import evaluation_weights
-from launcher.recipe import defines
+from launcher.recipe import check_attributes, defines
 from launcher.running import context
 from launcher.training.evaluation.inference import Inference, Prediction
 from launcher.training.evaluation.predictions import join
 from launcher.training.runner import ModelRunner
 from launcher.training.sync import StopTraining
-from launcher.worker.recipes import check_attributes
 
 Metrics = dict[str, float]
 
@@ -28,10 +26,11 @@ class Evaluator:
 
     runner: ModelRunner
     phases: Sequence[Phase]
-    average: MovingAverage | None
+    ema: MovingAverage | None
     sets: Mapping[str, Source]
     rank_zero_group: RankZeroGroup
-    most_batches: int | None
+    should_stop: Callable[[], bool]  # whether this rank has had a signal
+    most_batches: int | None  # of each set
 
     def __post_init__(self) -> None:
         recipe = self.runner.recipe
@@ -47,12 +46,12 @@ class Evaluator:
         has_loss = defines(recipe, "loss")
         self._inference = Inference(self.runner, has_loss, self._scores, self.most_batches)
 
-    def __call__(self, should_stop: Callable[[], bool], *, is_saved: bool) -> Metrics:
-        """The metrics, the same on all ranks. A stop or an error on any rank raises `StopTraining`."""
-        named = self._of_weights(should_stop, is_saved, self.phases)
-        if self.average:
-            with self.average.swapped_in():
-                averaged = self._of_weights(should_stop, is_saved, phases=[])
+    def __call__(self, *, is_saved: bool) -> Metrics:
+        """The metrics, equal on all ranks. Any rank's signal or error raises `StopTraining`."""
+        named = self._of_weights(is_saved, self.phases)
+        if self.ema:
+            with self.ema.swapped_in():
+                averaged = self._of_weights(is_saved, phases=[])
             named += [(f"ema_{name}", value) for name, value in averaged]
         names = [name for name, _ in named]
         if twice := [name for name in names if names.count(name) > 1]:
@@ -60,14 +59,12 @@ class Evaluator:
             raise StopTraining(failure, is_failure=True)
         return {f"eval_{name}": value for name, value in named}
 
-    def _of_weights(
-        self, should_stop: Callable[[], bool], is_saved: bool, phases: Sequence[Phase]
-    ) -> list[tuple[str, float]]:
+    def _of_weights(self, is_saved: bool, phases: Sequence[Phase]) -> list[tuple[str, float]]:
         named: list[tuple[str, float]] = []
         for name, source in self.sets.items():
             context.eval_set = name or None
             try:
-                metrics = self._of_set(source, should_stop, is_saved, phases)
+                metrics = self._of_set(source, is_saved, phases)
             finally:
                 context.eval_set, context.is_filler = None, False
             if name and not named and "loss" in metrics:
@@ -78,33 +75,19 @@ class Evaluator:
     def _of_set(
         self,
         source: Source,
-        should_stop: Callable[[], bool],
         is_saved: bool,
         phases: Sequence[Phase],
     ) -> Metrics:
         runner = self.runner
         is_doubtful = self._scores and runner.world.size > 1 and self._inference.is_new
         with (
-            self._leaving_no_trace(is_saved, phases),
+            runner.evaluation_mode(phases, is_saved=is_saved),
             runner.inspector.warnings.on_predictions() if is_doubtful else nullcontext(),
         ):
-            means, predictions = self._inference(source, should_stop)
+            means, predictions = self._inference(source, self.should_stop)
         metrics = {"loss": math.nan} if defines(runner.recipe, "loss") else {}
         metrics |= means.across(runner.world.data)
         return metrics | self._score(predictions) if self._scores else metrics
-
-    @contextmanager
-    def _leaving_no_trace(self, is_saved: bool, phases: Sequence[Phase]) -> Iterator[None]:
-        """The model has its mode and weights for evaluation, and afterwards is as it was."""
-        runner, paused = self.runner, self.runner.paused()
-        try:
-            with (
-                runner.inspector.evaluating(is_saved=is_saved),
-                evaluation_weights(phases, runner.inspector.keep),
-            ):
-                yield
-        finally:
-            runner.pause(paused)
 
     def _score(self, mine: list[Prediction]) -> Metrics:
         world = self.runner.world

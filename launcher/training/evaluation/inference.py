@@ -21,7 +21,13 @@ from launcher.training.gather import COLLECTED, GatherCache, GatherCacheMiss
 from launcher.training.metrics.accumulator import MetricAccumulator
 from launcher.training.runner import ModelRunner
 from launcher.training.split_check import SplitCheck
-from launcher.training.sync import GlobalBatchInfo, filler_micro_batches, next_batch, sync_batch
+from launcher.training.sync import (
+    ControlFlags,
+    GlobalBatchInfo,
+    filler_micro_batches,
+    next_batch,
+    sync_batch,
+)
 
 
 class Prediction(NamedTuple):
@@ -69,9 +75,8 @@ class Inference:
             wanted = itertools.islice(batches, self._most_batches)
             while True:
                 batch, error = next_batch(wanted)
-                batch_info = sync_batch(
-                    runner.world, batch, stop=should_stop(), error=failure or error
-                )
+                flags = ControlFlags(stop=should_stop(), error=failure or error)
+                batch_info = sync_batch(runner.world, batch, flags)
                 if not batch.size:
                     return means, predictions
                 try:

@@ -40,35 +40,35 @@ def refuse_without_evaluation(plan: Plan) -> None:
 
 @dataclass
 class Monitor:
-    """Keeps `trainer_state.early_stopping` up to date, and acts on it. It is the same on all ranks."""
+    """Keeps `state.early_stopping` up to date, and acts on it. It is the same on all ranks."""
 
     settings: TrainSettings
     plateau: Plateau | None
-    rates: Sequence[LRScheduler]
-    trainer_state: TrainerState
+    schedulers: Sequence[LRScheduler]
+    state: TrainerState
     is_followed: bool  # whether anything acts on the metric, which must then exist
 
     def __post_init__(self) -> None:
         early_stopping, watched = (
-            self.trainer_state.early_stopping,
+            self.state.early_stopping,
             f"{self.settings.direction} {self.settings.monitor}",
         )
         if early_stopping.watched != watched:
             if early_stopping.step and (self.plateau or self.settings.patience):
                 notice("train.monitor has changed, so the evaluations without gain count from 0.")
-            self.trainer_state.early_stopping = EarlyStoppingState(
+            self.state.early_stopping = EarlyStoppingState(
                 watched, plateau=Stall(ratio=early_stopping.plateau.ratio)
             )
         self._set_rates()
 
-    def note(self, metrics: Row, ends_epoch: bool = False) -> None:
+    def update(self, metrics: Row, ends_epoch: bool = False) -> None:
         """Take this step's evaluation into account, unless that has been done before a resume."""
-        settings, trainer_state, early_stopping = (
+        settings, state, early_stopping = (
             self.settings,
-            self.trainer_state,
-            self.trainer_state.early_stopping,
+            self.state,
+            self.state.early_stopping,
         )
-        trainer_state.evaluation = metrics
+        state.evaluation, state.is_evaluated = metrics, True
         if settings.monitor not in metrics and self.is_followed:
             failure = Failure(
                 f"train.monitor={settings.monitor} is not among the evaluation's metrics.\n"
@@ -76,14 +76,14 @@ class Monitor:
             )
             raise StopTraining(failure, is_failure=True)
         # The one at the end does not count, so that a run which is extended goes as a longer one.
-        is_regular = ends_epoch or settings.evaluates_at(trainer_state.step)
-        if not is_regular or early_stopping.step >= trainer_state.step:
+        is_regular = ends_epoch or settings.evaluates_at(state.step)
+        if not is_regular or early_stopping.step >= state.step:
             return
         cost = settings.cost(metrics)
         is_gain = cost < (math.inf if early_stopping.best is None else early_stopping.best)
-        trainer_state.early_stopping = EarlyStoppingState(
+        state.early_stopping = EarlyStoppingState(
             watched=early_stopping.watched,
-            step=trainer_state.step,
+            step=state.step,
             best=cost if is_gain else early_stopping.best,
             stalled=0 if is_gain else early_stopping.stalled + 1,
             plateau=self.plateau.after(early_stopping.plateau, cost) if self.plateau else Stall(),
@@ -91,12 +91,12 @@ class Monitor:
         self._set_rates()
 
     def _set_rates(self) -> None:
-        for rates in self.rates if self.plateau else ():
-            rates.lower_to(self.trainer_state.early_stopping.plateau.ratio)
+        for scheduler in self.schedulers if self.plateau else ():
+            scheduler.lower_to(self.state.early_stopping.plateau.ratio)
 
     @property
-    def reason_to_end(self) -> str | None:
-        patience, stalled = self.settings.patience, self.trainer_state.early_stopping.stalled
+    def stop_reason(self) -> str | None:
+        patience, stalled = self.settings.patience, self.state.early_stopping.stalled
         if patience is None or stalled < patience:
             return None
         count = f"{stalled} evaluation{'s' * (stalled > 1)}"

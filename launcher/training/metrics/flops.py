@@ -1,41 +1,37 @@
-"""The FLOPs behind a run's `tflops` and `mfu`."""
+"""The FLOPs behind a run's `tflops` and `mfu`, and behind those of `estimate`."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from launcher.model.flops import FlopCounterMode
-from launcher.training.runner import ModelRunner
 
 
 class FlopsCounter:
-    """Learns what one phase costs for each item that `weight` counts.
+    """Measures, by phase, what a training pass costs for each item that `weight` counts.
 
-    Counting slows a pass down, so only the passes that are watched closely anyway are counted,
-    and only on a device whose peak is known.
+    Counting slows a pass down, so only the passes for which `is_due` is true are counted.
     """
 
-    def __init__(self, runner: ModelRunner) -> None:
-        self._inspector, self._recipe = runner.inspector, runner.recipe
-        self._profiled = runner.settings.train.profiled_steps
-        can_count = FlopCounterMode.sees_compiled_code or not runner.settings.train.compile
-        self._is_on = can_count and runner.peak_flops is not None
-        self._flops = self._items = 0.0
+    sees_compiled_code = FlopCounterMode.sees_compiled_code
 
-    @property
-    def flops_per_item(self) -> float:
-        return self._flops / self._items if self._items else 0.0
+    def __init__(self, is_due: Callable[[], bool]) -> None:
+        self._is_due = is_due
+        self._flops: dict[str, float] = defaultdict(float)
+        self._items: dict[str, float] = defaultdict(float)
 
-    def around_pass(self, items: float) -> AbstractContextManager[Any]:
-        is_counted = self._is_on and self._inspector.runs_full_checks and items
-        if not is_counted or self._recipe.step in self._profiled:
-            return nullcontext()
-        return self._counting(items)
+    def per_item(self, phases: Iterable[str]) -> float:
+        """The FLOPs of one item through each of these phases, as far as they have been counted."""
+        return sum(self._flops[name] / self._items[name] for name in phases if name in self._items)
+
+    def around_pass(self, phase: str, items: float) -> AbstractContextManager[Any]:
+        return self._counting(phase, items) if items and self._is_due() else nullcontext()
 
     @contextmanager
-    def _counting(self, items: float) -> Iterator[None]:
+    def _counting(self, phase: str, items: float) -> Iterator[None]:
         counter = FlopCounterMode()
         with counter:
             yield
-        self._flops += counter.total
-        self._items += items
+        self._flops[phase] += counter.total
+        self._items[phase] += items

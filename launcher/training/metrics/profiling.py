@@ -19,18 +19,16 @@ _ROWS = 30
 class Profiler:
     """Records the steps that `train.profile` names, with their loading, evaluations and saves."""
 
-    def __init__(
-        self, plan: Plan, world: World, trainer_state: TrainerState, reporter: Reporter
-    ) -> None:
+    def __init__(self, plan: Plan, world: World, state: TrainerState, reporter: Reporter) -> None:
         self._steps, self._folder = plan.train.profiled_steps, plan.run.path / "profile"
-        self._world, self._trainer_state, self._reporter = world, trainer_state, reporter
+        self._world, self._state, self._reporter = world, state, reporter
         self._recording: torch.profiler.profile | None = None
         self._first = 0
-        if self._steps and self._steps[0] > trainer_state.last_step:
-            notice(f"train.profile begins after the run's last step, {trainer_state.last_step}.")
+        if self._steps and self._steps[0] > state.last_step:
+            notice(f"train.profile begins after the run's last step, {state.last_step}.")
 
     def around_step(self) -> AbstractContextManager[Any]:
-        step = self._trainer_state.step + 1
+        step = self._state.step + 1
         return self._recorded(step) if step in self._steps else nullcontext()
 
     @contextmanager
@@ -41,7 +39,7 @@ class Profiler:
                 self._recording.start()
         with torch.profiler.record_function(f"step {step}"):
             yield
-        if self._trainer_state.step == self._steps[-1]:
+        if self._state.step == self._steps[-1]:
             self.close()
 
     def close(self) -> None:
@@ -64,5 +62,5 @@ class Profiler:
             rows = recording.key_averages()
             where = "device" if any(row.self_device_time_total for row in rows) else "cpu"
             table = rows.table(f"self_{where}_time_total", _ROWS)
-            title = f"Steps {self._first} to {self._trainer_state.step} on rank 0"
+            title = f"Steps {self._first} to {self._state.step} on rank 0"
             write_text(self._folder / "summary.txt", f"{title}\n\n{table}")

@@ -1,14 +1,18 @@
-"""Plugins of each kind, written against release 0.1.0. They note what they are handed."""
+"""Plugins of each kind, written against release 0.1.0, with CHANGELOG.md's upgrade steps.
+
+They note what they are handed.
+"""
 
 import json
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from launcher import Unsupported
+from launcher import Unsupported, notice
 from launcher.hardware import CPU, CUDA, HPU, Auto, Hardware
 from launcher.loggers import Logger, TensorBoard, WandB
 from launcher.precision import HalfPrecision, LossScaler, MixedPrecision, Precision
@@ -41,7 +45,7 @@ class Averaging(Strategy):
     """Data parallelism from the base class and the world's collectives alone."""
 
     needs_process_group = True
-    rehearses = True
+    needs_warmup_pass = True
 
     def __init__(self, label: str = "", **plugins):
         super().__init__(**plugins)
@@ -52,16 +56,18 @@ class Averaging(Strategy):
         if plan.train.compile:
             raise Unsupported(f"{plan.choice('strategy')} cannot be compiled.")
         self.checked = about(plan)
-        plan.notice("from the strategy")
-        plan.files["theirs.json"] = {"label": self.label}
-        plan.config["train"]["clip_norm"] = 0.25
+        notice("from the strategy")
+
+    def reconcile(self, plan):
+        plan = plan.with_values({"train.clip_norm": 0.25})
+        return replace(plan, files={**plan.files, "theirs.json": {"label": self.label}})
 
     def wrap(self, job: Setup):
         world = job.world
         shared = torch.full([2], float(world.rank))
         world.overwrite([shared], 1)
         world.barrier()
-        job.plan.notice("from a rank")
+        notice("from a rank")
         SEEN["strategy"] = {
             "checked": self.checked,
             "clip_norm": job.plan.train.clip_norm,
@@ -107,13 +113,13 @@ class Careful(MixedPrecision):
 
     def check(self, plan):
         super().check(plan)
-        plan.notices.append("from the precision")
+        notice("from the precision")
         SEEN["precision"] = plan.config["precision"]["initial_scale"]
 
 
 class Noting(CPU):
-    def check(self, plan):
-        plan.environment["THEIR_MODE"] = "on"
+    def import_environment(self):
+        return {**super().import_environment(), "THEIR_MODE": "on"}
 
     def environment(self, place):
         return {**super().environment(place), "THEIR_INDEX": str(place.device_index)}

@@ -1,0 +1,238 @@
+"""Call the callbacks' hooks, and keep the ranks together while users' code runs in them.
+
+A hook may behave differently from rank to rank: one rank reads the metrics, asks to stop, or
+raises. So each rank reports what it has reached, in a small all-gather over gloo, whenever it reads
+the metrics, enters `whole_model` or finishes the hook. A rank that has finished keeps serving the
+others' reads until they have finished too.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any
+
+from torch import nn
+
+from launcher.base.errors import Failure
+from launcher.callback import overrides
+from launcher.distributed.world import World
+from launcher.framework import FRAMEWORK_CALLBACK
+from launcher.optim.phase import Phase
+from launcher.running import Requests, bindings
+from launcher.runs.metrics import Row
+from launcher.training.checkpointing.callback_state import CallbackState
+from launcher.training.full_weights import FullWeights
+from launcher.training.metrics.reporter import Reporter
+from launcher.training.runner import ModelRunner
+from launcher.training.state import TrainerState
+from launcher.training.sync import StopTraining
+
+_HOOKS = [
+    f"on_{what}_{when}"
+    for what in ("train", "epoch", "step", "evaluation")
+    for when in ("start", "end")
+]
+
+
+class _Position(IntEnum):
+    """Where in a hook a rank waits for the others."""
+
+    FINISHED = 0
+    READING_METRICS = 1
+    ENTERING_WHOLE_MODEL = 2
+    FAILED = 3
+
+
+class CallbackList:
+    """The trainer's view of all callbacks. Every rank calls each method at the same point.
+
+    A hook that no callback overrides costs nothing. An error in a hook raises `StopTraining` on all
+    ranks, so that the completed steps are saved.
+    """
+
+    def __init__(
+        self,
+        saved: CallbackState,
+        runner: ModelRunner,
+        phases: Sequence[Phase],
+        state: TrainerState,
+        reporter: Reporter,
+    ) -> None:
+        self._saved, self._phases, self._state, self._reporter = saved, phases, state, reporter
+        self._world: World = runner.world
+        callbacks = saved.callbacks
+        self._hooks = {
+            hook: [getattr(each, hook) for each in callbacks.values() if overrides(each, hook)]
+            for hook in _HOOKS
+        }
+        self._weights = FullWeights(runner) if callbacks else None
+        # A framework's callback synchronises its ranks itself, which saves two collectives a step.
+        self._syncs_steps = bool(callbacks.keys() - {FRAMEWORK_CALLBACK} or runner.hooks)
+        self._started_step = 0
+        self._is_in_epoch = True
+        self._stop: StopTraining | None = None
+        self.may_change_data = any(
+            self._hooks[hook] for hook in ("on_train_start", "on_epoch_start", "on_epoch_end")
+        )
+        bindings.process = os.getpid()
+
+    def on_train_start(self) -> None:
+        self._call("on_train_start")
+        if not self._saved.is_restored:
+            self._call("on_epoch_start")
+
+    def on_train_end(self) -> None:
+        self._call("on_train_end")
+
+    def on_epoch_end(self) -> None:
+        if self._is_in_epoch:  # it has ended already if this very hook has stopped the run
+            self._is_in_epoch = False
+            self._hold("on_epoch_end", "on_epoch_start")
+            self._call("on_epoch_end")
+
+    def on_epoch_start(self) -> None:
+        self._is_in_epoch = True
+        self._call("on_epoch_start")
+        self._saved.release("on_epoch_end")
+
+    def on_step_start(self) -> None:
+        if self._hooks["on_step_start"] and self._started_step <= self._state.step:
+            self._started_step = self._state.step + 1  # a retry out of memory does not repeat it
+            self._hold("on_step_start")
+            self._call_in_step("on_step_start")
+
+    def on_step_end(self) -> None:
+        self._saved.release("on_step_start")
+        self._saved.has_seen_evaluation = False
+        if self._hooks["on_step_end"] or bindings.requests or self._syncs_steps:
+            metrics = _LazyMetrics(self._read_metrics)
+            self._call_in_step("on_step_end", metrics)
+            metrics.expire()
+
+    def on_evaluation_start(self) -> None:
+        if not self._saved.has_seen_evaluation:
+            self._hold("on_evaluation_start")
+            self._call("on_evaluation_start")
+
+    def on_evaluation_end(self, metrics: Row) -> None:
+        if not self._saved.has_seen_evaluation:
+            self._saved.has_seen_evaluation = True
+            self._saved.release("on_evaluation_start")
+            values = {name: math.nan if value is None else value for name, value in metrics.items()}
+            self._call("on_evaluation_end", values)
+
+    def exchange_requests(self) -> None:
+        """Act on what any rank has asked through `context` outside a hook."""
+        self._wait_for_ranks(_Position.FINISHED)
+        self._reporter.log_added_values()
+
+    def _hold(self, *hooks: str) -> None:
+        if any(self._hooks[hook] for hook in hooks):
+            self._saved.hold(hooks[0])
+
+    def _call(self, hook: str, *arguments: Any) -> None:
+        if self._hooks[hook]:
+            self._call_and_wait(hook, arguments)
+            self._reporter.log_added_values()
+
+    def _call_in_step(self, hook: str, *arguments: Any) -> None:
+        if self._syncs_steps or self._world.size == 1:
+            self._call_and_wait(hook, arguments)
+        else:
+            self._call_each(hook, arguments)
+
+    def _call_and_wait(self, hook: str, arguments: tuple[Any, ...]) -> None:
+        try:
+            self._call_each(hook, arguments)
+        except StopTraining:  # all ranks have raised it
+            raise
+        except Exception as error:
+            self._wait_for_ranks(_Position.FAILED, error)
+        except SystemExit:
+            failure = Failure(f"{hook}() has called sys.exit().\nUse context.stop() to end a run.")
+            self._wait_for_ranks(_Position.FAILED, failure)
+        self._wait_for_ranks(_Position.FINISHED)
+
+    def _call_each(self, hook: str, arguments: tuple[Any, ...]) -> None:
+        bindings.is_between_updates, bindings.whole_model = True, self._whole_model
+        try:
+            for method in self._hooks[hook]:
+                method(*arguments)
+        finally:
+            bindings.is_between_updates, bindings.whole_model = False, None
+
+    def _read_metrics(self) -> Row:
+        self._wait_for_ranks(_Position.READING_METRICS)
+        return self._reporter.step_metrics()
+
+    @contextmanager
+    def _whole_model(self) -> Iterator[nn.Module]:
+        assert self._weights
+        self._wait_for_ranks(_Position.ENTERING_WHOLE_MODEL)
+        with self._weights.for_reading(self._phases) as model:
+            yield model
+
+    def _wait_for_ranks(self, position: _Position, error: Exception | None = None) -> None:
+        """Return once all ranks are at `position`, or once this rank may read the metrics."""
+        while self._stop is None:
+            rows = self._world.gather_numbers([position, bool(bindings.requests)])
+            positions = {row[0] for row in rows}
+            if any(row[1] for row in rows):
+                self._apply_requests()
+            if _Position.FAILED in positions:
+                self._stop = StopTraining(error, is_failure=True)
+            elif _Position.READING_METRICS in positions:
+                self._reporter.step_metrics()  # an all-reduce, which every rank must join
+                if position is _Position.READING_METRICS:
+                    return
+            elif len(positions) > 1:
+                failure = Failure(
+                    "a callback enters context.whole_model() on only some ranks.\nAll must enter "
+                    "it together, so decide by context.step or the metrics, and not by the clock."
+                )
+                self._stop = StopTraining(failure, is_failure=True)
+            else:
+                return
+        raise self._stop  # again, if a callback has caught it
+
+    def _apply_requests(self) -> None:
+        own, bindings.requests = bindings.requests, Requests()
+        for requests in reversed(self._world.gather(own)):  # so that the lowest rank's count
+            self._state.stop_reason = requests.stop_reason or self._state.stop_reason
+            self._state.save_requested |= requests.save
+            self._reporter.add_values(requests.values)
+
+
+class _LazyMetrics(Mapping[str, Any]):
+    """The `metrics` of `on_step_end`, which are reduced over the ranks when they are first read."""
+
+    def __init__(self, read: Callable[[], Row]) -> None:
+        self._read: Callable[[], Row] | None = read
+        self._values: Row | None = None
+
+    def expire(self) -> None:
+        self._read = None
+
+    def _row(self) -> Row:
+        if self._values is None:
+            if self._read is None:
+                raise Failure(
+                    "a callback reads a step's metrics after on_step_end() has returned.\n"
+                    "Keep dict(metrics) instead."
+                )
+            self._values = self._read()
+        return self._values
+
+    def __getitem__(self, name: str) -> Any:
+        return self._row()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._row())
+
+    def __len__(self) -> int:
+        return len(self._row())
+
+    def __repr__(self) -> str:
+        return repr(self._row())
