@@ -77,6 +77,10 @@ class FrameworkRecipe(Recipe):
         """Discard what the module has logged in this step's passes, which are to be run again."""
 
     @abstractmethod
+    def to_save(self, value: Any) -> Any:
+        """An attribute of the module as a checkpoint holds it: without one rank's own items."""
+
+    @abstractmethod
     def before_evaluation(self) -> None:
         """Called in evaluation mode, before `predict` is called on each held-out batch."""
 

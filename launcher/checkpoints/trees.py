@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from launcher.base.errors import Failure
+from launcher.base.secrets import redact, reveal
 
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 
@@ -40,6 +41,8 @@ def encode(value: Any, path: str, tensors: TensorTable) -> Any:
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": repr(value)}
+    if isinstance(value, str) and (public := redact(value)) != value:
+        return {"redacted": public}
     if value is None or isinstance(value, int | float | str):
         return value
     if isinstance(value, Tensor | np.ndarray):
@@ -74,6 +77,8 @@ def decode(tree: Any, read: Callable[[str], Tensor], device: torch.device) -> An
             if tree["kind"] == "device"
             else tensor
         )
+    if "redacted" in tree:
+        return reveal(tree["redacted"])
     if "float" in tree:
         return float(tree["float"])
     if "dtype" in tree:

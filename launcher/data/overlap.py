@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from launcher.base.nested import members_of
@@ -16,25 +18,53 @@ from launcher.data.seeding import derive, seed_host
 _TRAINING_SAMPLES, _HELD_OUT_SAMPLES, _MOST_BYTES = 4096, 256, 16 << 20
 _DEVIATIONS = 4  # by which two counts of repeats must differ not to do so by chance
 
-Columns = dict[int, set[int]]
-"""The fingerprints of some samples: of each member by its number, and of the whole under -1."""
+_PAIRED_SAMPLES, _PAIRED_ELEMENTS = range(24, 257), 256  # of which a correlation is taken
+
+
+class _Columns(NamedTuple):
+    """The first samples of some data, by member. The whole sample is member -1."""
+
+    checksums: dict[int, set[int]]
+    values: dict[int, list[np.ndarray]]  # the first few numbers of each, where it has any
+    samples: int
 
 
 class Overlap:
-    """Counts the distinct values of held-out samples that the first training samples have too."""
+    """Measures how much held-out data repeats the first training samples.
+
+    An exact copy shows in equal checksums. Training data that adds noise or is normalised has none,
+    but its samples still correlate with the held-out ones at the same positions.
+    """
 
     def __init__(self, training: Any) -> None:
-        self._training, _ = _columns([training], "train_data", _TRAINING_SAMPLES)
+        self._training = _columns([training], "train_data", _TRAINING_SAMPLES)
 
     def of(self, sets: Iterable[Any]) -> "Repeats":
-        columns, count = _columns(sets, "eval_data", _HELD_OUT_SAMPLES)
-        return Repeats({n: len(own & self._training[n]) for n, own in columns.items()}, count)
+        own, training = _columns(sets, "eval_data", _HELD_OUT_SAMPLES), self._training
+        counts = {
+            ("equal", n): len(own.checksums[n] & training.checksums[n]) for n in own.checksums
+        }
+        for number, values in own.values.items():
+            counts["correlated", number] = _explained_samples(values, training.values[number])
+        return Repeats(counts, own.samples)
+
+
+def _explained_samples(first: list[np.ndarray], second: list[np.ndarray]) -> int:
+    """The number of pairs times their squared correlation: about 1 if they are independent."""
+    pairs = min(len(first), len(second))
+    if pairs not in _PAIRED_SAMPLES:
+        return 0
+    width = min(map(len, [*first[:pairs], *second[:pairs]]))
+    x, y = (np.stack([row[:width] for row in rows[:pairs]]) for rows in (first, second))
+    x, y = x - x.mean(axis=0), y - y.mean(axis=0)
+    squares = np.square(x).sum() * np.square(y).sum()
+    return int(pairs * (x * y).sum() ** 2 / squares) if 0 < squares < math.inf else 0
 
 
 class Repeats(NamedTuple):
-    """By column, how many values of `samples` held-out samples are repeats."""
+    """By measure and member, how many of `samples` held-out samples are repeats."""
 
-    counts: dict[int, int]
+    counts: dict[tuple[str, int], int]
     samples: int
 
     def exceed(self, other: "Repeats | None" = None) -> bool:
@@ -50,18 +80,28 @@ class Repeats(NamedTuple):
         return False
 
 
-def _columns(sets: Iterable[Any], name: str, most: int) -> tuple[Columns, int]:
-    columns: Columns = defaultdict(set)
+def _columns(sets: Iterable[Any], name: str, most: int) -> _Columns:
+    checksums: dict[int, set[int]] = defaultdict(set)
+    values: dict[int, list[np.ndarray]] = defaultdict(list)
     count = size = 0
     for data in sets:
-        with suppress(Exception):  # opening the data names what is wrong with it
+        with suppress(Exception):  # opening the data reports what is wrong with it
             for sample in itertools.islice(_samples(data, name), most):
                 for number, part in enumerate([sample, *(members_of(sample) or [])], -1):
-                    columns[number].add(sample_checksum(part))
+                    checksums[number].add(sample_checksum(part))
+                    if _is_numeric(part) and count < _PAIRED_SAMPLES[-1]:
+                        flat = part.reshape(-1)[:_PAIRED_ELEMENTS]
+                        values[number].append(np.array(flat.tolist(), np.float64))
                 count, size = count + 1, size + bytes_of(sample)
                 if size > _MOST_BYTES:
                     break
-    return columns, count
+    return _Columns(checksums, values, count)
+
+
+def _is_numeric(part: Any) -> bool:
+    if isinstance(part, torch.Tensor):
+        return part.layout == torch.strided and not part.is_complex()
+    return isinstance(part, np.ndarray) and part.dtype.kind in "biuf"
 
 
 def _samples(data: Any, name: str) -> Iterator[Any]:

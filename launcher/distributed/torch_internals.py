@@ -148,6 +148,11 @@ def accumulation_hooks(tensor: Tensor) -> list[Callable[[Tensor], None]]:
     return list((tensor._post_accumulate_grad_hooks or {}).values())
 
 
+def gradient_hook_tables(tensor: Tensor) -> list[dict[int, Any]]:
+    """The tensor's own, live dictionaries of both those kinds of hook."""
+    return list(filter(None, [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]))
+
+
 def node_hooks(parameter: Tensor) -> list[Any]:
     """The hooks on the autograd node that accumulates a parameter's gradient.
 

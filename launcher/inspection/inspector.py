@@ -15,9 +15,15 @@ from torch import Tensor, nn
 from launcher.base.attributes import Attribute
 from launcher.base.errors import Failure, some
 from launcher.distributed.collective_order import CollectiveMismatch, CollectiveOrderCheck
-from launcher.distributed.torch_internals import is_dtensor
+from launcher.distributed.torch_internals import (
+    gradient_hook_tables,
+    hook_tables,
+    is_dtensor,
+    without_torch_function,
+)
 from launcher.distributed.world import World
 from launcher.inspection.explanations import Explanations
+from launcher.inspection.late_hooks import HookTable, LateHooks
 from launcher.inspection.recipe_warnings import RecipeWarnings
 from launcher.inspection.state import Fingerprints, RecipeState
 from launcher.inspection.uses import ParameterAccessMode, ShardedUseCheck
@@ -67,7 +73,7 @@ class Inspector:
         self._can_watch_calls = not plan.train.compile  # a compiler would trace the watching
         self._shards_weights = "weights" in strategy.capabilities.shards
         self._updates: Counter[str] = Counter()  # by phase, in this process
-        self._state_before: Fingerprints = {}  # the current step, if that is checked thoroughly
+        self._state_before = Fingerprints()  # the current step, if that is checked thoroughly
         self._changed: dict[str, Attribute] = {}  # by that step's passes
         self._writes = WriteTracker(strategy)
         self._written: set[str] = set()  # in training, ever
@@ -164,6 +170,30 @@ class Inspector:
                 f"{name}() writes to {some(sorted(written))} through a reference that the recipe "
                 "has kept.\nLook the parameter up on the model that it is given."
             )
+
+    def snapshot_recipe(self, *, everything: bool) -> Callable[[], None]:
+        """The result undoes the passes' changes to the recipe's attributes, and may be reused.
+
+        Without `everything`, it covers only the attributes that are already known to change.
+        """
+        restore = self.state.snapshot(everything=everything)
+        if not everything:
+            return restore
+        hooks = LateHooks(self._hook_tables)
+
+        def undo() -> None:
+            restore()
+            hooks.make_provisional()
+
+        return undo
+
+    def _hook_tables(self) -> Iterator[HookTable]:
+        for module in self._model.modules():
+            yield from hook_tables(module)
+        with without_torch_function():
+            tensors = [tensor for _, tensor in self._strategy.visible_parameters()]
+            tables = [table for tensor in tensors for table in gradient_hook_tables(tensor)]
+        yield from tables
 
     @contextmanager
     def leaving_no_writes(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""State that a recipe keeps in plain attributes: its own, its modules' and its data's.
+"""State that a recipe keeps in plain attributes: its own, its modules', its data's, its file's.
 
 What training has changed goes into each checkpoint. All else is built again by the recipe, so an
 argument that a resume overrides takes effect.
@@ -7,6 +7,7 @@ argument that a resume overrides takes effect.
 import copy
 import itertools
 import sys
+import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from inspect import ismodule
@@ -33,14 +34,21 @@ LOOKED_AFTER = "launcher_looks_after"
 
 _DEEPSPEEDS = ("ds_", "applied_pre_backward")  # counters that it keeps on each module
 _SCALARS = frozenset({bool, int, float, str, type(None)})
-_MOST_VALUES = 20_000  # in one attribute that is saved
+_MOST_VALUES = 20_000  # in a container that is compared member by member
+_MOST_SAVED_VALUES, _TENSOR_COST = 2_000_000, 100  # in one that is saved, and what a tensor counts
 _MOST_BYTES = 1 << 30  # of one attribute's tensors
 _COPIED_BYTES = 1 << 20  # of a tensor that a snapshot copies. It only refers to a larger one.
-_MEMBERS, _ELEMENTS = 64, 4096  # of a container and of a tensor, that a fingerprint looks at
+_HASHED_BYTES = 1 << 20  # of a tensor or an array, that a fingerprint reads
+_MEMBERS = 64  # of a container, that a fingerprint looks at unless it is exact
 DATA = "train.data"  # the path of the training data
 _ABSENT = object()
 
-Fingerprints = dict[str, Any]
+
+class Fingerprints(dict[str, Any]):
+    """By path, for each attribute, something that compares unequal once its value changes."""
+
+    is_exact = False
+    """Whether large arrays and containers were read whole, as a save needs."""
 
 
 class Change(NamedTuple):
@@ -51,7 +59,10 @@ class Change(NamedTuple):
 
 
 class RecipeState:
-    """It is made once the engine has the model, and before anything is restored."""
+    """Finds the attributes that training changes, for checkpoints and for undoing passes.
+
+    The `Inspector` makes it once the engine has the model, and before anything is restored.
+    """
 
     def __init__(self, recipe: Recipe, model: nn.Module) -> None:
         self._recipe, self._model = recipe, model
@@ -60,19 +71,23 @@ class RecipeState:
         self._passed_over: set[str] = set()
         self._varying: dict[str, Attribute] = {}  # what has been seen to change
         self._first: dict[str, Any] = {}
-        self._initial: Fingerprints = {}
+        self._initial = self._initial_sampled = Fingerprints()
         self._unread: Fingerprints | None = None  # until the first step
 
     def start(self, data: Any) -> None:
         """Take the recipe and its training data as they are now for their initial state."""
         self._data = {"data": data}
         self._first = {place.path: place.value for place in self._attributes()}
-        self._initial = self._unread = self.fingerprints()
+        self._initial = self._unread = self.fingerprints(exact=True)
+        self._initial_sampled = self.fingerprints()
 
-    def fingerprints(self) -> Fingerprints:
-        """For each attribute, something that compares unequal once its value has changed."""
+    def fingerprints(self, *, exact: bool = False) -> Fingerprints:
         with without_torch_function():
-            return {place.path: self._fingerprint(place.value) for place in self._attributes()}
+            found = Fingerprints(
+                (at.path, self._fingerprint(at.value, exact)) for at in self._attributes()
+            )
+        found.is_exact = exact
+        return found
 
     def changed_since(self, earlier: Fingerprints) -> dict[str, Attribute]:
         """By path. What is inside an object that has itself been replaced is left out."""
@@ -80,7 +95,7 @@ class RecipeState:
         replaced: set[str] = set()
         with without_torch_function():
             for place in self._attributes():
-                now = self._fingerprint(place.value)
+                now = self._fingerprint(place.value, earlier.is_exact)
                 if place.owner in replaced:
                     replaced.add(place.path)
                 elif now is not None and now != earlier.get(place.path):
@@ -103,7 +118,7 @@ class RecipeState:
         self._passed_over.update(place.path for place in flags if place.key != "training")
 
     def changes_to_data(self) -> list[str]:
-        return [path for path in self.changed_since(self._initial) if path.startswith(DATA)]
+        return [path for path in self.changed_since(self._initial_sampled) if path.startswith(DATA)]
 
     def changes(self, since: Fingerprints | None = None) -> tuple[dict[str, Change], list[str]]:
         """What has changed, by default since the start: what can be saved, and what cannot."""
@@ -125,6 +140,10 @@ class RecipeState:
         saved = {p: Change(at.value, at.value is first.get(p)) for p, at in kept.items()}
         return saved, list(lost)
 
+    def was_saveable(self, path: str) -> bool:
+        """Whether an attribute has been seen to change while a checkpoint could still hold it."""
+        return path in self._varying
+
     def apply(self, changes: Mapping[str, Change]) -> None:
         """Give the attributes these values. One whose owner is gone is left out."""
         places = {place.path: place for place in self._attributes()}
@@ -144,7 +163,7 @@ class RecipeState:
             if place:
                 self._varying[path] = place
         if self._unread is not None:
-            self._unread = self.fingerprints()
+            self._unread = self.fingerprints(exact=True)
 
     def snapshot(self, *, everything: bool = False) -> Callable[[], None]:
         """The result puts the attributes back: by default, those that have been seen to change."""
@@ -186,6 +205,11 @@ class RecipeState:
             own = vars(sys.modules[home])
             imported = (key for key in own if callable(own[key]) or ismodule(own[key]))
             yield home, own, frozenset({*imported, *(key for key in own if key.startswith("__"))})
+        defined = getattr(sys.modules.get(home), "__dict__", {}).values()
+        classes = [each for each in defined if isinstance(each, type) and each.__module__ == home]
+        for kind in dict.fromkeys([*type(self._recipe).__mro__, *classes]):
+            if not is_library(kind.__module__):
+                yield f"{kind.__module__}.{kind.__qualname__}", _ClassAttributes(kind), frozenset()
 
     def _attributes(self) -> Iterator[Attribute]:
         model = self._model
@@ -206,11 +230,11 @@ class RecipeState:
             return False
         return not (tensor.is_meta or is_freed(tensor) or storage_id(tensor) in self._memory)
 
-    def _is_plain(self, value: Any) -> bool:
+    def _is_plain(self, value: Any, budget: int = _MOST_VALUES, tensor_cost: int = 0) -> bool:
         """Whether it is numbers, text and tensors, in containers of a moderate size."""
         if type(value) in _SCALARS:
             return True
-        pending, budget = [value], _MOST_VALUES
+        pending = [value]
         while pending:
             item = pending.pop()
             if isinstance(item, CONTAINERS) and type(item) in CONTAINERS:
@@ -222,36 +246,67 @@ class RecipeState:
             elif isinstance(item, Tensor):
                 if not self._is_state(item):
                     return False
-            elif not (_is_numeric_array(item) or _is_scalar(item)):
+                budget -= tensor_cost
+            elif _is_numeric_array(item):
+                budget -= tensor_cost
+            elif not _is_scalar(item):
                 return False
-        return True
+        return budget >= 0
 
     def _can_save(self, place: Attribute) -> bool:
         is_rebuilt = place.value is not self._first.get(place.path)
         if is_rebuilt and isinstance(place.value, dict) and type(place.value) is not dict:
             return False
-        return self._is_plain(place.value) and _bytes_in(place.value) <= _MOST_BYTES
+        is_plain = self._is_plain(place.value, _MOST_SAVED_VALUES, _TENSOR_COST)
+        return is_plain and _bytes_in(place.value) <= _MOST_BYTES
 
-    def _fingerprint(self, value: Any) -> Any:
+    def _fingerprint(self, value: Any, is_exact: bool) -> Any:
         """None for what is no state. Of another object it has the type: its attributes follow."""
         if _is_scalar(value):
             return (repr(value),)
         if isinstance(value, Tensor):
-            if not self._is_state(value):
-                return None
-            flat = value.detach().reshape(-1)
-            total = flat[:: 1 + len(flat) // _ELEMENTS].sum().item()
-            is_large = len(flat) > _ELEMENTS and not value.is_inference()
-            return value.shape, repr(total), is_large and version(value)
+            return _tensor_fingerprint(value) if self._is_state(value) else None
         if _is_numeric_array(value):
-            return value.shape, value.flat[:: 1 + value.size // _ELEMENTS].tobytes()
+            is_whole = is_exact and value.nbytes <= _MOST_BYTES
+            read = value if is_whole else value.flat[:: 1 + value.nbytes // _HASHED_BYTES]
+            return value.shape, zlib.crc32(np.ascontiguousarray(read).data)
         if isinstance(value, CONTAINERS):
-            members = value.values() if isinstance(value, dict) else value
+            members = [*value, *value.values()] if isinstance(value, dict) else value
             if not self._is_plain(value):
                 return (len(value),)
-            step = 1 if all(map(_is_scalar, members)) else 1 + len(value) // _MEMBERS
-            return len(value), *map(self._fingerprint, itertools.islice(members, 0, None, step))
+            step = 1 if is_exact or all(map(_is_scalar, members)) else 1 + len(value) // _MEMBERS
+            chosen = itertools.islice(members, 0, None, step)
+            return len(value), *(self._fingerprint(member, is_exact) for member in chosen)
         return None if callable(value) and not isinstance(value, nn.Module) else type(value)
+
+
+class _ClassAttributes(dict[str, Any]):
+    """A class's own data attributes, as a namespace that can be written to."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+        super().__init__(
+            (key, None)
+            for key, value in vars(kind).items()
+            if not (key.startswith(("__", "_abc_")) or callable(value) or hasattr(value, "__get__"))
+        )
+
+    def __getitem__(self, key: str) -> Any:
+        return vars(self._kind)[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        setattr(self._kind, key, value)
+
+    def __delitem__(self, key: str) -> None:
+        delattr(self._kind, key)
+
+
+def _tensor_fingerprint(tensor: Tensor) -> tuple[Any, ...]:
+    """A small one is hashed whole. A large one is sampled, and known by its memory and version."""
+    step = 1 + tensor.nbytes // _HASHED_BYTES
+    read = tensor.detach().reshape(-1)[::step].cpu().clone(memory_format=torch.contiguous_format)
+    identity = step > 1 and (storage_id(tensor), tensor.is_inference() or version(tensor))
+    return tensor.shape, zlib.crc32(read.view(torch.uint8).numpy().data), identity
 
 
 def _nothing() -> None:

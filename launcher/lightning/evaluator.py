@@ -43,7 +43,7 @@ class LightningEvaluator(Evaluator):
         """
         world, metrics = self.runner.world, Metrics()
         with self._recipe.evaluating_alone():
-            before = self.runner.inspector.state.fingerprints()
+            before = self.runner.inspector.state.fingerprints(exact=True)
             with self._weights.on_rank_zero(), closing(self._batches(source, metrics)) as batches:
                 while self._advance_rank_zero(batches):
                     pass

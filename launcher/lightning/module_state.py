@@ -97,6 +97,19 @@ class ModuleState:
         for path, own in self._lists().items():
             self._added[path] += [(order, item) for item in own[lengths.get(path, 0) :]]
 
+    def without_local_items(self, value: Any) -> Any:
+        """A list, or a dictionary of lists, without the outputs that are not yet joined.
+
+        After a resume they would pass for those of all ranks.
+        """
+        if type(value) in (dict, defaultdict):
+            return {key: self.without_local_items(member) for key, member in value.items()}
+        paths = [path for path, own in self._lists().items() if own is value]
+        local = {id(item) for path in paths for _, item in self._added.get(path, ())}
+        count = sum(len(self._added.get(path, ())) for path in paths[:1])
+        is_tail = count and all(id(item) in local for item in value[-count:])
+        return value[:-count] if is_tail else value
+
     def join_lists(self) -> None:
         """Put all ranks' new items in each list, in the order of their samples."""
         lists, mine = self._lists(), {}

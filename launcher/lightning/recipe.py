@@ -134,6 +134,9 @@ class Lightning(FrameworkRecipe):
     def forget_passes(self) -> None:
         self._steps.forget_step()
 
+    def to_save(self, value: Any) -> Any:
+        return self._steps.module_state.without_local_items(value)
+
     def evaluating_alone(self) -> AbstractContextManager[None]:
         return self._callback.evaluating_alone()
 

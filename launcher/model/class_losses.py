@@ -6,6 +6,7 @@ kernels are replaced instead, which also reaches the modules and any imported na
 """
 
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from launcher.base.callers import DRIVERS
+from launcher.base.callers import DRIVERS, users_line
+from launcher.base.errors import Failure
 from launcher.distributed.torch_internals import LOSS_KERNELS, is_being_traced, is_dtensor
 
 _KERNELS = {name: LOSS_KERNELS[name] for name in ("cross_entropy_loss", "nll_loss_nd")}
@@ -33,8 +35,8 @@ class Call(NamedTuple):
     number: int  # of the earlier calls from that site in this pass
 
 
-Rescaling = Callable[[Call, Tensor], Tensor | None]
-"""Given a call and its denominator: a factor for its mean, or None to leave it as it is."""
+Rescaling = Callable[[Call, Tensor, int], Tensor | None]
+"""Given a call, its denominator and its number of targets: a factor for its mean, or None."""
 
 
 @contextmanager
@@ -42,7 +44,7 @@ def intercepting(rescaling: Rescaling) -> Iterator[None]:
     """Entered around one forward pass. Compiled code is not reached."""
     seen: Counter[Site] = Counter()
     for name, kernel in _KERNELS.items():
-        LOSS_KERNELS[name] = partial(_intercepted, kernel, rescaling, seen)
+        LOSS_KERNELS[name] = partial(_intercepted, kernel, rescaling, seen, torch.is_grad_enabled())
     try:
         yield
     finally:
@@ -53,6 +55,7 @@ def _intercepted(
     kernel: Callable[..., Tensor],
     rescaling: Rescaling,
     seen: Counter[Site],
+    has_gradients: bool,
     scores: Tensor,
     target: Tensor,
     weight: Tensor | None,
@@ -71,8 +74,16 @@ def _intercepted(
     site = _site()
     seen[site] += 1
     count = _denominator(scores, target, weight, ignore_index)
-    if (factor := rescaling(Call(site, seen[site] - 1), count)) is None:
+    positions = scores.numel() // max(1, scores.shape[1])
+    if (factor := rescaling(Call(site, seen[site] - 1), count, positions)) is None:
         return mean
+    if has_gradients and _is_in_autograd_function() and factor != 1:
+        raise Failure(
+            f"a classification loss{users_line()} has ignored targets or class weights, and runs "
+            "in reentrant checkpointing or in an autograd.Function, where it cannot be made a mean "
+            "over the whole batch.\nUse use_reentrant=False, or have the recipe's weight() count "
+            "the targets."
+        )
     if weight is not None and scores.requires_grad:  # classes of weight 0 alone would give 0 / 0
         scores.register_hook(lambda gradient: gradient.where(factor != 0, 0))
     rescaled: Tensor = _Rescale.apply(mean, factor)  # type: ignore[no-untyped-call]
@@ -104,11 +115,23 @@ def _denominator(scores: Tensor, target: Tensor, weight: Tensor | None, ignored:
     return terms.sum(dtype=torch.float32)
 
 
+def _frames_in_loss() -> Iterator[tuple[str, FrameType]]:
+    """The frames between this call and the launcher's call of the loss, each with its module."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):  # noqa: SLF001
+        if (module := frame.f_globals.get("__name__", "")).startswith(DRIVERS):
+            return
+        yield module, frame
+
+
 def _site() -> Site:
-    frames = []
-    frame: FrameType | None = sys._getframe(2)  # noqa: SLF001
-    while frame and not (module := frame.f_globals.get("__name__", "")).startswith(DRIVERS):
-        if not module.startswith(("torch.", "launcher.")) or module.startswith("launcher.recipes"):
-            frames.append((module, frame.f_code.co_name, frame.f_lineno))
-        frame = frame.f_back
-    return tuple(frames)
+    return tuple(
+        (module, frame.f_code.co_name, frame.f_lineno)
+        for module, frame in _frames_in_loss()
+        if not module.startswith(("torch.", "launcher.")) or module.startswith("launcher.recipes")
+    )
+
+
+def _is_in_autograd_function() -> bool:
+    """Its backward pass computes the gradient without the factor."""
+    modules = (module for module, _ in _frames_in_loss())
+    return not torch.is_grad_enabled() and "torch.autograd.function" in modules

@@ -8,6 +8,10 @@ from torch import Tensor
 from launcher.distributed.torch_internals import TorchDispatchMode, without_torch_function
 
 
+def _shape_of(argument: Any) -> Any:
+    return argument.shape if isinstance(argument, Tensor) else repr(argument)
+
+
 class DrawsByRow(TorchDispatchMode):
     """Draws for the whole batch whatever has one row per sample, and keeps a micro-batch's rows."""
 
@@ -15,7 +19,9 @@ class DrawsByRow(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.rows = rows
         self.total = total
-        self.has_other_draws = False  # which have no row for each sample
+        self.history: list[
+            Any
+        ] = []  # each draw's operation and shapes, as made for the whole batch
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_torch_function():  # Gemini's parameters would take each call for a new use
@@ -24,14 +30,15 @@ class DrawsByRow(TorchDispatchMode):
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         is_draw = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in str(func)
         whole = list(map(self._for_whole_batch, args)) if is_draw else args
+        if is_draw:
+            self.history.append((func, list(map(_shape_of, whole))))
         if all(new is old for new, old in zip(whole, args, strict=True)):
-            self.has_other_draws |= is_draw
             return func(*args, **kwargs)
         drawn = func(*whole, **kwargs)
         if not isinstance(drawn, Tensor):
             return func(*args, **kwargs)
-        mine = drawn[self.rows.start : self.rows.stop]
-        return args[0].copy_(mine) if drawn is whole[0] else mine.clone()
+        own = drawn[self.rows.start : self.rows.stop]
+        return args[0].copy_(own) if drawn is whole[0] else own.clone()
 
     def _for_whole_batch(self, argument: Any) -> Any:
         count = len(self.rows)

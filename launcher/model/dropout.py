@@ -1,6 +1,9 @@
 """Turn dropout off, so that a run can be compared with one that splits its batches differently."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -20,6 +23,16 @@ def turn_dropout_off(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module.dropout = 0.0
+
+
+@contextmanager
+def without_dropout() -> Iterator[None]:
+    """Turn the dropout of `torch.nn.functional`, and so of torch's modules, off for a while."""
+    replacements: dict[str, Any] = dict.fromkeys(_DROPOUTS, _unchanged)
+    with patch.multiple(
+        functional, **replacements, scaled_dot_product_attention=attention_without_dropout
+    ):
+        yield
 
 
 def _unchanged(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -13,11 +13,13 @@ the losses pay that need it:
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from launcher.base.errors import Failure
 from launcher.base.nested import map_tensors
 from launcher.data.sources import MicroBatch
 from launcher.distributed.transfers import read_scalars
@@ -96,7 +98,7 @@ class Denominators:
             counts: dict[Call, Tensor] = {}
             if micro.weight:
                 self._counted[micro.offset] = micro.weight, counts
-            with intercepting(counts.__setitem__):
+            with intercepting(lambda call, count, _: counts.__setitem__(call, count)):
                 return loss(model, batch)
 
         return counted
@@ -134,7 +136,7 @@ class Denominators:
 
         def rescaled(model: nn.Module, batch: Any) -> Any:
             expected = [] if self._totals is not None else list(self._known.per_weight)
-            with intercepting(lambda call, count: self._factor(micro, expected, call, count)):
+            with intercepting(partial(self._factor, micro, expected)):
                 result = loss(model, batch)
             for _ in expected if self._known.are_uneven else ():  # the other ranks wait for these
                 self._data.sum(torch.zeros((), device=self._data.device))
@@ -147,7 +149,7 @@ class Denominators:
         return rescaled
 
     def _factor(
-        self, micro: MicroBatch, expected: list[Call], call: Call, count: Tensor
+        self, micro: MicroBatch, expected: list[Call], call: Call, count: Tensor, targets: int
     ) -> Tensor | None:
         """`expected` has the calls that this pass has yet to make."""
         total: Tensor | float
@@ -155,6 +157,8 @@ class Denominators:
             return None
         if self._totals is not None:
             if call not in self._totals:  # only a pass with gradients makes it
+                if micro.weight and count != targets:
+                    raise _uncounted()
                 return None
             total = self._totals[call]
         elif expected[:1] != [call]:
@@ -185,3 +189,11 @@ class Denominators:
     def has_failed(self) -> bool:
         """After a skipped update: whether that was for a wrong assumption. All ranks call it."""
         return not self._data.all(not (self._is_surprised or any(self._doubts)))
+
+
+def _uncounted() -> Failure:
+    return Failure(
+        "a classification loss has ignored targets or class weights, and is computed only while "
+        "gradients are on, so the pass that counts its targets has missed it.\nCompute it under "
+        "torch.no_grad() too, or have the recipe's weight() count the targets."
+    )

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from launcher.framework import FrameworkRecipe
 from launcher.model.buffers import BufferSnapshot
+from launcher.model.running_statistics import chain_running_statistics
 from launcher.optim.phase import Phase
 from launcher.training.runner import ModelRunner
 from launcher.training.sync import GlobalBatchInfo
@@ -111,7 +112,7 @@ class UpdateTransaction:
         )
         # After a phase's first update, it is known which attributes change.
         is_new = inspector.is_new(phase.name) and batch.is_split(runner.world.data)
-        self.restore_recipe = inspector.state.snapshot(everything=is_new)
+        self.restore_recipe = inspector.snapshot_recipe(everything=is_new)
 
     def roll_back_passes(self) -> None:
         """Undo the passes so far, which are to be run again."""
@@ -127,8 +128,11 @@ class UpdateTransaction:
 
     def finish(self, skipped: bool) -> None:
         """Restore the buffers after a skipped update. Otherwise, broadcast them to all ranks."""
+        runner = self._runner
         self._on_finish()
         if skipped:
-            self._runner.buffers.restore(self._buffers)
-        else:
-            self._runner.buffers.share(self._runner.world.data, self._batch.source_rank)
+            runner.buffers.restore(self._buffers)
+            return
+        if runner.chained_batch_norms:
+            chain_running_statistics(runner.chained_batch_norms, self._buffers, runner.world.data)
+        runner.buffers.share(runner.world.data, self._batch.source_rank)

@@ -82,6 +82,7 @@ class ModelRunner:
     engine_hooks: EngineHooks
     may_split: bool  # whether a batch can ever be more than one micro-batch
     syncs_batch_norm: bool  # whether the model has BatchNorm whose statistics are over all ranks
+    chained_batch_norms: dict[str, nn.Module]  # those that each rank's micro-batches update in turn
     compute_dtype: torch.dtype | None = None  # as seen in the first loss's autograd graph
 
     def __post_init__(self) -> None:

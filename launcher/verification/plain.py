@@ -5,7 +5,7 @@ starts from a new recipe, with dropout off.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,7 +18,7 @@ from launcher.base.nested import map_tensors
 from launcher.callback import Callback, overrides
 from launcher.data.seeding import derive, host_state, seed_host
 from launcher.data.sources import MicroBatch, Source
-from launcher.distributed.torch_internals import has_running_statistics
+from launcher.distributed.torch_internals import has_running_statistics, is_batch_norm
 from launcher.distributed.world import World
 from launcher.framework import FrameworkRecipe, Runtime
 from launcher.gathering import answering
@@ -205,13 +205,19 @@ class PlainTraining:
         call, rows = self.calling(phase.loss, batch, size or batch.samples, when)
         # Each rank starts from the same state, and that of the first busiest rank is kept.
         source_rank = max(batch.ranks, key=len)
-        put_back = self._keep() if len(batch.ranks) > 1 or self.gathering else lambda: None
+        put_back = self._keep() if len(batch.ranks) > 1 or self.gathering else _do_nothing
+        # BatchNorm's running statistics go on from each micro-batch to the next, across the ranks.
+        chains = self.plan.train.sync_batch_norm and self.layout.micro_batch_size is not None
+        running = [
+            buffer for norm in self.norms if is_batch_norm(norm) for buffer in norm.buffers()
+        ]
 
         def passes() -> float:
             loss = 0.0
             self.model.zero_grad()
-            for rank in sorted(batch.ranks, key=lambda rank: rank is source_rank):
-                put_back()
+            put_back()
+            for rank in sorted(batch.ranks, key=lambda rank: rank is source_rank and not chains):
+                put_back(running if chains else ())
                 for micro in (micro for micro in rank if micro.weight):
                     own = shares(micro)
                     with call(micro, own.get("loss", 1.0)) as result:
@@ -255,7 +261,7 @@ class PlainTraining:
             with torch.no_grad(), call(micro, 1.0):
                 pass
 
-        put_back = self._keep() if len(batch.micros) > 1 else lambda: None
+        put_back = self._keep() if len(batch.micros) > 1 else _do_nothing
         rescale: Callable[[Method, MicroBatch], Method] = lambda loss, _: loss  # noqa: E731
         if is_divided:
             rows.collect(micros, collect)
@@ -322,13 +328,14 @@ class PlainTraining:
         with torch.autocast(self.hardware.device_type, dtype, enabled=dtype != torch.float32):
             return method(self.model, self.hardware.to_device(batch))
 
-    def _keep(self) -> Callable[[], None]:
+    def _keep(self) -> Callable[..., None]:
         """The result puts the parameters and buffers back as they are now."""
         kept = {name: tensor.detach().clone() for name, tensor in named_tensors(self.model).items()}
 
-        def put_back() -> None:
+        def put_back(apart_from: Iterable[Tensor] = ()) -> None:
+            spared = set(map(id, apart_from))
             for name, tensor in named_tensors(self.model).items():
-                if name in kept:
+                if name in kept and id(tensor) not in spared:
                     tensor.data = kept[name].clone()
 
         return put_back
@@ -337,6 +344,10 @@ class PlainTraining:
         for parameter in self.model.parameters():
             if parameter.is_floating_point():
                 parameter.data = parameter.data.to(dtype).float()
+
+
+def _do_nothing(*_: object) -> None:
+    pass
 
 
 def shares_of(micros: list[MicroBatch]) -> Callable[[MicroBatch], dict[str, float]]:

@@ -22,7 +22,7 @@ from launcher.base.files import disk_trouble
 from launcher.base.libraries import import_torch
 from launcher.base.memory import is_out_of_memory
 from launcher.base.notices import collecting, notice
-from launcher.base.secrets import redact
+from launcher.base.secrets import hide_secret_variables, redact
 from launcher.base.streams import forgive_failed_writes
 from launcher.distributed.place import Place
 from launcher.runs.micro_batch_search import Restart, ask, is_asked, memory_advice
@@ -40,6 +40,7 @@ def work(plan: Plan, place: Place, *, is_child: bool = True) -> Exit:
     faulthandler.enable(sys.stderr)
     faulthandler.register(signals.DUMP_STACK, sys.stderr)
     os.environ.update(plan.environment)
+    hide_secret_variables()
     # An error is recorded before anything is let go, which would make other ranks fail too.
     held = ExitStack()
     may_restart = plan.train.finds_micro_batch

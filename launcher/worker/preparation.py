@@ -69,6 +69,10 @@ def prepare_runner(
     norms = prepare_batch_norms(model) if may_split else {}
     synchronises = is_parallel and train.sync_batch_norm and train.micro_batch_size is None
     synchronised = norms if synchronises else {}
+    chains = is_parallel and train.sync_batch_norm and not synchronises
+    chained = {
+        name: norm for name, norm in norms.items() if chains and norm.running_mean is not None
+    }
     precision.convert_module(model, strategy.working_dtype)
     blocks = inner_first(model, recipe.blocks(model))
     precision.convert_blocks(model, blocks, world.device)
@@ -99,6 +103,7 @@ def prepare_runner(
         engine_hooks=engine_hooks,
         may_split=may_split,
         syncs_batch_norm=bool(synchronised),
+        chained_batch_norms=chained,
     )
     with outside_the_heap():
         runner.write(initial)

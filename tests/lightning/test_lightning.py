@@ -106,6 +106,38 @@ def test_a_resume_is_exact_between_epochs_and_within_one(train, name):
         assert resumed.column("eval_loss")[-2:] == whole.column("eval_loss")[-2:]
 
 
+class Annealing(modules.Template):
+    """Its lists are state, and validation changes a tensor without changing its sum."""
+
+    def __init__(self):
+        super().__init__()
+        self.factors, self.balance, self.outputs = [1.0], torch.tensor([0.5, 0.5]), []
+
+    def training_step(self, batch, batch_idx):
+        self.outputs += batch[1].tolist()
+        return super().training_step(batch, batch_idx) * self.factors[-1] * float(self.balance[0])
+
+    def on_train_epoch_end(self):
+        self.factors.append(0.3 * self.factors[-1])
+        self.outputs.clear()
+
+    def on_validation_end(self):
+        self.balance = torch.tensor([0.125, 0.875])
+
+
+def test_lists_and_what_validation_sets_reach_all_ranks_and_survive_a_resume(train):
+    settings = [
+        *job("Template"),
+        f"recipe.module._target_={__name__}.Annealing",
+        "optimizer=sgd",
+        "scheduler=constant",
+    ]
+    whole = train(*settings, "checkpoint.every=7", "checkpoint.keep=9", ranks=2)
+    torch.testing.assert_close(whole.weights, train(*settings).weights)
+    resumed = train(*settings, f"checkpoint.load='{whole.path}/checkpoints/step-000007'", ranks=2)
+    assert_identical(resumed.weights, whole.weights)
+
+
 def test_a_stop_after_an_epochs_end_does_not_end_it_twice(train):
     whole, stopped = train(*job("Template")), train(*job("Template"), stop_after=9)
     assert stopped.record["step"] == 4

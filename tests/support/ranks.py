@@ -7,7 +7,6 @@ import os
 import tempfile
 import traceback
 from functools import cache, reduce
-from operator import getitem
 from pathlib import Path
 
 import psutil
@@ -51,7 +50,8 @@ def plan_for(*overrides, folder=Path("/nonexistent")):
     for override in overrides:
         *path, key = key_of(override).split(".")
         if path or key not in GROUPS:
-            reduce(getitem, path, job.config)[key] = parse(override).value()
+            node = reduce(lambda node, name: node.setdefault(name, {}), path, job.config)
+            node[key] = parse(override).value()
     plan = draft_plan(job, folder)
     with gaudi_double(plan.choices["hardware"] == "gaudi_double"), gpus.presumed():
         return checked_plan(plan)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset, TensorDataset, random_split
 
-from launcher import after_step, context, phase
+from launcher import after_step, phase
 from launcher.base.errors import Failure
 from tests import recipes
 from tests.hazards import Hazard, using
@@ -69,7 +69,7 @@ class Stateful(Hazard):
         model.temperature += 0.1
 
     def loss(self, model, batch):
-        if not self.is_hooked and not context.is_filler:
+        if not self.is_hooked:
             self.is_hooked = bool(model.last.register_forward_hook(lambda *given: 2 * given[2]))
         shift = sum(self.recent) + 0.1 * self.counts.get(1, 0) + model.drift
         extra = (self.alias + self.teacher(batch[0].cpu())).to(batch[1].device)

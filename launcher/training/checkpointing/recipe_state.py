@@ -74,11 +74,11 @@ def _decoded(
 
 
 def _changes(runner: ModelRunner) -> dict[str, Change]:
-    changes, _ = runner.inspector.state.changes()
-    if not isinstance(runner.recipe, FrameworkRecipe):
-        return changes
-    # A framework's recipe joins the ranks' lists itself, and would take restored items for new.
-    return {path: each for path, each in changes.items() if not isinstance(each.value, list)}
+    changes, lost = runner.inspector.state.changes()
+    runner.inspector.warnings.on_unsaved(filter(runner.inspector.state.was_saveable, lost))
+    if isinstance(recipe := runner.recipe, FrameworkRecipe):
+        return {path: c._replace(value=recipe.to_save(c.value)) for path, c in changes.items()}
+    return changes
 
 
 @contextmanager
