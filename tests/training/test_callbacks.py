@@ -117,7 +117,7 @@ class FailingOnce(Hazard):
 
 def test_an_emergency_checkpoint_has_the_state_from_before_the_failed_step(train):
     arguments = [*SHORT, *using(FailingOnce), *callback(Diary)]
-    with pytest.raises(AssertionError):
+    with pytest.raises(RuntimeError, match="AssertionError"):
         train(*arguments)
     assert train.last.checkpoints == ["step-000004"]
     assert diary(train(*arguments, resume=train.last)) == diary(train(*SHORT, *callback(Diary)))
@@ -176,7 +176,7 @@ def test_one_rank_can_save_and_can_read_and_log_the_global_metrics(train):
 
 @pytest.mark.parametrize(
     ("action", "error", "message"),
-    [("fail", ValueError, "a fault of the callback's"), ("whole", Failure, "on only some ranks")],
+    [("fail", RuntimeError, "a fault of the callback's"), ("whole", Failure, "on only some ranks")],
 )
 def test_a_fault_on_one_rank_stops_all_and_saves_the_step(train, action, error, message):
     with pytest.raises(error, match=message):
