@@ -28,7 +28,6 @@ class Hardware:
     forkable = True  # whether a rank may be forked from a process that has imported torch
     pins_memory = False
     has_fused_adam = True
-    peak_tflops: float | None = None
 
     def __init__(
         self,

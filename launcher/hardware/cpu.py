@@ -13,10 +13,8 @@ from launcher.hardware.heap import keep_freed_memory, release_large_blocks_at_on
 class CPU(Hardware):
     """The host's processor. With `fast_kernels` off, half precision runs on torch's own kernels."""
 
-    fast_kernels = True
-
-    def __init__(self, *layout: Any, fast_kernels: bool = True, **common: Any) -> None:
-        super().__init__(*layout, **common)
+    def __init__(self, fast_kernels: bool = True, **common: Any) -> None:
+        super().__init__(**common)
         self.fast_kernels = fast_kernels
 
     @contextmanager

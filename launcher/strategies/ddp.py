@@ -58,8 +58,7 @@ class DDP(Strategy):
         # DDP rearranges its buckets after its first pass, and among three or more ranks that
         # changes the order of the sums. A resumed run must not take its first step before then.
         # Where it looks for unused parameters, it leaves the buckets as they are.
-        rearranges = self.world.size > 2 and not self.find_unused_parameters
-        return rearranges or super().needs_warmup_pass
+        return self.world.size > 2 and not self.find_unused_parameters
 
     def check(self, plan: Plan) -> None:
         if self.comm_hook is None and (self.comm_state or self.comm_wrapper):

@@ -35,7 +35,7 @@ from launcher.strategies.engine import (
 )
 from launcher.strategies.fsdp.guards import Replaced, forward_gradient_hooks, has_hooks, substituted
 from launcher.strategies.fsdp.placement import Placement
-from launcher.strategies.fsdp.precision import FSDPPrecision as FSDPPrecision
+from launcher.strategies.fsdp.precision import FSDPPrecision
 from launcher.strategies.gradients import sum_of_squares
 from launcher.strategies.tensor_parallel.plan import check_styles
 from launcher.strategies.tensor_parallel.proof import prove
