@@ -17,7 +17,7 @@ from launcher.strategies.capabilities import ZERO_STAGES, Capabilities, Feature,
 from launcher.strategies.deepspeed import buffers
 from launcher.strategies.deepspeed.precision import DeepSpeedPrecision
 from launcher.strategies.deepspeed.reconcile import SAVED_AS, reconcile, stage_of
-from launcher.strategies.deepspeed.source import load, unchecked_blocks
+from launcher.strategies.deepspeed.user_config import load, unchecked_blocks
 from launcher.strategies.engine import (
     ENGINE_DEVICES,
     EngineStrategy,

@@ -8,8 +8,8 @@ from torch import Tensor
 from launcher.distributed.shard import Shard, padded_slice
 from launcher.distributed.torch_internals import local_part, outside_tracing
 from launcher.strategies.base import Setup
+from launcher.strategies.tensor_parallel.group import Splitting, notice_dropout
 from launcher.strategies.tensor_parallel.plan import layout_of
-from launcher.strategies.tensor_parallel.splitting import Splitting, notice_dropout
 
 
 class Placement:

@@ -33,13 +33,18 @@ from launcher.strategies.engine import (
     HELD_FOR_SECOND_ORDER,
     EngineStrategy,
 )
-from launcher.strategies.fsdp.guards import Replaced, forward_gradient_hooks, has_hooks, substituted
 from launcher.strategies.fsdp.placement import Placement
 from launcher.strategies.fsdp.precision import FSDPPrecision
+from launcher.strategies.fsdp.stale_parameters import (
+    Replaced,
+    forward_gradient_hooks,
+    has_hooks,
+    substituted,
+)
 from launcher.strategies.gradients import sum_of_squares
+from launcher.strategies.tensor_parallel.forward_check import prove
+from launcher.strategies.tensor_parallel.group import Splitting
 from launcher.strategies.tensor_parallel.plan import check_styles
-from launcher.strategies.tensor_parallel.proof import prove
-from launcher.strategies.tensor_parallel.splitting import Splitting
 from launcher.strategies.unused_parameters import give_zeros
 from launcher.values import Count
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from launcher.base.notices import notice
 from launcher.distributed.shard import Order, padded_slice
 from launcher.distributed.world import World
-from launcher.strategies.tensor_parallel.copies import check_backward
+from launcher.strategies.tensor_parallel.backward_check import check_backward
 from launcher.strategies.tensor_parallel.plan import ParallelPlan, Style
 
 

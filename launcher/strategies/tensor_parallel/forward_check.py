@@ -20,8 +20,8 @@ from launcher.base.memory import is_out_of_memory
 from launcher.base.nested import flat_tensors
 from launcher.distributed.shard import Order
 from launcher.distributed.world import World
+from launcher.strategies.tensor_parallel.group import Splitting
 from launcher.strategies.tensor_parallel.plan import KEY, Style
-from launcher.strategies.tensor_parallel.splitting import Splitting
 
 _MOST_COMPARED = 1 << 16  # elements of one tensor
 _LEAST_ERROR = 1e-4
