@@ -19,17 +19,19 @@ def cached(name: str, inputs: list[object], build: Callable[[Path], None]) -> Pa
     folder = cache_root() / f"{name}-{digest[:20]}"
     if folder.is_dir():
         return folder
-    draft = folder.with_name(f".draft-{uuid.uuid4().hex}")
-    draft.mkdir(parents=True)  # by the umask, unlike `mkdtemp`, so that a group can share the cache
+    staging = folder.with_name(f".draft-{uuid.uuid4().hex}")
+    staging.mkdir(
+        parents=True
+    )  # by the umask, unlike `mkdtemp`, so that a group can share the cache
     try:
-        build(draft)
+        build(staging)
         try:
-            draft.rename(folder)
+            staging.rename(folder)
         except OSError:
             if not folder.is_dir():  # otherwise another job of the sweep was quicker
                 raise
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
     return folder
 
 

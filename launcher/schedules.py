@@ -100,7 +100,7 @@ class Plateau(Schedule):
         **warmup: Any,
     ) -> None:
         super().__init__(**warmup)
-        self.drop, self.patience = factor, patience
+        self.reduction, self.patience = factor, patience
         self.threshold, self.final_ratio = threshold, final_ratio
 
     def after(self, stall: Stall, cost: float) -> Stall:
@@ -110,4 +110,4 @@ class Plateau(Schedule):
             return Stall(cost, 0, stall.ratio)
         if stall.stalled < self.patience:
             return stall._replace(stalled=stall.stalled + 1)
-        return Stall(stall.best, 0, max(self.final_ratio, stall.ratio * self.drop))
+        return Stall(stall.best, 0, max(self.final_ratio, stall.ratio * self.reduction))

@@ -9,21 +9,20 @@ from torch import Tensor
 from launcher.distributed.transfers import download, upload
 from launcher.distributed.world import World
 
+GetNumbers = Callable[[], Sequence[float]]
+OnSums = Callable[[list[float]], None]
+
 
 class CoalescedAllReduce:
     """Numbers wait in it, and travel with the gradient's norm. All ranks must use it alike."""
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._pending: list[
-            tuple[Callable[[], Sequence[float]], Callable[[list[float]], None]]
-        ] = []
+        self._pending: list[tuple[GetNumbers, OnSums]] = []
         self._veto: Tensor | None = None  # until it is sent
         self.is_vetoed = False  # whether the latest veto has held, once it has been sent
 
-    def add(
-        self, numbers: Callable[[], Sequence[float]], on_sums: Callable[[list[float]], None]
-    ) -> None:
+    def add(self, numbers: GetNumbers, on_sums: OnSums) -> None:
         """`numbers` is asked as the message leaves. `on_sums` gets their sums over the ranks."""
         self._pending.append((numbers, on_sums))
 
@@ -41,8 +40,11 @@ class CoalescedAllReduce:
         world, (veto, self._veto) = self._world, (self._veto, None)
         if not (self._pending or veto is not None or (is_part and world.size > 1)):
             return 0.0 if scalar is None else download(scalar).item()
-        pending, self._pending = [(ask(), tell) for ask, tell in self._pending], []
-        message = self._message(
+        pending, self._pending = (
+            [(get_numbers(), on_sums) for get_numbers, on_sums in self._pending],
+            [],
+        )
+        message = self._pack(
             scalar if is_part or world.rank == 0 else None,
             [number for numbers, _ in pending for number in numbers],
         )
@@ -51,12 +53,12 @@ class CoalescedAllReduce:
         value, *sums = download(world.sum(message)).tolist()
         if veto is not None:
             self.is_vetoed = math.isnan(value)
-        for numbers, tell in pending:
+        for numbers, on_sums in pending:
             own, sums = sums[: len(numbers)], sums[len(numbers) :]
-            tell(own)
+            on_sums(own)
         return float(value)
 
-    def _message(self, scalar: Tensor | None, numbers: list[float]) -> Tensor:
+    def _pack(self, scalar: Tensor | None, numbers: list[float]) -> Tensor:
         """The scalar and then the numbers, on the device. Making it does not wait for that."""
         device = self._world.device
         dtype = torch.float32 if device.type == "hpu" else torch.float64

@@ -35,7 +35,7 @@ class CollectiveOrderCheck:
         """`is_collective` says whether a call of one of the modules is one at that moment."""
         self._world, self._is_collective = world, is_collective
         self._names = list(modules) if world.size > 1 else []
-        self._is_held = False
+        self._is_active = False
         for number, name in enumerate(self._names):
             hook = torch.compiler.disable(partial(self._before_call, number))
             modules[name].register_forward_pre_hook(hook, prepend=True)
@@ -50,7 +50,7 @@ class CollectiveOrderCheck:
     @contextmanager
     def held(self, *, tell_failures: bool) -> Iterator[None]:
         """With `tell_failures`, one rank's error raises `CollectiveMismatch` on the others."""
-        self._is_held = self.is_needed
+        self._is_active = self.is_needed
         try:
             yield
         except Exception:
@@ -58,16 +58,16 @@ class CollectiveOrderCheck:
                 self._world.gather_numbers([_FAILED])
             raise
         finally:
-            self._is_held = False
+            self._is_active = False
         if self.is_needed:
             self._compare(_FINISHED)
 
     def _before_call(self, number: int, module: nn.Module, args: Any) -> None:
-        if self._is_held and self._is_collective(module):
+        if self._is_active and self._is_collective(module):
             self._compare(number)
 
-    def _compare(self, mine: int) -> None:
-        numbers = [int(row[0]) for row in self._world.gather_numbers([mine])]
-        if any(number != mine for number in numbers):
+    def _compare(self, local: int) -> None:
+        numbers = [int(row[0]) for row in self._world.gather_numbers([local])]
+        if any(number != local for number in numbers):
             calls = [self._names[number] if number >= 0 else None for number in numbers]
             raise CollectiveMismatch(calls, _FAILED in numbers)

@@ -19,14 +19,14 @@ class RankZeroGroup:
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        everyone = dist.group.WORLD
+        default_group = dist.group.WORLD
         if self._group:
             dist.group.WORLD = self._group
         try:
             yield
         finally:
             if self._group:
-                dist.group.WORLD = everyone
+                dist.group.WORLD = default_group
 
     def close(self) -> None:
         if self._group:

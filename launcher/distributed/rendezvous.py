@@ -18,16 +18,16 @@ from launcher.distributed.place import Place
 from launcher.distributed.torch_internals import HashStore, TCPStore, set_default_timeout
 
 # Ranks wait in a collective for as long as `prepare` takes. The watchdog is what times a run out.
-_PATIENCE = datetime.timedelta(days=7)
+_TIMEOUT = datetime.timedelta(days=7)
 
 
 @contextmanager
 def process_group(backend: str, place: Place, folder: Path) -> Iterator[None]:
-    store = _meet(place, folder) if place.size > 1 else HashStore()
-    set_default_timeout(_PATIENCE)
+    store = _connect_store(place, folder) if place.size > 1 else HashStore()
+    set_default_timeout(_TIMEOUT)
     with without_preemption() if place.size > 1 else nullcontext():
         dist.init_process_group(
-            backend, store=store, rank=place.rank, world_size=place.size, timeout=_PATIENCE
+            backend, store=store, rank=place.rank, world_size=place.size, timeout=_TIMEOUT
         )
         yield
         dist.destroy_process_group()
@@ -48,39 +48,41 @@ def without_preemption() -> Iterator[None]:
         yield
 
 
-def _meet(place: Place, folder: Path) -> TCPStore:
+def _connect_store(place: Place, folder: Path) -> TCPStore:
     """The system picks the port, so no other run can have it."""
-    card, names = (folder / f"{kind}-{place.attempt}.json" for kind in ("rendezvous", "last-node"))
-    is_spread = place.size > place.local_size
-    if is_spread and place.rank == place.size - 1:
-        write_json(names, addresses.node_names())
+    address_file, names_file = (
+        folder / f"{kind}-{place.attempt}.json" for kind in ("rendezvous", "last-node")
+    )
+    is_multi_node = place.size > place.local_size
+    if is_multi_node and place.rank == place.size - 1:
+        write_json(names_file, addresses.node_names())
     if place.rank:
-        host, port = json.loads(wait_for(card))
-        _guide_gloo(addresses.route_to(host))
-        return TCPStore(host, port, place.size, timeout=_PATIENCE)
-    if is_spread:
-        host = addresses.reachable(lambda: json.loads(wait_for(names)))
+        host, port = json.loads(wait_for(address_file))
+        _set_gloo_interface(addresses.route_to(host))
+        return TCPStore(host, port, place.size, timeout=_TIMEOUT)
+    if is_multi_node:
+        host = addresses.reachable(lambda: json.loads(wait_for(names_file)))
     else:
         host = addresses.loopback()
-    _guide_gloo(host)
+    _set_gloo_interface(host)
     # Given no socket, the store would listen on every interface.
     listener = socket.create_server((host, 0), family=addresses.family_of(host), backlog=place.size)
     port = listener.getsockname()[1]
-    write_json(card, [host, port])
+    write_json(address_file, [host, port])
     store = TCPStore(
         host,
         port,
         place.size,
         is_master=True,
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT,
         master_listen_fd=listener.detach(),
         use_libuv=torch.__version__ >= "2.13",  # in older ones, that server cannot take a socket
     )
-    card.unlink()
-    names.unlink(missing_ok=True)
+    address_file.unlink()
+    names_file.unlink(missing_ok=True)
     return store
 
 
-def _guide_gloo(address: str | None) -> None:
+def _set_gloo_interface(address: str | None) -> None:
     if address and (interface := addresses.interface_for_gloo(address)):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

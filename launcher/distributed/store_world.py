@@ -10,8 +10,8 @@ from launcher.distributed.torch_internals import default_store
 from launcher.distributed.world import World
 
 T = TypeVar("T")
-_ROLL_CALL = timedelta(minutes=10)  # a rank that is slow to load its batch answers only then
-_LONGEST_PAUSE = 0.25
+_JOIN_TIMEOUT = timedelta(minutes=10)  # a rank that is slow to load its batch answers only then
+_MAX_POLL_SECONDS = 0.25
 
 
 class StoreWorld(World):
@@ -24,7 +24,7 @@ class StoreWorld(World):
     def __init__(self, world: World, name: str) -> None:
         super().__init__(world.rank, world.size, world.device)
         self._name = f"launcher/{name}"
-        self._numbers = itertools.count()
+        self._sequence = itertools.count()
         # Now, since another thread may later have rank 0 work in a process group of its own.
         self._store: Any = default_store() if world.size > 1 else None
 
@@ -38,7 +38,7 @@ class StoreWorld(World):
         number, keys = self._post(value)
         if number == 0:
             self._store.set(self._name, "")
-            self._store.wait(keys, _ROLL_CALL)
+            self._store.wait(keys, _JOIN_TIMEOUT)
         return list(map(self._receive, keys))
 
     def collect(self, value: T) -> list[T]:
@@ -55,7 +55,7 @@ class StoreWorld(World):
     def broadcast(self, value: T, source: int = 0) -> T:
         if self.size == 1:
             return value
-        key = f"{self._name}/{next(self._numbers)}"
+        key = f"{self._name}/{next(self._sequence)}"
         if self.rank == source:
             self._store.set(key, pickle.dumps(value))
         received: T = self._receive(key)
@@ -63,7 +63,7 @@ class StoreWorld(World):
 
     def _post(self, value: object) -> tuple[int, list[str]]:
         """Send this rank's part of the next message. Returns its number and all ranks' keys."""
-        number = next(self._numbers)
+        number = next(self._sequence)
         keys = [f"{self._name}/{number}/{rank}" for rank in range(self.size)]
         self._store.set(keys[self.rank], pickle.dumps(value))
         return number, keys
@@ -72,5 +72,5 @@ class StoreWorld(World):
         # Waiting inside the store would lock this process's other threads out of it.
         pause = 0.001
         while not self._store.check([key]):
-            time.sleep(pause := min(_LONGEST_PAUSE, 1.5 * pause))
+            time.sleep(pause := min(_MAX_POLL_SECONDS, 1.5 * pause))
         return pickle.loads(self._store.get(key))

@@ -49,9 +49,8 @@ def is_view(tensor: Tensor) -> bool:
 
 def is_same_memory(first: Tensor, second: Tensor) -> bool:
     with without_torch_function():
-        return (first.dtype, first.device) == (second.dtype, second.device) and first.is_set_to(
-            second
-        )
+        is_alike = (first.dtype, first.device) == (second.dtype, second.device)
+        return is_alike and first.is_set_to(second)
 
 
 def storage_id(tensor: Tensor) -> int:

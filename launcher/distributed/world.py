@@ -105,9 +105,9 @@ class World:
         """The same with a row for each rank, which is quicker to go through where they are many."""
         if self.size == 1:
             return np.array([numbers], np.float32)
-        mine = torch.tensor(numbers, dtype=torch.float32, device=self.host.device)
-        table = mine.new_empty(self.size * len(numbers))
-        all_gather_into(table, mine, self.host.group)
+        local = torch.tensor(numbers, dtype=torch.float32, device=self.host.device)
+        table = local.new_empty(self.size * len(numbers))
+        all_gather_into(table, local, self.host.group)
         return table.cpu().numpy().reshape(self.size, -1)
 
     def gather(self, value: T) -> list[T]:

@@ -27,5 +27,5 @@ class CPU(Hardware):
         release_large_blocks_at_once()
 
     def compute_context(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
-        is_widened = self.fast_kernels and not has_fast_kernels(dtype)
-        return WidenedKernels(dtype) if is_widened else nullcontext()
+        upcasts = self.fast_kernels and not has_fast_kernels(dtype)
+        return WidenedKernels(dtype) if upcasts else nullcontext()

@@ -19,7 +19,7 @@ _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm
 _ATTENTION_BACKWARD = torch_internals.CPU_ATTENTION_BACKWARD
 
 # Operation -> the position of a result that it returns in fp32 whatever its inputs.
-_WIDENED = {
+_UPCAST_OPERATIONS = {
     **dict.fromkeys(_PRODUCTS),
     aten.convolution.default: None,
     aten.convolution_backward.default: None,
@@ -51,10 +51,10 @@ class WidenedKernels(torch_internals.TorchDispatchMode):
     ) -> Any:
         # Gemini's parameters would take each call made here for a new use of themselves.
         with torch_internals.without_torch_function():
-            if func in _WIDENED and any(map(torch_internals.is_wrapper, types)):
+            if func in _UPCAST_OPERATIONS and any(map(torch_internals.is_wrapper, types)):
                 return NotImplemented  # the products of its inner tensors come back here
-            if func in _WIDENED and args[0].dtype == self.dtype:
-                return _widened(func, args, kwargs or {}, _WIDENED[func])
+            if func in _UPCAST_OPERATIONS and args[0].dtype == self.dtype:
+                return _call_in_fp32(func, args, kwargs or {}, _UPCAST_OPERATIONS[func])
             return func(*args, **kwargs or {})
 
 
@@ -66,7 +66,7 @@ def replaced_kernels() -> Iterator[None]:
         yield
         return
     slow = {dtype for dtype in (torch.float16, torch.bfloat16) if not has_fast_kernels(dtype)}
-    dtypes = dict.fromkeys(_WIDENED, slow)
+    dtypes = dict.fromkeys(_UPCAST_OPERATIONS, slow)
     if not torch_internals.cpu_has_amx():  # then this is slow even where products are fast
         dtypes[_ATTENTION_BACKWARD] = slow | {torch.bfloat16}
     with torch_internals.temporary_kernels("aten") as library:
@@ -91,26 +91,26 @@ def _replace(library: torch.library.Library, operation: Any, dtypes: set[torch.d
         if args[0].dtype not in dtypes:
             return call(*args, **kwargs)
         if (out := kwargs.pop("out", None)) is None:
-            return _widened(call, args, kwargs, _WIDENED[operation])
-        result = _widened(operation, args, kwargs)
+            return _call_in_fp32(call, args, kwargs, _UPCAST_OPERATIONS[operation])
+        result = _call_in_fp32(operation, args, kwargs)
         return out.resize_(result.shape).copy_(result)
 
     library.impl(overload, kernel, "CPU", with_keyset=True)
 
 
-def _widened(
-    function: Callable[..., Any], args: Any, kwargs: dict[str, Any], stays_wide: int | None = None
+def _call_in_fp32(
+    function: Callable[..., Any], args: Any, kwargs: dict[str, Any], fp32_result: int | None = None
 ) -> Any:
     dtype = args[0].dtype
 
-    def widen(value: Any) -> Any:
+    def upcast(value: Any) -> Any:
         return value.float() if isinstance(value, torch.Tensor) and value.dtype == dtype else value
 
-    result = function(*map(widen, args), **{key: widen(value) for key, value in kwargs.items()})
+    result = function(*map(upcast, args), **{key: upcast(value) for key, value in kwargs.items()})
     if isinstance(result, torch.Tensor):
         return result.to(dtype)
     return tuple(
-        item.to(dtype) if _is_float(item) and position != stays_wide else item
+        item.to(dtype) if _is_float(item) and position != fp32_result else item
         for position, item in enumerate(result)
     )
 

@@ -45,7 +45,7 @@ class CUDA(Hardware):
         self.cudnn_attention = cudnn_attention
 
     def count(self) -> int:
-        return self.devices if _sees_only_its_own() else torch.cuda.device_count()
+        return self.devices if _has_one_gpu_per_task() else torch.cuda.device_count()
 
     def check_machine(self, dtype: torch.dtype) -> None:
         super().check_machine(dtype)
@@ -69,12 +69,12 @@ class CUDA(Hardware):
             )
 
     def environment(self, place: Place) -> dict[str, str | None]:
-        return {**super().environment(place), "LOCAL_RANK": str(_index(place))}
+        return {**super().environment(place), "LOCAL_RANK": str(_cuda_index(place))}
 
     def setup(self, place: Place) -> None:
-        self.device = torch.device("cuda", _index(place))
+        self.device = torch.device("cuda", _cuda_index(place))
         torch.cuda.set_device(self.device)
-        if _sees_only_its_own() and place.local_size > 1:
+        if _has_one_gpu_per_task() and place.local_size > 1:
             notice(
                 "each task sees only its own GPU. If NCCL fails with 'invalid device ordinal', ask "
                 "SLURM for --gpus-per-node in place of --gpus-per-task, or add --gpu-bind=none."
@@ -111,12 +111,12 @@ class CUDA(Hardware):
         return torch.cuda.max_memory_allocated(self.device)
 
 
-def _sees_only_its_own() -> bool:
+def _has_one_gpu_per_task() -> bool:
     """`srun --gpus-per-task=1` shows each task one GPU, as number 0."""
     get = os.environ.get
     per_task = get("SLURM_GPUS_PER_TASK") or "gpu" in get("SLURM_TRES_PER_TASK", "")  # from 23.11
     return bool(per_task) and torch.cuda.device_count() == 1
 
 
-def _index(place: Place) -> int:
-    return 0 if _sees_only_its_own() else place.device_index
+def _cuda_index(place: Place) -> int:
+    return 0 if _has_one_gpu_per_task() else place.device_index

@@ -8,7 +8,7 @@ from functools import cache
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _HIGHEST_THRESHOLD = 32 << 20  # as high as glibc would raise it by itself
-_threshold = _HIGHEST_THRESHOLD  # the size from which a block is mapped apart from the heap
+_mmap_threshold = _HIGHEST_THRESHOLD  # the size from which a block is mapped apart from the heap
 
 
 def keep_freed_memory() -> None:
@@ -19,7 +19,7 @@ def keep_freed_memory() -> None:
     """
     if libc := _glibc():
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-    _map_apart_from(_HIGHEST_THRESHOLD)
+    _set_mmap_threshold(_HIGHEST_THRESHOLD)
 
 
 def release_large_blocks_at_once() -> None:
@@ -27,7 +27,7 @@ def release_large_blocks_at_once() -> None:
 
     Gathered weights come and go in sizes that would otherwise fragment the heap.
     """
-    _map_apart_from(4 << 20)
+    _set_mmap_threshold(4 << 20)
 
 
 @contextmanager
@@ -37,17 +37,17 @@ def outside_the_heap() -> Iterator[None]:
     In the heap they would leave holes that later tensors just fail to fit, until it is as large
     as all of them together.
     """
-    before = _threshold
-    _map_apart_from(128 << 10)
+    before = _mmap_threshold
+    _set_mmap_threshold(128 << 10)
     try:
         yield
     finally:
-        _map_apart_from(before)
+        _set_mmap_threshold(before)
 
 
-def _map_apart_from(size: int) -> None:
-    global _threshold
-    _threshold = size
+def _set_mmap_threshold(size: int) -> None:
+    global _mmap_threshold
+    _mmap_threshold = size
     if libc := _glibc():
         libc.mallopt(_M_MMAP_THRESHOLD, size)
 

@@ -43,10 +43,10 @@ class WandB(Logger):
         require("logger=wandb", "wandb", ">=0.27")
 
     def open(self, folder: Path, config: dict[str, Any], step: int) -> None:
-        remembered = folder / "wandb-id.txt"
-        if not remembered.exists():
-            write_text(remembered, uuid.uuid4().hex[:12])
-        self._options |= {"id": remembered.read_text().strip(), "dir": folder, "config": config}
+        id_file = folder / "wandb-id.txt"
+        if not id_file.exists():
+            write_text(id_file, uuid.uuid4().hex[:12])
+        self._options |= {"id": id_file.read_text().strip(), "dir": folder, "config": config}
         self._connect()
 
     def _connect(self) -> None:

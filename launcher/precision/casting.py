@@ -40,21 +40,21 @@ def normalise_in_fp32(model: nn.Module) -> None:
     """
     for module in filter(is_normalisation, model.modules()):
         names = [name for name, _ in module.named_parameters(recurse=False)]
-        module.forward = partial(_in_fp32, module, module.forward, names)
+        module.forward = partial(_forward_in_fp32, module, module.forward, names)
 
 
-def _in_fp32(
+def _forward_in_fp32(
     module: nn.Module, forward: Callable[..., Any], names: list[str], *args: Any, **kwargs: Any
 ) -> Any:
     dtype = args[0].dtype if args and isinstance(args[0], Tensor) else torch.float32
     args = tuple(a.float() if isinstance(a, Tensor) and a.dtype in _HALF else a for a in args)
-    narrow = [name for name in names if getattr(module, name).dtype in _HALF]
+    half_names = [name for name in names if getattr(module, name).dtype in _HALF]
     # An instance attribute hides the parameter without touching `_parameters`, which engines own.
-    for name in narrow:
+    for name in half_names:
         module.__dict__[name] = getattr(module, name).float()
     try:
         output = forward(*args, **kwargs)
     finally:
-        for name in narrow:
+        for name in half_names:
             del module.__dict__[name]
     return output.to(dtype) if dtype in _HALF and isinstance(output, Tensor) else output

@@ -13,7 +13,7 @@ from launcher.precision.mixed import MixedPrecision
 from launcher.runs.plan import Plan
 
 _MULTIPLE = 16  # of both sides of a weight, for a GPU's kernels
-_FIRST_GPU = (8, 9)  # Ada and Hopper
+_MIN_CAPABILITY = (8, 9)  # Ada and Hopper
 
 
 class Float8Precision(MixedPrecision):
@@ -46,47 +46,49 @@ class Float8Precision(MixedPrecision):
             notice(
                 "fp8 is emulated here: it rounds as a GPU with fp8 would, and is slower than bf16."
             )
-        elif torch.cuda.get_device_capability(device) < _FIRST_GPU:
+        elif torch.cuda.get_device_capability(device) < _MIN_CAPABILITY:
             raise Unsupported(
                 f"{torch.cuda.get_device_name(device)} has no fp8: that came with Ada and Hopper.\n"
                 "Use precision=bf16, or precision.emulate=true for the same numbers, slowly."
             )
         rowwise = Float8LinearConfig.from_recipe_name("rowwise")
         config = replace(rowwise, emulate=is_emulated, pad_inner_dim=True)
-        for layer in _eligible(model, blocks):
+        for layer in _eligible_layers(model, blocks):
             # The layer itself stays, since hooks and names belong to it. The twin only computes.
-            twin = nn.Linear(layer.in_features, layer.out_features, layer.bias is not None, "meta")
-            converted = convert_to_float8_training(twin, config=config)
-            vars(layer)["forward"] = partial(_in_fp8, layer, converted)
+            template = nn.Linear(
+                layer.in_features, layer.out_features, layer.bias is not None, "meta"
+            )
+            converted = convert_to_float8_training(template, config=config)
+            vars(layer)["forward"] = partial(_forward_in_fp8, layer, converted)
 
 
-def _eligible(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Linear]:
+def _eligible_layers(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Linear]:
     inside = {module for block in blocks for module in block.modules()}
     linear = {n: m for n, m in model.named_modules() if m in inside and isinstance(m, nn.Linear)}
-    odd = [
+    skipped = [
         name
         for name, m in linear.items()
         if type(m) is not nn.Linear or m.in_features % _MULTIPLE or m.out_features % _MULTIPLE
     ]
-    if len(odd) == len(linear):
+    if len(skipped) == len(linear):
         raise Unsupported(
             "precision=fp8 takes the nn.Linear layers of the recipe's blocks whose sizes are "
             f"multiples of {_MULTIPLE}, and there are none.\nUse precision=bf16, or name the "
             "blocks in blocks()."
         )
-    if odd:
+    if skipped:
         notice(
-            f"{some(odd, 3)} stay in bf16: fp8 needs a plain nn.Linear, with "
+            f"{some(skipped, 3)} stay in bf16: fp8 needs a plain nn.Linear, with "
             f"sizes that are multiples of {_MULTIPLE}."
         )
-    return [layer for name, layer in linear.items() if name not in odd]
+    return [layer for name, layer in linear.items() if name not in skipped]
 
 
-def _in_fp8(layer: nn.Linear, twin: nn.Module, input: Tensor) -> Tensor:
+def _forward_in_fp8(layer: nn.Linear, converted: nn.Module, input: Tensor) -> Tensor:
     if not input.numel():  # an expert without tokens, for which torchao finds no scale
         return functional.linear(input, layer.weight, layer.bias)
     # From bf16 under every strategy, as those that keep half-precision weights have no more.
     weights = {"weight": layer.weight, **({} if layer.bias is None else {"bias": layer.bias})}
     weights = {key: tensor.bfloat16() for key, tensor in weights.items()}
-    output: Tensor = torch.func.functional_call(twin, weights, input.bfloat16())
+    output: Tensor = torch.func.functional_call(converted, weights, input.bfloat16())
     return output

@@ -30,9 +30,9 @@ class HalfPrecision(MixedPrecision):
     @contextmanager
     def init_context(self) -> Iterator[None]:
         # Changing torch's default dtype would be simpler, and would round the buffers too.
-        def narrow(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        def cast(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
             if self.half_init and parameter.dtype == torch.float32:
                 parameter.data = parameter.data.to(self.weight_dtype)
 
-        with register_module_parameter_registration_hook(narrow):
+        with register_module_parameter_registration_hook(cast):
             yield

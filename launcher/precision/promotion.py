@@ -47,11 +47,11 @@ class Promotion(TorchFunctionMode):
             if is_in_place or not (is_mixed and MIXED_DTYPES.match(str(error))):
                 raise
         self.is_needed = True
-        widened = {key: value if key == "out" else _widened(value) for key, value in kwargs.items()}
-        return func(*map(_widened, args), **widened)
+        upcast = {key: value if key == "out" else _upcast(value) for key, value in kwargs.items()}
+        return func(*map(_upcast, args), **upcast)
 
 
-def _widened(value: Any) -> Any:
+def _upcast(value: Any) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(map(_widened, value))
+        return type(value)(map(_upcast, value))
     return value.float() if isinstance(value, Tensor) and value.dtype in _HALF else value

@@ -35,23 +35,23 @@ class Capabilities:
     splits_blocks: bool = False  # whether it takes strategy.tensor_parallel
 
     def check(self, plan: Plan, hardware: Hardware, precision: Precision) -> None:
-        who = plan.choice("strategy")
-        asked: dict[Feature, str | bool] = {
+        strategy = plan.choice("strategy")
+        requested: dict[Feature, str | bool] = {
             "fp32": precision.compute_dtype == torch.float32 and plan.choice("precision"),
             "half weights": precision.weight_dtype != torch.float32 and plan.choice("precision"),
             "compile": plan.train.compile and "train.compile=true",
             "fp8": precision.narrowest_dtype.itemsize == 1 and plan.choice("precision"),
         }
-        if (width := plan.settings.strategy.tensor_parallel or 1) > 1 and not self.splits_blocks:
+        if (tp_size := plan.settings.strategy.tensor_parallel or 1) > 1 and not self.splits_blocks:
             raise Unsupported(
-                f"{who} cannot run strategy.tensor_parallel={width}.\nUse strategy=fsdp."
+                f"{strategy} cannot run strategy.tensor_parallel={tp_size}.\nUse strategy=fsdp."
             )
         for feature, explanation in self.cannot.items():
-            if asked.get(feature):
-                raise Unsupported(f"{who} cannot run {asked[feature]}: {explanation}")
+            if requested.get(feature):
+                raise Unsupported(f"{strategy} cannot run {requested[feature]}: {explanation}")
         if self.device_types and hardware.device_type not in self.device_types:
             raise Unsupported(
-                f"{who} runs on {' and '.join(self.device_types)}, not on {hardware.name}.\n"
+                f"{strategy} runs on {' and '.join(self.device_types)}, not on {hardware.name}.\n"
                 "Use strategy=ddp, or strategy=hpu_parallel on a Gaudi."
             )
 

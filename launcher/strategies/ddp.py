@@ -45,7 +45,7 @@ class DDP(Strategy):
         self.comm_wrapper = comm_wrapper
         self.model_averaging_period = model_averaging_period
         self._unused_at_first: list[str] | None = None
-        self._steps_apart = 0
+        self._steps_since_averaging = 0
 
     @property
     def capabilities(self) -> Capabilities:
@@ -66,7 +66,10 @@ class DDP(Strategy):
                 "strategy.comm_state and strategy.comm_wrapper belong to a hook, and none is set.\n"
                 "Set strategy.comm_hook._target_ too."
             )
-        if _name(self.comm_hook) == "post_localSGD_hook" and not self.model_averaging_period:
+        if (
+            _function_name(self.comm_hook) == "post_localSGD_hook"
+            and not self.model_averaging_period
+        ):
             raise Refusal(
                 "post_localSGD_hook lets the ranks' weights drift apart unless they are averaged.\n"
                 "Set strategy.model_averaging_period."
@@ -94,7 +97,7 @@ class DDP(Strategy):
             static_graph=self.static_graph,
             gradient_as_bucket_view=True,
         )
-        if hook := self.comm_hook or (_keep_local if self.model_averaging_period else None):
+        if hook := self.comm_hook or (_no_reduce_hook if self.model_averaging_period else None):
             if self.comm_wrapper:
                 hook = self.comm_wrapper(hook)
             if isinstance(hook, partial):  # DDP logs the hook's name
@@ -105,11 +108,11 @@ class DDP(Strategy):
     def _hook_state(self, plan: Plan) -> object:
         if self.comm_state is None:
             return None
-        wanted = parameters(getattr(self.comm_state, "func", self.comm_state))[0]
+        accepted = parameters(getattr(self.comm_state, "func", self.comm_state))[0]
         groups: dict[str, Any] = {}
-        if "process_group" in wanted:
+        if "process_group" in accepted:
             groups["process_group"] = None
-        if "subgroup" in wanted:  # who still shares gradients in post-local SGD
+        if "subgroup" in accepted:  # who still shares gradients in post-local SGD
             groups["subgroup"] = dist.new_subgroups(plan.devices if plan.nodes > 1 else 1)[0]
         return self.comm_state(**groups)
 
@@ -157,25 +160,25 @@ class DDP(Strategy):
     def step(self, clip: Clip) -> float:
         norm = super().step(clip)
         if self.model_averaging_period and math.isfinite(norm):
-            self._steps_apart += 1
-            if self._steps_apart == self.model_averaging_period:
+            self._steps_since_averaging += 1
+            if self._steps_since_averaging == self.model_averaging_period:
                 self.settle()
         return norm
 
     @torch.no_grad()
     def settle(self) -> None:
-        if self._steps_apart and self.world.size > 1:
+        if self._steps_since_averaging and self.world.size > 1:
             for parameter in self._trainable.values():
                 self.world.sum(parameter).div_(self.world.size)
-        self._steps_apart = 0
+        self._steps_since_averaging = 0
 
 
-def _keep_local(state: object, bucket: GradBucket) -> torch.futures.Future[Tensor]:
+def _no_reduce_hook(state: object, bucket: GradBucket) -> torch.futures.Future[Tensor]:
     """Local SGD: gradients stay on their rank, and only the weights are ever averaged."""
     result: torch.futures.Future[Tensor] = torch.futures.Future()
     result.set_result(bucket.buffer())
     return result
 
 
-def _name(function: Callable[..., Any] | None) -> str | None:
+def _function_name(function: Callable[..., Any] | None) -> str | None:
     return getattr(getattr(function, "func", function), "__name__", None)

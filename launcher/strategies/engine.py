@@ -17,7 +17,7 @@ from launcher.strategies.unused_parameters import UnusedParameterTracker
 from launcher.targets import Factory
 
 ENGINE_DEVICES = ("cpu", "cuda")
-HELD_FOR_SECOND_ORDER = (
+SECOND_ORDER_NOTICE = (
     "the loss takes a gradient through the model with create_graph, so the weights stay gathered "
     "from there to the end of the micro-batch."
 )
@@ -62,16 +62,18 @@ class EngineStrategy(Strategy):
             keep_recurrent_weights_in_place(job.objective)
         move_unregistered_state(job.objective, job.world.device)
         super().setup(job)
-        self._unused = UnusedParameterTracker(
+        self._unused_tracker = UnusedParameterTracker(
             list(self._trainable), self.gathered_together(), job.world
         )
         self._model_modules = list(job.objective.modules())[1:]
-        self._own_hooks = {name: len(accumulation_hooks(p)) for name, p in self._trainable.items()}
+        self._hooks_at_setup = {
+            name: len(accumulation_hooks(p)) for name, p in self._trainable.items()
+        }
 
     def lost_hooks(self) -> list[str]:
         # The engine's own hook takes the gradient away before a later one could change it.
         hooks = ((name, accumulation_hooks(p)) for name, p in self._trainable.items())
-        return [name for name, now in hooks if len(now) > self._own_hooks[name]]
+        return [name for name, now in hooks if len(now) > self._hooks_at_setup[name]]
 
     def gathering_modules(self) -> list[nn.Module]:
         # Even a module with no weights counts, since calling it may set off a prefetch.
@@ -86,19 +88,19 @@ class EngineStrategy(Strategy):
 
     def sparing_unreached(self, clip: Clip) -> Clip:
         """`clip`, after taking the gradient from what no rank has reached. All must call it."""
-        names = self._unused.find_unreached(self.coalesced)
+        names = self._unused_tracker.find_unused_on_all_ranks(self.coalesced)
 
-        def sparing(optimizer: Optimizer, norm: float) -> None:
+        def drop_unused_and_clip(optimizer: Optimizer, norm: float) -> None:
             self.coalesced.send()  # unless the norm has come in it
             for shard in (*self.shards(), *self.working_shards()) if names else ():
                 if shard.name in names:
                     shard.optimizer_key.grad = None
             clip(optimizer, norm)
 
-        return sparing
+        return drop_unused_and_clip
 
 
-def masters_for_frozen(job: Setup) -> list[Shard]:
+def frozen_master_shards(job: Setup) -> list[Shard]:
     """Host memory for this rank's part of the frozen weights, as the recipe made them.
 
     ZeRO keeps only a rounded copy of those, and a checkpoint must give back the originals.
@@ -113,7 +115,7 @@ def masters_for_frozen(job: Setup) -> list[Shard]:
     return shards
 
 
-def notice_half_sums(plan: Plan, instead: str) -> None:
+def notice_bf16_accumulation(plan: Plan, instead: str) -> None:
     """For an engine that adds up micro-batches' gradients in bf16, whose 8 bits soon run out."""
     train, ranks = plan.train, plan.world_size
     most = (

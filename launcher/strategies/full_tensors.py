@@ -29,11 +29,11 @@ def gather_full_tensor(shards: Sequence[Shard], shape: list[int], strategy: Stra
     """
     world, (replica, replicas) = strategy.world, strategy.replica()
     dtype = shards[0].storage.dtype if shards else torch.float32
-    whole, is_whole_here = (
+    whole, is_replicated = (
         torch.zeros(shape, dtype=dtype, device=world.device),
         replicas == world.size,
     )
-    for shard in shards if replica == 0 or is_whole_here else ():
+    for shard in shards if replica == 0 or is_replicated else ():
         whole.view(-1)[shard.start : shard.start + shard.size] = shard.values
-    whole = whole if is_whole_here else world.union(whole)
+    whole = whole if is_replicated else world.union(whole)
     return shards[0].order.undo(whole) if shards and shards[0].order else whole

@@ -18,9 +18,9 @@ class JoinedStreams:
 
     def new(self, *args: Any, **kwargs: Any) -> torch.cuda.Stream:
         self._streams.append(stream := torch.cuda.Stream(*args, **kwargs))
-        return self.unblocked(stream)
+        return self.non_blocking(stream)
 
-    def unblocked(self, stream: torch.cuda.Stream) -> torch.cuda.Stream:
+    def non_blocking(self, stream: torch.cuda.Stream) -> torch.cuda.Stream:
         """This changes only the one Python object, and torch makes a new one for each caller."""
         vars(stream)["synchronize"] = self.join
         return stream

@@ -19,7 +19,7 @@ from launcher.distributed.coalescing import CoalescedAllReduce
 from launcher.distributed.world import World
 from launcher.model.graph import unused
 
-_PASS_CODE = 1 << 16  # with a pass's number added, sums of it tell different sets of passes apart
+_SKIP_OFFSET = 1 << 16  # with a pass's number added, sums of it tell different sets of passes apart
 
 
 class UnusedParameterTracker:
@@ -31,48 +31,59 @@ class UnusedParameterTracker:
 
     def __init__(self, names: Sequence[str], units: Sequence[Sequence[str]], world: World) -> None:
         self._names, self._units, self._world = names, [unit for unit in units if unit], world
-        self._restart()
+        self._reset()
 
-    def _restart(self) -> None:
-        self._passes, self._never = 0, set(self._names)
-        self._skips = [0] * len(self._units)
+    def _reset(self) -> None:
+        self._passes, self._unused_so_far = 0, set(self._names)
+        self._skip_checksums = [0] * len(self._units)
 
     @contextmanager
     def backward(self, loss: Tensor, parameters: Mapping[str, Tensor]) -> Iterator[set[str]]:
         """Entered around a backward pass. It gives the names that `loss` does not reach."""
-        missed = set(unused(loss, parameters))
+        unused_names = set(unused(loss, parameters))
         self._passes += 1
-        self._never &= missed
-        for number, unit in enumerate(self._units if missed else ()):
-            if missed.issuperset(unit):
-                self._skips[number] += _PASS_CODE + self._passes
+        self._unused_so_far &= unused_names
+        for number, unit in enumerate(self._units if unused_names else ()):
+            if unused_names.issuperset(unit):
+                self._skip_checksums[number] += _SKIP_OFFSET + self._passes
         with ExitStack() as hooks:
-            for name in (name for name in missed if parameters[name].requires_grad):
-                hooks.enter_context(parameters[name].register_hook(partial(_refuse_hidden, name)))
-            yield missed
+            for name in (name for name in unused_names if parameters[name].requires_grad):
+                hooks.enter_context(
+                    parameters[name].register_hook(partial(_refuse_reentrant_backward, name))
+                )
+            yield unused_names
 
-    def find_unreached(self, coalesced: CoalescedAllReduce) -> set[str]:
+    def find_unused_on_all_ranks(self, coalesced: CoalescedAllReduce) -> set[str]:
         """The parameters that no rank has reached in this step. All ranks must call it, once.
 
         The set is filled when the envelope is sent.
         """
-        names, never, skips, ranks = self._names, self._never, self._skips, self._world.size
-        self._restart()
+        names, locally_unused, checksums, ranks = (
+            self._names,
+            self._unused_so_far,
+            self._skip_checksums,
+            self._world.size,
+        )
+        self._reset()
         if ranks == 1:
-            return never
-        unreached: set[str] = set()
+            return locally_unused
+        globally_unused: set[str] = set()
 
         def on_sums(totals: list[float]) -> None:
-            for unit, mine, total in zip(self._units, skips, totals[len(names) :], strict=True):
-                if total != mine * ranks:
+            for unit, local, total in zip(
+                self._units, checksums, totals[len(names) :], strict=True
+            ):
+                if total != local * ranks:
                     raise Failure(
                         f"only some ranks' loss reaches {some(unit, 2)}, and under this strategy "
                         f"the ranks gather those weights together.\n{SAME_PATH_ADVICE}"
                     )
-            unreached.update(n for n, total in zip(names, totals, strict=False) if total == ranks)
+            globally_unused.update(
+                n for n, total in zip(names, totals, strict=False) if total == ranks
+            )
 
-        coalesced.add(lambda: [*(name in never for name in names), *skips], on_sums)
-        return unreached
+        coalesced.add(lambda: [*(name in locally_unused for name in names), *checksums], on_sums)
+        return globally_unused
 
 
 SAME_PATH_ADVICE = (
@@ -82,7 +93,7 @@ SAME_PATH_ADVICE = (
 )
 
 
-def _refuse_hidden(name: str, gradient: Tensor) -> None:
+def _refuse_reentrant_backward(name: str, gradient: Tensor) -> None:
     raise Failure(
         f"{name} gets its gradient from a backward pass inside the backward pass, which this "
         "strategy cannot follow.\n"
@@ -97,25 +108,27 @@ class OrderedGradients:
     would otherwise add up the gradients of different parameters.
     """
 
-    def __init__(self, groups: Sequence[Sequence[Tensor]], hand_over: Callable[[Any, int], None]):
+    def __init__(
+        self, groups: Sequence[Sequence[Tensor]], engine_handler: Callable[[Any, int], None]
+    ):
         self._group_of = {id(p): number for number, group in enumerate(groups) for p in group}
-        self._hand_over = hand_over
+        self._engine_handler = engine_handler
         self._waiting: deque[Tensor] = deque()
         self._ready: set[int] = set()
 
-    def begin(self, parameters: Mapping[str, Tensor], missed: set[str]) -> None:
+    def begin(self, parameters: Mapping[str, Tensor], unused_names: set[str]) -> None:
         """Call this before a backward pass, which tends to go through a model from its end."""
         self._waiting = deque(reversed(list(parameters.values())))
-        self._ready = {id(parameters[name]) for name in missed}
+        self._ready = {id(parameters[name]) for name in unused_names}
 
     def __call__(self, parameter: Tensor, group: int) -> None:
         """Takes the place of the engine's handler of a finished gradient."""
         self._ready.add(id(parameter))
         while self._waiting and id(self._waiting[0]) in self._ready:
-            give_zeros(first := self._waiting.popleft())
-            self._hand_over(first, self._group_of[id(first)])
+            fill_missing_gradient(first := self._waiting.popleft())
+            self._engine_handler(first, self._group_of[id(first)])
 
 
-def give_zeros(parameter: Tensor) -> None:
+def fill_missing_gradient(parameter: Tensor) -> None:
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)

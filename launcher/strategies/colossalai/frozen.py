@@ -43,18 +43,18 @@ class FrozenShards:
         self._forward_calls: list[_Call] = []
         self._backward_calls: list[_Call] = []
         self._in_backward_operation: set[int] = set()  # a recomputation must not free these
-        self._order = 0  # a checksum of what has been gathered since the last comparison
+        self._order_checksum = 0  # a checksum of what has been gathered since the last comparison
         self._frozen = {name: p for name, p in job.parameters.items() if not p.requires_grad}
         self._integers = {p: p.dtype for p in self._frozen.values() if not p.is_floating_point()}
         for name, parameter in self._frozen.items():
             if parameter.ndim > 1 and parameter.is_floating_point() and job.world.size > 1:
-                self._divide(name, parameter, dtype)
+                self._shard(name, parameter, dtype)
         for module in job.objective.modules():
-            if self._known(module.parameters(recurse=False)):
+            if self._sharded_ids(module.parameters(recurse=False)):
                 module.register_forward_pre_hook(self._before_call)
                 module.register_forward_hook(self._after_call, always_call=True)
 
-    def _divide(self, name: str, parameter: Tensor, dtype: torch.dtype) -> None:
+    def _shard(self, name: str, parameter: Tensor, dtype: torch.dtype) -> None:
         """The shard is left empty, since the initial values are written to it later."""
         numel, ranks = parameter.numel(), self._world.size
         shard = torch.zeros(-(-numel // ranks), dtype=dtype, device=self._world.device)
@@ -91,7 +91,10 @@ class FrozenShards:
                 )
 
         if self._weights:
-            order, self._order = self._order % (1 << 14), 0  # so that the sums are exact
+            order, self._order_checksum = (
+                self._order_checksum % (1 << 14),
+                0,
+            )  # so that the sums are exact
             coalesced.add(lambda: [order, order**2], check)
 
     def release_all(self) -> None:
@@ -102,7 +105,7 @@ class FrozenShards:
     # Around a module's call
 
     def _before_call(self, module: nn.Module, args: Any) -> None:
-        keys = self._known(module.parameters(recurse=False)) if self._is_active() else []
+        keys = self._sharded_ids(module.parameters(recurse=False)) if self._is_active() else []
         self._forward_calls.append(_Call(keys, next_node_number()))
         self._gather(keys)
 
@@ -125,23 +128,23 @@ class FrozenShards:
     # Around an operation
 
     def pre_forward(self, parameters: Iterable[Tensor]) -> None:
-        self._gather(self._known(parameters))
+        self._gather(self._sharded_ids(parameters))
 
     def post_forward(self, parameters: Iterable[Tensor]) -> None:
-        self._release(self._known(parameters))
+        self._release(self._sharded_ids(parameters))
 
     def pre_backward(self, parameters: list[Tensor]) -> None:
-        self._in_backward_operation.update(self._known(parameters))
+        self._in_backward_operation.update(self._sharded_ids(parameters))
         self.pre_forward(parameters)
 
     def post_backward(self, parameters: list[Tensor]) -> None:
-        self._in_backward_operation.difference_update(self._known(parameters))
+        self._in_backward_operation.difference_update(self._sharded_ids(parameters))
         self.post_forward(parameters)
 
     def rewrite_op(self, operation: Any) -> Any:
         return operation
 
-    def _known(self, parameters: Iterable[Tensor]) -> list[int]:
+    def _sharded_ids(self, parameters: Iterable[Tensor]) -> list[int]:
         return [id(parameter) for parameter in parameters if id(parameter) in self._weights]
 
     def _gather(self, keys: Iterable[int]) -> None:
@@ -149,7 +152,7 @@ class FrozenShards:
             if is_freed(gathered):
                 gathered.untyped_storage().resize_(gathered.nbytes)
                 all_gather_into(gathered, shard)
-                self._order = zlib.crc32(name.encode(), self._order)
+                self._order_checksum = zlib.crc32(name.encode(), self._order_checksum)
 
     def _release(self, keys: Iterable[int]) -> None:
         calls = (*self._forward_calls, *self._backward_calls)

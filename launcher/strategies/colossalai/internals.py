@@ -21,7 +21,7 @@ from launcher.strategies.colossalai.frozen import FrozenShards
 from launcher.strategies.colossalai.loading import import_booster
 from launcher.strategies.gradients import unused_error
 from launcher.strategies.streams import JoinedStreams
-from launcher.strategies.unused_parameters import OrderedGradients, give_zeros
+from launcher.strategies.unused_parameters import OrderedGradients, fill_missing_gradient
 
 import_booster()
 
@@ -37,7 +37,7 @@ from colossalai.zero.gemini.chunk import Chunk  # noqa: E402
 _STEPS_IN_PARTS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 
 
-class Boosted(ABC):
+class BoosterEngine(ABC):
     """A model and its optimizer inside a Booster."""
 
     def __init__(self, job: Setup, optimizer: object, plugin: Callable[[], Any]) -> None:
@@ -49,7 +49,7 @@ class Boosted(ABC):
         self.module, self.optimizer, *_ = self.booster.boost(job.objective, optimizer)
 
     @abstractmethod
-    def begin_backward(self, missed: set[str]) -> None:
+    def begin_backward(self, unused_names: set[str]) -> None:
         """Get ready for a backward pass that will not reach these parameters."""
 
     @abstractmethod
@@ -77,7 +77,7 @@ class Boosted(ABC):
     def working_copies(self) -> list[Shard]: ...
 
 
-class BoostedZero(Boosted):
+class ZeroEngine(BoosterEngine):
     """The Booster with its low-level ZeRO plugin."""
 
     def __init__(self, job: Setup, optimizer: Optimizer, **arguments: Any) -> None:
@@ -102,13 +102,13 @@ class BoostedZero(Boosted):
             groups = list(zero._working_param_groups.values())
             self._order = zero._add_to_bucket = OrderedGradients(groups, zero._add_to_bucket)
 
-    def begin_backward(self, missed: set[str]) -> None:
+    def begin_backward(self, unused_names: set[str]) -> None:
         if self._order:
-            self._order.begin(self.trainable, missed)
+            self._order.begin(self.trainable, unused_names)
             return
-        for name in missed:
+        for name in unused_names:
             if self.trainable[name].requires_grad:
-                give_zeros(self.trainable[name])
+                fill_missing_gradient(self.trainable[name])
 
     def gradients(self) -> list[Tensor]:
         (store,) = self.optimizer.pg_to_grad_store.values()
@@ -134,7 +134,7 @@ class BoostedZero(Boosted):
         return [Shard.whole(name, parameter) for name, parameter in self.parameters.items()]
 
 
-class _GeminiInner:
+class _GeminiOptimizerAdapter:
     """Lets Gemini drive a torch optimizer, where it expects one of its own compiled ones."""
 
     def __init__(self, optimizer: Optimizer, part_size: float) -> None:
@@ -160,7 +160,7 @@ class _GeminiInner:
                 return
 
 
-gemini_optimizer._AVAIL_OPTIM_LIST.add(_GeminiInner)
+gemini_optimizer._AVAIL_OPTIM_LIST.add(_GeminiOptimizerAdapter)
 # The engine fetches no weight for `weight.T` or `1 - weight`, which then read freed memory.
 colo_parameter.is_no_hook_op = lambda func: not reads_values(func) or operation_name(func) == "data"
 
@@ -209,7 +209,7 @@ class _WeightGuard(ColoParamOpHook):  # type: ignore[misc]
     post_backward = post_forward
 
 
-class BoostedGemini(Boosted):
+class GeminiEngine(BoosterEngine):
     """The Booster with its Gemini plugin, which keeps weights in chunks."""
 
     def __init__(
@@ -231,13 +231,13 @@ class BoostedGemini(Boosted):
                 parameter.register_hook(Tensor.contiguous)
         self.frozen = FrozenShards(job, dtype, is_active=ColoParamOpHookManager.has_hook)
         # Another optimizer may keep a count of its own steps.
-        self._inner = _GeminiInner(
+        self._adapter = _GeminiOptimizerAdapter(
             optimizer, chunk_size // 4 if type(optimizer) in _STEPS_IN_PARTS else math.inf
         )
         self._order = [id(p) for group in optimizer.param_groups for p in group["params"]]
         super().__init__(
             job,
-            self._inner,
+            self._adapter,
             lambda: GeminiPlugin(
                 chunk_config_dict=chunks,
                 enable_gradient_accumulation=True,
@@ -258,16 +258,16 @@ class BoostedGemini(Boosted):
         self.guard = _WeightGuard(job.parameters)
         self.module.hooks += [self.frozen, self.guard]
 
-    def begin_backward(self, missed: set[str]) -> None:
-        if missed:  # it would wait for ever to reduce their chunks
-            raise unused_error(sorted(missed), "use strategy=colossalai or strategy=fsdp")
+    def begin_backward(self, unused_names: set[str]) -> None:
+        if unused_names:  # it would wait for ever to reduce their chunks
+            raise unused_error(sorted(unused_names), "use strategy=colossalai or strategy=fsdp")
 
     def gradients(self) -> list[Tensor]:
         chunks = [chunk.grad_chunk for chunk in self._chunks.get_chunks(self.module.fp16_params)]
         return [chunk.payload[: chunk.valid_end] for chunk in chunks]
 
     def step(self, prepare: Callable[[], None]) -> None:
-        self._inner.prepare = prepare
+        self._adapter.prepare = prepare
         self.optimizer.step()
 
     def clear(self) -> None:
@@ -318,7 +318,7 @@ class _CpuAsDevice(CpuAccelerator):  # type: ignore[misc]
         return nullcontext()
 
 
-class _UnblockedCuda(CudaAccelerator):  # type: ignore[misc]
+class _NonBlockingCuda(CudaAccelerator):  # type: ignore[misc]
     """Where the engine synchronises, its streams wait for each other and the host goes on.
 
     Under offload too: this engine's copies to the host wait by themselves.
@@ -332,7 +332,7 @@ class _UnblockedCuda(CudaAccelerator):  # type: ignore[misc]
 
 def use_device(device: torch.device) -> None:
     if device.type != "cpu":
-        set_accelerator(_UnblockedCuda())
+        set_accelerator(_NonBlockingCuda())
         return
     set_accelerator(_CpuAsDevice())
     # Gemini's shards must stay where it computes, which here is also where it would offload to.

@@ -20,19 +20,19 @@ from launcher.strategies.colossalai.precision import ColossalAIPrecision
 from launcher.strategies.engine import (
     ENGINE_DEVICES,
     EngineStrategy,
-    masters_for_frozen,
-    notice_half_sums,
+    frozen_master_shards,
+    notice_bf16_accumulation,
 )
 from launcher.strategies.footprint import Footprint, ModelSizes
 from launcher.strategies.gradients import sum_of_squares
 from launcher.values import Count
 
 if TYPE_CHECKING:
-    from launcher.strategies.colossalai.internals import Boosted
+    from launcher.strategies.colossalai.internals import BoosterEngine
 
 _VERSION = "0.5.0"
 _BUCKET = 12 << 20  # the engine's own, in elements
-_ALWAYS_MASTERS: dict[Feature, str] = {
+_NO_HALF_WEIGHTS: dict[Feature, str] = {
     "half weights": "it always keeps fp32 master weights.\n"
     "Use precision=16 or precision=bf16, or strategy=fsdp."
 }
@@ -65,18 +65,18 @@ class _BoosterStrategy(EngineStrategy):
     def import_engine(self) -> None:
         importlib.import_module("launcher.strategies.colossalai.internals")
 
-    def boost(self, job: Setup, optimizer: Optimizer) -> "Boosted":
+    def boost(self, job: Setup, optimizer: Optimizer) -> "BoosterEngine":
         raise NotImplementedError
 
     def wrap(self, job: Setup) -> tuple[nn.Module, Optimizer]:
-        self._frozen = masters_for_frozen(job)
+        self._frozen = frozen_master_shards(job)
         optimizer = job.make_optimizer(job.parameters)
         self._engine = self.boost(job, optimizer)
         return self._engine.module, optimizer
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        with self._unused.backward(loss, self._trainable) as missed:
-            self._engine.begin_backward(missed)
+        with self._unused_tracker.backward(loss, self._trainable) as unused_names:
+            self._engine.begin_backward(unused_names)
             self.engine_precision.backward(self._engine.booster, loss, self._engine.optimizer)
 
     def gradients(self) -> list[Tensor]:
@@ -113,25 +113,27 @@ class ColossalAI(_BoosterStrategy):
 
     @property
     def capabilities(self) -> Capabilities:
-        return Capabilities(ZERO_STAGES[self.stage], ENGINE_DEVICES, cannot=_ALWAYS_MASTERS)
+        return Capabilities(ZERO_STAGES[self.stage], ENGINE_DEVICES, cannot=_NO_HALF_WEIGHTS)
 
-    def boost(self, job: Setup, optimizer: Optimizer) -> "Boosted":
-        from launcher.strategies.colossalai.internals import BoostedZero
+    def boost(self, job: Setup, optimizer: Optimizer) -> "BoosterEngine":
+        from launcher.strategies.colossalai.internals import ZeroEngine
 
         arguments = self.engine_precision.plugin_arguments()
-        return BoostedZero(job, optimizer, stage=self.stage, cpu_offload=self.offload, **arguments)
+        return ZeroEngine(job, optimizer, stage=self.stage, cpu_offload=self.offload, **arguments)
 
     def footprint(self, plan: Plan, sizes: ModelSizes) -> Footprint:
-        ranks, width, count = plan.world_size, self.working_dtype.itemsize, sum(sizes.trainable)
+        ranks, itemsize, count = plan.world_size, self.working_dtype.itemsize, sum(sizes.trainable)
         accumulates, largest = plan.train.may_accumulate(ranks), max(sizes.trainable)
-        summed = 4 if accumulates else width
-        gradients = count * summed / (ranks if self.stage == 2 else 1)
+        gradient_itemsize = 4 if accumulates else itemsize
+        gradients = count * gradient_itemsize / (ranks if self.stage == 2 else 1)
         # A bucket's gradients are copied into one message. Stage 1 goes on to keep the originals.
-        bucket = max(min(_BUCKET, count), largest) * width
+        bucket = max(min(_BUCKET, count), largest) * itemsize
         in_pass = bucket * (2 + 1 / ranks if self.stage == 2 else 1 + accumulates)
         # New weights are gathered in buckets of that size from each rank, after up to two copies.
-        gathering = width * (min(_BUCKET, count / ranks) * (ranks + 1 + (width < 4)) + largest)
-        in_fp32 = 4 * count / ranks * (summed < 4)
+        gathering = itemsize * (
+            min(_BUCKET, count / ranks) * (ranks + 1 + (itemsize < 4)) + largest
+        )
+        in_fp32 = 4 * count / ranks * (gradient_itemsize < 4)
         return Footprint(gradients, accumulates, 0, in_pass, max(gathering, in_fp32))
 
 
@@ -147,7 +149,7 @@ class Gemini(_BoosterStrategy):
         cannot: dict[Feature, str] = {
             "fp32": "Gemini keeps its working weights in half precision.\n"
             "Use precision=16 or precision=bf16, or strategy=colossalai.",
-            **_ALWAYS_MASTERS,
+            **_NO_HALF_WEIGHTS,
             "compile": untraceable_hooks("strategy=colossalai"),
             "fp8": "Gemini frees weights that torchao still reads.\nUse strategy=fsdp.",
             "phases": "Gemini needs a gradient for every parameter in every pass.\n"
@@ -158,30 +160,36 @@ class Gemini(_BoosterStrategy):
     def check(self, plan: Plan) -> None:
         super().check(plan)
         if self.precision.compute_dtype == torch.bfloat16:
-            notice_half_sums(plan, "strategy=colossalai")
+            notice_bf16_accumulation(plan, "strategy=colossalai")
 
-    def boost(self, job: Setup, optimizer: Optimizer) -> "Boosted":
-        from launcher.strategies.colossalai.internals import BoostedGemini
+    def boost(self, job: Setup, optimizer: Optimizer) -> "BoosterEngine":
+        from launcher.strategies.colossalai.internals import GeminiEngine
 
-        size = self._fitted_chunk([p.numel() for p in job.parameters.values() if p.requires_grad])
+        size = self._choose_chunk_size(
+            [p.numel() for p in job.parameters.values() if p.requires_grad]
+        )
         arguments = self.engine_precision.plugin_arguments()
-        engine = BoostedGemini(job, optimizer, self.working_dtype, size, self.offload, **arguments)
+        engine = GeminiEngine(job, optimizer, self.working_dtype, size, self.offload, **arguments)
         self._copies, self._frozen_shards = engine.guard.copies, engine.frozen
-        self._last_hook = {name: len(gradient_hooks(p)) for name, p in self._trainable.items()}
+        self._gradient_hooks_at_setup = {
+            name: len(gradient_hooks(p)) for name, p in self._trainable.items()
+        }
         return engine
 
-    def _fitted_chunk(self, sizes: list[int]) -> int:
+    def _choose_chunk_size(self, sizes: list[int]) -> int:
         # Gemini's own choice, 32 M elements, would hold a small model in one chunk.
         least = max(*sizes, self.chunk_size or min(sum(sizes) // 8, 1 << 25))
-        return min(range(least, 2 * least, -(-least // 256)), key=partial(_allocated, sizes))
+        return min(
+            range(least, 2 * least, -(-least // 256)), key=partial(_allocated_elements, sizes)
+        )
 
     def footprint(self, plan: Plan, sizes: ModelSizes) -> Footprint:
-        width, chunk = self.working_dtype.itemsize, self._fitted_chunk(sizes.trainable)
-        share = _allocated(sizes.trainable, chunk) / plan.world_size
+        itemsize, chunk = self.working_dtype.itemsize, self._choose_chunk_size(sizes.trainable)
+        share = _allocated_elements(sizes.trainable, chunk) / plan.world_size
         # A chunk is whole, and so is the weight in use. The same goes for their gradients.
-        weights = width * (chunk + max(sizes.parameters))
-        gradients = width * (chunk + max(sizes.trainable))
-        return Footprint(share * width, True, weights, weights + gradients, in_step=chunk)
+        weights = itemsize * (chunk + max(sizes.parameters))
+        gradients = itemsize * (chunk + max(sizes.trainable))
+        return Footprint(share * itemsize, True, weights, weights + gradients, in_step=chunk)
 
     def micro_batch_context(self, last: bool) -> AbstractContextManager[Any]:
         self.settle()
@@ -209,14 +217,14 @@ class Gemini(_BoosterStrategy):
             name
             for name, parameter in self._trainable.items()
             if accumulation_hooks(parameter)
-            or len(gradient_hooks(parameter)) > self._last_hook[name]
+            or len(gradient_hooks(parameter)) > self._gradient_hooks_at_setup[name]
         ]
 
     def is_at_rest(self, tensor: Tensor) -> bool:
         return self._engine.is_released(tensor)
 
 
-def _allocated(sizes: list[int], chunk: int) -> int:
+def _allocated_elements(sizes: list[int], chunk: int) -> int:
     """Gemini starts a chunk whenever the next parameter does not fit, and allocates each whole."""
     chunks, room = 0, 0
     for size in sizes:

@@ -25,14 +25,14 @@ from launcher.strategies.deepspeed.buffers import fitted
 from launcher.strategies.deepspeed.leaf_modules import LeafModules, find_leaf_modules
 from launcher.strategies.deepspeed.reconcile import stage_of
 from launcher.strategies.deepspeed.saved_views import SavedViews
-from launcher.strategies.engine import HELD_FOR_SECOND_ORDER
+from launcher.strategies.engine import SECOND_ORDER_NOTICE
 from launcher.strategies.footprint import ModelSizes
 from launcher.strategies.proxy_optimizer import ProxyOptimizer
 from launcher.strategies.streams import JoinedStreams
-from launcher.strategies.unused_parameters import OrderedGradients, give_zeros
+from launcher.strategies.unused_parameters import OrderedGradients, fill_missing_gradient
 
 
-class _PlainCpu(CPU_Accelerator):  # type: ignore[misc]
+class _PortableCpu(CPU_Accelerator):  # type: ignore[misc]
     """Runs fp16 on any processor, and compiles nothing."""
 
     def is_fp16_supported(self) -> bool:
@@ -42,7 +42,7 @@ class _PlainCpu(CPU_Accelerator):  # type: ignore[misc]
         return None if name == "ShareMemCommBuilder" else super().create_op_builder(name)
 
 
-class _UnblockedCuda(CUDA_Accelerator):  # type: ignore[misc]
+class _NonBlockingCuda(CUDA_Accelerator):  # type: ignore[misc]
     """Where the engine synchronises, its streams wait for each other and the host goes on."""
 
     def __init__(self) -> None:
@@ -55,14 +55,14 @@ class _UnblockedCuda(CUDA_Accelerator):  # type: ignore[misc]
         return self._streams.new
 
     def current_stream(self, device_index: int | None = None) -> torch.cuda.Stream:
-        return self._streams.unblocked(torch.cuda.current_stream(device_index))
+        return self._streams.non_blocking(torch.cuda.current_stream(device_index))
 
 
 def use_device(device: torch.device, host_must_wait: bool) -> None:
     if device.type == "cpu":
-        set_accelerator(_PlainCpu())
+        set_accelerator(_PortableCpu())
     else:
-        set_accelerator(CUDA_Accelerator() if host_must_wait else _UnblockedCuda())
+        set_accelerator(CUDA_Accelerator() if host_must_wait else _NonBlockingCuda())
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
 
 
@@ -97,7 +97,7 @@ class Engine:
         self._trainable = {name: p for name, p in job.parameters.items() if p.requires_grad}
         self.rank = job.world.rank
         self.stage = stage_of(config)
-        config = _pinned(config, job, dtype)
+        config = _engine_config(config, job, dtype)
 
         # At stage 0 the engine is told of fp32 only, and insists on seeing it as it starts.
         if self.stage == 0:
@@ -123,11 +123,11 @@ class Engine:
         )
         if self.stage == 0:
             _cast(job, dtype)
-        by_flat = self._masters_by_parameter if self.stage == 3 else self._masters_by_stretch
-        self._in_flat = list(by_flat()) if self.stage else []
+        find_masters = self._masters_by_parameter if self.stage == 3 else self._masters_by_partition
+        self._flat_shards = list(find_masters()) if self.stage else []
         self.masters = [
             replace(shard, storage=torch.nn.Parameter(shard.values), offset=0)
-            for shard in self._in_flat
+            for shard in self._flat_shards
         ]
         views = {shard.name: shard.storage for shard in self.masters}
         self.optimizer = job.make_optimizer(views or self._trainable)
@@ -136,10 +136,10 @@ class Engine:
             self._order = OrderedGradients(self.zero.bit16_groups, self.zero.process_gradients)
             self.zero.process_gradients = self._order
         self.leaf_modules = LeafModules(self._take_leaf_hooks(leaf_modules))
-        self._held: list[Any] = []
-        self._borrowed = 0
+        self._kept_gathered: list[Any] = []
+        self._external_count = 0
         if self.stage == 3:
-            self._hold_for_second_order(self.zero.parameter_offload)
+            self._keep_gathered_for_second_order(self.zero.parameter_offload)
             _gather_outside_inference_mode(self.zero.parameter_offload)
             if self._device.type == "cuda":
                 self._keep_gradients_until_reduced()
@@ -164,13 +164,13 @@ class Engine:
         return [part for group in self.zero.averaged_gradients.values() for part in group]
 
     @contextmanager
-    def running_pass(self) -> Iterator[None]:
+    def pass_context(self) -> Iterator[None]:
         """Entered around a forward pass, and its backward pass if it has one."""
         if self.stage < 3:
             yield
             return
         self.leaf_modules.begin_pass()
-        self._keep_trace_true()
+        self._invalidate_stale_trace()
         if self._device.type == "cuda":
             # The stream that gathers weights waits for no write to their shards.
             written = torch.cuda.current_stream().record_event()
@@ -191,41 +191,41 @@ class Engine:
         }
         return {leaf: hooks.get(leaf) for leaf in leaves}
 
-    def begin_backward(self, missed: set[str]) -> None:
+    def begin_backward(self, unused_names: set[str]) -> None:
         """Get ready for a backward pass that will not reach these parameters."""
         if self.stage == 3:
-            self._keep_trace_true()
+            self._invalidate_stale_trace()
         if self._order:
-            self._order.begin(self._trainable, missed)
+            self._order.begin(self._trainable, unused_names)
         elif self.stage == 1:  # the other stages make up for a missing gradient themselves
-            for name in missed:
-                give_zeros(self._trainable[name])
+            for name in unused_names:
+                fill_missing_gradient(self._trainable[name])
 
     @contextmanager
     def gradients_by_parameter(self) -> Iterator[None]:
         """Give the views their parts of the gradients that the engine is about to step with."""
         stepped = set(map(id, self.proxy.param_groups[0]["params"]))
-        for whole, view in zip(self._in_flat, self.masters, strict=True):
+        for whole, view in zip(self._flat_shards, self.masters, strict=True):
             if id(whole.storage) in stepped and whole.storage.grad is not None:
                 view.storage.grad = whole.within(whole.storage.grad)
         yield
         for view in self.masters:
             view.storage.grad = None
 
-    def _hold_for_second_order(self, offload: Any) -> None:
+    def _keep_gathered_for_second_order(self, offload: Any) -> None:
         """The graph that `create_graph` makes refers to weights, which must then stay gathered."""
         fetch = offload.pre_sub_module_backward_function
 
-        def holding_fetch(module: torch.nn.Module) -> None:
-            if torch.is_grad_enabled() and not self._held:
-                notice(HELD_FOR_SECOND_ORDER)
+        def fetch_and_keep(module: torch.nn.Module) -> None:
+            if torch.is_grad_enabled() and not self._kept_gathered:
+                notice(SECOND_ORDER_NOTICE)
                 parameters: dict[str, Any] = self.parameters
-                self._held = [p for p in parameters.values() if not p.is_external_param]
-                for parameter in self._held:
+                self._kept_gathered = [p for p in parameters.values() if not p.is_external_param]
+                for parameter in self._kept_gathered:
                     parameter.is_external_param = True  # the engine never releases those
             fetch(module)
 
-        offload.pre_sub_module_backward_function = holding_fetch
+        offload.pre_sub_module_backward_function = fetch_and_keep
 
     def _keep_gradients_until_reduced(self) -> None:
         """Without `contiguous_gradients`, the engine frees a gradient that its reducing stream may
@@ -235,16 +235,16 @@ class Engine:
         name = "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads"
         scatter = getattr(self.zero, name)
 
-        def keeping(parameters: list[Any], dtype: torch.dtype) -> Any:
+        def record_and_scatter(parameters: list[Any], dtype: torch.dtype) -> Any:
             for parameter in parameters:
                 parameter.grad.record_stream(torch.cuda.current_stream())
             return scatter(parameters, dtype)
 
-        setattr(self.zero, name, keeping)
+        setattr(self.zero, name, record_and_scatter)
 
     def end_pass(self) -> None:
-        while self._held:
-            self._held.pop().is_external_param = False
+        while self._kept_gathered:
+            self._kept_gathered.pop().is_external_param = False
 
     def zero_norm(self) -> torch.Tensor:
         return torch.as_tensor(self.zero._global_grad_norm)
@@ -257,13 +257,13 @@ class Engine:
             stack = parameter_offload.FWD_MODULE_STACK
             del stack[stack.index(self.module.module) + 1 :]
 
-    def _keep_trace_true(self) -> None:
+    def _invalidate_stale_trace(self) -> None:
         """Stage 3 prefetches by a trace, and fails if a module has since borrowed a parameter."""
-        borrowed = sum(len(vars(m).get("_external_params", ())) for m in self._modules)
-        fetching = self.zero._get_param_coordinator()
-        if borrowed != self._borrowed and not fetching.is_invalid_trace():
-            fetching._invalidate_trace()
-        self._borrowed = borrowed
+        external_count = sum(len(vars(m).get("_external_params", ())) for m in self._modules)
+        coordinator = self.zero._get_param_coordinator()
+        if external_count != self._external_count and not coordinator.is_invalid_trace():
+            coordinator._invalidate_trace()
+        self._external_count = external_count
 
     @cached_property
     def _modules(self) -> list[torch.nn.Module]:
@@ -283,7 +283,7 @@ class Engine:
             flat = self.zero.fp32_partitioned_groups_flat[group]
             yield Shard(name, *self._slice(parameter), flat, offset)
 
-    def _masters_by_stretch(self) -> Iterator[Shard]:
+    def _masters_by_partition(self) -> Iterator[Shard]:
         """The parameters lie end to end, and a rank holds an equal stretch of them.
 
         The engine's own map of this, `_hp_mapping`, is wrong under `round_robin_gradients`.
@@ -334,13 +334,15 @@ def _cast(job: Setup, dtype: torch.dtype) -> None:
             parameter.data = parameter.data.to(dtype)
 
 
-def _pinned(config: dict[str, Any], job: Setup, dtype: torch.dtype) -> dict[str, Any]:
+def _engine_config(config: dict[str, Any], job: Setup, dtype: torch.dtype) -> dict[str, Any]:
     """The reconciled config, with all that the launcher does itself turned off in the engine."""
     config = copy.deepcopy(config)
-    slots = config["gradient_accumulation_steps"]
+    accumulation_steps = config["gradient_accumulation_steps"]
     config.update(
         # The engine only counts with this, and insists that it divides.
-        train_batch_size=config["train_micro_batch_size_per_gpu"] * slots * job.world.size,
+        train_batch_size=config["train_micro_batch_size_per_gpu"]
+        * accumulation_steps
+        * job.world.size,
         managed_gradient_accumulation=False,
         gradient_clipping=0,
         zero_allow_untested_optimizer=True,

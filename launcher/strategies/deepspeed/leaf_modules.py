@@ -61,7 +61,7 @@ class LeafModules:
             anchor.register_hook(after_backward)
             self._anchors[module] = anchor
 
-    def anchored(self, loss: Tensor) -> Tensor:
+    def with_anchors(self, loss: Tensor) -> Tensor:
         return sum(self._anchors.values(), loss)
 
     def inner_modules(self) -> set[nn.Module]:

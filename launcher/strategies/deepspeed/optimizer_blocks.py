@@ -20,7 +20,7 @@ _SCHEDULES = {
 
 
 def optimizer_overrides(config: dict[str, Any], plan: Plan) -> tuple[str, list[str]]:
-    given = _given(config["optimizer"])
+    given = _explicit_params(config["optimizer"])
     given.pop("torch_adam", None)  # which kernel, not which rule
     if not given:
         return "", []
@@ -50,7 +50,7 @@ def optimizer_overrides(config: dict[str, Any], plan: Plan) -> tuple[str, list[s
 
 
 def scheduler_overrides(config: dict[str, Any], plan: Plan) -> tuple[str, list[str]]:
-    given = _given(config["scheduler"])
+    given = _explicit_params(config["scheduler"])
     if not given:
         return "", []
     kind = config["scheduler"].get("type")
@@ -78,14 +78,14 @@ def scheduler_overrides(config: dict[str, Any], plan: Plan) -> tuple[str, list[s
     return "; ".join(differences), overrides
 
 
-def _given(block: dict[str, Any]) -> dict[str, Any]:
+def _explicit_params(block: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in block.get("params", {}).items() if value != "auto"}
 
 
 def _compare(
     group: str, given: dict[str, Any], current: dict[str, Any], node: Mapping[str, Any]
 ) -> tuple[str, list[str]]:
-    different = {key: value for key, value in given.items() if _plain(current[key]) != value}
+    different = {key: value for key, value in given.items() if _as_json(current[key]) != value}
     text = "; ".join(f"has {k}={v}, but the run has {current[k]}" for k, v in different.items())
     return text, _overrides(group, different, node)
 
@@ -98,5 +98,5 @@ def _overrides(group: str, values: dict[str, Any], node: Mapping[str, Any]) -> l
     return overrides
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value

@@ -23,7 +23,7 @@ _SIZED_BY_MODEL = (
     "stage3_param_persistence_threshold",
 )
 # Settings that would change the arithmetic, each with the values that do not.
-_HARMLESS: dict[str, tuple[Any, ...]] = {
+_NUMERIC_SETTINGS: dict[str, tuple[Any, ...]] = {
     "fp16.fp16_master_weights_and_grads": (False,),
     "bf16.bf16_master_weights_and_grads": (False,),
     "bf16.bf16_optimizer_states": (False,),
@@ -49,7 +49,7 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     "zero_optimization.offload_optimizer.super_offload": (False,),
 }
 # Settings on which the engine fails, each with the stages at which it does and its default.
-_FAILING: dict[str, tuple[tuple[int, ...], Any]] = {
+_BROKEN_SETTINGS: dict[str, tuple[tuple[int, ...], Any]] = {
     "prescale_gradients": ((2, 3), False),
     "gradient_predivide_factor": ((2, 3), 1),
     "zero_optimization.legacy_stage1": ((1, 2, 3), False),
@@ -73,16 +73,23 @@ def reconcile(
 
     Every conflict is reported at once, with one line of fixes.
     """
-    job = _Reconciliation(source, config, plan)
-    job.zero(stage, offload)
-    job.batch()
-    job.precision(precision)
-    job.clipping()
-    job.blocks()
-    job.arithmetic()
-    if job.conflicts:
-        fixes = [f"Add these overrides: {' '.join(job.overrides)}"] if job.overrides else []
-        lines = [f"{source} does not agree with this run:", *(f"- {c}" for c in job.conflicts)]
+    reconciler = _Reconciler(source, config, plan)
+    reconciler.zero(stage, offload)
+    reconciler.batch()
+    reconciler.precision(precision)
+    reconciler.clipping()
+    reconciler.blocks()
+    reconciler.numerics()
+    if reconciler.conflicts:
+        fixes = (
+            [f"Add these overrides: {' '.join(reconciler.overrides)}"]
+            if reconciler.overrides
+            else []
+        )
+        lines = [
+            f"{source} does not agree with this run:",
+            *(f"- {c}" for c in reconciler.conflicts),
+        ]
         raise Unsupported("\n".join([*lines, *fixes]))
     if config.get("zero_allow_untested_optimizer") is False:
         notice(
@@ -91,11 +98,11 @@ def reconcile(
         )
     config["zero_allow_untested_optimizer"] = True
     # The job must not depend on a file that may be edited while it waits in the queue.
-    plan = plan.with_values({"strategy.config": config, "precision": job.precision_node})
+    plan = plan.with_values({"strategy.config": config, "precision": reconciler.precision_node})
     return replace(plan, files={**plan.files, SAVED_AS: config})
 
 
-class _Reconciliation:
+class _Reconciler:
     """Goes through a config topic by topic, collecting conflicts and their fixes."""
 
     def __init__(self, source: str, config: dict[str, Any], plan: Plan) -> None:
@@ -120,7 +127,7 @@ class _Reconciliation:
         self.overrides.extend(overrides)
 
     def differs(self, path: str, theirs: Any, key: str, ours: Any, wanted: Any = ...) -> None:
-        ours, wanted = _typed(ours), _typed(theirs if wanted is ... else wanted)
+        ours, wanted = _as_override(ours), _as_override(theirs if wanted is ... else wanted)
         self.conflict(f"{path} is {theirs}, but the run has {key}={ours}", f"{key}={wanted}")
 
     def zero(self, stage: int | None, offload: bool | None) -> None:
@@ -166,19 +173,20 @@ class _Reconciliation:
             "gradient_accumulation_steps": train.micro_batches(ranks),
         }
         theirs = {key: self.get(key, Count) for key in ours}
-        total, micro, slots = theirs.values()
+        total, micro, accumulation = theirs.values()
         self.config.update(ours)
         different = [key for key in ours if theirs[key] not in (None, ours[key])]
         if not different:
             return
         if total is None:
-            total = micro * slots * ranks if micro and slots else train.batch_size
-            total = max(total, (micro or 1) * (slots or 1) * ranks)
-            if slots and not micro:
-                total = -(-total // (slots * ranks)) * slots * ranks
-        micro = micro or (-(-total // (slots * ranks)) if slots else None)
+            total = micro * accumulation * ranks if micro and accumulation else train.batch_size
+            total = max(total, (micro or 1) * (accumulation or 1) * ranks)
+            if accumulation and not micro:
+                total = -(-total // (accumulation * ranks)) * accumulation * ranks
+        micro = micro or (-(-total // (accumulation * ranks)) if accumulation else None)
         if micro and (
-            micro * ranks > total + ranks - 1 or slots not in (None, -(-total // (micro * ranks)))
+            micro * ranks > total + ranks - 1
+            or accumulation not in (None, -(-total // (micro * ranks)))
         ):
             self.conflict(
                 f"its batch keys do not multiply out over {ranks} rank(s): in the file, set "
@@ -270,12 +278,12 @@ class _Reconciliation:
         self.config.pop("optimizer", None)
         self.config.pop("scheduler", None)
 
-    def arithmetic(self) -> None:
-        for path, harmless in _HARMLESS.items():
+    def numerics(self) -> None:
+        for path, harmless in _NUMERIC_SETTINGS.items():
             if (value := self.get(path)) is not None and value not in harmless:
                 self.conflict(f"{path} would change the training: remove it from the file")
         stage = stage_of(self.config)
-        for path, (stages, default) in _FAILING.items():
+        for path, (stages, default) in _BROKEN_SETTINGS.items():
             if stage in stages and self.get(path) not in (None, default):
                 self.conflict(f"{path} does not work at stage {stage}: remove it from the file")
         if stage < 2 and self.get("data_types.grad_accum_dtype"):
@@ -285,6 +293,6 @@ class _Reconciliation:
                 notice(f"DeepSpeed's {path} rounds the gradients to {dtype}.")
 
 
-def _typed(value: Any) -> str:
+def _as_override(value: Any) -> str:
     """As it is written in an override."""
     return "null" if value is None else str(value).lower()

@@ -32,8 +32,8 @@ class SavedViews:
 
     def _after_call(self, module: Any, args: Any, output: Any) -> None:
         # It may use a child's weight without calling the child, as nn.MultiheadAttention does.
-        borrowed = (parameter for _, parameter in module.ds_external_parameters())
-        weights = [*filter(_is_released_after_use, (*module.parameters(recurse=False), *borrowed))]
+        external = (parameter for _, parameter in module.ds_external_parameters())
+        weights = [*filter(_is_released_after_use, (*module.parameters(recurse=False), *external))]
         for saved in saved_since(self._first_node[module], flat_tensors(output)):
             for weight in weights:
                 if _is_view_of(weight, saved.data):

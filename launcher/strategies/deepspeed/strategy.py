@@ -21,8 +21,8 @@ from launcher.strategies.deepspeed.user_config import load, unchecked_blocks
 from launcher.strategies.engine import (
     ENGINE_DEVICES,
     EngineStrategy,
-    masters_for_frozen,
-    notice_half_sums,
+    frozen_master_shards,
+    notice_bf16_accumulation,
 )
 from launcher.strategies.footprint import Footprint, ModelSizes
 from launcher.strategies.gradients import sum_of_squares
@@ -69,7 +69,7 @@ class DeepSpeed(EngineStrategy):
         if self.master_dtype != self.precision.weight_dtype:
             notice(f"DeepSpeed keeps fp32 master weights under {plan.choice('precision')} too.")
         if self.stage == 1 and self.precision.compute_dtype == torch.bfloat16:
-            notice_half_sums(plan, "strategy.stage=2")
+            notice_bf16_accumulation(plan, "strategy.stage=2")
 
     @property
     def stage(self) -> int:
@@ -88,9 +88,9 @@ class DeepSpeed(EngineStrategy):
         assert isinstance(self.config, dict)
         if not self.stage:
             return None
-        ranks, width = plan.world_size, self.working_dtype.itemsize
+        ranks, itemsize = plan.world_size, self.working_dtype.itemsize
         zero = self.config["zero_optimization"]
-        return buffers.footprint(zero, sizes, ranks, width, plan.train.may_accumulate(ranks))
+        return buffers.footprint(zero, sizes, ranks, itemsize, plan.train.may_accumulate(ranks))
 
     def import_engine(self) -> None:
         importlib.import_module("launcher.strategies.deepspeed.internals")
@@ -99,23 +99,25 @@ class DeepSpeed(EngineStrategy):
         from launcher.strategies.deepspeed import internals
 
         assert isinstance(self.config, dict)
-        self._frozen = masters_for_frozen(job) if self.is_sharded else []
+        self._frozen = frozen_master_shards(job) if self.is_sharded else []
         config = {**self.config, **self.engine_precision.config(self.stage)}
         self._engine = internals.Engine(job, config, self.working_dtype)
         return self._engine.module, self._engine.optimizer
 
     def micro_batch_context(self, last: bool) -> AbstractContextManager[Any]:
-        return self._engine.running_pass()
+        return self._engine.pass_context()
 
     def evaluate(self, call: Callable[[nn.Module], None]) -> None:
-        with self._engine.running_pass():
+        with self._engine.pass_context():
             super().evaluate(call)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         loss = loss.clone()  # the engine would divide the gradient of its own output
-        with self._unused.backward(loss, self._trainable) as missed:
-            self._engine.begin_backward(missed)
-            self.engine_precision.backward(self.module, self._engine.leaf_modules.anchored(loss))
+        with self._unused_tracker.backward(loss, self._trainable) as unused_names:
+            self._engine.begin_backward(unused_names)
+            self.engine_precision.backward(
+                self.module, self._engine.leaf_modules.with_anchors(loss)
+            )
         self._engine.end_pass()
 
     def step(self, clip: Clip) -> float:

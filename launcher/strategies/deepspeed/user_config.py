@@ -10,7 +10,7 @@ from launcher.base.limits import check_size, too_deep
 from launcher.base.notices import notice
 from launcher.text import existing_file, read_config
 
-_TOP = """
+_TOP_LEVEL_KEYS = """
     activation_checkpointing aio amp autotuning bf16 checkpoint comet comms_config comms_logger
     communication_data_type compile csv_monitor data_efficiency data_types dataloader_drop_last
     datastates disable_allgather disable_python_gc dump_state elasticity expert_parallel
@@ -22,7 +22,7 @@ _TOP = """
     wall_clock_breakdown wandb weight_quantization zero_allow_untested_optimizer
     zero_force_ds_cpu_optimizer zero_optimization
 """
-_ZERO = """
+_ZERO_KEYS = """
     allgather_bucket_size allgather_partitions compute_grad_norm contiguous_gradients
     elastic_checkpoint enable_sanity_checks ignore_unused_parameters leaf_module legacy_stage1
     load_from_fp32_weights log_trace_cache_warnings memory_efficient_linear offload_optimizer
@@ -36,28 +36,29 @@ _ZERO = """
     use_multi_rank_bucket_allreduce zenflow zero_hpz_partition_size zero_quantized_gradients
     zero_quantized_nontrainable_weights zero_quantized_weights
 """
-_SCALING = """
+_SCALING_KEYS = """
     enabled loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis
     min_loss_scale
 """
-_OFFLOAD = "device nvme_path buffer_count pin_memory"
+_OFFLOAD_KEYS = "device nvme_path buffer_count pin_memory"
 _KEYS = {
-    "": _TOP,
-    "zero_optimization": _ZERO,
+    "": _TOP_LEVEL_KEYS,
+    "zero_optimization": _ZERO_KEYS,
     "zero_optimization.offload_optimizer": f"""
-        {_OFFLOAD} pipeline_read pipeline_write fast_init ratio super_offload cpuadam_cores_perc
+        {_OFFLOAD_KEYS} pipeline_read pipeline_write fast_init ratio super_offload
+        cpuadam_cores_perc
     """,
-    "zero_optimization.offload_param": f"{_OFFLOAD} buffer_size max_in_cpu",
-    "fp16": f"{_SCALING} auto_cast fp16_master_weights_and_grads",
+    "zero_optimization.offload_param": f"{_OFFLOAD_KEYS} buffer_size max_in_cpu",
+    "fp16": f"{_SCALING_KEYS} auto_cast fp16_master_weights_and_grads",
     "bf16": f"""
-        {_SCALING} immediate_grad_update check_grad_overflow bf16_master_weights_and_grads
+        {_SCALING_KEYS} immediate_grad_update check_grad_overflow bf16_master_weights_and_grads
         bf16_optimizer_states
     """,
     "torch_autocast": "enabled dtype lower_precision_safe_modules",
     "optimizer": "type params legacy_fusion",
     "scheduler": "type params",
 }
-_BLOCKS = ("amp", "data_types", "optimizer.params", "scheduler.params")
+_FREE_FORM_BLOCKS = ("amp", "data_types", "optimizer.params", "scheduler.params")
 _RENAMED = {
     "bfloat16": "bf16",
     "stage3_gather_fp16_weights_on_model_save": "stage3_gather_16bit_weights_on_model_save",
@@ -69,7 +70,7 @@ def load(given: str | dict[str, Any] | None) -> tuple[str, Any]:
     """A name for the config's source, and a copy of the config with its keys checked."""
     source = given if isinstance(given, str) else "strategy.config"
     config = _parse(given) if isinstance(given, str) else copy.deepcopy(given or {})
-    config = _tidied(source, config)
+    config = _normalised(source, config)
     zero = config.get("zero_optimization") if isinstance(config, dict) else None
     if isinstance(zero, bool):
         config["zero_optimization"] = {"stage": int(zero)}
@@ -86,7 +87,7 @@ def _parse(name: str) -> Any:
     require("a DeepSpeed config file", "hjson")
     import hjson  # DeepSpeed's own reader, which allows comments
 
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         block: dict[str, Any] = {}
         for key, value in pairs:
             if key in block:
@@ -98,7 +99,7 @@ def _parse(name: str) -> Any:
     if not text.strip():
         raise Refusal(f"{name} is empty.\nWrite the config again, or leave strategy.config out.")
     try:
-        config = hjson.loads(text, object_pairs_hook=without_repeats)
+        config = hjson.loads(text, object_pairs_hook=without_duplicates)
     except hjson.HjsonDecodeError as error:
         raise _not_json(name, text, error) from None
     except RecursionError:
@@ -126,7 +127,7 @@ def unchecked_blocks(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _tidied(source: str, value: Any) -> Any:
+def _normalised(source: str, value: Any) -> Any:
     """Old names become new ones, and sizes such as 5e8 become whole numbers."""
     if isinstance(value, dict):
         block = {}
@@ -136,7 +137,7 @@ def _tidied(source: str, value: Any) -> Any:
                 raise Refusal(
                     f"{source} has both {name} and {new}, which are one key.\nKeep {new}."
                 )
-            block[new] = _tidied(source, item)
+            block[new] = _normalised(source, item)
         return block
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
@@ -150,7 +151,7 @@ def _modernise_offload(zero: dict[str, Any]) -> None:
     ):
         if zero.pop(old, False):
             zero.setdefault(new, {"device": "cpu", "pin_memory": pinned})
-    for key in [key for key in zero if f"stage3_{key}" in _ZERO.split()]:
+    for key in [key for key in zero if f"stage3_{key}" in _ZERO_KEYS.split()]:
         zero[f"stage3_{key}"] = zero.pop(key)
 
 
@@ -158,7 +159,7 @@ def _check_keys(source: str, block: Any, path: str) -> None:
     """DeepSpeed itself passes over a mistyped key in silence."""
     if not isinstance(block, dict):
         raise Refusal(f"{source}: {path or 'the config'} must be a mapping, {{...}}; got {block}.")
-    if path in _BLOCKS:
+    if path in _FREE_FORM_BLOCKS:
         return
     known = _KEYS[path].split()
     for key, value in list(block.items()):
@@ -168,5 +169,5 @@ def _check_keys(source: str, block: Any, path: str) -> None:
             raise Refusal(f"{source}: DeepSpeed has no key {full}.\n{fix}")
         if value is None:
             del block[key]
-        elif full in _KEYS or full in _BLOCKS:
+        elif full in _KEYS or full in _FREE_FORM_BLOCKS:
             _check_keys(source, value, full)

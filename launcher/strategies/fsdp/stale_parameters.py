@@ -19,13 +19,13 @@ from launcher.distributed.torch_internals import (
 from launcher.model.operations import reads_values
 
 
-class Replaced(nn.Parameter):
+class StaleParameter(nn.Parameter):
     """A parameter as the recipe built it. Its values are no longer the model's."""
 
     name_in_model: str
 
     @classmethod
-    def retire(cls, name: str, parameter: nn.Parameter) -> None:
+    def invalidate(cls, name: str, parameter: nn.Parameter) -> None:
         """Free its memory. It keeps its shape, dtype and hooks, and refuses to be read."""
         parameter.data = parameter.new_empty(()).expand(parameter.shape)
         parameter.__class__ = cls
@@ -66,7 +66,7 @@ def forward_gradient_hooks(sources: Sequence[Tensor], gathered: Tensor) -> None:
     gathered.register_post_accumulate_grad_hook(on_accumulation)
 
 
-def substituted(name: str) -> Failure:
+def substitution_error(name: str) -> Failure:
     return Failure(
         f"the block that holds {name} is called with another tensor in its place{users_line()}, as "
         "functional_call does, and FSDP would put its own back.\n"

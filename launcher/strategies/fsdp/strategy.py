@@ -30,22 +30,22 @@ from launcher.strategies.base import Clip, Setup
 from launcher.strategies.capabilities import ZERO_STAGES, Capabilities
 from launcher.strategies.engine import (
     ENGINE_DEVICES,
-    HELD_FOR_SECOND_ORDER,
+    SECOND_ORDER_NOTICE,
     EngineStrategy,
 )
 from launcher.strategies.fsdp.placement import Placement
 from launcher.strategies.fsdp.precision import FSDPPrecision
 from launcher.strategies.fsdp.stale_parameters import (
-    Replaced,
+    StaleParameter,
     forward_gradient_hooks,
     has_hooks,
-    substituted,
+    substitution_error,
 )
 from launcher.strategies.gradients import sum_of_squares
-from launcher.strategies.tensor_parallel.forward_check import prove
-from launcher.strategies.tensor_parallel.group import Splitting
+from launcher.strategies.tensor_parallel.forward_check import check_forward
+from launcher.strategies.tensor_parallel.group import TensorParallelGroup
 from launcher.strategies.tensor_parallel.plan import check_styles
-from launcher.strategies.unused_parameters import give_zeros
+from launcher.strategies.unused_parameters import fill_missing_gradient
 from launcher.values import Count
 
 
@@ -74,7 +74,7 @@ class FSDP(EngineStrategy):
         self.reshard_after_forward = reshard_after_forward
         self.tensor_parallel = tensor_parallel
         self.tensor_plan = tensor_plan
-        self._splitting: Splitting | None = None
+        self._tp_group: TensorParallelGroup | None = None
 
     @property
     def capabilities(self) -> Capabilities:
@@ -94,19 +94,19 @@ class FSDP(EngineStrategy):
             )
 
     def arrange(self, world: World) -> World:
-        if (width := self.tensor_parallel) == 1:
+        if (tp_size := self.tensor_parallel) == 1:
             return world
-        return world.with_data_groups([list(range(n, world.size, width)) for n in range(width)])
+        return world.with_data_groups([list(range(n, world.size, tp_size)) for n in range(tp_size)])
 
     def wrap(self, job: Setup) -> tuple[nn.Module, Optimizer]:
         from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
-        copies = job.plan.nodes if self.hybrid else 1
-        place = self._place = Placement(job, copies, self.tensor_parallel, self.tensor_plan)
-        self._splitting, self._scalars = place.splitting, place.scalars
+        replicas = job.plan.nodes if self.hybrid else 1
+        self._placement = Placement(job, replicas, self.tensor_parallel, self.tensor_plan)
+        self._tp_group, self._scalars = self._placement.tp_group, self._placement.scalars
         shard = partial(
             fully_shard,
-            mesh=place.mesh,
+            mesh=self._placement.mesh,
             mp_policy=self.engine_precision.policy(),
             offload_policy=(
                 CPUOffloadPolicy(self.hardware.pins_memory) if self.offload else OffloadPolicy()
@@ -124,20 +124,20 @@ class FSDP(EngineStrategy):
             scalar.data = scalar.data.to(job.world.device)
 
         self._units: list[Any] = [*separable(job.blocks, job.objective), job.objective]
-        self._built = dict(job.parameters)  # for the hooks that the recipe has put on them
+        self._originals = dict(job.parameters)  # for the hooks that the recipe has put on them
         self._gathered: dict[str, Tensor] = {}
-        self._relayed: set[str] = set()
-        self._came_frozen: set[str] = set()
-        self._is_in_forward = self._is_held = False
-        self._members: dict[nn.Module, list[str]] = {}  # the trainable parameters of each unit
+        self._hooks_forwarded: set[str] = set()
+        self._frozen_on_entry: set[str] = set()
+        self._is_in_forward = self._stays_gathered = False
+        self._trainable_by_unit: dict[nn.Module, list[str]] = {}
         claimed = set(self._scalars)
         for unit in self._units:
             own = {name_of.get(id(parameter)) for parameter in unit.parameters()} - claimed
             claimed |= own  # type: ignore[arg-type]
-            self._members[unit] = [name for name in self._trainable if name in own]
+            self._trainable_by_unit[unit] = [name for name in self._trainable if name in own]
             unit.register_forward_hook(torch.compiler.disable(self._after_call))
-            if self._splitting:
-                self._splitting.split_within(unit)
+            if self._tp_group:
+                self._tp_group.parallelize(unit)
             is_block = unit is not job.objective
             shard(
                 unit,
@@ -149,7 +149,7 @@ class FSDP(EngineStrategy):
             names = [name for name in job.parameters if name in own]
             self._watch_gathered(unit, names)
             for name in names:  # at once, since FSDP has moved them to the device whole
-                Replaced.retire(name, job.parameters[name])
+                StaleParameter.invalidate(name, job.parameters[name])
 
         self.parameters = {name: getattr(*self._slots[name]) for name in job.parameters}
         # The optimizer steps plain aliases of the shards, which spares DTensor's dispatch.
@@ -165,34 +165,38 @@ class FSDP(EngineStrategy):
         }
 
         def before_gathering(module: nn.Module, args: Any) -> None:
-            for name, (held, key) in slots.items():
-                if held[key] is not self.parameters[name] and held[key] is not self._gathered.get(
-                    name
-                ):
-                    raise substituted(name)
+            for name, (table, key) in slots.items():
+                current = table[key]
+                if current is not self.parameters[name] and current is not self._gathered.get(name):
+                    raise substitution_error(name)
             if torch.is_inference_mode_enabled():  # what is gathered there could never be trained
                 with torch.inference_mode(False), torch.no_grad():
                     unit.unshard()
 
         def after_gathering(module: nn.Module, args: Any) -> None:
-            for name, (held, key) in slots.items():
-                gathered = self._gathered[name] = held[key]
+            for name, (table, key) in slots.items():
+                gathered = self._gathered[name] = table[key]
                 if name in self._trainable:
                     self._trainable[name] = gathered
-                    gathered.requires_grad = learns = self.parameters[name].requires_grad
-                    (self._came_frozen.discard if learns else self._came_frozen.add)(name)
-                    sources = (self._built[name], self.parameters[name])
-                    if learns and name not in self._relayed and has_hooks(sources):
-                        self._relayed.add(name)
+                    gathered.requires_grad = requires_grad = self.parameters[name].requires_grad
+                    if requires_grad:
+                        self._frozen_on_entry.discard(name)
+                    else:
+                        self._frozen_on_entry.add(name)
+                    sources = (self._originals[name], self.parameters[name])
+                    if requires_grad and name not in self._hooks_forwarded and has_hooks(sources):
+                        self._hooks_forwarded.add(name)
                         forward_gradient_hooks(sources, gathered)
 
         unit.register_forward_pre_hook(torch.compiler.disable(before_gathering), prepend=True)
         unit.register_forward_pre_hook(torch.compiler.disable(after_gathering))
 
     def _after_call(self, module: nn.Module, args: Any, output: Any) -> Any:
-        for name in self._members[module]:  # what the call has frozen or thawed must stay so
-            if (learns := self._gathered[name].requires_grad) != (name not in self._came_frozen):
-                self.parameters[name].requires_grad = learns
+        # If the call has frozen or unfrozen a gathered parameter, its shard must follow.
+        for name in self._trainable_by_unit[module]:
+            requires_grad = self._gathered[name].requires_grad
+            if requires_grad != (name not in self._frozen_on_entry):
+                self.parameters[name].requires_grad = requires_grad
         # An in-place operation on a view drops the hook by which FSDP gathers in the backward pass.
         output = map_tensors(lambda t: t.clone() if t.requires_grad and is_view(t) else t, output)
         for tensor in flat_tensors(output):
@@ -202,22 +206,22 @@ class FSDP(EngineStrategy):
 
     def _on_gradient(self, gradient: Tensor) -> None:
         """A loss that differentiates the model needs its weights until the real backward pass."""
-        if self._is_in_forward and torch.is_grad_enabled() and not self._is_held:
-            self._hold(True)
-            notice(HELD_FOR_SECOND_ORDER)
+        if self._is_in_forward and torch.is_grad_enabled() and not self._stays_gathered:
+            self._keep_gathered(True)
+            notice(SECOND_ORDER_NOTICE)
 
-    def _hold(self, held: bool) -> None:
-        self._is_held = held
+    def _keep_gathered(self, keep: bool) -> None:
+        self._stays_gathered = keep
         for unit in self._units:
-            reshards = self.reshard_after_forward and unit is not self.module and not held
+            reshards = self.reshard_after_forward and unit is not self.module and not keep
             unit.set_reshard_after_forward(reshards, recurse=False)
-            unit.set_reshard_after_backward(not held, recurse=False)
+            unit.set_reshard_after_backward(not keep, recurse=False)
 
     @contextmanager
     def micro_batch_context(self, last: bool) -> Iterator[None]:
         self._is_in_forward = True
         yield
-        if self._is_held:
+        if self._stays_gathered:
             self.settle()
 
     def evaluate(self, call: Callable[[nn.Module], None]) -> None:
@@ -244,7 +248,7 @@ class FSDP(EngineStrategy):
         return []
 
     def is_at_rest(self, tensor: Tensor) -> bool:
-        if self._splitting and getattr(tensor, "device_mesh", None) == self._splitting.mesh:
+        if self._tp_group and getattr(tensor, "device_mesh", None) == self._tp_group.mesh:
             return is_freed(local_part(tensor))  # a gathered weight, or an activation
         return is_dtensor(tensor) or is_freed(tensor)
 
@@ -261,21 +265,23 @@ class FSDP(EngineStrategy):
     def backward(self, loss: Tensor, last: bool) -> None:
         # Every micro-batch reduces: holding back would keep whole gradients on each rank.
         self._is_in_forward = False
-        for name in list(self._came_frozen):
+        for name in list(self._frozen_on_entry):
             # A later call may have found it frozen for a moment, as PEFT's `disable_adapter` does.
             if getattr(*self._slots[name]).requires_grad:
                 self._gathered[name].requires_grad = self.parameters[name].requires_grad = True
-                self._came_frozen.remove(name)
-        if self._splitting:
-            self._splitting.note_loss(loss)
-        with self._unused.backward(loss, self._trainable) as missed:
+                self._frozen_on_entry.remove(name)
+        if self._tp_group:
+            self._tp_group.record_loss(loss)
+        with self._unused_tracker.backward(loss, self._trainable) as unused_names:
             # FSDP reduces what has a gradient, so in a unit that is used, that must be everything.
-            for names in self._members.values() if missed else ():
-                for name in () if missed.issuperset(names) else missed.intersection(names):
+            for names in self._trainable_by_unit.values() if unused_names else ():
+                if unused_names.issuperset(names):
+                    continue
+                for name in unused_names.intersection(names):
                     if self.parameters[name].requires_grad:
-                        give_zeros(self._gathered[name])
+                        fill_missing_gradient(self._gathered[name])
             loss.backward()
-        if self._is_held:
+        if self._stays_gathered:
             # A gradient may have reached a block after FSDP had finished with it. The end of an
             # empty backward pass has it reduce those.
             self.module(lambda model: torch.zeros((), requires_grad=True).clone()).backward()
@@ -289,43 +295,44 @@ class FSDP(EngineStrategy):
                 gradient = self.world.data.sum(gradient).div_(self.world.data.size)
             master.data = local_part(parameter)  # FSDP may move a shard as it starts
             master.grad = None if gradient is None else local_part(gradient)
-        if self._splitting:
+        if self._tp_group:
             gradients = {name: m.grad for name, m in self._masters.items() if m.grad is not None}
-            self._splitting.finish_gradients(gradients, self.world)
+            self._tp_group.finish_gradients(gradients, self.world)
         return super().step(self.sparing_unreached(clip))
 
     @property
     def needs_proof(self) -> bool:
-        return self._splitting is not None
+        return self._tp_group is not None
 
     def prove(self, run: Callable[[], Any]) -> None:
-        assert self._splitting
-        prove(self._splitting, self.world, self.precision.compute_dtype, run)
+        assert self._tp_group
+        check_forward(self._tp_group, self.world, self.precision.compute_dtype, run)
 
     def gathered_together(self) -> list[list[str]]:
-        return list(self._members.values())
+        return list(self._trainable_by_unit.values())
 
     def grad_norm(self) -> float:
-        own = [m.grad for n, m in self._masters.items() if not self._place.is_repeated(n)]
+        own = [m.grad for n, m in self._masters.items() if not self._placement.is_duplicate(n)]
         squares = sum_of_squares([grad for grad in own if grad is not None], self.world.device)
-        return math.sqrt(self.coalesced.send(squares, is_part=True) / self._place.copies)
+        return math.sqrt(self.coalesced.send(squares, is_part=True) / self._placement.replicas)
 
     def settle(self) -> None:
-        if self._is_held:
-            self._hold(False)
+        if self._stays_gathered:
+            self._keep_gathered(False)
         for unit in self._units:  # a forward pass with no backward leaves weights gathered
             unit.reshard()
 
-    def _held(self, name: str) -> Shard:
-        return self._place.held(name, self.parameters[name], self._masters.get(name))
+    def _local_shard(self, name: str) -> Shard:
+        return self._placement.local_shard(name, self.parameters[name], self._masters.get(name))
 
     def shards(self) -> list[Shard]:
-        held = map(self._held, self.parameters)
-        return [replace(s, size=0) if self._place.is_repeated(s.name) else s for s in held]
+        local = map(self._local_shard, self.parameters)
+        return [replace(s, size=0) if self._placement.is_duplicate(s.name) else s for s in local]
 
     def working_shards(self) -> list[Shard]:
-        names = (n for n in self.parameters if n in self._scalars or self._place.is_repeated(n))
-        return list(map(self._held, names))
+        is_duplicate = self._placement.is_duplicate
+        names = (n for n in self.parameters if n in self._scalars or is_duplicate(n))
+        return list(map(self._local_shard, names))
 
     def replica(self) -> tuple[int, int]:
-        return self._place.copy, self._place.copies
+        return self._placement.replica, self._placement.replicas

@@ -20,56 +20,58 @@ from launcher.base.memory import is_out_of_memory
 from launcher.base.nested import flat_tensors
 from launcher.distributed.shard import Order
 from launcher.distributed.world import World
-from launcher.strategies.tensor_parallel.group import Splitting
-from launcher.strategies.tensor_parallel.plan import KEY, Style
+from launcher.strategies.tensor_parallel.group import TensorParallelGroup
+from launcher.strategies.tensor_parallel.plan import PLAN_KEY, Style
 
-_MOST_COMPARED = 1 << 16  # elements of one tensor
-_LEAST_ERROR = 1e-4
-_FIX = (
-    f"In {KEY}, follow each colwise layer with a rowwise one, and leave both out unless all that "
-    "lies between them treats each head or feature alone. A layer that gives N results side by "
-    "side is colwise:N, and a number of heads is to be marked divide. Each rank needs whole heads, "
-    "also of keys and values."
+_MAX_COMPARED = 1 << 16  # elements of one tensor
+_MIN_TOLERANCE = 1e-4
+_ADVICE = (
+    f"In {PLAN_KEY}, follow each colwise layer with a rowwise one, and leave both out unless all "
+    "that lies between them treats each head or feature alone. A layer that gives N results side "
+    "by side is colwise:N, and a number of heads is to be marked divide. Each rank needs whole "
+    "heads, also of keys and values."
 )
 
-Seen = list[tuple[str, Tensor]]
+Activations = list[tuple[str, Tensor]]
 """Samples of what a pass has computed, each with a phrase that says what it is."""
 
 
-def prove(splitting: Splitting, world: World, dtype: torch.dtype, run: Callable[[], Any]) -> None:
+def check_forward(
+    tp_group: TensorParallelGroup, world: World, dtype: torch.dtype, run: Callable[[], Any]
+) -> None:
     """`run` is a pass without dropout, on a batch that all ranks have. All must call it."""
     with torch.compiler.set_stance("force_eager"):
-        with splitting.whole_counts(), _whole_activations(splitting):
-            expected = _watched(splitting, run)
+        with tp_group.undivided_attributes(), _gathered_activations(tp_group):
+            expected = _record_activations(tp_group, run)
         try:
-            fault = _first_difference(_watched(splitting, run), expected, dtype)
+            mismatch = _first_difference(_record_activations(tp_group, run), expected, dtype)
         except (RuntimeError, ValueError, IndexError, AssertionError) as error:
             if is_out_of_memory(error):
                 raise
-            fault = f"the pass fails with {type(error).__name__}: {error}".splitlines()[0]
-    if fault := next(filter(None, world.gather(fault)), None):
+            mismatch = f"the pass fails with {type(error).__name__}: {error}".splitlines()[0]
+    if mismatch := next(filter(None, world.gather(mismatch)), None):
         raise Refusal(
-            f"split between {splitting.group.size} ranks, the model does not compute what it does "
-            f"whole: {fault}.\n{_FIX}"
+            f"split between {tp_group.group.size} ranks, the model does not compute what it does "
+            f"whole: {mismatch}.\n{_ADVICE}"
         )
 
 
 @contextmanager
-def _whole_activations(splitting: Splitting) -> Iterator[None]:
+def _gathered_activations(tp_group: TensorParallelGroup) -> Iterator[None]:
     from torch.distributed.tensor import DTensor, Shard
 
-    rank, ranks = splitting.group.rank, splitting.group.size
+    rank, ranks = tp_group.group.rank, tp_group.group.size
 
     def gather(style: Style, module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        whole = DTensor.from_local(output, splitting.mesh, [Shard(-1)]).full_tensor()
+        whole = DTensor.from_local(output, tp_group.mesh, [Shard(-1)]).full_tensor()
         return Order(style.fused, ranks).undo(whole.movedim(-1, 0)).movedim(0, -1).contiguous()
 
     def cut(module: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
         return args[0].chunk(ranks, -1)[rank].contiguous()
 
     with ExitStack() as hooks:
-        for layer, style in splitting.layout.layers.values():
-            if style.has_whole_ends:
+        for layer, style in tp_group.plan.layers.values():
+            if style.has_replicated_io:
                 continue
             if style.kind == "colwise":
                 hooks.enter_context(layer.register_forward_hook(partial(gather, style)))
@@ -78,34 +80,33 @@ def _whole_activations(splitting: Splitting) -> Iterator[None]:
         yield
 
 
-def _watched(splitting: Splitting, run: Callable[[], Any]) -> Seen:
-    seen: Seen = []
+def _record_activations(tp_group: TensorParallelGroup, run: Callable[[], Any]) -> Activations:
+    seen: Activations = []
 
-    def note(what: str, tensor: Tensor) -> None:
+    def record(what: str, tensor: Tensor) -> None:
         flat = tensor.detach().flatten()
-        seen.append((what, flat[:: len(flat) // _MOST_COMPARED | 1].float().cpu().clone()))
+        seen.append((what, flat[:: len(flat) // _MAX_COMPARED | 1].float().cpu().clone()))
 
-    def note_input(path: str, module: nn.Module, args: Any) -> None:
-        note(f"the input of {path}", args[0].to_local())
+    def record_input(path: str, module: nn.Module, args: Any) -> None:
+        record(f"the input of {path}", args[0].to_local())
 
     with ExitStack() as hooks:
-        for path, (layer, style) in splitting.layout.layers.items():
+        for path, (layer, style) in tp_group.plan.layers.items():
             if style.kind == "rowwise":
-                hooks.enter_context(layer.register_forward_pre_hook(partial(note_input, path)))
+                hooks.enter_context(layer.register_forward_pre_hook(partial(record_input, path)))
         for tensor in filter(torch.is_floating_point, flat_tensors(run())):
-            note("its result", tensor)
+            record("its result", tensor)
     return seen
 
 
-def _first_difference(seen: Seen, expected: Seen, dtype: torch.dtype) -> str | None:
+def _first_difference(seen: Activations, expected: Activations, dtype: torch.dtype) -> str | None:
     for number, ((what, got), (_, wanted)) in enumerate(zip(seen, expected, strict=False), 1):
         if got.shape != wanted.shape:
             return f"{what} has another shape"
         # Kernels may round differently for other shapes, and that adds up from layer to layer.
-        limit = max(_LEAST_ERROR, 2 * torch.finfo(dtype).eps) * math.sqrt(number)
-        error = (got - wanted).nan_to_num(
-            math.inf
-        ).norm() / wanted.norm()  # NaN if `wanted` has one
+        limit = max(_MIN_TOLERANCE, 2 * torch.finfo(dtype).eps) * math.sqrt(number)
+        # This is NaN, and so passes, if `wanted` has a NaN itself.
+        error = (got - wanted).nan_to_num(math.inf).norm() / wanted.norm()
         if error > limit:
             return f"{what} is off by {error:.1e}"
     return None if len(seen) == len(expected) else "it calls other layers"

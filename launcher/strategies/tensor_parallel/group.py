@@ -14,28 +14,28 @@ from launcher.strategies.tensor_parallel.backward_check import check_backward
 from launcher.strategies.tensor_parallel.plan import ParallelPlan, Style
 
 
-class Splitting:
+class TensorParallelGroup:
     """Applies a `ParallelPlan`. `mesh` has the ranks that split each layer and share samples.
 
     A split parameter is a DTensor, whose rows FSDP then shards between the groups. Any other is
     whole, in that every rank of a group trains the same part of it.
     """
 
-    def __init__(self, layout: ParallelPlan, mesh: Any, device: torch.device) -> None:
-        self.layout, self.mesh = layout, mesh
+    def __init__(self, plan: ParallelPlan, mesh: Any, device: torch.device) -> None:
+        self.plan, self.mesh = plan, mesh
         self.group = World(mesh.get_local_rank(), mesh.size(), device, mesh.get_group())
-        self._waiting = dict(layout.layers.values())
+        self._unsplit = dict(plan.layers.values())
         self._styles = {
             f"{path}.{key}": style
-            for path, (layer, style) in layout.layers.items()
+            for path, (layer, style) in plan.layers.items()
             for key, _ in layer.named_parameters()
             if key == "weight" or (key == "bias" and style.kind == "colwise")
         }
         self._step = 1
         self._losses: list[Tensor] = []
-        self._set_counts(self.group.size)
+        self._divide_attributes(self.group.size)
 
-    def split_within(self, unit: nn.Module) -> None:
+    def parallelize(self, unit: nn.Module) -> None:
         """Call this just before FSDP shards a unit, so that no device holds more than that one."""
         from torch.distributed.tensor import Replicate
         from torch.distributed.tensor.parallel import (
@@ -44,36 +44,36 @@ class Splitting:
             parallelize_module,
         )
 
-        for layer in [module for module in unit.modules() if module in self._waiting]:
-            style = self._waiting.pop(layer)
-            whole = Replicate() if style.has_whole_ends else None
+        for layer in [module for module in unit.modules() if module in self._unsplit]:
+            style = self._unsplit.pop(layer)
+            whole = Replicate() if style.has_replicated_io else None
             how = (
                 ColwiseParallel(output_layouts=whole)
                 if style.kind == "colwise"
                 else RowwiseParallel(input_layouts=whole)
             )
-            learns = {key: p.requires_grad for key, p in layer.named_parameters()}
+            requires_grad = {key: p.requires_grad for key, p in layer.named_parameters()}
             # Nothing is sent, since the values are written afterwards, through the shards.
             parallelize_module(layer, self.mesh, how, src_data_rank=None)
             for key, parameter in layer.named_parameters():
-                parameter.requires_grad = learns[key]
+                parameter.requires_grad = requires_grad[key]
 
-    def _set_counts(self, divisor: int) -> None:
-        for module, key, count in self.layout.counts.values():
+    def _divide_attributes(self, divisor: int) -> None:
+        for module, key, count in self.plan.divided.values():
             setattr(module, key, count // divisor)
 
     @contextmanager
-    def whole_counts(self) -> Iterator[None]:
-        self._set_counts(1)
+    def undivided_attributes(self) -> Iterator[None]:
+        self._divide_attributes(1)
         try:
             yield
         finally:
-            self._set_counts(self.group.size)
+            self._divide_attributes(self.group.size)
 
     def is_split(self, name: str) -> bool:
         return name in self._styles
 
-    def is_copy(self, name: str) -> bool:
+    def is_duplicate(self, name: str) -> bool:
         """Whether this rank only repeats what the first of its group does with a parameter."""
         return self.group.rank > 0 and not self.is_split(name)
 
@@ -88,21 +88,21 @@ class Splitting:
         order = Order(style.fused if is_by_rows else rows, ranks)
         return self.group.rank * numel + start, size, order if order.rows > 1 else None
 
-    def note_loss(self, loss: Tensor) -> None:
-        if self._is_checked:
+    def record_loss(self, loss: Tensor) -> None:
+        if self._checks_this_step:
             self._losses.append(loss.detach())
 
     def finish_gradients(self, gradients: Mapping[str, Tensor], world: World) -> None:
         """Given this rank's shards of them, before the norm. All ranks must call it."""
-        if self._is_checked:
+        if self._checks_this_step:
             whole = {name: each for name, each in gradients.items() if not self.is_split(name)}
-            check_backward(self.group, world, self._losses, whole, self.layout.summed)
+            check_backward(self.group, world, self._losses, whole, self.plan.all_reduced)
         self._step, self._losses = self._step + 1, []
-        for name in sorted(self.layout.summed & gradients.keys()):
+        for name in sorted(self.plan.all_reduced & gradients.keys()):
             gradients[name].copy_(self.group.sum(gradients[name].clone()))
 
     @property
-    def _is_checked(self) -> bool:
+    def _checks_this_step(self) -> bool:
         return self._step & (self._step - 1) == 0  # ever more rarely
 
 

@@ -11,8 +11,8 @@ from torch import nn
 
 from launcher.base.errors import Refusal, Unsupported, suggest
 
-KEY = "strategy.tensor_plan"
-SUMMED = "replicated_with_grad_allreduce"
+PLAN_KEY = "strategy.tensor_plan"
+GRAD_ALLREDUCE = "replicated_with_grad_allreduce"
 
 
 class Style(NamedTuple):
@@ -20,7 +20,7 @@ class Style(NamedTuple):
 
     kind: Literal["colwise", "rowwise"]  # by its outputs, or by its inputs
     fused: int = 1  # how many results it gives side by side, each of which is split
-    has_whole_ends: bool = False  # whether both its input and its output are whole
+    has_replicated_io: bool = False  # whether both its input and its output are whole
 
 
 # The names are those of transformers, of its versions 5 and 4.
@@ -33,7 +33,7 @@ _STYLES = {
 }
 # Nothing around these depends on their being split, so they are left to FSDP.
 _LEFT_WHOLE = ("whole", "embedding_rowwise", "embedding_colwise")
-_OTHERS = ("colwise:N", "divide", SUMMED, "whole")
+_OTHER_STYLES = ("colwise:N", "divide", GRAD_ALLREDUCE, "whole")
 
 
 @dataclass
@@ -41,47 +41,48 @@ class ParallelPlan:
     """A plan as it applies to one model. The keys are dotted names in that model."""
 
     layers: dict[str, tuple[nn.Linear, Style]] = field(default_factory=dict)
-    counts: dict[str, tuple[nn.Module, str, int]] = field(default_factory=dict)  # such as of heads
-    summed: set[str] = field(default_factory=set)  # whole parameters that act on split activations
+    divided: dict[str, tuple[nn.Module, str, int]] = field(default_factory=dict)  # such as of heads
+    all_reduced: set[str] = field(default_factory=set)
 
 
 def check_styles(plan: Mapping[str, object]) -> None:
+    others = (*_OTHER_STYLES[1:], *_LEFT_WHOLE)
     for pattern, name in plan.items():
-        if not isinstance(name, str) or not (_style(name) or name in (*_OTHERS[1:], *_LEFT_WHOLE)):
+        if not isinstance(name, str) or not (_style(name) or name in others):
             raise Refusal(
-                f"{KEY} has {name} for {pattern}, which is no style.\n"
-                + suggest(name, [*_STYLES, *_OTHERS])
+                f"{PLAN_KEY} has {name} for {pattern}, which is no style.\n"
+                + suggest(name, [*_STYLES, *_OTHER_STYLES])
             )
 
 
-def layout_of(
+def resolve_plan(
     model: nn.Module, blocks: Sequence[nn.Module], given: Mapping[str, str] | None, ranks: int
 ) -> ParallelPlan:
     """What `given` says, or else the model's own plan. Refuses what cannot be split so."""
-    reading = _Reading(model, ranks)
+    resolver = _PlanResolver(model, ranks)
     if given:
         for pattern, name in given.items():
-            if not (matches := reading.matches(pattern, name)):
+            if not (matches := resolver.matches(pattern, name)):
                 raise Refusal(
-                    f"{KEY} has {pattern}, which matches nothing in the model.\n"
-                    + suggest(pattern, reading.patterns())
+                    f"{PLAN_KEY} has {pattern}, which matches nothing in the model.\n"
+                    + suggest(pattern, resolver.patterns())
                 )
             for path in matches:
-                reading.add(path, name)
+                resolver.add(path, name)
     else:
         inside = {module for block in blocks for module in block.modules()}
-        for pattern, name in _own_plan(model).items():
-            for path in reading.matches(pattern, name):
+        for pattern, name in _builtin_plan(model).items():
+            for path in resolver.matches(pattern, name):
                 # An output layer is often tied to the embedding, and gathers its result anyway.
                 style = _style(name)
-                if not (style and style.has_whole_ends) or model.get_submodule(path) in inside:
-                    reading.add(path, name)
-    if not reading.layout.layers:
+                if not (style and style.has_replicated_io) or model.get_submodule(path) in inside:
+                    resolver.add(path, name)
+    if not resolver.plan.layers:
         raise Unsupported(
             f"strategy.tensor_parallel has no layer of {type(model).__name__} to split.\nSay which "
-            f"with {KEY}, as in {{blocks.*.up:colwise,blocks.*.down:rowwise}}."
+            f"with {PLAN_KEY}, as in {{blocks.*.up:colwise,blocks.*.down:rowwise}}."
         )
-    return reading.layout
+    return resolver.plan
 
 
 def _style(name: str) -> Style | None:
@@ -89,24 +90,26 @@ def _style(name: str) -> Style | None:
     return Style("colwise", int(fused[1])) if fused else _STYLES.get(name)
 
 
-def _own_plan(module: nn.Module) -> dict[str, str]:
+def _builtin_plan(module: nn.Module) -> dict[str, str]:
     """The outermost plans. A wrapper that passes attributes on, as PEFT's does, has none."""
     for attribute in ("tp_plan", "_tp_plan"):
         if inspect.getattr_static(module, attribute, None) and (plan := getattr(module, attribute)):
             return dict(plan)
     children = module.named_children()
-    return {f"{n}.{key}": style for n, child in children for key, style in _own_plan(child).items()}
+    return {
+        f"{n}.{key}": style for n, child in children for key, style in _builtin_plan(child).items()
+    }
 
 
-class _Reading:
+class _PlanResolver:
     """Builds a `ParallelPlan` from a plan's entries."""
 
     def __init__(self, model: nn.Module, ranks: int) -> None:
-        self.layout = ParallelPlan()
+        self.plan = ParallelPlan()
         self._modules, self._ranks = dict(model.named_modules()), ranks
         self._names = {id(parameter): name for name, parameter in model.named_parameters()}
         held = (p for module in self._modules.values() for p in module.parameters(recurse=False))
-        self._holders = Counter(map(id, held))
+        self._owner_counts = Counter(map(id, held))
 
     def patterns(self) -> list[str]:
         linear = (name for name, m in self._modules.items() if isinstance(m, nn.Linear))
@@ -118,7 +121,7 @@ class _Reading:
         paths = list(self._modules)
         if style == "divide":
             paths = [f"{n}.{key}".lstrip(".") for n, m in self._modules.items() for key in vars(m)]
-        elif style == SUMMED:
+        elif style == GRAD_ALLREDUCE:
             paths += self._names.values()
         return list(filter(expression.fullmatch, paths))
 
@@ -127,17 +130,18 @@ class _Reading:
             owner, _, key = path.rpartition(".")
             count = getattr(self._modules[owner], key)
             self._check_divisible(f"{path} is {count}", count, self._ranks)
-            self.layout.counts[path] = (self._modules[owner], key, count)
-        elif name == SUMMED:
+            self.plan.divided[path] = (self._modules[owner], key, count)
+        elif name == GRAD_ALLREDUCE:
             inner = self._modules[path].parameters() if path in self._modules else None
-            self.layout.summed |= {path} if inner is None else {self._names[id(p)] for p in inner}
+            names = {path} if inner is None else {self._names[id(p)] for p in inner}
+            self.plan.all_reduced |= names
         elif style := _style(name):
             for inner_path in self._linear_layers(path, style):
                 self._add_layer(inner_path, style)
         elif name not in _LEFT_WHOLE:
             raise Unsupported(
                 f"the model's own plan splits {path} in the style {name}, which the launcher lacks."
-                f"\nGive {KEY} without it, or use strategy.tensor_parallel=1."
+                f"\nGive {PLAN_KEY} without it, or use strategy.tensor_parallel=1."
             )
 
     def _linear_layers(self, path: str, style: Style) -> Iterator[str]:
@@ -154,22 +158,22 @@ class _Reading:
         if not isinstance(layer, nn.Linear):
             raise Unsupported(
                 f"{path} is a {type(layer).__name__}, and only an nn.Linear can be split.\n"
-                f"Leave it out of {KEY}."
+                f"Leave it out of {PLAN_KEY}."
             )
-        if any(self._holders[id(parameter)] > 1 for parameter in layer.parameters()):
+        if any(self._owner_counts[id(parameter)] > 1 for parameter in layer.parameters()):
             raise Unsupported(
                 f"{path} shares its weight with another module, and splitting would untie them.\n"
-                f"Leave it out of {KEY}."
+                f"Leave it out of {PLAN_KEY}."
             )
         side, size = ("outputs", layer.out_features)
         if style.kind == "rowwise":
             side, size = ("inputs", layer.in_features)
         self._check_divisible(f"{path} has {size} {side}", size, self._ranks * style.fused)
-        self.layout.layers[path] = (layer, style)
+        self.plan.layers[path] = (layer, style)
 
     def _check_divisible(self, what: str, count: object, parts: int) -> None:
         if not isinstance(count, int) or count % parts:
             raise Unsupported(
                 f"{what}, which cannot be cut into {parts} equal parts.\nChange "
-                f"strategy.tensor_parallel={self._ranks}, or give {KEY} without that layer."
+                f"strategy.tensor_parallel={self._ranks}, or give {PLAN_KEY} without that layer."
             )
