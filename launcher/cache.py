@@ -1,4 +1,4 @@
-"""A place for what `Recipe.prepare` makes, shared between runs. Recipes may use this."""
+"""A disk cache that runs share, for what `Recipe.prepare` makes, such as tokenised text."""
 
 import hashlib
 import os
@@ -11,9 +11,10 @@ __all__ = ["cache_root", "cached"]
 
 
 def cached(name: str, inputs: list[object], build: Callable[[Path], None]) -> Path:
-    """The folder that `build` fills from `inputs`. It is built once, and appears whole.
+    """Return the folder for `name` and `inputs`, and have `build` fill it if it does not exist.
 
-    A `Path` among the inputs stands for that file as it is now.
+    The folder appears atomically. A `Path` among the inputs is identified by its size and
+    modification time too.
     """
     digest = hashlib.sha256(repr([_identity(item) for item in inputs]).encode()).hexdigest()
     folder = cache_root() / f"{name}-{digest[:20]}"
@@ -43,7 +44,7 @@ def _identity(item: object) -> object:
 
 
 def cache_root() -> Path:
-    """The folder that has all that is cached."""
+    """The cache's folder: $LAUNCHER_CACHE, or else launcher/ in the user's cache folder."""
     if chosen := os.environ.get("LAUNCHER_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "launcher"

@@ -1,4 +1,4 @@
-"""Optimizers that torch lacks, or has in a form that would depend on how a batch is split."""
+"""Optimizers that torch lacks, or whose torch version would depend on how a batch is split."""
 
 import math
 from collections.abc import Iterable
@@ -16,12 +16,12 @@ _QUINTIC = (3.4445, -4.7750, 2.0315)  # from Keller Jordan's Muon
 
 
 class Muon(Optimizer):
-    """Momentum whose update for each matrix is made nearly orthogonal.
+    """Muon: momentum SGD whose update for each matrix is approximately orthogonalised.
 
-    It is the rule of `torch.optim.Muon`, but iterates in fp32: in bf16, a last bit of the gradient
-    changes the update by percents. A tensor of more dimensions counts as a matrix of its rows.
-    The launcher gives it only matrices. The other parameters go to AdamW, at the same rate and
-    weight decay, and `betas` and `eps` are for that.
+    It is the algorithm of `torch.optim.Muon`, but iterates in fp32: in bf16, a change in the
+    gradient's last bit changes the update by several percent. A tensor of more dimensions is
+    flattened after its first. The launcher gives it only matrices. The other parameters go to
+    AdamW, at the same rate and weight decay, and `betas` and `eps` are for that.
     """
 
     def __init__(

@@ -1,4 +1,8 @@
-"""The types that plugins are handed, and the helpers that plugins and recipes share."""
+"""Public imports for plugin authors: the types that plugins are given, and two helpers.
+
+The base classes are in `launcher.strategies`, `launcher.precision`, `launcher.hardware`,
+`launcher.loggers` and `launcher.schedules`.
+"""
 
 from launcher.base.errors import suggest
 from launcher.base.libraries import require

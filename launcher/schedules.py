@@ -1,4 +1,8 @@
-"""Learning-rate schedules. They keep no state: what one needs to know, it is given."""
+"""Learning-rate schedules, chosen with `scheduler=`.
+
+They keep no state: the rate is a function of the number of updates, so a resume has nothing to
+restore. To add one, subclass `Schedule` and override `decay`.
+"""
 
 import math
 from typing import Any, Literal, NamedTuple
@@ -9,16 +13,25 @@ __all__ = ["Constant", "Cosine", "Linear", "Plateau", "Schedule", "WarmupStableD
 
 
 class Schedule:
-    """A warm-up, and then the decay that a subclass defines."""
+    """A warm-up, and then the decay that a subclass defines.
+
+    Every rank builds its own, so both methods must depend only on their arguments and on the
+    constructor's.
+    """
 
     def __init__(
         self, warmup_steps: Natural = 0, warmup: Literal["linear", "log"] = "linear"
     ) -> None:
+        """The rate rises over `warmup_steps` updates. A subclass passes these arguments on."""
         self.warmup_steps = warmup_steps
         self.warmup = warmup
 
     def factor(self, updates: int, total: int) -> float:
-        """What multiplies each group's rate in the update that follows `updates` others."""
+        """What multiplies each group's base rate in the next update, after `updates` of `total`.
+
+        Every rank calls it as training starts or resumes, and after each step that was not skipped.
+        Override it only if `decay` cannot express the schedule.
+        """
         if updates >= self.warmup_steps:
             return self.decay((updates - self.warmup_steps) / max(1, total - self.warmup_steps))
         if self.warmup == "log" and self.warmup_steps > 1:
@@ -26,7 +39,7 @@ class Schedule:
         return (updates + 1) / self.warmup_steps
 
     def decay(self, progress: float) -> float:
-        """The factor after warm-up, as `progress` goes from 0 to 1."""
+        """The factor after the warm-up. `factor` calls it, with `progress` going from 0 to 1."""
         return 1.0
 
 
@@ -78,7 +91,7 @@ class WarmupStableDecay(Linear):
 
 
 class Stall(NamedTuple):
-    """What `Plateau` knows of the evaluations so far."""
+    """The state of a `Plateau` schedule, which the trainer keeps and checkpoints."""
 
     best: float | None = None
     stalled: int = 0  # evaluations since the best, or since the rate was lowered
@@ -86,9 +99,10 @@ class Stall(NamedTuple):
 
 
 class Plateau(Schedule):
-    """Lowers the rate by `factor` after more than `patience` evaluations without gain.
+    """Multiplies the rate by `factor` after more than `patience` evaluations without improvement.
 
-    A gain must be more than `threshold` of the best value so far. The rate stops at `final_ratio`.
+    An improvement must be more than `threshold` times the best value so far. The rate stops at
+    `final_ratio` of the full rate.
     """
 
     def __init__(
@@ -104,7 +118,7 @@ class Plateau(Schedule):
         self.threshold, self.final_ratio = threshold, final_ratio
 
     def after(self, stall: Stall, cost: float) -> Stall:
-        """Take one more evaluation into account. A lower `cost` is better."""
+        """The state after one more evaluation. A lower `cost` is better."""
         needed = math.inf if stall.best is None else stall.best - self.threshold * abs(stall.best)
         if cost < needed:
             return Stall(cost, 0, stall.ratio)

@@ -1,4 +1,4 @@
-"""`Streams`, for data that comes in many parts which can only be read in order."""
+"""`Streams`: what a recipe returns for data that comes in many parts, each read sequentially."""
 
 import copy
 import os
@@ -33,5 +33,5 @@ class Streams:
 
 
 def at_its_beginning(part: Any) -> Any:
-    """A part to read, such that the next epoch does not find it where this one has left it."""
+    """The part to iterate: a copy if it is stateful, so that the next epoch starts afresh."""
     return copy.copy(part) if hasattr(part, "load_state_dict") else part

@@ -1,4 +1,7 @@
-"""Annotations that bound a number. A recipe's or a plugin's constructor may use them."""
+"""Bounded number types, for the arguments of a recipe's or a plugin's constructor.
+
+The launcher checks config values against these annotations before a job starts.
+"""
 
 import math
 from typing import Annotated

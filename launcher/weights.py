@@ -1,4 +1,4 @@
-"""Read and write a model's weights one tensor at a time, for one that no host can hold whole."""
+"""For recipes whose model does not fit in host memory: read and write weights tensor by tensor."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +19,7 @@ _MARK = "__launcher_from_files__"
 
 
 class WeightFiles(Mapping[str, Tensor]):
-    """A folder's model.safetensors, or the files of its index. A tensor is read as it is used."""
+    """A lazy mapping over a folder's model.safetensors, or over the files that its index lists."""
 
     def __init__(self, folder: Path) -> None:
         paths = [folder / "model.safetensors"]

@@ -1,2 +1,3 @@
-_target_: launcher.framework.ModuleOptimizer  # that of configure_optimizers()
+# The optimizer that a LightningModule's configure_optimizers() returns.
+_target_: launcher.framework.ModuleOptimizer
 lr: null

@@ -1,5 +1,5 @@
 _target_: launcher.recipes.char_lm.CharLM
-text: null  # the documentation that ships inside Python
+text: null  # null trains on the documentation that ships inside Python
 layers: 2
 heads: 4
 width: 96

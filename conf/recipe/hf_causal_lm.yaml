@@ -2,7 +2,7 @@
 recipe:
   _target_: launcher.recipes.hf_causal_lm.CausalLM
   model: distilbert/distilgpt2
-  data: null  # the documentation that ships inside Python
+  data: null  # null trains on the documentation that ships inside Python
   revisions: ${hub_revisions:${.model},${.data},${.eval_data}}
   context: 128
   held_out: 0.1

@@ -5,7 +5,7 @@ defaults:
 
 recipe:
   _target_: launcher.lightning.Lightning
-  _recursive_: false  # the recipe builds the two itself, under the seed
+  _recursive_: false  # the recipe builds the module and the datamodule itself, once seeded
   module:
     _target_: null
   datamodule:
@@ -15,7 +15,7 @@ recipe:
   weight: null
   split_validation: false
 
-# As Lightning's Trainer does.
+# The defaults of Lightning's Trainer.
 train:
   clip_norm: null
   eval_every: epoch

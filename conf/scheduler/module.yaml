@@ -1,1 +1,2 @@
-_target_: launcher.framework.ModuleSchedule  # that of configure_optimizers()
+# The scheduler that a LightningModule's configure_optimizers() returns.
+_target_: launcher.framework.ModuleSchedule

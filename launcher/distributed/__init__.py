@@ -1,1 +1,4 @@
-"""Ranks, the messages between them, and the parts of tensors that each holds."""
+"""What strategies, the trainer and checkpoints build on: ranks, collectives and tensor shards.
+
+Start with `World` in world.py, which has the collectives, and `Shard` in shard.py.
+"""

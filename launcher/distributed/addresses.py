@@ -1,4 +1,4 @@
-"""The one address at which a rank can be reached, in IPv4 or IPv6."""
+"""Find the IPv4 or IPv6 address at which other ranks can connect to this one, for rendezvous.py."""
 
 import ipaddress
 import os
@@ -40,9 +40,9 @@ def reachable(other_nodes_names: Callable[[], list[str]]) -> str:
 
 
 def _on_chosen_network() -> Iterator[str]:
-    """This node's addresses on the interfaces that the user has named for gloo or for NCCL."""
+    """This node's addresses on the interfaces that the user has chosen for gloo or for NCCL."""
     chosen = os.environ.get("GLOO_SOCKET_IFNAME") or os.environ.get("NCCL_SOCKET_IFNAME", "")
-    if not chosen or chosen.startswith("^"):  # NCCL's way of only leaving some out
+    if not chosen or chosen.startswith("^"):  # to NCCL, ^ starts a list of exclusions
         return
     import psutil
 
@@ -97,6 +97,7 @@ def _resolved(names: Iterable[str]) -> Iterator[str]:
 
 
 def _ours(addresses: Iterable[str]) -> Iterator[str]:
+    """Those of the addresses that belong to this node, which are those that it can bind."""
     for address in addresses:
         try:
             with socket.socket(family_of(address)) as probe:

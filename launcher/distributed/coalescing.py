@@ -1,4 +1,4 @@
-"""One message, and one read of the device, for all the numbers that a step needs summed."""
+"""One all-reduce, and one read of the device, for all the scalars that a step needs summed."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,29 +14,41 @@ OnSums = Callable[[list[float]], None]
 
 
 class CoalescedAllReduce:
-    """Numbers wait in it, and travel with the gradient's norm. All ranks must use it alike."""
+    """Packs scalars into the gradient norm's all-reduce, to save collectives.
+
+    Each strategy has one, as `strategy.coalesced`. During a step, the trainer and the strategy
+    `add` their flags, and `Strategy.grad_norm` calls `send`. All ranks must make the same calls in
+    the same order.
+    """
 
     def __init__(self, world: World) -> None:
         self._world = world
         self._pending: list[tuple[GetNumbers, OnSums]] = []
         self._veto: Tensor | None = None  # until it is sent
-        self.is_vetoed = False  # whether the latest veto has held, once it has been sent
+        self.is_vetoed = False  # whether the last `send` that carried a veto returned NaN
 
     def add(self, numbers: GetNumbers, on_sums: OnSums) -> None:
-        """`numbers` is asked as the message leaves. `on_sums` gets their sums over the ranks."""
+        """Queue scalars. `send` calls `numbers` for them, and then `on_sums` with their sums."""
         self._pending.append((numbers, on_sums))
 
     @property
     def has_veto(self) -> bool:
-        """Whether a veto is waiting to be sent."""
+        """Whether `veto_if` has been called since the last `send`."""
         return self._veto is not None
 
     def veto_if(self, condition: Tensor) -> None:
-        """Have `send` give NaN, which skips the step, if any rank's device finds this true."""
+        """Make the next `send` return NaN, which skips the update, if this is true on any rank.
+
+        `condition` stays on the device, so the host does not wait for it.
+        """
         self._veto = torch.where(condition, torch.nan, 0.0)
 
     def send(self, scalar: Tensor | None = None, *, is_part: bool = False) -> float:
-        """Deliver what is enclosed. Returns `scalar`, or its sum if each rank's `is_part` of it."""
+        """All-reduce whatever is queued, and return `scalar` as a float.
+
+        With `is_part`, the result is the sum of the ranks' scalars. Without it, they must already
+        be equal, and there is no collective unless something is queued.
+        """
         world, (veto, self._veto) = self._world, (self._veto, None)
         if not (self._pending or veto is not None or (is_part and world.size > 1)):
             return 0.0 if scalar is None else download(scalar).item()
@@ -59,7 +71,7 @@ class CoalescedAllReduce:
         return float(value)
 
     def _pack(self, scalar: Tensor | None, numbers: list[float]) -> Tensor:
-        """The scalar and then the numbers, on the device. Making it does not wait for that."""
+        """The scalar and then the numbers in one device tensor, without waiting for the device."""
         device = self._world.device
         dtype = torch.float32 if device.type == "hpu" else torch.float64
         on_host = scalar.item() if scalar is not None and scalar.is_cpu else 0

@@ -1,8 +1,8 @@
-"""Notice that ranks are about to gather different weights, before they do.
+"""Detect that ranks are about to call different collectives, before they do.
 
-Calling a module is a collective where weights are sharded, and for a synchronised BatchNorm.
-Ranks that call different modules abort, hang or, if the modules are equally large, silently
-mix up their tensors.
+Calling a module is a collective where weights are sharded, and for a synchronised BatchNorm. Ranks
+that call different modules abort, hang or, if the modules are equally large, silently mix up their
+tensors.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,12 +27,15 @@ class CollectiveMismatch(BaseException):
 
 
 class CollectiveOrderCheck:
-    """While it is held, the ranks compare notes before each call of a module that gathers."""
+    """Before a call of any of `modules`, has the ranks check that they are all calling that one.
+
+    Each check is an all-gather, so the `Inspector` turns it on, with `held`, only for some passes.
+    """
 
     def __init__(
         self, world: World, modules: Mapping[str, nn.Module], is_collective: Callable[[Any], bool]
     ) -> None:
-        """`is_collective` says whether a call of one of the modules is one at that moment."""
+        """`is_collective` says whether calling one of the modules would communicate just then."""
         self._world, self._is_collective = world, is_collective
         self._names = list(modules) if world.size > 1 else []
         self._is_active = False
@@ -49,7 +52,10 @@ class CollectiveOrderCheck:
 
     @contextmanager
     def held(self, *, tell_failures: bool) -> Iterator[None]:
-        """With `tell_failures`, one rank's error raises `CollectiveMismatch` on the others."""
+        """Check the calls inside this context, which all ranks must enter.
+
+        With `tell_failures`, one rank's error raises `CollectiveMismatch` on the others.
+        """
         self._is_active = self.is_needed
         try:
             yield

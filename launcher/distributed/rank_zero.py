@@ -1,3 +1,5 @@
+"""A process group of rank 0 alone, in which a recipe's `prepare`, `score` and `export` run."""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,10 +9,10 @@ from launcher.distributed.world import World
 
 
 class RankZeroGroup:
-    """Lets rank 0 run a recipe's code as if it were the only rank. All ranks make and close it.
+    """Calling it gives a context in which rank 0's default process group has only that rank.
 
     Metric libraries and `save_pretrained` use the default process group whenever there is one, and
-    would wait for ever for the ranks that do not run that code.
+    would wait for ever for the ranks that do not run that code. All ranks must create and close it.
     """
 
     def __init__(self, world: World, is_needed: bool) -> None:

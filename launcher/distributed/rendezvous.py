@@ -1,4 +1,4 @@
-"""Form the process group. The ranks meet through a file in the run's folder."""
+"""Form the process group for the worker. Ranks find rank 0 through a file in the run's folder."""
 
 import datetime
 import json
@@ -23,6 +23,7 @@ _TIMEOUT = datetime.timedelta(days=7)
 
 @contextmanager
 def process_group(backend: str, place: Place, folder: Path) -> Iterator[None]:
+    """Join the default process group, and destroy it afterwards unless there was an error."""
     store = _connect_store(place, folder) if place.size > 1 else HashStore()
     set_default_timeout(_TIMEOUT)
     with without_preemption() if place.size > 1 else nullcontext():
@@ -49,7 +50,7 @@ def without_preemption() -> Iterator[None]:
 
 
 def _connect_store(place: Place, folder: Path) -> TCPStore:
-    """The system picks the port, so no other run can have it."""
+    """Start the store on rank 0, or connect to it. The system picks a free port."""
     address_file, names_file = (
         folder / f"{kind}-{place.attempt}.json" for kind in ("rendezvous", "last-node")
     )

@@ -1,4 +1,4 @@
-"""The one description of where a tensor's elements live, whatever the engine."""
+"""`Shard`: how every strategy tells checkpoints and optimizers which elements a rank holds."""
 
 import heapq
 from collections.abc import Iterable, Iterator
@@ -10,9 +10,10 @@ from torch import Tensor
 
 
 class Order(NamedTuple):
-    """Another order of a tensor's elements, in which a split by columns is one into slices.
+    """A permutation of a tensor's elements that makes each rank's columns one contiguous slice.
 
-    Each of the `rows` is cut into `parts`. All rows' first parts come first, then their second.
+    Tensor parallelism needs it. Each of the `rows` is cut into `parts`. All rows' first parts come
+    first, then their second, and so on.
     """
 
     rows: int
@@ -29,23 +30,33 @@ class Order(NamedTuple):
 class Shard:
     """A contiguous slice of one flattened parameter, which this rank holds.
 
-    Every engine's layout comes down to such slices, so one checkpoint format serves them all.
+    Every engine's layout comes down to such slices, so one checkpoint format serves them all. A
+    strategy returns them from `shards` and `working_shards`. No method communicates.
     """
 
-    name: str  # the recipe's own name for the parameter
-    start: int  # where the slice begins in the flattened parameter
+    name: str
+    """The parameter's name in the recipe's model."""
+    start: int
+    """Where the slice begins in the flattened parameter."""
     size: int
-    storage: Tensor  # holds the slice, and is shaped as the optimizer's state is
-    offset: int = 0  # where the slice begins in the flattened storage
-    stepped_as: Tensor | None = None  # the tensor that the optimizer knows, if it is not `storage`
-    order: Order | None = None  # in which the parameter is flattened, if not row by row
+    """The slice's number of elements, without padding. It may be 0."""
+    storage: Tensor
+    """The live tensor that holds the slice, and maybe more. Optimizer state has its shape."""
+    offset: int = 0
+    """Where the slice begins in the flattened `storage`."""
+    stepped_as: Tensor | None = None
+    """The tensor that the optimizer was given for this slice, if that is not `storage`."""
+    order: Order | None = None
+    """The permutation that is applied before the parameter is flattened, if there is one."""
 
     @classmethod
     def whole(cls, name: str, tensor: Tensor) -> "Shard":
+        """The shard that covers all of an unsharded tensor."""
         return cls(name, 0, tensor.numel(), tensor)
 
     @property
     def optimizer_key(self) -> Tensor:
+        """The tensor under which `optimizer.state` has this slice's state."""
         return self.storage if self.stepped_as is None else self.stepped_as
 
     def within(self, tensor: Tensor) -> Tensor:
@@ -54,15 +65,16 @@ class Shard:
 
     @property
     def values(self) -> Tensor:
+        """The slice as a flat tensor, to read. To change it, use `writing`."""
         return self.within(self.storage)
 
     def with_values(self, values: Tensor) -> "Shard":
-        """The same slice of another tensor that has the parameter's shape."""
+        """The same slice of the parameter, held in `values` instead, as for a moving average."""
         return Shard(self.name, self.start, self.size, values, order=self.order)
 
     @contextmanager
     def writing(self) -> Iterator[Tensor]:
-        """The slice, to be written to. This works on a channels-last storage too."""
+        """Yield the slice as a flat tensor, to write to. Channels-last storage works too."""
         storage = self.storage.detach()
         contiguous = storage.contiguous()
         yield self.within(contiguous)
@@ -70,7 +82,7 @@ class Shard:
             storage.copy_(contiguous)
 
     def copy_from(self, whole: Tensor) -> None:
-        """Take this slice's values from the whole parameter."""
+        """Overwrite the slice with its part of `whole`, which has the full parameter's shape."""
         whole = self.order.apply(whole.detach()) if self.order else whole.detach()
         with self.writing() as values:
             values.copy_(whole.reshape(-1)[self.start : self.start + self.size])
@@ -83,7 +95,7 @@ def padded_slice(numel: int, length: int, rank: int) -> tuple[int, int]:
 
 
 def deal_evenly(sizes: Iterable[int], ranks: int) -> Iterator[int]:
-    """A rank for each of the sizes in turn: the first of those that have been given least."""
+    """Balance items over ranks: for each size in turn, yield the first rank with the least load."""
     loads = [(0, rank) for rank in range(ranks)]
     for size in sizes:
         load, rank = loads[0]

@@ -1,4 +1,4 @@
-"""The state of a training, as one rank holds it. This is all that `checkpoints` sees of a run."""
+"""A run's state as one rank holds it: what the trainer gives the `checkpoints` package to save."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Collection:
         return cls(shards, {name: tensor.shape for name, tensor in tensors.items()}, replica)
 
     def to_write(self) -> list[Shard]:
-        """Ranks that hold the same shards divide the writing evenly."""
+        """The shards that this rank is to write. Replicas divide them evenly."""
         replica, replicas = self.replica
         writers = deal_evenly((shard.size for shard in self.shards), replicas)
         return [shard for shard, w in zip(self.shards, writers, strict=True) if w == replica]

@@ -1,4 +1,4 @@
-"""Messages between ranks whose process group is in use by another thread, or stuck."""
+"""Collectives for background and emergency checkpoints, when the process group is busy or stuck."""
 
 import itertools
 import pickle
@@ -10,26 +10,26 @@ from launcher.distributed.torch_internals import default_store
 from launcher.distributed.world import World
 
 T = TypeVar("T")
-_JOIN_TIMEOUT = timedelta(minutes=10)  # a rank that is slow to load its batch answers only then
+_JOIN_TIMEOUT = timedelta(minutes=10)  # a rank that is slow to load its batch joins only then
 _MAX_POLL_SECONDS = 0.25
 
 
 class StoreWorld(World):
-    """A world whose `gather`, `collect` and `broadcast` go through the rendezvous store.
+    """A `World` whose `gather`, `collect` and `broadcast` go through the rendezvous store.
 
-    Any thread may use it. If its first message is a `gather`, that is a roll call, which gives up
-    if a rank is not there to answer.
+    Any thread may use it. All ranks must give it the same, unique `name`. If its first operation is
+    a `gather`, that one times out unless every rank joins it. Later ones wait for ever.
     """
 
     def __init__(self, world: World, name: str) -> None:
         super().__init__(world.rank, world.size, world.device)
         self._name = f"launcher/{name}"
         self._sequence = itertools.count()
-        # Now, since another thread may later have rank 0 work in a process group of its own.
+        # Look it up now: another thread may later replace rank 0's default process group.
         self._store: Any = default_store() if world.size > 1 else None
 
     def has_begun(self) -> bool:
-        """Whether any rank has answered the roll call."""
+        """Whether any rank has entered the first `gather`."""
         return bool(self._store.check([self._name]))
 
     def gather(self, value: T) -> list[T]:

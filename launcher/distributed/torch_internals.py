@@ -1,4 +1,7 @@
-"""Every use of torch's private names. pyproject.toml has the oldest torch that they work on."""
+"""Every use of torch's private names, in one file so that an upgrade of torch touches only this.
+
+pyproject.toml has the oldest torch that they work on.
+"""
 
 import importlib
 import json
@@ -60,7 +63,7 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def is_freed(tensor: Tensor) -> bool:
-    """Whether an engine has taken the memory from under a tensor, which keeps its shape."""
+    """Whether an engine has freed a tensor's storage. The tensor keeps its shape."""
     is_dense = (
         tensor.layout == torch.strided
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
@@ -106,8 +109,9 @@ def next_node_number() -> int:
 
 
 def saved_since(first: int, outputs: Sequence[Tensor]) -> Iterator[Any]:
-    """What torch's own operations have saved for the backward pass, from node `first` up to these
-    outputs. Each is a `SavedTensor` with `data`, which has no hooks yet.
+    """The tensors that torch's operations have saved for backward, from node `first` to `outputs`.
+
+    Each is a `SavedTensor` with `data`, which has no hooks yet.
     """
     pending: list[Any] = [output.grad_fn for output in outputs]
     seen = {None}
@@ -203,7 +207,7 @@ def parameter_slots(module: nn.Module) -> dict[str, Any]:
 
 @contextmanager
 def without_weak_references(model: nn.Module) -> Iterator[None]:
-    """An RNN keeps those to its weights, which then cannot be swapped in place."""
+    """Drop an RNN's weak references to its weights, which prevent swapping those in place."""
     recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
     for module in recurrent:
         module._flat_weight_refs = []
@@ -213,7 +217,7 @@ def without_weak_references(model: nn.Module) -> Iterator[None]:
 
 
 def convert_own_state(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
-    """Run a module's own version of the method behind `to`, if it has one."""
+    """Run a module's override of `_apply`, the method behind `to`, if it has one."""
     if type(module)._apply is not nn.Module._apply:
         module._apply(convert)
 
@@ -245,7 +249,7 @@ def is_batch_norm(module: nn.Module) -> bool:
 
 
 local_batch_norm = nn.modules.batchnorm._BatchNorm.forward
-"""The forward pass of a BatchNorm layer that sends no messages of its own."""
+"""The forward pass of a BatchNorm layer that uses no collective of its own."""
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
@@ -284,8 +288,10 @@ _FUSED_KERNELS = {torch.optim.Adam: torch._fused_adam_, torch.optim.AdamW: torch
 
 
 def step_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    """`optimizer.step()`. For fused Adam and AdamW, that spends longer on finding its one kernel
-    than a small model spends in it, so the kernel is called directly where nothing could tell.
+    """`optimizer.step()`, with a fast path for fused Adam and AdamW on the CPU.
+
+    Their `step` spends longer on finding its one kernel than a small model spends in it, so the
+    kernel is called directly unless a hook, a wrapper or the profiler would notice.
     """
     calls = None if _is_observed(optimizer) else _fused_calls(optimizer)
     if calls is None:
@@ -362,7 +368,7 @@ def is_fake(tensor: Tensor) -> bool:
 
 
 def become(tensor: Tensor, new: Tensor) -> None:
-    """Turn a tensor into another, for all that refer to it. `swap_tensors` refuses a fake one."""
+    """Turn a tensor into `new` in place, as `swap_tensors` would if it took fake tensors."""
     is_parameter = isinstance(tensor, nn.Parameter)
     new = nn.Parameter(new.detach(), tensor.requires_grad) if is_parameter else new.detach()
     tensor.__class__, new.__class__ = new.__class__, tensor.__class__
@@ -371,7 +377,7 @@ def become(tensor: Tensor, new: Tensor) -> None:
 
 
 def converting_fake_modules() -> AbstractContextManager[Any]:
-    """Lets `Module.to` and its kin work on fake tensors, which torch would try in vain to swap."""
+    """Lets `Module.to` and the like work on fake tensors, which torch would try in vain to swap."""
     from unittest.mock import patch
 
     @torch.no_grad()
@@ -386,7 +392,7 @@ def converting_fake_modules() -> AbstractContextManager[Any]:
 
 
 def outside_tracing() -> AbstractContextManager[Any]:
-    """For tensors whose values are needed even in a traced step."""
+    """Turn dispatch modes off, to make real tensors even while `estimate` traces on fake ones."""
     context: AbstractContextManager[Any] = torch.utils._python_dispatch._disable_current_modes()
     return context
 

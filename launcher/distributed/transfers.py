@@ -1,4 +1,4 @@
-"""Copies of a few numbers between the host and a device, which hold up as little as they can."""
+"""Copy a few numbers between the host and a device, with as little synchronisation as possible."""
 
 from collections import defaultdict
 

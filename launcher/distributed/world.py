@@ -1,4 +1,4 @@
-"""The ranks of a run, and the few messages that the launcher itself passes between them."""
+"""`World`: the ranks of a run, and the collectives that the launcher and its plugins use."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -20,12 +20,22 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class World:
-    """All the ranks of a run, or some of them. With one rank, no method needs a process group."""
+    """All the ranks of a run, or a subgroup of them. A strategy has one as `self.world`.
+
+    Every method is a collective: all ranks of this world must call it, in the same order. The
+    properties are local. With one rank, only `with_data_groups` needs a process group. Tensors
+    travel over the device's backend, and Python values over gloo.
+    """
 
     rank: int
+    """This process's rank within this world."""
     size: int
+    """The number of ranks in this world."""
     device: torch.device
-    group: "dist.ProcessGroup | None" = None  # None stands for all ranks
+    """This rank's device."""
+    group: "dist.ProcessGroup | None" = None
+    """The process group. None stands for the default one, of all ranks."""
+    # What `data` and `host` return, where that is not this world itself.
     _data: "World | None" = field(default=None, repr=False)
     _host: "World | None" = field(default=None, repr=False)
 
@@ -54,11 +64,15 @@ class World:
 
     @cached_property
     def members(self) -> Sequence[int]:
-        """The ranks' numbers in the whole run."""
+        """The global rank of each of this world's ranks."""
         return dist.get_process_group_ranks(self.group) if self.group else range(self.size)
 
     def with_data_groups(self, groups: list[list[int]]) -> "World":
-        """This world, with each of `groups` splitting the same batch. All ranks must call it."""
+        """A copy of this world whose `data` is the one of `groups` that has this rank.
+
+        Each group lists ranks that split the global batch among them, so different groups get the
+        same samples. `Strategy.arrange` calls it, with the same groups on all ranks.
+        """
         backend = dist.get_backend(self.group)
         group, _ = dist.new_subgroups_by_enumeration(groups, backend=backend)
         host = self._host and self._host.with_data_groups(groups).data
@@ -68,29 +82,37 @@ class World:
         return replace(self, _data=axis)
 
     def barrier(self) -> None:
+        """Block the host until all ranks have called it."""
         # Reading the sum makes the host wait too, on every backend.
         self.sum(torch.zeros(1, device=self.device)).item()
 
     def sum(self, tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+        """All-reduce a tensor and return the sum. That is in place if it is on `device` already.
+
+        `group` narrows the sum to a subgroup, and then only its ranks call this.
+        """
         if self.size > 1:
             tensor = tensor.to(self.device)
             dist.all_reduce(tensor, group=group or self.group)
         return tensor
 
     def sum_numbers(self, numbers: Sequence[float]) -> list[float]:
-        """The sums over the ranks of numbers that the host has."""
+        """All-reduce Python numbers in fp64, without waiting for the device."""
         return self.host.sum(torch.tensor(numbers, dtype=torch.float64)).tolist()
 
     def all(self, condition: bool) -> bool:
-        """Whether it holds on every rank."""
+        """Whether `condition` is true on every rank."""
         return not self.sum_numbers([not condition])[0]
 
     def union(self, tensor: Tensor) -> Tensor:
-        """Join contiguous tensors that are zero wherever another rank's is not. It is exact."""
+        """Merge the ranks' contiguous tensors, of which at most one is nonzero at each element.
+
+        It all-reduces their bytes, so the result is exact in any dtype. It may overwrite `tensor`.
+        """
         return _from_bytes(self.sum(_as_bytes(tensor)), like=tensor)
 
     def all_to_all(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Send each rank a stretch of a flat tensor. The lists have the stretches' lengths."""
+        """Send `sent[r]` elements of a flat tensor to each rank r, and get `received[r]` back."""
         if self.size == 1:
             return tensor
         result = tensor.new_empty(sum(received))
@@ -98,11 +120,11 @@ class World:
         return result
 
     def gather_numbers(self, numbers: Sequence[float]) -> list[Sequence[float]]:
-        """Every rank's numbers, rounded to fp32, in one message."""
+        """All-gather equally many numbers from each rank, rounded to fp32, without pickling."""
         return [numbers] if self.size == 1 else self.gather_table(numbers).tolist()
 
     def gather_table(self, numbers: Sequence[float]) -> NDArray[np.float32]:
-        """The same with a row for each rank, which is quicker to go through where they are many."""
+        """`gather_numbers` as an array with a row for each rank, which is faster for many ranks."""
         if self.size == 1:
             return np.array([numbers], np.float32)
         local = torch.tensor(numbers, dtype=torch.float32, device=self.host.device)
@@ -111,7 +133,7 @@ class World:
         return table.cpu().numpy().reshape(self.size, -1)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """All-gather a picklable value: every rank gets the list of all ranks' values."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -119,7 +141,7 @@ class World:
         return values
 
     def collect(self, value: T) -> list[T]:
-        """Every rank's value on rank 0, and only its own on any other."""
+        """Gather a picklable value to rank 0. Any other rank gets a list of only its own."""
         if self.size == 1:
             return [value]
         values: list[Any] | None = None if self.rank else [None] * self.size
@@ -127,6 +149,7 @@ class World:
         return values or [value]
 
     def broadcast(self, value: T, source: int = 0) -> T:
+        """Return rank `source`'s picklable value on every rank."""
         if self.size == 1:
             return value
         box = [value]
@@ -134,7 +157,7 @@ class World:
         return box[0]
 
     def overwrite(self, tensors: Sequence[Tensor], source: int = 0) -> None:
-        """Give `tensors` the values that they have on rank `source`, in one message."""
+        """Broadcast `tensors` in place from rank `source`, in one collective."""
         if self.size == 1 or not tensors:
             return
         pieces = [_as_bytes(tensor.detach()).to(self.device) for tensor in tensors]

@@ -1,4 +1,8 @@
-"""Hardware knows its device, its backend, its memory and its step markers."""
+"""Hardware plugins, chosen with `hardware=`: a rank's device, backend, environment and memory.
+
+The worker activates one on each rank, and every strategy is given it. base.py says what to
+override.
+"""
 
 from launcher.hardware.auto import Auto
 from launcher.hardware.base import Hardware

@@ -1,3 +1,5 @@
+"""`Hardware`, the base class of everything that can be chosen with `hardware=`."""
+
 import os
 import socket
 import sys
@@ -18,16 +20,32 @@ _HOST = torch.device("cpu")
 
 
 class Hardware:
-    """A kind of device, and how a rank is set up on it. The base class is a plain CPU."""
+    """A kind of device, and how a rank is set up on it. The base class is a plain CPU.
+
+    The command builds one and calls `import_environment` and `check`, and also `check_machine` if
+    the job will run on that machine. Each rank builds its own, calls all three, and then trains
+    inside `activate`. No method may use a collective.
+
+    A new accelerator sets the class attributes, and overrides at least `count`, `setup`, `seed` and
+    `peak_memory`.
+    """
 
     name = "cpu"
+    """The hardware's name in messages."""
     device_type = "cpu"
+    """torch's name for the device type, as autocast takes it."""
     backend = "gloo"
+    """The `torch.distributed` backend of the process group."""
     compile_backend = "inductor"
-    resource: str | None = None  # what SLURM calls these devices
-    forkable = True  # whether a rank may be forked from a process that has imported torch
+    """The `torch.compile` backend under `train.compile`."""
+    resource: str | None = None
+    """What SLURM calls these devices, such as "gpu". With None, a job asks for none."""
+    forkable = True
+    """Whether a rank may be forked from a process that has imported torch, to start sooner."""
     pins_memory = False
+    """Whether batches and offloaded weights are put in pinned host memory."""
     has_fused_adam = True
+    """Whether torch's Adam and AdamW support `fused=True` here, which is then the default."""
 
     def __init__(
         self,
@@ -36,6 +54,12 @@ class Hardware:
         threads: Count | None = None,
         peak_tflops: Positive | None = None,
     ) -> None:
+        """Called in the command and again on each rank, so it must not touch a device.
+
+        `devices` counts the ranks on each of the `nodes`, and `threads` a rank's CPU threads.
+        `peak_tflops` is one device's peak. A subclass adds its own keys, and passes these on by
+        name.
+        """
         self.devices = devices
         self.nodes = nodes
         self.threads = threads
@@ -43,14 +67,25 @@ class Hardware:
         self.device = _HOST  # until `setup`
 
     def count(self) -> int | None:
-        """How many devices this machine has; None if any number of ranks can share it."""
+        """How many devices this machine has; None if any number of ranks can share it.
+
+        It is called before `setup`, on each rank and in a command whose job runs on its machine.
+        """
         return None
 
     def check(self, plan: Plan) -> None:
-        """Refuse what no machine of this kind could run. It may be called on a login node."""
+        """Raise `Unsupported` for a plan that no machine of this kind could run.
+
+        It is called in the command and on each rank. The command may be on a login node, so it must
+        not use a device.
+        """
 
     def check_machine(self, dtype: torch.dtype) -> None:
-        """Refuse if this machine cannot run the job, computing in `dtype`."""
+        """Raise `Refusal` if this machine cannot run the job, computing in `dtype`.
+
+        It is called before `setup`, on each rank and in a command whose job runs on its machine. An
+        override should call this one, which checks the number of devices.
+        """
         count = self.count()
         if count == 0:
             raise Refusal(
@@ -66,11 +101,18 @@ class Hardware:
             )
 
     def import_environment(self) -> dict[str, str]:
-        """The variables that must be set before a rank imports torch."""
+        """The environment variables that each rank must set before it imports torch.
+
+        The command stores them in the plan, so they cannot depend on the rank.
+        """
         return {}
 
     def environment(self, place: Place) -> dict[str, str | None]:
-        """The variables that a rank runs with; None unsets one."""
+        """The environment variables of the rank at `place`; None unsets one.
+
+        `activate` calls it on each rank, before `setup`. An override should add to this one's
+        result.
+        """
         variables: dict[str, str | None] = {
             "RANK": str(place.rank),
             "WORLD_SIZE": str(place.size),
@@ -87,7 +129,11 @@ class Hardware:
 
     @contextmanager
     def activate(self, place: Place) -> Iterator[None]:
-        """Set this process up as one rank, and put its environment back afterwards."""
+        """Set this process up as one rank, and restore its environment afterwards.
+
+        Each rank runs its whole job inside it. Override it for set-up that has to be undone, and
+        `setup` for any other.
+        """
         variables = self.environment(place)
         before = {name: os.environ.get(name) for name in variables}
         _export(variables)
@@ -99,15 +145,25 @@ class Hardware:
             _export(before)
 
     def setup(self, place: Place) -> None:
-        """Choose `self.device`. The environment is set, and there is no process group yet."""
+        """Select this rank's device, usually by `place.device_index`, and set `self.device`.
+
+        `activate` calls it on each rank. The environment is set, and there is no process group yet.
+        """
 
     def favour_memory(self) -> None:
-        """Called when a run is sharded, whose user wants memory more than speed."""
+        """Tune the allocator to save memory at some cost in speed.
+
+        Each rank calls it once, before wrapping, if an engine shards the run over several ranks.
+        """
 
     def seed(self, seed: int) -> None:
-        """Seed the device's own generator."""
+        """Seed the device's generator. Each rank calls it before every pass, so keep it cheap."""
 
     def to_device(self, batch: Any) -> Any:
+        """Return a micro-batch on the device. Each rank calls it before every pass.
+
+        It calls `move` on each tensor in nested containers, and `to` on other objects that have it.
+        """
         if self.device == _HOST:
             return batch
 
@@ -117,27 +173,43 @@ class Hardware:
         return map_tensors(self.move, batch, move_object)
 
     def move(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Copy one tensor of a batch to the device. Override it to make the copy asynchronous."""
         return tensor.to(self.device)
 
     def compute_context(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
-        """Entered around each forward and backward pass that is not compiled."""
+        """A context that each rank enters around every forward and backward pass, unless compiled.
+
+        `dtype` is the compute dtype. Override it to substitute kernels.
+        """
         return nullcontext()
 
     def side_context(self) -> AbstractContextManager[Any]:
-        """A context in which another thread can read what the device has been told to compute so
-        far, even if later work on it gets stuck. It is made before each step, and rarely entered.
+        """A context in which another thread can read the results of the work queued so far.
+
+        That must succeed even if later work on the device hangs in a collective. Each rank creates
+        one before every step, but enters it only to save a checkpoint after a failure. Override it
+        if the device is asynchronous.
         """
         return nullcontext()
 
     def mark_step(self) -> None:
-        """Called after a backward pass, an optimizer step and an evaluation step."""
+        """Run the operations that a lazy device has recorded.
+
+        Each rank calls it after every backward pass, optimizer step and evaluation pass.
+        """
 
     def peak_flops(self, dtype: torch.dtype) -> float | None:
-        """The most operations per second that one device can do in `dtype`, if that is known."""
+        """One device's peak FLOP/s in `dtype`, for the `mfu` metric. None if it is not known.
+
+        Each rank calls it after `setup`. An override should let `peak_tflops` take precedence.
+        """
         return self.peak_tflops and self.peak_tflops * 1e12
 
     def peak_memory(self) -> int:
-        """The most bytes that this rank has held on its device."""
+        """The most bytes that this rank has held on its device.
+
+        It is called for the logged metrics, and on every rank at the end of the run.
+        """
         return peak_host_memory()
 
 

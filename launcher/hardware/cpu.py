@@ -1,3 +1,5 @@
+"""`hardware=cpu`: any number of ranks on the host's processor, over gloo."""
+
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -11,7 +13,7 @@ from launcher.hardware.heap import keep_freed_memory, release_large_blocks_at_on
 
 
 class CPU(Hardware):
-    """The host's processor. With `fast_kernels` off, half precision runs on torch's own kernels."""
+    """The host's processor. `fast_kernels` runs half-precision products in fp32 where faster."""
 
     def __init__(self, fast_kernels: bool = True, **common: Any) -> None:
         super().__init__(**common)

@@ -1,4 +1,4 @@
-"""Run half-precision products on fp32 copies, and round the result to half precision.
+"""Faster half precision for `CPU`: compute products in fp32, and round the result.
 
 That is what half-precision hardware computes (half inputs, fp32 sums, one rounding), and about ten
 times as fast as torch's fallback on a processor without the instructions.
@@ -40,7 +40,7 @@ def has_fast_kernels(dtype: torch.dtype) -> bool:
 
 
 class WidenedKernels(torch_internals.TorchDispatchMode):
-    """Widens the products of eager code that are in `dtype`."""
+    """A dispatch mode that computes eager code's `dtype` products in fp32, and rounds them back."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -60,9 +60,10 @@ class WidenedKernels(torch_internals.TorchDispatchMode):
 
 @contextmanager
 def replaced_kernels() -> Iterator[None]:
-    """The same for compiled code, which no dispatch mode reaches: torch's own kernels give way."""
+    """The same for compiled code, which bypasses dispatch modes, by overriding torch's kernels."""
     global _are_replaced
-    if _are_replaced or not hasattr(torch.library, "get_kernel"):  # some torches refuse a second
+    # Some torch versions refuse a second override of a kernel.
+    if _are_replaced or not hasattr(torch.library, "get_kernel"):
         yield
         return
     slow = {dtype for dtype in (torch.float16, torch.bfloat16) if not has_fast_kernels(dtype)}

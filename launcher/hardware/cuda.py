@@ -1,3 +1,5 @@
+"""`hardware=cuda`: one NVIDIA GPU for each rank, over NCCL."""
+
 import os
 import re
 from collections.abc import Iterator
@@ -24,13 +26,13 @@ _PEAKS = {
 
 
 def known_tflops(gpu: str, dtype: torch.dtype, tf32: bool) -> float | None:
-    """The peak of a whole GPU that has this name. A MIG slice has a part of it."""
+    """The peak TFLOP/s of a GPU, by its name. None if it is unknown or only a MIG slice."""
     peaks = next((_PEAKS[name] for name in _PEAKS if re.search(name, gpu)), None)
     return None if peaks is None or "MIG" in gpu else peaks[tf32 if dtype == torch.float32 else 2]
 
 
 class CUDA(Hardware):
-    """An NVIDIA GPU per rank."""
+    """One NVIDIA GPU for each rank. TF32 and cuDNN's attention are off unless asked for."""
 
     name = "cuda"
     device_type = "cuda"

@@ -1,4 +1,7 @@
-"""When the host's allocator gives freed memory back to the system. Only glibc's can be told."""
+"""Tune when malloc returns freed host memory to the system. Without glibc, this does nothing.
+
+`CPU` sets the policy for training, and the worker changes it while it builds the model.
+"""
 
 import ctypes
 import platform
@@ -8,7 +11,7 @@ from functools import cache
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _HIGHEST_THRESHOLD = 32 << 20  # as high as glibc would raise it by itself
-_mmap_threshold = _HIGHEST_THRESHOLD  # the size from which a block is mapped apart from the heap
+_mmap_threshold = _HIGHEST_THRESHOLD  # blocks of this size or more get their own mmap
 
 
 def keep_freed_memory() -> None:
@@ -32,10 +35,10 @@ def release_large_blocks_at_once() -> None:
 
 @contextmanager
 def outside_the_heap() -> Iterator[None]:
-    """For a model's worth of tensors that are freed untouched, or one block at a time.
+    """Allocate with mmap: for a model's worth of tensors that are freed untouched or one by one.
 
-    In the heap they would leave holes that later tensors just fail to fit, until it is as large
-    as all of them together.
+    In the heap they would leave holes that later tensors just fail to fit, until it is as large as
+    all of them together.
     """
     before = _mmap_threshold
     _set_mmap_threshold(128 << 10)

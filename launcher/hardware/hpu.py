@@ -1,4 +1,4 @@
-"""Intel Gaudi, through its PyTorch bridge. This has not run on a Gaudi."""
+"""`hardware=hpu`: Intel Gaudi, through its PyTorch bridge. This has not run on a Gaudi."""
 
 import importlib
 import importlib.util

@@ -1,4 +1,7 @@
-"""Loggers copy the rows of metrics.jsonl elsewhere. An error in one never ends a run."""
+"""Logger plugins, chosen with `logger=`: they copy the rows of metrics.jsonl to other tools.
+
+base.py says what to override. An error in a logger never ends a run.
+"""
 
 from launcher.loggers.base import Logger
 from launcher.loggers.tensorboard import TensorBoard

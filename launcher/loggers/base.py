@@ -1,24 +1,39 @@
+"""`Logger`, the base class of everything that can be chosen with `logger=`."""
+
 from pathlib import Path
 from typing import Any
 
 
 class Logger:
-    """The base class logs nothing. All but `check` run on rank 0 only."""
+    """Receives a run's metrics and media. The base class, `logger=none`, drops them.
+
+    The command builds one and calls `check`. Rank 0 builds its own, and calls the other methods, so
+    they must not use collectives. If one of those raises, the logger is turned off and training
+    goes on.
+    """
 
     def check(self) -> None:
-        """Raise `Refusal` if this logger cannot work. It runs before any job starts."""
+        """Raise `Refusal` if this logger cannot work. It is called before any job starts."""
 
     def open(self, folder: Path, config: dict[str, Any], step: int) -> None:
-        """`step` is 0 for a new run, or the step after which a resumed one goes on."""
+        """Start or continue the log. It is called before any row, and again on each resume.
+
+        `folder` is the run's folder, and `config` its config with secrets redacted. `step` is 0 for
+        a new run, or the step after which a resumed one goes on. Later steps may have been logged
+        before, and will come again.
+        """
 
     def log(self, row: dict[str, Any]) -> None:
-        """A value that is not finite is None."""
+        """Record a logged step's or an evaluation's row of metrics. Training waits for this call.
+
+        `row["step"]` is its step. A value that is not finite is None.
+        """
 
     def log_file(self, name: str, path: Path, step: int) -> None:
-        """A text (.txt) or an image (.png) that the recipe has logged."""
+        """Record a .txt or .png file, written by `context.log_text` or `context.log_image`."""
 
     def fail(self) -> None:
-        """The run has failed. `close` follows."""
+        """Mark the run as failed. It is called just before `close`, if there has been an error."""
 
     def close(self) -> None:
-        pass
+        """Flush and finish. It is called last, whether the run has completed, stopped or failed."""

@@ -1,3 +1,5 @@
+"""`logger=tensorboard`: writes a run's metrics, texts and images as TensorBoard events."""
+
 import textwrap
 from pathlib import Path
 from typing import Any

@@ -1,3 +1,5 @@
+"""`logger=wandb`: sends a run's metrics, texts and images to Weights & Biases."""
+
 import html
 import os
 import time
@@ -60,7 +62,10 @@ class WandB(Logger):
         self._run.define_metric("*", step_metric="step")
 
     def _reconnecting(self, call: Callable[[], object]) -> None:
-        """SLURM signals every process of a job, which ends W&B's with the rows that it held."""
+        """Make a call, and if W&B's service process has died, restart it and resend recent rows.
+
+        SLURM signals every process of a job, which ends that one with the rows that it still held.
+        """
         import wandb
 
         try:

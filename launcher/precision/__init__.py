@@ -1,4 +1,7 @@
-"""Precision knows dtypes, casts and the loss scale."""
+"""Precision plugins, chosen with `precision=`: a run's dtypes, autocast and fp16 loss scale.
+
+Every strategy is given one. base.py says what to override.
+"""
 
 from launcher.precision.base import Precision
 from launcher.precision.float8 import Float8Precision

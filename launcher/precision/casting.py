@@ -1,4 +1,4 @@
-"""Casts at the edges of modules."""
+"""The casts that `MixedPrecision` adds to a model: of its inputs, and around its norm layers."""
 
 import re
 from collections.abc import Callable

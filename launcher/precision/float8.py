@@ -1,3 +1,5 @@
+"""`precision=fp8`: fp8 matrix products in the blocks' linear layers, through torchao."""
+
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +14,7 @@ from launcher.base.notices import notice
 from launcher.precision.mixed import MixedPrecision
 from launcher.runs.plan import Plan
 
-_MULTIPLE = 16  # of both sides of a weight, for a GPU's kernels
+_MULTIPLE = 16  # fp8 kernels need both dimensions of a weight to be multiples of it
 _MIN_CAPABILITY = (8, 9)  # Ada and Hopper
 
 
@@ -54,7 +56,7 @@ class Float8Precision(MixedPrecision):
         rowwise = Float8LinearConfig.from_recipe_name("rowwise")
         config = replace(rowwise, emulate=is_emulated, pad_inner_dim=True)
         for layer in _eligible_layers(model, blocks):
-            # The layer itself stays, since hooks and names belong to it. The twin only computes.
+            # Keep the layer, which has the hooks and names, and borrow only torchao's forward.
             template = nn.Linear(
                 layer.in_features, layer.out_features, layer.bias is not None, "meta"
             )
@@ -87,7 +89,7 @@ def _eligible_layers(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.L
 def _forward_in_fp8(layer: nn.Linear, converted: nn.Module, input: Tensor) -> Tensor:
     if not input.numel():  # an expert without tokens, for which torchao finds no scale
         return functional.linear(input, layer.weight, layer.bias)
-    # From bf16 under every strategy, as those that keep half-precision weights have no more.
+    # Round to bf16 first, so that all strategies agree: some have only bf16 weights here.
     weights = {"weight": layer.weight, **({} if layer.bias is None else {"bias": layer.bias})}
     weights = {key: tensor.bfloat16() for key, tensor in weights.items()}
     output: Tensor = torch.func.functional_call(converted, weights, input.bfloat16())

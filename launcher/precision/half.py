@@ -1,3 +1,5 @@
+"""`precision=16-true` and `precision=bf16-true`: half precision without fp32 master weights."""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -10,7 +12,7 @@ from launcher.precision.mixed import MixedPrecision
 
 
 class HalfPrecision(MixedPrecision):
-    """The weights themselves are in half precision.
+    """Keeps the weights themselves in half precision. `half_init` casts each as it is created.
 
     Autocast stays on, because fp32 buffers and targets still meet half-precision activations.
     """

@@ -1,3 +1,5 @@
+"""`precision=16` and `precision=bf16`: automatic mixed precision."""
+
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
@@ -15,7 +17,11 @@ from launcher.values import Count, Positive
 
 
 class MixedPrecision(Precision):
-    """Half-precision compute under autocast, on fp32 master weights."""
+    """Half-precision compute under autocast, on fp32 master weights.
+
+    `cast_inputs` casts the model's fp32 inputs too. Under fp16, `scaler` builds the `LossScaler`,
+    with `initial_scale` and `growth_interval` if they are given.
+    """
 
     def __init__(
         self,

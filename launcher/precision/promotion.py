@@ -1,7 +1,8 @@
-"""Let half-precision weights meet fp32 tensors where autocast does not reach.
+"""Type promotion for half-precision weights that meet fp32 tensors outside autocast.
 
 Under autocast alone the weights are fp32, so spectral normalisation, or a router that turns
-autocast off, works in plain PyTorch. An engine that keeps them in half precision would break it.
+autocast off, works in plain PyTorch. An engine that keeps them in half precision would break it, so
+the `Inspector` runs such passes under `Promotion`.
 """
 
 import re
@@ -16,15 +17,15 @@ from torch.overrides import TorchFunctionMode
 from launcher.base.nested import flat_tensors
 
 MIXED_DTYPES = re.compile(r"(?is)(?=.*(half|bfloat16))(?=.*\bfloat(tensor|32)?\b)")
-"""Matches torch's many ways of saying that an operation was given both."""
+"""Matches torch's various error messages for a mixture of half precision and fp32."""
 
 _HALF = (torch.float16, torch.bfloat16)
 
 
 class Promotion(TorchFunctionMode):
-    """Repeats in fp32 an operation that has refused a mixture of half precision and fp32.
+    """Retries in fp32 an operation that has raised on a mixture of half precision and fp32.
 
-    Watching each call is slow, so after the first passes it stays on only if it was needed.
+    Intercepting every call is slow, so after the first passes it stays on only if it was needed.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,8 @@
-"""A plugin is one class and one YAML file. Precision and hardware plugins are made the same way."""
+"""An example of a plugin: one class, and one YAML file, conf/strategy/timed_ddp.yaml.
+
+Precision and hardware plugins are made the same way. The base classes' docstrings say what to
+override, starting with launcher/strategies/base.py.
+"""
 
 import time
 from typing import Any

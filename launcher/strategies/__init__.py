@@ -1,6 +1,8 @@
-"""A strategy decides where tensors live and how they travel, and never what is computed.
+"""Strategies: where weights, gradients and optimizer state live, and how ranks exchange them.
 
-FSDP, DeepSpeed and ColossalAI have their own modules, so that only a chosen engine is loaded.
+A strategy never changes what is computed. Each rank has one, which `ModelRunner` calls for every
+pass and update. base.py says how to add one. FSDP, DeepSpeed and ColossalAI are in subpackages, so
+that only the chosen engine is imported.
 """
 
 from launcher.distributed.shard import Shard

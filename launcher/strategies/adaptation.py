@@ -1,4 +1,4 @@
-"""What modules expect of `Module.to` and of their weights' memory, and engines do not give."""
+"""Workarounds for modules that engines would break. `EngineStrategy.setup` applies them."""
 
 import warnings
 
@@ -9,8 +9,9 @@ from launcher.distributed.torch_internals import convert_own_state
 
 
 def move_unregistered_state(model: nn.Module, device: torch.device) -> None:
-    """Engines move parameters and buffers one by one, without `Module.to`. That leaves behind
-    what a module moves along with them, such as the sums of a torchmetrics metric.
+    """Move the tensors that a module would move in `Module.to`, such as a torchmetrics metric's.
+
+    Engines move parameters and buffers one by one, without `Module.to`, and so leave those behind.
     """
 
     def move(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Put a plan's hardware, precision and strategy together: once to check it, again on each rank."""
+"""Build a plan's hardware, precision and strategy: in the command as a check, then on each rank."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from launcher.strategies.base import Strategy
 
 
 def assemble(plan: Plan) -> tuple[Plan, Strategy]:
-    """The checked strategy, and the plan as the plugins want it."""
+    """Return the plan with the plugins' additions, and the strategy, which has been checked."""
     settings = plan.settings
     hardware = settings.hardware.build(Hardware)
     precision = settings.precision.build(Precision)

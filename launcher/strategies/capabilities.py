@@ -1,4 +1,4 @@
-"""What a strategy declares that it can do, and the refusals that follow from it."""
+"""What a strategy declares that it can do, and the errors for a run that asks for more."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -21,20 +21,43 @@ ZERO_STAGES: tuple[tuple[Part, ...], ...] = (
     ("state", "gradients"),
     ("state", "gradients", "weights"),
 )
+"""What each ZeRO stage shards, by its number. "state" is the optimizer's state."""
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What a strategy does and cannot do. The checks and the manual's support table read it."""
+    """The value of `Strategy.capabilities`. The defaults are those of a replicated model.
 
-    shards: tuple[Part, ...] = ()  # what it divides between the ranks
-    device_types: tuple[str, ...] | None = None  # None stands for any
-    keeps_memory_format: bool = False  # whether a parameter may be channels-last
-    lets_ranks_drift: bool = False  # whether ranks hold different weights on purpose
-    cannot: Mapping[Feature, str] = field(default_factory=dict)  # why not, then a line with the fix
-    splits_blocks: bool = False  # whether it takes strategy.tensor_parallel
+    The launcher's checks and the manual's support table read it. It must be the same in the command
+    and on all ranks.
+    """
+
+    shards: tuple[Part, ...] = ()
+    """What is sharded across ranks: any of the optimizer's "state", "gradients" and "weights"."""
+    device_types: tuple[str, ...] | None = None
+    """The torch device types that the strategy runs on. None stands for any."""
+    keeps_memory_format: bool = False
+    """Whether parameters may stay channels-last. If not, they are made contiguous before `wrap`."""
+    lets_ranks_drift: bool = False
+    """Whether ranks hold different weights on purpose, as in local SGD.
+
+    If so, their weights are not compared, `train.ema` is refused, and a failure in mid-step saves
+    no checkpoint.
+    """
+    cannot: Mapping[Feature, str] = field(default_factory=dict)
+    """The features that it refuses, each with the reason and then a line that gives the fix.
+
+    "half weights" stands for a precision such as bf16-true, and "phases" for a recipe with `@phase`
+    methods.
+    """
+    splits_blocks: bool = False
+    """Whether it implements `strategy.tensor_parallel`."""
 
     def check(self, plan: Plan, hardware: Hardware, precision: Precision) -> None:
+        """Raise `Unsupported` if the run needs what the strategy lacks.
+
+        It is called after `Strategy.check`, in the command and on each rank.
+        """
         strategy = plan.choice("strategy")
         requested: dict[Feature, str | bool] = {
             "fp32": precision.compute_dtype == torch.float32 and plan.choice("precision"),
@@ -56,6 +79,7 @@ class Capabilities:
             )
 
     def check_recipe(self, plan: Plan, recipe: type) -> None:
+        """The same for the recipe's class. It is called in the command only."""
         if "phases" in self.cannot and marked(recipe, PHASE):
             raise Unsupported(
                 f"{plan.choice('strategy')} cannot run phases: {self.cannot['phases']}"
@@ -63,7 +87,7 @@ class Capabilities:
 
 
 def untraceable_hooks(instead: str) -> str:
-    """Why an engine that fetches weights in hooks cannot be compiled."""
+    """The reason, for `Capabilities.cannot`, why an engine that gathers in hooks cannot compile."""
     return (
         "it fetches weights in hooks that torch.compile cannot trace.\n"
         f"Use train.compile=false, or {instead}."

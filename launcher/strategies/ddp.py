@@ -1,3 +1,5 @@
+"""`strategy=ddp`, the default: torch's `DistributedDataParallel`, with optional local SGD."""
+
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -23,7 +25,12 @@ from launcher.values import Count, Positive
 
 
 class DDP(Strategy):
-    """Every rank holds everything. With one rank, nothing is wrapped."""
+    """Replicates the model on every rank and all-reduces its gradients. One rank is not wrapped.
+
+    The `comm_*` arguments build a DDP communication hook. With `model_averaging_period`, ranks step
+    on their own gradients and average their weights every so many updates. The other arguments are
+    those of `DistributedDataParallel`.
+    """
 
     def __init__(
         self,
@@ -55,7 +62,7 @@ class DDP(Strategy):
 
     @property
     def needs_warmup_pass(self) -> bool:
-        # DDP rearranges its buckets after its first pass, and among three or more ranks that
+        # DDP rebuilds its buckets after its first pass, and among three or more ranks that
         # changes the order of the sums. A resumed run must not take its first step before then.
         # Where it looks for unused parameters, it leaves the buckets as they are.
         return self.world.size > 2 and not self.find_unused_parameters
@@ -91,7 +98,7 @@ class DDP(Strategy):
         ddp = DistributedDataParallel(
             module,
             device_ids=None,  # the batch is on the device already
-            broadcast_buffers=False,  # the loop keeps buffers in step, under every strategy
+            broadcast_buffers=False,  # the launcher synchronises buffers, under every strategy
             bucket_cap_mb=self.bucket_cap_mb,
             find_unused_parameters=self.find_unused_parameters,
             static_graph=self.static_graph,
@@ -112,7 +119,7 @@ class DDP(Strategy):
         groups: dict[str, Any] = {}
         if "process_group" in accepted:
             groups["process_group"] = None
-        if "subgroup" in accepted:  # who still shares gradients in post-local SGD
+        if "subgroup" in accepted:  # the ranks that still all-reduce gradients in post-local SGD
             groups["subgroup"] = dist.new_subgroups(plan.devices if plan.nodes > 1 else 1)[0]
         return self.comm_state(**groups)
 
@@ -122,8 +129,8 @@ class DDP(Strategy):
         return nullcontext()
 
     def _reduces(self, last: bool) -> bool:
-        # A static graph cannot start with a pass that does not reduce. Reducing each time gives
-        # the same gradient, since the mean of what the ranks already share is itself.
+        # A static graph cannot start under `no_sync`. All-reducing after each micro-batch gives the
+        # same gradient, since averaging leaves the part that is already equal on all ranks alone.
         return last or self.static_graph
 
     def backward(self, loss: Tensor, last: bool) -> None:
@@ -132,7 +139,7 @@ class DDP(Strategy):
         loss.backward()
 
     def evaluate(self, call: Callable[[nn.Module], None]) -> None:
-        # Not through DDP, which would take the pass for the first of a static graph.
+        # Bypass DDP, which would record this pass as the first of a static graph.
         module = self.module
         (module.module if isinstance(module, DistributedDataParallel) else module)(call)
 
@@ -153,7 +160,7 @@ class DDP(Strategy):
     def grad_norm(self) -> float:
         if not self.model_averaging_period:
             return super().grad_norm()
-        # The ranks' gradients differ, yet they must clip alike and skip together.
+        # The ranks' gradients differ, but they must clip by one norm and skip the same steps.
         squares = self.world.sum(sum_of_squares(self.gradients(), self.world.device))
         return math.sqrt(self.coalesced.send(squares) / self.world.size)
 

@@ -1,4 +1,4 @@
-"""What an engine allocates besides weights and optimizer state, for `estimate` and for itself."""
+"""The types of `Strategy.footprint`, which tells `estimate` the size of an engine's buffers."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -31,11 +31,11 @@ class ModelSizes(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """A rank's bytes, each at its fullest. The tests hold these to simulated GPUs."""
+    """A rank's peak bytes beyond weights and optimizer state, as tested on simulated GPUs."""
 
     gradients: float
-    keeps_gradients: bool  # whether their memory is taken during a forward pass too
-    # Buckets, gathered weights and passing copies, at the three moments when a peak may come:
+    keeps_gradients: bool  # whether they stay allocated during a forward pass
+    # Buckets, gathered weights and temporary copies, at the three moments when a peak may come:
     at_backward_start: float
     at_backward_end: float
     in_step: float

@@ -1,4 +1,4 @@
-"""Between a parameter's shards and the whole of it."""
+"""Find a parameter's shards by name, and gather them into the full tensor, under any strategy."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -23,9 +23,9 @@ def copies_by_name(strategy: Strategy) -> dict[str, list[Shard]]:
 
 
 def gather_full_tensor(shards: Sequence[Shard], shape: list[int], strategy: Strategy) -> Tensor:
-    """A whole tensor, given this rank's shards of it, laid out as the masters are.
+    """All-gather one tensor from this rank's `shards` of it. All ranks must call it.
 
-    All ranks must call it.
+    It must be sharded as the master weights are.
     """
     world, (replica, replicas) = strategy.world, strategy.replica()
     dtype = shards[0].storage.dtype if shards else torch.float32

@@ -1,4 +1,4 @@
-"""What strategies need to know about gradients."""
+"""Helpers for strategies: the gradient's squared norm, and the error for unused parameters."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,3 +1,5 @@
+"""`strategy=hpu_parallel`: data parallelism on Intel Gaudi."""
+
 from launcher.base.errors import Unsupported
 from launcher.hardware import HPU
 from launcher.runs.plan import Plan

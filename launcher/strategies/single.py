@@ -1,3 +1,5 @@
+"""`strategy=single`: plain PyTorch on one device."""
+
 from launcher.base.errors import Unsupported
 from launcher.runs.plan import Plan
 from launcher.strategies.base import Strategy

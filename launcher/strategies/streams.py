@@ -1,4 +1,4 @@
-"""Orders an engine's CUDA streams on the device, where the engine would make the host wait."""
+"""Replaces the host synchronisations of DeepSpeed and ColossalAI by waits between CUDA streams."""
 
 from typing import Any
 
@@ -6,11 +6,11 @@ import torch
 
 
 class JoinedStreams:
-    """Makes an engine's streams, and stands in for its calls of `synchronize`.
+    """Creates an engine's CUDA streams, and replaces its calls of `synchronize`.
 
     ZeRO synchronises after each backward pass only so that later kernels see its reductions. The
-    streams can wait for each other instead, while the host queues the next pass. This is not
-    enough for an engine that goes on to read host memory, as it does under offload.
+    streams can wait for each other instead, while the host queues the next pass. This is not enough
+    for an engine that goes on to read host memory, as it does under offload.
     """
 
     def __init__(self) -> None:
@@ -21,12 +21,15 @@ class JoinedStreams:
         return self.non_blocking(stream)
 
     def non_blocking(self, stream: torch.cuda.Stream) -> torch.cuda.Stream:
-        """This changes only the one Python object, and torch makes a new one for each caller."""
+        """Make the stream's `synchronize` call `join`.
+
+        This patches only the one Python object, and torch makes a new one for each caller.
+        """
         vars(stream)["synchronize"] = self.join
         return stream
 
     def join(self, device: object = None) -> None:
-        """What any stream is given from now on runs after all that they have been given so far."""
+        """Make all later work on any stream wait for all that the streams have queued so far."""
         current = torch.cuda.current_stream()
         for stream in self._streams:
             current.wait_stream(stream)

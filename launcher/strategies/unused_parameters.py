@@ -1,8 +1,8 @@
-"""Parameters that a loss does not reach, such as an expert that no token was routed to.
+"""Handle parameters that a loss does not use, such as an expert that no token was routed to.
 
-torch gives those no gradient, and its optimizers leave them alone. An engine needs a gradient for
-every parameter, from every rank, in one order. So it is given zeros, and before the optimizer
-steps, the gradient is taken away again from the parameters that no rank has reached.
+torch gives those no gradient, and its optimizers skip them. An engine needs a gradient for every
+parameter, from every rank, in one order. So `EngineStrategy`'s subclasses give it zeros, and before
+the optimizer steps, `.grad` is reset to None on the parameters that no rank has used.
 """
 
 from collections import deque
@@ -19,14 +19,16 @@ from launcher.distributed.coalescing import CoalescedAllReduce
 from launcher.distributed.world import World
 from launcher.model.graph import unused
 
-_SKIP_OFFSET = 1 << 16  # with a pass's number added, sums of it tell different sets of passes apart
+# A pass that skips a unit adds this and its own number to the unit's checksum, which so reflects
+# both how many passes have skipped it and which.
+_SKIP_OFFSET = 1 << 16
 
 
 class UnusedParameterTracker:
-    """Keeps track of what the passes of one step reach, on this rank and then on all.
+    """Finds the parameters that no micro-batch of a step has used, on this rank and then on all.
 
-    `units` lists the parameters that the engine gathers together. All ranks must pass over a whole
-    unit in the same passes, or they exchange the wrong shards.
+    `units` lists the parameters that the engine all-gathers together. All ranks must skip a whole
+    unit in the same passes, or they would exchange the wrong shards, so that is checked too.
     """
 
     def __init__(self, names: Sequence[str], units: Sequence[Sequence[str]], world: World) -> None:
@@ -39,7 +41,7 @@ class UnusedParameterTracker:
 
     @contextmanager
     def backward(self, loss: Tensor, parameters: Mapping[str, Tensor]) -> Iterator[set[str]]:
-        """Entered around a backward pass. It gives the names that `loss` does not reach."""
+        """Enter it around a backward pass. It yields the names that `loss` does not depend on."""
         unused_names = set(unused(loss, parameters))
         self._passes += 1
         self._unused_so_far &= unused_names
@@ -54,9 +56,9 @@ class UnusedParameterTracker:
             yield unused_names
 
     def find_unused_on_all_ranks(self, coalesced: CoalescedAllReduce) -> set[str]:
-        """The parameters that no rank has reached in this step. All ranks must call it, once.
+        """The parameters that no rank has used in this step. All ranks must call it, once a step.
 
-        The set is filled when the envelope is sent.
+        With several ranks, the returned set stays empty until `coalesced.send` is called.
         """
         names, locally_unused, checksums, ranks = (
             self._names,
@@ -102,9 +104,9 @@ def _refuse_reentrant_backward(name: str, gradient: Tensor) -> None:
 
 
 class OrderedGradients:
-    """Hands gradients to an engine in one order, whichever order they are computed in.
+    """Passes gradients to a ZeRO engine in a fixed order, whatever order autograd has.
 
-    ZeRO fills its buckets as gradients come, so ranks that take different paths through a model
+    ZeRO fills its buckets as gradients arrive, so ranks that take different paths through a model
     would otherwise add up the gradients of different parameters.
     """
 
@@ -117,12 +119,12 @@ class OrderedGradients:
         self._ready: set[int] = set()
 
     def begin(self, parameters: Mapping[str, Tensor], unused_names: set[str]) -> None:
-        """Call this before a backward pass, which tends to go through a model from its end."""
+        """Call it before a backward pass. The order is last to first, as autograd's mostly is."""
         self._waiting = deque(reversed(list(parameters.values())))
         self._ready = {id(parameters[name]) for name in unused_names}
 
     def __call__(self, parameter: Tensor, group: int) -> None:
-        """Takes the place of the engine's handler of a finished gradient."""
+        """Replaces the engine's handler for a parameter whose gradient is ready."""
         self._ready.add(id(parameter))
         while self._waiting and id(self._waiting[0]) in self._ready:
             fill_missing_gradient(first := self._waiting.popleft())

@@ -1,3 +1,3 @@
-# Whatever no handler of the recipe's own takes goes to the rank's log, from INFO up.
+# Log records from INFO up go to the rank's log, unless the recipe has its own handler for them.
 version: 1
 root: null

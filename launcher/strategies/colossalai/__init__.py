@@ -1,4 +1,7 @@
-"""ColossalAI, through its Booster. Importing this package does not import the engine."""
+"""`strategy=colossalai` (ZeRO) and `strategy=colossalai_gemini`, through ColossalAI's Booster.
+
+Importing this package does not import the engine.
+"""
 
 from launcher.strategies.colossalai.precision import ColossalAIPrecision
 from launcher.strategies.colossalai.strategy import ColossalAI, Gemini

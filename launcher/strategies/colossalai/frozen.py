@@ -1,4 +1,4 @@
-"""Shard the frozen weights, which Gemini would keep whole on every rank."""
+"""Shard the frozen weights for the `Gemini` strategy. The engine would replicate them."""
 
 import zlib
 from collections.abc import Callable, Iterable
@@ -17,6 +17,8 @@ from launcher.strategies.base import Setup
 
 
 class _Weight(NamedTuple):
+    """One sharded frozen matrix."""
+
     name: str
     shard: Tensor
     gathered: Tensor  # the parameter is a view of it; it has memory only while that is in use
@@ -25,16 +27,16 @@ class _Weight(NamedTuple):
 class _Call(NamedTuple):
     """One call of a module that has frozen matrices of its own."""
 
-    keys: list[int]  # the ids of those
+    keys: list[int]  # the ids of those matrices
     first_node: int  # the number of the first autograd node that it has made
 
 
 class FrozenShards:
-    """Gathers a module's frozen matrices for its call and for that call's backward pass.
+    """All-gathers a module's frozen matrices for its call, and for that call's backward pass.
 
-    All ranks so gather alike, whichever of them each uses, as experts do. For a use outside its
-    module, Gemini calls this as a `ColoParamOpHook`, around each operation on a parameter. Vectors
-    are left whole: they would cost a message each, and save next to nothing.
+    All ranks thus gather the same matrices, even if each uses only some, as with experts. For a use
+    outside its module, Gemini calls this as a `ColoParamOpHook`, around each operation on a
+    parameter. Vectors are not sharded: each would cost a collective, and save next to nothing.
     """
 
     def __init__(self, job: Setup, dtype: torch.dtype, is_active: Callable[[], bool]) -> None:
@@ -43,7 +45,7 @@ class FrozenShards:
         self._forward_calls: list[_Call] = []
         self._backward_calls: list[_Call] = []
         self._in_backward_operation: set[int] = set()  # a recomputation must not free these
-        self._order_checksum = 0  # a checksum of what has been gathered since the last comparison
+        self._order_checksum = 0  # of the names gathered since the last comparison
         self._frozen = {name: p for name, p in job.parameters.items() if not p.requires_grad}
         self._integers = {p: p.dtype for p in self._frozen.values() if not p.is_floating_point()}
         for name, parameter in self._frozen.items():
@@ -80,10 +82,10 @@ class FrozenShards:
         return Shard(name, start, size, weight.shard)
 
     def compare_order(self, coalesced: CoalescedAllReduce) -> None:
-        """Have the step's message fail it if the ranks have joined shards of different weights."""
+        """Add a check to the step's all-reduce that all ranks have gathered the same weights."""
 
         def check(sums: list[float]) -> None:
-            if sums[0] ** 2 != self._world.size * sums[1]:  # the checksums have a variance
+            if sums[0] ** 2 != self._world.size * sums[1]:  # nonzero variance: the checksums differ
                 raise Failure(
                     "the ranks have used different frozen weights, which Gemini shards.\n"
                     "Use each inside the call of its own module, and let the loss depend on that "
@@ -119,7 +121,10 @@ class FrozenShards:
         self._release(call.keys)
 
     def _before_backward(self, call: _Call, end_node: int, gradient: Tensor) -> None:
-        """Autograd runs later nodes first, so it is done with calls that began after this ended."""
+        """Gather a call's weights, and free those of calls that began after it ended.
+
+        Autograd runs later nodes first, so it is done with those.
+        """
         done = [each for each in self._backward_calls if each.first_node >= end_node]
         self._backward_calls = [each for each in self._backward_calls if each not in done] + [call]
         self._release(key for each in done for key in each.keys)

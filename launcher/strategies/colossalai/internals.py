@@ -1,4 +1,7 @@
-"""Every use of ColossalAI's private names. The strategy checks the version first."""
+"""Drives the engine for the ColossalAI strategies. Every use of its private names is here.
+
+Importing this imports the engine, so the strategies check the version first.
+"""
 
 import logging
 import math
@@ -38,7 +41,7 @@ _STEPS_IN_PARTS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 
 
 class BoosterEngine(ABC):
-    """A model and its optimizer inside a Booster."""
+    """A model and its optimizer inside a Booster, behind one interface for both plugins."""
 
     def __init__(self, job: Setup, optimizer: object, plugin: Callable[[], Any]) -> None:
         use_device(job.world.device)
@@ -50,7 +53,7 @@ class BoosterEngine(ABC):
 
     @abstractmethod
     def begin_backward(self, unused_names: set[str]) -> None:
-        """Get ready for a backward pass that will not reach these parameters."""
+        """Prepare for a backward pass that will give these parameters no gradient."""
 
     @abstractmethod
     def gradients(self) -> list[Tensor]:
@@ -68,13 +71,16 @@ class BoosterEngine(ABC):
         return not is_fetched and is_freed(tensor)
 
     @abstractmethod
-    def clear(self) -> None: ...
+    def clear(self) -> None:
+        """Drop the accumulated gradients."""
 
     @abstractmethod
-    def masters(self) -> list[Shard]: ...
+    def masters(self) -> list[Shard]:
+        """This rank's slices of the trainable parameters' fp32 master weights."""
 
     @abstractmethod
-    def working_copies(self) -> list[Shard]: ...
+    def working_copies(self) -> list[Shard]:
+        """This rank's slices of the weights that the model computes with."""
 
 
 class ZeroEngine(BoosterEngine):
@@ -98,7 +104,7 @@ class ZeroEngine(BoosterEngine):
             add = zero._add_grad  # it would sum the micro-batches in half precision
             zero._add_grad = lambda gradient, *where: add(gradient.float(), *where)
         self._order: OrderedGradients | None = None
-        if zero._partition_grads or overlap:  # otherwise it goes through them after the pass
+        if zero._partition_grads or overlap:  # otherwise it reduces in order after the pass
             groups = list(zero._working_param_groups.values())
             self._order = zero._add_to_bucket = OrderedGradients(groups, zero._add_to_bucket)
 
@@ -166,9 +172,9 @@ colo_parameter.is_no_hook_op = lambda func: not reads_values(func) or operation_
 
 
 class _WeightGuard(ColoParamOpHook):  # type: ignore[misc]
-    """Keeps the recipe from a weight's freed memory: Gemini frees it after each operation on it.
+    """Keeps the recipe from reading freed memory: Gemini frees a weight after each operation on it.
 
-    Where an operation would give a view of a weight, such as `weight.T`, it gives a copy.
+    Where an operation would return a view of a weight, such as `weight.T`, it returns a copy.
     """
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
@@ -250,8 +256,8 @@ class GeminiEngine(BoosterEngine):
         )
         self.frozen.restore_integers()
         self._chunks = self.module.chunk_manager
-        # The launcher scales the loss and looks for overflow, as this mixin does not. The one for
-        # fp16 would read the device four times to do that again.
+        # The launcher scales the loss and checks for overflow, and the bf16 mixin does neither. The
+        # fp16 one would read the device four times to do it again.
         self.optimizer.mix_precision_mixin = BF16MixedPrecisionMixin()
         # Its own logger walks the whole stack after each pass, for a line that it then drops.
         self.module._logger = logging.getLogger("colossalai")
@@ -272,7 +278,7 @@ class GeminiEngine(BoosterEngine):
 
     def clear(self) -> None:
         self.optimizer.zero_grad()
-        # The engine forgets this after an overflow, and adds to the infinite gradient for ever.
+        # The engine does not reset this after an overflow, and would keep the infinite gradient.
         self._chunks.accumulating_grads = False
 
     def masters(self) -> list[Shard]:
@@ -299,7 +305,7 @@ class GeminiEngine(BoosterEngine):
 
 
 class _CpuAsDevice(CpuAccelerator):  # type: ignore[misc]
-    """The engine takes "cpu" to mean offloaded, and wants streams of its compute device."""
+    """Presents the CPU as a GPU: the engine takes "cpu" to mean offloaded, and expects streams."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -319,9 +325,9 @@ class _CpuAsDevice(CpuAccelerator):  # type: ignore[misc]
 
 
 class _NonBlockingCuda(CudaAccelerator):  # type: ignore[misc]
-    """Where the engine synchronises, its streams wait for each other and the host goes on.
+    """ColossalAI's CUDA accelerator, whose `synchronize` makes streams wait, and not the host.
 
-    Under offload too: this engine's copies to the host wait by themselves.
+    That is safe under offload too, since this engine's copies to the host are blocking.
     """
 
     def __init__(self) -> None:

@@ -26,8 +26,9 @@ class _Placeholder(ModuleType):
 
 
 def import_booster() -> None:
-    """The optional libraries may be absent. If present, they take ten seconds to import, and one
-    may try a download.
+    """Import the Booster with placeholders for its optional libraries.
+
+    Those may be absent. If present, they take ten seconds to import, and one may try a download.
     """
     loaded = {name.partition(".")[0] for name in _OPTIONAL if name in sys.modules}
     stand_ins = [name for name in _OPTIONAL if name.partition(".")[0] not in loaded]

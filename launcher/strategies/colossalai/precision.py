@@ -1,3 +1,5 @@
+"""Translates the run's precision into the arguments of a ColossalAI Booster plugin."""
+
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ _NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 class ColossalAIPrecision(EnginePrecision):
-    """A precision as the arguments of a Booster plugin."""
+    """Sets the engine's dtype, and leaves loss scaling and clipping to the launcher."""
 
     def plugin_arguments(self) -> dict[str, Any]:
         """The engine's scale is pinned to 1 and its clipping is off.

@@ -1,3 +1,5 @@
+"""The `ColossalAI` and `Gemini` strategies. Whatever needs the engine itself is in internals.py."""
+
 import importlib
 import math
 from collections.abc import Callable, Iterable
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
     from launcher.strategies.colossalai.internals import BoosterEngine
 
 _VERSION = "0.5.0"
-_BUCKET = 12 << 20  # the engine's own, in elements
+_BUCKET = 12 << 20  # the engine's default bucket size, in elements
 _NO_HALF_WEIGHTS: dict[Feature, str] = {
     "half weights": "it always keeps fp32 master weights.\n"
     "Use precision=16 or precision=bf16, or strategy=fsdp."
@@ -66,6 +68,7 @@ class _BoosterStrategy(EngineStrategy):
         importlib.import_module("launcher.strategies.colossalai.internals")
 
     def boost(self, job: Setup, optimizer: Optimizer) -> "BoosterEngine":
+        """Put the model and the optimizer into a Booster with this strategy's plugin."""
         raise NotImplementedError
 
     def wrap(self, job: Setup) -> tuple[nn.Module, Optimizer]:
@@ -105,7 +108,7 @@ class _BoosterStrategy(EngineStrategy):
 
 
 class ColossalAI(_BoosterStrategy):
-    """ZeRO: stage 1 shards the optimizer's state, and stage 2 the gradients too."""
+    """ColossalAI's ZeRO: stage 1 shards the optimizer's state, and stage 2 the gradients too."""
 
     def __init__(self, stage: Literal[1, 2] = 2, **options: Any) -> None:
         super().__init__(**options)
@@ -138,7 +141,7 @@ class ColossalAI(_BoosterStrategy):
 
 
 class Gemini(_BoosterStrategy):
-    """The weights are sharded too, in chunks of `chunk_size` elements or more."""
+    """ColossalAI's Gemini: shards the weights too, in chunks of at least `chunk_size` elements."""
 
     def __init__(self, chunk_size: Count | None = None, **options: Any) -> None:
         super().__init__(**options)
@@ -186,7 +189,7 @@ class Gemini(_BoosterStrategy):
     def footprint(self, plan: Plan, sizes: ModelSizes) -> Footprint:
         itemsize, chunk = self.working_dtype.itemsize, self._choose_chunk_size(sizes.trainable)
         share = _allocated_elements(sizes.trainable, chunk) / plan.world_size
-        # A chunk is whole, and so is the weight in use. The same goes for their gradients.
+        # One chunk is gathered, as is the weight in use. The same goes for their gradients.
         weights = itemsize * (chunk + max(sizes.parameters))
         gradients = itemsize * (chunk + max(sizes.trainable))
         return Footprint(share * itemsize, True, weights, weights + gradients, in_step=chunk)

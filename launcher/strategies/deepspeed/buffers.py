@@ -1,4 +1,4 @@
-"""The sizes of DeepSpeed's buckets and prefetching, and the memory that follows from them."""
+"""Size DeepSpeed's buckets and prefetching to the model, and give `estimate` their memory."""
 
 import math
 from typing import Any
@@ -38,7 +38,7 @@ def fitted(zero: dict[str, Any], sizes: ModelSizes) -> dict[str, Any]:
 def footprint(
     zero: dict[str, Any], sizes: ModelSizes, ranks: int, itemsize: int, accumulates: bool
 ) -> Footprint:
-    """At stages 1 to 3. `width` is the bytes of a working weight."""
+    """A rank's buffers at stages 1 to 3. `itemsize` is the bytes of one working weight."""
     zero, count = fitted(zero, sizes), sum(sizes.trainable)
     share, bucket = count / ranks, zero["reduce_bucket_size"] * itemsize
     message = max(bucket, max(sizes.trainable) * itemsize)  # a larger gradient is sent alone

@@ -1,4 +1,7 @@
-"""Every use of DeepSpeed's private names. The strategy checks the version first."""
+"""Drives the engine for the `DeepSpeed` strategy. Every use of DeepSpeed's private names is here.
+
+Importing this imports the engine, so the strategy checks the version first.
+"""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -33,7 +36,7 @@ from launcher.strategies.unused_parameters import OrderedGradients, fill_missing
 
 
 class _PortableCpu(CPU_Accelerator):  # type: ignore[misc]
-    """Runs fp16 on any processor, and compiles nothing."""
+    """DeepSpeed's CPU accelerator, made to allow fp16 on any processor and to compile nothing."""
 
     def is_fp16_supported(self) -> bool:
         return True
@@ -43,7 +46,7 @@ class _PortableCpu(CPU_Accelerator):  # type: ignore[misc]
 
 
 class _NonBlockingCuda(CUDA_Accelerator):  # type: ignore[misc]
-    """Where the engine synchronises, its streams wait for each other and the host goes on."""
+    """DeepSpeed's CUDA accelerator, whose `synchronize` makes streams wait, and not the host."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -59,6 +62,7 @@ class _NonBlockingCuda(CUDA_Accelerator):  # type: ignore[misc]
 
 
 def use_device(device: torch.device, host_must_wait: bool) -> None:
+    """Choose DeepSpeed's accelerator, and let it join the existing process group."""
     if device.type == "cpu":
         set_accelerator(_PortableCpu())
     else:
@@ -84,10 +88,10 @@ def check_blocks(source: str, blocks: dict[str, Any]) -> None:
 
 
 class Engine:
-    """A model inside a DeepSpeed engine, with an optimizer beside it.
+    """A model inside a DeepSpeed engine, and the torch optimizer that really steps it.
 
-    ZeRO joins the parameters into flat tensors. The optimizer steps a view of those for each
-    parameter, which so keeps its own state and count of updates.
+    ZeRO joins the parameters into flat tensors, and is given a `ProxyOptimizer` for those. The real
+    optimizer steps one view of them for each parameter, so each keeps its own state and step count.
     """
 
     def __init__(self, job: Setup, config: dict[str, Any], dtype: torch.dtype) -> None:
@@ -99,7 +103,7 @@ class Engine:
         self.stage = stage_of(config)
         config = _engine_config(config, job, dtype)
 
-        # At stage 0 the engine is told of fp32 only, and insists on seeing it as it starts.
+        # At stage 0 the engine is configured for fp32, and checks the weights' dtype as it starts.
         if self.stage == 0:
             _cast(job, torch.float32)
         leaf_modules = find_leaf_modules(job) if self.stage == 3 else []
@@ -144,14 +148,15 @@ class Engine:
             if self._device.type == "cuda":
                 self._keep_gradients_until_reduced()
             SavedViews(job.objective, self._gather_for_backward)
-            self.zero._partition_all_parameters()  # the first pass finds what any later one may
+            self.zero._partition_all_parameters()  # so the first pass starts as later ones do
         self.measure_norm: Callable[[], float] = float
         if self.stage and not self.offloads:
             self._leave_norm_to_strategy()
 
     def _leave_norm_to_strategy(self) -> None:
-        """The engine would send two messages, and read the device three times, to find the norm
-        and any overflow. `measure_norm` tells it both.
+        """Make the engine get the gradient's norm, and with it any overflow, from `measure_norm`.
+
+        By itself it would take two collectives and three reads of the device to find them.
         """
         self.zero.check_overflow = lambda **_: None
         if self.stage == 3:
@@ -172,7 +177,7 @@ class Engine:
         self.leaf_modules.begin_pass()
         self._invalidate_stale_trace()
         if self._device.type == "cuda":
-            # The stream that gathers weights waits for no write to their shards.
+            # By itself, the all-gather stream does not wait for pending writes to the shards.
             written = torch.cuda.current_stream().record_event()
             self.zero._get_param_coordinator().wait_for_external_allgather_dependencies([written])
         # Autograd runs later operations first, but numbers them by thread. On a GPU, it would
@@ -192,7 +197,7 @@ class Engine:
         return {leaf: hooks.get(leaf) for leaf in leaves}
 
     def begin_backward(self, unused_names: set[str]) -> None:
-        """Get ready for a backward pass that will not reach these parameters."""
+        """Prepare for a backward pass that will give these parameters no gradient."""
         if self.stage == 3:
             self._invalidate_stale_trace()
         if self._order:
@@ -228,8 +233,10 @@ class Engine:
         offload.pre_sub_module_backward_function = fetch_and_keep
 
     def _keep_gradients_until_reduced(self) -> None:
-        """Without `contiguous_gradients`, the engine frees a gradient that its reducing stream may
-        still be reading, if the parameter is so small that this rank has none of it.
+        """Keep each gradient's memory alive until the reduction stream has read it.
+
+        Without `contiguous_gradients`, the engine frees it too early if the parameter is so small
+        that this rank has none of it.
         """
         # Not `partition_grads`: if that is replaced, the engine stops clearing unused gradients.
         name = "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads"
@@ -258,7 +265,10 @@ class Engine:
             del stack[stack.index(self.module.module) + 1 :]
 
     def _invalidate_stale_trace(self) -> None:
-        """Stage 3 prefetches by a trace, and fails if a module has since borrowed a parameter."""
+        """Drop stage 3's prefetch trace if a module has gained an external parameter since.
+
+        That is one which it uses without owning it. The engine would fail on the old trace.
+        """
         external_count = sum(len(vars(m).get("_external_params", ())) for m in self._modules)
         coordinator = self.zero._get_param_coordinator()
         if external_count != self._external_count and not coordinator.is_invalid_trace():
@@ -273,18 +283,19 @@ class Engine:
         return getattr(tensor, "ds_status", None) is ZeroParamStatus.NOT_AVAILABLE
 
     def _gather_for_backward(self, module: torch.nn.Module, parameter: Any) -> None:
-        """The engine has done so already, unless the gradient has bypassed the module's output."""
+        """Gather a weight if the engine has not, as when a gradient bypasses a module's output."""
         if parameter.ds_status is not ZeroParamStatus.AVAILABLE:
             self.zero.parameter_offload.pre_sub_module_backward_function(module)
 
     def _masters_by_parameter(self) -> Iterator[Shard]:
+        """At stage 3, each parameter is partitioned by itself."""
         for name, parameter in self._trainable.items():
             group, offset, _ = self.zero.grad_position[self.zero.get_param_id(parameter)]
             flat = self.zero.fp32_partitioned_groups_flat[group]
             yield Shard(name, *self._slice(parameter), flat, offset)
 
     def _masters_by_partition(self) -> Iterator[Shard]:
-        """The parameters lie end to end, and a rank holds an equal stretch of them.
+        """At stages 1 and 2, the parameters are concatenated, and each rank has an equal partition.
 
         The engine's own map of this, `_hp_mapping`, is wrong under `round_robin_gradients`.
         """
@@ -295,7 +306,7 @@ class Engine:
             self.zero.round_robin_bit16_offsets,
         )
         for parameter, offset in zip(members, offsets, strict=True):
-            at = offset - self.rank * len(flat)  # where the parameter begins in the stretch
+            at = offset - self.rank * len(flat)  # where the parameter begins in this partition
             begin, end = max(at, 0), min(at + parameter.numel(), len(flat))
             start, size, begin = (begin - at, end - begin, begin) if begin < end else (0, 0, 0)
             yield Shard(names[id(parameter)], start, size, flat, begin)

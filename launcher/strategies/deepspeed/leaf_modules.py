@@ -1,7 +1,7 @@
-"""Modules that may choose among their children, as a layer of experts does, under ZeRO stage 3.
+"""ZeRO-3 leaf modules: those that may call only some of their children, as a layer of experts does.
 
 Stage 3 gathers each module's weights as it is called, so ranks that call different children would
-gather different weights. A chooser is therefore gathered and reduced as a whole.
+gather different weights. The engine therefore gathers and reduces a leaf module as a whole.
 """
 
 from collections.abc import Callable, Mapping
@@ -30,9 +30,9 @@ def find_leaf_modules(job: Setup) -> list[nn.Module]:
 
 
 class LeafModules:
-    """Has each chooser's gradients reduced once the backward pass has gone through it.
+    """Has each leaf module's gradients reduced once the backward pass is done with that module.
 
-    It is given the engine's function for that, which is None for a chooser that is all frozen.
+    `reducers` has the engine's function for that, or None for a module that is all frozen.
     """
 
     def __init__(self, reducers: Mapping[nn.Module, Callable[..., None] | None]) -> None:
@@ -46,9 +46,11 @@ class LeafModules:
         self._anchors.clear()
 
     def _before_call(self, reduce: Callable[..., None], module: nn.Module, args: Any) -> None:
-        """Autograd runs later operations first, so it reaches the anchor after all of the call.
+        """Create an anchor: a zero that is added to the loss, and whose hook reduces the gradients.
 
-        Only a module's first call in a pass gets one, which so comes after all its other calls.
+        Autograd runs later operations first, so the hook fires after the backward pass of the whole
+        call. Only a module's first call in a pass gets an anchor, so it fires after the other calls
+        too.
         """
 
         def after_backward(gradient: Tensor) -> None:
@@ -68,7 +70,7 @@ class LeafModules:
         return {inner for module in self._modules for inner in list(module.modules())[1:]}
 
     def units(self, parameters: Mapping[str, Tensor]) -> list[list[str]]:
-        """The names of each chooser's parameters, and each of the others by itself."""
+        """The names that are gathered together: each leaf module's, and every other one alone."""
         owners = {id(p): id(module) for module in self._modules for p in module.parameters()}
         units: dict[int, list[str]] = {}
         for name, parameter in parameters.items():

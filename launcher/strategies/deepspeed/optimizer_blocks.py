@@ -1,7 +1,7 @@
-"""Compare a DeepSpeed config's optimizer and scheduler blocks with the run's own.
+"""Compare a DeepSpeed config's optimizer and scheduler blocks with the run's, for reconcile.py.
 
-Each function gives how the block differs (nothing, if it agrees or is all "auto") and the
-overrides under which the run does what the block says.
+Each public function returns how the block differs (an empty string if it agrees or is all "auto"),
+and the overrides under which the run does what the block says.
 """
 
 import json
@@ -21,7 +21,7 @@ _SCHEDULES = {
 
 def optimizer_overrides(config: dict[str, Any], plan: Plan) -> tuple[str, list[str]]:
     given = _explicit_params(config["optimizer"])
-    given.pop("torch_adam", None)  # which kernel, not which rule
+    given.pop("torch_adam", None)  # it selects a kernel, and does not change the algorithm
     if not given:
         return "", []
     kind = str(config["optimizer"].get("type")).lower()

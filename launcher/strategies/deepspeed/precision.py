@@ -1,3 +1,5 @@
+"""Translates the run's precision into DeepSpeed's `fp16` and `bf16` config blocks."""
+
 from typing import Any
 
 import torch
@@ -7,10 +9,10 @@ from launcher.strategies.engine import EnginePrecision
 
 
 class DeepSpeedPrecision(EnginePrecision):
-    """Under ZeRO the engine keeps half-precision working weights and fp32 masters.
+    """Chooses the engine's dtypes. ZeRO keeps half-precision working weights and fp32 masters.
 
-    At stage 0 its own half modes are wrong (fp16 updates are far too small, and Adam starts at
-    step 1 under bf16), so there it only reduces gradients, and autocast does the rest.
+    At stage 0 the engine's own half modes are wrong (fp16 updates are far too small, and Adam
+    starts at step 1 under bf16), so there it only reduces gradients, and autocast does the rest.
     """
 
     def config(self, stage: int) -> dict[str, Any]:

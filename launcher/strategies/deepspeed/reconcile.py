@@ -1,4 +1,7 @@
-"""Make a user's DeepSpeed config and the run say the same thing, or explain how they differ."""
+"""Make a user's DeepSpeed config agree with the run, or list the conflicts and their fixes.
+
+`DeepSpeed.reconcile` calls this in the command and on each rank. It does not import the engine.
+"""
 
 import copy
 from dataclasses import replace
@@ -127,6 +130,7 @@ class _Reconciler:
         self.overrides.extend(overrides)
 
     def differs(self, path: str, theirs: Any, key: str, ours: Any, wanted: Any = ...) -> None:
+        """Record that the file's `path` contradicts the run's `key`, with the fixing override."""
         ours, wanted = _as_override(ours), _as_override(theirs if wanted is ... else wanted)
         self.conflict(f"{path} is {theirs}, but the run has {key}={ours}", f"{key}={wanted}")
 
@@ -259,7 +263,7 @@ class _Reconciler:
         self.config["gradient_clipping"] = ours or 0
 
     def blocks(self) -> None:
-        """The run's optimizer and schedule are the ones that train, so these blocks go."""
+        """Compare the optimizer and scheduler blocks with the run's own, and then remove them."""
         for name, compare in (
             ("optimizer", optimizer_overrides),
             ("scheduler", scheduler_overrides),
@@ -279,6 +283,7 @@ class _Reconciler:
         self.config.pop("scheduler", None)
 
     def numerics(self) -> None:
+        """Refuse settings that would change the result, or on which the engine fails."""
         for path, harmless in _NUMERIC_SETTINGS.items():
             if (value := self.get(path)) is not None and value not in harmless:
                 self.conflict(f"{path} would change the training: remove it from the file")
@@ -294,5 +299,5 @@ class _Reconciler:
 
 
 def _as_override(value: Any) -> str:
-    """As it is written in an override."""
+    """A value as it is written on the command line."""
     return "null" if value is None else str(value).lower()

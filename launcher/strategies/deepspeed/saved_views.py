@@ -2,7 +2,7 @@
 
 The engine releases a weight by giving the parameter an empty tensor. But `linear` has saved a
 transposed view of it for the backward pass, so every matrix would stay whole until then. The
-engine's own cure replaces `linear` for the whole process, and covers nothing else.
+engine's own fix replaces `linear` for the whole process, and covers nothing else.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,11 @@ from launcher.distributed.torch_internals import next_node_number, saved_since
 
 
 class SavedViews:
-    """After a module's call, swaps each saved view of its weights for a way to make it again."""
+    """After a module's call, replaces each view of its weights that autograd has saved.
+
+    Only the view's layout is kept. The backward pass rebuilds the view from the weight, once that
+    is gathered again.
+    """
 
     def __init__(self, model: nn.Module, gather: Callable[[nn.Module, Tensor], None]) -> None:
         """`gather` makes sure, in the backward pass, that a module's weight is whole."""

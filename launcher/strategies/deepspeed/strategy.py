@@ -1,3 +1,5 @@
+"""The `DeepSpeed` strategy. Whatever needs the engine itself is in internals.py."""
+
 import importlib
 import math
 from collections.abc import Callable
@@ -29,7 +31,11 @@ from launcher.strategies.gradients import sum_of_squares
 
 
 class DeepSpeed(EngineStrategy):
-    """`config` is a DeepSpeed JSON file or mapping, which is reconciled with the run."""
+    """Trains through a DeepSpeed engine, with the run's own optimizer, schedule and loss scale.
+
+    `config` is a DeepSpeed JSON file or mapping. `reconcile` fills it in from the run, with `stage`
+    and `offload`, and refuses it if the two disagree.
+    """
 
     engine_precision: DeepSpeedPrecision
 
@@ -55,7 +61,7 @@ class DeepSpeed(EngineStrategy):
     def reconcile(self, plan: Plan) -> Plan:
         require(plan.choice("strategy"), "deepspeed", ">=0.20.3,<0.21")
         source, given = load(self.config)
-        is_new = not plan.files.get(SAVED_AS)  # on a rank, all this has been done once before
+        is_new = not plan.files.get(SAVED_AS)  # false on a rank: the command has done this
         plan = reconcile(source, given, plan, self.precision, self.asked_stage, self.offload)
         if is_new and (blocks := unchecked_blocks(given)):
             from launcher.strategies.deepspeed.internals import check_blocks

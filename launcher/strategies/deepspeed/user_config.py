@@ -1,4 +1,4 @@
-"""Read a user's DeepSpeed config, and bring it to today's spelling."""
+"""Read the `DeepSpeed` strategy's `config`, check its keys and rename deprecated ones."""
 
 import copy
 import re
@@ -109,7 +109,11 @@ def _parse(name: str) -> Any:
 
 
 def _not_json(name: str, text: str, error: Any) -> Refusal:
-    """hjson takes a bare word for text up to the line's end, and so stumbles only further on."""
+    """The error for a file that hjson rejects.
+
+    hjson reads a bare word as text up to the line's end, and so reports a later line than the
+    faulty one.
+    """
     if bare := re.search(r'"(\w+)"\s*:\s*(?!true|false|null)([A-Za-z_$<][^\s,]*).*["}]', text):
         line = text.count("\n", 0, bare.start()) + 1
         return Refusal(
@@ -156,7 +160,7 @@ def _modernise_offload(zero: dict[str, Any]) -> None:
 
 
 def _check_keys(source: str, block: Any, path: str) -> None:
-    """DeepSpeed itself passes over a mistyped key in silence."""
+    """Refuse an unknown key, which DeepSpeed itself would silently ignore."""
     if not isinstance(block, dict):
         raise Refusal(f"{source}: {path or 'the config'} must be a mapping, {{...}}; got {block}.")
     if path in _FREE_FORM_BLOCKS:

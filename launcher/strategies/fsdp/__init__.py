@@ -1,4 +1,4 @@
-"""FSDP2: weights, gradients and optimizer state are all sharded, block by block."""
+"""`strategy=fsdp`: torch's FSDP2, which shards weights, gradients and optimizer state by block."""
 
 from launcher.strategies.fsdp.precision import FSDPPrecision
 from launcher.strategies.fsdp.strategy import FSDP

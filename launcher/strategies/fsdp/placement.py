@@ -1,4 +1,4 @@
-"""Which part of each parameter a rank holds under FSDP."""
+"""The `FSDP` strategy's device mesh, and the slice of each parameter that a rank holds in it."""
 
 import math
 from typing import Any
@@ -13,8 +13,10 @@ from launcher.strategies.tensor_parallel.plan import resolve_plan
 
 
 class Placement:
-    """The ranks form `copies` of the model. Each is sharded in `parts`, which are groups of
-    `width` ranks that split the blocks. FSDP cannot shard a scalar, so every rank holds those.
+    """This rank's position in a mesh of (replicate, shard, tensor) dimensions.
+
+    There are `replicas` copies of the model. Each is sharded over `shard_ranks` tensor-parallel
+    groups of `tp_size` ranks. FSDP cannot shard a scalar, so every rank holds those.
     """
 
     def __init__(
@@ -43,12 +45,12 @@ class Placement:
             self.tp_group = TensorParallelGroup(resolved, tensor_mesh, device)
 
     def is_duplicate(self, name: str) -> bool:
-        """Whether another rank of this copy has the master of what this one holds."""
+        """Whether this rank's slice only repeats a master on another rank of the same replica."""
         in_group = self.tp_group is not None and self.tp_group.is_duplicate(name)
         return in_group or (name in self.scalars and self.shard_rank > 0)
 
     def local_shard(self, name: str, parameter: Tensor, stepped_as: Tensor | None) -> Shard:
-        """What this rank has of a parameter, as a master or not."""
+        """This rank's slice of a parameter, whether it is the master or a duplicate."""
         storage = local_part(parameter)
         if name in self.scalars:
             return Shard(name, 0, 1, storage, 0, stepped_as)

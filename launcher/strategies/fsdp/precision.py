@@ -1,4 +1,4 @@
-"""A precision in FSDP2's terms."""
+"""Translates the run's precision into FSDP2's `MixedPrecisionPolicy`."""
 
 from typing import Any, Literal
 
@@ -15,7 +15,11 @@ DType = Literal["float32", "float16", "bfloat16"]
 
 
 class FSDPPrecision(EnginePrecision):
-    """`param_dtype` is that of the gathered weights, by default the one computed in."""
+    """The dtypes of FSDP's gathered weights, gradient reduction and buffers.
+
+    By default, weights are gathered in the compute dtype, gradients are reduced in fp32, and
+    buffers keep their own dtypes.
+    """
 
     def __init__(
         self,

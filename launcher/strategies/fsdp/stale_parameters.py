@@ -1,6 +1,8 @@
-"""FSDP replaces a model's parameters, at rest and again while a block runs.
+"""Deal with a recipe's references to parameters that FSDP has replaced.
 
-What a recipe has tied to the parameters that it built must follow them, or be named.
+FSDP swaps each parameter for a sharded one, and that for a gathered one while its block runs. The
+`FSDP` strategy forwards hooks on the original to the gathered one, and makes reading the original
+an error.
 """
 
 from collections.abc import Sequence
@@ -20,13 +22,13 @@ from launcher.model.operations import reads_values
 
 
 class StaleParameter(nn.Parameter):
-    """A parameter as the recipe built it. Its values are no longer the model's."""
+    """A parameter that FSDP has replaced. Reading its values raises an error that says so."""
 
     name_in_model: str
 
     @classmethod
     def invalidate(cls, name: str, parameter: nn.Parameter) -> None:
-        """Free its memory. It keeps its shape, dtype and hooks, and refuses to be read."""
+        """Free a parameter's memory and give it this class. It keeps its shape, dtype and hooks."""
         parameter.data = parameter.new_empty(()).expand(parameter.shape)
         parameter.__class__ = cls
         vars(parameter)["name_in_model"] = name
@@ -51,7 +53,7 @@ def has_hooks(tensors: Sequence[Tensor]) -> bool:
 
 
 def forward_gradient_hooks(sources: Sequence[Tensor], gathered: Tensor) -> None:
-    """Run the hooks of `sources`, whichever they then are, on the tensor that autograd sees."""
+    """Run the hooks of `sources`, later ones included, on the tensor that autograd sees."""
 
     def on_gradient(gradient: Tensor) -> Tensor:
         for hook in [hook for source in sources for hook in gradient_hooks(source)]:

@@ -1,4 +1,4 @@
-"""FSDP2: weights, gradients and optimizer state are all sharded, block by block."""
+"""The `FSDP` strategy: applies `fully_shard` to each block, and steps the local shards."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -50,10 +50,11 @@ from launcher.values import Count
 
 
 class FSDP(EngineStrategy):
-    """With `hybrid`, each node holds a whole sharded copy, and only gradients cross nodes.
+    """Shards weights, gradients and optimizer state. A unit is a block, or the rest of the model.
 
-    With `tensor_parallel`, so many neighbouring ranks split each block and share their samples, and
-    FSDP shards between those groups.
+    With `hybrid`, each node holds one sharded replica, and only gradients cross nodes. With
+    `tensor_parallel`, that many neighbouring ranks split each block and get the same samples, and
+    FSDP shards across those groups. With `offload`, the shards stay on the host.
     """
 
     compiles_blocks = True
@@ -144,7 +145,7 @@ class FSDP(EngineStrategy):
                 reshard_after_forward=self.reshard_after_forward and is_block,
                 ignored_params=set(self._scalars.values()),  # FSDP cannot shard them
             )
-            if self.hardware.backend == "gloo":  # whose average is a sum in some torches
+            if self.hardware.backend == "gloo":  # its AVG is a plain sum in some torch versions
                 unit.set_force_sum_reduction_for_comms(True)
             names = [name for name in job.parameters if name in own]
             self._watch_gathered(unit, names)
@@ -169,7 +170,7 @@ class FSDP(EngineStrategy):
                 current = table[key]
                 if current is not self.parameters[name] and current is not self._gathered.get(name):
                     raise substitution_error(name)
-            if torch.is_inference_mode_enabled():  # what is gathered there could never be trained
+            if torch.is_inference_mode_enabled():  # weights gathered in it could never be trained
                 with torch.inference_mode(False), torch.no_grad():
                     unit.unshard()
 
@@ -205,12 +206,13 @@ class FSDP(EngineStrategy):
         return output
 
     def _on_gradient(self, gradient: Tensor) -> None:
-        """A loss that differentiates the model needs its weights until the real backward pass."""
+        """If the loss itself takes a gradient, keep the weights until the real backward pass."""
         if self._is_in_forward and torch.is_grad_enabled() and not self._stays_gathered:
             self._keep_gathered(True)
             notice(SECOND_ORDER_NOTICE)
 
     def _keep_gathered(self, keep: bool) -> None:
+        """Turn resharding after the forward and the backward pass off, or back on."""
         self._stays_gathered = keep
         for unit in self._units:
             reshards = self.reshard_after_forward and unit is not self.module and not keep
@@ -263,7 +265,7 @@ class FSDP(EngineStrategy):
         return super().place_buffer(self.engine_precision.convert_buffer(buffer))
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        # Every micro-batch reduces: holding back would keep whole gradients on each rank.
+        # Every micro-batch reduce-scatters: deferring that would keep unsharded gradients.
         self._is_in_forward = False
         for name in list(self._frozen_on_entry):
             # A later call may have found it frozen for a moment, as PEFT's `disable_adapter` does.
@@ -273,7 +275,7 @@ class FSDP(EngineStrategy):
         if self._tp_group:
             self._tp_group.record_loss(loss)
         with self._unused_tracker.backward(loss, self._trainable) as unused_names:
-            # FSDP reduces what has a gradient, so in a unit that is used, that must be everything.
+            # FSDP reduces only parameters with a gradient, so in a used unit, all must have one.
             for names in self._trainable_by_unit.values() if unused_names else ():
                 if unused_names.issuperset(names):
                     continue
@@ -282,8 +284,8 @@ class FSDP(EngineStrategy):
                         fill_missing_gradient(self._gathered[name])
             loss.backward()
         if self._stays_gathered:
-            # A gradient may have reached a block after FSDP had finished with it. The end of an
-            # empty backward pass has it reduce those.
+            # A gradient may have arrived after FSDP had reduced its block. FSDP reduces such
+            # leftovers at the end of a backward pass, so run an empty one.
             self.module(lambda model: torch.zeros((), requires_grad=True).clone()).backward()
 
     def step(self, clip: Clip) -> float:
@@ -293,7 +295,7 @@ class FSDP(EngineStrategy):
             if name in self._scalars:
                 gradient = torch.zeros_like(parameter) if gradient is None else gradient
                 gradient = self.world.data.sum(gradient).div_(self.world.data.size)
-            master.data = local_part(parameter)  # FSDP may move a shard as it starts
+            master.data = local_part(parameter)  # FSDP's lazy initialisation may move a shard
             master.grad = None if gradient is None else local_part(gradient)
         if self._tp_group:
             gradients = {name: m.grad for name, m in self._masters.items() if m.grad is not None}

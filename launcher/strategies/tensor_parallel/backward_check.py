@@ -1,6 +1,7 @@
-"""The ranks that split a block all compute the rest of the model, and must agree on it.
+"""Check that the ranks of a tensor-parallel group agree on the loss and on unsplit gradients.
 
-A plan can give the right forward pass and a wrong gradient, which only a real step shows.
+They all compute the unsplit part of the model. A plan can give the right forward pass and a wrong
+gradient, which only a real step shows, so `TensorParallelGroup` calls this during training.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -24,7 +25,11 @@ def check_backward(
     gradients: Mapping[str, Tensor],
     all_reduced: Collection[str],
 ) -> None:
-    """`gradients` are those of the parameters that are not split. All ranks must call it."""
+    """Raise `Failure` if the group's losses or `gradients` contradict the plan.
+
+    `gradients` are those of the unsplit parameters. They must be equal across the group, except for
+    those in `all_reduced`, which must differ. All ranks must call it.
+    """
     unequal, equal = [], []
     for name, gradient in gradients.items():
         deviation = _relative_deviation(gradient, group)
@@ -56,7 +61,7 @@ def check_backward(
 
 
 def _relative_deviation(tensor: Tensor, group: World) -> Tensor:
-    """How far this rank's is from the group's mean, in relation to that. NaN if both are zero."""
+    """This rank's distance from the group's mean, relative to that mean. NaN if both are zero."""
     own = tensor.to(group.device, torch.float32)
     mean = group.sum(own.clone()) / group.size
     deviation: Tensor = (own - mean).norm() / mean.norm()

@@ -1,9 +1,10 @@
-"""Show that a split model computes what the whole one does, or refuse its plan.
+"""Check that a tensor-parallel model computes what the unsplit one does. `FSDP.prove` calls it.
 
 A plan can be wrong and still run: cut a fused query, key and value in two, and each rank takes
 parts of the one for the other. So the model runs twice on one batch. The first time, each colwise
-layer's output is gathered and each rowwise layer's input is cut again, which gives the whole
-model's numbers without its weights. The second time, the rowwise layers must be given the same.
+layer's output is gathered and each rowwise layer's input is split again, which gives the unsplit
+model's numbers without gathering its weights. The second time it runs as it will in training, and
+the rowwise layers' inputs and the result must match.
 """
 
 import math
@@ -39,7 +40,10 @@ Activations = list[tuple[str, Tensor]]
 def check_forward(
     tp_group: TensorParallelGroup, world: World, dtype: torch.dtype, run: Callable[[], Any]
 ) -> None:
-    """`run` is a pass without dropout, on a batch that all ranks have. All must call it."""
+    """Raise `Refusal` if the plan changes the model's result. All ranks must call it.
+
+    `run` makes a pass without dropout, on a batch that all ranks share.
+    """
     with torch.compiler.set_stance("force_eager"):
         with tp_group.undivided_attributes(), _gathered_activations(tp_group):
             expected = _record_activations(tp_group, run)

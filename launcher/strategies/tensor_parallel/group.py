@@ -1,4 +1,4 @@
-"""A model's layers, split between the ranks of one group."""
+"""Split a model's linear layers across a tensor-parallel group, for the `FSDP` strategy."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,10 +15,10 @@ from launcher.strategies.tensor_parallel.plan import ParallelPlan, Style
 
 
 class TensorParallelGroup:
-    """Applies a `ParallelPlan`. `mesh` has the ranks that split each layer and share samples.
+    """Applies a `ParallelPlan` on `mesh`: the ranks that split each layer and get the same samples.
 
-    A split parameter is a DTensor, whose rows FSDP then shards between the groups. Any other is
-    whole, in that every rank of a group trains the same part of it.
+    A split parameter is a DTensor, whose rows FSDP then shards across the groups. Any other is
+    replicated within the group: each of its ranks trains the same FSDP shard of it.
     """
 
     def __init__(self, plan: ParallelPlan, mesh: Any, device: torch.device) -> None:
@@ -36,7 +36,7 @@ class TensorParallelGroup:
         self._divide_attributes(self.group.size)
 
     def parallelize(self, unit: nn.Module) -> None:
-        """Call this just before FSDP shards a unit, so that no device holds more than that one."""
+        """Split a unit's layers just before FSDP shards it, so a device holds one at a time."""
         from torch.distributed.tensor import Replicate
         from torch.distributed.tensor.parallel import (
             ColwiseParallel,
@@ -64,6 +64,7 @@ class TensorParallelGroup:
 
     @contextmanager
     def undivided_attributes(self) -> Iterator[None]:
+        """Temporarily give attributes such as `num_heads` their original values."""
         self._divide_attributes(1)
         try:
             yield
@@ -74,7 +75,7 @@ class TensorParallelGroup:
         return name in self._styles
 
     def is_duplicate(self, name: str) -> bool:
-        """Whether this rank only repeats what the first of its group does with a parameter."""
+        """Whether this rank only holds a copy of a parameter that the group's rank 0 has too."""
         return self.group.rank > 0 and not self.is_split(name)
 
     def slice_of(
@@ -93,7 +94,10 @@ class TensorParallelGroup:
             self._losses.append(loss.detach())
 
     def finish_gradients(self, gradients: Mapping[str, Tensor], world: World) -> None:
-        """Given this rank's shards of them, before the norm. All ranks must call it."""
+        """Check the local gradient shards, and all-reduce those that the plan marks for it.
+
+        All ranks must call it in each step, before the norm is taken.
+        """
         if self._checks_this_step:
             whole = {name: each for name, each in gradients.items() if not self.is_split(name)}
             check_backward(self.group, world, self._losses, whole, self.plan.all_reduced)
@@ -103,10 +107,11 @@ class TensorParallelGroup:
 
     @property
     def _checks_this_step(self) -> bool:
-        return self._step & (self._step - 1) == 0  # ever more rarely
+        return self._step & (self._step - 1) == 0  # steps 1, 2, 4, 8, ...
 
 
 def notice_dropout(model: nn.Module, layers: Mapping[str, tuple[nn.Linear, Style]]) -> None:
+    """Warn of dropout between split layers, where the masks differ from an unsplit run's."""
     owners = {path.removesuffix(".base_layer").rpartition(".")[0] for path in layers}
     modules = {inner for owner in owners for inner in model.get_submodule(owner).modules()}
     rates = [module.p for module in modules if isinstance(module, nn.Dropout)]

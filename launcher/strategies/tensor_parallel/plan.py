@@ -1,4 +1,4 @@
-"""Which layers are split, and how: a model's own `tp_plan`, or `strategy.tensor_plan`."""
+"""Resolve a model's own `tp_plan`, or `strategy.tensor_plan`, into the layers to split."""
 
 import inspect
 import re
@@ -19,8 +19,8 @@ class Style(NamedTuple):
     """How one linear layer is split."""
 
     kind: Literal["colwise", "rowwise"]  # by its outputs, or by its inputs
-    fused: int = 1  # how many results it gives side by side, each of which is split
-    has_replicated_io: bool = False  # whether both its input and its output are whole
+    fused: int = 1  # how many projections it fuses, such as 3 for QKV; each is split separately
+    has_replicated_io: bool = False  # whether its input and its output are both unsplit
 
 
 # The names are those of transformers, of its versions 5 and 4.
@@ -41,11 +41,15 @@ class ParallelPlan:
     """A plan as it applies to one model. The keys are dotted names in that model."""
 
     layers: dict[str, tuple[nn.Linear, Style]] = field(default_factory=dict)
-    divided: dict[str, tuple[nn.Module, str, int]] = field(default_factory=dict)  # such as of heads
+    """The layers to split."""
+    divided: dict[str, tuple[nn.Module, str, int]] = field(default_factory=dict)
+    """Attributes to divide by the group's size, such as `num_heads`: module, key and full value."""
     all_reduced: set[str] = field(default_factory=set)
+    """Unsplit parameters that act on split activations, so their gradients must be summed."""
 
 
 def check_styles(plan: Mapping[str, object]) -> None:
+    """Raise `Refusal` for an unknown style. It needs no model, so the command can call it."""
     others = (*_OTHER_STYLES[1:], *_LEFT_WHOLE)
     for pattern, name in plan.items():
         if not isinstance(name, str) or not (_style(name) or name in others):
@@ -58,7 +62,7 @@ def check_styles(plan: Mapping[str, object]) -> None:
 def resolve_plan(
     model: nn.Module, blocks: Sequence[nn.Module], given: Mapping[str, str] | None, ranks: int
 ) -> ParallelPlan:
-    """What `given` says, or else the model's own plan. Refuses what cannot be split so."""
+    """Resolve `given`, or else the model's own plan. Raises if it does not suit `ranks` ranks."""
     resolver = _PlanResolver(model, ranks)
     if given:
         for pattern, name in given.items():
@@ -116,7 +120,7 @@ class _PlanResolver:
         return list(dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in linear))
 
     def matches(self, pattern: str, style: str) -> list[str]:
-        """A `*` stands for any one part of a name, or for a stretch within one."""
+        """The dotted names that match. A `*` matches any characters except a dot."""
         expression = re.compile(re.escape(pattern).replace(r"\*", "[^.]*"))
         paths = list(self._modules)
         if style == "divide":
