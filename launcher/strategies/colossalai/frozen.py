@@ -93,10 +93,8 @@ class FrozenShards:
                 )
 
         if self._weights:
-            order, self._order_checksum = (
-                self._order_checksum % (1 << 14),
-                0,
-            )  # so that the sums are exact
+            order = self._order_checksum % (1 << 14)  # small, so that the sums are exact
+            self._order_checksum = 0
             coalesced.add(lambda: [order, order**2], check)
 
     def release_all(self) -> None:

@@ -168,9 +168,8 @@ class Gemini(_BoosterStrategy):
     def boost(self, job: Setup, optimizer: Optimizer) -> "BoosterEngine":
         from launcher.strategies.colossalai.internals import GeminiEngine
 
-        size = self._choose_chunk_size(
-            [p.numel() for p in job.parameters.values() if p.requires_grad]
-        )
+        sizes = [p.numel() for p in job.parameters.values() if p.requires_grad]
+        size = self._choose_chunk_size(sizes)
         arguments = self.engine_precision.plugin_arguments()
         engine = GeminiEngine(job, optimizer, self.working_dtype, size, self.offload, **arguments)
         self._copies, self._frozen_shards = engine.guard.copies, engine.frozen
@@ -182,9 +181,8 @@ class Gemini(_BoosterStrategy):
     def _choose_chunk_size(self, sizes: list[int]) -> int:
         # Gemini's own choice, 32 M elements, would hold a small model in one chunk.
         least = max(*sizes, self.chunk_size or min(sum(sizes) // 8, 1 << 25))
-        return min(
-            range(least, 2 * least, -(-least // 256)), key=partial(_allocated_elements, sizes)
-        )
+        candidates = range(least, 2 * least, -(-least // 256))
+        return min(candidates, key=partial(_allocated_elements, sizes))
 
     def footprint(self, plan: Plan, sizes: ModelSizes) -> Footprint:
         itemsize, chunk = self.working_dtype.itemsize, self._choose_chunk_size(sizes.trainable)

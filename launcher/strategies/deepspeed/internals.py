@@ -348,12 +348,10 @@ def _cast(job: Setup, dtype: torch.dtype) -> None:
 def _engine_config(config: dict[str, Any], job: Setup, dtype: torch.dtype) -> dict[str, Any]:
     """The reconciled config, with all that the launcher does itself turned off in the engine."""
     config = copy.deepcopy(config)
-    accumulation_steps = config["gradient_accumulation_steps"]
+    per_rank = config["train_micro_batch_size_per_gpu"] * config["gradient_accumulation_steps"]
     config.update(
         # The engine only counts with this, and insists that it divides.
-        train_batch_size=config["train_micro_batch_size_per_gpu"]
-        * accumulation_steps
-        * job.world.size,
+        train_batch_size=per_rank * job.world.size,
         managed_gradient_accumulation=False,
         gradient_clipping=0,
         zero_allow_untested_optimizer=True,

@@ -84,15 +84,9 @@ def reconcile(
     reconciler.blocks()
     reconciler.numerics()
     if reconciler.conflicts:
-        fixes = (
-            [f"Add these overrides: {' '.join(reconciler.overrides)}"]
-            if reconciler.overrides
-            else []
-        )
-        lines = [
-            f"{source} does not agree with this run:",
-            *(f"- {c}" for c in reconciler.conflicts),
-        ]
+        conflicts, overrides = reconciler.conflicts, reconciler.overrides
+        fixes = [f"Add these overrides: {' '.join(overrides)}"] if overrides else []
+        lines = [f"{source} does not agree with this run:", *(f"- {c}" for c in conflicts)]
         raise Unsupported("\n".join([*lines, *fixes]))
     if config.get("zero_allow_untested_optimizer") is False:
         notice(
