@@ -1,4 +1,4 @@
-"""A place for what `Recipe.prepare` makes, shared between runs. Recipes may use this."""
+"""A disk cache that runs share, for what `Recipe.prepare` makes, such as tokenised text."""
 
 import hashlib
 import os
@@ -11,25 +11,28 @@ __all__ = ["cache_root", "cached"]
 
 
 def cached(name: str, inputs: list[object], build: Callable[[Path], None]) -> Path:
-    """The folder that `build` fills from `inputs`. It is built once, and appears whole.
+    """Return the folder for `name` and `inputs`, and have `build` fill it if it does not exist.
 
-    A `Path` among the inputs stands for that file as it is now.
+    The folder appears atomically. A `Path` among the inputs is identified by its size and
+    modification time too.
     """
     digest = hashlib.sha256(repr([_identity(item) for item in inputs]).encode()).hexdigest()
     folder = cache_root() / f"{name}-{digest[:20]}"
     if folder.is_dir():
         return folder
-    draft = folder.with_name(f".draft-{uuid.uuid4().hex}")
-    draft.mkdir(parents=True)  # by the umask, unlike `mkdtemp`, so that a group can share the cache
+    staging = folder.with_name(f".draft-{uuid.uuid4().hex}")
+    staging.mkdir(
+        parents=True
+    )  # by the umask, unlike `mkdtemp`, so that a group can share the cache
     try:
-        build(draft)
+        build(staging)
         try:
-            draft.rename(folder)
+            staging.rename(folder)
         except OSError:
             if not folder.is_dir():  # otherwise another job of the sweep was quicker
                 raise
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
     return folder
 
 
@@ -41,7 +44,7 @@ def _identity(item: object) -> object:
 
 
 def cache_root() -> Path:
-    """The folder that has all that is cached."""
+    """The cache's folder: $LAUNCHER_CACHE, or else launcher/ in the user's cache folder."""
     if chosen := os.environ.get("LAUNCHER_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "launcher"

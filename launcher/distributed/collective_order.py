@@ -1,8 +1,8 @@
-"""Notice that ranks are about to gather different weights, before they do.
+"""Detect that ranks are about to call different collectives, before they do.
 
-Calling a module is a collective where weights are sharded, and for a synchronised BatchNorm.
-Ranks that call different modules abort, hang or, if the modules are equally large, silently
-mix up their tensors.
+Calling a module is a collective where weights are sharded, and for a synchronised BatchNorm. Ranks
+that call different modules abort, hang or, if the modules are equally large, silently mix up their
+tensors.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,15 +27,18 @@ class CollectiveMismatch(BaseException):
 
 
 class CollectiveOrderCheck:
-    """While it is held, the ranks compare notes before each call of a module that gathers."""
+    """Before a call of any of `modules`, has the ranks check that they are all calling that one.
+
+    Each check is an all-gather, so the `Inspector` turns it on, with `held`, only for some passes.
+    """
 
     def __init__(
         self, world: World, modules: Mapping[str, nn.Module], is_collective: Callable[[Any], bool]
     ) -> None:
-        """`is_collective` says whether a call of one of the modules is one at that moment."""
+        """`is_collective` says whether calling one of the modules would communicate just then."""
         self._world, self._is_collective = world, is_collective
         self._names = list(modules) if world.size > 1 else []
-        self._is_held = False
+        self._is_active = False
         for number, name in enumerate(self._names):
             hook = torch.compiler.disable(partial(self._before_call, number))
             modules[name].register_forward_pre_hook(hook, prepend=True)
@@ -49,8 +52,11 @@ class CollectiveOrderCheck:
 
     @contextmanager
     def held(self, *, tell_failures: bool) -> Iterator[None]:
-        """With `tell_failures`, one rank's error raises `CollectiveMismatch` on the others."""
-        self._is_held = self.is_needed
+        """Check the calls inside this context, which all ranks must enter.
+
+        With `tell_failures`, one rank's error raises `CollectiveMismatch` on the others.
+        """
+        self._is_active = self.is_needed
         try:
             yield
         except Exception:
@@ -58,16 +64,16 @@ class CollectiveOrderCheck:
                 self._world.gather_numbers([_FAILED])
             raise
         finally:
-            self._is_held = False
+            self._is_active = False
         if self.is_needed:
             self._compare(_FINISHED)
 
     def _before_call(self, number: int, module: nn.Module, args: Any) -> None:
-        if self._is_held and self._is_collective(module):
+        if self._is_active and self._is_collective(module):
             self._compare(number)
 
-    def _compare(self, mine: int) -> None:
-        numbers = [int(row[0]) for row in self._world.gather_numbers([mine])]
-        if any(number != mine for number in numbers):
+    def _compare(self, local: int) -> None:
+        numbers = [int(row[0]) for row in self._world.gather_numbers([local])]
+        if any(number != local for number in numbers):
             calls = [self._names[number] if number >= 0 else None for number in numbers]
             raise CollectiveMismatch(calls, _FAILED in numbers)

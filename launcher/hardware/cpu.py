@@ -1,3 +1,5 @@
+"""`hardware=cpu`: any number of ranks on the host's processor, over gloo."""
+
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -11,12 +13,10 @@ from launcher.hardware.heap import keep_freed_memory, release_large_blocks_at_on
 
 
 class CPU(Hardware):
-    """The host's processor. With `fast_kernels` off, half precision runs on torch's own kernels."""
+    """The host's processor. `fast_kernels` runs half-precision products in fp32 where faster."""
 
-    fast_kernels = True
-
-    def __init__(self, *layout: Any, fast_kernels: bool = True, **common: Any) -> None:
-        super().__init__(*layout, **common)
+    def __init__(self, fast_kernels: bool = True, **common: Any) -> None:
+        super().__init__(**common)
         self.fast_kernels = fast_kernels
 
     @contextmanager
@@ -29,5 +29,5 @@ class CPU(Hardware):
         release_large_blocks_at_once()
 
     def compute_context(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
-        is_widened = self.fast_kernels and not has_fast_kernels(dtype)
-        return WidenedKernels(dtype) if is_widened else nullcontext()
+        upcasts = self.fast_kernels and not has_fast_kernels(dtype)
+        return WidenedKernels(dtype) if upcasts else nullcontext()

@@ -1,4 +1,7 @@
-"""When the host's allocator gives freed memory back to the system. Only glibc's can be told."""
+"""Tune when malloc returns freed host memory to the system. Without glibc, this does nothing.
+
+`CPU` sets the policy for training, and the worker changes it while it builds the model.
+"""
 
 import ctypes
 import platform
@@ -8,7 +11,7 @@ from functools import cache
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _HIGHEST_THRESHOLD = 32 << 20  # as high as glibc would raise it by itself
-_threshold = _HIGHEST_THRESHOLD  # the size from which a block is mapped apart from the heap
+_mmap_threshold = _HIGHEST_THRESHOLD  # blocks of this size or more get their own mmap
 
 
 def keep_freed_memory() -> None:
@@ -19,7 +22,7 @@ def keep_freed_memory() -> None:
     """
     if libc := _glibc():
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-    _map_apart_from(_HIGHEST_THRESHOLD)
+    _set_mmap_threshold(_HIGHEST_THRESHOLD)
 
 
 def release_large_blocks_at_once() -> None:
@@ -27,27 +30,27 @@ def release_large_blocks_at_once() -> None:
 
     Gathered weights come and go in sizes that would otherwise fragment the heap.
     """
-    _map_apart_from(4 << 20)
+    _set_mmap_threshold(4 << 20)
 
 
 @contextmanager
 def outside_the_heap() -> Iterator[None]:
-    """For a model's worth of tensors that are freed untouched, or one block at a time.
+    """Allocate with mmap: for a model's worth of tensors that are freed untouched or one by one.
 
-    In the heap they would leave holes that later tensors just fail to fit, until it is as large
-    as all of them together.
+    In the heap they would leave holes that later tensors just fail to fit, until it is as large as
+    all of them together.
     """
-    before = _threshold
-    _map_apart_from(128 << 10)
+    before = _mmap_threshold
+    _set_mmap_threshold(128 << 10)
     try:
         yield
     finally:
-        _map_apart_from(before)
+        _set_mmap_threshold(before)
 
 
-def _map_apart_from(size: int) -> None:
-    global _threshold
-    _threshold = size
+def _set_mmap_threshold(size: int) -> None:
+    global _mmap_threshold
+    _mmap_threshold = size
     if libc := _glibc():
         libc.mallopt(_M_MMAP_THRESHOLD, size)
 

@@ -1,3 +1,5 @@
+"""`logger=wandb`: sends a run's metrics, texts and images to Weights & Biases."""
+
 import html
 import os
 import time
@@ -43,10 +45,10 @@ class WandB(Logger):
         require("logger=wandb", "wandb", ">=0.27")
 
     def open(self, folder: Path, config: dict[str, Any], step: int) -> None:
-        remembered = folder / "wandb-id.txt"
-        if not remembered.exists():
-            write_text(remembered, uuid.uuid4().hex[:12])
-        self._options |= {"id": remembered.read_text().strip(), "dir": folder, "config": config}
+        id_file = folder / "wandb-id.txt"
+        if not id_file.exists():
+            write_text(id_file, uuid.uuid4().hex[:12])
+        self._options |= {"id": id_file.read_text().strip(), "dir": folder, "config": config}
         self._connect()
 
     def _connect(self) -> None:
@@ -60,7 +62,10 @@ class WandB(Logger):
         self._run.define_metric("*", step_metric="step")
 
     def _reconnecting(self, call: Callable[[], object]) -> None:
-        """SLURM signals every process of a job, which ends W&B's with the rows that it held."""
+        """Make a call, and if W&B's service process has died, restart it and resend recent rows.
+
+        SLURM signals every process of a job, which ends that one with the rows that it still held.
+        """
         import wandb
 
         try:

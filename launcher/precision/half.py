@@ -1,3 +1,5 @@
+"""`precision=16-true` and `precision=bf16-true`: half precision without fp32 master weights."""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -10,7 +12,7 @@ from launcher.precision.mixed import MixedPrecision
 
 
 class HalfPrecision(MixedPrecision):
-    """The weights themselves are in half precision.
+    """Keeps the weights themselves in half precision. `half_init` casts each as it is created.
 
     Autocast stays on, because fp32 buffers and targets still meet half-precision activations.
     """
@@ -30,9 +32,9 @@ class HalfPrecision(MixedPrecision):
     @contextmanager
     def init_context(self) -> Iterator[None]:
         # Changing torch's default dtype would be simpler, and would round the buffers too.
-        def narrow(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        def cast(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
             if self.half_init and parameter.dtype == torch.float32:
                 parameter.data = parameter.data.to(self.weight_dtype)
 
-        with register_module_parameter_registration_hook(narrow):
+        with register_module_parameter_registration_hook(cast):
             yield

@@ -1,7 +1,8 @@
-"""Let half-precision weights meet fp32 tensors where autocast does not reach.
+"""Type promotion for half-precision weights that meet fp32 tensors outside autocast.
 
 Under autocast alone the weights are fp32, so spectral normalisation, or a router that turns
-autocast off, works in plain PyTorch. An engine that keeps them in half precision would break it.
+autocast off, works in plain PyTorch. An engine that keeps them in half precision would break it, so
+the `Inspector` runs such passes under `Promotion`.
 """
 
 import re
@@ -16,15 +17,15 @@ from torch.overrides import TorchFunctionMode
 from launcher.base.nested import flat_tensors
 
 MIXED_DTYPES = re.compile(r"(?is)(?=.*(half|bfloat16))(?=.*\bfloat(tensor|32)?\b)")
-"""Matches torch's many ways of saying that an operation was given both."""
+"""Matches torch's various error messages for a mixture of half precision and fp32."""
 
 _HALF = (torch.float16, torch.bfloat16)
 
 
 class Promotion(TorchFunctionMode):
-    """Repeats in fp32 an operation that has refused a mixture of half precision and fp32.
+    """Retries in fp32 an operation that has raised on a mixture of half precision and fp32.
 
-    Watching each call is slow, so after the first passes it stays on only if it was needed.
+    Intercepting every call is slow, so after the first passes it stays on only if it was needed.
     """
 
     def __init__(self) -> None:
@@ -47,11 +48,11 @@ class Promotion(TorchFunctionMode):
             if is_in_place or not (is_mixed and MIXED_DTYPES.match(str(error))):
                 raise
         self.is_needed = True
-        widened = {key: value if key == "out" else _widened(value) for key, value in kwargs.items()}
-        return func(*map(_widened, args), **widened)
+        upcast = {key: value if key == "out" else _upcast(value) for key, value in kwargs.items()}
+        return func(*map(_upcast, args), **upcast)
 
 
-def _widened(value: Any) -> Any:
+def _upcast(value: Any) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(map(_widened, value))
+        return type(value)(map(_upcast, value))
     return value.float() if isinstance(value, Tensor) and value.dtype in _HALF else value

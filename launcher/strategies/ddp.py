@@ -1,3 +1,5 @@
+"""`strategy=ddp`, the default: torch's `DistributedDataParallel`, with optional local SGD."""
+
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -23,7 +25,12 @@ from launcher.values import Count, Positive
 
 
 class DDP(Strategy):
-    """Every rank holds everything. With one rank, nothing is wrapped."""
+    """Replicates the model on every rank and all-reduces its gradients. One rank is not wrapped.
+
+    The `comm_*` arguments build a DDP communication hook. With `model_averaging_period`, ranks step
+    on their own gradients and average their weights every so many updates. The other arguments are
+    those of `DistributedDataParallel`.
+    """
 
     def __init__(
         self,
@@ -45,7 +52,7 @@ class DDP(Strategy):
         self.comm_wrapper = comm_wrapper
         self.model_averaging_period = model_averaging_period
         self._unused_at_first: list[str] | None = None
-        self._steps_apart = 0
+        self._steps_since_averaging = 0
 
     @property
     def capabilities(self) -> Capabilities:
@@ -55,11 +62,10 @@ class DDP(Strategy):
 
     @property
     def needs_warmup_pass(self) -> bool:
-        # DDP rearranges its buckets after its first pass, and among three or more ranks that
+        # DDP rebuilds its buckets after its first pass, and among three or more ranks that
         # changes the order of the sums. A resumed run must not take its first step before then.
         # Where it looks for unused parameters, it leaves the buckets as they are.
-        rearranges = self.world.size > 2 and not self.find_unused_parameters
-        return rearranges or super().needs_warmup_pass
+        return self.world.size > 2 and not self.find_unused_parameters
 
     def check(self, plan: Plan) -> None:
         if self.comm_hook is None and (self.comm_state or self.comm_wrapper):
@@ -67,7 +73,10 @@ class DDP(Strategy):
                 "strategy.comm_state and strategy.comm_wrapper belong to a hook, and none is set.\n"
                 "Set strategy.comm_hook._target_ too."
             )
-        if _name(self.comm_hook) == "post_localSGD_hook" and not self.model_averaging_period:
+        if (
+            _function_name(self.comm_hook) == "post_localSGD_hook"
+            and not self.model_averaging_period
+        ):
             raise Refusal(
                 "post_localSGD_hook lets the ranks' weights drift apart unless they are averaged.\n"
                 "Set strategy.model_averaging_period."
@@ -89,13 +98,13 @@ class DDP(Strategy):
         ddp = DistributedDataParallel(
             module,
             device_ids=None,  # the batch is on the device already
-            broadcast_buffers=False,  # the loop keeps buffers in step, under every strategy
+            broadcast_buffers=False,  # the launcher synchronises buffers, under every strategy
             bucket_cap_mb=self.bucket_cap_mb,
             find_unused_parameters=self.find_unused_parameters,
             static_graph=self.static_graph,
             gradient_as_bucket_view=True,
         )
-        if hook := self.comm_hook or (_keep_local if self.model_averaging_period else None):
+        if hook := self.comm_hook or (_no_reduce_hook if self.model_averaging_period else None):
             if self.comm_wrapper:
                 hook = self.comm_wrapper(hook)
             if isinstance(hook, partial):  # DDP logs the hook's name
@@ -106,11 +115,11 @@ class DDP(Strategy):
     def _hook_state(self, plan: Plan) -> object:
         if self.comm_state is None:
             return None
-        wanted = parameters(getattr(self.comm_state, "func", self.comm_state))[0]
+        accepted = parameters(getattr(self.comm_state, "func", self.comm_state))[0]
         groups: dict[str, Any] = {}
-        if "process_group" in wanted:
+        if "process_group" in accepted:
             groups["process_group"] = None
-        if "subgroup" in wanted:  # who still shares gradients in post-local SGD
+        if "subgroup" in accepted:  # the ranks that still all-reduce gradients in post-local SGD
             groups["subgroup"] = dist.new_subgroups(plan.devices if plan.nodes > 1 else 1)[0]
         return self.comm_state(**groups)
 
@@ -120,8 +129,8 @@ class DDP(Strategy):
         return nullcontext()
 
     def _reduces(self, last: bool) -> bool:
-        # A static graph cannot start with a pass that does not reduce. Reducing each time gives
-        # the same gradient, since the mean of what the ranks already share is itself.
+        # A static graph cannot start under `no_sync`. All-reducing after each micro-batch gives the
+        # same gradient, since averaging leaves the part that is already equal on all ranks alone.
         return last or self.static_graph
 
     def backward(self, loss: Tensor, last: bool) -> None:
@@ -130,7 +139,7 @@ class DDP(Strategy):
         loss.backward()
 
     def evaluate(self, call: Callable[[nn.Module], None]) -> None:
-        # Not through DDP, which would take the pass for the first of a static graph.
+        # Bypass DDP, which would record this pass as the first of a static graph.
         module = self.module
         (module.module if isinstance(module, DistributedDataParallel) else module)(call)
 
@@ -151,32 +160,32 @@ class DDP(Strategy):
     def grad_norm(self) -> float:
         if not self.model_averaging_period:
             return super().grad_norm()
-        # The ranks' gradients differ, yet they must clip alike and skip together.
+        # The ranks' gradients differ, but they must clip by one norm and skip the same steps.
         squares = self.world.sum(sum_of_squares(self.gradients(), self.world.device))
         return math.sqrt(self.coalesced.send(squares) / self.world.size)
 
     def step(self, clip: Clip) -> float:
         norm = super().step(clip)
         if self.model_averaging_period and math.isfinite(norm):
-            self._steps_apart += 1
-            if self._steps_apart == self.model_averaging_period:
+            self._steps_since_averaging += 1
+            if self._steps_since_averaging == self.model_averaging_period:
                 self.settle()
         return norm
 
     @torch.no_grad()
     def settle(self) -> None:
-        if self._steps_apart and self.world.size > 1:
+        if self._steps_since_averaging and self.world.size > 1:
             for parameter in self._trainable.values():
                 self.world.sum(parameter).div_(self.world.size)
-        self._steps_apart = 0
+        self._steps_since_averaging = 0
 
 
-def _keep_local(state: object, bucket: GradBucket) -> torch.futures.Future[Tensor]:
+def _no_reduce_hook(state: object, bucket: GradBucket) -> torch.futures.Future[Tensor]:
     """Local SGD: gradients stay on their rank, and only the weights are ever averaged."""
     result: torch.futures.Future[Tensor] = torch.futures.Future()
     result.set_result(bucket.buffer())
     return result
 
 
-def _name(function: Callable[..., Any] | None) -> str | None:
+def _function_name(function: Callable[..., Any] | None) -> str | None:
     return getattr(getattr(function, "func", function), "__name__", None)

@@ -1,4 +1,4 @@
-"""Between a parameter's shards and the whole of it."""
+"""Find a parameter's shards by name, and gather them into the full tensor, under any strategy."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -23,17 +23,17 @@ def copies_by_name(strategy: Strategy) -> dict[str, list[Shard]]:
 
 
 def gather_full_tensor(shards: Sequence[Shard], shape: list[int], strategy: Strategy) -> Tensor:
-    """A whole tensor, given this rank's shards of it, laid out as the masters are.
+    """All-gather one tensor from this rank's `shards` of it. All ranks must call it.
 
-    All ranks must call it.
+    It must be sharded as the master weights are.
     """
     world, (replica, replicas) = strategy.world, strategy.replica()
     dtype = shards[0].storage.dtype if shards else torch.float32
-    whole, is_whole_here = (
+    whole, is_replicated = (
         torch.zeros(shape, dtype=dtype, device=world.device),
         replicas == world.size,
     )
-    for shard in shards if replica == 0 or is_whole_here else ():
+    for shard in shards if replica == 0 or is_replicated else ():
         whole.view(-1)[shard.start : shard.start + shard.size] = shard.values
-    whole = whole if is_whole_here else world.union(whole)
+    whole = whole if is_replicated else world.union(whole)
     return shards[0].order.undo(whole) if shards and shards[0].order else whole

@@ -1,4 +1,4 @@
-"""Shard the frozen weights, which Gemini would keep whole on every rank."""
+"""Shard the frozen weights for the `Gemini` strategy. The engine would replicate them."""
 
 import zlib
 from collections.abc import Callable, Iterable
@@ -17,6 +17,8 @@ from launcher.strategies.base import Setup
 
 
 class _Weight(NamedTuple):
+    """One sharded frozen matrix."""
+
     name: str
     shard: Tensor
     gathered: Tensor  # the parameter is a view of it; it has memory only while that is in use
@@ -25,16 +27,16 @@ class _Weight(NamedTuple):
 class _Call(NamedTuple):
     """One call of a module that has frozen matrices of its own."""
 
-    keys: list[int]  # the ids of those
+    keys: list[int]  # the ids of those matrices
     first_node: int  # the number of the first autograd node that it has made
 
 
 class FrozenShards:
-    """Gathers a module's frozen matrices for its call and for that call's backward pass.
+    """All-gathers a module's frozen matrices for its call, and for that call's backward pass.
 
-    All ranks so gather alike, whichever of them each uses, as experts do. For a use outside its
-    module, Gemini calls this as a `ColoParamOpHook`, around each operation on a parameter. Vectors
-    are left whole: they would cost a message each, and save next to nothing.
+    All ranks thus gather the same matrices, even if each uses only some, as with experts. For a use
+    outside its module, Gemini calls this as a `ColoParamOpHook`, around each operation on a
+    parameter. Vectors are not sharded: each would cost a collective, and save next to nothing.
     """
 
     def __init__(self, job: Setup, dtype: torch.dtype, is_active: Callable[[], bool]) -> None:
@@ -43,18 +45,18 @@ class FrozenShards:
         self._forward_calls: list[_Call] = []
         self._backward_calls: list[_Call] = []
         self._in_backward_operation: set[int] = set()  # a recomputation must not free these
-        self._order = 0  # a checksum of what has been gathered since the last comparison
+        self._order_checksum = 0  # of the names gathered since the last comparison
         self._frozen = {name: p for name, p in job.parameters.items() if not p.requires_grad}
         self._integers = {p: p.dtype for p in self._frozen.values() if not p.is_floating_point()}
         for name, parameter in self._frozen.items():
             if parameter.ndim > 1 and parameter.is_floating_point() and job.world.size > 1:
-                self._divide(name, parameter, dtype)
+                self._shard(name, parameter, dtype)
         for module in job.objective.modules():
-            if self._known(module.parameters(recurse=False)):
+            if self._sharded_ids(module.parameters(recurse=False)):
                 module.register_forward_pre_hook(self._before_call)
                 module.register_forward_hook(self._after_call, always_call=True)
 
-    def _divide(self, name: str, parameter: Tensor, dtype: torch.dtype) -> None:
+    def _shard(self, name: str, parameter: Tensor, dtype: torch.dtype) -> None:
         """The shard is left empty, since the initial values are written to it later."""
         numel, ranks = parameter.numel(), self._world.size
         shard = torch.zeros(-(-numel // ranks), dtype=dtype, device=self._world.device)
@@ -80,10 +82,10 @@ class FrozenShards:
         return Shard(name, start, size, weight.shard)
 
     def compare_order(self, coalesced: CoalescedAllReduce) -> None:
-        """Have the step's message fail it if the ranks have joined shards of different weights."""
+        """Add a check to the step's all-reduce that all ranks have gathered the same weights."""
 
         def check(sums: list[float]) -> None:
-            if sums[0] ** 2 != self._world.size * sums[1]:  # the checksums have a variance
+            if sums[0] ** 2 != self._world.size * sums[1]:  # nonzero variance: the checksums differ
                 raise Failure(
                     "the ranks have used different frozen weights, which Gemini shards.\n"
                     "Use each inside the call of its own module, and let the loss depend on that "
@@ -91,7 +93,8 @@ class FrozenShards:
                 )
 
         if self._weights:
-            order, self._order = self._order % (1 << 14), 0  # so that the sums are exact
+            order = self._order_checksum % (1 << 14)  # small, so that the sums are exact
+            self._order_checksum = 0
             coalesced.add(lambda: [order, order**2], check)
 
     def release_all(self) -> None:
@@ -102,7 +105,7 @@ class FrozenShards:
     # Around a module's call
 
     def _before_call(self, module: nn.Module, args: Any) -> None:
-        keys = self._known(module.parameters(recurse=False)) if self._is_active() else []
+        keys = self._sharded_ids(module.parameters(recurse=False)) if self._is_active() else []
         self._forward_calls.append(_Call(keys, next_node_number()))
         self._gather(keys)
 
@@ -116,7 +119,10 @@ class FrozenShards:
         self._release(call.keys)
 
     def _before_backward(self, call: _Call, end_node: int, gradient: Tensor) -> None:
-        """Autograd runs later nodes first, so it is done with calls that began after this ended."""
+        """Gather a call's weights, and free those of calls that began after it ended.
+
+        Autograd runs later nodes first, so it is done with those.
+        """
         done = [each for each in self._backward_calls if each.first_node >= end_node]
         self._backward_calls = [each for each in self._backward_calls if each not in done] + [call]
         self._release(key for each in done for key in each.keys)
@@ -125,23 +131,23 @@ class FrozenShards:
     # Around an operation
 
     def pre_forward(self, parameters: Iterable[Tensor]) -> None:
-        self._gather(self._known(parameters))
+        self._gather(self._sharded_ids(parameters))
 
     def post_forward(self, parameters: Iterable[Tensor]) -> None:
-        self._release(self._known(parameters))
+        self._release(self._sharded_ids(parameters))
 
     def pre_backward(self, parameters: list[Tensor]) -> None:
-        self._in_backward_operation.update(self._known(parameters))
+        self._in_backward_operation.update(self._sharded_ids(parameters))
         self.pre_forward(parameters)
 
     def post_backward(self, parameters: list[Tensor]) -> None:
-        self._in_backward_operation.difference_update(self._known(parameters))
+        self._in_backward_operation.difference_update(self._sharded_ids(parameters))
         self.post_forward(parameters)
 
     def rewrite_op(self, operation: Any) -> Any:
         return operation
 
-    def _known(self, parameters: Iterable[Tensor]) -> list[int]:
+    def _sharded_ids(self, parameters: Iterable[Tensor]) -> list[int]:
         return [id(parameter) for parameter in parameters if id(parameter) in self._weights]
 
     def _gather(self, keys: Iterable[int]) -> None:
@@ -149,7 +155,7 @@ class FrozenShards:
             if is_freed(gathered):
                 gathered.untyped_storage().resize_(gathered.nbytes)
                 all_gather_into(gathered, shard)
-                self._order = zlib.crc32(name.encode(), self._order)
+                self._order_checksum = zlib.crc32(name.encode(), self._order_checksum)
 
     def _release(self, keys: Iterable[int]) -> None:
         calls = (*self._forward_calls, *self._backward_calls)

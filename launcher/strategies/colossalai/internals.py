@@ -1,4 +1,7 @@
-"""Every use of ColossalAI's private names. The strategy checks the version first."""
+"""Drives the engine for the ColossalAI strategies. Every use of its private names is here.
+
+Importing this imports the engine, so the strategies check the version first.
+"""
 
 import logging
 import math
@@ -21,7 +24,7 @@ from launcher.strategies.colossalai.frozen import FrozenShards
 from launcher.strategies.colossalai.loading import import_booster
 from launcher.strategies.gradients import unused_error
 from launcher.strategies.streams import JoinedStreams
-from launcher.strategies.unused_parameters import OrderedGradients, give_zeros
+from launcher.strategies.unused_parameters import OrderedGradients, fill_missing_gradient
 
 import_booster()
 
@@ -37,8 +40,8 @@ from colossalai.zero.gemini.chunk import Chunk  # noqa: E402
 _STEPS_IN_PARTS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 
 
-class Boosted(ABC):
-    """A model and its optimizer inside a Booster."""
+class BoosterEngine(ABC):
+    """A model and its optimizer inside a Booster, behind one interface for both plugins."""
 
     def __init__(self, job: Setup, optimizer: object, plugin: Callable[[], Any]) -> None:
         use_device(job.world.device)
@@ -49,8 +52,8 @@ class Boosted(ABC):
         self.module, self.optimizer, *_ = self.booster.boost(job.objective, optimizer)
 
     @abstractmethod
-    def begin_backward(self, missed: set[str]) -> None:
-        """Get ready for a backward pass that will not reach these parameters."""
+    def begin_backward(self, unused_names: set[str]) -> None:
+        """Prepare for a backward pass that will give these parameters no gradient."""
 
     @abstractmethod
     def gradients(self) -> list[Tensor]:
@@ -68,16 +71,19 @@ class Boosted(ABC):
         return not is_fetched and is_freed(tensor)
 
     @abstractmethod
-    def clear(self) -> None: ...
+    def clear(self) -> None:
+        """Drop the accumulated gradients."""
 
     @abstractmethod
-    def masters(self) -> list[Shard]: ...
+    def masters(self) -> list[Shard]:
+        """This rank's slices of the trainable parameters' fp32 master weights."""
 
     @abstractmethod
-    def working_copies(self) -> list[Shard]: ...
+    def working_copies(self) -> list[Shard]:
+        """This rank's slices of the weights that the model computes with."""
 
 
-class BoostedZero(Boosted):
+class ZeroEngine(BoosterEngine):
     """The Booster with its low-level ZeRO plugin."""
 
     def __init__(self, job: Setup, optimizer: Optimizer, **arguments: Any) -> None:
@@ -98,17 +104,17 @@ class BoostedZero(Boosted):
             add = zero._add_grad  # it would sum the micro-batches in half precision
             zero._add_grad = lambda gradient, *where: add(gradient.float(), *where)
         self._order: OrderedGradients | None = None
-        if zero._partition_grads or overlap:  # otherwise it goes through them after the pass
+        if zero._partition_grads or overlap:  # otherwise it reduces in order after the pass
             groups = list(zero._working_param_groups.values())
             self._order = zero._add_to_bucket = OrderedGradients(groups, zero._add_to_bucket)
 
-    def begin_backward(self, missed: set[str]) -> None:
+    def begin_backward(self, unused_names: set[str]) -> None:
         if self._order:
-            self._order.begin(self.trainable, missed)
+            self._order.begin(self.trainable, unused_names)
             return
-        for name in missed:
+        for name in unused_names:
             if self.trainable[name].requires_grad:
-                give_zeros(self.trainable[name])
+                fill_missing_gradient(self.trainable[name])
 
     def gradients(self) -> list[Tensor]:
         (store,) = self.optimizer.pg_to_grad_store.values()
@@ -134,7 +140,7 @@ class BoostedZero(Boosted):
         return [Shard.whole(name, parameter) for name, parameter in self.parameters.items()]
 
 
-class _GeminiInner:
+class _GeminiOptimizerAdapter:
     """Lets Gemini drive a torch optimizer, where it expects one of its own compiled ones."""
 
     def __init__(self, optimizer: Optimizer, part_size: float) -> None:
@@ -160,15 +166,15 @@ class _GeminiInner:
                 return
 
 
-gemini_optimizer._AVAIL_OPTIM_LIST.add(_GeminiInner)
+gemini_optimizer._AVAIL_OPTIM_LIST.add(_GeminiOptimizerAdapter)
 # The engine fetches no weight for `weight.T` or `1 - weight`, which then read freed memory.
 colo_parameter.is_no_hook_op = lambda func: not reads_values(func) or operation_name(func) == "data"
 
 
 class _WeightGuard(ColoParamOpHook):  # type: ignore[misc]
-    """Keeps the recipe from a weight's freed memory: Gemini frees it after each operation on it.
+    """Keeps the recipe from reading freed memory: Gemini frees a weight after each operation on it.
 
-    Where an operation would give a view of a weight, such as `weight.T`, it gives a copy.
+    Where an operation would return a view of a weight, such as `weight.T`, it returns a copy.
     """
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
@@ -209,7 +215,7 @@ class _WeightGuard(ColoParamOpHook):  # type: ignore[misc]
     post_backward = post_forward
 
 
-class BoostedGemini(Boosted):
+class GeminiEngine(BoosterEngine):
     """The Booster with its Gemini plugin, which keeps weights in chunks."""
 
     def __init__(
@@ -231,13 +237,13 @@ class BoostedGemini(Boosted):
                 parameter.register_hook(Tensor.contiguous)
         self.frozen = FrozenShards(job, dtype, is_active=ColoParamOpHookManager.has_hook)
         # Another optimizer may keep a count of its own steps.
-        self._inner = _GeminiInner(
+        self._adapter = _GeminiOptimizerAdapter(
             optimizer, chunk_size // 4 if type(optimizer) in _STEPS_IN_PARTS else math.inf
         )
         self._order = [id(p) for group in optimizer.param_groups for p in group["params"]]
         super().__init__(
             job,
-            self._inner,
+            self._adapter,
             lambda: GeminiPlugin(
                 chunk_config_dict=chunks,
                 enable_gradient_accumulation=True,
@@ -250,29 +256,29 @@ class BoostedGemini(Boosted):
         )
         self.frozen.restore_integers()
         self._chunks = self.module.chunk_manager
-        # The launcher scales the loss and looks for overflow, as this mixin does not. The one for
-        # fp16 would read the device four times to do that again.
+        # The launcher scales the loss and checks for overflow, and the bf16 mixin does neither. The
+        # fp16 one would read the device four times to do it again.
         self.optimizer.mix_precision_mixin = BF16MixedPrecisionMixin()
         # Its own logger walks the whole stack after each pass, for a line that it then drops.
         self.module._logger = logging.getLogger("colossalai")
         self.guard = _WeightGuard(job.parameters)
         self.module.hooks += [self.frozen, self.guard]
 
-    def begin_backward(self, missed: set[str]) -> None:
-        if missed:  # it would wait for ever to reduce their chunks
-            raise unused_error(sorted(missed), "use strategy=colossalai or strategy=fsdp")
+    def begin_backward(self, unused_names: set[str]) -> None:
+        if unused_names:  # it would wait for ever to reduce their chunks
+            raise unused_error(sorted(unused_names), "use strategy=colossalai or strategy=fsdp")
 
     def gradients(self) -> list[Tensor]:
         chunks = [chunk.grad_chunk for chunk in self._chunks.get_chunks(self.module.fp16_params)]
         return [chunk.payload[: chunk.valid_end] for chunk in chunks]
 
     def step(self, prepare: Callable[[], None]) -> None:
-        self._inner.prepare = prepare
+        self._adapter.prepare = prepare
         self.optimizer.step()
 
     def clear(self) -> None:
         self.optimizer.zero_grad()
-        # The engine forgets this after an overflow, and adds to the infinite gradient for ever.
+        # The engine does not reset this after an overflow, and would keep the infinite gradient.
         self._chunks.accumulating_grads = False
 
     def masters(self) -> list[Shard]:
@@ -299,7 +305,7 @@ class BoostedGemini(Boosted):
 
 
 class _CpuAsDevice(CpuAccelerator):  # type: ignore[misc]
-    """The engine takes "cpu" to mean offloaded, and wants streams of its compute device."""
+    """Presents the CPU as a GPU: the engine takes "cpu" to mean offloaded, and expects streams."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -318,10 +324,10 @@ class _CpuAsDevice(CpuAccelerator):  # type: ignore[misc]
         return nullcontext()
 
 
-class _UnblockedCuda(CudaAccelerator):  # type: ignore[misc]
-    """Where the engine synchronises, its streams wait for each other and the host goes on.
+class _NonBlockingCuda(CudaAccelerator):  # type: ignore[misc]
+    """ColossalAI's CUDA accelerator, whose `synchronize` makes streams wait, and not the host.
 
-    Under offload too: this engine's copies to the host wait by themselves.
+    That is safe under offload too, since this engine's copies to the host are blocking.
     """
 
     def __init__(self) -> None:
@@ -332,7 +338,7 @@ class _UnblockedCuda(CudaAccelerator):  # type: ignore[misc]
 
 def use_device(device: torch.device) -> None:
     if device.type != "cpu":
-        set_accelerator(_UnblockedCuda())
+        set_accelerator(_NonBlockingCuda())
         return
     set_accelerator(_CpuAsDevice())
     # Gemini's shards must stay where it computes, which here is also where it would offload to.

@@ -1,4 +1,7 @@
-"""Every use of DeepSpeed's private names. The strategy checks the version first."""
+"""Drives the engine for the `DeepSpeed` strategy. Every use of DeepSpeed's private names is here.
+
+Importing this imports the engine, so the strategy checks the version first.
+"""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -25,15 +28,15 @@ from launcher.strategies.deepspeed.buffers import fitted
 from launcher.strategies.deepspeed.leaf_modules import LeafModules, find_leaf_modules
 from launcher.strategies.deepspeed.reconcile import stage_of
 from launcher.strategies.deepspeed.saved_views import SavedViews
-from launcher.strategies.engine import HELD_FOR_SECOND_ORDER
+from launcher.strategies.engine import SECOND_ORDER_NOTICE
 from launcher.strategies.footprint import ModelSizes
 from launcher.strategies.proxy_optimizer import ProxyOptimizer
 from launcher.strategies.streams import JoinedStreams
-from launcher.strategies.unused_parameters import OrderedGradients, give_zeros
+from launcher.strategies.unused_parameters import OrderedGradients, fill_missing_gradient
 
 
-class _PlainCpu(CPU_Accelerator):  # type: ignore[misc]
-    """Runs fp16 on any processor, and compiles nothing."""
+class _PortableCpu(CPU_Accelerator):  # type: ignore[misc]
+    """DeepSpeed's CPU accelerator, made to allow fp16 on any processor and to compile nothing."""
 
     def is_fp16_supported(self) -> bool:
         return True
@@ -42,8 +45,8 @@ class _PlainCpu(CPU_Accelerator):  # type: ignore[misc]
         return None if name == "ShareMemCommBuilder" else super().create_op_builder(name)
 
 
-class _UnblockedCuda(CUDA_Accelerator):  # type: ignore[misc]
-    """Where the engine synchronises, its streams wait for each other and the host goes on."""
+class _NonBlockingCuda(CUDA_Accelerator):  # type: ignore[misc]
+    """DeepSpeed's CUDA accelerator, whose `synchronize` makes streams wait, and not the host."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -55,14 +58,15 @@ class _UnblockedCuda(CUDA_Accelerator):  # type: ignore[misc]
         return self._streams.new
 
     def current_stream(self, device_index: int | None = None) -> torch.cuda.Stream:
-        return self._streams.unblocked(torch.cuda.current_stream(device_index))
+        return self._streams.non_blocking(torch.cuda.current_stream(device_index))
 
 
 def use_device(device: torch.device, host_must_wait: bool) -> None:
+    """Choose DeepSpeed's accelerator, and let it join the existing process group."""
     if device.type == "cpu":
-        set_accelerator(_PlainCpu())
+        set_accelerator(_PortableCpu())
     else:
-        set_accelerator(CUDA_Accelerator() if host_must_wait else _UnblockedCuda())
+        set_accelerator(CUDA_Accelerator() if host_must_wait else _NonBlockingCuda())
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
 
 
@@ -84,10 +88,10 @@ def check_blocks(source: str, blocks: dict[str, Any]) -> None:
 
 
 class Engine:
-    """A model inside a DeepSpeed engine, with an optimizer beside it.
+    """A model inside a DeepSpeed engine, and the torch optimizer that really steps it.
 
-    ZeRO joins the parameters into flat tensors. The optimizer steps a view of those for each
-    parameter, which so keeps its own state and count of updates.
+    ZeRO joins the parameters into flat tensors, and is given a `ProxyOptimizer` for those. The real
+    optimizer steps one view of them for each parameter, so each keeps its own state and step count.
     """
 
     def __init__(self, job: Setup, config: dict[str, Any], dtype: torch.dtype) -> None:
@@ -97,9 +101,9 @@ class Engine:
         self._trainable = {name: p for name, p in job.parameters.items() if p.requires_grad}
         self.rank = job.world.rank
         self.stage = stage_of(config)
-        config = _pinned(config, job, dtype)
+        config = _engine_config(config, job, dtype)
 
-        # At stage 0 the engine is told of fp32 only, and insists on seeing it as it starts.
+        # At stage 0 the engine is configured for fp32, and checks the weights' dtype as it starts.
         if self.stage == 0:
             _cast(job, torch.float32)
         leaf_modules = find_leaf_modules(job) if self.stage == 3 else []
@@ -123,11 +127,11 @@ class Engine:
         )
         if self.stage == 0:
             _cast(job, dtype)
-        by_flat = self._masters_by_parameter if self.stage == 3 else self._masters_by_stretch
-        self._in_flat = list(by_flat()) if self.stage else []
+        find_masters = self._masters_by_parameter if self.stage == 3 else self._masters_by_partition
+        self._flat_shards = list(find_masters()) if self.stage else []
         self.masters = [
             replace(shard, storage=torch.nn.Parameter(shard.values), offset=0)
-            for shard in self._in_flat
+            for shard in self._flat_shards
         ]
         views = {shard.name: shard.storage for shard in self.masters}
         self.optimizer = job.make_optimizer(views or self._trainable)
@@ -136,22 +140,23 @@ class Engine:
             self._order = OrderedGradients(self.zero.bit16_groups, self.zero.process_gradients)
             self.zero.process_gradients = self._order
         self.leaf_modules = LeafModules(self._take_leaf_hooks(leaf_modules))
-        self._held: list[Any] = []
-        self._borrowed = 0
+        self._kept_gathered: list[Any] = []
+        self._external_count = 0
         if self.stage == 3:
-            self._hold_for_second_order(self.zero.parameter_offload)
+            self._keep_gathered_for_second_order(self.zero.parameter_offload)
             _gather_outside_inference_mode(self.zero.parameter_offload)
             if self._device.type == "cuda":
                 self._keep_gradients_until_reduced()
             SavedViews(job.objective, self._gather_for_backward)
-            self.zero._partition_all_parameters()  # the first pass finds what any later one may
+            self.zero._partition_all_parameters()  # so the first pass starts as later ones do
         self.measure_norm: Callable[[], float] = float
         if self.stage and not self.offloads:
             self._leave_norm_to_strategy()
 
     def _leave_norm_to_strategy(self) -> None:
-        """The engine would send two messages, and read the device three times, to find the norm
-        and any overflow. `measure_norm` tells it both.
+        """Make the engine get the gradient's norm, and with it any overflow, from `measure_norm`.
+
+        By itself it would take two collectives and three reads of the device to find them.
         """
         self.zero.check_overflow = lambda **_: None
         if self.stage == 3:
@@ -164,15 +169,15 @@ class Engine:
         return [part for group in self.zero.averaged_gradients.values() for part in group]
 
     @contextmanager
-    def running_pass(self) -> Iterator[None]:
+    def pass_context(self) -> Iterator[None]:
         """Entered around a forward pass, and its backward pass if it has one."""
         if self.stage < 3:
             yield
             return
         self.leaf_modules.begin_pass()
-        self._keep_trace_true()
+        self._invalidate_stale_trace()
         if self._device.type == "cuda":
-            # The stream that gathers weights waits for no write to their shards.
+            # By itself, the all-gather stream does not wait for pending writes to the shards.
             written = torch.cuda.current_stream().record_event()
             self.zero._get_param_coordinator().wait_for_external_allgather_dependencies([written])
         # Autograd runs later operations first, but numbers them by thread. On a GPU, it would
@@ -191,60 +196,62 @@ class Engine:
         }
         return {leaf: hooks.get(leaf) for leaf in leaves}
 
-    def begin_backward(self, missed: set[str]) -> None:
-        """Get ready for a backward pass that will not reach these parameters."""
+    def begin_backward(self, unused_names: set[str]) -> None:
+        """Prepare for a backward pass that will give these parameters no gradient."""
         if self.stage == 3:
-            self._keep_trace_true()
+            self._invalidate_stale_trace()
         if self._order:
-            self._order.begin(self._trainable, missed)
+            self._order.begin(self._trainable, unused_names)
         elif self.stage == 1:  # the other stages make up for a missing gradient themselves
-            for name in missed:
-                give_zeros(self._trainable[name])
+            for name in unused_names:
+                fill_missing_gradient(self._trainable[name])
 
     @contextmanager
     def gradients_by_parameter(self) -> Iterator[None]:
         """Give the views their parts of the gradients that the engine is about to step with."""
         stepped = set(map(id, self.proxy.param_groups[0]["params"]))
-        for whole, view in zip(self._in_flat, self.masters, strict=True):
+        for whole, view in zip(self._flat_shards, self.masters, strict=True):
             if id(whole.storage) in stepped and whole.storage.grad is not None:
                 view.storage.grad = whole.within(whole.storage.grad)
         yield
         for view in self.masters:
             view.storage.grad = None
 
-    def _hold_for_second_order(self, offload: Any) -> None:
+    def _keep_gathered_for_second_order(self, offload: Any) -> None:
         """The graph that `create_graph` makes refers to weights, which must then stay gathered."""
         fetch = offload.pre_sub_module_backward_function
 
-        def holding_fetch(module: torch.nn.Module) -> None:
-            if torch.is_grad_enabled() and not self._held:
-                notice(HELD_FOR_SECOND_ORDER)
+        def fetch_and_keep(module: torch.nn.Module) -> None:
+            if torch.is_grad_enabled() and not self._kept_gathered:
+                notice(SECOND_ORDER_NOTICE)
                 parameters: dict[str, Any] = self.parameters
-                self._held = [p for p in parameters.values() if not p.is_external_param]
-                for parameter in self._held:
+                self._kept_gathered = [p for p in parameters.values() if not p.is_external_param]
+                for parameter in self._kept_gathered:
                     parameter.is_external_param = True  # the engine never releases those
             fetch(module)
 
-        offload.pre_sub_module_backward_function = holding_fetch
+        offload.pre_sub_module_backward_function = fetch_and_keep
 
     def _keep_gradients_until_reduced(self) -> None:
-        """Without `contiguous_gradients`, the engine frees a gradient that its reducing stream may
-        still be reading, if the parameter is so small that this rank has none of it.
+        """Keep each gradient's memory alive until the reduction stream has read it.
+
+        Without `contiguous_gradients`, the engine frees it too early if the parameter is so small
+        that this rank has none of it.
         """
         # Not `partition_grads`: if that is replaced, the engine stops clearing unused gradients.
         name = "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads"
         scatter = getattr(self.zero, name)
 
-        def keeping(parameters: list[Any], dtype: torch.dtype) -> Any:
+        def record_and_scatter(parameters: list[Any], dtype: torch.dtype) -> Any:
             for parameter in parameters:
                 parameter.grad.record_stream(torch.cuda.current_stream())
             return scatter(parameters, dtype)
 
-        setattr(self.zero, name, keeping)
+        setattr(self.zero, name, record_and_scatter)
 
     def end_pass(self) -> None:
-        while self._held:
-            self._held.pop().is_external_param = False
+        while self._kept_gathered:
+            self._kept_gathered.pop().is_external_param = False
 
     def zero_norm(self) -> torch.Tensor:
         return torch.as_tensor(self.zero._global_grad_norm)
@@ -257,13 +264,16 @@ class Engine:
             stack = parameter_offload.FWD_MODULE_STACK
             del stack[stack.index(self.module.module) + 1 :]
 
-    def _keep_trace_true(self) -> None:
-        """Stage 3 prefetches by a trace, and fails if a module has since borrowed a parameter."""
-        borrowed = sum(len(vars(m).get("_external_params", ())) for m in self._modules)
-        fetching = self.zero._get_param_coordinator()
-        if borrowed != self._borrowed and not fetching.is_invalid_trace():
-            fetching._invalidate_trace()
-        self._borrowed = borrowed
+    def _invalidate_stale_trace(self) -> None:
+        """Drop stage 3's prefetch trace if a module has gained an external parameter since.
+
+        That is one which it uses without owning it. The engine would fail on the old trace.
+        """
+        external_count = sum(len(vars(m).get("_external_params", ())) for m in self._modules)
+        coordinator = self.zero._get_param_coordinator()
+        if external_count != self._external_count and not coordinator.is_invalid_trace():
+            coordinator._invalidate_trace()
+        self._external_count = external_count
 
     @cached_property
     def _modules(self) -> list[torch.nn.Module]:
@@ -273,18 +283,19 @@ class Engine:
         return getattr(tensor, "ds_status", None) is ZeroParamStatus.NOT_AVAILABLE
 
     def _gather_for_backward(self, module: torch.nn.Module, parameter: Any) -> None:
-        """The engine has done so already, unless the gradient has bypassed the module's output."""
+        """Gather a weight if the engine has not, as when a gradient bypasses a module's output."""
         if parameter.ds_status is not ZeroParamStatus.AVAILABLE:
             self.zero.parameter_offload.pre_sub_module_backward_function(module)
 
     def _masters_by_parameter(self) -> Iterator[Shard]:
+        """At stage 3, each parameter is partitioned by itself."""
         for name, parameter in self._trainable.items():
             group, offset, _ = self.zero.grad_position[self.zero.get_param_id(parameter)]
             flat = self.zero.fp32_partitioned_groups_flat[group]
             yield Shard(name, *self._slice(parameter), flat, offset)
 
-    def _masters_by_stretch(self) -> Iterator[Shard]:
-        """The parameters lie end to end, and a rank holds an equal stretch of them.
+    def _masters_by_partition(self) -> Iterator[Shard]:
+        """At stages 1 and 2, the parameters are concatenated, and each rank has an equal partition.
 
         The engine's own map of this, `_hp_mapping`, is wrong under `round_robin_gradients`.
         """
@@ -295,7 +306,7 @@ class Engine:
             self.zero.round_robin_bit16_offsets,
         )
         for parameter, offset in zip(members, offsets, strict=True):
-            at = offset - self.rank * len(flat)  # where the parameter begins in the stretch
+            at = offset - self.rank * len(flat)  # where the parameter begins in this partition
             begin, end = max(at, 0), min(at + parameter.numel(), len(flat))
             start, size, begin = (begin - at, end - begin, begin) if begin < end else (0, 0, 0)
             yield Shard(names[id(parameter)], start, size, flat, begin)
@@ -334,13 +345,13 @@ def _cast(job: Setup, dtype: torch.dtype) -> None:
             parameter.data = parameter.data.to(dtype)
 
 
-def _pinned(config: dict[str, Any], job: Setup, dtype: torch.dtype) -> dict[str, Any]:
+def _engine_config(config: dict[str, Any], job: Setup, dtype: torch.dtype) -> dict[str, Any]:
     """The reconciled config, with all that the launcher does itself turned off in the engine."""
     config = copy.deepcopy(config)
-    slots = config["gradient_accumulation_steps"]
+    per_rank = config["train_micro_batch_size_per_gpu"] * config["gradient_accumulation_steps"]
     config.update(
         # The engine only counts with this, and insists that it divides.
-        train_batch_size=config["train_micro_batch_size_per_gpu"] * slots * job.world.size,
+        train_batch_size=per_rank * job.world.size,
         managed_gradient_accumulation=False,
         gradient_clipping=0,
         zero_allow_untested_optimizer=True,

@@ -1,3 +1,5 @@
+"""The `DeepSpeed` strategy. Whatever needs the engine itself is in internals.py."""
+
 import importlib
 import math
 from collections.abc import Callable
@@ -17,19 +19,23 @@ from launcher.strategies.capabilities import ZERO_STAGES, Capabilities, Feature,
 from launcher.strategies.deepspeed import buffers
 from launcher.strategies.deepspeed.precision import DeepSpeedPrecision
 from launcher.strategies.deepspeed.reconcile import SAVED_AS, reconcile, stage_of
-from launcher.strategies.deepspeed.source import load, unchecked_blocks
+from launcher.strategies.deepspeed.user_config import load, unchecked_blocks
 from launcher.strategies.engine import (
     ENGINE_DEVICES,
     EngineStrategy,
-    masters_for_frozen,
-    notice_half_sums,
+    frozen_master_shards,
+    notice_bf16_accumulation,
 )
 from launcher.strategies.footprint import Footprint, ModelSizes
 from launcher.strategies.gradients import sum_of_squares
 
 
 class DeepSpeed(EngineStrategy):
-    """`config` is a DeepSpeed JSON file or mapping, which is reconciled with the run."""
+    """Trains through a DeepSpeed engine, with the run's own optimizer, schedule and loss scale.
+
+    `config` is a DeepSpeed JSON file or mapping. `reconcile` fills it in from the run, with `stage`
+    and `offload`, and refuses it if the two disagree.
+    """
 
     engine_precision: DeepSpeedPrecision
 
@@ -55,7 +61,7 @@ class DeepSpeed(EngineStrategy):
     def reconcile(self, plan: Plan) -> Plan:
         require(plan.choice("strategy"), "deepspeed", ">=0.20.3,<0.21")
         source, given = load(self.config)
-        is_new = not plan.files.get(SAVED_AS)  # on a rank, all this has been done once before
+        is_new = not plan.files.get(SAVED_AS)  # false on a rank: the command has done this
         plan = reconcile(source, given, plan, self.precision, self.asked_stage, self.offload)
         if is_new and (blocks := unchecked_blocks(given)):
             from launcher.strategies.deepspeed.internals import check_blocks
@@ -69,7 +75,7 @@ class DeepSpeed(EngineStrategy):
         if self.master_dtype != self.precision.weight_dtype:
             notice(f"DeepSpeed keeps fp32 master weights under {plan.choice('precision')} too.")
         if self.stage == 1 and self.precision.compute_dtype == torch.bfloat16:
-            notice_half_sums(plan, "strategy.stage=2")
+            notice_bf16_accumulation(plan, "strategy.stage=2")
 
     @property
     def stage(self) -> int:
@@ -88,9 +94,9 @@ class DeepSpeed(EngineStrategy):
         assert isinstance(self.config, dict)
         if not self.stage:
             return None
-        ranks, width = plan.world_size, self.working_dtype.itemsize
+        ranks, itemsize = plan.world_size, self.working_dtype.itemsize
         zero = self.config["zero_optimization"]
-        return buffers.footprint(zero, sizes, ranks, width, plan.train.may_accumulate(ranks))
+        return buffers.footprint(zero, sizes, ranks, itemsize, plan.train.may_accumulate(ranks))
 
     def import_engine(self) -> None:
         importlib.import_module("launcher.strategies.deepspeed.internals")
@@ -99,23 +105,25 @@ class DeepSpeed(EngineStrategy):
         from launcher.strategies.deepspeed import internals
 
         assert isinstance(self.config, dict)
-        self._frozen = masters_for_frozen(job) if self.is_sharded else []
+        self._frozen = frozen_master_shards(job) if self.is_sharded else []
         config = {**self.config, **self.engine_precision.config(self.stage)}
         self._engine = internals.Engine(job, config, self.working_dtype)
         return self._engine.module, self._engine.optimizer
 
     def micro_batch_context(self, last: bool) -> AbstractContextManager[Any]:
-        return self._engine.running_pass()
+        return self._engine.pass_context()
 
     def evaluate(self, call: Callable[[nn.Module], None]) -> None:
-        with self._engine.running_pass():
+        with self._engine.pass_context():
             super().evaluate(call)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         loss = loss.clone()  # the engine would divide the gradient of its own output
-        with self._unused.backward(loss, self._trainable) as missed:
-            self._engine.begin_backward(missed)
-            self.engine_precision.backward(self.module, self._engine.leaf_modules.anchored(loss))
+        with self._unused_tracker.backward(loss, self._trainable) as unused_names:
+            self._engine.begin_backward(unused_names)
+            self.engine_precision.backward(
+                self.module, self._engine.leaf_modules.with_anchors(loss)
+            )
         self._engine.end_pass()
 
     def step(self, clip: Clip) -> float:
