@@ -100,18 +100,22 @@ def run(*arguments: str | Recipe) -> Run:
         outcome = Path(scratch, "outcome")
         for recipe in recipes:
             overrides = [*_as_overrides(recipe, Path(scratch, "recipe.pkl")), *overrides]
-        path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path if _is_own(entry))
+        path = os.pathsep.join(
+            str(Path(entry).absolute()) for entry in sys.path if _is_added_path(entry)
+        )
         environment = {**os.environ, "PYTHONPATH": path, OUTCOME_FILE: str(outcome)}
-        status = _follow([sys.executable, "-u", "-m", "launcher", *overrides], environment)
-        told = json.loads(outcome.read_bytes()) if outcome.exists() else {}
+        status = _run_and_stream_output(
+            [sys.executable, "-u", "-m", "launcher", *overrides], environment
+        )
+        reported = json.loads(outcome.read_bytes()) if outcome.exists() else {}
     if status == Exit.REFUSED:
-        cause = told.get("error") or ("folder" in told and Run(told["folder"]).error)
+        cause = reported.get("error") or ("folder" in reported and Run(reported["folder"]).error)
         raise Refusal(cause or "the command has refused its arguments.")
-    if "folder" not in told:
+    if "folder" not in reported:
         ending = f"the command has ended with status {status}" if status else "it was a dry run"
-        cause = told.get("error") or ending
+        cause = reported.get("error") or ending
         raise Failure(f"no run was started: {cause}")
-    return Run(told["folder"])
+    return Run(reported["folder"])
 
 
 def _as_overrides(recipe: Recipe, file: Path) -> list[str]:
@@ -127,14 +131,14 @@ def _as_overrides(recipe: Recipe, file: Path) -> list[str]:
     return ["recipe=object", f"recipe.file={file}"]
 
 
-def _is_own(entry: str) -> bool:
+def _is_added_path(entry: str) -> bool:
     """Whether an entry of `sys.path` is one that a new interpreter would not have by itself."""
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     roots = (sys.prefix, sys.base_prefix, site.getusersitepackages())
     return entry in inherited or not any(map(Path(entry).absolute().is_relative_to, roots))
 
 
-def _follow(command: list[str], environment: dict[str, str]) -> int:
+def _run_and_stream_output(command: list[str], environment: dict[str, str]) -> int:
     """Pass the command's output to `sys.stdout`, which a notebook shows, and Ctrl-C back to it."""
     with subprocess.Popen(
         command,

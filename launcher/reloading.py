@@ -45,15 +45,15 @@ def reloaded_model(plan: Plan, step: int | None, *, ema: bool) -> nn.Module:
     snapshot = snapshot_of(plan.run.path, plan.run.load().code, manifest.step_of(folder))
     if snapshot is None:
         _check_not_shadowed(plan.settings.recipe.path, plan.cwd)
-    with _visiting(project), _importing_from(snapshot, project):
+    with _inside_project(project), _importing_from(snapshot, project):
         recipe = build_recipe(plan)
         recipe.prepare()
         open_sources(plan, recipe, World(0, 1, torch.device("cpu")))  # the model may depend on it
-        _check_whole(reader, recipe, plan.settings.seed)
+        _check_intact(reader, recipe, plan.settings.seed)
         return plain_model(recipe, plan.settings.seed, reader, ema)
 
 
-def _check_whole(reader: Reader, recipe: Recipe, seed: int) -> None:
+def _check_intact(reader: Reader, recipe: Recipe, seed: int) -> None:
     folder, saved = reader.folder, reader.manifest
     if not (damaged := manifest.damaged_files(folder, saved, saved["files"])):
         return
@@ -124,7 +124,7 @@ def _check_not_shadowed(target: str, project: str) -> None:
 
 
 @contextmanager
-def _visiting(project: Path) -> Iterator[None]:
+def _inside_project(project: Path) -> Iterator[None]:
     """Work in the run's project, and leave the caller's directory and generators as they were."""
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())

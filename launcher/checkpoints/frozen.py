@@ -14,7 +14,7 @@ from launcher.checkpoints.copying import link_or_copy
 from launcher.checkpoints.tensorfile import Entry, describe, write_tensors
 from launcher.distributed.shard import Order
 
-Weights = Callable[[str], Tensor | None]
+WeightGetter = Callable[[str], Tensor | None]
 """Gives a whole parameter by its name, as the recipe builds it."""
 
 
@@ -23,35 +23,39 @@ def are_frozen(files: Iterable[str]) -> bool:
 
 
 def rebuild_frozen(
-    folder: Path, saved: manifest.Manifest, files: list[str], weights: Weights, writes: bool = True
+    folder: Path,
+    saved: manifest.Manifest,
+    files: list[str],
+    weights: WeightGetter,
+    writes: bool = True,
 ) -> bool:
     """Whether `weights` gave each file with the very checksum that the manifest has.
 
     A rank that only takes part in gathering the weights does not write, and gets False.
     """
-    is_done = writes
+    is_rebuilt = writes
     for name in files:
-        entries = _entries(saved, name, weights, keeps=writes)
-        is_done = is_done and describe(entries, lambda: None) == saved["files"][name]
-        if is_done:
+        entries = _gather_entries(saved, name, weights, keep_values=writes)
+        is_rebuilt = is_rebuilt and describe(entries, lambda: None) == saved["files"][name]
+        if is_rebuilt:
             try:
                 write_tensors(folder / name, entries)
             except OSError:
-                is_done = False
+                is_rebuilt = False
             else:
-                _share(folder / name, saved["files"][name])
+                _relink_other_checkpoints(folder / name, saved["files"][name])
                 notice(f"{folder / name} was damaged, and has been rebuilt from the recipe.")
-    return is_done
+    return is_rebuilt
 
 
-def _entries(
-    saved: manifest.Manifest, file: str, weights: Weights, keeps: bool
+def _gather_entries(
+    saved: manifest.Manifest, file: str, weights: WeightGetter, keep_values: bool
 ) -> dict[str, Entry]:
     entries = {}
     for key, tensor in saved["tensors"].items():
         piece = next((piece for piece in tensor["pieces"] if piece["file"] == file), None)
         whole = weights(key.partition("/")[2]) if piece else None
-        if piece and keeps and whole is not None and list(whole.shape) == tensor["shape"]:
+        if piece and keep_values and whole is not None and list(whole.shape) == tensor["shape"]:
             ordered = Order(*tensor["order"]).apply(whole) if "order" in tensor else whole
             values = ordered.detach().reshape(-1)[piece["start"] :][: piece["size"]]
             shape = (
@@ -62,7 +66,7 @@ def _entries(
     return entries
 
 
-def _share(rebuilt: Path, description: object) -> None:
+def _relink_other_checkpoints(rebuilt: Path, description: object) -> None:
     """The run's other checkpoints have links to the damaged file."""
     for other in manifest.newest_first(rebuilt.parent.parent):
         with suppress(OSError, manifest.Damaged):

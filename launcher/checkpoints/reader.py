@@ -17,8 +17,8 @@ from launcher.checkpoints.manifest import Manifest
 from launcher.distributed.shard import Order, Shard
 
 # Mapped pages count as this process's memory until their file is closed.
-_MAPPED_BYTES = 32 << 20
-_PICKLED = (".ckpt", ".pt", ".pth", ".bin", ".pkl")
+_MAX_MAPPED_BYTES = 32 << 20
+_PICKLE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".pkl")
 
 
 class Reader:
@@ -48,12 +48,12 @@ class Reader:
         """Flat tensors that together are `size` elements from `start`; by default, all."""
         size = math.prod(self.shape(key)) - start if size is None else size
         if not (order := self._order(key)):
-            yield from self._stored(key, start, size)
+            yield from self._read_stored(key, start, size)
         elif size:
             width = math.prod(self.shape(key)) // (order.rows * order.parts)  # of one row's part
             rows, skipped = _rows_around(start, size, width * order.parts)
             starts = ((part * order.rows + rows.start) * width for part in range(order.parts))
-            read = [each for at in starts for each in self._stored(key, at, len(rows) * width)]
+            read = [each for at in starts for each in self._read_stored(key, at, len(rows) * width)]
             yield Order(len(rows), order.parts).undo(torch.cat(read))[skipped : skipped + size]
 
     def fill(self, shard: Shard, key: str) -> None:
@@ -68,7 +68,7 @@ class Reader:
 
     def _slice_for(self, shard: Shard, key: str) -> Iterator[Tensor]:
         if (order := shard.order) == self._order(key):
-            yield from self._stored(key, shard.start, shard.size)
+            yield from self._read_stored(key, shard.start, shard.size)
         elif order is None:
             yield from self.parts(key, shard.start, shard.size)
         elif shard.size:  # it lies within one part, of which only the rows that it has are read
@@ -82,7 +82,7 @@ class Reader:
     def _order(self, key: str) -> Order | None:
         return Order(*self.tensors[key]["order"]) if "order" in self.tensors[key] else None
 
-    def _stored(self, key: str, start: int, size: int) -> Iterator[Tensor]:
+    def _read_stored(self, key: str, start: int, size: int) -> Iterator[Tensor]:
         """Like `parts`, but counted in the order in which the elements are stored."""
         pieces, end = self.tensors[key]["pieces"], start + size
         first = max(0, bisect_right(pieces, start, key=itemgetter("start")) - 1)
@@ -111,7 +111,7 @@ class Reader:
         return keys | {alias: keys[name] for alias, name in self.manifest["aliases"].items()}
 
     def _tensor(self, file: str, key: str) -> Tensor:
-        if self._mapped > _MAPPED_BYTES:
+        if self._mapped > _MAX_MAPPED_BYTES:
             self._files, self._mapped = {}, 0
         if file not in self._files:
             self._files[file] = safe_open(self.folder / file, "pt")
@@ -127,7 +127,7 @@ def _rows_around(start: int, size: int, length: int) -> tuple[range, int]:
 
 def read_plain_file(path: Path, heartbeat: Callable[[], None]) -> Reader:
     """A file of named weights, such as a run's model.safetensors, seen as a checkpoint."""
-    if path.suffix.lower() in _PICKLED:
+    if path.suffix.lower() in _PICKLE_SUFFIXES:
         raise Refusal(
             f"{path} is a file of torch.save, such as Lightning writes, and only safetensors files "
             "are read.\nConvert it: load it with torch.load, load its state_dict into the model, "

@@ -10,7 +10,7 @@ from launcher.checkpoints.tensorfile import Entry
 from launcher.distributed.shard import Shard
 from launcher.distributed.state import TrainState
 
-Index = dict[str, dict[str, Any]]
+TensorIndex = dict[str, dict[str, Any]]
 """For each key, its tensor's shape and dtype, and where the pieces of it are."""
 
 
@@ -20,7 +20,7 @@ class PendingFile:
 
     file: str
     entries: dict[str, Entry] = field(default_factory=dict)
-    index: Index = field(default_factory=dict)
+    index: TensorIndex = field(default_factory=dict)
 
     def add(self, key: str, shard: Shard, shape: Sequence[int]) -> None:
         is_whole, dtype = shard.size == math.prod(shape), shard.storage.dtype
@@ -48,7 +48,7 @@ class Contents(NamedTuple):
         return self.live.entries | self.frozen.entries
 
     @property
-    def tensors(self) -> Index:
+    def tensors(self) -> TensorIndex:
         return self.live.index | self.frozen.index
 
 
@@ -57,14 +57,14 @@ def contents_of(state: TrainState, rank: int) -> Contents:
     live, frozen = (PendingFile(f"{stem}-{rank:05d}.safetensors") for stem in ("rank", "frozen"))
     for prefix, collection in state.collections.items():
         for shard in collection.to_write():
-            snapshot = frozen if shard.name in collection.frozen else live
-            snapshot.add(f"{prefix}/{shard.name}", shard, collection.shapes[shard.name])
+            pending = frozen if shard.name in collection.frozen else live
+            pending.add(f"{prefix}/{shard.name}", shard, collection.shapes[shard.name])
     return Contents(live, frozen, state.values)
 
 
-def merge(indexes: Iterable[Index]) -> Index:
+def merge(indexes: Iterable[TensorIndex]) -> TensorIndex:
     """All ranks' indexes as one, having checked that it has each element exactly once."""
-    tensors: Index = {}
+    tensors: TensorIndex = {}
     for index in indexes:
         for key, entry in index.items():
             tensors.setdefault(key, {**entry, "pieces": []})["pieces"] += entry["pieces"]

@@ -14,18 +14,18 @@ from launcher.base.notices import notice
 from launcher.checkpoints import manifest
 from launcher.checkpoints.frozen import are_frozen
 from launcher.checkpoints.reader import Reader
-from launcher.checkpoints.snapshot import Contents, Index, PendingFile, contents_of, merge
+from launcher.checkpoints.snapshot import Contents, PendingFile, TensorIndex, contents_of, merge
 from launcher.checkpoints.tensorfile import check_dtypes, describe, write_tensors
 from launcher.distributed.state import TrainState
 from launcher.distributed.world import World
 from launcher.runs.settings import Settings
 
 
-class _Written(NamedTuple):
+class _WriteResult(NamedTuple):
     """What became of one rank's snapshot."""
 
     files: dict[str, Any]  # the size and checksum, by file name
-    tensors: Index
+    tensors: TensorIndex
     problem: str | None = None
 
 
@@ -92,7 +92,7 @@ class Store:
                 shutil.rmtree(draft, ignore_errors=True)
             for path in manifest.newest_first(self.folder):
                 if manifest.step_of(path) > step:
-                    _set_aside(path)
+                    _rename_as_damaged(path)
             costs = manifest.costs_in(self.folder, self.cost)
         self.costs = self.world.broadcast(costs)
 
@@ -107,7 +107,9 @@ class Store:
         """Write and commit a checkpoint. If any rank cannot, all raise."""
         final = self.folder / manifest.folder_name(step)
         draft = final.with_name(f".{final.name}.partial")
-        steps, parts = zip(*self.world.collect((step, self._write(contents, draft))), strict=True)
+        steps, parts = zip(
+            *self.world.collect((step, self._write_own_files(contents, draft))), strict=True
+        )
         problem = None
         if len(set(steps)) > 1:
             problem = f"the ranks are at different steps, from {min(steps)} to {max(steps)}"
@@ -148,20 +150,20 @@ class Store:
             if (amended := {**saved.manifest, **values}) != saved.manifest:
                 manifest.write(saved.folder, amended)
 
-    def _write(self, contents: Contents, draft: Path) -> _Written:
+    def _write_own_files(self, contents: Contents, draft: Path) -> _WriteResult:
         live, frozen, _ = contents
         try:
             draft.mkdir(parents=True, exist_ok=True)
             files = {live.file: write_tensors(draft / live.file, live.entries, self._heartbeat)}
             if frozen.entries:
-                files[frozen.file] = self._link(frozen, draft) or write_tensors(
+                files[frozen.file] = self._link_frozen(frozen, draft) or write_tensors(
                     draft / frozen.file, frozen.entries, self._heartbeat
                 )
         except Exception as error:  # the other ranks are waiting to hear
-            return _Written({}, {}, _cause(error))
-        return _Written(files, contents.tensors)
+            return _WriteResult({}, {}, _describe_error(error))
+        return _WriteResult(files, contents.tensors)
 
-    def _link(self, snapshot: PendingFile, draft: Path) -> dict[str, Any] | None:
+    def _link_frozen(self, pending: PendingFile, draft: Path) -> dict[str, Any] | None:
         """Share the latest checkpoint's file, if it has these very bytes. Returns its checksum.
 
         A hard link takes no room, and leaves each checkpoint whole when it is copied or another
@@ -171,12 +173,12 @@ class Store:
             return None
         latest = self.folder / manifest.folder_name(max(self.costs))
         with suppress(OSError, manifest.Damaged, KeyError):  # then the file is written anew
-            recorded = manifest.read(latest)["files"][snapshot.file]
-            status, committed = (latest / snapshot.file).stat(), (latest / manifest.NAME).stat()
+            recorded = manifest.read(latest)["files"][pending.file]
+            status, committed = (latest / pending.file).stat(), (latest / manifest.NAME).stat()
             is_untouched = status.st_mtime_ns <= committed.st_mtime_ns
             is_whole = is_untouched and status.st_size == recorded["bytes"]
-            if is_whole and describe(snapshot.entries, self._heartbeat) == recorded:
-                (draft / snapshot.file).hardlink_to(latest / snapshot.file)
+            if is_whole and describe(pending.entries, self._heartbeat) == recorded:
+                (draft / pending.file).hardlink_to(latest / pending.file)
                 return dict(recorded)
         return None
 
@@ -190,7 +192,7 @@ class Store:
 
 
 def _commit(
-    draft: Path, final: Path, parts: Sequence[_Written], values: Mapping[str, Any]
+    draft: Path, final: Path, parts: Sequence[_WriteResult], values: Mapping[str, Any]
 ) -> str | None:
     """Give a whole draft its manifest and its name. Returns what went wrong, if anything did."""
     try:
@@ -205,17 +207,17 @@ def _commit(
         draft.rename(final)
         sync_folder(final.parent)
     except Exception as error:
-        return _cause(error)
+        return _describe_error(error)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return None
 
 
-def _cause(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error).rstrip(".") or type(error).__name__
 
 
-def _set_aside(folder: Path) -> None:
+def _rename_as_damaged(folder: Path) -> None:
     """A damaged checkpoint's step will be saved again, and the user may want what is left of it."""
     earlier = len(list(folder.parent.glob(f"{folder.name}.damaged*")))
     folder.rename(folder.with_name(f"{folder.name}.damaged{earlier or ''}"))

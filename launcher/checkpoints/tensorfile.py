@@ -16,7 +16,7 @@ from torch import Tensor
 from launcher.base.errors import Failure
 from launcher.base.files import replacing, write_json
 
-_CODES = {
+_DTYPE_CODES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -47,7 +47,7 @@ class Entry(NamedTuple):
 
 def check_dtypes(entries: Mapping[str, Entry]) -> None:
     for key, entry in entries.items():
-        if entry.dtype not in _CODES:
+        if entry.dtype not in _DTYPE_CODES:
             raise Failure(f"{key} is {entry.dtype}, which a checkpoint cannot hold.")
 
 
@@ -56,12 +56,12 @@ def write_tensors(
 ) -> dict[str, Any]:
     """Write the file atomically, and return its size and checksum."""
     with replacing(path) as file:
-        return _digest(entries, heartbeat, file.write)
+        return _write_and_hash(entries, heartbeat, file.write)
 
 
 def describe(entries: Mapping[str, Entry], heartbeat: Callable[[], None]) -> dict[str, Any]:
     """The size and checksum that the file would have."""
-    return _digest(entries, heartbeat, lambda _: None)
+    return _write_and_hash(entries, heartbeat, lambda _: None)
 
 
 def write_model(
@@ -79,24 +79,24 @@ def write_model(
 
     names = [f"{stem}-{n + 1:05d}-of-{len(files):05d}.safetensors" for n in range(len(files))]
     single, index = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
-    named = {single: files[0]} if len(files) == 1 else dict(zip(names, files, strict=True))
-    for name, own in named.items():
-        write_tensors(folder / name, own)
+    by_file = {single: files[0]} if len(files) == 1 else dict(zip(names, files, strict=True))
+    for name, file_entries in by_file.items():
+        write_tensors(folder / name, file_entries)
     if len(files) > 1:
-        weight_map = {key: name for name, own in named.items() for key in own}
+        weight_map = {key: name for name, file_entries in by_file.items() for key in file_entries}
         total = sum(entry.nbytes for entry in entries.values())
         write_json(folder / index, {"metadata": {"total_size": total}, "weight_map": weight_map})
     # An earlier export may have been divided differently, and a loader could prefer its files.
     earlier = [single, *(path.name for path in folder.glob(f"{stem}-?????-of-?????.safetensors"))]
-    for name in [*[index] * (len(files) == 1), *(n for n in earlier if n not in named)]:
+    for name in [*[index] * (len(files) == 1), *(n for n in earlier if n not in by_file)]:
         (folder / name).unlink(missing_ok=True)
 
 
-def _digest(
+def _write_and_hash(
     entries: Mapping[str, Entry], heartbeat: Callable[[], None], write: Callable[[Any], object]
 ) -> dict[str, Any]:
     digest, size = hashlib.sha256(), 0
-    for data in _contents(entries):
+    for data in _serialise(entries):
         digest.update(data)
         write(data)
         size += len(data)
@@ -104,7 +104,7 @@ def _digest(
     return {"bytes": size, "sha256": digest.hexdigest()}
 
 
-def _contents(entries: Mapping[str, Entry]) -> Iterator[bytes | memoryview]:
+def _serialise(entries: Mapping[str, Entry]) -> Iterator[bytes | memoryview]:
     # Widest first, so that every tensor is aligned for its dtype.
     ordered = sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize)
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -112,7 +112,7 @@ def _contents(entries: Mapping[str, Entry]) -> Iterator[bytes | memoryview]:
     for key, entry in ordered:
         start, end = end, end + entry.nbytes
         header[key] = {
-            "dtype": _CODES[entry.dtype],
+            "dtype": _DTYPE_CODES[entry.dtype],
             "shape": list(entry.shape),
             "data_offsets": [start, end],
         }

@@ -11,7 +11,7 @@ from launcher.distributed.torch_internals import as_only_worker
 
 
 @dataclass
-class AsWorker:
+class WorkerEmulation:
     """The data set finds that it has one worker, so it never leaves samples to another."""
 
     dataset: Any
@@ -30,8 +30,10 @@ class AsWorker:
         """A forked worker does it again, for the files that it opens. It keeps the generators that
         the first call has made, since those are the ones that are reseeded for each sample.
         """
-        own = getattr(self.dataset, "__dict__", {})
-        generators = {name: each for name, each in own.items() if isinstance(each, GENERATORS)}
-        is_again, self._initialised_in = self._initialised_in is not None, os.getpid()
+        attributes = getattr(self.dataset, "__dict__", {})
+        generators = {
+            name: each for name, each in attributes.items() if isinstance(each, GENERATORS)
+        }
+        is_forked, self._initialised_in = self._initialised_in is not None, os.getpid()
         initialise(0)
-        own.update(generators if is_again else {})
+        attributes.update(generators if is_forked else {})

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from launcher.base.nested import flat_tensors
 
-_MOST_ELEMENTS, _MOST_MEMBERS = 4096, 256  # of one array, and of one container
+_MAX_ELEMENTS, _MAX_MEMBERS = 4096, 256  # of one array, and of one container
 _BITS = 24  # the ranks' message is in fp32
-_ROUNDING = 1e-4  # of a sample's norm
+_TOLERANCE = 1e-4  # of a sample's norm
 _HUGE = 1e30
 
 Piece = bytes | np.ndarray
@@ -43,18 +43,18 @@ class Digest(NamedTuple):
     @classmethod
     def of(cls, sample: Any) -> "Digest":
         pieces = list(_pieces(sample))
-        reals = np.concatenate([[], *filter(_is_real, pieces)], dtype=np.float64)
-        reals = np.nan_to_num(reals).clip(-_HUGE, _HUGE)
-        checksum = _checksum(piece for piece in pieces if not _is_real(piece))
-        weights = np.cos(np.arange(len(reals)))
-        return cls(checksum, float((reals * weights).sum()), math.sqrt(np.square(reals).sum()))
+        floats = np.concatenate([[], *filter(_is_float, pieces)], dtype=np.float64)
+        floats = np.nan_to_num(floats).clip(-_HUGE, _HUGE)
+        checksum = _checksum(piece for piece in pieces if not _is_float(piece))
+        weights = np.cos(np.arange(len(floats)))
+        return cls(checksum, float((floats * weights).sum()), math.sqrt(np.square(floats).sum()))
 
     def matches(self, other: "Digest") -> bool:
         distance = math.dist((self.weighted_sum, self.norm), (other.weighted_sum, other.norm))
-        return self.checksum == other.checksum and distance <= _ROUNDING * self.norm
+        return self.checksum == other.checksum and distance <= _TOLERANCE * self.norm
 
 
-def _is_real(piece: Piece) -> bool:
+def _is_float(piece: Piece) -> bool:
     return isinstance(piece, np.ndarray) and piece.dtype.kind == "f"
 
 
@@ -68,7 +68,7 @@ def _checksum(pieces: Iterable[Piece]) -> int:
 def _pieces(value: Any) -> Iterator[Piece]:
     if isinstance(value, Tensor) and value.layout == torch.strided:
         flat = value.detach().reshape(-1)
-        spread = flat[:: 1 + len(flat) // _MOST_ELEMENTS].cpu().contiguous()
+        spread = flat[:: 1 + len(flat) // _MAX_ELEMENTS].cpu().contiguous()
         yield (
             spread.double() if spread.is_floating_point() else spread.clone().view(torch.uint8)
         ).numpy()
@@ -79,10 +79,10 @@ def _pieces(value: Any) -> Iterator[Piece]:
     elif isinstance(value, Mapping):
         yield from _pieces([value[key] for key in sorted(value, key=str)])
     elif isinstance(value, list | tuple):
-        for member in value[:: 1 + len(value) // _MOST_MEMBERS]:
+        for member in value[:: 1 + len(value) // _MAX_MEMBERS]:
             yield from _pieces(member)
     elif hasattr(value, "__array_interface__") and (array := np.asarray(value)).dtype != object:
-        yield array.flat[:: 1 + array.size // _MOST_ELEMENTS]  # images too
+        yield array.flat[:: 1 + array.size // _MAX_ELEMENTS]  # images too
     elif dataclasses.is_dataclass(value) or hasattr(value, "__dict__"):
         fields = getattr(value, "__dict__", None) or dataclasses.asdict(value)
         yield from _pieces(

@@ -11,9 +11,9 @@ from launcher.base.errors import Refusal
 from launcher.base.notices import notice
 from launcher.data.checksums import Digest, bytes_of
 
-MOST_SAMPLES = 32  # of a stream
-_MOST_SPREAD, _MOST_BYTES = 256, 32 << 20  # of an indexed data set
-_REREADINGS = 3
+MAX_STREAM_SAMPLES = 32  # of a stream
+_MAX_INDEXED_SAMPLES, _MAX_BYTES = 256, 32 << 20  # of an indexed data set
+_REREADS = 3
 
 
 class DataFingerprint(TypedDict):
@@ -30,37 +30,39 @@ def digests_of(samples: Iterable[Any]) -> list[Digest]:
     return list(map(Digest.of, samples))
 
 
-def read_spread(places: Sequence[Any], read: Callable[[Any, int], list[Any]]) -> dict[Any, Any]:
+def read_evenly_spaced(
+    keys: Sequence[Any], read: Callable[[Any, int], list[Any]]
+) -> dict[Any, Any]:
     """Evenly spaced samples by their places, and fewer of large ones.
 
     `read` is given a place and how many came before it.
     """
-    count, bits = min(len(places), _MOST_SPREAD), _MOST_SPREAD.bit_length()
+    count, bits = min(len(keys), _MAX_INDEXED_SAMPLES), _MAX_INDEXED_SAMPLES.bit_length()
     # With their bits reversed, any first few of the numbers are spread out too.
     numbers = sorted(range(count), key=lambda number: f"{number:0{bits}b}"[::-1])
     samples: dict[Any, Any] = {}
     size = 0
-    for place in (places[n * (len(places) - 1) // max(1, count - 1)] for n in numbers):
+    for key in (keys[n * (len(keys) - 1) // max(1, count - 1)] for n in numbers):
         with suppress(Exception, SystemExit):  # training names a bad sample if it ever needs it
-            if place not in samples:
-                (samples[place],) = read(place, len(samples))
-                size += bytes_of(samples[place])
-        if size > _MOST_BYTES:
+            if key not in samples:
+                (samples[key],) = read(key, len(samples))
+                size += bytes_of(samples[key])
+        if size > _MAX_BYTES:
             break
     return samples
 
 
-def confirm(
-    data_fingerprint: DataFingerprint,
+def check_fingerprint(
+    fingerprint: DataFingerprint,
     samples: list[Any],
     reread: Callable[[], list[Any]],
     is_training: bool = True,
 ) -> bool:
     """Refuse `samples` unless they are the witnessed ones. False if the data cannot be compared."""
     found = digests_of(samples)
-    if _agree([Digest(*digest) for digest in data_fingerprint["digests"]], found):
+    if _agree([Digest(*digest) for digest in fingerprint["digests"]], found):
         return True
-    if all(_agree(found, digests_of(reread())) for _ in range(_REREADINGS)):
+    if all(_agree(found, digests_of(reread())) for _ in range(_REREADS)):
         raise changed_data("samples that it remembers are not the same", is_training)
     if not is_training:
         return False

@@ -20,7 +20,7 @@ from launcher.data.seeding import derive, seed_host
 from launcher.data.sources import Cursor, LocalBatch
 from launcher.recipe import Recipe
 
-_BATCHES_LOOKED_AT = 16
+_PROBED_BATCHES = 16
 
 
 class DataLoaderSource(IndexedSource):
@@ -35,11 +35,13 @@ class DataLoaderSource(IndexedSource):
             self._batch_sampler,
             getattr(self._batch_sampler, "sampler", None),
         ]
-        own = (getattr(sampler, "generator", None) for sampler in self._samplers)
-        self._generators = [(g, g.initial_seed()) for g in own if isinstance(g, torch.Generator)]
+        found = (getattr(sampler, "generator", None) for sampler in self._samplers)
+        self._generators = [(g, g.initial_seed()) for g in found if isinstance(g, torch.Generator)]
         others = [g for g, _ in self._generators]
-        self._own = OwnGenerators({"sampler": self._batch_sampler}, others, beside=loader.dataset)
-        first, again = (list(itertools.islice(self._indices(0), _BATCHES_LOOKED_AT)) for _ in "12")
+        self._sampler_generators = OwnGenerators(
+            {"sampler": self._batch_sampler}, others, beside=loader.dataset
+        )
+        first, again = (list(itertools.islice(self._indices(0), _PROBED_BATCHES)) for _ in "12")
         if first != again:
             notice(
                 "the DataLoader's sampler keeps state of its own, so the run cannot "
@@ -61,7 +63,7 @@ class DataLoaderSource(IndexedSource):
             if not offset and type(self._batch_sampler) is BatchSampler:
                 with suppress(TypeError):  # its sampler may have no length
                     return len(self._batch_sampler)
-            return sum(1 for _ in self._from(epoch, offset))
+            return sum(1 for _ in self._indices_from(epoch, offset))
 
         return sum(map(count, range(cursor["epoch"], epochs))) if epochs > cursor["epoch"] else -1
 
@@ -70,44 +72,46 @@ class DataLoaderSource(IndexedSource):
         for generator, seed in self._generators:
             generator.manual_seed(derive(seed, epoch))
         seed_host(seed := derive(self.seed, "sampler", epoch))
-        self._own.seed(seed)
+        self._sampler_generators.seed(seed)
         for sampler in self._samplers:
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
         batches = iter(self._batch_sampler)
         for number in itertools.count():
             seed_host(seed := derive(self.seed, "sampler", epoch, number))
-            self._own.seed(seed)
+            self._sampler_generators.seed(seed)
             if (batch := next(batches, None)) is None:
                 return
             yield [operator.index(i) if hasattr(i, "__index__") else i for i in batch]
 
-    def _from(self, epoch: int, offset: int) -> Iterator[list[Any]]:
+    def _indices_from(self, epoch: int, offset: int) -> Iterator[list[Any]]:
         for batch in self._indices(epoch):
             if offset < len(batch):
                 yield batch[offset:]
             offset = max(0, offset - len(batch))
 
     def stream_generators(self) -> list[OwnGenerators]:
-        return [self._own]
+        return [self._sampler_generators]
 
     def reserved_generators(self) -> list[Any]:
         return [generator for generator, _ in self._generators]
 
-    def _places(self) -> Sequence[Any]:
+    def _sample_keys(self) -> Sequence[Any]:
         """A sampler may give keys of any kind, of which JSON keeps text as it is."""
-        batches = list(itertools.islice(self._indices(0), _BATCHES_LOOKED_AT))
+        batches = list(itertools.islice(self._indices(0), _PROBED_BATCHES))
         keys = [key for batch in batches for key in batch]
         if all(isinstance(key, int) for key in keys):
-            return super()._places()
+            return super()._sample_keys()
         return [key for key in keys if isinstance(key, str)]
 
     def size_after(self, cursor: Cursor) -> None:
         """The ranks must compare what their samplers give."""
 
-    def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
-        for indices in self._from(epoch, offset):
-            if next(turns):
+    def _epoch_batches(
+        self, epoch: int, offset: int, should_load: Iterator[bool]
+    ) -> Iterator[LocalBatch]:
+        for indices in self._indices_from(epoch, offset):
+            if next(should_load):
                 yield self._load_sampled(epoch, offset, indices)
             offset += len(indices)
         if not offset:
@@ -116,8 +120,8 @@ class DataLoaderSource(IndexedSource):
     def _load_sampled(self, epoch: int, offset: int, indices: list[Any]) -> LocalBatch:
         micro_batches, size = [], len(indices)
         for part in replace(self.split, batch_size=size).micro_batches(size):
-            own, first = indices[part.start : part.stop], offset + part.start
-            micro_batches.append(self.micro_batch(self._fetch(own, epoch, first), part))
+            found, first = indices[part.start : part.stop], offset + part.start
+            micro_batches.append(self.micro_batch(self._fetch(found, epoch, first), part))
         checksum = sample_checksum(repr(indices)) if self.split.ranks > 1 else 0
         after = {"epoch": epoch, "offset": offset + size}
         return LocalBatch(micro_batches, size, offset, after, checksum)

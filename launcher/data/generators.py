@@ -47,7 +47,7 @@ class OwnGenerators:
 
     def take_salts(self, salts: Mapping[str, int]) -> None:
         """Use those of another rank or process, where an unseeded generator began elsewhere."""
-        self.salts = {path: salts.get(path, own) for path, own in self.salts.items()}
+        self.salts = {path: salts.get(path, salt) for path, salt in self.salts.items()}
 
 
 def _reseed(generator: Any, seed: int) -> None:

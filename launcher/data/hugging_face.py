@@ -9,7 +9,7 @@ from typing import Any
 from launcher.streams import Streams
 
 # The steps of a pipeline under which the shards, each by itself, give the whole stream's samples.
-_BY_SHARD = {
+_SHARDWISE_STEPS = {
     "ArrowExamplesIterable",
     "BufferShuffledExamplesIterable",
     "ExamplesIterable",
@@ -23,7 +23,7 @@ _BY_SHARD = {
     "ShuffledDataSourcesExamplesIterable",
     "VerticallyConcatenatedMultiSourcesExamplesIterable",
 }
-_COUNTING = ("with_indices", "drop_last_batch")  # options that count along the whole stream
+_COUNTING_OPTIONS = ("with_indices", "drop_last_batch")  # options that count along the whole stream
 _SAMPLES_COMPARED = 4
 
 
@@ -53,7 +53,7 @@ def as_streams(data: Any) -> Streams | None:
     if not is_streamed(data) or getattr(data, "num_shards", 1) < 2:
         return None
     steps = list(_steps(getattr(data, "_ex_iterable", None)))
-    if not steps or getattr(data, "_distributed", None) or not all(map(_is_by_shard, steps)):
+    if not steps or getattr(data, "_distributed", None) or not all(map(_is_shardwise, steps)):
         return None
     return Streams(DatasetShard(data, number) for number in range(data.num_shards))
 
@@ -64,15 +64,15 @@ def first_samples(part: Any) -> list[Any]:
     return list(itertools.islice(part, _SAMPLES_COMPARED)) if is_known else []
 
 
-def forgets_samples(part: Any) -> bool:
+def state_omits_shuffle_buffer(part: Any) -> bool:
     """Whether a part's `state_dict` leaves out what is in its shuffle buffer."""
     steps = _steps(getattr(part, "_ex_iterable", None)) if is_streamed(part) else ()
     return any("BufferShuffled" in type(step).__name__ for step in steps)
 
 
-def _is_by_shard(step: Any) -> bool:
-    is_counting = any(getattr(step, option, False) for option in _COUNTING)
-    return type(step).__name__ in _BY_SHARD and not is_counting
+def _is_shardwise(step: Any) -> bool:
+    is_counting = any(getattr(step, option, False) for option in _COUNTING_OPTIONS)
+    return type(step).__name__ in _SHARDWISE_STEPS and not is_counting
 
 
 def _steps(step: Any) -> Iterator[Any]:

@@ -9,7 +9,12 @@ import torch
 from torch.utils.data import TensorDataset
 
 from launcher.data.checksums import sample_checksum
-from launcher.data.data_fingerprint import DataFingerprint, confirm, digests_of, read_spread
+from launcher.data.data_fingerprint import (
+    DataFingerprint,
+    check_fingerprint,
+    digests_of,
+    read_evenly_spaced,
+)
 from launcher.data.order import Permutation, Split
 from launcher.data.seeding import derive, host_state, seed_host
 from launcher.data.sources import Cursor, LocalBatch, SequenceSource
@@ -33,29 +38,27 @@ class IndexedSource(SequenceSource):
         self._is_random = False
         self._is_repeatable = True
 
-    def expect(self, data_fingerprint: DataFingerprint | None) -> None:
-        if data_fingerprint is None:
+    def expect(self, fingerprint: DataFingerprint | None) -> None:
+        if fingerprint is None:
             return
-        self._check_length(data_fingerprint)
-        if data_fingerprint["epoch"] is not None:
-            self._set_epoch(data_fingerprint["epoch"])
-        read = partial(
-            self._seeded_samples, data_fingerprint["places"], data_fingerprint["epoch"] or 0
-        )
-        with self._at_step(data_fingerprint["step"]):
-            confirm(data_fingerprint, read(), read, self.is_training)
+        self._check_length(fingerprint)
+        if fingerprint["epoch"] is not None:
+            self._set_epoch(fingerprint["epoch"])
+        read = partial(self._seeded_samples, fingerprint["places"], fingerprint["epoch"] or 0)
+        with self._at_step(fingerprint["step"]):
+            check_fingerprint(fingerprint, read(), read, self.is_training)
 
     def data_fingerprint(self) -> DataFingerprint:
         with self._at_step(1):
-            read = read_spread(
-                self._places(), lambda index, at: self._seeded_samples([index], 0, at)
+            read = read_evenly_spaced(
+                self._sample_keys(), lambda index, at: self._seeded_samples([index], 0, at)
             )
-            return self._data_fingerprint(None, list(read), digests_of(read.values()))
+            return self._make_fingerprint(None, list(read), digests_of(read.values()))
 
-    def _places(self) -> Sequence[Any]:
+    def _sample_keys(self) -> Sequence[Any]:
         return range(self.size)
 
-    def _count(self) -> int:
+    def _count_samples(self) -> int:
         return self.size
 
     def size_after(self, cursor: Cursor) -> int | None:
@@ -77,12 +80,14 @@ class IndexedSource(SequenceSource):
         self._is_repeatable = all(take() == first for _ in range(_REPEATS))
         return first if self._is_repeatable else None
 
-    def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
+    def _epoch_batches(
+        self, epoch: int, offset: int, should_load: Iterator[bool]
+    ) -> Iterator[LocalBatch]:
         order = Permutation(self.size, derive(self.seed, epoch)) if self.shuffle else None
-        may_differ = self.split.ranks > 1 and self._told_of_epochs()
+        may_differ = self.split.ranks > 1 and self._set_epoch_targets()
         end = self.size - (self.split.batch_size - 1) * self.drops_last
         for start in range(offset, end, self.split.batch_size):
-            if next(turns):
+            if next(should_load):
                 checksum = self.checksum_of_samples() if may_differ and start == offset else None
                 yield self._load(epoch, start, order)._replace(checksum=checksum or 0)
 
@@ -92,7 +97,7 @@ class IndexedSource(SequenceSource):
         for part in self.split.micro_batches(size):
             first, end = offset + part.start, offset + part.stop
             indices = self._shuffled(order, first, end)
-            if self._is_tensors and self._kept is None:
+            if self._is_tensors and self._kept_samples is None:
                 batch = [tensor.index_select(0, indices) for tensor in self.data.tensors]
             else:
                 batch = self._fetch(indices.tolist(), epoch, first)
@@ -109,11 +114,11 @@ class IndexedSource(SequenceSource):
     def _fetch(self, indices: list[int], epoch: int, offset: int) -> Any:
         """Seeding each sample can cost more than loading it, so that starts when one needs it."""
         if not self._is_random:
-            before, kept = host_state(), copy.copy(self._kept)
+            before, kept = host_state(), copy.copy(self._kept_samples)
             batch = self._collate(self._samples(indices))
             if host_state() == before:
                 return batch
-            self._is_random, self._kept = True, kept
+            self._is_random, self._kept_samples = True, kept
         samples = self._seeded_samples(indices, epoch, offset)
         seed_host(derive(self.seed, "collate", epoch, offset))
         return self._collate(samples)
@@ -126,7 +131,7 @@ class IndexedSource(SequenceSource):
         return samples
 
     def _samples(self, indices: list[int]) -> list[Any]:
-        with self._reading():
-            if many := getattr(self.data, "__getitems__", None):
-                return list(many(indices))
+        with self._worker_context():
+            if get_many := getattr(self.data, "__getitems__", None):
+                return list(get_many(indices))
             return [self.data[index] for index in indices]

@@ -7,12 +7,19 @@ from typing import Any
 
 from launcher.base.errors import Failure
 from launcher.data.checksums import sample_checksum
-from launcher.data.data_fingerprint import MOST_SAMPLES, changed_data, confirm, digests_of
+from launcher.data.data_fingerprint import (
+    MAX_STREAM_SAMPLES,
+    changed_data,
+    check_fingerprint,
+    digests_of,
+)
 from launcher.data.generators import OwnGenerators
 from launcher.data.seeding import derive, seed_host
-from launcher.data.sources import Cursor, LocalBatch, SequenceSource, too_few
+from launcher.data.sources import Cursor, LocalBatch, SequenceSource, too_few_samples_message
 
-_CHECKED_WHOLE = 2  # batches at a stream's start; after them, one sample of each is compared
+_FULLY_CHECKED_BATCHES = (
+    2  # batches at a stream's start; after them, one sample of each is compared
+)
 
 
 class IterableSource(SequenceSource):
@@ -28,30 +35,32 @@ class IterableSource(SequenceSource):
     def workers(self, asked: int) -> int:
         return min(asked, 1)
 
-    def _count(self) -> int:
+    def _count_samples(self) -> int:
         return self._length() or sum(1 for _ in self._read(0))
 
     def steps_left(self, cursor: Cursor, epochs: int) -> int:
         left = super().steps_left(cursor, epochs)
         if left <= 0 and self._checks_data:  # no batch would be loaded, and so none refused
             self._set_epoch(cursor["epoch"])
-            self._from(cursor["epoch"], cursor["offset"])
+            self._stream_from(cursor["epoch"], cursor["offset"])
         return left
 
-    def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
-        stream = self._from(epoch, offset)
-        checked_whole = offset + _CHECKED_WHOLE * self.split.batch_size
+    def _epoch_batches(
+        self, epoch: int, offset: int, should_load: Iterator[bool]
+    ) -> Iterator[LocalBatch]:
+        stream = self._stream_from(epoch, offset)
+        fully_checked_until = offset + _FULLY_CHECKED_BATCHES * self.split.batch_size
         while samples := list(itertools.islice(stream, self.split.batch_size)):
             if self.drops_last and len(samples) < self.split.batch_size:
                 if offset:
                     return
-                raise Failure(too_few(len(samples), self.split.batch_size))
-            checked = samples if offset < checked_whole else samples[-1]
+                raise Failure(too_few_samples_message(len(samples), self.split.batch_size))
+            checked = samples if offset < fully_checked_until else samples[-1]
             checksum = sample_checksum(checked) if self.split.ranks > 1 else 0  # before `collate`
-            data_fingerprint = None
+            fingerprint = None
             if self.is_training and offset == 0:
-                data_fingerprint = self._data_fingerprint(
-                    epoch, range(len(samples)), digests_of(samples[:MOST_SAMPLES])
+                fingerprint = self._make_fingerprint(
+                    epoch, range(len(samples)), digests_of(samples[:MAX_STREAM_SAMPLES])
                 )
             micro_batches = []
             for part in self.split.micro_batches(len(samples)):
@@ -59,7 +68,7 @@ class IterableSource(SequenceSource):
                 batch = self._collate(samples[part.start : part.stop])
                 micro_batches.append(self.micro_batch(batch, part))
             after = {"epoch": epoch, "offset": offset + len(samples)}
-            yield LocalBatch(micro_batches, len(samples), offset, after, checksum, data_fingerprint)
+            yield LocalBatch(micro_batches, len(samples), offset, after, checksum, fingerprint)
             offset += len(samples)
         if offset == 0:
             raise Failure(
@@ -67,34 +76,36 @@ class IterableSource(SequenceSource):
                 "Its __iter__ must start from the beginning each time that it is called."
             )
 
-    def _from(self, epoch: int, offset: int) -> Iterator[Any]:
+    def _stream_from(self, epoch: int, offset: int) -> Iterator[Any]:
         """The stream from `offset` on. On a resume, what comes before must be what it was."""
-        stream, data_fingerprint, passed = self._read(epoch), self._expected, 0
+        stream, fingerprint, consumed = self._read(epoch), self._expected_fingerprint, 0
         is_checked = self._checks_data
-        if offset and data_fingerprint and data_fingerprint["epoch"] == epoch:
+        if offset and fingerprint and fingerprint["epoch"] == epoch:
 
             def head(stream: Iterator[Any]) -> list[Any]:
-                with self._at_step(data_fingerprint["step"]):
-                    return list(itertools.islice(stream, len(data_fingerprint["places"])))
+                with self._at_step(fingerprint["step"]):
+                    return list(itertools.islice(stream, len(fingerprint["places"])))
 
-            passed = len(samples := head(stream))
-            is_checked = confirm(data_fingerprint, samples, lambda: head(self._read(epoch)))
+            consumed = len(samples := head(stream))
+            is_checked = check_fingerprint(fingerprint, samples, lambda: head(self._read(epoch)))
             if not is_checked:  # it has been begun again, which a stream need not bear
-                stream, passed = self._read(epoch), 0
-        passed += sum(1 for _ in itertools.islice(stream, offset - passed))
-        if is_checked and passed < offset:
-            raise changed_data(f"the run had read {offset} samples, and it now ends after {passed}")
+                stream, consumed = self._read(epoch), 0
+        consumed += sum(1 for _ in itertools.islice(stream, offset - consumed))
+        if is_checked and consumed < offset:
+            raise changed_data(
+                f"the run had read {offset} samples, and it now ends after {consumed}"
+            )
         return stream
 
     def _read(self, epoch: int) -> Iterator[Any]:
         seed_host(derive(self.seed, epoch))
         self._generators.seed(derive(self.seed, epoch))
-        with self._reading():
+        with self._worker_context():
             stream = iter(self.data)
         for index in itertools.count():
             seed_host(derive(self.seed, epoch, index))
             try:
-                with self._reading():
+                with self._worker_context():
                     sample = next(stream)
             except StopIteration:
                 return

@@ -16,7 +16,7 @@ _BATCHES_WITH_SAMPLES = 3  # since the first may be the short end of an epoch
 
 
 @dataclass
-class _Batches(IterableDataset[LocalBatch | Refusal | Failure]):
+class _SourceDataset(IterableDataset[LocalBatch | Refusal | Failure]):
     """A source's batches, in the form that a DataLoader can run."""
 
     source: Source
@@ -58,12 +58,12 @@ def load(
 
     def run(cursor: Cursor, epochs: int | None, done: int) -> Generator[LocalBatch, None, None]:
         step = None if first_step is None else first_step + done
-        return _run(_Batches(source, cursor, epochs, step), source.workers(workers), pin)
+        return _run(_SourceDataset(source, cursor, epochs, step), source.workers(workers), pin)
 
-    yield from source.delivered(run, start, epochs)
+    yield from source.load_batches(run, start, epochs)
 
 
-def _run(batches: _Batches, workers: int, pin: bool) -> Generator[LocalBatch, None, None]:
+def _run(batches: _SourceDataset, workers: int, pin: bool) -> Generator[LocalBatch, None, None]:
     if not workers:
         yield from batches.batches()
         return
@@ -77,7 +77,7 @@ def _run(batches: _Batches, workers: int, pin: bool) -> Generator[LocalBatch, No
         worker_init_fn=_start_worker,
     )
     # A stop signal must not kill a worker in mid-step. They inherit the block, and keep it.
-    with signals.blocked(), _not_collecting():
+    with signals.blocked(), _gc_disabled():
         running = iter(loader)
     for item in running:
         if isinstance(item, Exception):
@@ -86,7 +86,7 @@ def _run(batches: _Batches, workers: int, pin: bool) -> Generator[LocalBatch, No
 
 
 @contextmanager
-def _not_collecting() -> Iterator[None]:
+def _gc_disabled() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:

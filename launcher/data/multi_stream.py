@@ -20,21 +20,21 @@ from launcher.data.hugging_face import first_samples
 from launcher.data.order import Permutation, Split
 from launcher.data.seeding import derive, seed_host
 from launcher.data.sources import Cursor, Load, LocalBatch, Source
-from launcher.data.stream_reader import Position, StreamReader
+from launcher.data.stream_reader import ReaderPosition, StreamReader
 from launcher.distributed.world import World
 from launcher.recipe import Recipe
 from launcher.streams import Streams
 
 _COUNTED_AT_ONCE = 64
 
-Report = dict[int, tuple[int, Position]]
+ReaderProgress = dict[int, tuple[int, ReaderPosition]]
 """For each lane that a rank reads: how many samples it gave a batch, and where it then stood."""
 
 
 class MultiStreamSource(Source):
     """`whole` is the same data as one stream, if a run of release 0.1 may have read it so."""
 
-    whole: Source | None = None
+    single_stream: Source | None = None
 
     def __init__(
         self, recipe: Recipe, data: Streams, split: Split, seed: int, shuffle: bool, world: World
@@ -44,126 +44,136 @@ class MultiStreamSource(Source):
         self._generators = [OwnGenerators({"part": part}) for part in self._parts]
         # Lanes of equal width run dry at about the same time.
         most = min(len(self._parts), split.batch_size)
-        self._readers = max(n for n in range(1, most + 1) if split.batch_size % n == 0)
-        self._width = split.batch_size // self._readers
-        if self._readers < min(split.ranks, most):
+        self._reader_count = max(n for n in range(1, most + 1) if split.batch_size % n == 0)
+        self._slice_size = split.batch_size // self._reader_count
+        if self._reader_count < min(split.ranks, most):
             notice(
                 f"the batch size has no large divisor up to the {len(self._parts)} parts, so only "
-                f"{self._readers} are read at once, and several ranks read each."
+                f"{self._reader_count} are read at once, and several ranks read each."
             )
         if world.size > 1:
             self._check_same_parts()
 
     def _check_same_parts(self) -> None:
         seed_host(self.seed)
-        marks = [first_samples(self._parts[0]), list(map(_identity, self._parts))]
-        if len(set(self._world.gather(sample_checksum(marks)))) > 1:
+        identities = [first_samples(self._parts[0]), list(map(_identity, self._parts))]
+        if len(set(self._world.gather(sample_checksum(identities)))) > 1:
             raise Refusal(
                 "the recipe gives each rank other parts, or the same in another order.\nGive all "
                 "of them, sorted, and give any shuffle a seed: the launcher does the splitting."
             )
 
     def start_of_epoch(self, epoch: int) -> Cursor:
-        readers = [list(Position())] * self._readers
+        readers = [list(ReaderPosition())] * self._reader_count
         return {"epoch": epoch, "offset": 0, "parts": len(self._parts), "lanes": readers}
 
     def resumed_at(self, cursor: Cursor) -> Source:
-        if "lanes" not in cursor and self.whole:
-            self.whole.train(self.drops_last)
-            return self.whole
+        if "lanes" not in cursor and self.single_stream:
+            self.single_stream.train(self.drops_last)
+            return self.single_stream
         if cursor.get("parts") != len(self._parts):
             raise Refusal(
                 f"the training data had {cursor.get('parts', 'no')} parts at the checkpoint, and "
                 f"has {len(self._parts)}, so the run's place in it is lost.\nPut the data back, or "
                 "start a new run with checkpoint.init_from."
             )
-        if len(cursor["lanes"]) != self._readers:
+        if len(cursor["lanes"]) != self._reader_count:
             raise Refusal(
                 f"the run has read {len(cursor['lanes'])} parts at once, and this train.batch_size "
-                f"would read {self._readers}.\nChange it back, or use checkpoint.init_from."
+                f"would read {self._reader_count}.\nChange it back, or use checkpoint.init_from."
             )
         return self
 
     def stream_generators(self) -> list[OwnGenerators]:
         return self._generators
 
-    def _reader(self, numbers: list[int], epoch: int, start: Position) -> StreamReader:
+    def _open_reader(self, numbers: list[int], epoch: int, start: ReaderPosition) -> StreamReader:
         return StreamReader(self._parts, self._generators, numbers, self.seed, epoch, start)
 
     def workers(self, asked: int) -> int:
         return min(asked, 1)
 
-    def _dealt(self, epoch: int) -> list[list[int]]:
+    def _assign_parts(self, epoch: int) -> list[list[int]]:
         count = len(self._parts)
         shuffled = Permutation(count, derive(self.seed, epoch))[0:count].tolist()
         order = shuffled if self._shuffle else list(range(count))
-        return [order[reader :: self._readers] for reader in range(self._readers)]
+        return [order[reader :: self._reader_count] for reader in range(self._reader_count)]
 
     def steps_left(self, cursor: Cursor, epochs: int) -> int:
         """Epochs are counted one by one only if the first two differ in their parts' lengths."""
         numbers = range(cursor["epoch"], epochs)
-        counted = [self._lengths(epoch) for epoch in numbers[:2]]
+        counted = [self._part_lengths(epoch) for epoch in numbers[:2]]
         counted += [
-            counted[0] if counted[0] == counted[1] else self._lengths(e) for e in numbers[2:]
+            counted[0] if counted[0] == counted[1] else self._part_lengths(e) for e in numbers[2:]
         ]
         starts = [cursor, *map(self.start_of_epoch, numbers[1:])]
-        return sum(map(self._steps, starts, counted)) if numbers else -1
+        return sum(map(self._steps_in_epoch, starts, counted)) if numbers else -1
 
-    def _lengths(self, epoch: int) -> dict[int, int]:
+    def _part_lengths(self, epoch: int) -> dict[int, int]:
         def length(number: int) -> int:
             if isinstance(part := self._parts[number], Sized) and not hasattr(part, "set_epoch"):
                 return len(part)
-            reader = self._reader([number], epoch, Position())
+            reader = self._open_reader([number], epoch, ReaderPosition())
             return sum(map(len, iter(partial(reader.take, _COUNTED_AT_ONCE), [])))
 
         world = self._world
-        mine = {n: length(n) for n in range(world.rank, len(self._parts), world.size)}
-        return {number: count for each in world.gather(mine) for number, count in each.items()}
+        local = {n: length(n) for n in range(world.rank, len(self._parts), world.size)}
+        return {number: count for each in world.gather(local) for number, count in each.items()}
 
-    def _steps(self, start: Cursor, lengths: dict[int, int]) -> int:
-        readers = zip(self._dealt(start["epoch"]), start["lanes"], strict=True)
+    def _steps_in_epoch(self, start: Cursor, lengths: dict[int, int]) -> int:
+        readers = zip(self._assign_parts(start["epoch"]), start["lanes"], strict=True)
         left = [
             sum(lengths[number] for number in numbers[finished:]) - samples
             for numbers, (finished, samples, _) in readers
         ]
-        return int(min(left) // self._width if self.drops_last else -(-max(left) // self._width))
+        return int(
+            min(left) // self._slice_size if self.drops_last else -(-max(left) // self._slice_size)
+        )
 
     def batches(
         self, cursor: Cursor, epochs: int | None, worker: int = 0, workers: int = 1
     ) -> Iterator[LocalBatch]:
-        """The rest of an epoch, as far as this rank's lanes go. Each cursor holds a `Report`."""
+        """Yield this rank's samples for the rest of one epoch. It may run in a loader worker.
+
+        Each batch's cursor holds only a `ReaderProgress`. `_next_synced_batch` turns that into the
+        real cursor, size and offsets.
+        """
         epoch, size = cursor["epoch"], self.split.batch_size
         self._set_epoch(epoch)
-        stretches = self.split.micro_batches(size)
-        is_alone = self._world.size == 1  # it may stand in for one rank of several, under `verify`
-        places = range(size) if is_alone else itertools.chain(*stretches)
-        dealt = self._dealt(epoch)
+        slot_ranges = self.split.micro_batches(size)
+        is_single_rank = (
+            self._world.size == 1
+        )  # it may stand in for one rank of several, under `verify`
+        slots = range(size) if is_single_rank else itertools.chain(*slot_ranges)
+        assigned = self._assign_parts(epoch)
         readers = {
-            n: self._reader(dealt[n], epoch, Position(*cursor["lanes"][n]))
-            for n in sorted({place // self._width for place in places})
+            n: self._open_reader(assigned[n], epoch, ReaderPosition(*cursor["lanes"][n]))
+            for n in sorted({slot // self._slice_size for slot in slots})
         }
         while any(
-            (taken := {n: reader.take(self._width) for n, reader in readers.items()}).values()
+            (taken := {n: reader.take(self._slice_size) for n, reader in readers.items()}).values()
         ):
-            at = {n * self._width + k: s for n, each in taken.items() for k, s in enumerate(each)}
-            report = {n: (len(taken[n]), reader.position()) for n, reader in readers.items()}
+            by_slot = {
+                n * self._slice_size + k: s for n, each in taken.items() for k, s in enumerate(each)
+            }
+            progress = {n: (len(taken[n]), reader.position()) for n, reader in readers.items()}
             micro_batches = []
-            for stretch in stretches:
-                if filled := [place for place in stretch if place in at]:
-                    first = report[filled[0] // self._width][1]
+            for slot_range in slot_ranges:
+                if filled := [slot for slot in slot_range if slot in by_slot]:
+                    first = progress[filled[0] // self._slice_size][1]
                     seed_host(derive(self.seed, "collate", epoch, filled[0], *first[:2]))
-                    batch = self._collate([at[place] for place in filled])
+                    batch = self._collate([by_slot[slot] for slot in filled])
                     micro_batches.append(
                         self.micro_batch(batch, range(filled[0], filled[0] + len(filled)))
                     )
-            yield LocalBatch(micro_batches, 0, 0, {"report": report})
+            yield LocalBatch(micro_batches, 0, 0, {"report": progress})
 
-    def delivered(self, load: Load, start: Cursor, epochs: int | None) -> Iterator[LocalBatch]:
+    def load_batches(self, load: Load, start: Cursor, epochs: int | None) -> Iterator[LocalBatch]:
         cursor, count = start, 0
         for epoch in itertools.islice(itertools.count(start["epoch"]), epochs):
             cursor = cursor if epoch == start["epoch"] else self.start_of_epoch(epoch)
-            with closing(load(cursor, 1, count)) as own:
-                while batch := self._joined(own, cursor):
+            with closing(load(cursor, 1, count)) as local_batches:
+                while batch := self._next_synced_batch(local_batches, cursor):
                     yield batch
                     cursor, count = batch.cursor, count + 1
             if not cursor["offset"]:
@@ -172,40 +182,45 @@ class MultiStreamSource(Source):
                     "its beginning each time; under train.drop_last, none may be short of samples."
                 )
 
-    def _joined(self, own: Iterator[LocalBatch], before: Cursor) -> LocalBatch | None:
+    def _next_synced_batch(
+        self, local_batches: Iterator[LocalBatch], before: Cursor
+    ) -> LocalBatch | None:
         """This rank's next batch, with what all have read; None at the end of the epoch."""
         try:
-            mine = next(own, LocalBatch([], 0, 0, {"report": {}}))
+            local = next(local_batches, LocalBatch([], 0, 0, {"report": {}}))
         except (Exception, SystemExit):
             self._world.gather(None)
             raise
-        reports: list[Report | None] = self._world.gather(mine.cursor["report"])
+        reports: list[ReaderProgress | None] = self._world.gather(local.cursor["report"])
         if None in reports:  # the step's own message tells this rank of the other's error
             return LocalBatch([], 0, 0, before)
-        report = {reader: each for rank in reports for reader, each in (rank or {}).items()}
-        counts = [report[reader][0] if reader in report else 0 for reader in range(self._readers)]
+        progress = {reader: each for rank in reports for reader, each in (rank or {}).items()}
+        counts = [
+            progress[reader][0] if reader in progress else 0 for reader in range(self._reader_count)
+        ]
         size = sum(counts)
         if not size:
             return None
         if self.drops_last and size < self.split.batch_size:
-            if self._width in counts:
+            if self._slice_size in counts:
                 notice(
                     "train.drop_last ends each epoch as the first lane of parts runs dry, and the "
                     "other lanes' last samples are left out. Parts of equal length lose the fewest."
                 )
             return None
         # Empty places are closed up, so that an offset counts the samples before it.
-        closed_up = [
+        compacted = [
             micro._replace(
-                offset=sum(counts[: micro.offset // self._width]) + micro.offset % self._width
+                offset=sum(counts[: micro.offset // self._slice_size])
+                + micro.offset % self._slice_size
             )
-            for micro in mine.micro_batches
+            for micro in local.micro_batches
         ]
         readers = [
-            list(report[n][1]) if n in report else old for n, old in enumerate(before["lanes"])
+            list(progress[n][1]) if n in progress else old for n, old in enumerate(before["lanes"])
         ]
         after = {**before, "offset": before["offset"] + size, "lanes": readers}
-        return LocalBatch(closed_up, size, before["offset"], after, samples=mine.samples)
+        return LocalBatch(compacted, size, before["offset"], after, samples=local.samples)
 
 
 def _identity(part: Any) -> list[Any]:

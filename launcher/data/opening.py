@@ -31,12 +31,12 @@ def open_source(
     if isinstance(data, Streams) and method == "train_data":
         return MultiStreamSource(recipe, data, split, seed, shuffle, world)
     if isinstance(data, IterableDataset | Streams):  # `score` needs held-out parts in their order
-        whole = IterableSource(recipe, data, split, seed)
+        single_stream = IterableSource(recipe, data, split, seed)
         if method == "train_data" and (streams := as_streams(data)):
-            parted = MultiStreamSource(recipe, streams, split, seed, shuffle, world)
-            parted.whole = whole
-            return parted
-        return whole
+            multi_stream = MultiStreamSource(recipe, streams, split, seed, shuffle, world)
+            multi_stream.single_stream = single_stream
+            return multi_stream
+        return single_stream
     _check_indexed(method, data)
     return IndexedSource(recipe, data, split, seed, shuffle)
 
@@ -73,7 +73,7 @@ def _from_loader(
         _check_indexed(method, loader.dataset)
         source = DataLoaderSource(recipe, loader, split, derive(seed, method))
     if loader.num_workers:
-        source.read_as_worker(loader.worker_init_fn)
+        source.emulate_worker(loader.worker_init_fn)
     if loader.collate_fn is not default_collate:
         source.collate = loader.collate_fn
     if method == "train_data" and (source.split != split or loader.num_workers):

@@ -23,7 +23,7 @@ class Permutation:
         self._keys = [np.uint64(derive(seed, turn)) for turn in range(_ROUNDS)]
         self._start = 0
         self._block: NDArray[np.int64] = np.empty(0, np.int64)
-        self._ahead: dict[tuple[int, int], NDArray[np.int64]] = {}
+        self._precomputed: dict[tuple[int, int], NDArray[np.int64]] = {}
 
     def __getitem__(self, part: slice) -> NDArray[np.int64]:
         start, stop = part.start, part.stop
@@ -37,17 +37,19 @@ class Permutation:
 
         One of many ranks would use only a sliver of each consecutive block.
         """
-        if (start, stop) not in self._ahead:
-            if len(self._ahead) > _BLOCK:  # those that other loader workers have taken
-                self._ahead.clear()
+        if (start, stop) not in self._precomputed:
+            if len(self._precomputed) > _BLOCK:  # those that other loader workers have taken
+                self._precomputed.clear()
             length = stop - start
             starts = range(start, self.size - length + 1, stride)[: -(-_BLOCK // length)]
             rows = self._compute(np.add.outer(starts, np.arange(length)))
-            self._ahead |= {(at, at + length): row for at, row in zip(starts, rows, strict=True)}
-        return self._ahead.pop((start, stop))
+            self._precomputed |= {
+                (at, at + length): row for at, row in zip(starts, rows, strict=True)
+            }
+        return self._precomputed.pop((start, stop))
 
-    def _compute(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
-        values = self._scramble(places.astype(np.uint64))
+    def _compute(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        values = self._scramble(positions.astype(np.uint64))
         while (outside := values >= self.size).any():
             values[outside] = self._scramble(values[outside])
         return values.astype(np.int64)
@@ -83,11 +85,13 @@ class Split:
         Where `micro_batch_size` binds, the cuts do not depend on the number of ranks, so neither
         does dropout or BatchNorm.
         """
-        most = self.micro_batch_size
-        if most is None or most > -(-self.batch_size // self.ranks):
+        limit = self.micro_batch_size
+        if limit is None or limit > -(-self.batch_size // self.ranks):
             share = self._share(size)
             return [share] if share else []
-        return [range(i * most, min(size, (i + 1) * most)) for i in self._share(-(-size // most))]
+        return [
+            range(i * limit, min(size, (i + 1) * limit)) for i in self._share(-(-size // limit))
+        ]
 
     def _share(self, count: int) -> range:
         each, extra = divmod(count, self.ranks)

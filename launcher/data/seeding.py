@@ -41,5 +41,5 @@ def host_state() -> Any:
 def state_outside_torch() -> Any:
     """The same for Python's, NumPy's and the adopted ones."""
     numpy_state: Any = np.random.get_state()
-    own = _adopted and _adopted.state()
-    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:], own
+    adopted = _adopted and _adopted.state()
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:], adopted

@@ -13,7 +13,7 @@ from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
 from launcher.base.errors import Failure, Refusal
 from launcher.base.nested import map_tensors
-from launcher.data.as_worker import AsWorker
+from launcher.data.as_worker import WorkerEmulation
 from launcher.data.checksums import Digest
 from launcher.data.data_fingerprint import DataFingerprint, changed_data
 from launcher.data.generators import OwnGenerators
@@ -73,10 +73,12 @@ class Source(ABC):
         self.seed = seed
         self.collate: Callable[[list[Any]], Any] = recipe.collate
         self.weighs = defines(recipe, "weight")
-        self._kept: list[bytes] | None = None  # of the batch that is being loaded, if it keeps any
-        self._as_worker: AsWorker | None = None
+        self._kept_samples: list[bytes] | None = (
+            None  # of the batch that is being loaded, if it keeps any
+        )
+        self._worker_emulation: WorkerEmulation | None = None
         self._checks_data = False
-        self._expected: DataFingerprint | None = None
+        self._expected_fingerprint: DataFingerprint | None = None
 
     is_training = False
     """Training data is told each epoch, if it has a `set_epoch`."""
@@ -100,7 +102,7 @@ class Source(ABC):
         """Make this the training data."""
         self.is_training, self.drops_last = True, self.drops_last or drops_last
         if self.drops_last and self.size is not None and self.size < self.split.batch_size:
-            raise Refusal(too_few(self.size, self.split.batch_size))
+            raise Refusal(too_few_samples_message(self.size, self.split.batch_size))
 
     def resumed_at(self, cursor: Cursor) -> "Source":
         """The source that can go on from a checkpoint's cursor."""
@@ -111,7 +113,7 @@ class Source(ABC):
             )
         return self
 
-    def delivered(self, load: Load, start: Cursor, epochs: int | None) -> Iterator[LocalBatch]:
+    def load_batches(self, load: Load, start: Cursor, epochs: int | None) -> Iterator[LocalBatch]:
         """The batches, in the rank's own process, where a source may confer with other ranks."""
         return load(start, epochs, 0)
 
@@ -125,15 +127,15 @@ class Source(ABC):
     def steps_left(self, cursor: Cursor, epochs: int) -> int:
         """The number of batches from `cursor` to the end of a run of `epochs` epochs."""
 
-    def expect(self, data_fingerprint: DataFingerprint | None) -> None:
+    def expect(self, fingerprint: DataFingerprint | None) -> None:
         """On a resume: have the first batch refused if the data is not what the run has had."""
-        self._checks_data, self._expected = True, data_fingerprint
-        if data_fingerprint:
-            self._check_length(data_fingerprint)
+        self._checks_data, self._expected_fingerprint = True, fingerprint
+        if fingerprint:
+            self._check_length(fingerprint)
 
-    def _check_length(self, data_fingerprint: DataFingerprint) -> None:
-        if data_fingerprint["length"] not in (None, length := self._length()):
-            found = f"it had {data_fingerprint['length']} samples, and now has {length}"
+    def _check_length(self, fingerprint: DataFingerprint) -> None:
+        if fingerprint["length"] not in (None, length := self._length()):
+            found = f"it had {fingerprint['length']} samples, and now has {length}"
             raise changed_data(found, self.is_training)
 
     def size_after(self, cursor: Cursor) -> int | None:
@@ -163,37 +165,37 @@ class Source(ABC):
         """Those that nothing else may reseed, since the source goes on drawing from them."""
         return [each for group in self.stream_generators() for each in group.found.values()]
 
-    def read_as_worker(self, initialise: Callable[[int], None] | None) -> None:
+    def emulate_worker(self, initialise: Callable[[int], None] | None) -> None:
         """For the data set of a `DataLoader` that has workers, which it may count on."""
-        self._as_worker = AsWorker(self.data, self.seed, initialise)
-        with self._as_worker():
+        self._worker_emulation = WorkerEmulation(self.data, self.seed, initialise)
+        with self._worker_emulation():
             pass
 
-    def _reading(self) -> AbstractContextManager[None]:
-        return self._as_worker() if self._as_worker else nullcontext()
+    def _worker_context(self) -> AbstractContextManager[None]:
+        return self._worker_emulation() if self._worker_emulation else nullcontext()
 
     def with_samples(self, batches: Iterator[LocalBatch], count: int) -> Iterator[LocalBatch]:
         """This source's `batches`, of which the first `count` bring their samples."""
         for _ in range(count * self.keeps_samples):
-            self._kept = []
-            batch, kept, self._kept = next(batches, None), self._kept, None
+            self._kept_samples = []
+            batch, kept, self._kept_samples = next(batches, None), self._kept_samples, None
             if batch is None:
                 return
             yield batch._replace(samples=kept)
         yield from batches
 
     def _collate(self, samples: list[Any]) -> Any:
-        if self._kept is not None:
+        if self._kept_samples is not None:
             with suppress(pickle.PicklingError, TypeError, AttributeError):
-                for sample in samples[: KEPT_SAMPLES - len(self._kept)]:
+                for sample in samples[: KEPT_SAMPLES - len(self._kept_samples)]:
                     # A view would be pickled with all of the tensor that it is a part of.
-                    self._kept.append(pickle.dumps(map_tensors(Tensor.clone, sample)))
+                    self._kept_samples.append(pickle.dumps(map_tensors(Tensor.clone, sample)))
         return self.collate(samples)
 
     def _length(self) -> int | None:
         return len(self.data) if isinstance(self.data, Sized) else None
 
-    def _data_fingerprint(
+    def _make_fingerprint(
         self, epoch: int | None, places: Iterable[Any], digests: list[Digest]
     ) -> DataFingerprint:
         return {
@@ -213,11 +215,11 @@ class Source(ABC):
     def _set_epoch(self, epoch: int) -> None:
         if self.is_training:
             context.epoch = epoch
-        for part in self._told_of_epochs():
+        for part in self._set_epoch_targets():
             seed_host(derive(self.seed, "set_epoch", epoch))
             part.set_epoch(epoch)
 
-    def _told_of_epochs(self) -> list[Any]:
+    def _set_epoch_targets(self) -> list[Any]:
         return _with_set_epoch(self.data) if self.is_training else []
 
     def micro_batch(self, batch: Any, part: range) -> MicroBatch:
@@ -236,29 +238,31 @@ class SequenceSource(Source):
     def batches(
         self, cursor: Cursor, epochs: int | None, worker: int = 0, workers: int = 1
     ) -> Iterator[LocalBatch]:
-        turns = itertools.cycle(number == worker for number in range(workers))
+        should_load = itertools.cycle(number == worker for number in range(workers))
         for epoch in itertools.islice(itertools.count(cursor["epoch"]), epochs):
             self._set_epoch(epoch)
-            yield from self._epoch(
-                epoch, cursor["offset"] if epoch == cursor["epoch"] else 0, turns
+            yield from self._epoch_batches(
+                epoch, cursor["offset"] if epoch == cursor["epoch"] else 0, should_load
             )
 
     def steps_left(self, cursor: Cursor, epochs: int) -> int:
-        size, batch = self._count(), self.split.batch_size
+        size, batch = self._count_samples(), self.split.batch_size
         short = 0 if self.drops_last else batch - 1
         rest_of_epoch: int = (size - cursor["offset"] + short) // batch
         return rest_of_epoch + int(epochs - cursor["epoch"] - 1) * ((size + short) // batch)
 
     @abstractmethod
-    def _count(self) -> int:
+    def _count_samples(self) -> int:
         """The samples in an epoch, even if they have to be read to know."""
 
     @abstractmethod
-    def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
-        """The batches of an epoch from `offset` on. `turns` says of each if it is to be loaded."""
+    def _epoch_batches(
+        self, epoch: int, offset: int, should_load: Iterator[bool]
+    ) -> Iterator[LocalBatch]:
+        """Yield an epoch's batches from `offset` on, except where `should_load` gives False."""
 
 
-def too_few(samples: int, batch_size: int) -> str:
+def too_few_samples_message(samples: int, batch_size: int) -> str:
     return (
         f"an epoch's {samples} samples fill no batch of {batch_size}, and a short one is dropped.\n"
         "Use a smaller batch, or train.drop_last=false."

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from launcher.data.data_fingerprint import changed_data
 from launcher.data.generators import OwnGenerators
-from launcher.data.hugging_face import forgets_samples
+from launcher.data.hugging_face import state_omits_shuffle_buffer
 from launcher.data.seeding import derive, host_state, seed_host
 from launcher.streams import at_its_beginning
 
 _END = object()
 
 
-class Position(NamedTuple):
+class ReaderPosition(NamedTuple):
     """How far a lane has been read. It is stored as JSON."""
 
     finished: int = 0  # parts
@@ -37,13 +37,13 @@ class StreamReader:
         numbers: Sequence[int],
         seed: int,
         epoch: int,
-        start: Position,
+        start: ReaderPosition,
     ) -> None:
         self._generators = generators  # of each part
         self._parts, self._numbers, self._seed, self._epoch = parts, numbers, seed, epoch
         self._finished, self._samples, self._state = start
         self._seekable: Any = None  # the open part, if its state can be used
-        self._begins_at_random = False
+        self._starts_with_rng = False
         self._stream: Iterator[Any] | None = None
 
     def take(self, count: int) -> list[Any]:
@@ -51,22 +51,22 @@ class StreamReader:
         taken: list[Any] = []
         while len(taken) < count and self._finished < len(self._numbers):
             self._stream = self._stream or self._open(self._numbers[self._finished])
-            if len(taken) == count - 1 and self._samples and self._begins_at_random:
-                self._note_state()
+            if len(taken) == count - 1 and self._samples and self._starts_with_rng:
+                self._save_state()
             if (sample := next(self._stream, _END)) is _END:
                 self._finished, self._samples = self._finished + 1, 0
                 self._seekable = self._stream = self._state = None
             else:
                 taken.append(sample)
                 self._samples += 1
-        if not self._begins_at_random:
-            self._note_state()
+        if not self._starts_with_rng:
+            self._save_state()
         return taken
 
-    def position(self) -> Position:
-        return Position(self._finished, self._samples, self._state)
+    def position(self) -> ReaderPosition:
+        return ReaderPosition(self._finished, self._samples, self._state)
 
-    def _note_state(self) -> None:
+    def _save_state(self) -> None:
         if self._seekable is not None:
             self._state = None
             with suppress(TypeError, ValueError):  # a resume then reads up to here
@@ -76,28 +76,28 @@ class StreamReader:
         self._generators[number].seed(derive(self._seed, self._epoch, number))
         part, first = at_its_beginning(self._parts[number]), 0
         has_state = hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
-        self._seekable = part if has_state and not forgets_samples(part) else None
+        self._seekable = part if has_state and not state_omits_shuffle_buffer(part) else None
         seed_host(derive(self._seed, self._epoch, number))
         if hasattr(part, "set_epoch"):
             part.set_epoch(self._epoch)
         if self._state is not None:
             first, state = json.loads(self._state)
             part.load_state_dict(state)
-        self._begins_at_random = 0 < first < self._samples
+        self._starts_with_rng = 0 < first < self._samples
         stream = self._seeded(part, number, first)
-        passed = first + sum(1 for _ in itertools.islice(stream, self._samples - first))
-        if passed < self._samples:
+        consumed = first + sum(1 for _ in itertools.islice(stream, self._samples - first))
+        if consumed < self._samples:
             raise changed_data(
-                f"part {number} had {self._samples} samples or more, and has {passed}"
+                f"part {number} had {self._samples} samples or more, and has {consumed}"
             )
         return stream
 
     def _seeded(self, part: Any, number: int, first: int) -> Iterator[Any]:
-        seed_host(derive(self._seed, self._epoch, number, 0 if self._begins_at_random else first))
+        seed_host(derive(self._seed, self._epoch, number, 0 if self._starts_with_rng else first))
         before = host_state()
         sample = next(stream := iter(part), _END)
         if not first:
-            self._begins_at_random = host_state() != before
+            self._starts_with_rng = host_state() != before
         for index in itertools.count(first + 1):
             if sample is _END:
                 return

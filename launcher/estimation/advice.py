@@ -8,7 +8,7 @@ from launcher.estimation.estimate import Estimate, Estimator
 from launcher.runs.micro_batch_search import MicroBatchSearch
 from launcher.runs.plan import Plan
 
-_MOST_DOUBLINGS = 8
+_MAX_DOUBLINGS = 8
 
 
 class Way(NamedTuple):
@@ -22,7 +22,7 @@ def ways_to_fit(
     estimator: Estimator, plan_with: Callable[[list[str]], Plan], memory: int
 ) -> Iterator[Way]:
     """The mildest changes first. None of them changes the training."""
-    for overrides in _changes(plan_with([])):
+    for overrides in _candidate_overrides(plan_with([])):
         try:
             if way := largest_that_fits(estimator, plan_with, overrides, memory):
                 yield way
@@ -41,7 +41,7 @@ def largest_that_fits(
         return Way(sized, estimate) if estimate.fits(memory) is not False else None
 
     plan = plan_with(overrides)
-    if estimator.least_memory(plan) > memory or not (best := attempt(1)):
+    if estimator.memory_lower_bound(plan) > memory or not (best := attempt(1)):
         return None
     search = MicroBatchSearch(-(-estimator.batch_size // plan.data_ranks), fits=1)
     while not search.is_settled:
@@ -50,7 +50,7 @@ def largest_that_fits(
     return best
 
 
-def _changes(plan: Plan) -> Iterator[list[str]]:
+def _candidate_overrides(plan: Plan) -> Iterator[list[str]]:
     recompute = (
         [] if plan.train.activation_checkpointing else ["train.activation_checkpointing=true"]
     )
@@ -63,7 +63,7 @@ def _changes(plan: Plan) -> Iterator[list[str]]:
     if shard and recompute and plan.world_size > 1:
         yield shard + recompute
     key, count = ("nodes", plan.nodes) if plan.nodes > 1 else ("devices", plan.devices)
-    for _ in range(_MOST_DOUBLINGS):
+    for _ in range(_MAX_DOUBLINGS):
         count *= 2
         layout = [f"hardware.{key}={count}"]
         if key == "devices" and count > 8:  # more than a node usually has

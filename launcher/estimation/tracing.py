@@ -13,7 +13,7 @@ from torch.nn import functional
 from launcher.base.nested import flat_tensors
 from launcher.callback import Callback
 from launcher.distributed.world import World
-from launcher.estimation.subject import Subject
+from launcher.estimation.inputs import TraceInputs
 from launcher.estimation.tracker import MemoryTracker
 from launcher.model.buffers import BufferSnapshot
 from launcher.model.dropout import attention_without_dropout
@@ -43,18 +43,18 @@ class MemoryTrace(NamedTuple):
 
 
 def trace(
-    plan: Plan, subject: Subject, strategy: Strategy, world: World, on_gpu: bool
+    plan: Plan, inputs: TraceInputs, strategy: Strategy, world: World, on_gpu: bool
 ) -> MemoryTrace:
     """The first step makes the optimizer's state, and the second is measured."""
     tracker = MemoryTracker()
     plan = plan.with_values({"train.compile": False})
-    subject.build_without_values()
+    inputs.use_fake_weights()
     with ExitStack() as stack:
         if on_gpu:  # whose attention needs no more for dropout, where the CPU's keeps every score
             name = "scaled_dot_product_attention"
             stack.enter_context(patch.object(functional, name, attention_without_dropout))
         stack.enter_context(tracker.tracing())
-        runner, phases = prepare_runner(plan, subject.recipe, strategy, world)
+        runner, phases = prepare_runner(plan, inputs.recipe, strategy, world)
         runner.inspector.runs_full_checks = runner.needs_proof = False
         stack.enter_context(_labelling_gradients(strategy, tracker))
         callbacks = list(framework_callbacks(runner, phases).values())
@@ -76,26 +76,26 @@ def trace(
             checks=_NoChecks(runner, phases),
         )
 
-        _run_step(step, callbacks, subject, passes=1)
+        _run_step(step, callbacks, inputs, passes=1)
         gc.collect()
         tracker.restart()
         tracker.guesses.clear()
         runner.flops = FlopsCounter(is_due=lambda: True)
         # A third pass would need no more memory than the second.
-        _run_step(step, callbacks, subject, passes=min(2, subject.workload.passes))
+        _run_step(step, callbacks, inputs, passes=min(2, inputs.workload.passes))
         per_item = sum(runner.flops.per_item([phase.name]) / phase.every for phase in phases)
 
         states = [list(each.state.values()) for phase in phases for each in phase.optimizers]
         averages = [shard.storage for shard in ema.collection().shards] if ema else []
         tracker.label([*flat_tensors(states), *averages], "optimizer")
         tracker.label([*strategy.parameters.values(), *runner.model.buffers()], "weights")
-        flops = per_item * subject.workload.largest.weight
+        flops = per_item * inputs.workload.largest.weight
         return MemoryTrace(*tracker.peaks(), flops, list(dict.fromkeys(tracker.guesses)))
 
 
-def _run_step(step: TrainStep, callbacks: list[Callback], subject: Subject, passes: int) -> None:
+def _run_step(step: TrainStep, callbacks: list[Callback], inputs: TraceInputs, passes: int) -> None:
     """A step in which every rank has `passes` micro-batches like the workload's largest."""
-    micro, total = subject.workload.largest, passes * step.runner.world.data.size
+    micro, total = inputs.workload.largest, passes * step.runner.world.data.size
     counts = {name: count * total for name, count in (micro.counts or {}).items()}
     micros = [micro._replace(offset=number * micro.samples) for number in range(passes)]
     move_to(step.runner.step + 1, 0)

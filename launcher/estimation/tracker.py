@@ -21,7 +21,7 @@ _INDEXING = (torch.ops.aten.index, torch.ops.aten.index_put, torch.ops.aten.inde
 
 
 @dataclass(eq=False)
-class _Block:
+class _Allocation:
     """The memory behind some tensors. Which part of the run it is may show only later."""
 
     size: int = 0
@@ -41,17 +41,19 @@ class MemoryTracker(torch_internals.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.guesses: list[str] = []  # where the recipe has branched on a value that is unknown
         self._fake = torch_internals.fake_tensors()
-        self._live: dict[int, _Block] = {}
-        self._changes: list[tuple[_Block, int]] = []
+        self._live: dict[int, _Allocation] = {}
+        self._changes: list[tuple[_Allocation, int]] = []
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
         resize = torch.UntypedStorage.resize_
 
         def resized(storage: torch.UntypedStorage, size: int) -> Any:
-            if block := self._live.get(id(storage)):  # FSDP's way with the weights that it gathers
-                block.part = "weights"
-                self._set(block, size)
+            if allocation := self._live.get(
+                id(storage)
+            ):  # FSDP's way with the weights that it gathers
+                allocation.part = "weights"
+                self._set(allocation, size)
             return resize(storage, size)
 
         with (
@@ -79,54 +81,54 @@ class MemoryTracker(torch_internals.TorchDispatchMode):
                 return False
             if args[0].is_floating_point():
                 return 1.0
-        if _has_values(func, inputs, kwargs):
+        if _can_run_for_real(func, inputs, kwargs):
             with torch_internals.outside_tracing():
                 result = func(*args, **kwargs)
         else:
             result = func(*_without_masks(func, args), **kwargs)
         for tensor in flat_tensors(result):
-            self._block_of(tensor)
+            self._allocation_of(tensor)
         return result
 
     def label(self, tensors: Iterable[Tensor], part: str) -> None:
         for tensor in tensors:
-            self._block_of(local_part(tensor)).part = part
+            self._allocation_of(local_part(tensor)).part = part
 
     def restart(self) -> None:
         """Forget all but what is alive now."""
-        self._changes = [(block, block.size) for block in self._live.values()]
+        self._changes = [(allocation, allocation.size) for allocation in self._live.values()]
 
     def peaks(self) -> tuple[dict[str, int], dict[str, int]]:
         """The bytes of each part: the most that it has had, and what it had at the total's peak."""
         now: Counter[str] = Counter()
-        most: Counter[str] = Counter()
+        maxima: Counter[str] = Counter()
         at_peak = now.copy()
-        for block, change in self._changes:
-            now[block.part] += change
-            most[block.part] = max(most[block.part], now[block.part])
+        for allocation, change in self._changes:
+            now[allocation.part] += change
+            maxima[allocation.part] = max(maxima[allocation.part], now[allocation.part])
             if now.total() > at_peak.total():
                 at_peak = now.copy()
-        return most, at_peak
+        return maxima, at_peak
 
-    def _block_of(self, tensor: Tensor) -> _Block:
+    def _allocation_of(self, tensor: Tensor) -> _Allocation:
         if tensor.layout != torch.strided or tensor.is_meta:
-            return _Block()
+            return _Allocation()
         storage = tensor.untyped_storage()
-        if (block := self._live.get(id(storage))) is None:
-            block = self._live[id(storage)] = _Block()
-            self._set(block, storage.nbytes())
+        if (allocation := self._live.get(id(storage))) is None:
+            allocation = self._live[id(storage)] = _Allocation()
+            self._set(allocation, storage.nbytes())
             weakref.finalize(storage, self._free, id(storage))
-        return block
+        return allocation
 
     def _free(self, key: int) -> None:
         self._set(self._live.pop(key), 0)
 
-    def _set(self, block: _Block, size: int) -> None:
-        self._changes.append((block, size - block.size))
-        block.size = size
+    def _set(self, allocation: _Allocation, size: int) -> None:
+        self._changes.append((allocation, size - allocation.size))
+        allocation.size = size
 
 
-def _has_values(func: Any, inputs: list[Tensor], kwargs: dict[str, Any]) -> bool:
+def _can_run_for_real(func: Any, inputs: list[Tensor], kwargs: dict[str, Any]) -> bool:
     if inputs:
         return not any(map(is_fake, inputs))
     # Bytes are how engines ask for their buffers.

@@ -7,7 +7,7 @@ from launcher.base.errors import Refusal, Unsupported
 from launcher.lightning.internals import package_of
 
 _EDGES = ("start", "end")
-_CALLED = {
+_SUPPORTED_HOOKS = {
     *(f"on_{stage}_{edge}" for stage in ("fit", "train", "validation") for edge in _EDGES),
     *(
         f"on_{stage}_{unit}_{edge}"
@@ -18,15 +18,15 @@ _CALLED = {
     *("on_before_batch_transfer", "on_after_batch_transfer"),
 }
 _OTHER_STAGES = ("on_test_", "on_predict_")  # which `Trainer.fit` does not call either
-_GRADIENTS = (
+_GRADIENT_ADVICE = (
     "The launcher runs the backward pass. It logs grad_norm, and Tensor.register_hook can change "
     "a gradient"
 )
-_STATE = "Keep that state in a buffer, which every checkpoint holds"
-_INSTEAD = {
-    **dict.fromkeys(("backward", "on_before_backward", "on_after_backward"), _GRADIENTS),
-    **dict.fromkeys(("on_before_optimizer_step", "optimizer_zero_grad"), _GRADIENTS),
-    **dict.fromkeys(("on_save_checkpoint", "on_load_checkpoint"), _STATE),
+_STATE_ADVICE = "Keep that state in a buffer, which every checkpoint holds"
+_ALTERNATIVES = {
+    **dict.fromkeys(("backward", "on_before_backward", "on_after_backward"), _GRADIENT_ADVICE),
+    **dict.fromkeys(("on_before_optimizer_step", "optimizer_zero_grad"), _GRADIENT_ADVICE),
+    **dict.fromkeys(("on_save_checkpoint", "on_load_checkpoint"), _STATE_ADVICE),
     **dict.fromkeys(("training_epoch_end", "training_step_end"), "Use on_train_epoch_end()"),
     **dict.fromkeys(
         ("validation_epoch_end", "validation_step_end"), "Use on_validation_epoch_end()"
@@ -39,7 +39,9 @@ _INSTEAD = {
     "transfer_batch_to_device": "Give the batch a to(device) method",
     "on_validation_model_eval": "Set the modes in on_validation_start()",
 }
-_PHASES = "Write a launcher.Recipe with a @phase for each optimizer: docs/research.md has a GAN."
+_PHASES_ADVICE = (
+    "Write a launcher.Recipe with a @phase for each optimizer: docs/research.md has a GAN."
+)
 
 
 def overrides(kind: type, name: str) -> bool:
@@ -53,10 +55,10 @@ def check_hooks(key: str, kind: type, base: str, ignored: Collection[str]) -> No
     """Refuse a class that relies on a hook which would not be called."""
     if not (found := package_of(kind, base)):
         raise Refusal(f"{key}._target_ names {kind.__name__}, which is not a {base}.")
-    hooks = {name for name in dir(found[1]) if name.startswith("on_")} - _CALLED
-    for name in sorted({*hooks, *_INSTEAD} - {*ignored, "on_gpu"}):
+    hooks = {name for name in dir(found[1]) if name.startswith("on_")} - _SUPPORTED_HOOKS
+    for name in sorted({*hooks, *_ALTERNATIVES} - {*ignored, "on_gpu"}):
         if overrides(kind, name) and not name.startswith(_OTHER_STAGES):
-            instead = f"{_INSTEAD[name]}. " if name in _INSTEAD else ""
+            instead = f"{_ALTERNATIVES[name]}. " if name in _ALTERNATIVES else ""
             raise Unsupported(
                 f"{kind.__name__} defines {name}(), which the launcher would not call.\n{instead}"
                 f"If the training does not need it, add it to recipe.ignore=[{name}]."
@@ -79,12 +81,12 @@ def check_training_step(kind: type) -> None:
 def manual_optimization(kind: type) -> Unsupported:
     return Unsupported(
         f"{kind.__name__} uses manual optimization, and the launcher runs the backward pass and "
-        f"the optimizers itself.\n{_PHASES}"
+        f"the optimizers itself.\n{_PHASES_ADVICE}"
     )
 
 
 def several_optimizers(kind: type, count: int) -> Unsupported:
     return Unsupported(
         f"{kind.__name__}.configure_optimizers() gives {count} optimizers, and automatic "
-        f"optimization takes one.\n{_PHASES}"
+        f"optimization takes one.\n{_PHASES_ADVICE}"
     )

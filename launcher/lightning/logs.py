@@ -13,7 +13,7 @@ from launcher.distributed.world import World
 from launcher.lightning.internals import last_value, updates_of
 from launcher.lightning.module_state import is_metric
 
-_COMBINED: dict[str, Any] = {
+_REDUCTIONS: dict[str, Any] = {
     "mean": torch.add,
     "sum": torch.add,
     "min": torch.minimum,
@@ -21,7 +21,7 @@ _COMBINED: dict[str, Any] = {
 }
 
 
-class _Reduced(NamedTuple):
+class _RunningValue(NamedTuple):
     """One name's values so far."""
 
     kind: str
@@ -29,21 +29,21 @@ class _Reduced(NamedTuple):
     weight: float
 
     @classmethod
-    def of(cls, kind: str, number: Tensor, weight: float) -> "_Reduced":
+    def of(cls, kind: str, number: Tensor, weight: float) -> "_RunningValue":
         return cls(kind, number.double() * (weight if kind == "mean" else 1), weight)
 
-    def joined(self, other: "_Reduced") -> "_Reduced":
-        value = _COMBINED[self.kind](self.value, other.value.to(self.value.device))
-        return _Reduced(self.kind, value, self.weight + other.weight)
+    def merged(self, other: "_RunningValue") -> "_RunningValue":
+        value = _REDUCTIONS[self.kind](self.value, other.value.to(self.value.device))
+        return _RunningValue(self.kind, value, self.weight + other.weight)
 
     def result(self) -> Tensor:
         return self.value / self.weight if self.kind == "mean" else self.value
 
 
-Values = dict[str, _Reduced]
+Values = dict[str, _RunningValue]
 
 
-class _Use(NamedTuple):
+class _LogDestination(NamedTuple):
     """What a training step's value is for."""
 
     step_name: str | None
@@ -62,7 +62,7 @@ class Logs:
         self.are_no_means: set[str] = set()  # those of them whose parts' mean is not the whole's
         self.of_step: Values = {}
         self.of_epoch: Values = {}
-        self._uses: dict[str, _Use] = {}
+        self._destinations: dict[str, _LogDestination] = {}
         self._metrics: dict[str, tuple[Any, bool]] = {}  # each with whether the epoch shows it
         self._order: dict[str, None] = {}
         self._batch: list[Any] = []  # that of the current pass, if there is one
@@ -90,7 +90,7 @@ class Logs:
         *,
         add_dataloader_idx: bool = True,
         batch_size: int | None = None,
-        **unneeded: Any,
+        **ignored: Any,
     ) -> None:
         """`LightningModule.log`, with its defaults. All ranks count, as with `sync_dist`."""
         is_step = self._is_training and bool(self._batch)
@@ -102,7 +102,7 @@ class Logs:
         )
         on_step, on_epoch = on_step and is_step, on_epoch or not is_step  # only steps have rows
         self._order[epoch_name] = None
-        kind = _kind(name, reduce_fx)
+        kind = _reduction_name(name, reduce_fx)
         if on_step and (kind != "mean" or is_metric(value)):
             self.are_no_means.add(step_name)
         if is_metric(value):
@@ -110,53 +110,66 @@ class Logs:
             if not on_step or (value := last_value(value)) is None:
                 return
             on_epoch = False
-        number = _number(name, value)
+        number = _as_scalar(name, value)
         if is_step:
             whole = batch_size if batch_size == self._batch_size else None
-            self._uses[name] = _Use(
+            self._destinations[name] = _LogDestination(
                 step_name if on_step else None, epoch_name if on_epoch else None, whole
             )
             self.of_pass |= {step_name: number} if on_step else {}
-            weight = self._size() if whole else batch_size or self._size()
-            _add(self.of_step, name, _Reduced.of(kind, number, weight))
+            weight = (
+                self._current_batch_size() if whole else batch_size or self._current_batch_size()
+            )
+            _add(self.of_step, name, _RunningValue.of(kind, number, weight))
         elif self._batch or self.world.rank == 0:  # every rank runs a hook, and one counts
-            _add(self.of_epoch, epoch_name, _Reduced.of(kind, number, batch_size or self._size()))
+            _add(
+                self.of_epoch,
+                epoch_name,
+                _RunningValue.of(kind, number, batch_size or self._current_batch_size()),
+            )
 
-    def _size(self) -> float:
+    def _current_batch_size(self) -> float:
         with suppress(Exception):  # a batch of strings has no size that Lightning could find
             return float(self._size_of(*self._batch)) if self._batch else 1.0
         return 1.0
 
     def end_step(self) -> dict[str, Tensor]:
         """The values of the step's whole batch, which now count for the epoch."""
-        mine, self.of_step, values = self.of_step, {}, {}
-        for name, whole in self._joined(mine).items():
-            use = self._uses[name]
-            if use.step_name:
-                values[name] = values[use.step_name] = whole.result().float()
-            if use.epoch_name and self.world.rank == 0:
-                weight = use.weight or whole.weight
-                _add(self.of_epoch, use.epoch_name, _Reduced.of(whole.kind, whole.result(), weight))
+        local, self.of_step, values = self.of_step, {}, {}
+        for name, whole in self._reduce_over_ranks(local).items():
+            destination = self._destinations[name]
+            if destination.step_name:
+                values[name] = values[destination.step_name] = whole.result().float()
+            if destination.epoch_name and self.world.rank == 0:
+                weight = destination.weight or whole.weight
+                _add(
+                    self.of_epoch,
+                    destination.epoch_name,
+                    _RunningValue.of(whole.kind, whole.result(), weight),
+                )
         return values
 
-    def _joined(self, mine: Values) -> Values:
+    def _reduce_over_ranks(self, local: Values) -> Values:
         if self.world.size == 1:
-            return mine
-        joined: Values = {}
-        on_host = {name: each._replace(value=each.value.cpu()) for name, each in mine.items()}
-        for values, uses in self.world.gather((on_host, self._uses)):
-            self._uses = uses | self._uses
+            return local
+        merged: Values = {}
+        on_host = {name: each._replace(value=each.value.cpu()) for name, each in local.items()}
+        for values, destinations in self.world.gather((on_host, self._destinations)):
+            self._destinations = destinations | self._destinations
             for name, each in values.items():
-                _add(joined, name, each)
-        return joined
+                _add(merged, name, each)
+        return merged
 
     def results(self) -> dict[str, float]:
         """The epoch's values so far. The metrics must have all ranks' states."""
-        values = {name: each.result().item() for name, each in self._joined(self.of_epoch).items()}
+        values = {
+            name: each.result().item()
+            for name, each in self._reduce_over_ranks(self.of_epoch).items()
+        }
         with torch.autocast(self.world.device.type, enabled=False):
             for name, (metric, is_shown) in self._metrics.items():
                 if is_shown and updates_of(metric):
-                    values[name] = _number(name, metric.compute()).item()
+                    values[name] = _as_scalar(name, metric.compute()).item()
         return {name: values[name] for name in {**self._order, **values} if name in values}
 
     def reset(self) -> None:
@@ -170,18 +183,18 @@ def with_plain_names(results: Mapping[str, Any]) -> dict[str, Any]:
     return {**{name.replace("_epoch", ""): value for name, value in results.items()}, **results}
 
 
-def _add(values: Values, name: str, new: _Reduced) -> None:
-    values[name] = values[name].joined(new) if name in values else new
+def _add(values: Values, name: str, new: _RunningValue) -> None:
+    values[name] = values[name].merged(new) if name in values else new
 
 
-def _kind(name: str, reduce_fx: Any) -> str:
+def _reduction_name(name: str, reduce_fx: Any) -> str:
     kind = str(getattr(reduce_fx, "__name__", reduce_fx)).lower().replace("avg", "mean")
-    if kind not in _COMBINED:
+    if kind not in _REDUCTIONS:
         raise Failure(f"self.log({name!r}) has reduce_fx={kind}.\nUse mean, sum, min or max.")
     return kind
 
 
-def _number(name: str, value: Any) -> Tensor:
+def _as_scalar(name: str, value: Any) -> Tensor:
     try:
         return torch.as_tensor(value).detach().reshape(()).float()
     except (TypeError, ValueError, RuntimeError):

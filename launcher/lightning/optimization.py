@@ -27,14 +27,16 @@ from launcher.runs.plan import Plan
 from launcher.runs.settings import OptimizerSettings
 from launcher.targets import parameters
 
-_ORIGIN = "group_of_module"  # in a group that trains: the number of the module's own, as text
-_OF_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
-_NOT_COPIED = ("params", "param_names", "lr_scale", "optimizer", *_OF_SCHEDULERS)
+_GROUP_INDEX_KEY = (
+    "group_of_module"  # in a group that trains: the number of the module's own, as text
+)
+_SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
+_NOT_COPIED = ("params", "param_names", "lr_scale", "optimizer", *_SCHEDULER_KEYS)
 _OFTEN_SCHEDULED = ("lr", "betas", "momentum", "weight_decay")
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Twin(OptimizerSettings):
+class _CloneSettings(OptimizerSettings):
     """Builds optimizers that are like the module's, over other tensors."""
 
     original: Any
@@ -49,12 +51,12 @@ class _Twin(OptimizerSettings):
         original, (known, takes_others) = self.original, parameters(self.locate())
         # A constructor keeps most arguments as the groups' defaults, and some as attributes.
         own = {k: v for k, v in vars(original).items() if k in known and k != "defaults"}
-        usual = {k: v for k, v in original.defaults.items() if k in known or takes_others}
-        twin: Optimizer = type(original)(**{**own, **usual, **given})
+        defaults = {k: v for k, v in original.defaults.items() if k in known or takes_others}
+        clone: Optimizer = type(original)(**{**own, **defaults, **given})
         for name, value in vars(original).items():
             if isinstance(value, int | float | str) and not name.startswith("_"):
-                setattr(twin, name, value)
-        return twin
+                setattr(clone, name, value)
+        return clone
 
 
 class Optimization:
@@ -74,24 +76,24 @@ class Optimization:
         self.optimizer = optimizers[0]
         for group in (self.optimizer.defaults, *self.optimizer.param_groups):
             group.update({k: tuple(v) for k, v in group.items() if isinstance(v, ListConfig)})
-        self._is_own = settings.optimizer.locate() is ModuleOptimizer
-        self._sets_rates = settings.scheduler.locate() is ModuleSchedule
+        self._uses_module_optimizer = settings.optimizer.locate() is ModuleOptimizer
+        self._uses_module_schedule = settings.scheduler.locate() is ModuleSchedule
         if plan.trial:  # `verify` asks whether evaluating changes anything, and these are meant to
             self.schedulers = [each for each in self.schedulers if not each.reduce_on_plateau]
         self._check()
-        self._built = [dict(group) for group in self.optimizer.param_groups]
+        self._initial_groups = [dict(group) for group in self.optimizer.param_groups]
         self._frozen = [name for name, p in module.named_parameters() if not p.requires_grad]
         self._sizes = [len(group["params"]) for group in self.optimizer.param_groups]
-        self._scheduled = self.rates
+        self._scheduled_rates = self.rates
         self.is_edited = False  # whether anything but a scheduler has changed the `rates`
         if not is_averaging(self.optimizer):  # whose `train` and `eval` modules like to call
-            self.optimizer.state = _NoState()
+            self.optimizer.state = _ForbiddenState()
 
     def _check(self) -> None:
-        if self.schedulers and not self._sets_rates:
+        if self.schedulers and not self._uses_module_schedule:
             notice("the scheduler of configure_optimizers() is left out. scheduler=module uses it.")
             self.schedulers = []
-        if self.schedulers and not self._is_own:
+        if self.schedulers and not self._uses_module_optimizer:
             raise Refusal(
                 "the scheduler of configure_optimizers() is for the module's own optimizer.\n"
                 "Use optimizer=module, or add scheduler=cosine or another."
@@ -105,7 +107,7 @@ class Optimization:
                     "scheduler=plateau."
                 )
 
-    def as_module_sees(self, use_pl_optimizer: bool = True) -> Optimizer:
+    def module_optimizer(self, use_pl_optimizer: bool = True) -> Optimizer:
         """`LightningModule.optimizers`."""
         optimizer: Optimizer = self.optimizer
         vars(optimizer).setdefault("optimizer", optimizer)  # as Lightning's wrapper has
@@ -129,7 +131,7 @@ class Optimization:
             "elementwise": self._settings.optimizer.elementwise,
             "fused": bool(original.defaults.get("fused")),  # it rounds in its own way
         }
-        return _Twin(key="optimizer", node=node, original=original)
+        return _CloneSettings(key="optimizer", node=node, original=original)
 
     def groups(self) -> list[dict[str, Any]]:
         groups, defaults = [], self.optimizer.defaults
@@ -138,7 +140,7 @@ class Optimization:
             own = {
                 k: v for k, v in values.items() if k not in _NOT_COPIED and v is not defaults.get(k)
             }
-            own = {**own, _ORIGIN: str(number)} if self._is_own else {}
+            own = {**own, _GROUP_INDEX_KEY: str(number)} if self._uses_module_optimizer else {}
             groups.append({"params": group["params"], **own})
         return groups
 
@@ -161,8 +163,8 @@ class Optimization:
         rates, numbers = world.broadcast((self.rates, numbers))
         if rates != self.rates:
             self.set_rates(rates)
-        for own, theirs in zip(schedulers, numbers, strict=True):
-            own.update(theirs)
+        for own, from_rank_zero in zip(schedulers, numbers, strict=True):
+            own.update(from_rank_zero)
 
     def check_same_parameters(self) -> None:
         """Call this after a hook, while the model has its whole weights."""
@@ -172,18 +174,20 @@ class Optimization:
         )
         if [len(group["params"]) for group in self.optimizer.param_groups] != self._sizes:
             raise Failure(f"a hook adds parameters to the optimizer, which is too late.\n{fix}")
-        if thawed := [n for n in self._frozen if self._module.get_parameter(n).requires_grad]:
-            raise Failure(f"a hook thaws {some(thawed)}, frozen as the optimizer was made.\n{fix}")
+        if unfrozen := [n for n in self._frozen if self._module.get_parameter(n).requires_grad]:
+            raise Failure(
+                f"a hook thaws {some(unfrozen)}, frozen as the optimizer was made.\n{fix}"
+            )
 
     def copy_to(self, optimizers: Sequence[Optimizer]) -> None:
         """Give the optimizers that train the settings that the module's has now."""
-        self.is_edited |= self.rates != self._scheduled
-        for group in (g for each in optimizers for g in each.param_groups if _ORIGIN in g):
-            number = int(group[_ORIGIN])
-            own, built = self.optimizer.param_groups[number], self._built[number]
-            if not self._sets_rates:
+        self.is_edited |= self.rates != self._scheduled_rates
+        for group in (g for each in optimizers for g in each.param_groups if _GROUP_INDEX_KEY in g):
+            number = int(group[_GROUP_INDEX_KEY])
+            own, built = self.optimizer.param_groups[number], self._initial_groups[number]
+            if not self._uses_module_schedule:
                 own["lr"] = group["lr"]  # for a module that logs it
-                self._scheduled = self.rates
+                self._scheduled_rates = self.rates
                 continue
             for key, value in own.items():
                 is_live = key in _OFTEN_SCHEDULED or value is not built.get(key)
@@ -212,7 +216,7 @@ class Optimization:
 
         Given `watched`, those are the ones that follow a metric, and otherwise the others.
         """
-        self.is_edited |= self.rates != self._scheduled
+        self.is_edited |= self.rates != self._scheduled_rates
         for config in self.schedulers:
             is_due = config.interval == interval and count % config.frequency == 0
             if watched is None and is_due and not config.reduce_on_plateau:
@@ -225,10 +229,10 @@ class Optimization:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step|Seems like")
                 self._module.lr_scheduler_step(config.scheduler, value)
-        self._scheduled = self.rates
+        self._scheduled_rates = self.rates
 
 
-class _NoState:
+class _ForbiddenState:
     """Stands for the state of the module's own optimizer, which has none."""
 
     def _refuse(self, *_: Any) -> NoReturn:

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from launcher.base.errors import Refusal, Unsupported
-from launcher.data.as_worker import AsWorker
+from launcher.data.as_worker import WorkerEmulation
 from launcher.lightning.hooks import check_hooks, manual_optimization, overrides
 from launcher.lightning.internals import package_of
 from launcher.lightning.trainer import TrainerView
@@ -125,7 +125,9 @@ class _Indexed(Dataset[HeldOut]):
         self._loaders = loaders
         self._batches = list(_numbered([loader.batch_sampler for loader in loaders], most))
         self._workers = [
-            AsWorker(each.dataset, number, each.worker_init_fn) if each.num_workers else nullcontext
+            WorkerEmulation(each.dataset, number, each.worker_init_fn)
+            if each.num_workers
+            else nullcontext
             for number, each in enumerate(loaders)
         ]
 

@@ -103,7 +103,7 @@ class Lightning(FrameworkRecipe):
         self._optimization = optimization = Optimization(module, project.package, self.plan)
         project.trainer.optimizers = [optimization.optimizer]
         project.trainer.lr_scheduler_configs = optimization.schedulers
-        vars(module)["optimizers"] = optimization.as_module_sees
+        vars(module)["optimizers"] = optimization.module_optimizer
         self._steps = ModuleSteps(project, self._stage)
         self._callback = LightningCallback(project, optimization, self._steps)
         return module

@@ -10,7 +10,7 @@ from launcher.running import context
 from launcher.runs.plan import Plan
 
 
-class Lacking(Failure, AttributeError):
+class MissingTrainerAttribute(Failure, AttributeError):
     """A part of Lightning's Trainer that has no counterpart here."""
 
 
@@ -39,10 +39,10 @@ class TrainerView:
         self.callback_metrics: dict[str, Any] = {}
         self.logged_metrics = self.callback_metrics
         self.default_root_dir = self.log_dir = str(context.folder)
-        self.logger = _NoLogger("self.logger")
+        self.logger = _NullLogger("self.logger")
         vars(self.logger).update(log_dir=self.log_dir, save_dir=self.log_dir, name="", version=0)
         self.loggers: list[Any] = []
-        self.strategy = _OneDevice(self)
+        self.strategy = _SingleDeviceStrategy(self)
         self.is_in_training_step = False
         self.batch_index = 0
 
@@ -80,7 +80,7 @@ class TrainerView:
             raise Failure("the module sets trainer.should_stop.\nUse train.patience to end early.")
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise Lacking(
+        raise MissingTrainerAttribute(
             f"the module uses trainer.{name}, which the launcher lacks.\n"
             "docs/lightning.md lists what self.trainer has."
         )
@@ -89,7 +89,7 @@ class TrainerView:
         return self
 
 
-class _OneDevice:
+class _SingleDeviceStrategy:
     """Hooks find what all ranks have gathered, so there is nothing left for them to exchange."""
 
     def __init__(self, trainer: TrainerView) -> None:
@@ -115,7 +115,7 @@ class _OneDevice:
     reduce = all_gather
 
 
-class _NoLogger:
+class _NullLogger:
     """Takes any call of a logger or of its `experiment`, and says that it goes nowhere."""
 
     def __init__(self, name: str) -> None:
@@ -124,10 +124,10 @@ class _NoLogger:
     def __bool__(self) -> bool:
         return False
 
-    def __getattr__(self, name: str) -> "_NoLogger":
+    def __getattr__(self, name: str) -> "_NullLogger":
         if name.startswith("_"):
             raise AttributeError(name)
-        return _NoLogger(f"{self._name}.{name}")
+        return _NullLogger(f"{self._name}.{name}")
 
     def __call__(self, *_: Any, **__: Any) -> None:
         notice(

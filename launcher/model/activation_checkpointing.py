@@ -20,10 +20,10 @@ from launcher.base.errors import Refusal
 from launcher.base.nested import flat_tensors
 from launcher.distributed.torch_internals import buffer_slots, is_dtensor, parameter_slots
 
-Context = Callable[[], AbstractContextManager[Any]]
+ContextFactory = Callable[[], AbstractContextManager[Any]]
 
 
-def checkpoint_activations(blocks: list[nn.Module], context: Context) -> None:
+def checkpoint_activations(blocks: list[nn.Module], context: ContextFactory) -> None:
     """Have each block run again in the backward pass, inside `context`."""
     if not blocks:
         raise Refusal(
@@ -36,28 +36,33 @@ def checkpoint_activations(blocks: list[nn.Module], context: Context) -> None:
 
 
 def _checkpointed(
-    block: nn.Module, forward: Callable[..., Any], context: Context, /, *args: Any, **kwargs: Any
+    block: nn.Module,
+    forward: Callable[..., Any],
+    context: ContextFactory,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if torch.compiler.is_compiling():  # compiled code recomputes from its graph alone
         return checkpoint(forward, *args, use_reentrant=False, **kwargs)
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    given, surroundings, is_first = _copied((args, kwargs), {}), _Surroundings(block), True
+    given, state, is_first = _copy_containers((args, kwargs), {}), _BlockState(block), True
 
     def run(*inputs: Tensor) -> Any:
         nonlocal is_first
         if is_first:
             is_first = False
             return forward(*args, **kwargs)
-        with surroundings.brought_back(), context():
-            old_args, old_kwargs = _copied(given, {})
+        with state.restored(), context():
+            old_args, old_kwargs = _copy_containers(given, {})
             return forward(*old_args, **old_kwargs)
 
     # From the inputs, torch learns which device's generator to save.
     return checkpoint(run, *flat_tensors([args, kwargs]), use_reentrant=False)
 
 
-class _Surroundings:
+class _BlockState:
     """What a block reads besides its arguments, as it is at one moment."""
 
     def __init__(self, block: nn.Module) -> None:
@@ -66,45 +71,45 @@ class _Surroundings:
         self._buffers: list[tuple[dict[str, Any], str, Tensor]] = []
         for module in block.modules():
             slots = parameter_slots(module)  # `functional_call` may have put other weights there
-            self._slots += [(slots, key, t) for key, t in slots.items() if _is_whole(t)]
+            self._slots += [(slots, key, t) for key, t in slots.items() if _is_plain_tensor(t)]
             slots = buffer_slots(module)
             self._buffers += [
-                (slots, k, t.detach().clone()) for k, t in slots.items() if _is_whole(t)
+                (slots, k, t.detach().clone()) for k, t in slots.items() if _is_plain_tensor(t)
             ]
 
     @contextmanager
-    def brought_back(self) -> Iterator[None]:
+    def restored(self) -> Iterator[None]:
         wanted = [*self._slots, *((slots, key, old.clone()) for slots, key, old in self._buffers)]
         # `get`, because ZeRO gathers a parameter that is looked up with brackets.
-        swaps = [(s, k, old, now) for s, k, old in wanted if _is_whole(now := s.get(k))]
+        swaps = [(s, k, old, now) for s, k, old in wanted if _is_plain_tensor(now := s.get(k))]
         generators = random.getstate(), np.random.get_state()
-        _set_generators(*self._generators)
+        _set_rng_states(*self._generators)
         for slots, key, old, _ in swaps:
             slots[key] = old
         try:
             yield
         finally:
-            _set_generators(*generators)
+            _set_rng_states(*generators)
             for slots, key, old, now in swaps:
                 if now is not old:
                     slots[key] = now
 
 
-def _is_whole(tensor: Any) -> TypeGuard[Tensor]:
+def _is_plain_tensor(tensor: Any) -> TypeGuard[Tensor]:
     return tensor is not None and not is_dtensor(tensor)
 
 
-def _set_generators(python: Any, numpy: Any) -> None:
+def _set_rng_states(python: Any, numpy: Any) -> None:
     random.setstate(python)
     np.random.set_state(numpy)
 
 
-def _copied(value: Any, seen: dict[int, Any]) -> Any:
+def _copy_containers(value: Any, seen: dict[int, Any]) -> Any:
     """A copy of the containers and plain objects in `value` that shares tensors and modules."""
     if id(value) in seen:
         return seen[id(value)]
     if type(value) is tuple:
-        return tuple(_copied(item, seen) for item in value)
+        return tuple(_copy_containers(item, seen) for item in value)
     if isinstance(value, Tensor) or callable(value):
         return value
     if not (isinstance(value, list | dict) or hasattr(value, "__dict__")):
@@ -114,7 +119,7 @@ def _copied(value: Any, seen: dict[int, Any]) -> Any:
         return value
     if isinstance(value, list | dict):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            result[key] = _copied(item, seen)
+            result[key] = _copy_containers(item, seen)
     for name, item in getattr(value, "__dict__", {}).items():
-        vars(result)[name] = _copied(item, seen)
+        vars(result)[name] = _copy_containers(item, seen)
     return result

@@ -20,7 +20,7 @@ def start_training(model: nn.Module) -> None:
     built = modes_of(model) if model.training else {}
     model.train()
     after = modes_of(model)
-    _adjust({module: on and built.get(module, True) for module, on in after.items()})
+    _set_modes({module: on and built.get(module, True) for module, on in after.items()})
 
     left_off: list[str] = []
     for name, module in model.named_modules():
@@ -39,10 +39,10 @@ def start_training(model: nn.Module) -> None:
 def return_to(model: nn.Module, modes: Modes) -> None:
     """Bring back the modes from before an evaluation."""
     model.train(modes[model])
-    _adjust(modes)
+    _set_modes(modes)
 
 
-def _adjust(modes: Modes) -> None:
+def _set_modes(modes: Modes) -> None:
     for module, training in modes.items():  # parents come first, as they also set their children
         if module.training != training:
             module.train(training)

@@ -31,7 +31,9 @@ def take_initial_values(
     with without_weak_references(model):
         for tensor in (tensor for tensor in tensors.values() if tensor.is_meta):
             is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
-            _replace(tensor, torch.empty(tensor.shape, dtype=dtype if is_weight else tensor.dtype))
+            _swap_data(
+                tensor, torch.empty(tensor.shape, dtype=dtype if is_weight else tensor.dtype)
+            )
 
     def values() -> Iterator[tuple[str, Tensor]]:
         while ready:
@@ -43,27 +45,27 @@ def take_initial_values(
 
 
 def _initialise(recipe: Recipe, skeleton: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
-    waiting = {name: t for name, t in named_tensors(skeleton).items() if t.is_meta}
-    everything = dict(waiting)
+    pending = {name: t for name, t in named_tensors(skeleton).items() if t.is_meta}
+    everything = dict(pending)
     modules = children_first(skeleton)
     for unit in [*inner_first(skeleton, recipe.blocks(skeleton)), skeleton]:
         inside, held = set(unit.modules()), {id(t) for t in named_tensors(unit).values()}
-        tensors = {name: waiting.pop(name) for name in list(waiting) if id(waiting[name]) in held}
+        tensors = {name: pending.pop(name) for name in list(pending) if id(pending[name]) in held}
         with without_weak_references(unit):
             for tensor in tensors.values():
                 blank = torch.nan if tensor.is_floating_point() else 0
-                _replace(tensor, torch.full(tensor.shape, blank, dtype=tensor.dtype))
+                _swap_data(tensor, torch.full(tensor.shape, blank, dtype=tensor.dtype))
         elsewhere = {name: t for name, t in everything.items() if name not in tensors}
         for name, module in modules:
             if module in inside:
                 seed_host(derive(seed, "init_weights", name))
-                _call(recipe.init_weights, name, module, elsewhere)
+                _initialise_module(recipe.init_weights, name, module, elsewhere)
         modules = [(name, module) for name, module in modules if module not in inside]
 
         made = named_tensors(skeleton)  # the recipe may have assigned new tensors
-        if blanks := [name for name in tensors if made[name].is_meta or made[name].isnan().any()]:
+        if unset := [name for name in tensors if made[name].is_meta or made[name].isnan().any()]:
             raise Refusal(
-                f"{some(blanks)} were built on the meta device, and nothing gave them values.\n"
+                f"{some(unset)} were built on the meta device, and nothing gave them values.\n"
                 "Fill them in the recipe's init_weights(module)."
             )
         for name in tensors:
@@ -71,22 +73,29 @@ def _initialise(recipe: Recipe, skeleton: nn.Module, seed: int) -> Iterator[tupl
             made[name].data = torch.empty(0, dtype=made[name].dtype)
 
 
-def _call(
-    initialise: Callable[[nn.Module], None], name: str, module: nn.Module, absent: dict[str, Tensor]
+def _initialise_module(
+    initialise: Callable[[nn.Module], None],
+    name: str,
+    module: nn.Module,
+    not_in_memory: dict[str, Tensor],
 ) -> None:
     own = {id(tensor) for tensor in module.parameters(recurse=False)}  # those are tied weights
     below = {id(tensor) for tensor in module.parameters()} - own
-    versions = {key: version(tensor) for key, tensor in absent.items() if id(tensor) in below}
+    versions = {
+        key: version(tensor) for key, tensor in not_in_memory.items() if id(tensor) in below
+    }
     with torch.no_grad():
         initialise(module)
-    if touched := [key for key, before in versions.items() if version(absent[key]) != before]:
+    if touched := [
+        key for key, before in versions.items() if version(not_in_memory[key]) != before
+    ]:
         raise Refusal(
             f"init_weights({name or 'the model'}) wrote to {some(touched)}, in a block that is "
             "not in memory then.\nInitialise those when init_weights is given their own block."
         )
 
 
-def _replace(tensor: Tensor, data: Tensor) -> None:
+def _swap_data(tensor: Tensor, data: Tensor) -> None:
     """Change a tensor's device in place, so that weights that are tied stay so."""
     if isinstance(tensor, nn.Parameter):
         data = nn.Parameter(data, tensor.requires_grad)

@@ -40,14 +40,14 @@ def assign(recipe: Recipe, model: nn.Module, settings: Settings) -> list[Assignm
     if isinstance(recipe, FrameworkRecipe) and settings.optimizer.locate() is ModuleOptimizer:
         settings = replace(settings, optimizer=recipe.own_optimizer())
     _check_names(settings, marks, groups)
-    _freeze_others(model, _members(groups), "are in no parameter group")
+    _freeze_others(model, _parameter_names(groups), "are in no parameter group")
     phases = []
     for name, mark in (marks or {"": Mark(())}).items():
-        own = _restricted(groups, selected(model, mark.names, f"@phase of {name}()"))
+        own = _restrict_to(groups, selected(model, mark.names, f"@phase of {name}()"))
         if not own:
             what = f"the phase {name}()" if name else "the recipe's model"
             raise Refusal(f"{what} has no parameter to train.")
-        optimizers = _optimizers(name, own, settings, partial(_matrices, recipe, model))
+        optimizers = _assign_optimizers(name, own, settings, partial(_matrices, recipe, model))
         phases.append(Assignment(name, mark.every, getattr(recipe, name or "loss"), optimizers))
     _freeze_others(model, {n for phase in phases for n in phase.parameters}, "are in no phase")
     return phases
@@ -98,11 +98,11 @@ def _check_names(settings: Settings, phases: Iterable[str], groups: list[Group])
         notice(f"optimizers.{unset[0]} is not set, so its groups get no optimizer of their own.")
 
 
-def _members(groups: list[Group]) -> set[str]:
+def _parameter_names(groups: list[Group]) -> set[str]:
     return {name for group in groups for name in group["params"]}
 
 
-def _restricted(groups: list[Group], names: set[str]) -> list[Group]:
+def _restrict_to(groups: list[Group], names: set[str]) -> list[Group]:
     kept = ({**group, "params": [n for n in group["params"] if n in names]} for group in groups)
     return [group for group in kept if group["params"]]
 
@@ -115,7 +115,7 @@ def _freeze_others(model: nn.Module, trained: set[str], why: str) -> None:
         notice(f"{some(left)} {why}, and so are frozen.")
 
 
-def _optimizers(
+def _assign_optimizers(
     phase: str, groups: list[Group], settings: Settings, matrices_of: Callable[[bool], set[str]]
 ) -> list[tuple[OptimizerSettings, list[Group]]]:
     """A phase's groups by their optimizer: the one that they name, the phase's, or the run's."""
@@ -126,7 +126,7 @@ def _optimizers(
         by_label.setdefault(label if is_named else None, []).append(group)
     optimizers = []
     for label, own in by_label.items():
-        target, names = settings.optimizer_for(label or phase), _members(own)
+        target, names = settings.optimizer_for(label or phase), _parameter_names(own)
         if not (isinstance(kind := target.locate(), type) and issubclass(kind, Muon)):
             optimizers.append((target, own))
             continue
@@ -137,9 +137,9 @@ def _optimizers(
                 f"{target.key} is Muon, and has no matrix to step: it takes those of the recipe's "
                 "blocks().\nKeep the layers in an nn.ModuleList, or name them in blocks()."
             )
-        optimizers.append((target, _restricted(own, matrices)))
-        if rest := _restricted(own, names - matrices):
-            optimizers.append((_adamw_beside(target), rest))
+        optimizers.append((target, _restrict_to(own, matrices)))
+        if rest := _restrict_to(own, names - matrices):
+            optimizers.append((_adamw_for_other_parameters(target), rest))
     return optimizers
 
 
@@ -157,6 +157,6 @@ def _matrices(recipe: Recipe, model: nn.Module, everywhere: bool) -> set[str]:
     return {matrices[key] for key in (inside - tables) & matrices.keys()}
 
 
-def _adamw_beside(muon: OptimizerSettings) -> OptimizerSettings:
+def _adamw_for_other_parameters(muon: OptimizerSettings) -> OptimizerSettings:
     shared = {k: v for k, v in muon.node.items() if k in ("lr", "weight_decay", "betas", "eps")}
     return OptimizerSettings(key=muon.key, node={"_target_": "torch.optim.AdamW", **shared})

@@ -26,7 +26,7 @@ class OptimizerBuilder:
 
     def __init__(self, plan: Plan, assignments: list[Assignment], strategy: Strategy) -> None:
         self._assignments, self._strategy = assignments, strategy
-        self._who = plan.choice("strategy")
+        self._choice = plan.choice("strategy")
         fuse = strategy.hardware.has_fused_adam
         self._factories = [
             [OptimizerFactory(target, groups, fuse) for target, groups in each.optimizers]
@@ -34,10 +34,10 @@ class OptimizerBuilder:
         ]
         self._first, *more = (factory for each in self._factories for factory in each)
         self._trained = {name for each in assignments for name in each.parameters}
-        self.uses_proxy = bool(more) or self._needs_owners(self._first)
+        self.uses_proxy = bool(more) or self._needs_full_tensors(self._first)
         self._proxy: ProxyOptimizer | None = None
 
-    def _needs_owners(self, factory: OptimizerFactory) -> bool:
+    def _needs_full_tensors(self, factory: OptimizerFactory) -> bool:
         return "state" in self._strategy.capabilities.shards and not factory.is_elementwise
 
     def __call__(self, tensors: Mapping[str, Tensor]) -> Optimizer:
@@ -72,9 +72,9 @@ class OptimizerBuilder:
     def _stepper(self, factory: OptimizerFactory, shapes: Mapping[str, list[int]]) -> Stepper:
         strategy = self._strategy
         if not self.uses_proxy:
-            factory.check_adopted(self._who)
+            factory.check_adopted(self._choice)
             stepper = Stepper(factory, strategy, strategy.optimizer)
-        elif self._needs_owners(factory):
+        elif self._needs_full_tensors(factory):
             stepper = FullTensorStepper(factory, strategy, shapes)
         else:
             tensors = {shard.name: shard.optimizer_key for shard in strategy.shards()}
@@ -85,7 +85,7 @@ class OptimizerBuilder:
         )
         if has_copies and is_averaging(stepper.optimizer):
             raise Unsupported(
-                f"{self._who} cannot run {type(stepper.optimizer).__name__}: it changes the "
+                f"{self._choice} cannot run {type(stepper.optimizer).__name__}: it changes the "
                 "weights outside its step, which would not reach those that the model computes "
                 f"with.\nUse strategy=ddp, or strategy=fsdp with {factory.target.key}.elementwise"
                 "=true if it is elementwise."

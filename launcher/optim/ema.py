@@ -56,12 +56,16 @@ class MovingAverage:
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
         """Give the model the average for a while. All ranks must call it."""
-        strategy, backup, mine = self._strategy, WeightBackup(self._strategy), by_name(self._shards)
+        strategy, backup, averages = (
+            self._strategy,
+            WeightBackup(self._strategy),
+            by_name(self._shards),
+        )
         strategy.settle()
         backup.keep(self._shapes)
         copies = copies_by_name(strategy)
         for name, shape in self._shapes.items():
-            whole = gather_full_tensor(mine[name], shape, strategy)
+            whole = gather_full_tensor(averages[name], shape, strategy)
             for shard in copies[name]:
                 shard.copy_from(whole)
         context.is_ema = True

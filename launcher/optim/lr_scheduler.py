@@ -25,7 +25,7 @@ def follows_length(scheduler: Target) -> bool:
 
 def check_schedule(scheduler: Target) -> None:
     """Refuse wrong keys, without building anything."""
-    replace(scheduler, node=_members_unbuilt(scheduler.node)).check(["optimizer"])
+    replace(scheduler, node=_with_partial_members(scheduler.node)).check(["optimizer"])
 
 
 class LRScheduler:
@@ -43,7 +43,9 @@ class LRScheduler:
         self._optimizer, self._ratio = optimizer, 1.0
         self._scales = scales if set(scales) - {1} else []
         self._advance = _start(scheduler, optimizer, updates, total)
-        self._scheduled: list[Any] = []  # the schedule's own rates, while others are in their place
+        self._unscaled_rates: list[
+            Any
+        ] = []  # the schedule's own rates, while others are in their place
         if self._scales and len(scales) != len(optimizer.param_groups):
             raise Refusal(
                 f"{type(optimizer).__name__} regroups its parameters, so lr_scale cannot be "
@@ -66,14 +68,14 @@ class LRScheduler:
     def _scale(self) -> None:
         if self._scales or self._ratio != 1:
             groups = self._optimizer.param_groups
-            self._scheduled = [group["lr"] for group in groups]
+            self._unscaled_rates = [group["lr"] for group in groups]
             for group, scale in zip(groups, self._scales or [1] * len(groups), strict=True):
                 group["lr"] = group["lr"] * scale * self._ratio
 
     def _unscale(self) -> None:
-        for group, rate in zip(self._optimizer.param_groups, self._scheduled, strict=False):
+        for group, rate in zip(self._optimizer.param_groups, self._unscaled_rates, strict=False):
             group["lr"] = rate
-        self._scheduled = []
+        self._unscaled_rates = []
 
 
 def _start(scheduler: Target, optimizer: Optimizer, updates: int, total: int) -> Callable[[], None]:
@@ -98,15 +100,15 @@ def _start_torch_scheduler(
     target: Target, optimizer: Optimizer, updates: int, total: int
 ) -> Callable[[], None]:
     """Its state may hold any object, so it is brought up to date by replay, not from a file."""
-    build = replace(target, node=_members_unbuilt(target.node)).bind(["optimizer"])
+    build = replace(target, node=_with_partial_members(target.node)).bind(["optimizer"])
     with rejecting(target):
-        scheduler = _built(build, optimizer)
+        scheduler = _build_scheduler(build, optimizer)
     if isinstance(scheduler, OneCycleLR) and (length := scheduler.total_steps) < total:
         raise Refusal(
             f"{target.path} ends after {length} steps, and the run has {total}.\n"
             "Use 'scheduler.total_steps=${total_steps:}', which is the run's real length."
         )
-    step = _stepper(scheduler, target.path)
+    step = _step_function(scheduler, target.path)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
         for _ in range(updates):
@@ -114,7 +116,7 @@ def _start_torch_scheduler(
     return step
 
 
-def _stepper(scheduler: Any, path: str) -> Callable[[], None]:
+def _step_function(scheduler: Any, path: str) -> Callable[[], None]:
     """What moves a scheduler on by one update."""
     if hasattr(scheduler, "step_update") and "plateau" not in path.lower():  # timm's kind
         if getattr(scheduler, "t_in_epochs", False):
@@ -140,16 +142,19 @@ def _is_container(target: Any) -> bool:
     return isinstance(target, type) and issubclass(target, SequentialLR | ChainedScheduler)
 
 
-def _members_unbuilt(node: Mapping[str, Any]) -> dict[str, Any]:
+def _with_partial_members(node: Mapping[str, Any]) -> dict[str, Any]:
     """The members of one of torch's containers cannot be built before the optimizer exists."""
     members = node.get("schedulers")
     if not (_is_container(locate("scheduler", node.get("_target_"))) and isinstance(members, list)):
         return dict(node)
-    return {**node, "schedulers": [{**_members_unbuilt(m), "_partial_": True} for m in members]}
+    return {
+        **node,
+        "schedulers": [{**_with_partial_members(m), "_partial_": True} for m in members],
+    }
 
 
-def _built(build: "partial[Any]", optimizer: Optimizer) -> Any:
+def _build_scheduler(build: "partial[Any]", optimizer: Optimizer) -> Any:
     if not (_is_container(build.func) and "schedulers" in build.keywords):
         return build(optimizer=optimizer)
-    members = [_built(member, optimizer) for member in build.keywords["schedulers"]]
+    members = [_build_scheduler(member, optimizer) for member in build.keywords["schedulers"]]
     return build(optimizer=optimizer, schedulers=members)

@@ -23,17 +23,17 @@ def view_of(optimizer: Optimizer) -> StateView:
     """For most optimizers the view is live. For the others, `load` applies changes to it."""
     if not has_own_state_dict(optimizer):
         # Engines change the groups between steps, on which torch's own `state_dict` would fail.
-        loose = {
+        extra = {
             key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)
         }
-        return StateView(optimizer.state, optimizer.param_groups, {"state": loose} if loose else {})
+        return StateView(optimizer.state, optimizer.param_groups, {"state": extra} if extra else {})
     other = dict(optimizer.state_dict())
     tensors = _numbered(optimizer, other)
     if tensors is None:
         return StateView(defaultdict(dict), optimizer.param_groups, other)
     groups, state = other.pop("param_groups"), other.pop("state")
-    if loose := {key: value for key, value in state.items() if key not in tensors}:
-        other["state"] = loose
+    if extra := {key: value for key, value in state.items() if key not in tensors}:
+        other["state"] = extra
     return StateView(
         defaultdict(dict, {tensors[n]: state[n] for n in state if n in tensors}), groups, other
     )

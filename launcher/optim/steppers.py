@@ -68,15 +68,15 @@ class FullTensorStepper(Stepper):
     ) -> None:
         self._strategy, self._names = strategy, set(factory.names)
         world = self._world = strategy.world
-        is_divisible = world.size == 1 or world.broadcast(_treats_tensors_alone(factory))
+        is_divisible = world.size == 1 or world.broadcast(_updates_tensors_independently(factory))
         if not is_divisible:
             notice(
                 f"{factory.target.path} may couple its parameters, so rank 0 steps them all and "
                 "keeps all its state."
             )
         sizes = {name: torch.Size(shapes[name]).numel() for name in factory.names}
-        self._owners = _balanced(sizes, world.size if is_divisible else 1)
-        self._whole = {
+        self._owners = _assign_owners(sizes, world.size if is_divisible else 1)
+        self._full_tensors = {
             name: nn.Parameter(
                 torch.zeros(shapes[name], dtype=strategy.master_dtype, device=world.device)
             )
@@ -86,14 +86,16 @@ class FullTensorStepper(Stepper):
         self._orders = {shard.name: shard.order for shard in self.masters() if shard.order}
         sent, returned = (
             [_Piece(shard.name, shard.start, shard.size) for shard in shards]
-            for shards in self._local()
+            for shards in self._local_shards()
         )
         self._sent, self._returned = zip(*world.gather((sent, returned)), strict=True)
-        self._fetch(self._names, [shard.values for shard in self._local()[0]], self._whole)
-        super().__init__(factory, strategy, factory(self._whole))
+        self._gather_to_owners(
+            self._names, [shard.values for shard in self._local_shards()[0]], self._full_tensors
+        )
+        super().__init__(factory, strategy, factory(self._full_tensors))
 
     def shards(self) -> list[Shard]:
-        return [Shard.whole(name, tensor) for name, tensor in self._whole.items()]
+        return [Shard.whole(name, tensor) for name, tensor in self._full_tensors.items()]
 
     def copies(self) -> list[Shard]:
         return []
@@ -101,7 +103,7 @@ class FullTensorStepper(Stepper):
     def replica(self) -> tuple[int, int]:
         return 0, 1
 
-    def _local(self) -> tuple[list[Shard], list[Shard]]:
+    def _local_shards(self) -> tuple[list[Shard], list[Shard]]:
         """The masters that this rank sends, and all that it must keep up to date, by owner."""
         masters = self.masters()
         sent = [s for s in masters if s.size and self._strategy.replica()[0] == 0]
@@ -113,16 +115,18 @@ class FullTensorStepper(Stepper):
     @torch.no_grad()
     def step(self) -> None:
         # Where a strategy gives a parameter no gradient, it does so on every rank.
-        idle = {s.name for s in self.masters() if s.optimizer_key.grad is None and _is_stepped(s)}
-        names = self._names - idle
-        sent, returned = ([s for s in shards if s.name in names] for shards in self._local())
-        whole = {name: tensor for name, tensor in self._whole.items() if name in names}
+        without_gradient = {
+            s.name for s in self.masters() if s.optimizer_key.grad is None and _is_stepped(s)
+        }
+        names = self._names - without_gradient
+        sent, returned = ([s for s in shards if s.name in names] for shards in self._local_shards())
+        whole = {name: tensor for name, tensor in self._full_tensors.items() if name in names}
         gradients = {name: torch.empty_like(tensor) for name, tensor in whole.items()}
-        self._fetch(names, [shard.values for shard in sent], whole)
-        self._fetch(names, [_gradient_of(shard) for shard in sent], gradients)
-        for name, tensor in self._whole.items():
+        self._gather_to_owners(names, [shard.values for shard in sent], whole)
+        self._gather_to_owners(names, [_gradient_of(shard) for shard in sent], gradients)
+        for name, tensor in self._full_tensors.items():
             tensor.grad = gradients.get(name)
-        if self._whole:
+        if self._full_tensors:
             self.optimizer.step()
             self.optimizer.zero_grad()
 
@@ -130,7 +134,7 @@ class FullTensorStepper(Stepper):
             n: self._orders[n].apply(t) if n in self._orders else t for n, t in whole.items()
         }
         outgoing = [
-            [_cut(ordered, p) for p in pieces if p.name in whole] for pieces in self._returned
+            [_slice_of(ordered, p) for p in pieces if p.name in whole] for pieces in self._returned
         ]
         incoming = self._exchange(outgoing, self._by_owner(self._returned, names))
         for shard, values in zip(returned, incoming, strict=True):
@@ -138,21 +142,23 @@ class FullTensorStepper(Stepper):
                 master.copy_(values)
 
     @torch.no_grad()
-    def _fetch(self, names: set[str], values: list[Tensor], into: Mapping[str, Tensor]) -> None:
+    def _gather_to_owners(
+        self, names: set[str], values: list[Tensor], into: Mapping[str, Tensor]
+    ) -> None:
         """Fill the owners' whole tensors from `values`, which has one for each piece to send."""
         remaining = iter(values)
         outgoing = [[next(remaining) for _ in own] for own in self._by_owner(self._sent, names)]
         wanted = [[piece for piece in pieces if piece.name in into] for pieces in self._sent]
         pieces = [piece for each in wanted for piece in each]
         for piece, received in zip(pieces, self._exchange(outgoing, wanted), strict=True):
-            _cut(into, piece).copy_(received)
+            _slice_of(into, piece).copy_(received)
         for name in self._orders.keys() & into.keys():
             into[name].copy_(self._orders[name].undo(into[name]).clone())
 
     def _by_owner(self, layout: Sequence[list[_Piece]], names: set[str]) -> list[list[_Piece]]:
         """This rank's pieces of the named parameters, for each owner."""
-        mine = [piece for piece in layout[self._world.rank] if piece.name in names]
-        return [[p for p in mine if self._owners[p.name] == r] for r in range(self._world.size)]
+        local = [piece for piece in layout[self._world.rank] if piece.name in names]
+        return [[p for p in local if self._owners[p.name] == r] for r in range(self._world.size)]
 
     def _exchange(self, outgoing: list[list[Tensor]], wanted: list[list[_Piece]]) -> list[Tensor]:
         """Send each rank its tensors. Returns the values of the pieces wanted from each."""
@@ -178,17 +184,17 @@ def _gradient_of(shard: Shard) -> Tensor:
     return shard.within(gradient)
 
 
-def _cut(tensors: Mapping[str, Tensor], piece: _Piece) -> Tensor:
+def _slice_of(tensors: Mapping[str, Tensor], piece: _Piece) -> Tensor:
     return tensors[piece.name].detach().view(-1)[piece.start : piece.start + piece.size]
 
 
-def _balanced(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
+def _assign_owners(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
     """An owner for each parameter: the largest go first, each to the rank that has least."""
     names = sorted(sizes, key=lambda name: -sizes[name])
     return dict(zip(names, deal_evenly((sizes[name] for name in names), ranks), strict=True))
 
 
-def _treats_tensors_alone(factory: OptimizerFactory) -> bool:
+def _updates_tensors_independently(factory: OptimizerFactory) -> bool:
     """Whether a small matrix trains the same between two others as by itself.
 
     It does not under an optimizer that has a global norm, that estimates one rate for all, or

@@ -16,19 +16,19 @@ EVALUATION, TRAINING, DISTANCE, SPEED = SECTIONS = (
     "Distance from the first run",
     "Speed and memory",
 )
-_OF_SPEED = ("samples_per_s", "items_per_s", "tflops", "mfu", "data_wait", "peak_memory")
+_SPEED_METRICS = ("samples_per_s", "items_per_s", "tflops", "mfu", "data_wait", "peak_memory")
 _NOTES = {
     "grad_norm": "before clipping",
     "loss_scale": "a cross is a skipped step",
     "data_wait": "as a share of the time",
     "peak_memory": "bytes on rank 0",
 }
-_POINTS_OF_CHART, _FEWEST_POINTS, _MOST_POINTS = 12_000, 100, 1000
+_POINTS_PER_CHART, _MIN_POINTS, _MAX_POINTS = 12_000, 100, 1000
 
 
 def charts_of(runs: Iterable[Iterable[Row]], count: int) -> list[Chart]:
     """Each of the `count` runs is thinned as it is read, so a long sweep needs little memory."""
-    most = min(_MOST_POINTS, max(_FEWEST_POINTS, _POINTS_OF_CHART // count))
+    most = min(_MAX_POINTS, max(_MIN_POINTS, _POINTS_PER_CHART // count))
     lines: dict[tuple[str, str], list[Any]] = defaultdict(list)
     crosses: dict[str, list[Any]] = defaultdict(list)
     first: dict[str, Curve] = {}
@@ -49,12 +49,12 @@ def charts_of(runs: Iterable[Iterable[Row]], count: int) -> list[Chart]:
             "section": section,
             "name": name,
             "note": _NOTES.get(name, "") if section != DISTANCE else "minus the first run's",
-            "log": section == TRAINING and _needs_log(name, own),
-            "lines": own,
+            "log": section == TRAINING and _needs_log_axis(name, series),
+            "lines": series,
             "crosses": crosses[name] if section == TRAINING else [],
         }
-        for (section, name), own in lines.items()
-        if own
+        for (section, name), series in lines.items()
+        if series
     ]
     return sorted(
         charts, key=lambda c: [SECTIONS.index(s) for s in (c["section"], _section(c["name"]))]
@@ -62,7 +62,7 @@ def charts_of(runs: Iterable[Iterable[Row]], count: int) -> list[Chart]:
 
 
 def _section(name: str) -> str:
-    return EVALUATION if name.startswith("eval_") else SPEED if name in _OF_SPEED else TRAINING
+    return EVALUATION if name.startswith("eval_") else SPEED if name in _SPEED_METRICS else TRAINING
 
 
 def _curves(rows: Iterable[Row]) -> tuple[dict[str, Curve], dict[str, Curve]]:
@@ -90,12 +90,12 @@ def thin(curve: Curve, most: int) -> list[int]:
         return steps
     length, kept = math.ceil(2 * len(steps) / most), {steps[0], steps[-1]}
     for start in range(0, len(steps), length):
-        stretch = steps[start : start + length]
-        kept |= {min(stretch, key=curve.__getitem__), max(stretch, key=curve.__getitem__)}
+        bucket = steps[start : start + length]
+        kept |= {min(bucket, key=curve.__getitem__), max(bucket, key=curve.__getitem__)}
     return sorted(kept)
 
 
-def _needs_log(name: str, lines: Sequence[dict[str, Any]]) -> bool:
+def _needs_log_axis(name: str, lines: Sequence[dict[str, Any]]) -> bool:
     values = [value for line in lines for value in line["y"]]
     spans_much = min(values) > 0 and max(values) >= 30 * min(values)
     return spans_much and name.endswith(("loss", "grad_norm", "loss_scale"))

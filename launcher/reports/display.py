@@ -43,7 +43,7 @@ def describe_failure(run: RunFolder, record: Record) -> str:
 
 
 @dataclass
-class _Seen:
+class _RunDisplayState:
     """What has been shown of one run."""
 
     introduced: bool = False
@@ -60,7 +60,7 @@ class Display:
 
     def __init__(self, labels: dict[Path, str]) -> None:
         self._labels = labels  # empty for a run on its own
-        self._seen: dict[Path, _Seen] = {}
+        self._seen: dict[Path, _RunDisplayState] = {}
         self._notices: set[str] = set()
         self._on_terminal = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
         self._bars: Any = None
@@ -90,7 +90,7 @@ class Display:
             self.notices([f"warning: the display has failed ({error!r}). The run goes on."])
 
     def _show(self, run: RunFolder, record: Record, over: bool) -> None:
-        seen = self._seen.setdefault(run.path, _Seen())
+        seen = self._seen.setdefault(run.path, _RunDisplayState())
         name = self._labels.get(run.path)
         prefix = f"[{name}] " if name else ""
         self.notices(record.notices)
@@ -109,12 +109,12 @@ class Display:
         elif seen.introduced and record.state == "running":
             self._progress(record, seen, prefix)
 
-    def _progress(self, record: Record, seen: _Seen, prefix: str) -> None:
+    def _progress(self, record: Record, seen: _RunDisplayState, prefix: str) -> None:
         now, step, last = time.monotonic(), record.step, record.last_step or 1
         seen.origin = seen.origin or (now, step)
         began, first = seen.origin
         left = (
-            f", {_clock((now - began) / (step - first) * (last - step))} left"
+            f", {_format_duration((now - began) / (step - first) * (last - step))} left"
             if step > first
             else ""
         )
@@ -125,7 +125,7 @@ class Display:
         evaluation = record.evaluation
         if evaluation != seen.evaluation and step < last:
             seen.evaluation = evaluation
-            self.say(prefix + _pairs(evaluation))
+            self.say(prefix + _format_metrics(evaluation))
         if self._on_terminal:
             self._draw(seen, prefix, text, step, last)
         elif step > seen.step:
@@ -134,7 +134,7 @@ class Display:
                 seen.step, seen.printed_at = step, now
                 self.say(prefix + text)
 
-    def _draw(self, seen: _Seen, prefix: str, text: str, step: int, last: int) -> None:
+    def _draw(self, seen: _RunDisplayState, prefix: str, text: str, step: int, last: int) -> None:
         if self._bars is None:
             from rich.progress import BarColumn, Progress, TextColumn
 
@@ -153,7 +153,7 @@ class Display:
             seen.bar = self._bars.add_task(printable(prefix.strip()), text=text)
         self._bars.update(seen.bar, completed=step, total=last, text=text, refresh=True)
 
-    def _end(self, run: RunFolder, record: Record, seen: _Seen, prefix: str) -> None:
+    def _end(self, run: RunFolder, record: Record, seen: _RunDisplayState, prefix: str) -> None:
         if self._bars and seen.bar is not None:
             self._bars.remove_task(seen.bar)
             if not self._bars.tasks:
@@ -162,11 +162,11 @@ class Display:
             heading = f"{prefix}failed\n" if prefix else ""
             self.say(heading + describe_failure(run, record), error=True)
             return
-        results = _pairs({"loss": record.metrics.get("loss"), **record.evaluation})
+        results = _format_metrics({"loss": record.metrics.get("loss"), **record.evaluation})
         details = [results, record.reason]
         if record.exports_earlier_step:
             details.append(
-                f"keeping step {record.exported_step} ({_pairs(record.exported_metrics)})"
+                f"keeping step {record.exported_step} ({_format_metrics(record.exported_metrics)})"
             )
         if skipped := record.skipped:
             details.append(f"{skipped} skipped")
@@ -179,11 +179,11 @@ class Display:
             self._bars = None
 
 
-def _pairs(values: dict[str, Any]) -> str:
+def _format_metrics(values: dict[str, Any]) -> str:
     return ", ".join(f"{name} {cell(value)}" for name, value in values.items() if value is not None)
 
 
-def _clock(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
     minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)
     return f"{hours}:{minute:02d}:{second:02d}" if hours else f"{minute}:{second:02d}"

@@ -17,9 +17,9 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import read_rows
 from launcher.runs.record import Record
 
-_MOST_RUNS = 200  # that get curves
-_MOST_MEDIA = 60  # steps of one name, over all runs
-_POLICY = (
+_MAX_RUNS = 200  # that get curves
+_MAX_MEDIA = 60  # steps of one name, over all runs
+_CONTENT_SECURITY_POLICY = (
     "default-src 'none'; img-src data: blob:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 )
 
@@ -36,7 +36,7 @@ def write_report(folder: Path, runs: list[RunFolder], records: Sequence[Record])
     ]
     judged_by, ranking = _ranking(records)
     best = ranking[0] if judged_by and len(runs) > 1 else None
-    drawn = sorted({0, *ranking[:_MOST_RUNS]})
+    drawn = sorted({0, *ranking[:_MAX_RUNS]})
     data = {
         "runs": [{"label": labels[n], "rank": ranking.index(n)} for n in drawn],
         "best": None if best is None else drawn.index(best),
@@ -44,25 +44,25 @@ def write_report(folder: Path, runs: list[RunFolder], records: Sequence[Record])
     }
     about = headline(records[0]) if len(runs) == 1 else f"{len(runs)} runs."
     about += f" ★ The best by {judged_by} is {labels[best]}." if best is not None else ""
-    about += f" The best {_MOST_RUNS} have curves." * (len(drawn) < len(runs))
-    most = max(1, _MOST_MEDIA // len(drawn))
-    figures = [each for p, n in enumerate(drawn) for each in _media(runs[n], labels[n], p, most)]
+    about += f" The best {_MAX_RUNS} have curves." * (len(drawn) < len(runs))
+    limit = max(1, _MAX_MEDIA // len(drawn))
+    figures = [each for p, n in enumerate(drawn) for each in _media(runs[n], labels[n], p, limit)]
     shown = "".join(figure for _, figure in sorted(figures, key=lambda each: each[0]))
-    title, own = escape("/".join(folder.parts[-2:])), files(__package__)
+    title, assets = escape("/".join(folder.parts[-2:])), files(__package__)
     as_text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     write_text(
         page := folder / "report.html",
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        f"<title>{title}</title><style>{(own / 'report.css').read_text('utf-8')}</style>\n"
+        f'<meta http-equiv="Content-Security-Policy" content="{_CONTENT_SECURITY_POLICY}">'
+        f"<title>{title}</title><style>{(assets / 'report.css').read_text('utf-8')}</style>\n"
         f"<h1>{title}</h1><p>{escape(about)}</p>\n{_table(rows, drawn, best)}\n"
         '<main id="charts"></main>\n'
         + f'<h2>Texts and images</h2><div class="grid">{shown}</div>\n'
         * bool(shown)
         + f'<script id="data" type="application/json">{as_text}</script>\n'
         f"<script>{get_plotlyjs()}</script>\n"
-        f"<script>{(own / 'report.js').read_text('utf-8')}</script></html>\n",
+        f"<script>{(assets / 'report.js').read_text('utf-8')}</script></html>\n",
     )
     return page
 
@@ -89,27 +89,27 @@ def _ranking(records: Sequence[Record]) -> tuple[str | None, list[int]]:
     return None, list(range(len(records)))
 
 
-def _media(run: RunFolder, label: str, place: int, most: int) -> list[tuple[str, str]]:
+def _media(run: RunFolder, label: str, index: int, limit: int) -> list[tuple[str, str]]:
     """The name and a figure of each text and image, at evenly spaced steps up to the latest."""
     figures = []
     for name, paths in media.logged_in(run.path).items():
-        steps = sorted(paths, reverse=True)[:: math.ceil(len(paths) / most)][::-1]
+        steps = sorted(paths, reverse=True)[:: math.ceil(len(paths) / limit)][::-1]
         frames = "".join(
             f'<div data-step="{step}"{" hidden" * (step != steps[-1])}>'
-            f"{_shown(paths[step], name)}</div>"
+            f"{_media_html(paths[step], name)}</div>"
             for step in steps
         )
         last = len(steps) - 1
         slider = f'<input type="range" max="{last}" value="{last}" aria-label="step">' * bool(last)
         figure = (
-            f'<figure data-run="{place}"><figcaption>{escape(name)} <small>{escape(label)}, step '
+            f'<figure data-run="{index}"><figcaption>{escape(name)} <small>{escape(label)}, step '
             f"<output>{steps[-1]}</output></small></figcaption>{slider}{frames}</figure>"
         )
         figures.append((name, figure))
     return figures
 
 
-def _shown(path: Path, name: str) -> str:
+def _media_html(path: Path, name: str) -> str:
     if path.suffix != ".png":
         return f"<pre>{escape(path.read_text('utf-8', 'replace'))}</pre>"
     source = f"data:image/png;base64,{b64encode(path.read_bytes()).decode()}"
@@ -117,7 +117,7 @@ def _shown(path: Path, name: str) -> str:
 
 
 def _table(rows: list[table.Row], drawn: list[int], best: int | None) -> str:
-    names, places = table.columns(rows), {number: place for place, number in enumerate(drawn)}
+    names, places = table.columns(rows), {number: index for index, number in enumerate(drawn)}
     lines = ["<thead><tr><th></th>" + "".join(f"<th>{escape(n)}</th>" for n in names) + "</thead>"]
     for number, row in enumerate(rows):
         box = f'<input type="checkbox" value="{places.get(number)}" checked aria-label="show">'

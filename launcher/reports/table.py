@@ -94,11 +94,11 @@ def printable(text: str) -> str:
 def as_csv(rows: list[Row]) -> str:
     names, output = columns(rows), io.StringIO()
     table: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
-    csv.writer(output).writerows([_inert(value) for value in line] for line in table)
+    csv.writer(output).writerows([_escape_formula(value) for value in line] for line in table)
     return output.getvalue()
 
 
-def _inert(value: Any) -> Any:
+def _escape_formula(value: Any) -> Any:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
     if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value):
         is_number = re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", value)

@@ -60,10 +60,10 @@ def changed_files(snapshot: Path, project: Path) -> list[str]:
     """The files that a snapshot has copied, and that now differ or are gone. Code comes first."""
     changed = []
     origins: dict[str, Path | str] = {str(PROJECT): project, **read_index(snapshot).origins}
-    for place, origin in origins.items():
-        for folder, _, names in os.walk(snapshot / place):
+    for path_in_snapshot, origin in origins.items():
+        for folder, _, names in os.walk(snapshot / path_in_snapshot):
             for copy in (Path(folder, name) for name in names if not name.endswith(".pyc")):
-                live = Path(origin, copy.relative_to(snapshot / place))
+                live = Path(origin, copy.relative_to(snapshot / path_in_snapshot))
                 if not (copy.is_symlink() or (live.is_file() and filecmp.cmp(copy, live))):
                     changed.append(live.relative_to(project) if origin == project else live)
     return [str(path) for path in sorted(changed, key=lambda path: (path.suffix != ".py", path))]
@@ -89,9 +89,11 @@ def import_from(snapshot: Path, project: Path | None = None) -> None:
     if shipped_in(snapshot).is_dir():
         adopt_shipped_folders(shipped_in(snapshot))
     for name, module in list(sys.modules.items()) if project else ():
-        places = getattr(module, "__dict__", {}).get("__path__")
-        if isinstance(places, list) and name.partition(".")[0] != "launcher":
-            places[:] = [_copy_of(place, snapshot, project) for place in places]
+        search_path = getattr(module, "__dict__", {}).get("__path__")
+        if isinstance(search_path, list) and name.partition(".")[0] != "launcher":
+            search_path[:] = [
+                _copy_of(path_in_snapshot, snapshot, project) for path_in_snapshot in search_path
+            ]
 
 
 def _copy_of(folder: str, snapshot: Path, project: Path | None) -> str:

@@ -34,10 +34,10 @@ def enter(plan: Plan) -> None:
 def set_hydra_config(plan: Plan) -> None:
     """Have `HydraConfig.get()` give this job's node."""
     instance: Any = HydraConfig.instance()
-    instance.cfg = _BuiltOnDemand(plan)
+    instance.cfg = _LazyHydraConfig(plan)
 
 
-class _BuiltOnDemand:
+class _LazyHydraConfig:
     """Stands in for the config that `HydraConfig` holds, which is slow to build and rarely read."""
 
     def __init__(self, plan: Plan) -> None:

@@ -14,7 +14,7 @@ from launcher.runs.reading import DamagedFile, read_stored
 from launcher.runs.record import FORMAT, Record, State, now
 
 _RESERVE_BYTES = 64 << 10
-_threads = threading.RLock()  # a POSIX lock keeps out other processes only
+_thread_lock = threading.RLock()  # a POSIX lock keeps out other processes only
 
 
 class RunFolder:
@@ -82,7 +82,7 @@ class RunFolder:
     def editing(self) -> Iterator[Record]:
         """Change the record, while no other thread or process can."""
         self.private.mkdir(exist_ok=True)
-        with _threads, locked(self.private / "record.lock", patience=60):
+        with _thread_lock, locked(self.private / "record.lock", patience=60):
             record = self.load()
             yield record
             self._write(record)

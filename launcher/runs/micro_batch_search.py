@@ -54,7 +54,7 @@ def load_search(plan: Plan, share: int) -> MicroBatchSearch:
     for path in plan.run.private.glob("micro-batch-*.json"):
         with suppress(OSError, ValueError, KeyError, TypeError):
             stored = json.loads(read_bytes(path))
-            if stored["for"] == _conditions(plan) and stored["search"][0] == share:
+            if stored["for"] == _memory_settings_digest(plan) and stored["search"][0] == share:
                 found.append(MicroBatchSearch(*stored["search"]))
     return min(found, key=lambda search: (search.too_large or math.inf, -search.fits))
 
@@ -62,7 +62,7 @@ def load_search(plan: Plan, share: int) -> MicroBatchSearch:
 def save_search(plan: Plan, search: MicroBatchSearch, after: Literal["fit", "failure"]) -> None:
     """Each has a file of its own, since one rank may finish a step in which another fails."""
     path = plan.run.private / f"micro-batch-{after}.json"
-    write_json(path, {"for": _conditions(plan), "search": search})
+    write_json(path, {"for": _memory_settings_digest(plan), "search": search})
 
 
 def forget_search(plan: Plan) -> None:
@@ -70,7 +70,7 @@ def forget_search(plan: Plan) -> None:
         path.unlink(missing_ok=True)
 
 
-def _conditions(plan: Plan) -> str:
+def _memory_settings_digest(plan: Plan) -> str:
     """A digest of what a resume may change, and decides how much fits. It may have a secret."""
     train, cluster = plan.train, plan.settings.cluster
     nodes = [
@@ -97,12 +97,12 @@ def memory_advice(plan: Plan) -> str:
     """What to do about a run that has failed for lack of memory."""
     is_fsdp = plan.choices["strategy"] == "fsdp"
     may_have_copied = plan.checkpoint.background is not False and plan.run.checkpoints.exists()
-    is_open = {
+    applies = {
         "train.micro_batch_size=auto": not plan.train.finds_micro_batch,
         "train.activation_checkpointing=true": not plan.train.activation_checkpointing,
         "checkpoint.background=false": plan.choices["hardware"] == "cpu" and may_have_copied,
         "precision=bf16": plan.choices["precision"] == "32",
         "more ranks" if is_fsdp else "strategy=fsdp on more ranks": True,
     }
-    ways = ", or ".join(way for way in is_open if is_open[way])
+    ways = ", or ".join(way for way in applies if applies[way])
     return f"The run is out of memory. Try {ways}.\n`python -m launcher estimate` tells what fits."

@@ -24,7 +24,7 @@ def claim(wanted: Path, *, may_rename: bool) -> Iterator[Path]:
     for number in itertools.count(1):
         folder = wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}")
         existed = folder.exists()
-        if _take(folder):
+        if _try_claim(folder):
             break
         if not may_rename:
             raise Refusal(
@@ -40,7 +40,7 @@ def claim(wanted: Path, *, may_rename: bool) -> Iterator[Path]:
                     empty.rmdir()
 
 
-def _take(folder: Path) -> bool:
+def _try_claim(folder: Path) -> bool:
     if any((folder / name).exists() for name in _RESULTS):
         return False
     try:

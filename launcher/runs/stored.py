@@ -66,7 +66,7 @@ def load_plan(folder: Path) -> Plan:
         trial = values.get("trial") and Trial(**values["trial"])
         return Plan(**{**values, "folder": str(folder), "resumed": resumed, "trial": trial})
 
-    plan = read_stored(path, parse, _way_on(folder))
+    plan = read_stored(path, parse, _recovery_advice(folder))
     hide_values({**plan.asked, "hydra": plan.hydra}, plan.private)
     return plan
 
@@ -75,7 +75,7 @@ def _readable(path: Path) -> Path | None:
     return path if os.access(path, os.R_OK) else None
 
 
-def _way_on(folder: Path) -> str:
+def _recovery_advice(folder: Path) -> str:
     return f"Restore it, or give a new run the same settings and checkpoint.load={folder}"
 
 
@@ -102,17 +102,19 @@ def save_config(plan: Plan) -> None:
 def load_config(run: RunFolder) -> StoredConfig:
     def read(name: str, take: Callable[[Any], Any]) -> Any:
         path = _yaml(run, name)
-        return read_stored(path, lambda text: take(yaml.safe_load(text)), _way_on(run.path))
+        return read_stored(
+            path, lambda text: take(yaml.safe_load(text)), _recovery_advice(run.path)
+        )
 
     is_numbered = _yaml(run, "format").exists()
     version = read("format", lambda values: int(values["format"])) if is_numbered else 1
-    config = migrated_config(_yaml(run, "config"), read("config", _whole), version)
+    config = migrated_config(_yaml(run, "config"), read("config", _check_complete), version)
     # Anyone else gets the expressions, which then give the values of their own environment.
     path = _readable(_private_values(run))
-    own = read_stored(path, json.loads, _way_on(run.path)) if path else []
+    own = read_stored(path, json.loads, _recovery_advice(run.path)) if path else []
     return StoredConfig(
         with_defaults(with_values_at(config, ((keys, value) for keys, _, value in own))),
-        read("choices", _whole),
+        read("choices", _check_complete),
         read("overrides", list),
         [Private(keys, expression) for keys, expression, _ in own],
     )
@@ -122,7 +124,7 @@ def _private_values(run: RunFolder) -> Path:
     return run.private / "config.private.json"
 
 
-def _whole(values: dict[str, Any]) -> dict[str, Any]:
+def _check_complete(values: dict[str, Any]) -> dict[str, Any]:
     """A YAML file that was cut short is still valid, but it lacks the groups that come last."""
     if lacking := [group for group in PLUGIN_GROUPS if group not in values]:
         raise ValueError(f"it has no {lacking[0]}")

@@ -42,7 +42,7 @@ class BatchSplit(NamedTuple):
 UNDIVIDED = BatchSplit()
 
 
-def collated_apart(source: Source, layout: BatchSplit, count: int) -> list[Batch]:
+def collate_per_micro_batch(source: Source, layout: BatchSplit, count: int) -> list[Batch]:
     """The first `count` batches, each micro-batch collated by itself as in a run."""
     ranks = [_load(source, split, count) for split in layout.splits(source)]
     return [
@@ -51,7 +51,7 @@ def collated_apart(source: Source, layout: BatchSplit, count: int) -> list[Batch
     ]
 
 
-def cut_from_whole(source: Source, layout: BatchSplit, count: int) -> list[Batch]:
+def slice_from_global_batch(source: Source, layout: BatchSplit, count: int) -> list[Batch]:
     """The same, but cut from the collated whole, so that a random `collate` draws alike."""
 
     def cut(whole: MicroBatch, rows: range) -> MicroBatch:
@@ -69,7 +69,7 @@ def cut_from_whole(source: Source, layout: BatchSplit, count: int) -> list[Batch
 
     return [
         Batch(split_up(*batch.micros), batch.epoch)
-        for batch in collated_apart(source, UNDIVIDED, count)
+        for batch in collate_per_micro_batch(source, UNDIVIDED, count)
     ]
 
 
@@ -83,7 +83,7 @@ def collate_is_random(source: Source) -> bool:
         return batch
 
     watched.collate = collate
-    collated_apart(watched, UNDIVIDED, 1)
+    collate_per_micro_batch(watched, UNDIVIDED, 1)
     return any(draws)
 
 

@@ -14,7 +14,7 @@ from launcher.runs.plan import Plan, Resumed, Trial
 from launcher.verification.batches import BatchSplit
 from launcher.verification.judgement import TOO_COARSE, Pair, TrainingResult, Verdict
 from launcher.verification.reference import Reference
-from launcher.verification.trial import plan_trial, read_trace, with_sgd
+from launcher.verification.trial import plan_trial, read_result, with_sgd
 
 OK, MISS, FAILED, UNCLEAR, NOT_APPLICABLE = "ok", "MISS", "FAILED", "UNCLEAR", "n/a"
 
@@ -68,7 +68,7 @@ class Checks:
         try:
             plan = plan_trial(job, self._new_folder(), Trial(dropout=False), ranks)
         except Refusal as error:
-            return self._not_run(error, ranks)
+            return self._finding_for_refusal(error, ranks)
         try:
             finding = self._judge(self._run(plan), plan)
         except _TrialFailed as error:
@@ -77,7 +77,7 @@ class Checks:
             shutil.rmtree(plan.folder)
         return finding
 
-    def _not_run(self, error: Refusal, ranks: int | None) -> Finding:
+    def _finding_for_refusal(self, error: Refusal, ranks: int | None) -> Finding:
         if ranks is None:  # a DeepSpeed file may fix the clipping or the loss scale
             return Finding(UNCLEAR, f"It cannot be run with verify's own settings: {error}")
         found = [d for layout, d in self.reference.dependences.items() if layout.ranks == ranks]
@@ -93,14 +93,14 @@ class Checks:
         elif dependence and dependence.kind == "unclear":
             return Finding(UNCLEAR, dependence.explanation, verdict)
         elif dependence and verdict.faults:
-            return Finding(MISS, _explained(verdict.faults, dependence.explanation), verdict)
+            return Finding(MISS, _format_note(verdict.faults, dependence.explanation), verdict)
         if verdict.faults:
             cause = _likely_cause(
                 plan,
                 "The strategy, the precision or one of their plugins "
                 "changes the arithmetic. Try this precision under strategy=single to tell which.",
             )
-            return Finding(MISS, _explained(verdict.faults, cause), verdict)
+            return Finding(MISS, _format_note(verdict.faults, cause), verdict)
         if verdict.plain >= TOO_COARSE:
             why = "Plain PyTorch itself loses too much at this precision to tell. Use a wider one."
             return Finding(UNCLEAR, why, verdict)
@@ -115,59 +115,59 @@ class Checks:
         try:
             expected = self._run(plain)
             # One job answers both questions, unless something is wrong.
-            if not _differing(self._variant(evaluates=True, stops=True), expected):
+            if not _differing_tensors(self._run_variant(evaluates=True, stops=True), expected):
                 findings = dict.fromkeys(("evaluating", "resuming"), Finding(OK))
             else:
-                findings = self._tell_apart(plain, expected)
+                findings = self._check_separately(plain, expected)
         except _TrialFailed as error:
             return dict.fromkeys(("evaluating", "resuming"), Finding(FAILED, str(error)))
         if all(finding.word == OK for finding in findings.values()):
             shutil.rmtree(plain.folder)
         return findings
 
-    def _tell_apart(self, plain: Plan, expected: TrainingResult) -> dict[str, Finding]:
-        noise = _differing(self._variant(), expected)
+    def _check_separately(self, plain: Plan, expected: TrainingResult) -> dict[str, Finding]:
+        noise = _differing_tensors(self._run_variant(), expected)
         if noise and plain.resource is None:  # on a CPU, the same job gives the same bits
             return dict.fromkeys(("evaluating", "resuming"), Finding(UNCLEAR, _UNREPEATABLE))
         findings = {}
         for name, run, cause in (
             (
                 "evaluating",
-                self._variant(evaluates=True),
+                self._run_variant(evaluates=True),
                 "An evaluation changes something that training reads: an attribute of the recipe "
                 "or of a module, or a generator of its own. Change it only if model.training.",
             ),
             (
                 "resuming",
-                self._variant(stops=True),
+                self._run_variant(stops=True),
                 "Training depends on state that no checkpoint holds. Keep it in a buffer of the "
                 "model, or have the optimizer's state_dict() give it.",
             ),
         ):
-            differing, usual = _differing(run, expected), max(noise.values(), default=0)
+            differing, usual = _differing_tensors(run, expected), max(noise.values(), default=0)
             # One repetition is a rough measure of the noise, so a fault must be far beyond it.
             if faults := [f"{n} differs" for n, size in differing.items() if size > 100 * usual]:
-                findings[name] = Finding(MISS, _explained(faults, _likely_cause(plain, cause)))
+                findings[name] = Finding(MISS, _format_note(faults, _likely_cause(plain, cause)))
             elif max(differing.values(), default=0) > 4 * usual:
                 findings[name] = Finding(UNCLEAR, _UNREPEATABLE)
             else:
                 findings[name] = Finding(OK)
         return findings
 
-    def _variant(self, *, evaluates: bool = False, stops: bool = False) -> TrainingResult:
+    def _run_variant(self, *, evaluates: bool = False, stops: bool = False) -> TrainingResult:
         steps = self.job.config["train"]["steps"]
         trial = Trial(stop_at=steps // 2 if stops else None)
         plan = plan_trial(self.job, self._new_folder(), trial, eval_every=1 if evaluates else None)
         if stops:
             self._launch(plan)
             plan = replace(plan, trial=Trial(), resumed=Resumed("stopped", 0), notices=[])
-        trace = self._run(plan)
+        result = self._run(plan)
         shutil.rmtree(plan.folder)
-        return trace
+        return result
 
     def _run(self, plan: Plan) -> TrainingResult:
         self._launch(plan)
-        return read_trace(plan)
+        return read_result(plan)
 
     def _launch(self, plan: Plan) -> None:
         self.launch(plan)
@@ -181,7 +181,7 @@ class Checks:
         return self.folder.with_name(f"{self.folder.name}-{next(self._numbers)}")
 
 
-def _differing(run: TrainingResult, expected: TrainingResult) -> dict[str, float]:
+def _differing_tensors(run: TrainingResult, expected: TrainingResult) -> dict[str, float]:
     """The tensors that are not the same bit for bit, with their errors, the largest first."""
     errors = {}
     for name, wanted in expected.state.items():
@@ -197,8 +197,8 @@ def _differing(run: TrainingResult, expected: TrainingResult) -> dict[str, float
 def _likely_cause(plan: Plan, otherwise: str) -> str:
     """What the ranks have remarked on is the best lead."""
     warnings = [notice for notice in plan.run.load().notices if notice not in plan.notices]
-    return "\n".join([otherwise, *(f"The run said: {remark}" for remark in warnings)])
+    return "\n".join([otherwise, *(f"The run said: {warning}" for warning in warnings)])
 
 
-def _explained(faults: list[str], cause: str) -> str:
+def _format_note(faults: list[str], cause: str) -> str:
     return f"{some(faults, 3)}.\n{cause}"

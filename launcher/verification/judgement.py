@@ -17,8 +17,10 @@ FP8 = torch.float8_e4m3fn  # in the blocks' products, with bf16 around them
 _FLOORS = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2, FP8: 1e-1}
 _HALF_WEIGHTS_FLOOR = 1e-1
 _MARGIN = 4  # times what plain PyTorch loses: engines also keep their activations in half
-_ONE_TENSOR = 10  # times the limit: a single tensor's update is noisier than the whole one
-_COUNTED = 0.05  # the room in half precision for a metric that counts, such as an accuracy
+_PER_TENSOR_MARGIN = 10  # times the limit: a single tensor's update is noisier than the whole one
+_DISCRETE_METRIC_TOLERANCE = (
+    0.05  # the room in half precision for a metric that counts, such as an accuracy
+)
 TOO_COARSE = 0.25
 
 
@@ -44,8 +46,8 @@ class Distance(NamedTuple):
 
     update: float  # relative L2 error of the trained weights' total change
     grad_norm: float  # the same of the gradient norms
-    wrong: dict[str, float]  # the L2 error of each tensor's change
-    moved: dict[str, float]  # the size of the change that it should have
+    tensor_errors: dict[str, float]  # the L2 error of each tensor's change
+    tensor_changes: dict[str, float]  # the size of the change that it should have
     metrics: dict[str, float]  # the absolute error of each
 
 
@@ -65,21 +67,25 @@ class Baseline:
     initial: Mapping[str, Tensor]
     trained: Sequence[str]
     exact: TrainingResult
-    own: dict[Pair, Distance]
+    precision_errors: dict[Pair, Distance]
 
     def distance(self, run: TrainingResult) -> Distance:
-        wrong, moved = {}, {}
+        errors, changes = {}, {}
         for name, wanted in self.exact.state.items():
             start, end = self.initial.get(name), run.state.get(name)
             if start is None or start.shape != wanted.shape:
                 start = torch.zeros_like(wanted)
-            change = _real(wanted) - _real(start)
-            moved[name] = _size(change)
+            change = _as_float64(wanted) - _as_float64(start)
+            changes[name] = _norm(change)
             # Weights that are held in half precision began as rounded ones.
-            is_there = end is not None and end.shape == wanted.shape
-            got = _real(end) - _real(start.to(end.dtype)) if end is not None and is_there else None
-            wrong[name] = math.inf if got is None else _size(got - change)
-        ours, theirs = (
+            is_saved = end is not None and end.shape == wanted.shape
+            got = (
+                _as_float64(end) - _as_float64(start.to(end.dtype))
+                if end is not None and is_saved
+                else None
+            )
+            errors[name] = math.inf if got is None else _norm(got - change)
+        actual, expected = (
             [n if math.isfinite(n) else 0.0 for n in t.norms] for t in (run, self.exact)
         )
         metrics = {
@@ -87,56 +93,79 @@ class Baseline:
             for name, value in self.exact.metrics.items()
         }
         update = _ratio(
-            *(math.hypot(*(sizes[n] for n in self.trained)) for sizes in (wrong, moved))
+            *(math.hypot(*(sizes[n] for n in self.trained)) for sizes in (errors, changes))
         )
         return Distance(
-            update, _ratio(math.dist(ours, theirs), math.hypot(*theirs)), wrong, moved, metrics
+            update,
+            _ratio(math.dist(actual, expected), math.hypot(*expected)),
+            errors,
+            changes,
+            metrics,
         )
 
     def judge(self, run: TrainingResult, precision: Pair) -> Verdict:
         compute, stored = precision
         floor = _FLOORS[compute] if stored == torch.float32 else _HALF_WEIGHTS_FLOOR
-        error, own = self.distance(run), self.own.get(precision) or self.distance(self.exact)
-        limit = max(floor, _MARGIN * own.update)
-        total = math.hypot(*(error.moved[name] for name in self.trained))
+        error, rounding = (
+            self.distance(run),
+            self.precision_errors.get(precision) or self.distance(self.exact),
+        )
+        limit = max(floor, _MARGIN * rounding.update)
+        total = math.hypot(*(error.tensor_changes[name] for name in self.trained))
 
         def allowed(name: str) -> float:
             if name not in self.trained:
-                return max(limit * error.moved[name], _MARGIN * own.wrong[name])
-            alone = max(0.1, _ONE_TENSOR * limit) * error.moved[name]
-            return max(alone, _ONE_TENSOR * own.wrong[name], limit * total / _ONE_TENSOR)
+                return max(
+                    limit * error.tensor_changes[name], _MARGIN * rounding.tensor_errors[name]
+                )
+            alone = max(0.1, _PER_TENSOR_MARGIN * limit) * error.tensor_changes[name]
+            return max(
+                alone,
+                _PER_TENSOR_MARGIN * rounding.tensor_errors[name],
+                limit * total / _PER_TENSOR_MARGIN,
+            )
 
-        names = [name for name in error.wrong if not error.wrong[name] <= allowed(name)]
+        names = [
+            name for name in error.tensor_errors if not error.tensor_errors[name] <= allowed(name)
+        ]
         if not error.update <= limit:
-            names.append(max(self.trained, key=error.wrong.__getitem__))
+            names.append(max(self.trained, key=error.tensor_errors.__getitem__))
         # A tensor that is not trained is more likely to be the cause than an effect.
-        names.sort(key=lambda n: (n in self.trained, -_ratio(error.wrong[n], error.moved[n])))
+        names.sort(
+            key=lambda n: (
+                n in self.trained,
+                -_ratio(error.tensor_errors[n], error.tensor_changes[n]),
+            )
+        )
         faults = [_describe(name, error) for name in dict.fromkeys(names)]
-        if not error.grad_norm <= max(floor, _MARGIN * own.grad_norm, min(own.update, TOO_COARSE)):
+        if not error.grad_norm <= max(
+            floor, _MARGIN * rounding.grad_norm, min(rounding.update, TOO_COARSE)
+        ):
             faults.append(f"the gradient norms are off by {error.grad_norm:.1e} of their size")
         for name, wanted in self.exact.metrics.items():
-            counted = _COUNTED * (precision != FP32 and name != "eval_loss")
-            room = max(limit * abs(wanted), _MARGIN * own.metrics[name], counted, 1e-6)
-            if error.metrics[name] > room:
+            counted = _DISCRETE_METRIC_TOLERANCE * (precision != FP32 and name != "eval_loss")
+            tolerance = max(limit * abs(wanted), _MARGIN * rounding.metrics[name], counted, 1e-6)
+            if error.metrics[name] > tolerance:
                 faults.append(f"{name} is {run.metrics.get(name, math.nan):.5g}, not {wanted:.5g}")
-        return Verdict(error, own.update, limit, faults)
+        return Verdict(error, rounding.update, limit, faults)
 
 
 def _describe(name: str, error: Distance) -> str:
-    if error.wrong[name] == math.inf:
+    if error.tensor_errors[name] == math.inf:
         return f"{name} is not saved as plain PyTorch has it"
-    if not error.moved[name]:
+    if not error.tensor_changes[name]:
         return f"{name} has changed, and should not have"
-    return f"{name} is off by {error.wrong[name] / error.moved[name]:.1e} of its change"
+    relative = error.tensor_errors[name] / error.tensor_changes[name]
+    return f"{name} is off by {relative:.1e} of its change"
 
 
-def _real(tensor: Tensor) -> Tensor:
+def _as_float64(tensor: Tensor) -> Tensor:
     """In a form that can be subtracted. A mask's infinities then cancel, and a NaN stands out."""
     real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     return real.double().nan_to_num(1e50, 1e60, -1e60)
 
 
-def _size(tensor: Tensor) -> float:
+def _norm(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor))
 
 

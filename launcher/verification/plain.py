@@ -41,8 +41,8 @@ from launcher.verification.batches import (
     UNDIVIDED,
     Batch,
     BatchSplit,
-    collated_apart,
-    cut_from_whole,
+    collate_per_micro_batch,
+    slice_from_global_batch,
 )
 from launcher.verification.judgement import FP8, FP32, Pair, TrainingResult, Tuning
 from launcher.worker.recipes import adopt_generators, begin_recipe, open_sources
@@ -52,19 +52,20 @@ Method = Callable[[nn.Module, Any], Any]
 
 @dataclass
 class PlainTraining:
-    """One training of a new recipe.
+    """One run of the plain PyTorch loop, on a newly built recipe. `reference.py` makes several.
 
-    Given a `layout`, it runs the micro-batches of a split run one after another. That is used only
-    to explain a difference. With `neutral`, the dependences on the split that are allowed are
-    taken out: BatchNorm uses its running statistics, and random draws are those of the whole batch.
+    Given a `layout`, it runs the micro-batches of a split run one after another, which is used only
+    to explain a difference. `is_split_invariant` removes the allowed ways in which a result depends
+    on the split: BatchNorm uses its running statistics, and random draws are those of the global
+    batch.
     """
 
     plan: Plan
     hardware: Hardware
     layout: BatchSplit = UNDIVIDED
     precision: Pair = FP32
-    neutral: bool = False
-    from_whole: bool = False  # whether micro-batches are cut from the collated whole batch
+    is_split_invariant: bool = False
+    slices_global_batch: bool = False  # whether micro-batches are cut from the collated whole batch
     scale: float = 2.0**16  # of fp16's loss
     is_random: bool = False  # whether the loss has drawn random numbers
     gathering: set[str] = field(default_factory=set)  # the losses that are known to call `gather`
@@ -85,7 +86,7 @@ class PlainTraining:
             tensors[name].data = value.float() if is_weight else value
         turn_dropout_off(model)
         self.norms = [m for m in model.modules() if has_running_statistics(m) and m.training]
-        for norm in self.norms if self.neutral else []:
+        for norm in self.norms if self.is_split_invariant else []:
             norm.eval()
         self.phases = assign(self.recipe, model, plan.settings)  # which freezes all else
         self.model = model.to(self.hardware.device)
@@ -177,7 +178,7 @@ class PlainTraining:
         compute, stored = self.precision
         self._round(stored)
         while True:
-            before, scale = self._keep(), self.scale if compute == torch.float16 else 1.0
+            before, scale = self._snapshot(), self.scale if compute == torch.float16 else 1.0
             self.backward(phase, batch, scale)
             norm = float(nn.utils.clip_grad_norm_(self.parameters_of(phase), tuning.clip_norm))
             if math.isfinite(norm):
@@ -202,16 +203,16 @@ class PlainTraining:
         """Leave the step's unscaled gradient in the model, and return its loss."""
         shares = shares_of([micro for micro in batch.micros if micro.weight])
         when = (self.recipe.step, *filter(None, [phase.name]))
-        call, rows = self.calling(phase.loss, batch, size or batch.samples, when)
+        call, rows = self.make_loss_caller(phase.loss, batch, size or batch.samples, when)
         # Each rank starts from the same state, and that of the first busiest rank is kept.
         source_rank = max(batch.ranks, key=len)
-        put_back = self._keep() if len(batch.ranks) > 1 or self.gathering else lambda: None
+        restore = self._snapshot() if len(batch.ranks) > 1 or self.gathering else lambda: None
 
         def passes() -> float:
             loss = 0.0
             self.model.zero_grad()
             for rank in sorted(batch.ranks, key=lambda rank: rank is source_rank):
-                put_back()
+                restore()
                 for micro in (micro for micro in rank if micro.weight):
                     own = shares(micro)
                     with call(micro, own.get("loss", 1.0)) as result:
@@ -229,7 +230,7 @@ class PlainTraining:
                 parameter.grad /= scale
         return loss
 
-    def calling(
+    def make_loss_caller(
         self, method: Method, batch: Batch, size: int, when: tuple[object, ...], start: int = 0
     ) -> tuple[Callable[[MicroBatch, float], AbstractContextManager[Any]], GatherCache]:
         """What calls a loss on a micro-batch, given its share, and stays in its contexts; and
@@ -248,14 +249,14 @@ class PlainTraining:
         @contextmanager
         def call(micro: MicroBatch, share: float) -> Iterator[Any]:
             run = partial(self.call, rescale(method, micro), micro)
-            with self.computing(micro, size, when, start), answering(note):
+            with self.pass_context(micro, size, when, start), answering(note):
                 yield rows.call(run, micro, share) if is_divided else run()
 
         def collect(micro: MicroBatch) -> None:
             with torch.no_grad(), call(micro, 1.0):
                 pass
 
-        put_back = self._keep() if len(batch.micros) > 1 else lambda: None
+        restore = self._snapshot() if len(batch.micros) > 1 else lambda: None
         rescale: Callable[[Method, MicroBatch], Method] = lambda loss, _: loss  # noqa: E731
         if is_divided:
             rows.collect(micros, collect)
@@ -268,7 +269,7 @@ class PlainTraining:
                 list(map(collect, micros))
             denominators.learn(after_failure=False)
             rescale, context.is_filler = denominators.rescaling, was_filler
-        put_back()
+        restore()
         return call, rows
 
     def batches(self, steps: int) -> list[Batch]:
@@ -276,7 +277,9 @@ class PlainTraining:
         return self.load(self.source, steps)
 
     def load(self, source: Source, count: int) -> list[Batch]:
-        return (cut_from_whole if self.from_whole else collated_apart)(source, self.layout, count)
+        return (slice_from_global_batch if self.slices_global_batch else collate_per_micro_batch)(
+            source, self.layout, count
+        )
 
     def first_gradients(self, phase: Assignment) -> list[Tensor]:
         """The gradient of each micro-batch of the first step by itself, flat and thinned out."""
@@ -296,14 +299,14 @@ class PlainTraining:
         ]
 
     @contextmanager
-    def computing(
+    def pass_context(
         self, micro: MicroBatch, size: int, when: tuple[object, ...], start: int = 0
     ) -> Iterator[None]:
-        self.seed_pass(when[0], start + (0 if self.neutral else micro.offset), *when[1:])
+        self.seed_pass(when[0], start + (0 if self.is_split_invariant else micro.offset), *when[1:])
         rows, before = range(micro.offset, micro.offset + micro.samples), self._generators()
         with (
             self.hardware.compute_context(self.precision[0]),
-            DrawsByRow(rows, size) if self.neutral else nullcontext(),
+            DrawsByRow(rows, size) if self.is_split_invariant else nullcontext(),
         ):
             yield
         self.is_random |= self._generators() != before
@@ -322,16 +325,16 @@ class PlainTraining:
         with torch.autocast(self.hardware.device_type, dtype, enabled=dtype != torch.float32):
             return method(self.model, self.hardware.to_device(batch))
 
-    def _keep(self) -> Callable[[], None]:
+    def _snapshot(self) -> Callable[[], None]:
         """The result puts the parameters and buffers back as they are now."""
         kept = {name: tensor.detach().clone() for name, tensor in named_tensors(self.model).items()}
 
-        def put_back() -> None:
+        def restore() -> None:
             for name, tensor in named_tensors(self.model).items():
                 if name in kept:
                     tensor.data = kept[name].clone()
 
-        return put_back
+        return restore
 
     def _round(self, dtype: torch.dtype) -> None:
         for parameter in self.model.parameters():

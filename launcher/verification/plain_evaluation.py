@@ -8,12 +8,12 @@ from launcher.model.objective import named_means
 from launcher.recipe import defines
 from launcher.running import context
 from launcher.training.evaluation.predictions import join, on_host
-from launcher.verification.batches import BatchSplit, collated_apart
+from launcher.verification.batches import BatchSplit, collate_per_micro_batch
 from launcher.verification.plain import PlainTraining
 
 
 @torch.no_grad()
-def evaluate_plainly(training: PlainTraining) -> dict[str, float]:
+def evaluate_baseline(training: PlainTraining) -> dict[str, float]:
     metrics = _evaluate_sets(training)
     if training.average and training.held_out:
         context.is_ema = True
@@ -40,7 +40,7 @@ def _evaluate_framework(training: PlainTraining, source: Source) -> dict[str, fl
     recipe, trial = training.recipe, training.plan.trial
     assert isinstance(recipe, FrameworkRecipe) and trial
     recipe.before_evaluation()
-    batches = collated_apart(source, BatchSplit(micro_batch_size=1), trial.eval_batches)
+    batches = collate_per_micro_batch(source, BatchSplit(micro_batch_size=1), trial.eval_batches)
     for number, micro in enumerate(micro for batch in batches for micro in batch.micros):
         training.seed_pass("evaluation", number)
         with training.hardware.compute_context(training.precision[0]):
@@ -54,7 +54,7 @@ def _evaluate_set(training: PlainTraining, source: Source) -> dict[str, float]:
     rows, samples, start, terms = [], [], 0, set[str]()
     for batch in training.load(source, training.plan.trial.eval_batches):
         size, when = batch.samples, ("evaluation",)
-        call, _ = training.calling(training.recipe.loss, batch, size, when, start)
+        call, _ = training.make_loss_caller(training.recipe.loss, batch, size, when, start)
         for micro in sorted(batch.micros, key=lambda micro: micro.offset):
             counts, means = micro.counts or {}, {}
             if micro.weight and defines(training.recipe, "loss"):
@@ -66,7 +66,7 @@ def _evaluate_set(training: PlainTraining, source: Source) -> dict[str, float]:
                     total, weights = sums.get(name, (0.0, 0.0))
                     sums[name] = (total + mean.item() * weight, weights + weight)
             if defines(training.recipe, "score"):
-                with training.computing(micro, size, when, start):
+                with training.pass_context(micro, size, when, start):
                     rows.append(on_host(training.call(training.recipe.predict, micro)))
                 samples.append(micro.samples)
         start += size

@@ -17,17 +17,17 @@ from launcher.strategies.assembly import assemble
 from launcher.verification.batches import UNDIVIDED, BatchSplit, collate_is_random
 from launcher.verification.judgement import FP32, Baseline, Pair, TrainingResult, Tuning
 from launcher.verification.plain import PlainTraining
-from launcher.verification.plain_evaluation import evaluate_plainly
+from launcher.verification.plain_evaluation import evaluate_baseline
 
-_LOSS_FALL = 0.05  # of the loss, in one step, to first order
+_LOSS_DECREASE = 0.05  # of the loss, in one step, to first order
 _LONGEST_STEP = 0.02  # of the weights' norm
-_HEADROOM = 8  # between the loss scale that the jobs get and the one that overflowed
+_SCALE_HEADROOM = 8  # between the loss scale that the jobs get and the one that overflowed
 _EXACT = 1e-3  # the relative error up to which gradients count as equal
-_UNSPLIT = "train on one rank, without train.micro_batch_size"
+_NO_SPLIT_ADVICE = "train on one rank, without train.micro_batch_size"
 
 
 @dataclass(frozen=True)
-class Dependence:
+class SplitDependence:
     """Plain PyTorch itself gives another result when it runs a layout's micro-batches in turn."""
 
     kind: Literal["allowed", "fault", "unclear"]
@@ -41,7 +41,7 @@ class Reference:
 
     tuning: Tuning
     baseline: Baseline
-    dependences: dict[BatchSplit, Dependence]
+    dependences: dict[BatchSplit, SplitDependence]
 
 
 def make_reference(plan: Plan, precisions: set[Pair], layouts: set[BatchSplit]) -> bytes:
@@ -49,15 +49,17 @@ def make_reference(plan: Plan, precisions: set[Pair], layouts: set[BatchSplit]) 
     enter(plan)
     hardware = assemble(plan)[1].hardware
     with hardware.activate(Place("verify")):
-        study = _Study(partial(PlainTraining, plan, hardware, gathering=set()), precisions - {FP32})
-        baseline = study.baseline(UNDIVIDED, study.precisions)
-        found = {layout: study.dependence(layout, baseline) for layout in layouts - {UNDIVIDED}}
-    tuning = replace(study.tuning, scale=study.scale / _HEADROOM)
+        runs = _PlainRuns(
+            partial(PlainTraining, plan, hardware, gathering=set()), precisions - {FP32}
+        )
+        baseline = runs.baseline(UNDIVIDED, runs.precisions)
+        found = {layout: runs.dependence(layout, baseline) for layout in layouts - {UNDIVIDED}}
+    tuning = replace(runs.tuning, scale=runs.scale / _SCALE_HEADROOM)
     dependences = {layout: dependence for layout, dependence in found.items() if dependence}
     return pickle.dumps(Reference(tuning, baseline, dependences))
 
 
-class _Study:
+class _PlainRuns:
     """Runs plain trainings of one recipe, all with the same tuning."""
 
     def __init__(self, start: "partial[PlainTraining]", precisions: set[Pair]) -> None:
@@ -65,27 +67,31 @@ class _Study:
         first = start()
         self.scale, self.has_norms = first.scale, bool(first.norms)
         self._synchronises = first.plan.train.sync_batch_norm
-        self.tuning = _tuned(first)
+        self.tuning = _tune(first)
         self.is_random = first.is_random or collate_is_random(first.source)
 
     def baseline(self, layout: BatchSplit, precisions: set[Pair], **options: bool) -> Baseline:
         training = self.start(layout, **options)
-        baseline = Baseline(training.initial, training.trained, self._trace(training), {})
+        baseline = Baseline(
+            training.initial, training.trained, self._train_and_evaluate(training), {}
+        )
         self.is_random |= training.is_random
         for precision in precisions:
             training = self.start(layout, precision, scale=self.scale)
-            baseline.own[precision] = baseline.distance(self._trace(training))
+            baseline.precision_errors[precision] = baseline.distance(
+                self._train_and_evaluate(training)
+            )
             self.scale = training.scale
         return baseline
 
-    def _trace(self, training: PlainTraining) -> TrainingResult:
-        return training.run(self.tuning)._replace(metrics=evaluate_plainly(training))
+    def _train_and_evaluate(self, training: PlainTraining) -> TrainingResult:
+        return training.run(self.tuning)._replace(metrics=evaluate_baseline(training))
 
-    def dependence(self, layout: BatchSplit, undivided: Baseline) -> Dependence | None:
+    def dependence(self, layout: BatchSplit, undivided: Baseline) -> SplitDependence | None:
         split = self.baseline(layout, set())
         if not (faults := undivided.judge(split.exact, FP32).faults):
             return None
-        options = {"neutral": True, "from_whole": self.is_random}
+        options = {"is_split_invariant": True, "slices_global_batch": self.is_random}
         if self.has_norms or self.is_random:
             undivided = self.baseline(UNDIVIDED, set(), **options)
             faults = undivided.judge(self.baseline(layout, set(), **options).exact, FP32).faults
@@ -96,11 +102,13 @@ class _Study:
             ):
                 return None
             if not faults:
-                return Dependence(
-                    "allowed", self._allowance(), self.baseline(layout, self.precisions)
+                return SplitDependence(
+                    "allowed",
+                    self._explain_allowed_dependence(),
+                    self.baseline(layout, self.precisions),
                 )
         if all(fault.startswith("eval_") for fault in faults):
-            return Dependence(
+            return SplitDependence(
                 "fault",
                 "Only the evaluation depends on the split. Each value of loss() must be a mean "
                 "over the items that weight() counts; compute any other in score(), from rows that "
@@ -108,15 +116,15 @@ class _Study:
                 split,
             )
         if cause := self._cause(layout, options):
-            return Dependence("fault", cause, split)
+            return SplitDependence("fault", cause, split)
         if self.is_random:
-            return Dependence(
+            return SplitDependence(
                 "unclear",
                 "The recipe draws random numbers that follow the micro-batch, so it cannot be told "
                 "whether the split changes anything else. Draw them per sample, in the data set.",
                 split,
             )
-        return Dependence(
+        return SplitDependence(
             "fault",
             "The loss couples the samples of a batch, as a contrastive one does, so each "
             "micro-batch computes another loss. Pass the rows that it compares through "
@@ -124,7 +132,7 @@ class _Study:
             split,
         )
 
-    def _allowance(self) -> str:
+    def _explain_allowed_dependence(self) -> str:
         what = ["BatchNorm's statistics"] * self.has_norms + [
             "the recipe's random draws"
         ] * self.is_random
@@ -141,7 +149,7 @@ class _Study:
         if written := whole.changed():
             return (
                 f"The loss changes {some(written)}. That happens once per micro-batch, and each "
-                f"rank has its own. Compute it from the weights alone, or {_UNSPLIT}."
+                f"rank has its own. Compute it from the weights alone, or {_NO_SPLIT_ADVICE}."
             )
         # Is the batch's gradient some mixture of the micro-batches', if not the one that we make?
         sums = []
@@ -164,7 +172,7 @@ class _Study:
         )
 
 
-def _tuned(training: PlainTraining) -> Tuning:
+def _tune(training: PlainTraining) -> Tuning:
     """Steps that are all clipped, long enough to measure and too short to turn chaotic."""
     loss = training.backward(training.phases[0], training.batches(1)[0])
     norm = float(nn.utils.clip_grad_norm_(training.parameters_of(training.phases[0]), math.inf))
@@ -174,5 +182,5 @@ def _tuned(training: PlainTraining) -> Tuning:
             "Check the recipe's data and loss."
         )
     size = math.hypot(*(float(training.initial[name].norm()) for name in training.trained))
-    step = min(filter(None, (_LOSS_FALL * abs(loss) / norm, _LONGEST_STEP * size)), default=1.0)
+    step = min(filter(None, (_LOSS_DECREASE * abs(loss) / norm, _LONGEST_STEP * size)), default=1.0)
     return Tuning(lr=step / (norm / 4), clip_norm=norm / 4, scale=training.scale)

@@ -55,7 +55,7 @@ def plan_trial(
     return checked_plan(replace(draft_plan(job, folder), trial=trial))
 
 
-def read_trace(plan: Plan) -> TrainingResult:
+def read_result(plan: Plan) -> TrainingResult:
     folder = manifest.newest_first(plan.run.checkpoints)[0]
     reader = Reader(folder, manifest.read(folder))
     keys = [f"{phase}_grad_norm" for phase in reader.manifest.get("phase_names", [])] or [

@@ -32,7 +32,7 @@ class Checkup(Recipe):
         return nn.functional.cross_entropy(model(batch[0]), batch[1])
 
 
-def train_plainly(recipe: Checkup, device: torch.device) -> Baseline:
+def train_baseline(recipe: Checkup, device: torch.device) -> Baseline:
     """In fp32 on one device, on the undivided batches."""
     model = recipe.model()
     initial = {name: weight.clone() for name, weight in model.state_dict().items()}

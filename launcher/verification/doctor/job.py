@@ -17,9 +17,9 @@ from launcher.runs.stored import load_plan
 from launcher.strategies import Strategy
 from launcher.strategies.assembly import assemble
 from launcher.verification.doctor import machine
-from launcher.verification.doctor.checkup import Checkup, train_plainly
+from launcher.verification.doctor.checkup import Checkup, train_baseline
 from launcher.verification.doctor.findings import WARNING, Finding, write_findings
-from launcher.verification.trial import read_trace
+from launcher.verification.trial import read_result
 from launcher.worker.session import Session
 from launcher.worker.watchdog import Watchdog
 
@@ -65,15 +65,15 @@ def _may_have_missed_warning() -> bool:
     return seconds > WARNING_AFTER - 30
 
 
-def _train(case: Plan, host: Strategy, world: World, watchdog: Watchdog) -> Finding:
+def _train(case: Plan, job_strategy: Strategy, world: World, watchdog: Watchdog) -> Finding:
     """Train in this job's own processes. `host` has the hardware that they have set up."""
     fix = f"Do not use {case.choice('strategy')} with {case.choice('precision')} here."
     failure = None
     try:
         case, strategy = assemble(case)
-        strategy.hardware = host.hardware
+        strategy.hardware = job_strategy.hardware
         precision = strategy.precision
-        host.hardware.check_machine(precision.compute_dtype)
+        job_strategy.hardware.check_machine(precision.compute_dtype)
         with watchdog.paused():
             strategy.import_engine()
         Session(case, strategy, world, watchdog, lambda: False).run()
@@ -87,8 +87,8 @@ def _train(case: Plan, host: Strategy, world: World, watchdog: Watchdog) -> Find
         return failure
     if world.rank:
         return Finding("ok")
-    baseline = train_plainly(Checkup(case.train.batch_size), world.device)
-    verdict = baseline.judge(read_trace(case), (precision.compute_dtype, precision.weight_dtype))
+    baseline = train_baseline(Checkup(case.train.batch_size), world.device)
+    verdict = baseline.judge(read_result(case), (precision.compute_dtype, precision.weight_dtype))
     if verdict.faults:
         advice = f"{fix} If the all-reduce is right, it is a fault of the launcher's: report it."
         return Finding("FAILED", f"against plain PyTorch, {verdict.faults[0]}", advice)

@@ -19,16 +19,18 @@ from launcher.verification.doctor.findings import Finding
 _SECONDS_TO_APPEAR = 30
 _REPEATS = 5
 _SLOW_FOR_GPUS = 1e9  # bytes per second: less than 10-gigabit Ethernet carries
-_ELSEWHERE = "Put the runs on a file system that does, with hydra.run.dir and hydra.sweep.dir."
+_FILE_SYSTEM_ADVICE = (
+    "Put the runs on a file system that does, with hydra.run.dir and hydra.sweep.dir."
+)
 
 
 def devices(world: World) -> Finding:
     if world.device.type == "cuda":
         gpu = torch.cuda.get_device_properties(world.device)
-        mine = f"{gpu.name} with {gpu.total_memory / 2**30:.0f} GiB", str(gpu.uuid)
+        local = f"{gpu.name} with {gpu.total_memory / 2**30:.0f} GiB", str(gpu.uuid)
     else:
-        mine = f"{world.device.type} with {torch.get_num_threads()} thread(s)", str(world.rank)
-    names, identities = zip(*world.gather(mine), strict=True)
+        local = f"{world.device.type} with {torch.get_num_threads()} thread(s)", str(world.rank)
+    names, identities = zip(*world.gather(local), strict=True)
     hosts = dict.fromkeys(world.gather(socket.gethostname()))
     kinds = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
     if len(set(identities)) < world.size:
@@ -69,7 +71,7 @@ def shared_folder(world: World, folder: Path) -> Finding:
         seconds = float("inf")
     if (longest := max(world.gather(seconds))) > _SECONDS_TO_APPEAR:
         return Finding(
-            "FAILED", "the run's folder does not show one node's files to all", _ELSEWHERE
+            "FAILED", "the run's folder does not show one node's files to all", _FILE_SYSTEM_ADVICE
         )
     return Finding("ok", f"a rank saw another's new file within {longest:.2f} s")
 
@@ -85,7 +87,8 @@ def locks(world: World, folder: Path, nodes: int) -> Finding:
             "FAILED",
             f"the file system does not keep locks{' across nodes' * bool(answers[0])}, so nothing "
             "keeps two jobs out of one run",
-            f"{_ELSEWHERE} Or have it mounted with `flock` (Lustre), or without `nolock` (NFS).",
+            f"{_FILE_SYSTEM_ADVICE} Or have it mounted with `flock` (Lustre), or without "
+            "`nolock` (NFS).",
         )
     if nodes == 1:
         return Finding("ok", "on this one node; hardware.nodes=2 tests them across nodes")
@@ -122,14 +125,14 @@ def warning_signal(
 ) -> Finding:
     while not has_come() and time.monotonic() < deadline:
         time.sleep(0.1)
-    if deaf := [str(rank) for rank, came in enumerate(world.gather(has_come())) if not came]:
+    if missed := [str(rank) for rank, came in enumerate(world.gather(has_come())) if not came]:
         if is_late:
             return Finding(
                 "not tested", "the job began so slowly that the signal may have come first"
             )
         return Finding(
             "FAILED",
-            f"SLURM's SIGUSR2 did not reach rank {some(deaf)}, so a time limit would end a job "
+            f"SLURM's SIGUSR2 did not reach rank {some(missed)}, so a time limit would end a job "
             "without a save",
             "A wrapper in cluster.container or cluster.python must `exec` Python or pass signals "
             "on. Until it does, lower checkpoint.every_minutes.",

@@ -29,11 +29,11 @@ class Workload(NamedTuple):
     passes: int
     per_step: float  # how many like the largest make up an average global batch
     batch_size: int
-    evaluates_more: bool  # whether a first held-out micro-batch is larger than `largest`
+    has_larger_eval_batch: bool  # whether a first held-out micro-batch is larger than `largest`
 
 
 @dataclass
-class Subject:
+class TraceInputs:
     """A new recipe that has opened its data, on which its model may depend."""
 
     recipe: Recipe
@@ -41,7 +41,7 @@ class Subject:
     built_bytes: int = 0  # of the model as the recipe builds it, apart from what is on meta
 
     @classmethod
-    def of(cls, plan: Plan, data: World) -> "Subject":
+    def of(cls, plan: Plan, data: World) -> "TraceInputs":
         recipe = begin_recipe(plan)
         recipe.prepare()
         source, held_out = open_sources(plan, recipe, data)
@@ -58,10 +58,10 @@ class Subject:
         evaluated = [
             m for each in held_out.values() for own in _first_batches(each, 1) for m in own
         ]
-        evaluates_more = max(map(_size, evaluated), default=0) > _size(largest)
-        return cls(recipe, Workload(largest, passes, per_step, batch_size, evaluates_more))
+        has_larger_eval_batch = max(map(_size, evaluated), default=0) > _size(largest)
+        return cls(recipe, Workload(largest, passes, per_step, batch_size, has_larger_eval_batch))
 
-    def build_without_values(self) -> None:
+    def use_fake_weights(self) -> None:
         """Have `model` give weights that are made anew, which is free while code is traced."""
         build = self.recipe.model
 
@@ -69,7 +69,7 @@ class Subject:
             built = build()
             if isinstance(built, nn.Module):
                 self.built_bytes = sum(p.nbytes for p in built.parameters() if not p.is_meta)
-                _renew(built)
+                _replace_with_fake_weights(built)
             return built
 
         vars(self.recipe)["model"] = model
@@ -87,7 +87,7 @@ def _size(micro: MicroBatch) -> int:
     return sum(tensor.numel() for tensor in flat_tensors(micro.batch)) or micro.samples
 
 
-def _renew(model: nn.Module) -> None:
+def _replace_with_fake_weights(model: nn.Module) -> None:
     """Replace the weights that have been read from a file, and all that is on the meta device."""
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_meta or (type(tensor) is nn.Parameter and tensor.is_floating_point()):
