@@ -1,18 +1,15 @@
 """A LightningModule and its data, built and set up in the order in which a Trainer would."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader
 
 from launcher.base.errors import Refusal, Unsupported
-from launcher.data.as_worker import WorkerEmulation
 from launcher.lightning.hooks import check_hooks, manual_optimization, overrides
 from launcher.lightning.internals import package_of
 from launcher.lightning.trainer import TrainerView
@@ -35,7 +32,7 @@ class LightningProject:
         torch.manual_seed(seed)
         self.datamodule = datamodule.bind()() if datamodule else None
         self.module = module.bind()()
-        self._generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self._rng_states = random.getstate(), np.random.get_state(), torch.get_rng_state()
         check_hooks(module.key, type(self.module), "LightningModule", ignored)
         if datamodule:
             check_hooks(datamodule.key, type(self.datamodule), "LightningDataModule", ignored)
@@ -47,35 +44,35 @@ class LightningProject:
         self.trainer = TrainerView(plan, lambda: self.train_loader)
         self.trainer.datamodule = self.datamodule
         self.trainer.model = self.trainer.lightning_module = self.module
-        self._parts = [part for part in (self.datamodule, self.module) if part is not None]
-        for part in self._parts:
-            part.trainer = self.trainer
+        self._hook_owners = [owner for owner in (self.datamodule, self.module) if owner is not None]
+        for owner in self._hook_owners:
+            owner.trainer = self.trainer
         self._is_set_up = False
 
     def call_both(self, hook: str, *arguments: Any) -> None:
-        for part in self._parts:
-            getattr(part, hook)(*arguments)
+        for owner in self._hook_owners:
+            getattr(owner, hook)(*arguments)
 
     def prepare_node(self) -> None:
         """As Lightning does, for nodes that each have a disk of their own."""
-        for part in self._parts:
-            if part.prepare_data_per_node:
-                part.prepare_data()
+        for owner in self._hook_owners:
+            if owner.prepare_data_per_node:
+                owner.prepare_data()
 
     def set_up(self) -> None:
         if self._is_set_up:
             return
         self._is_set_up = True
         # Only rank 0 has called `prepare_data`, which must not move its generators on.
-        random.setstate(self._generators[0])
-        np.random.set_state(self._generators[1])
-        torch.set_rng_state(self._generators[2])
+        random.setstate(self._rng_states[0])
+        np.random.set_state(self._rng_states[1])
+        torch.set_rng_state(self._rng_states[2])
         self.call_both("setup", "fit")
         self.module.configure_model()
 
     def data_hook(self, name: str) -> Callable[..., Any] | None:
         """The DataModule's own version of a method, or else the module's."""
-        owner = next((part for part in self._parts if overrides(type(part), name)), None)
+        owner = next((each for each in self._hook_owners if overrides(type(each), name)), None)
         return None if owner is None else getattr(owner, name)
 
     @cached_property
@@ -92,62 +89,12 @@ class LightningProject:
             )
         return loader
 
-    def held_out(self, hook: str, most: int | None) -> Dataset[HeldOut] | None:
-        """A data set of the loaders' whole batches, so that each is evaluated as it is."""
+    def held_out_loaders(self, hook: str) -> list[Any]:
+        """Call `val_dataloader` or `test_dataloader`, and return the loaders as a list."""
         load = self.data_hook(hook)
         given = self.trainer.val_dataloaders = load and load()
         loaders = list(given.values()) if isinstance(given, Mapping) else given
         if loaders is None or (isinstance(loaders, list | tuple) and not loaders):
-            return None
+            return []
         is_several = isinstance(loaders, list | tuple) and isinstance(loaders[0], DataLoader)
-        loaders = list(loaders) if is_several else [loaders]
-        return (_Indexed if all(map(_is_indexed, loaders)) else _Streamed)(loaders, most)
-
-
-def _is_indexed(loader: Any) -> bool:
-    is_plain = type(loader) is DataLoader and loader.batch_sampler is not None
-    return is_plain and not isinstance(loader.dataset, IterableDataset)
-
-
-def _numbered(loaders: Sequence[Any], most: int | None) -> Iterator[HeldOut]:
-    batches = (
-        (number if len(loaders) > 1 else None, index, batch)
-        for number, loader in enumerate(loaders)
-        for index, batch in enumerate(loader)
-    )
-    return islice(batches, most)
-
-
-class _Indexed(Dataset[HeldOut]):
-    """A rank loads only the batches that it evaluates."""
-
-    def __init__(self, loaders: Sequence[Any], most: int | None) -> None:
-        self._loaders = loaders
-        self._batches = list(_numbered([loader.batch_sampler for loader in loaders], most))
-        self._workers = [
-            WorkerEmulation(each.dataset, number, each.worker_init_fn)
-            if each.num_workers
-            else nullcontext
-            for number, each in enumerate(loaders)
-        ]
-
-    def __len__(self) -> int:
-        return len(self._batches)
-
-    def __getitem__(self, place: int) -> HeldOut:
-        number, index, indices = self._batches[place]
-        data, collate = (loader := self._loaders[number or 0]).dataset, loader.collate_fn
-        many = getattr(data, "__getitems__", None)
-        with self._workers[number or 0]():
-            samples = many(indices) if many else [data[i] for i in indices]
-        return number, index, collate(samples)
-
-
-class _Streamed(IterableDataset[HeldOut]):
-    """Every rank reads all the batches."""
-
-    def __init__(self, loaders: Sequence[Any], most: int | None) -> None:
-        self._loaders, self._most = loaders, most
-
-    def __iter__(self) -> Iterator[HeldOut]:
-        return _numbered(self._loaders, self._most)
+        return list(loaders) if is_several else [loaders]

@@ -12,6 +12,7 @@ from launcher.callback import Callback
 from launcher.framework import FrameworkRecipe, Metrics, Runtime
 from launcher.lightning.callback import LightningCallback
 from launcher.lightning.evaluator import LightningEvaluator
+from launcher.lightning.held_out import batches_as_dataset
 from launcher.lightning.hooks import check_hooks, check_training_step, overrides
 from launcher.lightning.optimization import Optimization
 from launcher.lightning.project import HeldOut, LightningProject
@@ -46,7 +47,7 @@ class Lightning(FrameworkRecipe):
         self._stage, self._ignored = evaluate, ignore or []
         self.evaluates_alone = not split_validation
         self._built: LightningProject | None = None
-        self._has_given_model = False
+        self._has_built_model = False
         if weight:
             vars(self)["weight"] = locate("recipe.weight", weight)
 
@@ -91,14 +92,16 @@ class Lightning(FrameworkRecipe):
         if is_test and project.datamodule:
             project.datamodule.setup("test")
         hook = "test_dataloader" if is_test else "val_dataloader"
-        batches = project.held_out(hook, trial.eval_batches if trial else None)
+        if not (loaders := project.held_out_loaders(hook)):
+            return None
+        batches = batches_as_dataset(loaders, trial.eval_batches if trial else None)
         at_once = 1 if self.evaluates_alone else self.plan.world_size
-        return None if batches is None else DataLoader(batches, at_once, collate_fn=list)
+        return DataLoader(batches, at_once, collate_fn=list)
 
     def model(self) -> nn.Module:
-        if self._has_given_model:
+        if self._has_built_model:
             self._built = None
-        self._has_given_model, project = True, self._set_up()
+        self._has_built_model, project = True, self._set_up()
         module: nn.Module = project.module
         self._optimization = optimization = Optimization(module, project.package, self.plan)
         project.trainer.optimizers = [optimization.optimizer]

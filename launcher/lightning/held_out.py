@@ -1,0 +1,69 @@
+"""Wrap a Lightning project's evaluation loaders as one data set whose samples are whole batches.
+
+`Lightning.eval_data` returns it, so `validation_step` gets each batch as its loader made it.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from launcher.data.as_worker import WorkerEmulation
+from launcher.lightning.project import HeldOut
+
+
+def batches_as_dataset(loaders: Sequence[Any], limit: int | None) -> Dataset[HeldOut]:
+    """Return a data set of the loaders' batches, or of only the first `limit` of them."""
+    kind = _IndexedBatches if all(map(_is_indexed, loaders)) else _StreamedBatches
+    return kind(loaders, limit)
+
+
+def _is_indexed(loader: Any) -> bool:
+    is_plain = type(loader) is DataLoader and loader.batch_sampler is not None
+    return is_plain and not isinstance(loader.dataset, IterableDataset)
+
+
+def _numbered(loaders: Sequence[Any], limit: int | None) -> Iterator[HeldOut]:
+    batches = (
+        (number if len(loaders) > 1 else None, index, batch)
+        for number, loader in enumerate(loaders)
+        for index, batch in enumerate(loader)
+    )
+    return islice(batches, limit)
+
+
+class _IndexedBatches(Dataset[HeldOut]):
+    """A rank loads only the batches that it evaluates."""
+
+    def __init__(self, loaders: Sequence[Any], limit: int | None) -> None:
+        self._loaders = loaders
+        self._batches = list(_numbered([loader.batch_sampler for loader in loaders], limit))
+        self._workers = [
+            WorkerEmulation(each.dataset, number, each.worker_init_fn)
+            if each.num_workers
+            else nullcontext
+            for number, each in enumerate(loaders)
+        ]
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, position: int) -> HeldOut:
+        number, index, indices = self._batches[position]
+        data, collate = (loader := self._loaders[number or 0]).dataset, loader.collate_fn
+        get_many = getattr(data, "__getitems__", None)
+        with self._workers[number or 0]():
+            samples = get_many(indices) if get_many else [data[i] for i in indices]
+        return number, index, collate(samples)
+
+
+class _StreamedBatches(IterableDataset[HeldOut]):
+    """Every rank reads all the batches."""
+
+    def __init__(self, loaders: Sequence[Any], limit: int | None) -> None:
+        self._loaders, self._limit = loaders, limit
+
+    def __iter__(self) -> Iterator[HeldOut]:
+        return _numbered(self._loaders, self._limit)
