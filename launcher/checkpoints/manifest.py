@@ -11,6 +11,7 @@ from typing import Any
 
 from launcher.base.errors import Refusal, too_new
 from launcher.base.files import write_text
+from launcher.runs.migrations import evaluation_of_release_0_1
 
 FORMAT = 4  # the newest. A checkpoint has the lowest that it needs, and every release reads 1.
 NAME = "manifest.json"
@@ -51,8 +52,7 @@ def evaluation_in(manifest: Mapping[str, Any]) -> dict[str, Any]:
     """The metrics of an evaluation of the checkpoint's own step, if there has been one."""
     if "evaluation" in manifest:
         return dict(manifest["evaluation"])
-    last = manifest["metrics"] if manifest["eval_loss"] is not None else {}  # as in release 0.1
-    return {name: value for name, value in last.items() if name.startswith("eval_")}
+    return evaluation_of_release_0_1(manifest)
 
 
 def costs_in(parent: Path, cost: Callable[[Mapping[str, Any]], float]) -> dict[int, float]:

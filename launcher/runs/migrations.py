@@ -15,7 +15,7 @@ FORMAT = 3  # of a stored plan and of a stored config. Format 1 carried no numbe
 
 Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
-ARITHMETIC_OF_FORMAT_2 = {
+_ARITHMETIC_OF_FORMAT_2 = {
     "train.sync_batch_norm": False,
     "train.exact_means": False,
     "train.allow_split_dependence": True,
@@ -37,6 +37,20 @@ def migrated_plan(path: Path, values: dict[str, Any], version: int) -> dict[str,
 def migrated_config(path: Path, config: dict[str, Any], version: int) -> dict[str, Any]:
     # Format 1 held the resolved values as plain text.
     return _migrated(path, config, version, {1: escaped, 2: _config_from_format_2})
+
+
+def migrated_search(values: dict[str, Any], version: int) -> dict[str, Any]:
+    """Upgrade a search.json. The remaining trials must stay comparable with the finished ones."""
+    if version != 1:
+        return values
+    old = [f"{key}={str(value).lower()}" for key, value in _ARITHMETIC_OF_FORMAT_2.items()]
+    return values | {"later": [*old, *values["later"]]}
+
+
+def evaluation_of_release_0_1(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the evaluation in a manifest of release 0.1, which kept it among the other metrics."""
+    last = manifest["metrics"] if manifest["eval_loss"] is not None else {}
+    return {name: value for name, value in last.items() if name.startswith("eval_")}
 
 
 def framework_state_in(manifest: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -83,7 +97,7 @@ def _config_from_format_2(config: dict[str, Any]) -> dict[str, Any]:
         if "_target_" in (config["recipe"].get("lora") or {}):
             own["recipe.lora.train_added_tokens"] = False
     own["callbacks"] = {}  # a key of that name was the user's own, for interpolations
-    return with_values(_with_moved_targets(config), ARITHMETIC_OF_FORMAT_2 | own)
+    return with_values(_with_moved_targets(config), _ARITHMETIC_OF_FORMAT_2 | own)
 
 
 def _with_moved_targets(node: Any) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from launcher.base.errors import labelled, too_new
 from launcher.base.files import is_locked, write_json
-from launcher.runs.migrations import ARITHMETIC_OF_FORMAT_2
+from launcher.runs.migrations import migrated_search
 from launcher.runs.reading import DamagedFile, read_stored
 
 FORMAT = 2
@@ -42,10 +42,7 @@ def read_search(folder: Path) -> SearchRecord | None:
         values = json.loads(contents)
         if (version := values.pop("format")) > FORMAT:
             raise too_new(_record(folder), version, FORMAT)
-        if version == 1:  # its further trials must be comparable with those so far
-            old = [f"{key}={str(value).lower()}" for key, value in ARITHMETIC_OF_FORMAT_2.items()]
-            values["later"] = [*old, *values["later"]]
-        return SearchRecord(**values)
+        return SearchRecord(**migrated_search(values, version))
 
     fix = "Restore it, or delete it to keep the trials so far as a plain sweep."
     return read_stored(_record(folder), parse, fix) if is_search(folder) else None
