@@ -1,4 +1,4 @@
-"""Start a run from a script or a notebook, and read one back."""
+"""The Python API: `launcher.run` starts a run from a script or notebook, and `Run` reads one."""
 
 import json
 import os
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """A run's folder. Each attribute says how the run stands at that moment."""
+    """A run's state, metrics and model, read from its folder anew on each access."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder, runs = find(os.fspath(folder))
@@ -47,7 +47,7 @@ class Run:
 
     @property
     def error(self) -> str | None:
-        """Why it has failed, if it has."""
+        """The error message, if the run has failed."""
         return self._record().error
 
     @property
@@ -57,7 +57,7 @@ class Run:
 
     @property
     def exported_metrics(self) -> Row:
-        """The evaluation of the weights that a completed run has left, which may be its best."""
+        """The evaluation metrics of the exported weights, which may be an earlier, best step's."""
         return self._run.load().exported_metrics
 
     def history(self) -> list[Row]:
@@ -65,9 +65,9 @@ class Run:
         return list(read_rows(self._run.metrics))
 
     def model(self, weights: Literal["model", "ema"] = "model") -> "nn.Module":
-        """The recipe's plain model on the CPU, in evaluation mode, with the run's results.
+        """Return the unwrapped model with the exported weights, on the CPU and in evaluation mode.
 
-        Until it has completed, the weights are those of its latest checkpoint.
+        Until the run has completed, the weights are those of its latest checkpoint.
         """
         from launcher.reloading import reloaded_model
 
@@ -119,6 +119,7 @@ def run(*arguments: str | Recipe) -> Run:
 
 
 def _as_overrides(recipe: Recipe, file: Path) -> list[str]:
+    """Pickle a recipe object to `file`, and return the overrides that load it from there."""
     import cloudpickle
 
     try:
@@ -132,14 +133,14 @@ def _as_overrides(recipe: Recipe, file: Path) -> list[str]:
 
 
 def _is_added_path(entry: str) -> bool:
-    """Whether an entry of `sys.path` is one that a new interpreter would not have by itself."""
+    """Whether an entry of `sys.path` must be passed on, since a new interpreter would lack it."""
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     roots = (sys.prefix, sys.base_prefix, site.getusersitepackages())
     return entry in inherited or not any(map(Path(entry).absolute().is_relative_to, roots))
 
 
 def _run_and_stream_output(command: list[str], environment: dict[str, str]) -> int:
-    """Pass the command's output to `sys.stdout`, which a notebook shows, and Ctrl-C back to it."""
+    """Run a command, copy its output to `sys.stdout` for a notebook, and forward Ctrl-C to it."""
     with subprocess.Popen(
         command,
         env=environment,
@@ -147,7 +148,7 @@ def _run_and_stream_output(command: list[str], environment: dict[str, str]) -> i
         stderr=subprocess.STDOUT,
         encoding="utf-8",
         errors="replace",
-        start_new_session=True,  # or a terminal's Ctrl-C would reach it twice
+        start_new_session=True,  # otherwise a terminal's Ctrl-C would reach it twice
     ) as process:
         assert process.stdout
         interrupt = None
@@ -159,6 +160,6 @@ def _run_and_stream_output(command: list[str], environment: dict[str, str]) -> i
             except KeyboardInterrupt as caught:
                 interrupt = caught
                 process.send_signal(signal.SIGINT)
-    if interrupt:  # now that the run has saved, the caller's loop must end too
+    if interrupt:  # the run has saved by now; re-raise so that the caller's loop ends too
         raise interrupt
     return process.returncode

@@ -1,4 +1,4 @@
-"""A run's trained model, for the process of a script or a notebook."""
+"""Rebuild a run's trained model in the caller's process, for `Run.model`."""
 
 import filecmp
 import os
@@ -29,7 +29,7 @@ from launcher.worker.recipes import build_recipe, open_sources
 
 
 def reloaded_model(plan: Plan, step: int | None, *, ema: bool) -> nn.Module:
-    """The plain model with the weights of a step's checkpoint; by default, of the latest."""
+    """Return the unwrapped model with a checkpoint's weights. `step=None` means the latest."""
     found = manifest.newest_first(plan.run.checkpoints)
     folder = next((path for path in found if step in (None, manifest.step_of(path))), None)
     if folder is None:
@@ -54,6 +54,7 @@ def reloaded_model(plan: Plan, step: int | None, *, ema: bool) -> nn.Module:
 
 
 def _check_intact(reader: Reader, recipe: Recipe, seed: int) -> None:
+    """Verify the checkpoint's checksums. Damaged frozen weights are rebuilt from the recipe."""
     folder, saved = reader.folder, reader.manifest
     if not (damaged := manifest.damaged_files(folder, saved, saved["files"])):
         return
@@ -66,9 +67,10 @@ def _check_intact(reader: Reader, recipe: Recipe, seed: int) -> None:
 
 @contextmanager
 def _importing_from(snapshot: Path | None, project: Path) -> Iterator[None]:
-    """Meanwhile, the project's modules are the snapshot's. The caller's own then come back.
+    """Temporarily import the project's modules from the run's code snapshot.
 
-    Where nothing differs, the caller's are used, so that the model is of the classes that it has.
+    If the snapshot matches the live code, the caller's modules are used, so that the model is an
+    instance of the classes that the caller has imported.
     """
     if snapshot is None:
         yield
@@ -96,8 +98,10 @@ def _importing_from(snapshot: Path | None, project: Path) -> Iterator[None]:
 
 
 def _modules_in(root: Path) -> Iterator[tuple[str, Path]]:
-    """The modules that have been copied to a folder, by name. A folder that only has the name of an
-    installed package, as `datasets/` may, does not hide that.
+    """Yield the name and file of each module under `root`.
+
+    A folder without `__init__.py`, such as `datasets/`, does not shadow an imported package of the
+    same name.
     """
     for folder, _, names in os.walk(root):
         for file in (Path(folder, name) for name in names if name.endswith(".py")):
@@ -109,7 +113,10 @@ def _modules_in(root: Path) -> Iterator[tuple[str, Path]]:
 
 
 def _check_not_shadowed(target: str, project: str) -> None:
-    """Python keeps one module of a name, which may be that of a project opened before."""
+    """Refuse if the recipe's module name is already imported from a different file.
+
+    That happens when this process has opened a run of another project before.
+    """
     folders, parts = [project], target.split(".")
     for name in (".".join(parts[:count]) for count in range(1, len(parts))):
         if (own := PathFinder.find_spec(name, folders)) is None:
@@ -125,7 +132,7 @@ def _check_not_shadowed(target: str, project: str) -> None:
 
 @contextmanager
 def _inside_project(project: Path) -> Iterator[None]:
-    """Work in the run's project, and leave the caller's directory and generators as they were."""
+    """Work in the run's project folder, then restore the caller's directory and RNG states."""
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())

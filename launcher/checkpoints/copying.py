@@ -1,4 +1,7 @@
-"""Give another folder a checkpoint. Its files never change, so hard links do as copies."""
+"""Copy checkpoints between run folders, for `checkpoint.load` and the `evaluate` command.
+
+A checkpoint's files are never modified in place, so a hard link serves as a copy.
+"""
 
 import shutil
 from collections.abc import Callable, Mapping
@@ -16,7 +19,7 @@ def link_or_copy(source: Path | str, target: Path | str) -> None:
 
 
 def copy_checkpoint(checkpoint: Path, parent: Path) -> Path:
-    """It gets its name in `parent` only once it is whole."""
+    """Copy a checkpoint into `parent` atomically: it gets its final name only when complete."""
     draft = parent / f".{checkpoint.name}.copy"
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
@@ -26,14 +29,14 @@ def copy_checkpoint(checkpoint: Path, parent: Path) -> Path:
 
 
 def inherit_best(loaded: Path, parent: Path, cost: Callable[[Mapping[str, Any]], float]) -> None:
-    """Give a run that goes on from the checkpoint `loaded` the best one up to that step."""
-    if loaded not in manifest.newest_first(loaded.parent):  # it has been given another name
+    """Copy the best checkpoint up to the step of `loaded` to a run that continues from `loaded`."""
+    if loaded not in manifest.newest_first(loaded.parent):  # the user has renamed it
         return
     costs = manifest.costs_in(loaded.parent, cost)
     best = manifest.best_of(
         {step: costs[step] for step in costs if step <= manifest.step_of(loaded)}
     )
     if best is not None:
-        # The loaded one first, since a job that is requeued goes on from the newest that it has.
+        # Copy the loaded one first: a requeued job resumes from the newest checkpoint that it has.
         for checkpoint in dict.fromkeys([loaded, loaded.with_name(manifest.folder_name(best))]):
             copy_checkpoint(checkpoint, parent)

@@ -1,4 +1,8 @@
-"""Rebuild a damaged file of frozen weights, which all of a run's checkpoints share."""
+"""Rebuild a damaged file of frozen weights from the recipe's initial weights.
+
+All checkpoints of a run hard-link to the same file, so falling back to an earlier one would not
+help. A resume and `Run.model` call `rebuild_frozen` when only such files fail their checksums.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -15,7 +19,7 @@ from launcher.checkpoints.tensorfile import Entry, describe, write_tensors
 from launcher.distributed.shard import Order
 
 WeightGetter = Callable[[str], Tensor | None]
-"""Gives a whole parameter by its name, as the recipe builds it."""
+"""Returns the full, unsharded initial value of the parameter with the given name."""
 
 
 def are_frozen(files: Iterable[str]) -> bool:
@@ -29,9 +33,9 @@ def rebuild_frozen(
     weights: WeightGetter,
     writes: bool = True,
 ) -> bool:
-    """Whether `weights` gave each file with the very checksum that the manifest has.
+    """Rewrite `files` from `weights`, and return whether all match the manifest's checksums.
 
-    A rank that only takes part in gathering the weights does not write, and gets False.
+    A rank with `writes=False` only takes part in gathering the weights, and returns False.
     """
     is_rebuilt = writes
     for name in files:
@@ -51,6 +55,7 @@ def rebuild_frozen(
 def _gather_entries(
     saved: manifest.Manifest, file: str, weights: WeightGetter, keep_values: bool
 ) -> dict[str, Entry]:
+    """Fetch each tensor of `file`. `weights` may be a collective, so every rank must call it."""
     entries = {}
     for key, tensor in saved["tensors"].items():
         piece = next((piece for piece in tensor["pieces"] if piece["file"] == file), None)
@@ -67,7 +72,7 @@ def _gather_entries(
 
 
 def _relink_other_checkpoints(rebuilt: Path, description: object) -> None:
-    """The run's other checkpoints have links to the damaged file."""
+    """Point the run's other checkpoints, which still link to the damaged file, at the new one."""
     for other in manifest.newest_first(rebuilt.parent.parent):
         with suppress(OSError, manifest.Damaged):
             if (

@@ -1,4 +1,7 @@
-"""Find checkpoints and tell whether they are whole. Nothing here imports torch."""
+"""Find checkpoints, read and write their manifests, and verify their checksums.
+
+Commands use this module before any rank starts, so it does not import torch.
+"""
 
 import hashlib
 import json
@@ -13,13 +16,14 @@ from launcher.base.errors import Refusal, too_new
 from launcher.base.files import write_text
 from launcher.runs.migrations import evaluation_of_release_0_1
 
-FORMAT = 4  # the newest. A checkpoint has the lowest that it needs, and every release reads 1.
+# The newest format. A checkpoint declares the lowest one that it needs. Every release reads 1.
+FORMAT = 4
 NAME = "manifest.json"
 Manifest = dict[str, Any]
 
 
 class Damaged(Exception):
-    """A checkpoint's file is missing, cut short or altered. The message names it."""
+    """A checkpoint's file is missing, truncated or altered. The message says which."""
 
 
 def folder_name(step: int) -> str:
@@ -36,7 +40,7 @@ def newest_first(parent: Path) -> list[Path]:
 
 
 def candidates(key: str, name: str) -> list[Path]:
-    """The checkpoints that a path means, newest first: it may be one, or a run that has some."""
+    """Resolve the config value `key=name`, a checkpoint or a run, to checkpoints, newest first."""
     path = Path(name).expanduser().absolute()
     if (path / NAME).exists() or any(path.glob("rank-*.safetensors")):
         return [path]
@@ -49,14 +53,14 @@ def candidates(key: str, name: str) -> list[Path]:
 
 
 def evaluation_in(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """The metrics of an evaluation of the checkpoint's own step, if there has been one."""
+    """Return the metrics of the evaluation at the checkpoint's step, or {} if there was none."""
     if "evaluation" in manifest:
         return dict(manifest["evaluation"])
     return evaluation_of_release_0_1(manifest)
 
 
 def costs_in(parent: Path, cost: Callable[[Mapping[str, Any]], float]) -> dict[int, float]:
-    """By step, the cost of the evaluation of each checkpoint whose manifest is whole."""
+    """Map the step of each readable checkpoint to its monitored metric, where lower is better."""
     costs = {}
     for folder in reversed(newest_first(parent)):
         with suppress(Damaged):
@@ -65,7 +69,7 @@ def costs_in(parent: Path, cost: Callable[[Mapping[str, Any]], float]) -> dict[i
 
 
 def best_of(costs: Mapping[int, float]) -> int | None:
-    """The step that has the lowest cost, and of equal ones the first."""
+    """Return the step with the lowest finite cost. A tie goes to the earliest step."""
     best = min(sorted(costs), key=costs.__getitem__, default=None)
     return None if best is None or math.isinf(costs[best]) else best
 
@@ -84,7 +88,7 @@ def read(folder: Path) -> Manifest:
         raise Damaged(f"{path} is missing") from None
     except (ValueError, KeyError, TypeError, AttributeError):
         raise Damaged(f"{path} is cut short or is not a manifest") from None
-    # Before the checksum, which a later format may compute differently.
+    # Check the version first, since a later format may compute the checksum differently.
     if isinstance(version, int) and version > FORMAT:
         raise too_new(folder, version, FORMAT)
     if recorded != _digest(manifest):
@@ -98,7 +102,7 @@ def damaged_files(
     names: Iterable[str],
     heartbeat: Callable[[], None] = lambda: None,
 ) -> dict[str, str]:
-    """What is wrong with each of the named files that is not whole."""
+    """Verify the files in `names`, and return an error message for each damaged one."""
     faults = {}
     for name in names:
         try:

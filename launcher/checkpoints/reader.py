@@ -1,4 +1,7 @@
-"""Read any slice of any tensor of a checkpoint, whichever ranks wrote its pieces."""
+"""Read any slice of any tensor in a checkpoint, whichever ranks wrote it.
+
+This is what lets a run resume under another strategy or world size.
+"""
 
 import math
 from bisect import bisect_right
@@ -16,13 +19,18 @@ from launcher.base.errors import Refusal
 from launcher.checkpoints.manifest import Manifest
 from launcher.distributed.shard import Order, Shard
 
-# Mapped pages count as this process's memory until their file is closed.
+# Memory-mapped pages count towards this process's memory, so files are closed after this much.
 _MAX_MAPPED_BYTES = 32 << 20
 _PICKLE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".pkl")
 
 
 class Reader:
-    """One checkpoint, open. `heartbeat` is called after each shard that it fills."""
+    """An open checkpoint, from which resuming, evaluation and export load tensors.
+
+    A tensor's key is `COLLECTION/NAME`, as in `weights/head.bias`. The tensor is stored as flat
+    pieces, one for each shard that was saved. `heartbeat` is called after each shard is filled, to
+    show the watchdog that the rank is alive.
+    """
 
     def __init__(
         self, folder: Path, manifest: Manifest, heartbeat: Callable[[], None] = lambda: None
@@ -45,19 +53,19 @@ class Reader:
         return dtype
 
     def parts(self, key: str, start: int = 0, size: int | None = None) -> Iterator[Tensor]:
-        """Flat tensors that together are `size` elements from `start`; by default, all."""
+        """Yield flat chunks that cover `size` elements from `start`; by default, to the end."""
         size = math.prod(self.shape(key)) - start if size is None else size
         if not (order := self._order(key)):
             yield from self._read_stored(key, start, size)
         elif size:
-            width = math.prod(self.shape(key)) // (order.rows * order.parts)  # of one row's part
+            width = math.prod(self.shape(key)) // (order.rows * order.parts)  # per row and part
             rows, skipped = _rows_around(start, size, width * order.parts)
             starts = ((part * order.rows + rows.start) * width for part in range(order.parts))
             read = [each for at in starts for each in self._read_stored(key, at, len(rows) * width)]
             yield Order(len(rows), order.parts).undo(torch.cat(read))[skipped : skipped + size]
 
     def fill(self, shard: Shard, key: str) -> None:
-        """Give a shard its slice of the tensor called `key`."""
+        """Copy into `shard` its slice of the tensor called `key`."""
         done = 0
         with shard.writing() as values:
             for part in self._slice_for(shard, key):
@@ -71,7 +79,7 @@ class Reader:
             yield from self._read_stored(key, shard.start, shard.size)
         elif order is None:
             yield from self.parts(key, shard.start, shard.size)
-        elif shard.size:  # it lies within one part, of which only the rows that it has are read
+        elif shard.size:  # the shard lies within one of `order.parts`, so read only its own rows
             width = math.prod(self.shape(key)) // (order.rows * order.parts)
             part, start = divmod(shard.start, order.rows * width)
             rows, skipped = _rows_around(start, shard.size, width)
@@ -80,10 +88,11 @@ class Reader:
             yield read.view(-1, order.parts, width)[:, part].flatten()[skipped:][: shard.size]
 
     def _order(self, key: str) -> Order | None:
+        """The element order of a tensor that tensor parallelism stored part by part, if any."""
         return Order(*self.tensors[key]["order"]) if "order" in self.tensors[key] else None
 
     def _read_stored(self, key: str, start: int, size: int) -> Iterator[Tensor]:
-        """Like `parts`, but counted in the order in which the elements are stored."""
+        """Like `parts`, but `start` and `size` count elements in their stored order."""
         pieces, end = self.tensors[key]["pieces"], start + size
         first = max(0, bisect_right(pieces, start, key=itemgetter("start")) - 1)
         for piece in takewhile(lambda piece: piece["start"] < end, pieces[first:]):
@@ -98,10 +107,10 @@ class Reader:
         return tensor
 
     def state_keys(self, *, to_train_on: bool = False, ema: bool = False) -> dict[str, str]:
-        """For each name in the model's `state_dict`, the key that holds its value.
+        """Map each name in the model's `state_dict` to the checkpoint key that holds its value.
 
-        Where the optimizer averages the weights, that is the average, unless training is to go on.
-        With `ema`, it is the average that `train.ema` keeps.
+        For a schedule-free optimizer these are the averaged weights, unless `to_train_on` is set.
+        With `ema`, they are the moving average that `train.ema` keeps.
         """
         averaged = [] if to_train_on else self.keys("ema" if ema else "averaged")
         keys = {
@@ -121,12 +130,12 @@ class Reader:
 
 
 def _rows_around(start: int, size: int, length: int) -> tuple[range, int]:
-    """The rows of `length` that a slice touches, and how far into the first it begins."""
+    """Return the rows of `length` elements that a slice touches, and its offset in the first."""
     return range(start // length, -(-(start + size) // length)), start % length
 
 
 def read_plain_file(path: Path, heartbeat: Callable[[], None]) -> Reader:
-    """A file of named weights, such as a run's model.safetensors, seen as a checkpoint."""
+    """Open one safetensors file of weights, such as model.safetensors, as a checkpoint."""
     if path.suffix.lower() in _PICKLE_SUFFIXES:
         raise Refusal(
             f"{path} is a file of torch.save, such as Lightning writes, and only safetensors files "

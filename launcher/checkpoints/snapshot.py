@@ -1,4 +1,4 @@
-"""What one rank writes of a checkpoint, and how the ranks' parts make up the manifest."""
+"""Describe what one rank writes to a checkpoint, and merge the ranks' indexes for the manifest."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,12 +11,12 @@ from launcher.distributed.shard import Shard
 from launcher.distributed.state import TrainState
 
 TensorIndex = dict[str, dict[str, Any]]
-"""For each key, its tensor's shape and dtype, and where the pieces of it are."""
+"""Maps each key to its tensor's shape and dtype, and to the file and offset of each piece."""
 
 
 @dataclass
 class PendingFile:
-    """One file of a checkpoint, before it is written."""
+    """One rank's safetensors file before it is written: the tensors, and their manifest index."""
 
     file: str
     entries: dict[str, Entry] = field(default_factory=dict)
@@ -37,11 +37,11 @@ class PendingFile:
 
 
 class Contents(NamedTuple):
-    """What one rank brings to a checkpoint."""
+    """One rank's share of a checkpoint. `contents_of` builds it, and `Store.write` writes it."""
 
-    live: PendingFile  # what training changes
-    frozen: PendingFile  # the frozen weights, which it seldom does
-    values: Mapping[str, Any]
+    live: PendingFile  # the tensors that training changes
+    frozen: PendingFile  # frozen weights, kept apart so that checkpoints can share the file
+    values: Mapping[str, Any]  # JSON for the manifest
 
     @property
     def entries(self) -> dict[str, Entry]:
@@ -53,7 +53,7 @@ class Contents(NamedTuple):
 
 
 def contents_of(state: TrainState, rank: int) -> Contents:
-    """They refer to live tensors: nothing is gathered or copied."""
+    """List a rank's shards. The result refers to live tensors: nothing is gathered or copied."""
     live, frozen = (PendingFile(f"{stem}-{rank:05d}.safetensors") for stem in ("rank", "frozen"))
     for prefix, collection in state.collections.items():
         for shard in collection.to_write():
@@ -63,7 +63,7 @@ def contents_of(state: TrainState, rank: int) -> Contents:
 
 
 def merge(indexes: Iterable[TensorIndex]) -> TensorIndex:
-    """All ranks' indexes as one, having checked that it has each element exactly once."""
+    """Merge all ranks' indexes, and check that the pieces cover each element exactly once."""
     tensors: TensorIndex = {}
     for index in indexes:
         for key, entry in index.items():

@@ -1,4 +1,4 @@
-"""A copy of a checkpoint's contents in host memory, which is written while training goes on."""
+"""Copy a checkpoint to host memory, so that it can be written while training continues."""
 
 import copy
 import math
@@ -14,14 +14,17 @@ from launcher.checkpoints.tensorfile import Entry
 
 
 class Staging:
-    """Keeps its memory from one save to the next: getting it takes longer than filling it."""
+    """The host buffers for `Checkpointer`'s asynchronous saves.
+
+    They are kept from one save to the next, because allocating them takes longer than filling them.
+    """
 
     def __init__(self, pin: bool) -> None:
         self._pin = pin
         self._buffers: dict[str, Tensor] = {}
 
     def reserve(self, contents: Contents, most_bytes: float) -> bool:
-        """Get the memory that is still lacking, unless that is more than `most_bytes`."""
+        """Allocate the missing buffers. Return False if they exceed `most_bytes` or do not fit."""
         missing = {
             key: e for key, e in contents.entries.items() if not self._has_buffer_for(key, e)
         }
@@ -44,7 +47,7 @@ class Staging:
         self._buffers.clear()
 
     def copy(self, contents: Contents) -> Contents:
-        """The same contents, out of the training's reach. They are valid until the next copy."""
+        """Return a copy that training cannot change. It is valid until the next call."""
         live, frozen, values = contents
         return Contents(self._stage_file(live), self._stage_file(frozen), copy.deepcopy(values))
 

@@ -1,4 +1,4 @@
-"""A run's folder of checkpoints: how one appears all at once, and which ones stay."""
+"""A run's `checkpoints/` folder: atomic saves, finding an intact checkpoint, and pruning."""
 
 import copy
 import json
@@ -22,7 +22,7 @@ from launcher.runs.settings import Settings
 
 
 class _WriteResult(NamedTuple):
-    """What became of one rank's snapshot."""
+    """What one rank reports to rank 0 after writing its files."""
 
     files: dict[str, Any]  # the size and checksum, by file name
     tensors: TensorIndex
@@ -30,9 +30,12 @@ class _WriteResult(NamedTuple):
 
 
 class Store:
-    """The checkpoints of one run. Every rank has a store, and all ranks call its methods together.
+    """Writes, opens and prunes the checkpoints of one run, for `Checkpointer` and for a resume.
 
-    `heartbeat` is called often during long reads and writes, to show that the rank is alive.
+    Its methods are collectives: every rank has a store, and all call it together. Each rank writes
+    its files to a hidden draft folder. Rank 0 then adds the manifest and renames the folder, so a
+    checkpoint is either complete or absent. `heartbeat` is called during long reads and writes, to
+    show the watchdog that the rank is alive.
     """
 
     def __init__(
@@ -40,26 +43,26 @@ class Store:
     ) -> None:
         self.folder = folder
         self.cost = settings.train.cost
-        self.costs: dict[int, float] = {}  # of the kept checkpoints, by step; inf if unknown
+        self.costs: dict[int, float] = {}  # each kept step's `train.cost`; inf if not evaluated
         self.world = world
         self._settings = settings.checkpoint
         self._heartbeat = heartbeat
-        # Tries to write a checkpoint's damaged files of frozen weights anew, on all ranks together.
+        # A collective that tries to rebuild damaged files of frozen weights. A resume sets it.
         self.rebuild: Callable[[Path, manifest.Manifest, list[str]], bool] = lambda *_: False
 
     def over(self, world: World) -> "Store":
-        """The same checkpoints, for ranks that confer in another way."""
+        """Return a store for the same folder that communicates through another `World`."""
         store = copy.copy(self)
         store.world, store.costs = world, dict(self.costs)
         return store
 
     def open_own(self) -> Reader | None:
-        """The run's newest whole checkpoint, or None if it has none at all."""
+        """Open the run's newest intact checkpoint. Return None if it has no checkpoint at all."""
         found = self.world.broadcast(manifest.newest_first(self.folder))
         return self.open_newest(found) if found else None
 
     def open_newest(self, choices: list[Path]) -> Reader:
-        """The first of `choices` that is whole. The ranks divide its files' checksums."""
+        """Open the first intact checkpoint in `choices`. Each rank verifies some of its files."""
         world, faults = self.world, []
         for folder in world.broadcast(choices):
             contents, damaged = None, {}
@@ -85,7 +88,7 @@ class Store:
         )
 
     def continue_from(self, step: int) -> None:
-        """Take over the checkpoints in the folder, and clear away those that are not whole."""
+        """Prepare to train on from `step`: delete drafts, and rename later, damaged checkpoints."""
         costs = {}
         if self.world.rank == 0:
             for draft in self.folder.glob(".step-*"):
@@ -104,7 +107,7 @@ class Store:
         self.write(step, contents_of(state, self.world.rank))
 
     def write(self, step: int, contents: Contents) -> None:
-        """Write and commit a checkpoint. If any rank cannot, all raise."""
+        """Write and commit a checkpoint. If any rank fails, all ranks raise."""
         final = self.folder / manifest.folder_name(step)
         draft = final.with_name(f".{final.name}.partial")
         steps, parts = zip(
@@ -123,7 +126,7 @@ class Store:
         self.costs[step] = self.cost(manifest.evaluation_in(contents.values))
 
     def dry_run(self, state: TrainState) -> None:
-        """Do all that a save does apart from the writing, so that a fault shows early."""
+        """Run a save's checks without writing, so that an error shows early in the run."""
         contents = contents_of(state, self.world.rank)
         check_dtypes(contents.entries)
         size = sum(entry.nbytes for entry in contents.entries.values())
@@ -159,15 +162,15 @@ class Store:
                 files[frozen.file] = self._link_frozen(frozen, draft) or write_tensors(
                     draft / frozen.file, frozen.entries, self._heartbeat
                 )
-        except Exception as error:  # the other ranks are waiting to hear
+        except Exception as error:  # raising here would leave the other ranks in a collective
             return _WriteResult({}, {}, _describe_error(error))
         return _WriteResult(files, contents.tensors)
 
     def _link_frozen(self, pending: PendingFile, draft: Path) -> dict[str, Any] | None:
-        """Share the latest checkpoint's file, if it has these very bytes. Returns its checksum.
+        """Hard-link the latest checkpoint's file if it is identical, and return its checksum.
 
-        A hard link takes no room, and leaves each checkpoint whole when it is copied or another
-        is removed.
+        A hard link takes no disk space, and each checkpoint stays complete when it is copied or
+        when another is removed.
         """
         if not self.costs:
             return None
@@ -194,7 +197,7 @@ class Store:
 def _commit(
     draft: Path, final: Path, parts: Sequence[_WriteResult], values: Mapping[str, Any]
 ) -> str | None:
-    """Give a whole draft its manifest and its name. Returns what went wrong, if anything did."""
+    """Write the draft's manifest and rename it to `final`. Return an error message on failure."""
     try:
         if problem := next((part.problem for part in parts if part.problem), None):
             return problem
@@ -218,12 +221,12 @@ def _describe_error(error: Exception) -> str:
 
 
 def _rename_as_damaged(folder: Path) -> None:
-    """A damaged checkpoint's step will be saved again, and the user may want what is left of it."""
+    """Free the name, since this step will be saved again. The user may want the remaining files."""
     earlier = len(list(folder.parent.glob(f"{folder.name}.damaged*")))
     folder.rename(folder.with_name(f"{folder.name}.damaged{earlier or ''}"))
 
 
 def _remove(folder: Path) -> None:
-    """The folder loses its name first, so that a crash cannot leave half a checkpoint under it."""
+    """Rename before deleting, so that a crash cannot leave half a checkpoint under a valid name."""
     if folder.exists():
         shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old")), ignore_errors=True)

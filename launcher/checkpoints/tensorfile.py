@@ -1,6 +1,6 @@
-"""Write a safetensors file one tensor at a time.
+"""Stream tensors to a safetensors file one at a time, for checkpoints and exported models.
 
-The library's writer wants every tensor in host memory at once, which a rank may not have room for.
+The library's own writer needs every tensor in host memory at once, which may not fit.
 """
 
 import hashlib
@@ -34,11 +34,11 @@ FILE_BYTES = 5 * 10**9
 
 
 class Entry(NamedTuple):
-    """One tensor of a file. Its elements are asked for only as it is written."""
+    """One tensor to be written. Its data is fetched only when the writer gets to it."""
 
     dtype: torch.dtype
     shape: Sequence[int]
-    parts: Callable[[], Iterable[Tensor]]  # its elements, in order
+    parts: Callable[[], Iterable[Tensor]]  # yields the elements in order, in one or more chunks
 
     @property
     def nbytes(self) -> int:
@@ -60,14 +60,14 @@ def write_tensors(
 
 
 def describe(entries: Mapping[str, Entry], heartbeat: Callable[[], None]) -> dict[str, Any]:
-    """The size and checksum that the file would have."""
+    """Return the size and checksum that the file would have, without writing it."""
     return _write_and_hash(entries, heartbeat, lambda _: None)
 
 
 def write_model(
     folder: Path, entries: Mapping[str, Entry], stem: str = "model", file_bytes: int = FILE_BYTES
 ) -> None:
-    """STEM.safetensors, or several files and their index, in Hugging Face's layout."""
+    """Write STEM.safetensors, or several files and their index in Hugging Face's layout."""
     files: list[dict[str, Entry]] = [{}]
     used = 0
     for name, entry in entries.items():
@@ -86,7 +86,7 @@ def write_model(
         weight_map = {key: name for name, file_entries in by_file.items() for key in file_entries}
         total = sum(entry.nbytes for entry in entries.values())
         write_json(folder / index, {"metadata": {"total_size": total}, "weight_map": weight_map})
-    # An earlier export may have been divided differently, and a loader could prefer its files.
+    # Delete an earlier export that was sharded differently, since a loader could prefer its files.
     earlier = [single, *(path.name for path in folder.glob(f"{stem}-?????-of-?????.safetensors"))]
     for name in [*[index] * (len(files) == 1), *(n for n in earlier if n not in by_file)]:
         (folder / name).unlink(missing_ok=True)

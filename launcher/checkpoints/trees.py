@@ -1,4 +1,8 @@
-"""Nested Python values as JSON, with their tensors set aside. Nothing is pickled."""
+"""Encode nested state dicts as JSON plus a table of tensors, so that nothing is pickled.
+
+Checkpoints store the state of optimizers, recipes and callbacks this way. The JSON form of a value
+is called its tree.
+"""
 
 import math
 from collections import deque
@@ -15,7 +19,7 @@ _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 
 
 class TensorTable(dict[str, Tensor]):
-    """The tensors of some trees, under numbers that follow a prefix."""
+    """The tensors that `encode` has taken out of its values, keyed by a prefix and a counter."""
 
     def __init__(self, prefix: str = "") -> None:
         self.prefix = prefix
@@ -26,16 +30,17 @@ class TensorTable(dict[str, Tensor]):
 
 
 def branches(tree: Any) -> dict[str, Any]:
-    """The trees of the values in the tree of a dictionary whose keys are text."""
+    """Split the tree of a dictionary with string keys into one tree for each key."""
     return dict(tree["dict"])
 
 
 def from_branches(trees: dict[str, Any]) -> Any:
+    """The inverse of `branches`."""
     return {"dict": [list(pair) for pair in trees.items()]}
 
 
 def encode(value: Any, path: str, tensors: TensorTable) -> Any:
-    """`value` as JSON. Its tensors are set aside, and `path` is for an error."""
+    """Return `value` as JSON, and add its tensors to `tensors`. `path` is used in errors."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -62,7 +67,7 @@ def encode(value: Any, path: str, tensors: TensorTable) -> Any:
 
 
 def decode(tree: Any, read: Callable[[str], Tensor], device: torch.device) -> Any:
-    """The value that `encode` was given. `read` gives a tensor by its number."""
+    """The inverse of `encode`. `read` returns a tensor by its key in the `TensorTable`."""
     if not isinstance(tree, dict):
         return tree
     if "tensor" in tree:

@@ -1,4 +1,4 @@
-"""Give a `DataLoader`'s data set what it expects of a worker, in whichever process reads it."""
+"""Emulate a `DataLoader` worker for a data set that the launcher reads without its loader."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -12,12 +12,16 @@ from launcher.distributed.torch_internals import as_only_worker
 
 @dataclass
 class WorkerEmulation:
-    """The data set finds that it has one worker, so it never leaves samples to another."""
+    """A context in which a data set sees itself in the only worker of a `DataLoader`.
+
+    `get_worker_info()` reports one worker, so the data set leaves no samples to others, and
+    `worker_init_fn` runs once in each process. Sources enter it around every read.
+    """
 
     dataset: Any
     seed: int
     initialise: Callable[[int], None] | None  # the loader's `worker_init_fn`
-    _initialised_in: int | None = None  # the id of a process
+    _initialised_in: int | None = None  # the id of the process that last ran `initialise`
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
@@ -27,8 +31,10 @@ class WorkerEmulation:
             yield
 
     def _initialise(self, initialise: Callable[[int], None]) -> None:
-        """A forked worker does it again, for the files that it opens. It keeps the generators that
-        the first call has made, since those are the ones that are reseeded for each sample.
+        """Run `worker_init_fn`. A forked process runs it again, to open its own files.
+
+        The generators from the first call are kept, since those are the ones that are reseeded for
+        each sample.
         """
         attributes = getattr(self.dataset, "__dict__", {})
         generators = {

@@ -1,4 +1,7 @@
-"""Checksums of samples, by which ranks and resumes see that they have the same data."""
+"""Cheap checksums of samples, to detect data that differs between ranks or across a resume.
+
+Large arrays and containers are subsampled with a stride.
+"""
 
 import dataclasses
 import math
@@ -12,21 +15,21 @@ from torch import Tensor
 
 from launcher.base.nested import flat_tensors
 
-_MAX_ELEMENTS, _MAX_MEMBERS = 4096, 256  # of one array, and of one container
-_BITS = 24  # the ranks' message is in fp32
-_TOLERANCE = 1e-4  # of a sample's norm
+_MAX_ELEMENTS, _MAX_MEMBERS = 4096, 256  # read from one array, and from one container
+_BITS = 24  # ranks exchange checksums as fp32, which holds 24 bits exactly
+_TOLERANCE = 1e-4  # relative to a sample's norm
 _HUGE = 1e30
 
 Piece = bytes | np.ndarray
 
 
 def sample_checksum(samples: Any) -> int:
-    """A checksum of the exact values."""
+    """Return a checksum without tolerance for rounding, for ranks to compare."""
     return _checksum(_pieces(samples)) % (1 << _BITS)
 
 
 def bytes_of(sample: Any) -> int:
-    """Roughly what a sample takes: its tensors' bytes, or those that a fingerprint reads."""
+    """Estimate a sample's size: its tensors' bytes, or the bytes that a digest reads if more."""
     tensors = sum(
         tensor.nbytes for tensor in flat_tensors(sample) if tensor.layout == torch.strided
     )
@@ -34,9 +37,12 @@ def bytes_of(sample: Any) -> int:
 
 
 class Digest(NamedTuple):
-    """A sample in three numbers. Another machine may round its real numbers differently."""
+    """A sample's summary in a `DataFingerprint`, which tolerates another machine's rounding.
 
-    checksum: int  # of all but the real numbers
+    Floats are compared by a weighted sum and a norm, and everything else by an exact checksum.
+    """
+
+    checksum: int  # of everything but the floats
     weighted_sum: float
     norm: float
 

@@ -1,6 +1,6 @@
-"""Samples that a checkpoint remembers, so that a resume notices if the data has changed.
+"""Fingerprint the data in each checkpoint, so that a resume notices if the data has changed.
 
-They are from all over an indexed data set, and from the beginning of a stream.
+An indexed data set is sampled evenly over its length, and a stream at its beginning.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -11,18 +11,21 @@ from launcher.base.errors import Refusal
 from launcher.base.notices import notice
 from launcher.data.checksums import Digest, bytes_of
 
-MAX_STREAM_SAMPLES = 32  # of a stream
-_MAX_INDEXED_SAMPLES, _MAX_BYTES = 256, 32 << 20  # of an indexed data set
+MAX_STREAM_SAMPLES = 32
+_MAX_INDEXED_SAMPLES, _MAX_BYTES = 256, 32 << 20
 _REREADS = 3
 
 
 class DataFingerprint(TypedDict):
-    """Some samples, and when they were read. It is stored as JSON."""
+    """The digests of a few samples, with the epoch and step at which they were read.
+
+    A `Source` makes it, a checkpoint stores it as JSON, and `Source.expect` checks it on a resume.
+    """
 
     epoch: int | None  # None before the first call of `set_epoch`
     step: int
     length: int | None  # of the data set, if it has one
-    places: list[Any]  # of the samples in the data set
+    places: list[Any]  # the samples' indices or keys in the data set
     digests: list[Digest]
 
 
@@ -33,17 +36,17 @@ def digests_of(samples: Iterable[Any]) -> list[Digest]:
 def read_evenly_spaced(
     keys: Sequence[Any], read: Callable[[Any, int], list[Any]]
 ) -> dict[Any, Any]:
-    """Evenly spaced samples by their places, and fewer of large ones.
+    """Read evenly spaced samples, up to a limit in count and in bytes, and return them by key.
 
-    `read` is given a place and how many came before it.
+    `read` is given a key, and the number of samples that have been read so far.
     """
     count, bits = min(len(keys), _MAX_INDEXED_SAMPLES), _MAX_INDEXED_SAMPLES.bit_length()
-    # With their bits reversed, any first few of the numbers are spread out too.
+    # In bit-reversed order every prefix is evenly spread, in case the byte limit ends the loop.
     numbers = sorted(range(count), key=lambda number: f"{number:0{bits}b}"[::-1])
     samples: dict[Any, Any] = {}
     size = 0
     for key in (keys[n * (len(keys) - 1) // max(1, count - 1)] for n in numbers):
-        with suppress(Exception, SystemExit):  # training names a bad sample if it ever needs it
+        with suppress(Exception, SystemExit):  # a bad sample is reported if training loads it
             if key not in samples:
                 (samples[key],) = read(key, len(samples))
                 size += bytes_of(samples[key])
@@ -58,7 +61,10 @@ def check_fingerprint(
     reread: Callable[[], list[Any]],
     is_training: bool = True,
 ) -> bool:
-    """Refuse `samples` unless they are the witnessed ones. False if the data cannot be compared."""
+    """Raise `Refusal` unless `samples` match the fingerprint.
+
+    Return False if the data cannot be compared, because `reread` gives other samples each time.
+    """
     found = digests_of(samples)
     if _agree([Digest(*digest) for digest in fingerprint["digests"]], found):
         return True

@@ -1,4 +1,4 @@
-"""A source for a `DataLoader` over an indexed data set. Its batches are the global batches."""
+"""The source for a `DataLoader` over an indexed data set. Its batches are the global batches."""
 
 import itertools
 import operator
@@ -24,7 +24,11 @@ _PROBED_BATCHES = 16
 
 
 class DataLoaderSource(IndexedSource):
-    """Every rank runs the loader's sampler under the same seeds, and loads its own samples."""
+    """Takes the order of the samples from a user's `DataLoader`, which is itself never iterated.
+
+    Every rank runs the loader's batch sampler with the same seeds, and loads only its own share of
+    each batch of indices.
+    """
 
     _may_repeat = True
 
@@ -68,7 +72,7 @@ class DataLoaderSource(IndexedSource):
         return sum(map(count, range(cursor["epoch"], epochs))) if epochs > cursor["epoch"] else -1
 
     def _indices(self, epoch: int) -> Iterator[list[Any]]:
-        """An epoch's batches. Generators are seeded for each, as other code draws in between."""
+        """Yield an epoch's index batches. Reseed for each, since other code draws in between."""
         for generator, seed in self._generators:
             generator.manual_seed(derive(seed, epoch))
         seed_host(seed := derive(self.seed, "sampler", epoch))
@@ -97,7 +101,7 @@ class DataLoaderSource(IndexedSource):
         return [generator for generator, _ in self._generators]
 
     def _sample_keys(self) -> Sequence[Any]:
-        """A sampler may give keys of any kind, of which JSON keeps text as it is."""
+        """A sampler may yield keys of any type. Only integers and strings survive JSON."""
         batches = list(itertools.islice(self._indices(0), _PROBED_BATCHES))
         keys = [key for batch in batches for key in batch]
         if all(isinstance(key, int) for key in keys):
@@ -105,7 +109,7 @@ class DataLoaderSource(IndexedSource):
         return [key for key in keys if isinstance(key, str)]
 
     def size_after(self, cursor: Cursor) -> None:
-        """The ranks must compare what their samplers give."""
+        """Always None: the ranks must communicate in every step, to compare their samplers."""
 
     def _epoch_batches(
         self, epoch: int, offset: int, should_load: Iterator[bool]

@@ -1,4 +1,4 @@
-"""Generators that a recipe or its data keeps, which are reseeded as the global ones are."""
+"""Find the RNG objects that a recipe or data set holds, to reseed them like the global RNGs."""
 
 import random
 from collections.abc import Collection, Mapping
@@ -12,15 +12,17 @@ from launcher.data.seeding import derive
 
 
 class OwnGenerators:
-    """The generators that can be reached from some named objects, apart from `others`.
+    """The torch, NumPy and Python generators reachable from `roots`, except those in `others`.
 
-    Each has a salt that follows from its state as it was found, so its own seed still matters.
+    Sources and the worker reseed them from the position in the run, so no RNG state has to be
+    saved. Each generator's seeds are salted with its initial state, so the user's seed still
+    matters.
     """
 
     def __init__(
         self, roots: Mapping[str, Any], others: Collection[Any] = (), beside: Any = None
     ) -> None:
-        """The search does not go into `beside`."""
+        """`beside` is an object that the search does not enter."""
         taken = {*map(id, others), id(torch.default_generator)}
         self.found: dict[str, Any] = {}
         for place in walk("", dict(roots), {id(beside)}):
@@ -42,11 +44,11 @@ class OwnGenerators:
             _reseed(generator, derive(seed, path, self.salts[path]))
 
     def state(self) -> list[Any]:
-        """Something that compares unequal once any of them has been drawn from."""
+        """Return a value that changes whenever one of the generators is drawn from."""
         return list(map(_state_of, self.found.values()))
 
     def take_salts(self, salts: Mapping[str, int]) -> None:
-        """Use those of another rank or process, where an unseeded generator began elsewhere."""
+        """Adopt another rank's or a checkpoint's salts: unseeded generators start differently."""
         self.salts = {path: salts.get(path, salt) for path, salt in self.salts.items()}
 
 

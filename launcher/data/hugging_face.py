@@ -1,4 +1,4 @@
-"""Recognise a streamed data set of Hugging Face's that has several shards, as `Streams`."""
+"""Convert a sharded Hugging Face `IterableDataset` to `Streams`, so ranks split the reading."""
 
 import itertools
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 
 from launcher.streams import Streams
 
-# The steps of a pipeline under which the shards, each by itself, give the whole stream's samples.
+# Pipeline steps for which reading the shards separately gives the same samples as the full stream.
 _SHARDWISE_STEPS = {
     "ArrowExamplesIterable",
     "BufferShuffledExamplesIterable",
@@ -29,7 +29,7 @@ _SAMPLES_COMPARED = 4
 
 @dataclass
 class DatasetShard:
-    """One shard, as a part of `Streams`."""
+    """One shard of a Hugging Face `IterableDataset`, as one part of a `Streams`."""
 
     data: Any
     number: int
@@ -50,6 +50,7 @@ def is_streamed(data: Any) -> bool:
 
 
 def as_streams(data: Any) -> Streams | None:
+    """Return one part for each shard, or None if the pipeline cannot be read shard by shard."""
     if not is_streamed(data) or getattr(data, "num_shards", 1) < 2:
         return None
     steps = list(_steps(getattr(data, "_ex_iterable", None)))
@@ -59,7 +60,7 @@ def as_streams(data: Any) -> Streams | None:
 
 
 def first_samples(part: Any) -> list[Any]:
-    """A few samples, if the part is the library's: reading those leaves no trace."""
+    """Return a few samples of a Hugging Face part. Reading any other may have side effects."""
     is_known = isinstance(part, DatasetShard) or is_streamed(part)
     return list(itertools.islice(part, _SAMPLES_COMPARED)) if is_known else []
 
@@ -76,7 +77,7 @@ def _is_shardwise(step: Any) -> bool:
 
 
 def _steps(step: Any) -> Iterator[Any]:
-    """The steps of a pipeline, each of which wraps one or several others."""
+    """Yield the steps of a pipeline, each of which wraps one or more others."""
     if step is not None:
         yield step
         for inner in [getattr(step, "ex_iterable", None), *getattr(step, "ex_iterables", [])]:

@@ -1,4 +1,4 @@
-"""A source for a data set that has `__getitem__`."""
+"""The source for a map-style data set, which has `__getitem__` and `__len__`."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -20,15 +20,15 @@ from launcher.data.seeding import derive, host_state, seed_host
 from launcher.data.sources import Cursor, LocalBatch, SequenceSource
 from launcher.recipe import Recipe, defines
 
-_MANY_RANKS = 4
-_REPEATS = 3  # of a reading, before samples count as having no randomness of their own
+_MANY_RANKS = 4  # from here on, a rank computes only its own slices of the permutation
+_REPEATS = 3  # identical rereads after which the samples count as deterministic
 
 
 class IndexedSource(SequenceSource):
-    """A data set with `__getitem__`, of which each rank loads only its own samples."""
+    """Reads a map-style data set in a seeded order. Each rank loads only its own samples."""
 
     size: int
-    _may_repeat = False  # whether an epoch may have a sample twice, which then needs two seeds
+    _may_repeat = False  # if an index may recur in an epoch, seed by position instead
 
     def __init__(self, recipe: Recipe, data: Any, split: Split, seed: int, shuffle: bool) -> None:
         super().__init__(recipe, data, split, seed)
@@ -112,7 +112,11 @@ class IndexedSource(SequenceSource):
         return torch.from_numpy(order.every(self.split.batch_size, first, end))
 
     def _fetch(self, indices: list[int], epoch: int, offset: int) -> Any:
-        """Seeding each sample can cost more than loading it, so that starts when one needs it."""
+        """Load and collate a micro-batch.
+
+        Seeding a sample can cost more than loading it, so per-sample seeding starts only once a
+        load has been seen to draw random numbers. That micro-batch is then loaded again.
+        """
         if not self._is_random:
             before, kept = host_state(), copy.copy(self._kept_samples)
             batch = self._collate(self._samples(indices))

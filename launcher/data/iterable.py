@@ -1,4 +1,4 @@
-"""A source for an `IterableDataset`."""
+"""The source for an `IterableDataset` that is read as a single stream."""
 
 import itertools
 from collections.abc import Iterator
@@ -17,13 +17,14 @@ from launcher.data.generators import OwnGenerators
 from launcher.data.seeding import derive, seed_host
 from launcher.data.sources import Cursor, LocalBatch, SequenceSource, too_few_samples_message
 
-_FULLY_CHECKED_BATCHES = (
-    2  # batches at a stream's start; after them, one sample of each is compared
-)
+_FULLY_CHECKED_BATCHES = 2  # after these, ranks compare only one sample of each batch
 
 
 class IterableSource(SequenceSource):
-    """Every rank reads the whole stream, under the same seeds, and keeps its own samples."""
+    """Every rank reads the full stream with the same seeds, and keeps its share of each batch.
+
+    A resume reads the stream again from the start of the epoch, and skips to its offset.
+    """
 
     @cached_property
     def _generators(self) -> OwnGenerators:
@@ -40,7 +41,7 @@ class IterableSource(SequenceSource):
 
     def steps_left(self, cursor: Cursor, epochs: int) -> int:
         left = super().steps_left(cursor, epochs)
-        if left <= 0 and self._checks_data:  # no batch would be loaded, and so none refused
+        if left <= 0 and self._checks_data:  # no batch will be loaded, so check the data here
             self._set_epoch(cursor["epoch"])
             self._stream_from(cursor["epoch"], cursor["offset"])
         return left
@@ -77,7 +78,7 @@ class IterableSource(SequenceSource):
             )
 
     def _stream_from(self, epoch: int, offset: int) -> Iterator[Any]:
-        """The stream from `offset` on. On a resume, what comes before must be what it was."""
+        """Skip to `offset`. On a resume, check the skipped samples against the fingerprint."""
         stream, fingerprint, consumed = self._read(epoch), self._expected_fingerprint, 0
         is_checked = self._checks_data
         if offset and fingerprint and fingerprint["epoch"] == epoch:
@@ -88,7 +89,7 @@ class IterableSource(SequenceSource):
 
             consumed = len(samples := head(stream))
             is_checked = check_fingerprint(fingerprint, samples, lambda: head(self._read(epoch)))
-            if not is_checked:  # it has been begun again, which a stream need not bear
+            if not is_checked:  # the check reopened the stream, which may have broken this iterator
                 stream, consumed = self._read(epoch), 0
         consumed += sum(1 for _ in itertools.islice(stream, offset - consumed))
         if is_checked and consumed < offset:

@@ -1,4 +1,4 @@
-"""Run a source in background processes."""
+"""Iterate over a `Source`, in this process or in `train.workers` background processes."""
 
 import gc
 from collections.abc import Generator, Iterator
@@ -12,12 +12,12 @@ from launcher.base.descriptors import unshare_files
 from launcher.base.errors import Failure, Refusal
 from launcher.data.sources import Cursor, LocalBatch, Source
 
-_BATCHES_WITH_SAMPLES = 3  # since the first may be the short end of an epoch
+_BATCHES_WITH_SAMPLES = 3  # more than one, since the first may be an epoch's short last batch
 
 
 @dataclass
 class _SourceDataset(IterableDataset[LocalBatch | Refusal | Failure]):
-    """A source's batches, in the form that a DataLoader can run."""
+    """Adapts a source to `IterableDataset`, so that torch's `DataLoader` can run the workers."""
 
     source: Source
     start: Cursor
@@ -38,7 +38,7 @@ class _SourceDataset(IterableDataset[LocalBatch | Refusal | Failure]):
         if self.first_step is None:
             yield from batches
             return
-        # While a batch is loaded, `step` is the one that it is for, in whichever process that is.
+        # While a batch loads, `recipe.step` is the step that will consume it, even in a worker.
         step = self.source.recipe.step = self.first_step + worker
         for batch in batches:
             yield batch
@@ -54,7 +54,7 @@ def load(
     workers: int,
     pin: bool,
 ) -> Generator[LocalBatch, None, None]:
-    """This rank's batches from `start` on. `first_step` is the step that the first one is for."""
+    """Yield this rank's batches from `start` on. `first_step` is the first batch's step."""
 
     def run(cursor: Cursor, epochs: int | None, done: int) -> Generator[LocalBatch, None, None]:
         step = None if first_step is None else first_step + done
@@ -76,7 +76,7 @@ def _run(batches: _SourceDataset, workers: int, pin: bool) -> Generator[LocalBat
         multiprocessing_context="fork",
         worker_init_fn=_start_worker,
     )
-    # A stop signal must not kill a worker in mid-step. They inherit the block, and keep it.
+    # A stop signal must not kill a worker in mid-step, so workers inherit a mask that blocks it.
     with signals.blocked(), _gc_disabled():
         running = iter(loader)
     for item in running:
@@ -97,9 +97,9 @@ def _gc_disabled() -> Iterator[None]:
 
 
 def _start_worker(number: int) -> None:
-    # The rank's garbage is not the worker's to collect. Freeing a process group, for one, joins
+    # Never collect objects inherited from the rank. Freeing a process group, for example, joins
     # threads that a forked process does not have, which hangs or crashes.
     gc.freeze()
     gc.enable()
     signals.die_with_parent()
-    unshare_files()  # or workers that seek in one file would read each other's samples
+    unshare_files()  # forked workers share file offsets, and would read each other's samples

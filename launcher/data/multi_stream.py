@@ -1,8 +1,9 @@
-"""A source for `Streams`.
+"""The source for `Streams`: training data in several iterable parts, such as one for each file.
 
-Each epoch deals the parts out to lanes, and each lane feeds a fixed stretch of places in the batch.
-A rank reads only the lanes that feed its places. A lane that has run dry leaves its places empty,
-and the epoch ends when all have. So the ranks tell each other after each batch what they have read.
+Each epoch assigns the parts to readers, and each reader fills a fixed slice of the slots in the
+global batch. A rank runs only the readers that fill its own slots. An exhausted reader leaves its
+slots empty, and the epoch ends when all are exhausted. No rank can tell that alone, so the ranks
+all-gather their readers' progress after each batch.
 """
 
 import itertools
@@ -28,11 +29,15 @@ from launcher.streams import Streams
 _COUNTED_AT_ONCE = 64
 
 ReaderProgress = dict[int, tuple[int, ReaderPosition]]
-"""For each lane that a rank reads: how many samples it gave a batch, and where it then stood."""
+"""For each of a rank's readers: the samples that it added to a batch, and its new position."""
 
 
 class MultiStreamSource(Source):
-    """`whole` is the same data as one stream, if a run of release 0.1 may have read it so."""
+    """Splits the reading of a `Streams` between ranks, in an order that ignores the world size.
+
+    Its cursor holds every reader's `ReaderPosition`, under the key "lanes". `single_stream` is the
+    same data read as one stream, which is how a run of release 0.1 read it and so resumes it.
+    """
 
     single_stream: Source | None = None
 
@@ -42,7 +47,7 @@ class MultiStreamSource(Source):
         super().__init__(recipe, data, split, seed)
         self._parts, self._shuffle, self._world = data.parts, shuffle, world
         self._generators = [OwnGenerators({"part": part}) for part in self._parts]
-        # Lanes of equal width run dry at about the same time.
+        # Use a divisor of the batch size: readers with equal slices finish at about the same time.
         most = min(len(self._parts), split.batch_size)
         self._reader_count = max(n for n in range(1, most + 1) if split.batch_size % n == 0)
         self._slice_size = split.batch_size // self._reader_count
@@ -94,13 +99,14 @@ class MultiStreamSource(Source):
         return min(asked, 1)
 
     def _assign_parts(self, epoch: int) -> list[list[int]]:
+        """Return, for each reader, the numbers of the parts that it reads in this epoch."""
         count = len(self._parts)
         shuffled = Permutation(count, derive(self.seed, epoch))[0:count].tolist()
         order = shuffled if self._shuffle else list(range(count))
         return [order[reader :: self._reader_count] for reader in range(self._reader_count)]
 
     def steps_left(self, cursor: Cursor, epochs: int) -> int:
-        """Epochs are counted one by one only if the first two differ in their parts' lengths."""
+        """Counting may read the data, so later epochs are counted only if the first two differ."""
         numbers = range(cursor["epoch"], epochs)
         counted = [self._part_lengths(epoch) for epoch in numbers[:2]]
         counted += [
@@ -141,9 +147,7 @@ class MultiStreamSource(Source):
         epoch, size = cursor["epoch"], self.split.batch_size
         self._set_epoch(epoch)
         slot_ranges = self.split.micro_batches(size)
-        is_single_rank = (
-            self._world.size == 1
-        )  # it may stand in for one rank of several, under `verify`
+        is_single_rank = self._world.size == 1  # under `verify`, it may emulate one of several
         slots = range(size) if is_single_rank else itertools.chain(*slot_ranges)
         assigned = self._assign_parts(epoch)
         readers = {
@@ -185,14 +189,14 @@ class MultiStreamSource(Source):
     def _next_synced_batch(
         self, local_batches: Iterator[LocalBatch], before: Cursor
     ) -> LocalBatch | None:
-        """This rank's next batch, with what all have read; None at the end of the epoch."""
+        """Load the next batch and all-gather the readers' progress. Return None at epoch end."""
         try:
             local = next(local_batches, LocalBatch([], 0, 0, {"report": {}}))
         except (Exception, SystemExit):
             self._world.gather(None)
             raise
         reports: list[ReaderProgress | None] = self._world.gather(local.cursor["report"])
-        if None in reports:  # the step's own message tells this rank of the other's error
+        if None in reports:  # another rank has failed, which the step's synchronisation reports
             return LocalBatch([], 0, 0, before)
         progress = {reader: each for rank in reports for reader, each in (rank or {}).items()}
         counts = [
@@ -204,11 +208,12 @@ class MultiStreamSource(Source):
         if self.drops_last and size < self.split.batch_size:
             if self._slice_size in counts:
                 notice(
-                    "train.drop_last ends each epoch as the first lane of parts runs dry, and the "
-                    "other lanes' last samples are left out. Parts of equal length lose the fewest."
+                    "train.drop_last ends each epoch as the first reader runs out of parts, and "
+                    "the other readers' last samples are left out. Parts of equal length lose the "
+                    "fewest."
                 )
             return None
-        # Empty places are closed up, so that an offset counts the samples before it.
+        # Remove the empty slots from the offsets, so that each counts the samples before it.
         compacted = [
             micro._replace(
                 offset=sum(counts[: micro.offset // self._slice_size])
@@ -224,7 +229,7 @@ class MultiStreamSource(Source):
 
 
 def _identity(part: Any) -> list[Any]:
-    """What tells a part from the others without reading it, such as the name of its file."""
+    """Return the attributes that identify a part without reading it, such as its file name."""
     values = vars(part).values() if hasattr(part, "__dict__") else [part]
     return [
         os.fspath(value) if isinstance(value, os.PathLike) else value

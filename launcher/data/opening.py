@@ -1,4 +1,4 @@
-"""Choose the source for what a recipe gives as its data."""
+"""Choose the `Source` for whatever a recipe's `train_data` or `eval_data` returns."""
 
 from collections.abc import Sized
 from dataclasses import replace
@@ -24,7 +24,7 @@ from launcher.streams import Streams
 def open_source(
     recipe: Recipe, method: str, data: Any, split: Split, seed: int, shuffle: bool, world: World
 ) -> Source:
-    """`world` is the data axis."""
+    """Wrap `data`, which the recipe's `method` returned. `world` is the data-parallel group."""
     if isinstance(data, DataLoader):
         return _from_loader(recipe, method, data, split, seed)
     seed = derive(seed, method)

@@ -1,4 +1,4 @@
-"""The order of the samples, and how a global batch is cut between ranks."""
+"""The shuffled order of the samples, and the split of a global batch between ranks."""
 
 from dataclasses import dataclass
 
@@ -12,9 +12,10 @@ _BLOCK = 1 << 12
 
 
 class Permutation:
-    """A seeded shuffle of `range(size)` that is computed piece by piece, and never stored.
+    """A seeded shuffle of `range(size)` that is computed in blocks, and never stored in full.
 
-    A Feistel network permutes the next power of four; values past `size` go through it again.
+    A Feistel network permutes the range up to the next power of four. Values beyond `size` go
+    through it again (cycle walking).
     """
 
     def __init__(self, size: int, seed: int) -> None:
@@ -33,12 +34,12 @@ class Permutation:
         return self._block[start - self._start : stop - self._start]
 
     def every(self, stride: int, start: int, stop: int) -> NDArray[np.int64]:
-        """A slice, for a reader that will go on to the same one `stride` later, and so on.
+        """Return a slice, and precompute the same slice of later batches, `stride` apart.
 
-        One of many ranks would use only a sliver of each consecutive block.
+        With many ranks, each would use only a sliver of the contiguous blocks of `__getitem__`.
         """
         if (start, stop) not in self._precomputed:
-            if len(self._precomputed) > _BLOCK:  # those that other loader workers have taken
+            if len(self._precomputed) > _BLOCK:  # drop the slices that other workers have loaded
                 self._precomputed.clear()
             length = stop - start
             starts = range(start, self.size - length + 1, stride)[: -(-_BLOCK // length)]
@@ -67,7 +68,7 @@ class Permutation:
 
 @dataclass(frozen=True)
 class Split:
-    """How a global batch is cut into micro-batches, and which of them one rank takes."""
+    """How a global batch is cut into micro-batches, and which of them go to one data rank."""
 
     batch_size: int
     micro_batch_size: int | None
@@ -80,10 +81,10 @@ class Split:
         return min(share, self.micro_batch_size or share)
 
     def micro_batches(self, size: int) -> list[range]:
-        """This rank's micro-batches of a global batch of `size` samples, as offsets in it.
+        """Return this rank's micro-batches of a global batch of `size` samples, as index ranges.
 
-        Where `micro_batch_size` binds, the cuts do not depend on the number of ranks, so neither
-        does dropout or BatchNorm.
+        If `micro_batch_size` is at most a rank's share, the cuts do not depend on the number of
+        ranks, so neither do dropout and BatchNorm.
         """
         limit = self.micro_batch_size
         if limit is None or limit > -(-self.batch_size // self.ranks):

@@ -1,4 +1,4 @@
-"""No random state is stored: generators are seeded from where the run is, so a resume is exact."""
+"""Derive seeds from the position in the run, so that a resume is exact with no saved RNG state."""
 
 import hashlib
 import random
@@ -14,17 +14,18 @@ _adopted: "OwnGenerators | None" = None
 
 
 def adopt(generators: "OwnGenerators | None") -> None:
-    """From now on, treat these as global generators, in place of any that were adopted before."""
+    """Reseed these generators along with the global ones from now on, replacing any earlier set."""
     global _adopted
     _adopted = generators
 
 
 def derive(*parts: object) -> int:
-    """A 63-bit seed that depends on every part."""
+    """Hash the arguments into a 63-bit seed."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "big") >> 1
 
 
 def seed_host(seed: int) -> None:
+    """Seed torch's CPU generator, Python's, NumPy's and the adopted ones."""
     # torch.manual_seed would also visit every kind of device, at several times the cost.
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
@@ -34,12 +35,12 @@ def seed_host(seed: int) -> None:
 
 
 def host_state() -> Any:
-    """Something that compares unequal once any global generator has been drawn from."""
+    """Return a value that changes whenever a generator that `seed_host` seeds is drawn from."""
     return torch.default_generator.get_state().numpy().tobytes(), state_outside_torch()
 
 
 def state_outside_torch() -> Any:
-    """The same for Python's, NumPy's and the adopted ones."""
+    """Like `host_state`, but without torch's global generator."""
     numpy_state: Any = np.random.get_state()
     adopted = _adopted and _adopted.state()
     return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:], adopted

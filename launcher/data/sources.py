@@ -1,4 +1,4 @@
-"""What every kind of data set becomes: a source of one rank's part of each global batch."""
+"""`Source`, the interface through which training and evaluation read every kind of data set."""
 
 import itertools
 import math
@@ -23,23 +23,23 @@ from launcher.recipe import Recipe, defines
 from launcher.running import context
 
 Cursor = dict[str, Any]
-"""Where a source's next batch begins, as JSON. Only the source knows what is in it."""
+"""The position of a source's next batch, as JSON. Checkpoints store it for a resume."""
 
 Load = Callable[[Cursor, int | None, int], Generator["LocalBatch", None, None]]
-"""Runs a source's `batches`, in workers if there are any: from a cursor, for so many epochs, and
-after so many batches."""
+"""Runs `Source.batches`, in workers if there are any. The arguments are the cursor, the number of
+epochs, and the number of batches that have been loaded before."""
 
 KEPT_SAMPLES = 16
 
 
 class MicroBatch(NamedTuple):
-    """What the recipe's `loss` is called on once."""
+    """The input of one call of the recipe's `loss`, with its weight in the global batch's mean."""
 
     batch: Any
     weight: float
     offset: int  # of its first sample, in the global batch
     samples: int
-    counts: Mapping[str, float] | None = None  # if there is one per mean; `weight` is their sum
+    counts: Mapping[str, float] | None = None  # a weight for each loss term; `weight` is their sum
 
 
 class LocalBatch(NamedTuple):
@@ -50,10 +50,8 @@ class LocalBatch(NamedTuple):
     offset: int  # of the global batch's first sample, in its epoch
     cursor: Cursor  # where the batch after this one begins
     checksum: int = 0  # of samples that every rank has read; 0 if there is none
-    data_fingerprint: DataFingerprint | None = (
-        None  # of its samples, on the first batch of a stream's epoch
-    )
-    samples: Sequence[bytes] = ()  # some of this rank's, pickled, on the first few batches
+    data_fingerprint: DataFingerprint | None = None  # on the first batch of a stream's epoch
+    samples: Sequence[bytes] = ()  # pickled and not collated, if `Source.keeps_samples` is set
 
     @property
     def epoch(self) -> int:
@@ -61,9 +59,10 @@ class LocalBatch(NamedTuple):
 
 
 class Source(ABC):
-    """Gives one rank its part of each global batch, from any cursor on.
+    """Produces one rank's part of each global batch, starting from any cursor.
 
-    A cursor has an epoch and the offset of a sample in it. A batch never spans two epochs.
+    There is a subclass for each kind of data. `open_source` chooses it, and `loader.load` iterates
+    over it. Every cursor has an epoch and a sample offset in it. A batch never spans two epochs.
     """
 
     def __init__(self, recipe: Recipe, data: Any, split: Split, seed: int) -> None:
@@ -73,21 +72,20 @@ class Source(ABC):
         self.seed = seed
         self.collate: Callable[[list[Any]], Any] = recipe.collate
         self.weighs = defines(recipe, "weight")
-        self._kept_samples: list[bytes] | None = (
-            None  # of the batch that is being loaded, if it keeps any
-        )
+        self._kept_samples: list[bytes] | None = None  # of the batch that is being loaded
         self._worker_emulation: WorkerEmulation | None = None
         self._checks_data = False
         self._expected_fingerprint: DataFingerprint | None = None
 
     is_training = False
-    """Training data is told each epoch, if it has a `set_epoch`."""
+    """Whether this is the training data, whose `set_epoch` is called if it has one."""
 
     drops_last = False
     """Whether an epoch's short last batch is left out."""
 
     keeps_samples = False
-    """Whether its first batches also bring their samples as they were before `collate`."""
+    """Whether the first batches also carry their uncollated samples, for `SplitCheck`."""
+
     size: int | None = None
     """The samples in an epoch, where that is known without reading them."""
 
@@ -99,13 +97,13 @@ class Source(ABC):
         return {"epoch": epoch, "offset": 0}
 
     def train(self, drops_last: bool) -> None:
-        """Make this the training data."""
+        """Mark this source as the training data."""
         self.is_training, self.drops_last = True, self.drops_last or drops_last
         if self.drops_last and self.size is not None and self.size < self.split.batch_size:
             raise Refusal(too_few_samples_message(self.size, self.split.batch_size))
 
     def resumed_at(self, cursor: Cursor) -> "Source":
-        """The source that can go on from a checkpoint's cursor."""
+        """Return the source that resumes from a checkpoint's cursor, or refuse if none can."""
         if "lanes" in cursor:
             raise Refusal(
                 "the training data was a Streams at the checkpoint, so the run's place in it is "
@@ -114,21 +112,21 @@ class Source(ABC):
         return self
 
     def load_batches(self, load: Load, start: Cursor, epochs: int | None) -> Iterator[LocalBatch]:
-        """The batches, in the rank's own process, where a source may confer with other ranks."""
+        """Drive `load` from the rank's own process, where a subclass may run collectives."""
         return load(start, epochs, 0)
 
     @abstractmethod
     def batches(
         self, cursor: Cursor, epochs: int | None, worker: int = 0, workers: int = 1
     ) -> Iterator[LocalBatch]:
-        """The batches from `cursor` on, of which a loader worker takes one in every `workers`."""
+        """Yield the batches from `cursor` on. Each of `workers` loader workers takes its turn."""
 
     @abstractmethod
     def steps_left(self, cursor: Cursor, epochs: int) -> int:
-        """The number of batches from `cursor` to the end of a run of `epochs` epochs."""
+        """Count the batches from `cursor` to the end of a run of `epochs` epochs."""
 
     def expect(self, fingerprint: DataFingerprint | None) -> None:
-        """On a resume: have the first batch refused if the data is not what the run has had."""
+        """On a resume, check the data against the checkpoint's fingerprint before it is used."""
         self._checks_data, self._expected_fingerprint = True, fingerprint
         if fingerprint:
             self._check_length(fingerprint)
@@ -139,34 +137,38 @@ class Source(ABC):
             raise changed_data(found, self.is_training)
 
     def size_after(self, cursor: Cursor) -> int | None:
-        """The samples of the batch at `cursor`, if that alone tells every rank all its weights."""
+        """Return the size of the global batch at `cursor`, or None if ranks must communicate.
+
+        Where the size alone gives every micro-batch's weight, `StepSync` saves a collective.
+        """
         return None
 
     def workers(self, asked: int) -> int:
-        """How many of the loader workers that were asked for can be used."""
+        """Return how many of the requested loader workers this source can use."""
         return asked
 
     def checksum_of_samples(self) -> int | None:
-        """A checksum of some samples, equal on ranks that have the same data set.
+        """Return a checksum of a few samples, which is equal on ranks that have the same data.
 
-        None for a stream, and for a data set that has randomness of its own.
+        It is None for a stream, and for a data set that uses randomness which the launcher cannot
+        seed.
         """
         return None
 
     def data_fingerprint(self) -> DataFingerprint | None:
-        """Samples from all over the data, for `expect`. A stream's come with its batches."""
+        """Fingerprint the data for `expect`. A stream's comes with its first batch instead."""
         return None
 
     def stream_generators(self) -> list[OwnGenerators]:
-        """The generators that decide the order of the data, which the source itself reseeds."""
+        """Return the generators that decide the data's order, which the source itself reseeds."""
         return []
 
     def reserved_generators(self) -> list[Any]:
-        """Those that nothing else may reseed, since the source goes on drawing from them."""
+        """Return the generators that nothing else may reseed, since the source draws from them."""
         return [each for group in self.stream_generators() for each in group.found.values()]
 
     def emulate_worker(self, initialise: Callable[[int], None] | None) -> None:
-        """For the data set of a `DataLoader` that has workers, which it may count on."""
+        """Read the data set as a `DataLoader` worker would, and run its `worker_init_fn` now."""
         self._worker_emulation = WorkerEmulation(self.data, self.seed, initialise)
         with self._worker_emulation():
             pass
@@ -175,7 +177,7 @@ class Source(ABC):
         return self._worker_emulation() if self._worker_emulation else nullcontext()
 
     def with_samples(self, batches: Iterator[LocalBatch], count: int) -> Iterator[LocalBatch]:
-        """This source's `batches`, of which the first `count` bring their samples."""
+        """Pass `batches` through, attaching the uncollated samples to the first `count`."""
         for _ in range(count * self.keeps_samples):
             self._kept_samples = []
             batch, kept, self._kept_samples = next(batches, None), self._kept_samples, None
@@ -188,7 +190,7 @@ class Source(ABC):
         if self._kept_samples is not None:
             with suppress(pickle.PicklingError, TypeError, AttributeError):
                 for sample in samples[: KEPT_SAMPLES - len(self._kept_samples)]:
-                    # A view would be pickled with all of the tensor that it is a part of.
+                    # Clone, since pickling a view would store its whole base tensor.
                     self._kept_samples.append(pickle.dumps(map_tensors(Tensor.clone, sample)))
         return self.collate(samples)
 
@@ -223,6 +225,7 @@ class Source(ABC):
         return _with_set_epoch(self.data) if self.is_training else []
 
     def micro_batch(self, batch: Any, part: range) -> MicroBatch:
+        """Weigh a collated batch with the recipe's `weight`, or else by its number of samples."""
         if not self.weighs:
             return MicroBatch(batch, float(len(part)), part.start, len(part))
         given = self.recipe.weight(batch)
@@ -233,7 +236,7 @@ class Source(ABC):
 
 
 class SequenceSource(Source):
-    """A source whose epoch is one sequence of samples, which every rank knows."""
+    """The base of sources whose epoch is one sequence of samples, in an order every rank knows."""
 
     def batches(
         self, cursor: Cursor, epochs: int | None, worker: int = 0, workers: int = 1
@@ -253,7 +256,7 @@ class SequenceSource(Source):
 
     @abstractmethod
     def _count_samples(self) -> int:
-        """The samples in an epoch, even if they have to be read to know."""
+        """Count the samples in an epoch, by reading them if necessary."""
 
     @abstractmethod
     def _epoch_batches(

@@ -1,4 +1,4 @@
-"""A lane: some of the parts of a `Streams`, read one after the other."""
+"""Read some of the parts of a `Streams` one after another, from a resumable position."""
 
 import itertools
 import json
@@ -16,18 +16,20 @@ _END = object()
 
 
 class ReaderPosition(NamedTuple):
-    """How far a lane has been read. It is stored as JSON."""
+    """How far a `StreamReader` has read in its epoch. Checkpoints store it as JSON."""
 
-    finished: int = 0  # parts
-    samples: int = 0  # of the next part
-    state: str | None = None  # JSON text: a number of samples, and that part's state after them
+    finished: int = 0  # the number of parts that it has finished
+    samples: int = 0  # the number of samples that it has read from the current part
+    state: str | None = None  # JSON text: a sample count, and the part's `state_dict` at that count
 
 
 class StreamReader:
-    """Reads the parts that have the given numbers, from a position on.
+    """Reads the parts with the given `numbers`, to fill one slice of `MultiStreamSource`'s batches.
 
-    A part that draws random numbers as it begins may be choosing its order, so a resume must begin
-    it with the same seed. That spoils the first sample, so its state is taken one sample early.
+    It resumes a part through `load_state_dict` if it can, and otherwise by skipping samples. A part
+    that draws random numbers as it starts may be shuffling itself, so a resume must start it with
+    the epoch's original seed. That is the wrong seed for the first sample after the resume, so such
+    a part's state is saved one sample early, and that sample is discarded.
     """
 
     def __init__(
@@ -39,15 +41,15 @@ class StreamReader:
         epoch: int,
         start: ReaderPosition,
     ) -> None:
-        self._generators = generators  # of each part
+        self._generators = generators  # one set for each part
         self._parts, self._numbers, self._seed, self._epoch = parts, numbers, seed, epoch
         self._finished, self._samples, self._state = start
-        self._seekable: Any = None  # the open part, if its state can be used
+        self._seekable: Any = None  # the open part, if its `state_dict` is usable
         self._starts_with_rng = False
         self._stream: Iterator[Any] | None = None
 
     def take(self, count: int) -> list[Any]:
-        """The next samples: fewer than `count` only at the lane's end."""
+        """Return the next `count` samples, or fewer once the last part is exhausted."""
         taken: list[Any] = []
         while len(taken) < count and self._finished < len(self._numbers):
             self._stream = self._stream or self._open(self._numbers[self._finished])
@@ -69,7 +71,7 @@ class StreamReader:
     def _save_state(self) -> None:
         if self._seekable is not None:
             self._state = None
-            with suppress(TypeError, ValueError):  # a resume then reads up to here
+            with suppress(TypeError, ValueError):  # not JSON, so a resume skips samples instead
                 self._state = json.dumps([self._samples, self._seekable.state_dict()])
 
     def _open(self, number: int) -> Iterator[Any]:

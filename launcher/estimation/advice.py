@@ -1,4 +1,4 @@
-"""Which settings would make a run fit. Each that is named has been estimated itself."""
+"""Find overrides that make a run fit in memory. Every suggestion is itself estimated first."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -12,7 +12,7 @@ _MAX_DOUBLINGS = 8
 
 
 class Way(NamedTuple):
-    """Overrides to add, and the estimate with them."""
+    """A suggestion that `estimate` prints: overrides to add, and the estimate with them."""
 
     overrides: list[str]
     estimate: Estimate
@@ -21,7 +21,7 @@ class Way(NamedTuple):
 def ways_to_fit(
     estimator: Estimator, plan_with: Callable[[list[str]], Plan], memory: int
 ) -> Iterator[Way]:
-    """The mildest changes first. None of them changes the training."""
+    """Yield suggestions, least intrusive first. None of them changes the training's result."""
     for overrides in _candidate_overrides(plan_with([])):
         try:
             if way := largest_that_fits(estimator, plan_with, overrides, memory):
@@ -33,7 +33,7 @@ def ways_to_fit(
 def largest_that_fits(
     estimator: Estimator, plan_with: Callable[[list[str]], Plan], overrides: list[str], memory: int
 ) -> Way | None:
-    """These overrides, with the micro-batch that `train.micro_batch_size=auto` would come to."""
+    """Add to `overrides` the micro-batch size that `train.micro_batch_size=auto` would find."""
 
     def attempt(size: int) -> Way | None:
         sized = [*overrides, f"train.micro_batch_size={size}"]

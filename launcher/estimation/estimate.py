@@ -1,4 +1,4 @@
-"""One run's estimate: from a traced step where that is possible, and else from formulas."""
+"""Estimate one run: from a traced step where that is possible, and otherwise from formulas."""
 
 import io
 from collections.abc import Iterator
@@ -28,34 +28,34 @@ from launcher.strategies.assembly import assemble
 from launcher.strategies.fsdp import FSDP
 
 PARTS = ("weights", "gradients", "optimizer", "activations")
-# What a GPU needs besides its tensors: the context, NCCL's buffers and the allocator's gaps.
+# What a GPU needs besides its tensors: the CUDA context, NCCL's buffers and fragmentation.
 _GPU_CONTEXT, _GPU_GAPS = 1.5e9, 0.05
 
 
 @dataclass
 class Estimate:
-    """Memory is that of one rank, in bytes. The FLOPs are those of all ranks together."""
+    """What `estimate` reports. Memory is in bytes on one rank. FLOPs are summed over all ranks."""
 
     parameters: int
     trainable_parameters: int
     micro_batch_size: int
     flops_per_step: int
-    memory: dict[str, int]  # the most that each part ever takes
-    at_peak: dict[str, int]  # what each takes when the total is highest
+    memory: dict[str, int]  # each category's own maximum
+    at_peak: dict[str, int]  # each category's size when the total is highest
     peak_memory: int  # comparable with that in run.json
-    needed_memory: int
+    needed_memory: int  # the peak, plus a GPU's overhead
     from_formula: list[str] = field(default_factory=list)  # the figures that were not traced
     notes: list[str] = field(default_factory=list)
 
     def fits(self, memory: int) -> bool | None:
-        """None if that rests on activations which are only a guess."""
+        """Whether the run fits, or None if that depends on activations which were not traced."""
         if "activations" not in self.from_formula:
             return self.needed_memory <= memory
         return None if self.needed_memory - self.at_peak["activations"] <= memory else False
 
 
 class Estimator:
-    """Estimates one recipe under any settings."""
+    """Estimates one recipe under many plans. The `estimate` command calls it with each plan."""
 
     def __init__(self, plan: Plan) -> None:
         self._on_gpu = on_gpu = assemble(plan)[1].hardware.device_type != "cpu"
@@ -66,11 +66,12 @@ class Estimator:
             self.batch_size = inputs.workload.batch_size
 
     def memory_lower_bound(self, plan: Plan) -> int:
-        """A bound from below, which takes no trace."""
+        """Return a bound from the weights alone, which is cheap since it needs no trace."""
         parts = zero_memory(self.counts, *assemble(plan), state=0, on_gpu=self._on_gpu)
         return parts["weights"] + round(_GPU_CONTEXT if self._on_gpu else self._process_memory)
 
     def __call__(self, plan: Plan) -> Estimate:
+        """Trace the real strategy if it is FSDP, and else an unsharded one scaled by formulas."""
         counts, notes, on_gpu = self.counts, [], self._on_gpu
         plan, strategy = assemble(plan)
         # Offloading moves nothing on a CPU, so a trace cannot show it.
@@ -86,7 +87,7 @@ class Estimator:
                     break
                 except Refusal:
                     raise
-                except Exception as error:  # the recipe's own code, which may need values
+                except Exception as error:  # the recipe's code may need real tensor values
                     notes = [
                         f"the step cannot be traced{users_line(error)}: {_summarise_error(error)}"
                     ]
@@ -156,7 +157,7 @@ class Estimator:
             needed = round(peak * (1 + _GPU_GAPS) + _GPU_CONTEXT)
         else:
             memory["process"] = at_peak["process"] = self._process_memory
-            # Each rank builds the whole model before it takes its part.
+            # Each rank builds the full model before it shards it.
             if (start := counts.built_bytes + at_peak["weights"] / 2) > peak:
                 notes.append("the peak comes at the start. Build the model on the meta device.")
             peak = needed = round(max(peak, start)) + self._process_memory
@@ -177,6 +178,7 @@ class Estimator:
     def _fake_rank(
         self, plan: Plan, is_first: bool = False
     ) -> Iterator[tuple[Strategy, World, TraceInputs]]:
+        """Set this process up as rank 0 of the plan's world, with a newly built recipe."""
         _, strategy = assemble(plan)
         if self._on_gpu:
             strategy.hardware = CPU(fast_kernels=False)

@@ -1,4 +1,4 @@
-"""What takes the place of the other ranks, and of the engines that cannot be traced."""
+"""Stand-ins for the other ranks and for untraceable engines, so that one process can estimate."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class FakeWorld(World):
-    """The first of many ranks, all of which are taken to say what it says."""
+    """Rank 0 of a world with no other processes. Collectives act as if all ranks sent the same."""
 
     def with_data_groups(self, groups: list[list[int]]) -> World:
         return replace(self, _data=FakeWorld(0, len(groups[0]), self.device))
@@ -52,10 +52,10 @@ def fake_world(ranks: int) -> Iterator[World]:
 
 
 class UnshardedStrategy(Strategy):
-    """One device with the whole model, in the dtype in which another strategy computes with it.
+    """Stands in for a strategy that cannot be traced: the full model, in that strategy's dtype.
 
-    With `has_buckets` it keeps room for every gradient, as DDP does, and a step's last pass moves
-    each there.
+    With `has_buckets` it models DDP's gradient buckets. They are allocated up front, and a step's
+    last backward pass moves each gradient into its bucket.
     """
 
     def __init__(self, real: Strategy, has_buckets: bool) -> None:

@@ -1,4 +1,4 @@
-"""Figures for what cannot be traced: an engine's shards, or a step that depends on values."""
+"""Memory formulas for what cannot be traced: an engine's shards, or a data-dependent step."""
 
 from dataclasses import dataclass
 
@@ -15,17 +15,17 @@ from launcher.runs.plan import Plan
 from launcher.strategies import Strategy
 from launcher.strategies.footprint import Footprint, ModelSizes
 
-ADAM_STATE = 2.0  # numbers for each parameter
+ADAM_STATE = 2.0  # values for each parameter: the two moments
 
 
 @dataclass(frozen=True)
 class ParameterCounts:
-    """A model's sizes, in elements."""
+    """The model's sizes that the formulas need, in elements. `Estimator` measures them once."""
 
     sizes: ModelSizes
-    widths: int  # of the inputs and outputs of all matrices together
-    built_bytes: int
-    after_step: int  # the most that one `@after_step` method is given whole
+    widths: int  # input width plus output width, summed over all weight matrices
+    built_bytes: int  # what the recipe's `model()` allocates, in bytes
+    after_step: int  # the most elements that are gathered for one `@after_step` method
 
     @property
     def parameters(self) -> int:
@@ -37,7 +37,7 @@ class ParameterCounts:
 
     @property
     def gathered(self) -> int:
-        """What FSDP holds whole at once: two blocks, and all that is in none."""
+        """The elements that FSDP has unsharded at once: two blocks, and all outside the blocks."""
         blocks = self.sizes.blocks
         return max(0, self.parameters - sum(blocks)) + 2 * max(blocks, default=0)
 
@@ -60,9 +60,9 @@ class ParameterCounts:
 def zero_memory(
     counts: ParameterCounts, plan: Plan, strategy: Strategy, state: float, on_gpu: bool
 ) -> dict[str, int]:
-    """The bytes of a rank's weights, gradients and optimizer, as the ZeRO paper counts them.
+    """Return a rank's bytes of weights, gradients and optimizer state, as in the ZeRO paper.
 
-    `state` is how many numbers the optimizer keeps for each parameter.
+    `state` is the number of values that the optimizer keeps for each parameter.
     """
     shards, ranks = strategy.capabilities.shards, plan.world_size
     if getattr(strategy, "hybrid", False):
@@ -72,18 +72,18 @@ def zero_memory(
     gradients: float = counts.trainable * working
     if "weights" in shards:
         weights /= ranks
-        if not strategy.footprint(plan, counts.sizes):  # which counts them among its buffers
+        if not strategy.footprint(plan, counts.sizes):  # a footprint includes gathered weights
             weights += counts.gathered * strategy.precision.compute_dtype.itemsize
     if "gradients" in shards:
         gradients = counts.trainable * master / ranks
         if on_gpu and plan.settings.strategy.offload:
             gradients = 0
     elif not shards and ranks > 1 and plan.train.may_accumulate(ranks):
-        gradients *= 2  # DDP's buckets, and the sum that is on its way there
+        gradients *= 2  # DDP's buckets, plus the gradients that accumulate outside them
     stepped = counts.trainable * master / (ranks if "state" in shards else 1)
     if on_gpu and plan.settings.strategy.offload:
         stepped = 0
-    # Where the weights are sharded and in full precision, the optimizer steps those themselves.
+    # Sharded weights that are already in the master dtype need no separate master copy.
     has_own_masters = "state" in shards and ("weights" not in shards or working != master)
     parts = {
         "weights": weights + stepped * has_own_masters,
@@ -96,9 +96,9 @@ def zero_memory(
 def with_engine_buffers(
     parts: dict[str, int], engine: Footprint, counts: ParameterCounts
 ) -> tuple[dict[str, int], dict[str, int]]:
-    """The most that each part takes, and what it takes at the peak, with an engine's buffers."""
+    """Add an engine's buffers. Return each category's maximum, and its size at the overall peak."""
     gradients, start, end, step = map(round, (engine.gradients, *engine[2:]))
-    loading = 4 * max(counts.sizes.parameters)  # the first values are sent whole, in fp32
+    loading = 4 * max(counts.sizes.parameters)  # initial weights are broadcast unsharded, in fp32
     most = parts | {"gradients": gradients, "buffers": max(loading, start, end, step)}
     moments = [
         dict.fromkeys(most, 0) | {"weights": most["weights"], "buffers": loading},
@@ -115,7 +115,7 @@ def with_after_step(
     counts: ParameterCounts,
     strategy: Strategy,
 ) -> tuple[dict[str, int], dict[str, int]]:
-    """The same with the whole copies that an `@after_step` method gets, once a step has ended."""
+    """Add the unsharded weights that are gathered for an `@after_step` method between steps."""
     if not (counts.after_step and strategy.capabilities.shards):
         return most, at_peak
     gathered = counts.after_step * strategy.master_dtype.itemsize
@@ -127,7 +127,7 @@ def with_after_step(
 def estimate_pass(
     counts: ParameterCounts, micro: MicroBatch, dtype: torch.dtype
 ) -> tuple[int, float]:
-    """A pass's activations and FLOPs, if each token or sample goes through each matrix once."""
+    """A pass's activation bytes and FLOPs, if each token or sample meets each matrix once."""
     tokens = [
         t.numel() for t in flat_tensors(micro.batch) if t.dtype == torch.int64 and t.ndim == 2
     ]

@@ -1,4 +1,4 @@
-"""The recipe of an estimate: its real batches, and its model without values."""
+"""The inputs of an estimate: a recipe's real batches, and its model with fake weights."""
 
 import itertools
 from collections.abc import Iterator
@@ -23,22 +23,25 @@ _STEPS_READ = 16
 
 
 class Workload(NamedTuple):
-    """What the first rank is given in a step."""
+    """The micro-batches that rank 0 gets in a step, measured on the first few batches."""
 
-    largest: MicroBatch  # of those in the first few steps
-    passes: int
-    per_step: float  # how many like the largest make up an average global batch
+    largest: MicroBatch  # the one with the most elements
+    passes: int  # the most micro-batches in one step
+    per_step: float  # the size of an average global batch, in units of `largest`
     batch_size: int
     has_larger_eval_batch: bool  # whether a first held-out micro-batch is larger than `largest`
 
 
 @dataclass
 class TraceInputs:
-    """A new recipe that has opened its data, on which its model may depend."""
+    """A newly built recipe and its workload. `Estimator` makes one for each trace.
+
+    The recipe has opened its data, since its model may depend on that.
+    """
 
     recipe: Recipe
     workload: Workload
-    built_bytes: int = 0  # of the model as the recipe builds it, apart from what is on meta
+    built_bytes: int = 0  # of the parameters that `model()` builds, except on the meta device
 
     @classmethod
     def of(cls, plan: Plan, data: World) -> "TraceInputs":
@@ -62,7 +65,7 @@ class TraceInputs:
         return cls(recipe, Workload(largest, passes, per_step, batch_size, has_larger_eval_batch))
 
     def use_fake_weights(self) -> None:
-        """Have `model` give weights that are made anew, which is free while code is traced."""
+        """Patch `recipe.model` to recreate its weights, which makes them fake while tracing."""
         build = self.recipe.model
 
         def model() -> nn.Module:
@@ -88,7 +91,7 @@ def _size(micro: MicroBatch) -> int:
 
 
 def _replace_with_fake_weights(model: nn.Module) -> None:
-    """Replace the weights that have been read from a file, and all that is on the meta device."""
+    """Recreate the weights, which may have been read from a file, and all meta tensors."""
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_meta or (type(tensor) is nn.Parameter and tensor.is_floating_point()):
             become(tensor, torch.zeros(tensor.shape, dtype=tensor.dtype))

@@ -1,4 +1,4 @@
-"""Two of the launcher's own steps on the first rank, with tensors that have no values."""
+"""Run the real `TrainStep` as rank 0 on fake tensors, and measure its memory and FLOPs."""
 
 import gc
 from collections.abc import Iterator, Sequence
@@ -34,23 +34,23 @@ from launcher.worker.preparation import prepare_runner
 
 
 class MemoryTrace(NamedTuple):
-    """What one rank did in a step. Memory is in bytes, by part."""
+    """One rank's step. Memory is in bytes by category: each one's maximum, and at the peak."""
 
     most: dict[str, int]
     at_peak: dict[str, int]
     flops: float  # of one pass, on average over the steps
-    guesses: list[str]
+    guesses: list[str]  # where the recipe branched on the value of a fake tensor
 
 
 def trace(
     plan: Plan, inputs: TraceInputs, strategy: Strategy, world: World, on_gpu: bool
 ) -> MemoryTrace:
-    """The first step makes the optimizer's state, and the second is measured."""
+    """Run two steps: the first creates the optimizer's state, and the second is measured."""
     tracker = MemoryTracker()
     plan = plan.with_values({"train.compile": False})
     inputs.use_fake_weights()
     with ExitStack() as stack:
-        if on_gpu:  # whose attention needs no more for dropout, where the CPU's keeps every score
+        if on_gpu:  # dropout costs a GPU's attention no memory, but the CPU's keeps every score
             name = "scaled_dot_product_attention"
             stack.enter_context(patch.object(functional, name, attention_without_dropout))
         stack.enter_context(tracker.tracing())
@@ -67,7 +67,7 @@ def trace(
             ema.start(None)
         step = TrainStep(
             runner=runner,
-            phases=[replace(phase, every=1) for phase in phases],  # the fullest step has them all
+            phases=[replace(phase, every=1) for phase in phases],  # the worst case runs them all
             schedulers=[],
             ema=ema,
             after_step=lambda: None,  # `formulas.with_after_step` counts its gathered weights
@@ -94,7 +94,7 @@ def trace(
 
 
 def _run_step(step: TrainStep, callbacks: list[Callback], inputs: TraceInputs, passes: int) -> None:
-    """A step in which every rank has `passes` micro-batches like the workload's largest."""
+    """Run a step in which every rank has `passes` copies of the largest micro-batch."""
     micro, total = inputs.workload.largest, passes * step.runner.world.data.size
     counts = {name: count * total for name, count in (micro.counts or {}).items()}
     micros = [micro._replace(offset=number * micro.samples) for number in range(passes)]
@@ -105,7 +105,7 @@ def _run_step(step: TrainStep, callbacks: list[Callback], inputs: TraceInputs, p
 
 
 class _NoChecks(StepChecks):
-    """The checks read the tensors' values, and traced tensors have none."""
+    """Turns off the step's checks, which read tensor values that fake tensors do not have."""
 
     def before_step(self, due: Sequence[Phase]) -> None: ...
 
@@ -116,6 +116,7 @@ class _NoChecks(StepChecks):
 
 @contextmanager
 def _labelling_gradients(strategy: Strategy, tracker: MemoryTracker) -> Iterator[None]:
+    """After each backward pass, count the memory of every `.grad` as gradients."""
     backward = strategy.backward
 
     def labelled(loss: Tensor, last: bool) -> None:

@@ -1,4 +1,4 @@
-"""Run code on tensors that have no values, and follow the memory that they would take."""
+"""Run code on fake tensors, and track the memory that real ones would take."""
 
 import warnings
 import weakref
@@ -22,16 +22,17 @@ _INDEXING = (torch.ops.aten.index, torch.ops.aten.index_put, torch.ops.aten.inde
 
 @dataclass(eq=False)
 class _Allocation:
-    """The memory behind some tensors. Which part of the run it is may show only later."""
+    """One tensor storage. It counts as activations until it is labelled as something else."""
 
     size: int = 0
     part: str = "activations"
 
 
 class MemoryTracker(torch_internals.TorchDispatchMode):
-    """Within `tracing`, new floating-point tensors are fake, and so is all that comes from them.
+    """A dispatch mode that records every allocation and release, for `tracing.trace`.
 
-    What depends on the batch alone, such as a mask or a count of tokens, is really computed, so
+    Inside `tracing()`, new floating-point tensors are fake, and so is everything computed from
+    them. What depends only on the batch, such as a mask or a token count, is really computed, so
     that a model can branch on it.
     """
 
@@ -39,7 +40,7 @@ class MemoryTracker(torch_internals.TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.guesses: list[str] = []  # where the recipe has branched on a value that is unknown
+        self.guesses: list[str] = []  # the user's lines that branched on a fake value
         self._fake = torch_internals.fake_tensors()
         self._live: dict[int, _Allocation] = {}
         self._changes: list[tuple[_Allocation, int]] = []
@@ -49,9 +50,7 @@ class MemoryTracker(torch_internals.TorchDispatchMode):
         resize = torch.UntypedStorage.resize_
 
         def resized(storage: torch.UntypedStorage, size: int) -> Any:
-            if allocation := self._live.get(
-                id(storage)
-            ):  # FSDP's way with the weights that it gathers
+            if allocation := self._live.get(id(storage)):  # FSDP unshards by resizing a storage
                 allocation.part = "weights"
                 self._set(allocation, size)
             return resize(storage, size)
@@ -74,7 +73,7 @@ class MemoryTracker(torch_internals.TorchDispatchMode):
             return func(*args, **kwargs)
         inputs = flat_tensors([args, kwargs])
         if any(map(is_dtensor, inputs)):
-            return NotImplemented  # it then calls this with its own part
+            return NotImplemented  # DTensor then dispatches again, with its local tensors
         if func is torch_internals.READ_SCALAR and is_fake(args[0]):
             if args[0].dtype == torch.bool:
                 self.guesses += filter(None, [users_line()])
@@ -95,11 +94,11 @@ class MemoryTracker(torch_internals.TorchDispatchMode):
             self._allocation_of(local_part(tensor)).part = part
 
     def restart(self) -> None:
-        """Forget all but what is alive now."""
+        """Clear the history, so that peaks are measured from the allocations that are live now."""
         self._changes = [(allocation, allocation.size) for allocation in self._live.values()]
 
     def peaks(self) -> tuple[dict[str, int], dict[str, int]]:
-        """The bytes of each part: the most that it has had, and what it had at the total's peak."""
+        """Return each category's maximum bytes, and its bytes when the total was highest."""
         now: Counter[str] = Counter()
         maxima: Counter[str] = Counter()
         at_peak = now.copy()
@@ -131,14 +130,14 @@ class MemoryTracker(torch_internals.TorchDispatchMode):
 def _can_run_for_real(func: Any, inputs: list[Tensor], kwargs: dict[str, Any]) -> bool:
     if inputs:
         return not any(map(is_fake, inputs))
-    # Bytes are how engines ask for their buffers.
+    # uint8 stays fake, because engines allocate their buffers in that dtype.
     is_index = kwargs.get("dtype") in (torch.bool, torch.int32, torch.int64)
     is_range = getattr(func, "overloadpacket", None) is torch.ops.aten.arange
     return is_index or is_range or kwargs.get("device") == torch.device("meta")
 
 
 def _without_masks(func: Any, args: Any) -> Any:
-    """A fake tensor cannot be indexed by a mask, but by the places that a real mask has set."""
+    """Replace real boolean masks with their indices, since a mask cannot index a fake tensor."""
     if getattr(func, "overloadpacket", None) not in _INDEXING:
         return args
     indices: list[Tensor | None] = []

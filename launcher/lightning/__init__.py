@@ -1,4 +1,8 @@
-"""`recipe=lightning`: train an unchanged LightningModule. docs/lightning.md is its manual."""
+"""`recipe=lightning`: train an unchanged LightningModule, without Lightning's Trainer.
+
+`recipe.Lightning` adapts the module to the `Recipe` interface, and `callback.LightningCallback`
+calls its hooks. docs/lightning.md is the manual.
+"""
 
 from launcher.lightning.recipe import Lightning
 

@@ -35,7 +35,7 @@ def _numbered(loaders: Sequence[Any], limit: int | None) -> Iterator[HeldOut]:
 
 
 class _IndexedBatches(Dataset[HeldOut]):
-    """A rank loads only the batches that it evaluates."""
+    """Random access to the batches of map-style loaders, so a rank loads only its own."""
 
     def __init__(self, loaders: Sequence[Any], limit: int | None) -> None:
         self._loaders = loaders
@@ -60,7 +60,7 @@ class _IndexedBatches(Dataset[HeldOut]):
 
 
 class _StreamedBatches(IterableDataset[HeldOut]):
-    """Every rank reads all the batches."""
+    """The batches of loaders that can only be iterated, so every rank reads them all."""
 
     def __init__(self, loaders: Sequence[Any], limit: int | None) -> None:
         self._loaders, self._limit = loaders, limit

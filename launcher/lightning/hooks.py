@@ -1,4 +1,4 @@
-"""Which of Lightning's hooks are called, and what to use in place of the others."""
+"""Refuse a LightningModule that relies on an unsupported hook, and suggest an alternative."""
 
 import inspect
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""Every use of the private names of Lightning and of torchmetrics."""
+"""Every use of a private name of Lightning or torchmetrics, so that an upgrade breaks one file."""
 
 import importlib
 from collections.abc import Sequence
@@ -11,7 +11,10 @@ from launcher.base.nested import map_tensors
 
 
 def package_of(kind: type, base: str) -> tuple[str, type] | None:
-    """`lightning.pytorch` or `pytorch_lightning`, and its class `base`, if `kind` is one."""
+    """If `kind` subclasses Lightning's class called `base`, return its package and that class.
+
+    The package is `lightning.pytorch` or `pytorch_lightning`.
+    """
     for parent in kind.__mro__:
         package, is_core, _ = parent.__module__.partition(".core.")
         if parent.__name__ == base and is_core:
@@ -20,21 +23,21 @@ def package_of(kind: type, base: str) -> tuple[str, type] | None:
 
 
 def read_configuration(package: str, configured: Any) -> tuple[list[Any], list[Any]]:
-    """The optimizers, and an `LRSchedulerConfig` for each scheduler, as Lightning reads them."""
+    """Parse the result of `configure_optimizers` into optimizers and `LRSchedulerConfig`s."""
     reading = importlib.import_module(f"{package}.core.optimizer")
     optimizers, schedulers, monitor = reading._configure_optimizers(configured)
     return optimizers, reading._configure_schedulers_automatic_opt(schedulers, monitor)
 
 
 def tell_device(model: nn.Module, device: torch.device) -> None:
-    """`self.device` follows `Module.to`, which most engines do not call."""
+    """Set `self.device`, which Lightning updates only in `Module.to`. Most engines skip that."""
     for module in model.modules():
         if isinstance(vars(module).get("_device"), torch.device):
             vars(module)["_device"] = device
 
 
 class MetricState(NamedTuple):
-    """All that a torchmetrics `Metric` has gathered."""
+    """A copy of the accumulated state of a torchmetrics `Metric`."""
 
     updates: int
     values: dict[str, Any]  # tensors, and lists of them
@@ -59,7 +62,7 @@ def updates_of(metric: Any) -> int:
 
 
 def merged_state(metric: Any, states: Sequence[MetricState]) -> MetricState:
-    """One state from those of several ranks, by the reductions that the metric has declared."""
+    """Merge several ranks' states, with each state variable's `dist_reduce_fx`."""
     if len(states) == 1:
         return states[0]
     values: dict[str, Any] = {}
@@ -79,11 +82,11 @@ def defaults_of(metric: Any) -> dict[str, Any]:
 
 
 def start_from(metric: Any, defaults: dict[str, Any], device: torch.device) -> None:
-    """An engine may have cast a metric's sums to half precision, or left them on the host."""
+    """Reset a metric to its original defaults, which an engine may have cast or left on the CPU."""
     metric._defaults = map_tensors(lambda tensor: tensor.to(device), defaults)
     metric.reset()
 
 
 def last_value(metric: Any) -> Any:
-    """What the metric's last call gave, or None if it has only been updated."""
+    """Return the result of the metric's last `forward`, or None if only `update` was called."""
     return metric._forward_cache

@@ -1,4 +1,4 @@
-"""`self.log`: values for a step's row, and values that are reduced over an epoch."""
+"""The implementation of `LightningModule.log`: per-step values, and reductions over an epoch."""
 
 import importlib
 from collections.abc import Iterator, Mapping
@@ -22,7 +22,7 @@ _REDUCTIONS: dict[str, Any] = {
 
 
 class _RunningValue(NamedTuple):
-    """One name's values so far."""
+    """The running reduction of one logged name. `kind` is mean, sum, min or max."""
 
     kind: str
     value: Tensor  # for a mean, the weighted sum
@@ -44,33 +44,37 @@ Values = dict[str, _RunningValue]
 
 
 class _LogDestination(NamedTuple):
-    """What a training step's value is for."""
+    """The names under which a training step's value is logged for the step and for the epoch."""
 
     step_name: str | None
     epoch_name: str | None
-    weight: float | None  # of the whole batch, where the module gives the loader's batch size
+    weight: float | None  # the global batch's, if the module passes the loader's batch size
 
 
 class Logs:
-    """What has been logged in training, or in an evaluation. Each rank has its own samples'."""
+    """Collects the `self.log` calls of training, or of one evaluation, for `ModuleSteps`.
+
+    Values are reduced from a pass (one micro-batch) to a step, and from steps to an epoch. Each
+    rank holds the values of its own samples until `end_step` or `results` gathers them.
+    """
 
     def __init__(self, package: str, is_training: bool, batch_size: int | None) -> None:
         self._size_of = importlib.import_module(f"{package}.utilities.data").extract_batch_size
         self._is_training, self._batch_size = is_training, batch_size
         self.world = World(0, 1, torch.device("cpu"))
         self.of_pass: dict[str, Tensor] = {}
-        self.are_no_means: set[str] = set()  # those of them whose parts' mean is not the whole's
+        self.are_no_means: set[str] = set()  # names that averaging over micro-batches gets wrong
         self.of_step: Values = {}
         self.of_epoch: Values = {}
         self._destinations: dict[str, _LogDestination] = {}
-        self._metrics: dict[str, tuple[Any, bool]] = {}  # each with whether the epoch shows it
+        self._metrics: dict[str, tuple[Any, bool]] = {}  # a `Metric`, and its `on_epoch`
         self._order: dict[str, None] = {}
-        self._batch: list[Any] = []  # that of the current pass, if there is one
+        self._batch: list[Any] = []  # holds the current pass's batch, and is empty outside one
         self._suffix = ""
 
     @contextmanager
     def in_pass(self, batch: Any, loader: int | None = None) -> Iterator[None]:
-        """`loader` is the batch's loader's number, if there are several."""
+        """Wrap one `*_step` call. `loader` is the `dataloader_idx`, if there are several."""
         self.of_pass, self._batch = {}, [batch]
         self._suffix = "" if loader is None else f"/dataloader_idx_{loader}"
         try:
@@ -92,7 +96,7 @@ class Logs:
         batch_size: int | None = None,
         **ignored: Any,
     ) -> None:
-        """`LightningModule.log`, with its defaults. All ranks count, as with `sync_dist`."""
+        """`LightningModule.log`, with its defaults. It always acts as with `sync_dist=True`."""
         is_step = self._is_training and bool(self._batch)
         on_step = is_step if on_step is None else on_step
         on_epoch = not is_step if on_epoch is None else on_epoch
@@ -121,7 +125,7 @@ class Logs:
                 self._current_batch_size() if whole else batch_size or self._current_batch_size()
             )
             _add(self.of_step, name, _RunningValue.of(kind, number, weight))
-        elif self._batch or self.world.rank == 0:  # every rank runs a hook, and one counts
+        elif self._batch or self.world.rank == 0:  # all ranks run a hook, so count it once
             _add(
                 self.of_epoch,
                 epoch_name,
@@ -134,7 +138,7 @@ class Logs:
         return 1.0
 
     def end_step(self) -> dict[str, Tensor]:
-        """The values of the step's whole batch, which now count for the epoch."""
+        """Reduce the step's values over all ranks, add them to the epoch's, and return them."""
         local, self.of_step, values = self.of_step, {}, {}
         for name, whole in self._reduce_over_ranks(local).items():
             destination = self._destinations[name]
@@ -161,7 +165,7 @@ class Logs:
         return merged
 
     def results(self) -> dict[str, float]:
-        """The epoch's values so far. The metrics must have all ranks' states."""
+        """Return the epoch's values so far. The caller must first merge each `Metric`'s state."""
         values = {
             name: each.result().item()
             for name, each in self._reduce_over_ranks(self.of_epoch).items()
@@ -179,7 +183,7 @@ class Logs:
 
 
 def with_plain_names(results: Mapping[str, Any]) -> dict[str, Any]:
-    """Lightning also knows an epoch's "loss_epoch" as "loss"."""
+    """Add "loss" as an alias of "loss_epoch", and so on, as Lightning does."""
     return {**{name.replace("_epoch", ""): value for name, value in results.items()}, **results}
 
 

@@ -1,7 +1,8 @@
-"""The optimizer and the schedulers of `configure_optimizers`.
+"""Run the optimizer and the schedulers that `configure_optimizers` returns.
 
-An engine needs an optimizer over its own tensors, so the one that trains is a second of the same
-class. The module's own never steps: its schedulers drive it, and its settings are copied over.
+An engine needs an optimizer over its own tensors, such as shards or fp32 master weights, so a clone
+of the module's optimizer does the training. The module's own never steps. Its schedulers and hooks
+change its hyperparameters, which are then copied to the clone.
 """
 
 import json
@@ -27,9 +28,8 @@ from launcher.runs.plan import Plan
 from launcher.runs.settings import OptimizerSettings
 from launcher.targets import parameters
 
-_GROUP_INDEX_KEY = (
-    "group_of_module"  # in a group that trains: the number of the module's own, as text
-)
+# In a parameter group of the clone: the index of the module's matching group, as a string.
+_GROUP_INDEX_KEY = "group_of_module"
 _SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
 _NOT_COPIED = ("params", "param_names", "lr_scale", "optimizer", *_SCHEDULER_KEYS)
 _OFTEN_SCHEDULED = ("lr", "betas", "momentum", "weight_decay")
@@ -37,7 +37,7 @@ _OFTEN_SCHEDULED = ("lr", "betas", "momentum", "weight_decay")
 
 @dataclass(frozen=True, kw_only=True)
 class _CloneSettings(OptimizerSettings):
-    """Builds optimizers that are like the module's, over other tensors."""
+    """Optimizer settings that build a clone of the module's optimizer over other tensors."""
 
     original: Any
 
@@ -60,7 +60,12 @@ class _CloneSettings(OptimizerSettings):
 
 
 class Optimization:
-    """It is made from the plain module, with the run's length known to its `trainer`."""
+    """Holds a module's optimizer and schedulers, and keeps the training optimizer in step.
+
+    `Lightning.model` creates it before the model is sharded, once `module.trainer` knows the run's
+    length. `LightningCallback` then steps the schedulers with `advance`, and passes the new
+    hyperparameters to the clone with `copy_to`.
+    """
 
     def __init__(self, module: Any, package: str, plan: Plan) -> None:
         settings = plan.settings
@@ -78,7 +83,7 @@ class Optimization:
             group.update({k: tuple(v) for k, v in group.items() if isinstance(v, ListConfig)})
         self._uses_module_optimizer = settings.optimizer.locate() is ModuleOptimizer
         self._uses_module_schedule = settings.scheduler.locate() is ModuleSchedule
-        if plan.trial:  # `verify` asks whether evaluating changes anything, and these are meant to
+        if plan.trial:  # `verify` checks that evaluating has no effect, which these would fail
             self.schedulers = [each for each in self.schedulers if not each.reduce_on_plateau]
         self._check()
         self._initial_groups = [dict(group) for group in self.optimizer.param_groups]
@@ -86,7 +91,7 @@ class Optimization:
         self._sizes = [len(group["params"]) for group in self.optimizer.param_groups]
         self._scheduled_rates = self.rates
         self.is_edited = False  # whether anything but a scheduler has changed the `rates`
-        if not is_averaging(self.optimizer):  # whose `train` and `eval` modules like to call
+        if not is_averaging(self.optimizer):  # a schedule-free one reads it in `train` and `eval`
             self.optimizer.state = _ForbiddenState()
 
     def _check(self) -> None:
@@ -108,7 +113,7 @@ class Optimization:
                 )
 
     def module_optimizer(self, use_pl_optimizer: bool = True) -> Optimizer:
-        """`LightningModule.optimizers`."""
+        """Replaces `LightningModule.optimizers`."""
         optimizer: Optimizer = self.optimizer
         vars(optimizer).setdefault("optimizer", optimizer)  # as Lightning's wrapper has
         return optimizer
@@ -117,6 +122,7 @@ class Optimization:
         return self  # a copy of the module must not copy all that its methods refer to
 
     def twin(self) -> OptimizerSettings:
+        """Return the settings that build the clone. Refuse an optimizer that cannot be cloned."""
         original, kind = self.optimizer, type(self.optimizer)
         held = [v for k, v in vars(original).items() if k not in ("param_groups", "state")]
         if any(isinstance(value, Optimizer) and value is not original for value in held) or any(
@@ -129,11 +135,12 @@ class Optimization:
         node = {
             "_target_": f"{kind.__module__}.{kind.__qualname__}",
             "elementwise": self._settings.optimizer.elementwise,
-            "fused": bool(original.defaults.get("fused")),  # it rounds in its own way
+            "fused": bool(original.defaults.get("fused")),  # a fused kernel rounds differently
         }
         return _CloneSettings(key="optimizer", node=node, original=original)
 
     def groups(self) -> list[dict[str, Any]]:
+        """Return the module's parameter groups, at their rates from before any scheduler."""
         groups, defaults = [], self.optimizer.defaults
         for number, group in enumerate(self.optimizer.param_groups):
             values = {**group, "lr": group.get("initial_lr", group["lr"])}
@@ -146,7 +153,7 @@ class Optimization:
 
     @property
     def rates(self) -> list[dict[str, Any]]:
-        """Each group's learning rate, momentum and decay, as JSON gives them back."""
+        """Each group's learning rate, momentum and weight decay, after a round trip via JSON."""
         groups = self.optimizer.param_groups
         rates = [{key: group[key] for key in _OFTEN_SCHEDULED if key in group} for group in groups]
         plain: list[dict[str, Any]] = json.loads(json.dumps(rates, default=float))
@@ -157,7 +164,7 @@ class Optimization:
             group.update({k: tuple(v) if isinstance(v, list) else v for k, v in own.items()})
 
     def follow_rank_zero(self, world: World) -> None:
-        """Its hooks alone have run, and may have set a rate or stepped a scheduler."""
+        """Broadcast rates and scheduler state after hooks that ran only on rank 0."""
         schedulers = [vars(config.scheduler) for config in self.schedulers]
         numbers = [{k: v for k, v in own.items() if type(v) in (int, float)} for own in schedulers]
         rates, numbers = world.broadcast((self.rates, numbers))
@@ -167,7 +174,7 @@ class Optimization:
             own.update(from_rank_zero)
 
     def check_same_parameters(self) -> None:
-        """Call this after a hook, while the model has its whole weights."""
+        """Raise if a hook added or unfroze parameters. Call it while the weights are unsharded."""
         fix = (
             "Give the optimizer every parameter that will ever train, unfrozen, and freeze some "
             "for a time in on_train_start()."
@@ -176,11 +183,11 @@ class Optimization:
             raise Failure(f"a hook adds parameters to the optimizer, which is too late.\n{fix}")
         if unfrozen := [n for n in self._frozen if self._module.get_parameter(n).requires_grad]:
             raise Failure(
-                f"a hook thaws {some(unfrozen)}, frozen as the optimizer was made.\n{fix}"
+                f"a hook unfreezes {some(unfrozen)}, frozen as the optimizer was made.\n{fix}"
             )
 
     def copy_to(self, optimizers: Sequence[Optimizer]) -> None:
-        """Give the optimizers that train the settings that the module's has now."""
+        """Copy the current hyperparameters of the module's optimizer to those that train."""
         self.is_edited |= self.rates != self._scheduled_rates
         for group in (g for each in optimizers for g in each.param_groups if _GROUP_INDEX_KEY in g):
             number = int(group[_GROUP_INDEX_KEY])
@@ -199,7 +206,7 @@ class Optimization:
         return [config.monitor for config in self.schedulers if config.reduce_on_plateau]
 
     def watched(self, logged: Mapping[str, Any], is_strict: bool) -> dict[str, float | None]:
-        """Those of an epoch's metrics that a scheduler follows."""
+        """Return the logged metrics that a `ReduceLROnPlateau` scheduler monitors."""
         for config in self.schedulers:
             must_exist = config.reduce_on_plateau and config.strict and is_strict
             if must_exist and config.monitor not in logged:
@@ -212,9 +219,10 @@ class Optimization:
     def advance(
         self, interval: str, count: int, watched: Mapping[str, float | None] | None = None
     ) -> None:
-        """Step the schedulers that are due after an epoch's `count` steps, or `count` epochs.
+        """Step the schedulers that are due after `count` steps of an epoch, or `count` epochs.
 
-        Given `watched`, those are the ones that follow a metric, and otherwise the others.
+        With `watched` it steps only the schedulers that monitor a metric, and without it only the
+        others.
         """
         self.is_edited |= self.rates != self._scheduled_rates
         for config in self.schedulers:
@@ -223,7 +231,7 @@ class Optimization:
                 value = None
             elif watched and is_due and config.reduce_on_plateau and config.monitor in watched:
                 value = watched[config.monitor]
-                value = float("nan") if value is None else value  # which JSON cannot hold
+                value = float("nan") if value is None else value  # JSON stores NaN as null
             else:
                 continue
             with warnings.catch_warnings():
@@ -233,7 +241,7 @@ class Optimization:
 
 
 class _ForbiddenState:
-    """Stands for the state of the module's own optimizer, which has none."""
+    """Replaces the `state` of the module's optimizer, which never steps. Any access raises."""
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise Failure(

@@ -1,4 +1,4 @@
-"""A LightningModule and its data, built and set up in the order in which a Trainer would."""
+"""Build and set up a LightningModule and its data, in the order that Lightning's Trainer uses."""
 
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -17,11 +17,15 @@ from launcher.runs.plan import Plan
 from launcher.targets import Target
 
 HeldOut = tuple[int | None, int, Any]
-"""The number of a loader if there are several, the number of a batch in it, and that batch."""
+"""An evaluation batch: `dataloader_idx` (None with one loader), `batch_idx` and the batch."""
 
 
 class LightningProject:
-    """The weights start as they do after `seed_everything(seed)` in the user's own script."""
+    """The user's LightningModule and DataModule, with the `TrainerView` that both see.
+
+    The `Lightning` recipe builds it on first use. It seeds as `seed_everything(seed)` does, so the
+    initial weights are the same as in the user's own script.
+    """
 
     def __init__(
         self, module: Target, datamodule: Target | None, plan: Plan, ignored: Sequence[str]
@@ -50,11 +54,12 @@ class LightningProject:
         self._is_set_up = False
 
     def call_both(self, hook: str, *arguments: Any) -> None:
+        """Call a hook on the DataModule, if there is one, and then on the module."""
         for owner in self._hook_owners:
             getattr(owner, hook)(*arguments)
 
     def prepare_node(self) -> None:
-        """As Lightning does, for nodes that each have a disk of their own."""
+        """Honour `prepare_data_per_node`, for nodes that do not share a disk."""
         for owner in self._hook_owners:
             if owner.prepare_data_per_node:
                 owner.prepare_data()
@@ -63,7 +68,7 @@ class LightningProject:
         if self._is_set_up:
             return
         self._is_set_up = True
-        # Only rank 0 has called `prepare_data`, which must not move its generators on.
+        # Only rank 0 has called `prepare_data`, so restore the RNG states to keep the ranks equal.
         random.setstate(self._rng_states[0])
         np.random.set_state(self._rng_states[1])
         torch.set_rng_state(self._rng_states[2])
@@ -71,7 +76,7 @@ class LightningProject:
         self.module.configure_model()
 
     def data_hook(self, name: str) -> Callable[..., Any] | None:
-        """The DataModule's own version of a method, or else the module's."""
+        """Return the DataModule's override of a method, or else the module's, or None."""
         owner = next((each for each in self._hook_owners if overrides(type(each), name)), None)
         return None if owner is None else getattr(owner, name)
 

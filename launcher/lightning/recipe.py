@@ -1,3 +1,5 @@
+"""The recipe behind `recipe=lightning`."""
+
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Literal
@@ -23,9 +25,11 @@ from launcher.targets import Target, locate
 
 
 class Lightning(FrameworkRecipe):
-    """`module` and `datamodule` are config nodes with a `_target_`, which are built as Hydra does.
+    """Adapts a LightningModule, and optionally a LightningDataModule, to the `Recipe` interface.
 
-    `weight` names a function that counts the items of a batch, as `Recipe.weight` does.
+    `module` and `datamodule` are config nodes with a `_target_`, which are instantiated as Hydra
+    does. `weight` is the import path of a function that counts a batch's items, like
+    `Recipe.weight`.
     """
 
     def __init__(
@@ -119,13 +123,13 @@ class Lightning(FrameworkRecipe):
 
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         means = self._steps.train(batch, self._callback.batch_index)
-        self._callback.copy_settings()  # a warm-up by hand sets the rate in training_step
+        self._callback.copy_settings()  # a manual warm-up sets the rate in `training_step`
         return means
 
     def predict(self, model: nn.Module, batch: list[HeldOut]) -> Tensor:
         for held_out in batch:
             self._steps.evaluate(held_out)
-        return torch.zeros(len(batch))  # the module has kept all that counts
+        return torch.zeros(len(batch))  # a placeholder: the results went through `self.log`
 
     def attach(self, runtime: Runtime) -> Callback:
         self._callback.attach(runtime)

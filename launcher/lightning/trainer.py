@@ -1,4 +1,4 @@
-"""What a module finds as `self.trainer`: a Trainer on one device, whatever the run really has."""
+"""The stand-in for Lightning's Trainer that a module finds as `self.trainer`."""
 
 import os
 from collections.abc import Callable, Sized
@@ -11,14 +11,18 @@ from launcher.runs.plan import Plan
 
 
 class MissingTrainerAttribute(Failure, AttributeError):
-    """A part of Lightning's Trainer that has no counterpart here."""
+    """Raised when the module uses a Trainer attribute that `TrainerView` does not provide."""
 
 
 class TrainerView:
-    """The loader's batches are the global batches, so the module must not divide them itself."""
+    """The commonly read attributes of Lightning's Trainer, without its loop.
+
+    It reports one device, whatever the run really has. The loader's batches are the global batches,
+    and the launcher splits them, so the module must not shard its data itself.
+    """
 
     world_size = num_devices = num_nodes = accumulate_grad_batches = 1
-    global_rank = local_rank = node_rank = 0  # the first two only until the loaders have been made
+    global_rank = local_rank = node_rank = 0  # the first two are set once the loaders exist
     sanity_checking = predicting = fast_dev_run = False
     progress_bar_callback = None
 
@@ -90,7 +94,7 @@ class TrainerView:
 
 
 class _SingleDeviceStrategy:
-    """Hooks find what all ranks have gathered, so there is nothing left for them to exchange."""
+    """`trainer.strategy`. Hooks see state that is already merged, so collectives are no-ops."""
 
     def __init__(self, trainer: TrainerView) -> None:
         self._trainer = trainer
@@ -116,7 +120,7 @@ class _SingleDeviceStrategy:
 
 
 class _NullLogger:
-    """Takes any call of a logger or of its `experiment`, and says that it goes nowhere."""
+    """`self.logger`. It accepts any call, also on `experiment`, and says that it does nothing."""
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -1,7 +1,7 @@
-"""Activation checkpointing, in which a block's second run sees what its first one saw.
+"""Activation checkpointing whose recomputation sees the same state as the forward pass.
 
-torch's `checkpoint` brings back only torch's own generators. A block may also append to a cache
-that it is given, update a buffer that it reads, or draw from Python's or NumPy's generator.
+torch's `checkpoint` restores only torch's RNG state. A block may also append to a cache that it is
+given, update a buffer that it reads, or draw from Python's or NumPy's generator.
 """
 
 import copy
@@ -24,7 +24,7 @@ ContextFactory = Callable[[], AbstractContextManager[Any]]
 
 
 def checkpoint_activations(blocks: list[nn.Module], context: ContextFactory) -> None:
-    """Have each block run again in the backward pass, inside `context`."""
+    """Make each block recompute its activations in the backward pass, inside `context`."""
     if not blocks:
         raise Refusal(
             "train.activation_checkpointing=true needs blocks, and none was found in the model.\n"
@@ -63,7 +63,7 @@ def _checkpointed(
 
 
 class _BlockState:
-    """What a block reads besides its arguments, as it is at one moment."""
+    """A block's tensors, and Python's and NumPy's RNG states, as of its forward pass."""
 
     def __init__(self, block: nn.Module) -> None:
         self._generators = random.getstate(), np.random.get_state()
@@ -79,6 +79,7 @@ class _BlockState:
 
     @contextmanager
     def restored(self) -> Iterator[None]:
+        """Swap the saved state in for the recomputation, and the current state back afterwards."""
         wanted = [*self._slots, *((slots, key, old.clone()) for slots, key, old in self._buffers)]
         # `get`, because ZeRO gathers a parameter that is looked up with brackets.
         swaps = [(s, k, old, now) for s, k, old in wanted if _is_plain_tensor(now := s.get(k))]
@@ -105,7 +106,7 @@ def _set_rng_states(python: Any, numpy: Any) -> None:
 
 
 def _copy_containers(value: Any, seen: dict[int, Any]) -> Any:
-    """A copy of the containers and plain objects in `value` that shares tensors and modules."""
+    """Copy the containers and plain objects in `value`, but share its tensors and modules."""
     if id(value) in seen:
         return seen[id(value)]
     if type(value) is tuple:

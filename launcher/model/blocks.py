@@ -1,4 +1,4 @@
-"""The blocks of a model: its units of sharding and of activation checkpointing."""
+"""Order and filter a model's blocks, the units of sharding and of activation checkpointing."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from launcher.base.errors import Refusal
 
 
 def inner_first(model: nn.Module, blocks: Iterable[nn.Module]) -> list[nn.Module]:
-    """The recipe's blocks, checked, with any that lies inside another before that one."""
+    """Validate the recipe's blocks, and order them so that a nested one precedes its parent."""
     chosen = {id(block) for block in blocks} - {id(model)}
     ordered = [module for _, module in children_first(model) if id(module) in chosen]
     if len(ordered) != len(chosen):
@@ -18,7 +18,7 @@ def inner_first(model: nn.Module, blocks: Iterable[nn.Module]) -> list[nn.Module
 
 
 def children_first(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Each module once, with its name, in the order of `Module.apply`."""
+    """List each module once with its name, in post-order, as `Module.apply` visits them."""
     names = {module: name for name, module in model.named_modules()}
     order: dict[nn.Module, None] = {}
 

@@ -1,4 +1,4 @@
-"""Have a recipe build its model, and refuse one that no strategy could train."""
+"""Build a recipe's model, refuse one that no strategy could train, and find its tied tensors."""
 
 import torch
 from torch import nn
@@ -11,6 +11,7 @@ from launcher.recipe import Recipe
 
 
 def build_model(recipe: Recipe, seed: int) -> nn.Module:
+    """Call `recipe.model()` under a seed that is the same on every rank, and check the result."""
     seed_host(derive(seed, "model"))
     model = recipe.model()
     if not isinstance(model, nn.Module):
@@ -57,7 +58,7 @@ def undo_channels_last(model: nn.Module, who: str) -> None:
 
 
 def aliases_of(model: nn.Module) -> dict[str, str]:
-    """For each further name of a tied weight or of a reused module's buffer, its first name."""
+    """Map each extra name of a tied weight, or of a reused module's buffer, to its first name."""
     first: dict[int, str] = {}
     tensors = [
         (f"{prefix}.{key}".lstrip("."), tensor)
@@ -75,7 +76,7 @@ def aliases_of(model: nn.Module) -> dict[str, str]:
 
 
 def slots_of(model: nn.Module) -> list[tuple[str, nn.Module, str]]:
-    """Each place that holds a parameter: that parameter's first name, the module, and the key."""
+    """List every attribute that holds a parameter, as (first name, module, attribute name)."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     return [
         (names[id(parameter)], module, key)

@@ -1,4 +1,4 @@
-"""Turn dropout off, so that a run can be compared with one that splits its batches differently."""
+"""Turn dropout off, so that `verify` can compare runs that split their batches differently."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _ATTENTION = functional.scaled_dot_product_attention
 
 
 def turn_dropout_off(model: nn.Module) -> None:
-    """It stays off for the life of the process: many models call the functions directly."""
+    """Patch `torch.nn.functional` for the rest of the process: many models call it directly."""
     for name in _DROPOUTS:
         setattr(functional, name, _unchanged)
     setattr(functional, "scaled_dot_product_attention", attention_without_dropout)  # noqa: B010

@@ -1,4 +1,7 @@
-"""The hooks by which an engine gathers weights, for code that calls the model without it."""
+"""Record the module hooks that an engine adds, so that they can be suspended.
+
+`training/full_weights.py` suspends them while user code calls the model on gathered weights.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,11 +13,11 @@ from launcher.distributed.torch_internals import hook_tables
 
 
 class EngineHooks(list[tuple[dict[int, Any], int]]):
-    """Each one's dictionary on its module, and its key there."""
+    """The hooks that an engine added, each as the module's hook dictionary and the key in it."""
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """Each keeps its place in the order, since an engine relies on that."""
+        """Replace each hook with a no-op. Removing it would lose the order that engines rely on."""
         kept = [(table, key, table[key]) for table, key in self if key in table]
         for table, key, _ in kept:
             table[key] = lambda *_, **__: None
@@ -27,7 +30,7 @@ class EngineHooks(list[tuple[dict[int, Any], int]]):
 
 @contextmanager
 def noting_hooks(model: nn.Module) -> Iterator[EngineHooks]:
-    """Gives a list that afterwards has the hooks which were added meanwhile."""
+    """Yield a list that, on exit, holds the hooks which were registered inside the block."""
     before = [(table, set(table)) for module in model.modules() for table in hook_tables(module)]
     added = EngineHooks()
     yield added

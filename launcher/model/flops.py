@@ -1,4 +1,4 @@
-"""Count the floating-point operations of a model's passes, as they run."""
+"""Count the FLOPs of forward and backward passes as they run, for MFU and for `estimate`."""
 
 import math
 from typing import Any
@@ -9,11 +9,11 @@ from launcher.distributed import torch_internals
 
 
 class FlopCounterMode(torch_internals.TorchDispatchMode):
-    """Counts products, convolutions, RNNs and attention, on this rank, and changes none of them.
+    """Counts this rank's matmuls, convolutions, RNNs and attention, without changing any of them.
 
-    These are model FLOPs, as MFU has them: what activation checkpointing computes again is left
-    out, and causal attention counts in full. torch's own counter takes operations apart, and
-    misses RNNs and the CPU's attention.
+    These are model FLOPs, as MFU defines them: recomputation by activation checkpointing is left
+    out, and causal attention counts in full. torch's own counter decomposes operations, and misses
+    RNNs and the CPU's attention.
     """
 
     supports_higher_order_operators = True
@@ -28,12 +28,12 @@ class FlopCounterMode(torch_internals.TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        return True  # compiled code stays so, and its calls of products are still seen
+        return True  # compiled code stays compiled, and its matmul calls are still seen
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        # Gemini's parameters would take each call made here for a new use of themselves.
+        # Gemini's parameters would treat each call made here as a new use of the parameter.
         with torch_internals.without_torch_function():
             result = func(*args, **kwargs or {})
             if not (torch_internals.is_recomputing() or torch_internals.is_being_traced()):
@@ -43,20 +43,20 @@ class FlopCounterMode(torch_internals.TorchDispatchMode):
     def _count(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:
         packet = getattr(func, "overloadpacket", None)
         name = getattr(packet, "__name__", "")
-        is_backward = name.endswith("_backward")  # which has two products for each forward one
+        is_backward = name.endswith("_backward")  # two matmuls for each one in the forward pass
         if name.startswith("_scaled_dot_product"):
             return 2 * _attention(*args[1:4]) if is_backward else _attention(*args[:3])
         if name.startswith(("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn")):
             weights = args[1:3] if isinstance(args[1], Tensor) else args[1]
             products = sum(weight.numel() for weight in weights if weight.ndim == 2)
             return float(2 * math.prod(args[0].shape[:-1]) * products * (1 + is_backward))
-        if name == "_grouped_mm":  # of experts
+        if name == "_grouped_mm":  # a mixture of experts
             return float(2 * args[0].numel() * args[1].shape[-1])
         if packet not in self._formulas:
             return 0
         given = {key: value for key, value in kwargs.items() if key != "out"}
         count: float = self._formulas[packet](*args, **given, out_val=result)
-        # A DTensor has the shape of the whole, of which this rank computes a part.
+        # A DTensor has the global shape, and this rank computes only its shard.
         return count / result.device_mesh.size() if torch_internals.is_dtensor(result) else count
 
 

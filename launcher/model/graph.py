@@ -1,4 +1,4 @@
-"""What the autograd graph behind a loss says about the forward pass."""
+"""Walk the autograd graph of a loss, to find its unused parameters and its compute dtype."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from launcher.distributed.torch_internals import AccumulateGrad, is_sparse_looku
 
 
 def graph_nodes(loss: Tensor) -> Iterator[Any]:
-    """Each step of the backward pass that `loss` would run."""
+    """Yield each autograd node that `loss.backward()` would run."""
     pending: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     seen = set(pending)
     while pending:
@@ -23,14 +23,15 @@ def graph_nodes(loss: Tensor) -> Iterator[Any]:
 
 
 def leaves(loss: Tensor) -> list[Tensor]:
-    """The tensors that `loss` gives a gradient."""
+    """Return the leaf tensors that get a gradient from `loss`."""
     return [node.variable for node in graph_nodes(loss) if type(node) is AccumulateGrad]
 
 
 def silenced(term: Tensor, sparing: Iterable[Tensor]) -> Tensor:
-    """A zero whose backward pass is that of `term`, with zeros where a factor of 0 could give NaN.
+    """Return a zero that still runs the backward pass of `term`, with all-zero gradients.
 
-    The steps that it shares with the tensors in `sparing` are left as they are.
+    Multiplying by 0 is not enough, since 0 * NaN is NaN. Nodes that `term` shares with the tensors
+    in `sparing` are left as they are.
     """
     shared = {node for tensor in sparing for node in graph_nodes(tensor)}
     for node in graph_nodes(term):
@@ -48,7 +49,7 @@ def has_sparse_gradient(loss: Tensor) -> bool:
 
 
 def unused(loss: Tensor, parameters: Mapping[str, Tensor]) -> list[str]:
-    """The parameters that `loss` gives no gradient. An engine must know beforehand."""
+    """List the parameters that get no gradient from `loss`. Engines must know before backward."""
     used = {id(leaf) for leaf in leaves(loss) if leaf.requires_grad}
     return [name for name, parameter in parameters.items() if id(parameter) not in used]
 

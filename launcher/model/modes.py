@@ -1,4 +1,7 @@
-"""Training and evaluation mode. Both are set by calling `train()`, since a module may act on it."""
+"""Save and restore each module's training or evaluation mode.
+
+Modes are always set through `train()`, since a module may override it to do more.
+"""
 
 from torch import nn
 
@@ -13,9 +16,10 @@ def modes_of(model: nn.Module) -> Modes:
 
 
 def start_training(model: nn.Module) -> None:
-    """Put a new model in training mode, apart from the modules that the recipe has turned off.
+    """Put a new model in training mode, except the submodules that the recipe put in eval mode.
 
-    A model that is off as a whole came that way from `from_pretrained`, and is meant to train.
+    If the root itself is in eval mode, it came that way from `from_pretrained`, and all of it
+    trains.
     """
     built = modes_of(model) if model.training else {}
     model.train()
@@ -37,7 +41,7 @@ def start_training(model: nn.Module) -> None:
 
 
 def return_to(model: nn.Module, modes: Modes) -> None:
-    """Bring back the modes from before an evaluation."""
+    """Restore the modes that `modes_of` recorded, as after an evaluation."""
     model.train(modes[model])
     _set_modes(modes)
 

@@ -1,4 +1,4 @@
-"""What engines wrap: not the model, but the call of the recipe on it."""
+"""The module that engines wrap in place of the model, and the validation of a loss's result."""
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
@@ -11,7 +11,11 @@ from launcher.base.errors import Failure
 
 
 class Objective(nn.Module):
-    """The recipe gets its own module, and the batch is inside `call`, where no engine casts it."""
+    """An `nn.Module` whose forward pass calls a recipe's method, such as `loss`, on the model.
+
+    Strategies wrap it, and `ModelRunner` calls it. The recipe thus gets its own module and never an
+    engine's wrapper, and the batch is hidden inside `call`, where no engine can cast it.
+    """
 
     def __init__(
         self, model: nn.Module, autocast: Callable[[], AbstractContextManager[Any]]
@@ -28,7 +32,11 @@ class Objective(nn.Module):
 def named_means(
     result: Any, counted: Collection[str] = (), method: str = "loss"
 ) -> dict[str, Tensor]:
-    """What a loss returned, as scalars: one called "loss", or some that `weight` has `counted`."""
+    """Validate what a loss method returned, and convert it to a dictionary of scalar tensors.
+
+    It must include "loss", or else the terms in `counted`, for which the recipe's `weight` gave
+    counts.
+    """
     means = dict(result) if isinstance(result, Mapping) else {"loss": result}
     # A phase need not use every count.
     is_enough = any if method != "loss" else all

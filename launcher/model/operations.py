@@ -1,4 +1,7 @@
-"""What a call that reaches `__torch_function__` does with the tensors that it is given."""
+"""Classify `__torch_function__` calls by whether they read a tensor's values or only metadata.
+
+The guards that detect the use of a sharded parameter rely on this.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

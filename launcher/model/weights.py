@@ -1,4 +1,4 @@
-"""A model's initial weights, kept apart from it so that no engine rounds them on the way in."""
+"""Produce a model's initial weights apart from the model, so that no engine rounds them first."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -20,10 +20,11 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 def take_initial_values(
     recipe: Recipe, model: nn.Module, seed: int, dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each parameter's and buffer's first value, to be written once the model has been placed.
+    """Return an iterator over initial values, to load once the strategy has wrapped the model.
 
-    Parameters on the meta device are given memory of `dtype` that nothing has touched, which
-    costs nothing until it is written, and their values are made later, one block at a time.
+    Parameters on the meta device get uninitialised memory of `dtype`, which costs nothing until it
+    is written. Their values are produced lazily by the recipe's `init_weights`, one block at a
+    time.
     """
     tensors = named_tensors(model)
     ready = {name: tensor.detach() for name, tensor in tensors.items() if not tensor.is_meta}
@@ -45,6 +46,7 @@ def take_initial_values(
 
 
 def _initialise(recipe: Recipe, skeleton: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
+    """Materialise, initialise, yield and free a meta-device copy of the model, block by block."""
     pending = {name: t for name, t in named_tensors(skeleton).items() if t.is_meta}
     everything = dict(pending)
     modules = children_first(skeleton)
@@ -79,6 +81,7 @@ def _initialise_module(
     module: nn.Module,
     not_in_memory: dict[str, Tensor],
 ) -> None:
+    """Call `init_weights` on a module, and refuse writes to tensors that are not materialised."""
     own = {id(tensor) for tensor in module.parameters(recurse=False)}  # those are tied weights
     below = {id(tensor) for tensor in module.parameters()} - own
     versions = {
@@ -96,7 +99,7 @@ def _initialise_module(
 
 
 def _swap_data(tensor: Tensor, data: Tensor) -> None:
-    """Change a tensor's device in place, so that weights that are tied stay so."""
+    """Replace a tensor's data and device in place, so that tied weights stay tied."""
     if isinstance(tensor, nn.Parameter):
         data = nn.Parameter(data, tensor.requires_grad)
     torch.utils.swap_tensors(tensor, data)

@@ -1,4 +1,7 @@
-"""Work out, by name, what each phase trains and which optimizer steps each parameter."""
+"""Decide which parameters each phase trains, and which optimizer steps each parameter.
+
+Parameters are identified by name, since a strategy may replace the tensors when it wraps the model.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -22,7 +25,10 @@ Group = dict[str, Any]
 
 @dataclass(frozen=True)
 class Assignment:
-    """A phase before anything is built. The one of a recipe without phases has no name."""
+    """The description of a phase, from which `OptimizerBuilder` builds a `Phase`.
+
+    A recipe without `@phase` methods has a single one, whose name is empty.
+    """
 
     name: str
     every: int
@@ -35,7 +41,7 @@ class Assignment:
 
 
 def assign(recipe: Recipe, model: nn.Module, settings: Settings) -> list[Assignment]:
-    """The recipe's phases, in order. Parameters that none of them trains become frozen."""
+    """Return the recipe's phases in order, and freeze the parameters that none of them trains."""
     groups, marks = _groups_by_name(recipe, model), marked(type(recipe), PHASE)
     if isinstance(recipe, FrameworkRecipe) and settings.optimizer.locate() is ModuleOptimizer:
         settings = replace(settings, optimizer=recipe.own_optimizer())
@@ -54,13 +60,13 @@ def assign(recipe: Recipe, model: nn.Module, settings: Settings) -> list[Assignm
 
 
 def marked_hooks(recipe: Recipe, model: nn.Module) -> dict[str, set[str]]:
-    """The recipe's `@after_step` methods, each with the parameters that it is to be given."""
+    """Map each of the recipe's `@after_step` methods to the parameters that it asks for."""
     marks = marked(type(recipe), AFTER_STEP)
     return {n: selected(model, mark.names, f"@after_step of {n}()") for n, mark in marks.items()}
 
 
 def selected(model: nn.Module, names: Iterable[str], who: str) -> set[str]:
-    """The parameters of the named submodules, and the named parameters. With no names, all."""
+    """Expand submodule and parameter names into parameter names. No names means all of them."""
     first = {id(parameter): name for name, parameter in model.named_parameters()}
     known = {name: list(m.parameters()) for name, m in model.named_modules(remove_duplicate=False)}
     known |= {name: [p] for name, p in model.named_parameters(remove_duplicate=False)}
@@ -118,7 +124,7 @@ def _freeze_others(model: nn.Module, trained: set[str], why: str) -> None:
 def _assign_optimizers(
     phase: str, groups: list[Group], settings: Settings, matrices_of: Callable[[bool], set[str]]
 ) -> list[tuple[OptimizerSettings, list[Group]]]:
-    """A phase's groups by their optimizer: the one that they name, the phase's, or the run's."""
+    """Sort a phase's groups by optimizer: the group's own, else the phase's, else the run's."""
     by_label: dict[str | None, list[Group]] = {}
     for group in groups:
         label = group.get("optimizer")
@@ -144,7 +150,10 @@ def _assign_optimizers(
 
 
 def _matrices(recipe: Recipe, model: nn.Module, everywhere: bool) -> set[str]:
-    """Those of the model; or those of its blocks, apart from embeddings and what is tied to one."""
+    """Return Muon's parameters: the blocks' matrices, except embeddings and weights tied to one.
+
+    With `everywhere`, return every matrix of the model.
+    """
     matrices = {id(p): name for name, p in model.named_parameters() if p.ndim > 1}
     if everywhere:
         return set(matrices.values())

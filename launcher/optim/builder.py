@@ -1,4 +1,4 @@
-"""Give a strategy its optimizer, and then give each phase its own."""
+"""Build the optimizer that a strategy wraps, and then the optimizers of each phase."""
 
 import copy
 from collections.abc import Mapping
@@ -18,10 +18,12 @@ from launcher.strategies.proxy_optimizer import ProxyOptimizer
 
 
 class OptimizerBuilder:
-    """A strategy holds and steps one optimizer.
+    """Turns `Assignment`s into `Phase`s, in two stages around the strategy's wrapping of the model.
 
-    Most runs have only one, which it then gets. Otherwise it gets a relay, and the real ones are
-    built afterwards, over the tensors that the strategy has put in that relay's place.
+    A strategy holds and steps exactly one optimizer. Most runs have only one, and the strategy gets
+    it. With several, or with one that needs unsharded tensors, the strategy gets a
+    `ProxyOptimizer`. The real ones are then built afterwards, over the tensors that the strategy
+    has put into the proxy.
     """
 
     def __init__(self, plan: Plan, assignments: list[Assignment], strategy: Strategy) -> None:
@@ -41,7 +43,7 @@ class OptimizerBuilder:
         return "state" in self._strategy.capabilities.shards and not factory.is_elementwise
 
     def __call__(self, tensors: Mapping[str, Tensor]) -> Optimizer:
-        """The optimizer for the strategy."""
+        """Build the optimizer for the strategy, which calls this as it wraps the model."""
         if not self.uses_proxy:
             return self._first(tensors)
         self._proxy = ProxyOptimizer(
@@ -50,7 +52,7 @@ class OptimizerBuilder:
         return self._proxy
 
     def phases(self, shapes: Mapping[str, list[int]]) -> list[Phase]:
-        """Call this once the strategy holds the model, with its initial weights."""
+        """Build the phases, once the strategy holds the model and its initial weights."""
         scaler = self._strategy.precision.scaler
         phases: list[Phase] = []
         for each, factories in zip(self._assignments, self._factories, strict=True):

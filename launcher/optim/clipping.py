@@ -1,4 +1,4 @@
-"""Unscale and clip a gradient, in as few passes over memory as its optimizer allows."""
+"""Unscale and clip gradients for `TrainStep`, in as few passes over memory as possible."""
 
 import torch
 from torch.optim import Optimizer
@@ -10,7 +10,7 @@ from launcher.optim.factory import FUSABLE
 def divide_gradients(optimizer: Optimizer, divisor: float, max_value: float | None) -> None:
     """Divide the gradients that an optimizer is about to step with, and clamp their elements."""
     if max_value is None and _is_fused_adam(optimizer):
-        # It divides as it reads the gradient, which saves a pass over memory.
+        # The fused kernel divides as it reads the gradient, which saves a pass over memory.
         optimizer.grad_scale = torch.scalar_tensor(divisor)  # type: ignore[attr-defined]
         return
     grads = [p.grad for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
@@ -24,7 +24,7 @@ def _is_fused_adam(optimizer: Optimizer) -> bool:
     groups = optimizer.param_groups
     if type(optimizer) not in FUSABLE or not all(group["fused"] for group in groups):
         return False
-    # Nothing shows that a Gaudi's kernel reads `grad_scale`.
+    # Gaudi's fused kernel is not known to honour `grad_scale`.
     return all(p.device.type != "hpu" for group in groups for p in group["params"][:1])
 
 

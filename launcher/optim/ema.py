@@ -1,4 +1,4 @@
-"""`train.ema`: an exponential moving average of the weights, sharded as the masters are."""
+"""`train.ema`: an exponential moving average of the weights, sharded like the master weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,10 +19,14 @@ KEY = "ema"
 
 
 class MovingAverage:
-    """Averages the parameters that train, in fp32. Frozen ones and buffers are the model's own."""
+    """An fp32 average of the trainable parameters. Frozen ones and buffers are not averaged.
+
+    `TrainStep` updates it after each step that was not skipped, and the evaluator swaps it into the
+    model.
+    """
 
     def __init__(self, strategy: Strategy, shapes: dict[str, list[int]], decay: float) -> None:
-        """`shapes` has the whole shape of each parameter that trains."""
+        """`shapes` has the unsharded shape of each trainable parameter."""
         self._strategy, self._shapes, self._decay = strategy, shapes, decay
         self._shards: list[Shard] = []
 
@@ -30,7 +34,7 @@ class MovingAverage:
         return [shard for shard in self._strategy.shards() if shard.name in self._shapes]
 
     def start(self, reader: Reader | None) -> None:
-        """Begin at the weights as they stand, or go on from a checkpoint's average."""
+        """Initialise the average from the current weights, or from a checkpoint's average."""
         self._shards = [
             shard.with_values(shard.values.to(torch.float32, copy=True))
             for shard in self._masters()
@@ -55,7 +59,7 @@ class MovingAverage:
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """Give the model the average for a while. All ranks must call it."""
+        """Temporarily replace the model's weights with the average. All ranks must call it."""
         strategy, backup, averages = (
             self._strategy,
             WeightBackup(self._strategy),

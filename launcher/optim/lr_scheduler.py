@@ -1,4 +1,4 @@
-"""Drive a learning-rate schedule: one of ours, or one of torch's kind."""
+"""Drive a learning-rate schedule: a launcher `Schedule`, or a torch or timm scheduler."""
 
 import inspect
 import itertools
@@ -18,18 +18,22 @@ from launcher.targets import Target, locate
 
 
 def follows_length(scheduler: Target) -> bool:
-    """Whether it is a `Schedule`, which is told the run's length."""
+    """Whether the target is a launcher `Schedule`, which is given the run's length."""
     target = scheduler.locate()
     return isinstance(target, type) and issubclass(target, Schedule)
 
 
 def check_schedule(scheduler: Target) -> None:
-    """Refuse wrong keys, without building anything."""
+    """Validate the scheduler's config keys, without building it."""
     replace(scheduler, node=_with_partial_members(scheduler.node)).check(["optimizer"])
 
 
 class LRScheduler:
-    """An optimizer's learning rates: the schedule's, times each group's scale and a common one."""
+    """Sets one optimizer's learning rates. `TrainStep` steps it unless the step was skipped.
+
+    A group's rate is the schedule's, times the group's `lr_scale`, times a common ratio that
+    `scheduler=plateau` lowers.
+    """
 
     def __init__(
         self,
@@ -39,13 +43,11 @@ class LRScheduler:
         total: int,
         scales: Sequence[float] = (),
     ) -> None:
-        """Set the rates that follow `updates` updates. `scales` has each group's `lr_scale`."""
+        """Fast-forward the schedule by `updates` of `total`. `scales` has each `lr_scale`."""
         self._optimizer, self._ratio = optimizer, 1.0
         self._scales = scales if set(scales) - {1} else []
         self._advance = _start(scheduler, optimizer, updates, total)
-        self._unscaled_rates: list[
-            Any
-        ] = []  # the schedule's own rates, while others are in their place
+        self._unscaled_rates: list[Any] = []  # the schedule's rates, while scaled ones are set
         if self._scales and len(scales) != len(optimizer.param_groups):
             raise Refusal(
                 f"{type(optimizer).__name__} regroups its parameters, so lr_scale cannot be "
@@ -54,7 +56,7 @@ class LRScheduler:
         self._scale()
 
     def step(self) -> None:
-        """Move on by one update."""
+        """Advance the schedule by one update."""
         self._unscale()  # many schedulers work from the rate that they last set
         self._advance()
         self._scale()
@@ -99,7 +101,7 @@ def _start(scheduler: Target, optimizer: Optimizer, updates: int, total: int) ->
 def _start_torch_scheduler(
     target: Target, optimizer: Optimizer, updates: int, total: int
 ) -> Callable[[], None]:
-    """Its state may hold any object, so it is brought up to date by replay, not from a file."""
+    """Build a scheduler and replay `updates` steps, since its state may be impossible to save."""
     build = replace(target, node=_with_partial_members(target.node)).bind(["optimizer"])
     with rejecting(target):
         scheduler = _build_scheduler(build, optimizer)
@@ -117,8 +119,8 @@ def _start_torch_scheduler(
 
 
 def _step_function(scheduler: Any, path: str) -> Callable[[], None]:
-    """What moves a scheduler on by one update."""
-    if hasattr(scheduler, "step_update") and "plateau" not in path.lower():  # timm's kind
+    """Return the function that advances a torch or timm scheduler by one update."""
+    if hasattr(scheduler, "step_update") and "plateau" not in path.lower():  # a timm scheduler
         if getattr(scheduler, "t_in_epochs", False):
             raise Refusal(
                 f"{path} counts in epochs, and a schedule here counts updates.\nAdd "
@@ -143,7 +145,7 @@ def _is_container(target: Any) -> bool:
 
 
 def _with_partial_members(node: Mapping[str, Any]) -> dict[str, Any]:
-    """The members of one of torch's containers cannot be built before the optimizer exists."""
+    """Defer the members of `SequentialLR` or `ChainedScheduler` until the optimizer exists."""
     members = node.get("schedulers")
     if not (_is_container(locate("scheduler", node.get("_target_"))) and isinstance(members, list)):
         return dict(node)

@@ -1,3 +1,5 @@
+"""`Phase`: everything that one optimizer update needs."""
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,9 +15,10 @@ from launcher.strategies.proxy_optimizer import ProxyOptimizer
 
 @dataclass(frozen=True)
 class Phase:
-    """What one update trains: some parameters, by a loss, with their optimizers.
+    """A loss, the parameters that it trains, and their optimizers and loss scaler.
 
-    A recipe without `@phase` has one, with no name, over all the parameters that are not frozen.
+    `TrainStep` makes one update for each phase that is due, such as a GAN's generator and
+    discriminator. A recipe without `@phase` has one unnamed phase over all trainable parameters.
     """
 
     name: str
@@ -25,10 +28,8 @@ class Phase:
     loss: Callable[[nn.Module, Any], Any]
     steppers: Sequence[Stepper]
     scaler: LossScaler | None
-    proxy: (
-        ProxyOptimizer | None
-    )  # what the strategy steps, unless that is this phase's only optimizer
-    compiled: Callable[[nn.Module, Any], Any] | None = None  # what trains in place of `loss`
+    proxy: ProxyOptimizer | None  # None if the strategy steps the run's only optimizer itself
+    compiled: Callable[[nn.Module, Any], Any] | None = None  # replaces `loss` under `train.compile`
 
     @property
     def optimizers(self) -> list[Optimizer]:

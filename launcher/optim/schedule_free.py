@@ -1,6 +1,6 @@
-"""Optimizers that train on one set of weights and evaluate an average, as schedule-free ones do.
+"""Support for schedule-free optimizers, which train one set of weights and evaluate an average.
 
-Their `train()` and `eval()` move the weights from one to the other in place.
+Their `train()` and `eval()` switch the parameters between the two in place.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -29,9 +29,10 @@ def start_training_weights(phases: Sequence[Phase]) -> None:
 def evaluation_weights(
     phases: Sequence[Phase], keep: Callable[[list[str]], None]
 ) -> Iterator[None]:
-    """Give the model the weights to evaluate.
+    """Temporarily switch the model to the averaged weights.
 
-    The way back rounds, so `keep` is first given the parameters that the caller must restore.
+    Switching back is not exact, so `keep` is first called with the parameters that the caller must
+    back up and restore.
     """
     for optimizer in averaging(phases):
         keep([name for phase in phases for name in phase.parameters])

@@ -1,4 +1,4 @@
-"""Read and write an optimizer's state by parameter, wherever the optimizer keeps it."""
+"""Read and write any optimizer's state by parameter, so that checkpoints can reshard it."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -12,15 +12,15 @@ from launcher.distributed.torch_internals import has_own_state_dict
 
 @dataclass
 class StateView:
-    """What an optimizer's `state_dict` says, with its numbers turned back into the tensors."""
+    """An optimizer's `state_dict`, keyed by parameter tensors in place of their indices."""
 
     state: dict[Tensor, dict[str, Any]]
     groups: list[dict[str, Any]]
-    other: dict[Any, Any] = field(default_factory=dict)  # whatever belongs to neither
+    other: dict[Any, Any] = field(default_factory=dict)  # entries of no parameter or group
 
 
 def view_of(optimizer: Optimizer) -> StateView:
-    """For most optimizers the view is live. For the others, `load` applies changes to it."""
+    """Return a live view. If the optimizer overrides `state_dict`, changes need a `load`."""
     if not has_own_state_dict(optimizer):
         # Engines change the groups between steps, on which torch's own `state_dict` would fail.
         extra = {
@@ -55,7 +55,7 @@ def load(optimizer: Optimizer, view: StateView) -> None:
 
 
 def _numbered(optimizer: Optimizer, state_dict: dict[Any, Any]) -> dict[int, Tensor] | None:
-    """The tensor behind each number, if the state dict has the form of torch's."""
+    """Map the state dict's indices to tensors. Return None if it does not have torch's form."""
     if not (isinstance(state_dict.get("state"), dict) and "param_groups" in state_dict):
         return None
     numbers = [number for group in state_dict["param_groups"] for number in group["params"]]

@@ -1,4 +1,4 @@
-"""An optimizer together with the way in which it gets at the master weights."""
+"""Step an optimizer on a strategy's master weights: in place, or gathered into full tensors."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,10 @@ _PROBE_STEPS = 12
 
 
 class Stepper:
-    """An optimizer that steps the masters where they are: whole, or as this rank's shards."""
+    """An optimizer that updates the master weights in place, be they full tensors or shards.
+
+    A `Phase` steps it, and checkpoints ask it which shards the optimizer's state belongs to.
+    """
 
     has_whole_state = False  # whether a parameter's state is all on one rank
 
@@ -29,19 +32,20 @@ class Stepper:
         self._strategy = strategy
 
     def masters(self) -> list[Shard]:
-        """This rank's part of the master weights that it trains, which get the gradients."""
+        """This rank's shards of the master weights that it trains. They receive the gradients."""
         return [shard for shard in self._strategy.shards() if shard.name in self._names]
 
     def shards(self) -> list[Shard]:
-        """What it steps on this rank. Each one's state is laid out as its storage is."""
+        """The tensors that it steps on this rank. Their state has the layout of their storage."""
         return self.masters()
 
     def copies(self) -> list[Shard]:
-        """What it also steps, in the same way as another rank does, and nobody saves."""
+        """Replicas that it steps just as another rank does. Their state is not saved."""
         working = self._strategy.working_shards()
         return [s for s in working if s.name in self._names and s.stepped_as is not None]
 
     def replica(self) -> tuple[int, int]:
+        """This rank's index among those that hold the same optimizer state, and their number."""
         return self._strategy.replica()
 
     def step(self) -> None:
@@ -55,10 +59,10 @@ class _Piece(NamedTuple):
 
 
 class FullTensorStepper(Stepper):
-    """An optimizer that needs whole tensors, under a strategy that shards them.
+    """Runs an optimizer that needs full tensors, such as Muon, under a strategy that shards them.
 
-    Each parameter has one owner, which keeps its state. In a step the owners receive the weights
-    and the gradients, update the weights, and send them back.
+    Each parameter has one owner rank, which keeps its optimizer state. In a step the owners receive
+    the weights and the gradients, update the weights, and send the shards back: three all-to-alls.
     """
 
     has_whole_state = True
@@ -104,7 +108,7 @@ class FullTensorStepper(Stepper):
         return 0, 1
 
     def _local_shards(self) -> tuple[list[Shard], list[Shard]]:
-        """The masters that this rank sends, and all that it must keep up to date, by owner."""
+        """Return the shards that this rank sends, and those it receives back, sorted by owner."""
         masters = self.masters()
         sent = [s for s in masters if s.size and self._strategy.replica()[0] == 0]
         returned = [shard for shard in (*masters, *super().copies()) if shard.size]
@@ -145,7 +149,7 @@ class FullTensorStepper(Stepper):
     def _gather_to_owners(
         self, names: set[str], values: list[Tensor], into: Mapping[str, Tensor]
     ) -> None:
-        """Fill the owners' whole tensors from `values`, which has one for each piece to send."""
+        """Fill the owners' full tensors. `values` has a tensor for each piece this rank sends."""
         remaining = iter(values)
         outgoing = [[next(remaining) for _ in own] for own in self._by_owner(self._sent, names)]
         wanted = [[piece for piece in pieces if piece.name in into] for pieces in self._sent]
@@ -161,7 +165,7 @@ class FullTensorStepper(Stepper):
         return [[p for p in local if self._owners[p.name] == r] for r in range(self._world.size)]
 
     def _exchange(self, outgoing: list[list[Tensor]], wanted: list[list[_Piece]]) -> list[Tensor]:
-        """Send each rank its tensors. Returns the values of the pieces wanted from each."""
+        """All-to-all: send `outgoing[r]` to rank r, and return the values of `wanted` pieces."""
         device, dtype = self._world.device, self._strategy.master_dtype
         tensors = [tensor.to(device, dtype) for each in outgoing for tensor in each]
         received = self._world.all_to_all(
@@ -174,7 +178,7 @@ class FullTensorStepper(Stepper):
 
 
 def _is_stepped(shard: Shard) -> bool:
-    """Gemini steps nothing for a parameter of which this rank has no part, but idles none."""
+    """False for Gemini's empty shard on this rank, whose missing gradient does not mean unused."""
     return isinstance(shard.optimizer_key, nn.Parameter) or shard.storage.numel() > 0
 
 
@@ -189,16 +193,16 @@ def _slice_of(tensors: Mapping[str, Tensor], piece: _Piece) -> Tensor:
 
 
 def _assign_owners(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
-    """An owner for each parameter: the largest go first, each to the rank that has least."""
+    """Balance parameters over ranks greedily: largest first, each to the least loaded rank."""
     names = sorted(sizes, key=lambda name: -sizes[name])
     return dict(zip(names, deal_evenly((sizes[name] for name in names), ranks), strict=True))
 
 
 def _updates_tensors_independently(factory: OptimizerFactory) -> bool:
-    """Whether a small matrix trains the same between two others as by itself.
+    """Probe whether a small matrix gets the same updates alone as between two others.
 
-    It does not under an optimizer that has a global norm, that estimates one rate for all, or
-    that seeds a parameter by its place.
+    It does not under an optimizer that uses a global norm, estimates one rate for all parameters,
+    or seeds a parameter by its position. Such an optimizer cannot be split between ranks.
     """
 
     def trained(names: list[str]) -> list[object]:
@@ -217,5 +221,5 @@ def _updates_tensors_independently(factory: OptimizerFactory) -> bool:
         with collecting([]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return trained(["own"]) == trained(["before", "own", "after"])
-    except Exception:  # it is another's optimizer on made-up tensors, and one owner is always right
+    except Exception:  # a third-party optimizer may reject the probe. One owner is always safe.
         return False

@@ -1,4 +1,4 @@
-"""What the report draws: a chart for each metric, with a curve for each run."""
+"""Turn metrics into the charts of report.html: one for each metric, with a curve for each run."""
 
 import math
 from collections import defaultdict
@@ -27,7 +27,7 @@ _POINTS_PER_CHART, _MIN_POINTS, _MAX_POINTS = 12_000, 100, 1000
 
 
 def charts_of(runs: Iterable[Iterable[Row]], count: int) -> list[Chart]:
-    """Each of the `count` runs is thinned as it is read, so a long sweep needs little memory."""
+    """Build the charts of `count` runs. Each is downsampled as it is read, to bound the memory."""
     most = min(_MAX_POINTS, max(_MIN_POINTS, _POINTS_PER_CHART // count))
     lines: dict[tuple[str, str], list[Any]] = defaultdict(list)
     crosses: dict[str, list[Any]] = defaultdict(list)
@@ -36,7 +36,7 @@ def charts_of(runs: Iterable[Iterable[Row]], count: int) -> list[Chart]:
         curves, skipped = _curves(rows)
         for name, curve in curves.items():
             lines[_section(name), name].append(_line(run, curve, most))
-            # A loss scale is not meant to be the same, and neither is the speed.
+            # Runs are not expected to agree in speed, loss scale or learning rate.
             is_comparable = _section(name) != SPEED and not name.endswith(("loss_scale", "lr"))
             if is_comparable and (other := first.get(name)):
                 distance = {step: curve[step] - other[step] for step in curve if step in other}
@@ -84,7 +84,7 @@ def _line(run: int, curve: Curve, most: int) -> dict[str, Any]:
 
 
 def thin(curve: Curve, most: int) -> list[int]:
-    """At most about `most` of the steps, keeping the highest and the lowest of each stretch."""
+    """Downsample to about `most` steps, keeping the minimum and maximum of each bucket."""
     steps = sorted(curve)
     if len(steps) <= most:
         return steps

@@ -1,4 +1,4 @@
-"""What a person sees while runs go on. All of it comes from their records."""
+"""The live console output of running jobs, which is driven by polling each one's run.json."""
 
 import os
 import shlex
@@ -44,7 +44,7 @@ def describe_failure(run: RunFolder, record: Record) -> str:
 
 @dataclass
 class _RunDisplayState:
-    """What has been shown of one run."""
+    """What `Display` has already printed for one run, so that nothing is repeated."""
 
     introduced: bool = False
     reason: str | None = None
@@ -56,7 +56,10 @@ class _RunDisplayState:
 
 
 class Display:
-    """Progress bars on a terminal, and plain lines elsewhere."""
+    """Shows the progress of runs: as bars on a terminal, and as plain lines elsewhere.
+
+    The process that launched the runs calls `show` with each run's latest record.
+    """
 
     def __init__(self, labels: dict[Path, str]) -> None:
         self._labels = labels  # empty for a run on its own
@@ -82,7 +85,7 @@ class Display:
                 self.say(notice if notice.startswith("warning") else labelled("notice", notice))
 
     def show(self, run: RunFolder, record: Record, *, over: bool) -> None:
-        """It never raises, since the caller has running ranks in its care."""
+        """Print what is new. It never raises, since the caller must keep supervising the ranks."""
         try:
             self._show(run, record, over)
         except Exception as error:
@@ -119,7 +122,7 @@ class Display:
             else ""
         )
         loss, logged = cell(record.metrics.get("loss")) or "-", record.logged_step or step
-        # A line stays on the page, so it must not pass an earlier step's loss off as this one's.
+        # A plain line stays in the log, so it must say if the loss is from an earlier step.
         when = "" if self._on_terminal or logged == step else f" at step {logged}"
         text = f"step {step}/{last}, loss {loss}{when}{left}"
         evaluation = record.evaluation
@@ -138,7 +141,7 @@ class Display:
         if self._bars is None:
             from rich.progress import BarColumn, Progress, TextColumn
 
-            # No thread of its own, and the streams left alone: ranks are forked from here.
+            # Ranks are forked from this process, so start no refresh thread and redirect no stream.
             self._bars = Progress(
                 TextColumn("{task.description}", markup=False),
                 BarColumn(bar_width=30),

@@ -1,4 +1,4 @@
-"""report.html and summary.csv. The page has all that it needs, so it opens without a network."""
+"""Write report.html and summary.csv for a run or a sweep. The page is self-contained."""
 
 import json
 import math
@@ -18,7 +18,7 @@ from launcher.runs.metrics import read_rows
 from launcher.runs.record import Record
 
 _MAX_RUNS = 200  # that get curves
-_MAX_MEDIA = 60  # steps of one name, over all runs
+_MAX_MEDIA = 60  # steps shown for each logged text or image, over all runs
 _CONTENT_SECURITY_POLICY = (
     "default-src 'none'; img-src data: blob:; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 )
@@ -68,9 +68,9 @@ def write_report(folder: Path, runs: list[RunFolder], records: Sequence[Record])
 
 
 def _ranking(records: Sequence[Record]) -> tuple[str | None, list[int]]:
-    """The metric that the runs are judged by, and their numbers from the best to the worst.
+    """Return the metric that ranks the runs, and the runs' indices from best to worst.
 
-    It is that of the weights which they export. Runs that have not completed come after the others.
+    The value is that of the exported weights. Runs that have not completed come after the others.
     """
     monitor, mode = next(((r.monitor, r.monitor_mode) for r in records if r.started), ("", "min"))
     results = [record.metrics | record.results for record in records]
@@ -90,7 +90,7 @@ def _ranking(records: Sequence[Record]) -> tuple[str | None, list[int]]:
 
 
 def _media(run: RunFolder, label: str, index: int, limit: int) -> list[tuple[str, str]]:
-    """The name and a figure of each text and image, at evenly spaced steps up to the latest."""
+    """Return each logged text's and image's name and HTML figure, at evenly spaced steps."""
     figures = []
     for name, paths in media.logged_in(run.path).items():
         steps = sorted(paths, reverse=True)[:: math.ceil(len(paths) / limit)][::-1]

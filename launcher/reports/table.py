@@ -1,4 +1,4 @@
-"""One row for each run: what varied, and what came of it."""
+"""The summary table, as text or CSV: one row for each run, with its settings and results."""
 
 import csv
 import io
@@ -62,7 +62,7 @@ def note(record: Record) -> str:
 
 
 def columns(rows: list[Row]) -> list[str]:
-    """Those in which any row has a value, each where it first stood among its neighbours."""
+    """List the columns that have a value in any row, keeping each row's order of keys."""
     order: list[str] = []
     for keys in dict.fromkeys(tuple(row) for row in rows):
         for position, key in enumerate(keys):
@@ -87,7 +87,7 @@ def as_text(rows: list[Row]) -> str:
 
 
 def printable(text: str) -> str:
-    """Without the control characters that a terminal would obey."""
+    """Escape the control characters that a terminal would interpret."""
     return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
@@ -99,7 +99,7 @@ def as_csv(rows: list[Row]) -> str:
 
 
 def _escape_formula(value: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    """Prefix an apostrophe to text that a spreadsheet would otherwise run as a formula."""
     if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value):
         is_number = re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", value)
         return value if is_number else f"'{value}"

@@ -1,1 +1,6 @@
-"""What a run leaves on disk: its plan, record and metrics. Nothing here imports torch."""
+"""The files of a run's folder, and their types.
+
+Commands and ranks share state only through these: the `plan.Plan` says what to run, the
+`record.Record` in run.json says how it is going, and metrics.jsonl has the logged values.
+`settings.py` declares every config key. Importing these modules does not import torch.
+"""

@@ -1,4 +1,8 @@
-"""The layout of a code snapshot, and how a process imports from one."""
+"""The layout of a code snapshot, and how a process imports from one.
+
+A snapshot is a copy of the project's code, so that later edits cannot change a queued or resumed
+job. `clusters/snapshot/` takes it.
+"""
 
 import filecmp
 import json
@@ -12,18 +16,18 @@ from launcher.base.files import write_json
 from launcher.base.shipped import adopt_shipped_folders
 from launcher.runs.reading import read_stored
 
-PACKAGES, PROJECT = Path("packages"), Path("project")  # the launcher is in the first
-# Beside the launcher. With `-m`, Python would look for modules in the live project first.
+PACKAGES, PROJECT = Path("packages"), Path("project")  # the launcher's copy is in `packages`
+# A SLURM task's entry script, next to the launcher. `python -m` would try the live project first.
 TASK_SCRIPT = "launcher_task.py"
 _INDEX = "index.json"
 
 
 class Index(NamedTuple):
-    """What a snapshot says of itself."""
+    """The contents of a snapshot's index.json."""
 
-    launcher: str | None  # the version of the copy in it, if it has one
+    launcher: str | None  # the version of the launcher's copy, if the snapshot has one
     roots: list[Path]  # the folders in it that are on the import path
-    origins: dict[str, str]  # by their places in it, the folders of editable installs
+    origins: dict[str, str]  # each editable install's path in the snapshot, and its live folder
 
 
 class CodeVersion(TypedDict):
@@ -49,7 +53,7 @@ def read_index(snapshot: Path) -> Index:
 
 
 def snapshot_of(run: Path, versions: Sequence[Mapping[str, Any]], step: int | None) -> Path | None:
-    """The snapshot that has trained a step, by default the latest, if it is still there."""
+    """Return the snapshot that trained `step`, or the latest for None, if it still exists."""
     earlier = [each for each in versions if step is None or each["step"] < step] or versions[:1]
     name = earlier[-1]["snapshot"] if earlier else None
     snapshot = Path(os.path.normpath(run / name)) if name else None
@@ -57,7 +61,7 @@ def snapshot_of(run: Path, versions: Sequence[Mapping[str, Any]], step: int | No
 
 
 def changed_files(snapshot: Path, project: Path) -> list[str]:
-    """The files that a snapshot has copied, and that now differ or are gone. Code comes first."""
+    """List the snapshot's files whose live versions differ or are gone, Python files first."""
     changed = []
     origins: dict[str, Path | str] = {str(PROJECT): project, **read_index(snapshot).origins}
     for path_in_snapshot, origin in origins.items():
@@ -70,7 +74,7 @@ def changed_files(snapshot: Path, project: Path) -> list[str]:
 
 
 def import_paths(snapshot: Path, roots: list[Path] | None = None) -> list[Path]:
-    """Where a job looks for modules first. `roots` are for a snapshot that is yet to be taken."""
+    """Return a job's first `sys.path` entries. Pass `roots` if the snapshot is not yet taken."""
     return [snapshot / root for root in roots or read_index(snapshot).roots]
 
 
@@ -80,9 +84,9 @@ def shipped_in(snapshot: Path) -> Path:
 
 
 def import_from(snapshot: Path, project: Path | None = None) -> None:
-    """Have this process take the user's modules, and any shipped recipes, from a snapshot.
+    """Make this process import the user's modules, and any shipped recipes, from a snapshot.
 
-    Packages that have been imported from `project` then find their further modules there too.
+    Packages that are already imported from `project` load their remaining submodules from it too.
     """
     paths = list(map(str, import_paths(snapshot)))
     sys.path[:] = [*paths, *(path for path in sys.path if path not in paths)]

@@ -1,4 +1,4 @@
-"""Whether a metric is to be minimised or maximised, as far as its name tells."""
+"""Infer `train.monitor_mode`, min or max, from the name of the monitored metric."""
 
 import re
 from typing import Literal
@@ -16,7 +16,7 @@ _HIGHER_IS_BETTER = {
 
 
 def direction_of(metric: str) -> Literal["min", "max"]:
-    """Refuses a name that has no usual direction, since a guess would keep the worst weights."""
+    """Refuse a name that has no usual direction, since a guess could keep the worst weights."""
     words = re.findall(r"[a-z]+\d*", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", metric).lower())
     is_lower, is_higher = (
         not own.isdisjoint(words) for own in (_LOWER_IS_BETTER, _HIGHER_IS_BETTER)

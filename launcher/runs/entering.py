@@ -1,4 +1,4 @@
-"""Set this process up as a job's code expects: its folder, its Hydra config, its logging."""
+"""Set a process up as a Hydra job expects: working directory, `HydraConfig` and logging."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ _LOG_FORMAT = "[%(asctime)s][%(name)s][%(levelname)s] - %(message)s"
 
 
 def enter(plan: Plan) -> None:
-    """Make relative paths and the user's modules mean what they did on the command line."""
+    """Make relative paths and the user's imports resolve as they did on the command line."""
     os.chdir(plan.cwd)
     if not plan.from_snapshot and plan.cwd not in sys.path:
         sys.path.insert(0, plan.cwd)
@@ -32,7 +32,7 @@ def enter(plan: Plan) -> None:
 
 
 def set_hydra_config(plan: Plan) -> None:
-    """Have `HydraConfig.get()` give this job's node."""
+    """Make `HydraConfig.get()` return this job's `hydra` node."""
     instance: Any = HydraConfig.instance()
     instance.cfg = _LazyHydraConfig(plan)
 
@@ -76,7 +76,7 @@ def start_logging(plan: Plan) -> None:
     node = HydraConfig.get() if "${" in str(node) else OmegaConf.create(node)
     configure_log(node.job_logging, node.verbose)
     if node.job_logging.root is None:
-        # As the last resort and not on the root logger, so that a recipe's own `basicConfig` works.
+        # Use `lastResort`: a handler on the root logger would disable a recipe's `basicConfig`.
         logging.lastResort = logging.StreamHandler(sys.stdout)
         logging.lastResort.setFormatter(logging.Formatter(_LOG_FORMAT))
         logging.root.setLevel(min(logging.root.level, logging.INFO))

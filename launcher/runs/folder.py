@@ -1,4 +1,4 @@
-"""A run's folder, and the record in it: run.json."""
+"""The paths in a run's folder, and locked access to its record, run.json."""
 
 import json
 import os
@@ -14,11 +14,11 @@ from launcher.runs.reading import DamagedFile, read_stored
 from launcher.runs.record import FORMAT, Record, State, now
 
 _RESERVE_BYTES = 64 << 10
-_thread_lock = threading.RLock()  # a POSIX lock keeps out other processes only
+_thread_lock = threading.RLock()  # a POSIX file lock excludes other processes, but not threads
 
 
 class RunFolder:
-    """The files of one run, and the locked ways of changing its record."""
+    """One run's folder. Commands and ranks read and change its `Record` only through this class."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -33,13 +33,13 @@ class RunFolder:
         return self.path / "logs" / f"rank-{rank}.log"
 
     def slurm_log(self, record: Record) -> Path | None:
-        """What the batch script printed, if the run was submitted."""
+        """The path of the batch script's output, if the run was submitted to SLURM."""
         if not (record.slurm_logs and record.job_id):
             return None
         return Path(os.path.normpath(self.path / record.slurm_logs / f"{record.job_id}_0_log.out"))
 
     def planned_in(self) -> Path:
-        """Where the run was when it was last planned: elsewhere, if it has been copied or moved."""
+        """The folder in the stored plan, which differs if the run has been copied or moved."""
         with suppress(OSError, ValueError, KeyError, TypeError):
             return Path(json.loads(read_bytes(self.private / "plan.json"))["folder"])
         return self.path
@@ -61,7 +61,7 @@ class RunFolder:
         self._last_seen = values
 
     def read(self) -> dict[str, Any]:
-        """The record as JSON. If the file is lost under a live run, it is the last one seen."""
+        """Return the record as JSON, or the last one seen if the file has since been damaged."""
         try:
             self._last_seen = read_stored(self.record, self._parse, "`resume` writes a new one.")
         except DamagedFile:
@@ -80,7 +80,7 @@ class RunFolder:
 
     @contextmanager
     def editing(self) -> Iterator[Record]:
-        """Change the record, while no other thread or process can."""
+        """Yield the record under a lock against threads and processes, and then write it back."""
         self.private.mkdir(exist_ok=True)
         with _thread_lock, locked(self.private / "record.lock", patience=60):
             record = self.load()
@@ -92,7 +92,7 @@ class RunFolder:
             vars(record).update(fields)
 
     def end(self, state: State, **fields: Any) -> None:
-        """Record how the run ended, unless that is known: the first error causes the others."""
+        """Record how the run ended. The first call wins, since the first error causes the rest."""
         (self.private / "reserve").unlink(missing_ok=True)
         if not self.load().is_active:  # so that a thousand ranks do not queue for the lock
             return
@@ -102,8 +102,8 @@ class RunFolder:
                 vars(record).update(fields, state="cancelled" if cancelled else state, ended=now())
 
     def check_not_lost(self, record: Record) -> None:
-        """Call this if the run has no checkpoint: refuse to start it again if it once had one."""
-        # Release 0.1 did not record its saves, but a run that ended in good order had made one.
+        """For a run with no checkpoint: refuse to restart at step 0 if it once had one."""
+        # Release 0.1 did not record its saves, but a run that ended cleanly had made one.
         ended_well = record.state in ("completed", "stopped", "cancelled") and not record.reason
         step = record.saved_step or (record.step if ended_well else 0)
         weights = next(self.path.glob("model.safetensors*"), None)
@@ -117,7 +117,7 @@ class RunFolder:
 
     @contextmanager
     def training(self) -> Iterator[bool]:
-        """Keep every other process from training here. Gives False where locks do not exist."""
+        """Lock other processes out of training here. Yields False if the disk has no locks."""
         with ExitStack() as stack:
             try:
                 exclusive = stack.enter_context(locked(self.private / "training.lock", patience=30))
@@ -126,7 +126,7 @@ class RunFolder:
                     f"another process is training in {self.path}.\n"
                     f"Stop it first: python -m launcher cancel {self.path}"
                 ) from None
-            # Room to record an error on a full disk. Random, since file systems compress zeros.
+            # Reserve room to record an error on a full disk. Zeros could be compressed away.
             with suppress(OSError):
                 (self.private / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))
             yield exclusive

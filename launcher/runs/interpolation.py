@@ -1,7 +1,8 @@
-"""Resolvers: the user's own, and `${total_steps:}`.
+"""OmegaConf resolvers: importing the user's own, and providing `${total_steps:}`.
 
 A run's real length may depend on its data, which only the ranks open. So a scheduler's argument
-that needs the length gets a provisional value in the plan, and its expression is kept for later.
+that needs the length gets a provisional value in the plan. Its expression is kept in
+`Plan.deferred`, and the ranks resolve it with `with_real_length`.
 """
 
 import re
@@ -46,7 +47,7 @@ def import_resolvers(config: Config) -> None:
 
 
 def _register_provisional_length() -> None:
-    """For `--cfg job --resolve` and for callbacks, which see a config before any rank does."""
+    """Resolve to `train.steps`, for `--cfg job --resolve` and Hydra's callbacks."""
 
     def total_steps(*, _root_: DictConfig) -> Any:
         return _root_.train.steps
@@ -56,7 +57,7 @@ def _register_provisional_length() -> None:
 
 @contextmanager
 def assuming_length(steps: int | None) -> Iterator[list[int]]:
-    """Have `${total_steps:}` give `steps`, or with None refuse. Gives a list of its uses."""
+    """Resolve `${total_steps:}` to `steps`, or refuse it for None. Yields a list of its uses."""
     uses: list[int] = []
 
     def total_steps() -> int:
@@ -75,9 +76,9 @@ def assuming_length(steps: int | None) -> Iterator[list[int]]:
 def resolve_for_length(
     config: DictConfig, keys: Iterable[str], steps: int
 ) -> tuple[Config, list[str]]:
-    """The values of dotted keys in a run of `steps` steps, and the keys that depend on that.
+    """Resolve dotted keys for a run of `steps` steps. Also return those that used the length.
 
-    Here `${train.steps}` means the real length too, also where `train.epochs` decides it.
+    Here `${train.steps}` means the real length too, even where `train.epochs` decides it.
     """
     values, dependent = {}, []
     given = written(config.train).get("steps")

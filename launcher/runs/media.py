@@ -1,4 +1,4 @@
-"""The texts and images that a recipe logs: media/NAME/step-000100.txt or .png."""
+"""The paths of the texts and images that a recipe logs: media/NAME/step-000100.txt or .png."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ SUFFIXES = {"text": ".txt", "image": ".png"}
 
 
 def path_for(run: Path, name: str, step: int, kind: str) -> Path:
-    folder = re.sub(r"^\.", "%2E", quote(name, safe=" "))  # any name is one folder of its own
+    folder = re.sub(r"^\.", "%2E", quote(name, safe=" "))  # escape slashes and a leading dot
     return run / "media" / folder / f"step-{step:06d}{SUFFIXES[kind]}"
 
 

@@ -1,4 +1,4 @@
-"""metrics.jsonl: one JSON object per line, in the order of their steps."""
+"""Read and append to metrics.jsonl, which has one JSON object per line, in order of step."""
 
 import json
 import math
@@ -33,13 +33,13 @@ def _parse(line: bytes) -> Row | None:
 
 
 class MetricsFile:
-    """metrics.jsonl, open for appending."""
+    """metrics.jsonl, open for appending. On a resume it is truncated to the checkpoint's step."""
 
     def __init__(self, path: Path, step: int) -> None:
-        """Open it to go on after `step`. Later rows are dropped, as those steps will run again."""
+        """Open the file to continue after `step`. Drop later rows, as those steps will rerun."""
         self._file = path.open("ab+")
         self.last_row: Row | None = None
-        self.of_step: Row = {}  # all that the rows of `step` have
+        self.of_step: Row = {}  # the existing rows of `step`, merged
         keep = 0
         for end, line in _backwards(self._file):
             if (row := _parse(line)) and row["step"] <= step:
@@ -56,7 +56,7 @@ class MetricsFile:
         self._file.flush()
 
     def catch_up(self, rows: list[Row]) -> None:
-        """Append the rows that a full disk has kept out, unless an earlier resume has done so."""
+        """Append rows that a full disk kept from being written, unless a resume already has."""
         for row in rows[rows.index(self.last_row) + 1 :] if self.last_row in rows else rows:
             self.append(row)
             self.last_row = row

@@ -1,4 +1,8 @@
-"""`train.micro_batch_size=auto`: the search, and the files by which it outlives the ranks."""
+"""`train.micro_batch_size=auto`: the search for the largest micro-batch that fits in memory.
+
+Running out of memory can restart all ranks, so the search's state and the ranks' requests to
+restart or stop are kept in files.
+"""
 
 import hashlib
 import json
@@ -12,15 +16,18 @@ from launcher.runs.plan import Plan
 
 
 class Restart(Exception):
-    """This rank has run out of memory, and all are to start again with a smaller micro-batch."""
+    """Raised when this rank is out of memory, to restart all ranks with a smaller micro-batch."""
 
 
 class MicroBatchSearch(NamedTuple):
-    """A bisection for the fewest passes in which a rank's `share` of a batch fits in memory."""
+    """A bisection for the fewest micro-batches in which a rank's `share` of a batch fits in memory.
+
+    `MicroBatchFinder` advances it with real steps, and `estimate` with traced ones.
+    """
 
     share: int
-    fits: int = 0  # the largest size that is taken to
-    too_large: int | None = None  # the smallest that is taken not to
+    fits: int = 0  # the largest size that is assumed to fit
+    too_large: int | None = None  # the smallest size that is assumed not to fit
 
     @property
     def size(self) -> int:
@@ -43,13 +50,13 @@ class MicroBatchSearch(NamedTuple):
     def after_failure(self) -> "MicroBatchSearch":
         if not self.is_settled:
             return self._replace(too_large=self.size)
-        # Some batches need more than others. Steps that fit now prove nothing, so it halves.
+        # The chosen size failed, so batches vary in memory and one success proves nothing. Halve.
         half = -(-self.share // -(-self.share // (self.size // 2))) if self.size > 1 else 0
         return self._replace(fits=half, too_large=half + 1)
 
 
 def load_search(plan: Plan, share: int) -> MicroBatchSearch:
-    """The furthest that earlier attempts have taken the search, if they ran in the same way."""
+    """Return the most advanced search that earlier attempts with the same settings have saved."""
     found = [MicroBatchSearch(share)]
     for path in plan.run.private.glob("micro-batch-*.json"):
         with suppress(OSError, ValueError, KeyError, TypeError):
@@ -60,7 +67,7 @@ def load_search(plan: Plan, share: int) -> MicroBatchSearch:
 
 
 def save_search(plan: Plan, search: MicroBatchSearch, after: Literal["fit", "failure"]) -> None:
-    """Each has a file of its own, since one rank may finish a step in which another fails."""
+    """Use one file for each outcome, since one rank may finish a step in which another fails."""
     path = plan.run.private / f"micro-batch-{after}.json"
     write_json(path, {"for": _memory_settings_digest(plan), "search": search})
 
@@ -71,7 +78,7 @@ def forget_search(plan: Plan) -> None:
 
 
 def _memory_settings_digest(plan: Plan) -> str:
-    """A digest of what a resume may change, and decides how much fits. It may have a secret."""
+    """Hash the settings that affect memory and may change on a resume. They may hold a secret."""
     train, cluster = plan.train, plan.settings.cluster
     nodes = [
         plan.config[group] for group in ("recipe", "optimizer", "strategy", "precision", "hardware")
@@ -82,19 +89,19 @@ def _memory_settings_digest(plan: Plan) -> str:
 
 
 def ask(run: RunFolder, attempt: str, what: Literal["restart", "stop"]) -> None:
-    """Leave word for what starts the ranks. A wish to stop must outlive the rank that has it."""
+    """Ask the ranks' parent to restart or stop them, through a file that outlives this rank."""
     with suppress(OSError):
         (run.private / f"{what}-{attempt}").touch()
 
 
 def is_asked(run: RunFolder, attempt: str, what: Literal["restart", "stop"]) -> bool:
-    """Whether a rank of this attempt, on any node, has asked for that."""
-    # Listing the folder makes NFS look again, where it would remember a failed open.
+    """Whether a rank of this attempt, on any node, has called `ask` with `what`."""
+    # List the folder, since NFS caches a failed lookup of the file itself.
     return run.private.is_dir() and run.private / f"{what}-{attempt}" in run.private.iterdir()
 
 
 def memory_advice(plan: Plan) -> str:
-    """What to do about a run that has failed for lack of memory."""
+    """Return the advice that is printed when a run fails for lack of memory."""
     is_fsdp = plan.choices["strategy"] == "fsdp"
     may_have_copied = plan.checkpoint.background is not False and plan.run.checkpoints.exists()
     applies = {

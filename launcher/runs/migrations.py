@@ -1,6 +1,7 @@
-"""Bring what earlier releases have stored up to today's formats.
+"""Upgrade the plans, configs, searches and manifests that earlier releases have stored.
 
-A key that a later release adds needs no migration: it gets its default as the file is read.
+The readers of those files call it. A key that a later release adds needs no migration: it gets its
+default as the file is read.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,7 +21,7 @@ _ARITHMETIC_OF_FORMAT_2 = {
     "train.exact_means": False,
     "train.allow_split_dependence": True,
 }
-"""What keeps a run that began under release 0.1 or 0.2 the training that it was."""
+"""The settings that keep the arithmetic of a run that began under release 0.1 or 0.2."""
 
 _MOVED_IN_FORMAT_3 = {
     "launcher.strategies.fsdp_precision.FSDPPrecision": "launcher.strategies.fsdp.FSDPPrecision",
@@ -62,7 +63,7 @@ def framework_state_in(manifest: Mapping[str, Any]) -> dict[str, Any] | None:
 def _migrated(
     path: Path, values: dict[str, Any], version: int, migrations: dict[int, Migration]
 ) -> dict[str, Any]:
-    """`migrations` takes each format to the next."""
+    """Apply `migrations` in turn. Each converts the format of its key to the next format."""
     if version > FORMAT:
         raise too_new(path, version, FORMAT)
     for number in range(version, FORMAT):

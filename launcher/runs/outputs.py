@@ -1,4 +1,4 @@
-"""Claim a new folder for a run or a sweep, and find existing ones."""
+"""Claim a new output folder for a run or a sweep, and find existing ones for the commands."""
 
 import itertools
 import json
@@ -18,7 +18,7 @@ _RESULTS = ("run.json", _SWEEP, "metrics.jsonl", "checkpoints", "model.safetenso
 
 @contextmanager
 def claim(wanted: Path, *, may_rename: bool) -> Iterator[Path]:
-    """Take a folder that no other run has. It is given back if nothing is recorded in it."""
+    """Atomically reserve a folder that no other run has. Release it if it gets no results."""
     wanted = wanted.expanduser().absolute()
     new_parents = [parent for parent in wanted.parents if not parent.exists()]
     for number in itertools.count(1):
@@ -81,7 +81,7 @@ def find(name: str | None) -> tuple[Path, list[RunFolder]]:
 
 
 def refuse_unreadable(records: list[Observed]) -> None:
-    """A damaged record is one row among others. If all are damaged, there is nothing to show."""
+    """Refuse if every record is damaged. Otherwise a damaged one is shown as one row of many."""
     if all(record.damaged for record in records):
         raise Refusal(records[0].error)
 

@@ -1,4 +1,4 @@
-"""A job as plain data. Local and SLURM runs enter the same worker with it."""
+"""`Plan`: one job as plain data, which is all that a rank needs to start, locally or on SLURM."""
 
 import copy
 from dataclasses import dataclass, field, replace
@@ -14,10 +14,10 @@ from launcher.runs.settings import CheckpointSettings, Config, Settings, TrainSe
 
 @dataclass(frozen=True)
 class Resumed:
-    """How a run stood when `resume` planned it again."""
+    """A run's state when `resume` planned it again, kept so that a failed resume can be undone."""
 
-    state: State  # a refusal puts this back
-    restarts: int  # to notice another resume that came between
+    state: State  # restored if the resume is refused
+    restarts: int  # the record's count, to detect a concurrent resume
     pending: list[str] = field(default_factory=list)  # the record's `pending_overrides`
     overrides: list[str] = field(default_factory=list)  # those, and this resume's on top
 
@@ -35,8 +35,9 @@ class Trial:
 class Plan:
     """Everything that a job needs in order to run. `settings` is the typed view of its config.
 
-    A plan is not changed once it is made. A strategy that needs other settings returns a new one
-    from `Strategy.reconcile`.
+    A command builds the plan and stores it in the run's folder, and each rank runs from it. A plan
+    is not changed once it is made. A strategy that needs other settings returns a new one from
+    `Strategy.reconcile`.
     """
 
     folder: str
@@ -53,7 +54,7 @@ class Plan:
     forkable: bool = True  # whether a rank may be forked from the command
     resource: str | None = None  # what SLURM calls the devices
     from_snapshot: bool = False  # whether the user's modules come from a copy, and not from `cwd`
-    snapshot: str | None = None  # the copy to run from, such as all jobs of a sweep share
+    snapshot: str | None = None  # the code snapshot to run from, which a sweep's jobs share
     code: dict[str, Any] | None = None  # the `CodeVersion` that the record gets once it trains
     private: list[Private] = field(default_factory=list)  # the values from the environment
     entry: str | None = None  # `module:function` that the ranks run in place of training
@@ -90,7 +91,7 @@ class Plan:
 
     @property
     def data_ranks(self) -> int:
-        """Among how many ranks a batch is split. Those that split a block share their samples."""
+        """The data-parallel size. The ranks of a tensor-parallel group share their samples."""
         return max(1, self.world_size // (self.settings.strategy.tensor_parallel or 1))
 
     def choice(self, group: str) -> str:
@@ -98,9 +99,9 @@ class Plan:
         return f"{group}={self.choices[group]}"
 
     def fail(self, *, refused: bool, **fields: Any) -> None:
-        """Record an error. Before training, it takes a resume's overrides back.
+        """Record an error. If a resume fails before it trains, its overrides are rolled back.
 
-        A refusal then takes the whole resume back.
+        If it was refused, the run's earlier state is restored too.
         """
         state: State = "failed"
         if self.resumed and self.run.load().pending_overrides is not None:

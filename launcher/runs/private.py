@@ -1,6 +1,7 @@
-"""Config values that came from the environment. Only a run's owner can read those.
+"""Keep config values that came from environment variables, which may be secrets, private.
 
-Every other file, logger and printout has the expression that the value was resolved from.
+Only the run's owner can read the values. Every other file, logger and printout shows the
+`${oc.env:...}` expression in their place.
 """
 
 import copy
@@ -18,7 +19,7 @@ Keys = list[str | int]
 
 
 class Private(NamedTuple):
-    """One such value."""
+    """A config value that came from the environment: where it is, and its original expression."""
 
     path: Keys  # the keys that lead to it in the config, or through `hydra` to a job's variable
     expression: str
@@ -28,14 +29,14 @@ ENVIRONMENT: Keys = ["hydra", "job", "env_set"]
 
 
 def value_at(config: Mapping[str, Any], path: Keys) -> Any:
-    """None where the config has no such value."""
+    """Return the value at `path`, or None if there is none."""
     with suppress(LookupError, TypeError):
         return reduce(getitem, path, config)  # type: ignore[arg-type]
     return None
 
 
 def with_values_at(config: Mapping[str, Any], values: Iterable[tuple[Keys, Any]]) -> dict[str, Any]:
-    """A copy of `config` with other values in those of the places that it has."""
+    """Copy `config`, and replace the values at those of the given paths that exist in it."""
     result = copy.deepcopy(dict(config))
     for path, value in values:
         if value_at(result, path) is not None:
@@ -44,7 +45,7 @@ def with_values_at(config: Mapping[str, Any], values: Iterable[tuple[Keys, Any]]
 
 
 def hide_values(config: Mapping[str, Any], private: Sequence[Private]) -> None:
-    """Keep them out of this process's messages, and so the variables that they were made from."""
+    """Redact the values, and the variables that they came from, in this process's messages."""
     for path, expression in private:
         if isinstance(value := value_at(config, path), str):
             hide(value, expression)

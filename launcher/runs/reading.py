@@ -1,4 +1,4 @@
-"""Read the files that the launcher keeps in a run's or a sweep's folder."""
+"""Read a file of a run's or a sweep's folder, with an error that says how to repair damage."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,11 +11,11 @@ T = TypeVar("T")
 
 
 class DamagedFile(Refusal):
-    """One of those files is missing, empty or not what the launcher wrote."""
+    """A file in a run's or a sweep's folder is missing, empty or not what the launcher wrote."""
 
 
 def read_stored(path: Path, parse: Callable[[bytes], T], fix: str) -> T:
-    """What `parse` makes of a file. Any error of its counts as damage, which `fix` is to mend."""
+    """Read and parse a file. A failure raises `DamagedFile`, with `fix` as the advice."""
     try:
         contents = read_bytes(path)
     except FileNotFoundError:

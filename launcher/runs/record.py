@@ -1,4 +1,4 @@
-"""What run.json says of a run."""
+"""The schema of run.json, through which ranks report a run's status to the commands."""
 
 from dataclasses import dataclass, field, fields
 from datetime import datetime, timezone
@@ -15,7 +15,7 @@ def now() -> str:
 
 @dataclass(kw_only=True)
 class Headline:
-    """How a job is executed: the option of each group, and the number of ranks."""
+    """The line that introduces a job: the option of each config group, and the number of ranks."""
 
     recipe: str = ""
     strategy: str = ""
@@ -33,7 +33,7 @@ class Record(Headline):
     state: State = "queued"
     reason: str | None = None  # why it waits, or why it stopped
     overrides: list[str] = field(default_factory=list)
-    pending_overrides: list[str] | None = None  # of a resume, until it has begun to train
+    pending_overrides: list[str] | None = None  # a resume's, until it has begun to train
     notices: list[str] = field(default_factory=list)
     created: str = field(default_factory=now)
     started: str | None = None
@@ -45,7 +45,7 @@ class Record(Headline):
     last_step: int | None = None
     logged_step: int | None = None
     saved_step: int | None = None  # of the latest checkpoint that it has written
-    exported_step: int | None = None  # whose weights the results hold
+    exported_step: int | None = None  # the step whose weights were exported
     exported_metrics: dict[str, Any] = field(default_factory=dict)  # of that step's evaluation
     metrics: dict[str, Any] = field(default_factory=dict)
     monitor: str = "eval_loss"
@@ -61,7 +61,7 @@ class Record(Headline):
     refused: bool | None = None  # whether the error came before any training
 
     owner: str | None = None  # the lock that a local launcher holds while it lives
-    submission: str | None = None  # names the sbatch call whose job may run it
+    submission: str | None = None  # identifies the sbatch call whose job may run it
     job_id: str | None = None
     slurm_cluster: str | None = None  # where the job is, if `--clusters` has sent it elsewhere
     slurm_logs: str | None = None
@@ -78,7 +78,7 @@ class Record(Headline):
     git_dirty: bool | None = None
     code: list[dict[str, Any]] = field(default_factory=list)  # each `CodeVersion` that has trained
 
-    others: dict[str, Any] = field(default_factory=dict)  # what anyone else has written there
+    others: dict[str, Any] = field(default_factory=dict)  # unknown keys, kept on a rewrite
 
     @classmethod
     def from_json(cls: type[R], values: dict[str, Any]) -> R:
@@ -122,7 +122,7 @@ class Record(Headline):
 
 @dataclass(kw_only=True)
 class Observed(Record):
-    """A record, corrected by what the locks and SLURM say."""
+    """A record whose state `clusters.liveness` has checked against the locks and SLURM's queue."""
 
     alive: bool = False  # whether a process or a SLURM job may still change the run
     damaged: bool = False  # whether run.json cannot be read, so that nothing is known

@@ -1,4 +1,4 @@
-"""What a search keeps in its folder, so that `cancel` can end it and `resume` can continue it."""
+"""The stored state of a hyperparameter search, so that `cancel` and `resume` can act on it."""
 
 import json
 import sys
@@ -15,7 +15,7 @@ FORMAT = 2
 
 @dataclass
 class SearchRecord:
-    """The contents of .launcher/search.json. Only the command that leads the search writes it."""
+    """The contents of .launcher/search.json. Only the command that runs the search writes it."""
 
     overrides: list[str]  # as they were typed
     config_name: str
@@ -23,20 +23,20 @@ class SearchRecord:
     snapshot: str | None  # relative to the search's folder
     later: list[str] = field(default_factory=list)  # the overrides of resumes
     trials: list[list[str]] = field(default_factory=list)  # what the sweeper has proposed
-    judged: int = 0  # how many of them it has been told the outcome of
-    total: int | None = None  # how many it is to propose, if it says
-    owner: str | None = None  # the lock that the leading command holds
+    judged: int = 0  # how many trials' results the sweeper has been given
+    total: int | None = None  # how many trials the sweeper will propose, if known
+    owner: str | None = None  # the lock file of the command that runs the search
 
     def save(self, folder: Path) -> None:
         write_json(_record(folder), {"format": FORMAT, **asdict(self)})
 
     def is_led(self, folder: Path) -> bool:
-        """Whether another command is running the search. Without locks, whether it says so."""
+        """Whether a command is running the search. Without file locks, `owner` is trusted."""
         return self.owner is not None and is_locked(folder / self.owner) is not False
 
 
 def read_search(folder: Path) -> SearchRecord | None:
-    """None for a folder that is not that of a search."""
+    """Return the folder's search, or None if it holds none."""
 
     def parse(contents: bytes) -> SearchRecord:
         values = json.loads(contents)
@@ -53,7 +53,7 @@ def is_search(folder: Path) -> bool:
 
 
 def readable_search(folder: Path) -> SearchRecord | None:
-    """For a command that can do its work on the trials alone."""
+    """Like `read_search`, but only warn about damage, for commands that need just the trials."""
     try:
         return read_search(folder)
     except DamagedFile as error:

@@ -83,7 +83,7 @@ class TrainSettings:
         return min(share, self.fixed_micro_batch or share)
 
     def micro_batches(self, ranks: int) -> int:
-        """How many micro-batches a rank runs in a full step. With `auto`, that is at first."""
+        """How many micro-batches a rank runs in a full step. With `auto`, it is the first try's."""
         return -(-self.batch_size // (self.largest_micro_batch(ranks) * ranks))
 
     def may_accumulate(self, ranks: int) -> bool:
@@ -212,7 +212,7 @@ class ClusterSettings(Target, SlurmSettings):
 
 @dataclass(frozen=True)
 class Settings:
-    """The whole config, with types."""
+    """The typed, read-only view of the whole config, which code gets as `plan.settings`."""
 
     seed: Natural = 0
     dry_run: bool = False
@@ -233,7 +233,7 @@ class Settings:
 
     @classmethod
     def of(cls, config: Config) -> "Settings":
-        """A view of a config that `validated` has given."""
+        """Wrap a config that has already been through `validated`."""
         values = {}
         for name, kind in declared(cls).items():
             node = values[name] = config[name]
@@ -243,7 +243,7 @@ class Settings:
         return cls(**values)
 
     def optimizer_for(self, name: str) -> OptimizerSettings:
-        """That of a phase or a group. An entry without a `_target_` only changes `optimizer`."""
+        """Return a phase's or group's optimizer. Without `_target_`, it extends `optimizer`."""
         if (entry := self.optimizers.get(name)) is None:
             return self.optimizer
         base = {"lr": self.optimizer.lr} if "_target_" in entry else self.optimizer.node
@@ -252,7 +252,7 @@ class Settings:
         return OptimizerSettings(key=f"optimizers.{name}", node=node, **shared)
 
     def callback_targets(self) -> dict[str, Target]:
-        """By name, in the config's order. Null turns one off."""
+        """Return the callbacks by name, in the config's order. A null entry is turned off."""
         nodes = self.callbacks.items()
         return {n: Target(key=f"callbacks.{n}", node=node) for n, node in nodes if node is not None}
 

@@ -21,7 +21,7 @@ from launcher.targets import escaped
 
 @dataclass(frozen=True)
 class StoredConfig:
-    """What `.hydra/` holds, from which a resume starts."""
+    """The contents of a run's `.hydra/` folder, from which `resume` plans the run again."""
 
     config: Config  # in OmegaConf's syntax
     choices: dict[str, str]
@@ -30,7 +30,7 @@ class StoredConfig:
 
 
 def redacted(plan: Plan) -> Plan:
-    """The plan as anyone may see it: with expressions for the values from the environment."""
+    """Return the plan with each value from the environment replaced by its expression."""
     if not plan.private:
         return plan
     names = {path[-1]: text for path, text in plan.private if path[:-1] == ENVIRONMENT}
@@ -44,7 +44,7 @@ def redacted(plan: Plan) -> Plan:
 
 
 def save_plan(plan: Plan) -> None:
-    """Where a plan has values from the environment, its owner has a whole one beside the other."""
+    """Write the redacted plan, and a full copy for the owner alone if it has private values."""
     own = plan.run.private / "plan.private.json"
     if plan.private:
         write_private_json(own, {"format": FORMAT, **asdict(plan)})
@@ -80,7 +80,7 @@ def _recovery_advice(folder: Path) -> str:
 
 
 def save_config(plan: Plan) -> None:
-    """Make this plan's config the folder's own, and write the files that its checks made."""
+    """Write the plan's config to `.hydra/`, and the plan's `files` to the run's folder."""
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
     config = with_values(escaped(plan.asked), plan.deferred)
     own = [(*each, value_at(config, each.path)) for each in plan.private]
@@ -109,7 +109,7 @@ def load_config(run: RunFolder) -> StoredConfig:
     is_numbered = _yaml(run, "format").exists()
     version = read("format", lambda values: int(values["format"])) if is_numbered else 1
     config = migrated_config(_yaml(run, "config"), read("config", _check_complete), version)
-    # Anyone else gets the expressions, which then give the values of their own environment.
+    # Other users cannot read this file, so the expressions resolve in their own environment.
     path = _readable(_private_values(run))
     own = read_stored(path, json.loads, _recovery_advice(run.path)) if path else []
     return StoredConfig(
@@ -125,7 +125,7 @@ def _private_values(run: RunFolder) -> Path:
 
 
 def _check_complete(values: dict[str, Any]) -> dict[str, Any]:
-    """A YAML file that was cut short is still valid, but it lacks the groups that come last."""
+    """Detect a truncated YAML file, which still parses but lacks the groups that come last."""
     if lacking := [group for group in PLUGIN_GROUPS if group not in values]:
         raise ValueError(f"it has no {lacking[0]}")
     return values

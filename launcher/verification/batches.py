@@ -1,4 +1,4 @@
-"""The batches that the plain loop trains on: undivided, or as a split run would cut them."""
+"""The batches for the plain PyTorch loop: undivided, or split as a distributed run splits them."""
 
 import copy
 import itertools
@@ -14,9 +14,9 @@ from launcher.data.sources import LocalBatch, MicroBatch, Source
 
 
 class Batch(NamedTuple):
-    """One global batch."""
+    """One global batch, with the micro-batches of every rank that the plain loop emulates."""
 
-    ranks: list[list[MicroBatch]]  # each one's micro-batches
+    ranks: list[list[MicroBatch]]  # each rank's micro-batches
     epoch: int = 0
 
     @property
@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 
 
 class BatchSplit(NamedTuple):
-    """How a batch is split."""
+    """How a run splits its global batch: over how many data ranks, and at what micro-batch size."""
 
     ranks: int = 1
     micro_batch_size: int | None = None
@@ -43,7 +43,7 @@ UNDIVIDED = BatchSplit()
 
 
 def collate_per_micro_batch(source: Source, layout: BatchSplit, count: int) -> list[Batch]:
-    """The first `count` batches, each micro-batch collated by itself as in a run."""
+    """Load the first `count` batches, collating each micro-batch separately as a run does."""
     ranks = [_load(source, split, count) for split in layout.splits(source)]
     return [
         Batch([own.micro_batches for own in step], step[0].cursor["epoch"])
@@ -52,7 +52,7 @@ def collate_per_micro_batch(source: Source, layout: BatchSplit, count: int) -> l
 
 
 def slice_from_global_batch(source: Source, layout: BatchSplit, count: int) -> list[Batch]:
-    """The same, but cut from the collated whole, so that a random `collate` draws alike."""
+    """Collate each global batch once and slice it, so that a random `collate` ignores the split."""
 
     def cut(whole: MicroBatch, rows: range) -> MicroBatch:
         def part(tensor: Tensor) -> Tensor:

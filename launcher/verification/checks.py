@@ -1,4 +1,4 @@
-"""The questions that `verify` asks of one way of running a recipe."""
+"""The checks that `verify` runs for each config, such as one strategy at one precision."""
 
 import itertools
 import shutil
@@ -21,7 +21,7 @@ OK, MISS, FAILED, UNCLEAR, NOT_APPLICABLE = "ok", "MISS", "FAILED", "UNCLEAR", "
 
 @dataclass(frozen=True)
 class Finding:
-    """The answer to one question, and what a user needs to know about it."""
+    """The outcome of one check: a status such as `OK` or `MISS`, and a note for the user."""
 
     word: str
     note: str = ""
@@ -35,11 +35,11 @@ _UNREPEATABLE = (
 
 
 class _TrialFailed(Exception):
-    """A job has failed or was refused. The message is its own."""
+    """A trial job failed or was refused. The message is the job's error."""
 
 
 def layout_of(plan: Plan, ranks: int | None = None) -> BatchSplit:
-    """Any other number of ranks than the plan's own runs with whole blocks."""
+    """Return the plan's batch split. A trial on `ranks` ranks runs without tensor parallelism."""
     return BatchSplit(ranks or plan.data_ranks, plan.train.fixed_micro_batch)
 
 
@@ -49,7 +49,10 @@ def other_ranks(plan: Plan) -> int:
 
 @dataclass
 class Checks:
-    """Runs the jobs for one of the user's configs, in `folder`, and keeps those that went wrong."""
+    """Runs and judges the trial jobs for one config, for the `verify` command.
+
+    The jobs' folders are numbered after `folder`. Those of jobs that went wrong are kept.
+    """
 
     job: Composed
     precision: Pair
@@ -59,9 +62,9 @@ class Checks:
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def against_plain(self, ranks: int | None = None) -> Finding:
-        """Does the run, on so many ranks, give what plain PyTorch gives on the undivided batch?"""
+        """Check that a run on `ranks` ranks matches plain PyTorch on the undivided batch."""
         job = with_sgd(self.job, self.reference.tuning)
-        # Such a run is held to plain PyTorch on its micro-batches, each with its own statistics.
+        # If the split may matter, the baseline gives each micro-batch its own BatchNorm statistics.
         dependences = self.reference.dependences.items()
         if any(each.kind == "allowed" and not by.micro_batch_size for by, each in dependences):
             job.config["train"]["sync_batch_norm"] = False
@@ -107,14 +110,14 @@ class Checks:
         return Finding(OK, note, verdict)
 
     def repeats(self) -> dict[str, Finding]:
-        """With the user's own optimizer and dropout: do evaluating and resuming change nothing?
+        """Check that evaluating and resuming change nothing, with the real optimizer and dropout.
 
-        Raises `Unsupported` if this way of running does not take that optimizer.
+        Raises `Unsupported` if the config's strategy cannot run that optimizer.
         """
         plain = plan_trial(self.job, self._new_folder(), Trial())
         try:
             expected = self._run(plain)
-            # One job answers both questions, unless something is wrong.
+            # One job covers both checks. They are run separately only if it differs.
             if not _differing_tensors(self._run_variant(evaluates=True, stops=True), expected):
                 findings = dict.fromkeys(("evaluating", "resuming"), Finding(OK))
             else:
@@ -195,7 +198,7 @@ def _differing_tensors(run: TrainingResult, expected: TrainingResult) -> dict[st
 
 
 def _likely_cause(plan: Plan, otherwise: str) -> str:
-    """What the ranks have remarked on is the best lead."""
+    """Add the notices that the ranks raised during the run, which are often the best lead."""
     warnings = [notice for notice in plan.run.load().notices if notice not in plan.notices]
     return "\n".join([otherwise, *(f"The run said: {warning}" for warning in warnings)])
 

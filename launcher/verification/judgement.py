@@ -1,4 +1,4 @@
-"""How far a run is from plain PyTorch, and how far it may be."""
+"""Measure how far a run is from plain PyTorch, and decide whether that is within tolerance."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,25 +8,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-Pair = tuple[torch.dtype, torch.dtype]  # of the computation, and of the weights
+Pair = tuple[torch.dtype, torch.dtype]  # the compute dtype, and the dtype of the stored weights
 FP32: Pair = (torch.float32, torch.float32)
-FP8 = torch.float8_e4m3fn  # in the blocks' products, with bf16 around them
+FP8 = torch.float8_e4m3fn  # in the blocks' matmuls, with bf16 around them
 
-# fp32's leaves room for one ReLU that a last-bit difference has switched, which can move a small
-# network's update by 1e-3.
+# The smallest tolerance for each compute dtype. fp32's allows for one ReLU that a last-bit
+# difference has switched, which can move a small network's update by 1e-3.
 _FLOORS = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2, FP8: 1e-1}
 _HALF_WEIGHTS_FLOOR = 1e-1
-_MARGIN = 4  # times what plain PyTorch loses: engines also keep their activations in half
+_MARGIN = 4  # times plain PyTorch's own error: engines also keep their activations in half
 _PER_TENSOR_MARGIN = 10  # times the limit: a single tensor's update is noisier than the whole one
-_DISCRETE_METRIC_TOLERANCE = (
-    0.05  # the room in half precision for a metric that counts, such as an accuracy
-)
-TOO_COARSE = 0.25
+_DISCRETE_METRIC_TOLERANCE = 0.05  # in half precision, for a metric such as an accuracy
+TOO_COARSE = 0.25  # if plain PyTorch's own error is this large, a comparison tells nothing
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """The settings under which a comparison is sensitive."""
+    """The SGD rate, clip norm and loss scale at which a short run exposes a wrong gradient."""
 
     lr: float
     clip_norm: float
@@ -34,7 +32,7 @@ class Tuning:
 
 
 class TrainingResult(NamedTuple):
-    """What one training left."""
+    """What is compared of one training, be it a real job or the plain loop."""
 
     state: Mapping[str, Tensor]  # every parameter and persistent buffer, at the end
     norms: list[float]  # of the gradient at each step; not finite where it was skipped
@@ -47,22 +45,26 @@ class Distance(NamedTuple):
     update: float  # relative L2 error of the trained weights' total change
     grad_norm: float  # the same of the gradient norms
     tensor_errors: dict[str, float]  # the L2 error of each tensor's change
-    tensor_changes: dict[str, float]  # the size of the change that it should have
+    tensor_changes: dict[str, float]  # the L2 norm of each tensor's expected change
     metrics: dict[str, float]  # the absolute error of each
 
 
 class Verdict(NamedTuple):
-    """A run's distance from plain PyTorch, and what lies beyond its limit, worst first."""
+    """The result of `Baseline.judge`. The run passes if `faults` is empty."""
 
     error: Distance
-    plain: float
-    limit: float
-    faults: list[str]
+    plain: float  # plain PyTorch's own update error at this precision
+    limit: float  # the tolerance for `error.update`
+    faults: list[str]  # a message for each exceeded tolerance, worst first
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """What plain PyTorch gives in fp32, and how much it loses itself at other precisions."""
+    """Plain PyTorch's result in fp32, against which `verify` and `doctor` judge a run.
+
+    `precision_errors` has plain PyTorch's own distance from that result at lower precisions. The
+    tolerances are multiples of it.
+    """
 
     initial: Mapping[str, Tensor]
     trained: Sequence[str]
@@ -160,7 +162,7 @@ def _describe(name: str, error: Distance) -> str:
 
 
 def _as_float64(tensor: Tensor) -> Tensor:
-    """In a form that can be subtracted. A mask's infinities then cancel, and a NaN stands out."""
+    """Convert for subtraction, so that a mask's infinities cancel and a NaN gives a huge error."""
     real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     return real.double().nan_to_num(1e50, 1e60, -1e60)
 

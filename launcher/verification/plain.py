@@ -1,6 +1,6 @@
 """The plain PyTorch loop that `verify` compares with: one process, torch's own clip and SGD.
 
-It takes the launcher's initial weights and samples, and none of its arithmetic. Each training
+It shares the launcher's initial weights and samples, but none of its arithmetic. Each training
 starts from a new recipe, with dropout off.
 """
 
@@ -65,8 +65,8 @@ class PlainTraining:
     layout: BatchSplit = UNDIVIDED
     precision: Pair = FP32
     is_split_invariant: bool = False
-    slices_global_batch: bool = False  # whether micro-batches are cut from the collated whole batch
-    scale: float = 2.0**16  # of fp16's loss
+    slices_global_batch: bool = False  # whether to collate before splitting
+    scale: float = 2.0**16  # the loss scale under fp16
     is_random: bool = False  # whether the loss has drawn random numbers
     gathering: set[str] = field(default_factory=set)  # the losses that are known to call `gather`
 
@@ -88,7 +88,7 @@ class PlainTraining:
         self.norms = [m for m in model.modules() if has_running_statistics(m) and m.training]
         for norm in self.norms if self.is_split_invariant else []:
             norm.eval()
-        self.phases = assign(self.recipe, model, plan.settings)  # which freezes all else
+        self.phases = assign(self.recipe, model, plan.settings)  # freezes untrained parameters
         self.model = model.to(self.hardware.device)
         if self.precision[0] == FP8:
             Float8Precision().convert_blocks(
@@ -102,7 +102,7 @@ class PlainTraining:
             if name in self.trained and plan.train.ema is not None
         }
         self.initial = self.state()
-        self.callback = Callback()  # the user's own change no weight, and are left out
+        self.callback = Callback()  # the user's callbacks change no weight, so they are left out
         if isinstance(self.recipe, FrameworkRecipe):
             alone = World(0, 1, self.hardware.device)
             self.callback = self.recipe.attach(Runtime(alone, [], False, self._with_weights))
@@ -204,7 +204,8 @@ class PlainTraining:
         shares = shares_of([micro for micro in batch.micros if micro.weight])
         when = (self.recipe.step, *filter(None, [phase.name]))
         call, rows = self.make_loss_caller(phase.loss, batch, size or batch.samples, when)
-        # Each rank starts from the same state, and that of the first busiest rank is kept.
+        # Every rank starts from the same state. As in a run, the final state is that of the first
+        # rank with the most micro-batches, so that rank runs last.
         source_rank = max(batch.ranks, key=len)
         restore = self._snapshot() if len(batch.ranks) > 1 or self.gathering else lambda: None
 
@@ -233,10 +234,11 @@ class PlainTraining:
     def make_loss_caller(
         self, method: Method, batch: Batch, size: int, when: tuple[object, ...], start: int = 0
     ) -> tuple[Callable[[MicroBatch, float], AbstractContextManager[Any]], GatherCache]:
-        """What calls a loss on a micro-batch, given its share, and stays in its contexts; and
-        what answers its `gather`.
+        """Return a context manager that calls `method` on a micro-batch, and the batch's cache.
 
-        In an undivided batch, `gather` gives its arguments back, as it does outside a run.
+        The context manager takes the micro-batch and its share of the batch, and yields the loss.
+        The `GatherCache` serves the loss's calls of `gather`. In an undivided batch, `gather`
+        returns its arguments, as it does outside a run.
         """
         micros, name = [m for m in batch.micros if m.weight], getattr(method, "__name__", "loss")
         rows = GatherCache(World(0, 1, self.hardware.device), batch.samples, is_one_pass=False)
@@ -282,7 +284,7 @@ class PlainTraining:
         )
 
     def first_gradients(self, phase: Assignment) -> list[Tensor]:
-        """The gradient of each micro-batch of the first step by itself, flat and thinned out."""
+        """Return each micro-batch's own gradient in the first step, flattened and subsampled."""
         gradients, (batch,) = [], self.batches(1)
         for micro in (micro for micro in batch.micros if micro.weight):
             self.backward(phase, Batch([[micro]]), size=batch.samples)
@@ -302,6 +304,7 @@ class PlainTraining:
     def pass_context(
         self, micro: MicroBatch, size: int, when: tuple[object, ...], start: int = 0
     ) -> Iterator[None]:
+        """Seed a forward pass as a run does, and note whether it draws random numbers."""
         self.seed_pass(when[0], start + (0 if self.is_split_invariant else micro.offset), *when[1:])
         rows, before = range(micro.offset, micro.offset + micro.samples), self._generators()
         with (
@@ -326,7 +329,7 @@ class PlainTraining:
             return method(self.model, self.hardware.to_device(batch))
 
     def _snapshot(self) -> Callable[[], None]:
-        """The result puts the parameters and buffers back as they are now."""
+        """Copy the parameters and buffers, and return a function that restores them."""
         kept = {name: tensor.detach().clone() for name, tensor in named_tensors(self.model).items()}
 
         def restore() -> None:
@@ -343,7 +346,7 @@ class PlainTraining:
 
 
 def shares_of(micros: list[MicroBatch]) -> Callable[[MicroBatch], dict[str, float]]:
-    """What gives a micro-batch's share of the whole batch, for each term of the loss."""
+    """Return a function that gives a micro-batch's share of the batch, for each loss term."""
 
     def counts(micro: MicroBatch) -> Mapping[str, float]:
         return micro.counts or {"loss": micro.weight}

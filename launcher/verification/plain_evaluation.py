@@ -1,4 +1,4 @@
-"""The evaluation that ends a training in plain PyTorch."""
+"""Evaluate the plain PyTorch loop's final weights, for `verify` to compare with a job's metrics."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""What `verify` holds runs to, and why a recipe may give something else once its batch is split."""
+"""Compute `verify`'s plain PyTorch reference, and diagnose recipes that depend on the split."""
 
 import math
 import pickle
@@ -19,8 +19,8 @@ from launcher.verification.judgement import FP32, Baseline, Pair, TrainingResult
 from launcher.verification.plain import PlainTraining
 from launcher.verification.plain_evaluation import evaluate_baseline
 
-_LOSS_DECREASE = 0.05  # of the loss, in one step, to first order
-_LONGEST_STEP = 0.02  # of the weights' norm
+_LOSS_DECREASE = 0.05  # the fraction by which one step lowers the loss, to first order
+_LONGEST_STEP = 0.02  # as a fraction of the weights' norm
 _SCALE_HEADROOM = 8  # between the loss scale that the jobs get and the one that overflowed
 _EXACT = 1e-3  # the relative error up to which gradients count as equal
 _NO_SPLIT_ADVICE = "train on one rank, without train.micro_batch_size"
@@ -28,16 +28,16 @@ _NO_SPLIT_ADVICE = "train on one rank, without train.micro_batch_size"
 
 @dataclass(frozen=True)
 class SplitDependence:
-    """Plain PyTorch itself gives another result when it runs a layout's micro-batches in turn."""
+    """A batch split under which even plain PyTorch differs from the undivided batch, and why."""
 
     kind: Literal["allowed", "fault", "unclear"]
     explanation: str
-    baseline: Baseline  # what it gives then
+    baseline: Baseline  # plain PyTorch's result under that split
 
 
 @dataclass(frozen=True)
 class Reference:
-    """Plain PyTorch on the undivided batch, and the layouts on which the recipe depends."""
+    """The undivided baseline that `Checks` compares jobs with, and the splits that differ."""
 
     tuning: Tuning
     baseline: Baseline
@@ -45,7 +45,7 @@ class Reference:
 
 
 def make_reference(plan: Plan, precisions: set[Pair], layouts: set[BatchSplit]) -> bytes:
-    """A pickled `Reference`: between processes, torch would send tensors through shared memory."""
+    """Return a pickled `Reference`. Unpickled, its tensors would go through shared memory."""
     enter(plan)
     hardware = assemble(plan)[1].hardware
     with hardware.activate(Place("verify")):
@@ -60,7 +60,7 @@ def make_reference(plan: Plan, precisions: set[Pair], layouts: set[BatchSplit]) 
 
 
 class _PlainRuns:
-    """Runs plain trainings of one recipe, all with the same tuning."""
+    """Runs the plain PyTorch trainings behind a `Reference`, all with the same `Tuning`."""
 
     def __init__(self, start: "partial[PlainTraining]", precisions: set[Pair]) -> None:
         self.start, self.precisions = start, precisions
@@ -88,6 +88,7 @@ class _PlainRuns:
         return training.run(self.tuning)._replace(metrics=evaluate_baseline(training))
 
     def dependence(self, layout: BatchSplit, undivided: Baseline) -> SplitDependence | None:
+        """Classify how the result depends on `layout`. Return None if a run should not differ."""
         split = self.baseline(layout, set())
         if not (faults := undivided.judge(split.exact, FP32).faults):
             return None
@@ -143,7 +144,7 @@ class _PlainRuns:
         )
 
     def _cause(self, layout: BatchSplit, options: dict[str, bool]) -> str | None:
-        """Why the result depends on the split, unless the loss couples the samples."""
+        """Explain why the result depends on the split. None means that the loss couples samples."""
         whole, parts = self.start(**options), self.start(layout, **options)
         gradients = [whole.first_gradients(phase)[0] for phase in whole.phases]
         if written := whole.changed():
@@ -151,7 +152,8 @@ class _PlainRuns:
                 f"The loss changes {some(written)}. That happens once per micro-batch, and each "
                 f"rank has its own. Compute it from the weights alone, or {_NO_SPLIT_ADVICE}."
             )
-        # Is the batch's gradient some mixture of the micro-batches', if not the one that we make?
+        # If the batch's gradient is a linear combination of the micro-batches' gradients, then only
+        # their weights are wrong. Least squares finds the right ones.
         sums = []
         for phase, gradient in zip(parts.phases, gradients, strict=True):
             columns = torch.stack(parts.first_gradients(phase), dim=1)
@@ -173,7 +175,7 @@ class _PlainRuns:
 
 
 def _tune(training: PlainTraining) -> Tuning:
-    """Steps that are all clipped, long enough to measure and too short to turn chaotic."""
+    """Choose steps that are all clipped, long enough to measure and too short to turn chaotic."""
     loss = training.backward(training.phases[0], training.batches(1)[0])
     norm = float(nn.utils.clip_grad_norm_(training.parameters_of(training.phases[0]), math.inf))
     if not 0 < norm < math.inf:

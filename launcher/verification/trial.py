@@ -1,4 +1,4 @@
-"""The short jobs of `verify`: their plans, and what they leave."""
+"""Plan the short trial jobs of `verify` and `doctor`, and read their results."""
 
 import copy
 import math
@@ -17,7 +17,7 @@ UNTUNED = Tuning(lr=1.0, clip_norm=1.0, scale=1.0)
 
 
 def with_sgd(job: Composed, tuning: Tuning) -> Composed:
-    """The user's job with clipped SGD: Adam would hide a gradient of the wrong size."""
+    """Switch the job to clipped SGD, since Adam would hide a gradient of the wrong scale."""
     job = copy.deepcopy(job)
     config = job.config
     config["optimizer"] = {"_target_": "torch.optim.SGD", "lr": tuning.lr}
@@ -37,7 +37,7 @@ def plan_trial(
     ranks: int | None = None,
     eval_every: int | None = None,
 ) -> Plan:
-    """A checked plan of the job, to run here from its beginning."""
+    """Plan the job as a local run from step 0, without a logger, callbacks or periodic saves."""
     job = copy.deepcopy(job)
     config = job.config
     config["logger"] = {"_target_": "launcher.loggers.Logger"}
@@ -45,12 +45,12 @@ def plan_trial(
     job.choices.update(logger="none", cluster="local")
     config["train"].update(epochs=None, log_every=1, eval_every=eval_every, patience=None)
     config["checkpoint"].update(every=None, load=None, init_from=None, export="last")
-    config["train"].update(profile=None, allow_split_dependence=True)  # `verify` says more of it
+    config["train"].update(profile=None, allow_split_dependence=True)  # `verify` diagnoses it
     if config["train"]["micro_batch_size"] == "auto":  # the jobs must all split a batch alike
         config["train"]["micro_batch_size"] = None
     if ranks:
         config["hardware"]["devices"], config["strategy"]["tensor_parallel"] = ranks, None
-    config["callbacks"] = {}  # they change no weight, and may act on the world outside
+    config["callbacks"] = {}  # they change no weight, and may have external side effects
     config["dry_run"] = config["debug"] = False
     return checked_plan(replace(draft_plan(job, folder), trial=trial))
 

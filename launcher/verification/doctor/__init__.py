@@ -1,1 +1,1 @@
-"""The job of `doctor`: what its ranks examine, and what they find."""
+"""The job that the `doctor` command submits, to test a machine or cluster before real runs."""

@@ -1,4 +1,4 @@
-"""A tiny training that every strategy must get right, and the same in plain PyTorch."""
+"""The tiny recipe that `doctor` trains under each strategy, and its plain PyTorch baseline."""
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ _WIDTH, _CLASSES = 32, 8
 
 
 class Checkup(Recipe):
-    """A smooth network of a few blocks, so that rounding cannot switch a unit on or off."""
+    """A small classifier with smooth activations, so rounding cannot switch a unit on or off."""
 
     def __init__(self, batch_size: int) -> None:
         self.batch_size = batch_size
@@ -33,7 +33,7 @@ class Checkup(Recipe):
 
 
 def train_baseline(recipe: Checkup, device: torch.device) -> Baseline:
-    """In fp32 on one device, on the undivided batches."""
+    """Train in plain PyTorch: in fp32, on one device, on the undivided batches."""
     model = recipe.model()
     initial = {name: weight.clone() for name, weight in model.state_dict().items()}
     optimizer, norms = torch.optim.SGD(model.to(device).parameters(), TUNING.lr), []

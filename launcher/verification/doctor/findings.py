@@ -1,4 +1,4 @@
-"""doctor.json: what the job has found so far, which the command shows. It needs no torch."""
+"""doctor.json: the results that the doctor's job writes and the command shows. No torch here."""
 
 import json
 from pathlib import Path
@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 
 from launcher.base.files import read_bytes, write_json
 
-WARNING = "warning signal"  # the name of that check
+WARNING = "warning signal"  # the name of the check of SLURM's time-limit signal
 Word = Literal["ok", "FAILED", "not tested", "begun"]
 
 
 class Finding(NamedTuple):
-    """The outcome of one check. One that stays `begun` is where the job ended."""
+    """The outcome of one of `doctor`'s checks. If it is left at `begun`, the job died in it."""
 
     word: Word
     detail: str = ""

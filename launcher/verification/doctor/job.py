@@ -1,4 +1,4 @@
-"""What each rank of the doctor's job does in place of training."""
+"""The entry point that each rank of the doctor's job runs in place of training."""
 
 import os
 import time
@@ -30,7 +30,7 @@ _WARNING_PATIENCE = WARNING_AFTER + 35
 def examine(
     plan: Plan, strategy: Strategy, world: World, watchdog: Watchdog, signalled: Callable[[], bool]
 ) -> State:
-    """The trainings to try are the runs that the command has planned in cases/."""
+    """Check the machine, then train each case that the command has planned under cases/."""
     folder, deadline = plan.run.path, time.monotonic() + _WARNING_PATIENCE
     checks: dict[str, Callable[[], Finding]] = {
         "devices": partial(machine.devices, world),
@@ -66,7 +66,7 @@ def _may_have_missed_warning() -> bool:
 
 
 def _train(case: Plan, job_strategy: Strategy, world: World, watchdog: Watchdog) -> Finding:
-    """Train in this job's own processes. `host` has the hardware that they have set up."""
+    """Train one case in this job's processes, on the hardware that `job_strategy` has set up."""
     fix = f"Do not use {case.choice('strategy')} with {case.choice('precision')} here."
     failure = None
     try:

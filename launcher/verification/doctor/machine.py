@@ -1,4 +1,4 @@
-"""Checks of the nodes, the disk and the network. All ranks run each, and rank 0's answer counts."""
+"""`doctor`'s checks of nodes, disk and network. All ranks run each, and rank 0 reports."""
 
 import platform
 import socket
