@@ -88,9 +88,7 @@ class Estimator:
                 except Refusal:
                     raise
                 except Exception as error:  # the recipe's code may need real tensor values
-                    notes = [
-                        f"the step cannot be traced{users_line(error)}: {_summarise_error(error)}"
-                    ]
+                    notes = [f"the step cannot be traced{users_line(error)}: {_first_line(error)}"]
 
         if traced and notes and plan.data_ranks < plan.world_size:
             raise Refusal(
@@ -124,10 +122,8 @@ class Estimator:
             engine = strategy.footprint(plan, counts.sizes)
             if engine and not (on_gpu and plan.settings.strategy.offload):
                 maxima, at_peak = with_engine_buffers(traced.most, engine, counts)
-                traced, from_formula = (
-                    traced._replace(most=maxima, at_peak=at_peak),
-                    [*from_formula, "buffers"],
-                )
+                traced = traced._replace(most=maxima, at_peak=at_peak)
+                from_formula.append("buffers")
             else:
                 notes.append("the peak is a lower bound: the engine's buffers are left out.")
         maxima, at_peak = with_after_step(traced.most, traced.at_peak, counts, strategy)
@@ -190,5 +186,5 @@ class Estimator:
             yield strategy, world, inputs
 
 
-def _summarise_error(error: Exception) -> str:
+def _first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"

@@ -121,7 +121,7 @@ class Optimization:
     def __deepcopy__(self, memo: Any) -> "Optimization":
         return self  # a copy of the module must not copy all that its methods refer to
 
-    def twin(self) -> OptimizerSettings:
+    def clone_settings(self) -> OptimizerSettings:
         """Return the settings that build the clone. Refuse an optimizer that cannot be cloned."""
         original, kind = self.optimizer, type(self.optimizer)
         held = [v for k, v in vars(original).items() if k not in ("param_groups", "state")]

@@ -119,7 +119,7 @@ class Lightning(FrameworkRecipe):
         return self._optimization.groups()
 
     def own_optimizer(self) -> OptimizerSettings:
-        return self._optimization.twin()
+        return self._optimization.clone_settings()
 
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         means = self._steps.train(batch, self._callback.batch_index)

@@ -22,7 +22,9 @@ class TrainerView:
     """
 
     world_size = num_devices = num_nodes = accumulate_grad_batches = 1
-    global_rank = local_rank = node_rank = 0  # the first two are set once the loaders exist
+    global_rank = local_rank = node_rank = (
+        0  # the first two get real values after the loaders exist
+    )
     sanity_checking = predicting = fast_dev_run = False
     progress_bar_callback = None
 

@@ -60,11 +60,8 @@ class MovingAverage:
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
         """Temporarily replace the model's weights with the average. All ranks must call it."""
-        strategy, backup, averages = (
-            self._strategy,
-            WeightBackup(self._strategy),
-            by_name(self._shards),
-        )
+        strategy = self._strategy
+        backup, averages = WeightBackup(strategy), by_name(self._shards)
         strategy.settle()
         backup.keep(self._shapes)
         copies = copies_by_name(strategy)

@@ -17,7 +17,7 @@ FP8 = torch.float8_e4m3fn  # in the blocks' matmuls, with bf16 around them
 _FLOORS = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2, FP8: 1e-1}
 _HALF_WEIGHTS_FLOOR = 1e-1
 _MARGIN = 4  # times plain PyTorch's own error: engines also keep their activations in half
-_PER_TENSOR_MARGIN = 10  # times the limit: a single tensor's update is noisier than the whole one
+_TENSOR_MARGIN = 10  # times the limit: a single tensor's update is noisier than the whole one
 _DISCRETE_METRIC_TOLERANCE = 0.05  # in half precision, for a metric such as an accuracy
 TOO_COARSE = 0.25  # if plain PyTorch's own error is this large, a comparison tells nothing
 
@@ -108,37 +108,25 @@ class Baseline:
     def judge(self, run: TrainingResult, precision: Pair) -> Verdict:
         compute, stored = precision
         floor = _FLOORS[compute] if stored == torch.float32 else _HALF_WEIGHTS_FLOOR
-        error, rounding = (
-            self.distance(run),
-            self.precision_errors.get(precision) or self.distance(self.exact),
-        )
+        error = self.distance(run)
+        rounding = self.precision_errors.get(precision) or self.distance(self.exact)
+        errors, changes = error.tensor_errors, error.tensor_changes
         limit = max(floor, _MARGIN * rounding.update)
-        total = math.hypot(*(error.tensor_changes[name] for name in self.trained))
+        total = math.hypot(*(changes[name] for name in self.trained))
 
         def allowed(name: str) -> float:
             if name not in self.trained:
-                return max(
-                    limit * error.tensor_changes[name], _MARGIN * rounding.tensor_errors[name]
-                )
-            alone = max(0.1, _PER_TENSOR_MARGIN * limit) * error.tensor_changes[name]
+                return max(limit * changes[name], _MARGIN * rounding.tensor_errors[name])
+            alone = max(0.1, _TENSOR_MARGIN * limit) * changes[name]
             return max(
-                alone,
-                _PER_TENSOR_MARGIN * rounding.tensor_errors[name],
-                limit * total / _PER_TENSOR_MARGIN,
+                alone, _TENSOR_MARGIN * rounding.tensor_errors[name], limit * total / _TENSOR_MARGIN
             )
 
-        names = [
-            name for name in error.tensor_errors if not error.tensor_errors[name] <= allowed(name)
-        ]
+        names = [name for name in errors if not errors[name] <= allowed(name)]
         if not error.update <= limit:
-            names.append(max(self.trained, key=error.tensor_errors.__getitem__))
+            names.append(max(self.trained, key=errors.__getitem__))
         # A tensor that is not trained is more likely to be the cause than an effect.
-        names.sort(
-            key=lambda n: (
-                n in self.trained,
-                -_ratio(error.tensor_errors[n], error.tensor_changes[n]),
-            )
-        )
+        names.sort(key=lambda n: (n in self.trained, -_ratio(errors[n], changes[n])))
         faults = [_describe(name, error) for name in dict.fromkeys(names)]
         if not error.grad_norm <= max(
             floor, _MARGIN * rounding.grad_norm, min(rounding.update, TOO_COARSE)
