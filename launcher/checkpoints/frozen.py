@@ -1,4 +1,8 @@
-"""Rebuild a damaged file of frozen weights, which all of a run's checkpoints share."""
+"""Rebuild a damaged file of frozen weights from the recipe's initial weights.
+
+All checkpoints of a run hard-link to the same file, so falling back to an earlier one would not
+help. A resume and `Run.model` call `rebuild_frozen` when only such files fail their checksums.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -14,8 +18,8 @@ from launcher.checkpoints.copying import link_or_copy
 from launcher.checkpoints.tensorfile import Entry, describe, write_tensors
 from launcher.distributed.shard import Order
 
-Weights = Callable[[str], Tensor | None]
-"""Gives a whole parameter by its name, as the recipe builds it."""
+WeightGetter = Callable[[str], Tensor | None]
+"""Returns the full, unsharded initial value of the parameter with the given name."""
 
 
 def are_frozen(files: Iterable[str]) -> bool:
@@ -23,35 +27,40 @@ def are_frozen(files: Iterable[str]) -> bool:
 
 
 def rebuild_frozen(
-    folder: Path, saved: manifest.Manifest, files: list[str], weights: Weights, writes: bool = True
+    folder: Path,
+    saved: manifest.Manifest,
+    files: list[str],
+    weights: WeightGetter,
+    writes: bool = True,
 ) -> bool:
-    """Whether `weights` gave each file with the very checksum that the manifest has.
+    """Rewrite `files` from `weights`, and return whether all match the manifest's checksums.
 
-    A rank that only takes part in gathering the weights does not write, and gets False.
+    A rank with `writes=False` only takes part in gathering the weights, and returns False.
     """
-    is_done = writes
+    is_rebuilt = writes
     for name in files:
-        entries = _entries(saved, name, weights, keeps=writes)
-        is_done = is_done and describe(entries, lambda: None) == saved["files"][name]
-        if is_done:
+        entries = _gather_entries(saved, name, weights, keep_values=writes)
+        is_rebuilt = is_rebuilt and describe(entries, lambda: None) == saved["files"][name]
+        if is_rebuilt:
             try:
                 write_tensors(folder / name, entries)
             except OSError:
-                is_done = False
+                is_rebuilt = False
             else:
-                _share(folder / name, saved["files"][name])
+                _relink_other_checkpoints(folder / name, saved["files"][name])
                 notice(f"{folder / name} was damaged, and has been rebuilt from the recipe.")
-    return is_done
+    return is_rebuilt
 
 
-def _entries(
-    saved: manifest.Manifest, file: str, weights: Weights, keeps: bool
+def _gather_entries(
+    saved: manifest.Manifest, file: str, weights: WeightGetter, keep_values: bool
 ) -> dict[str, Entry]:
+    """Fetch each tensor of `file`. `weights` may be a collective, so every rank must call it."""
     entries = {}
     for key, tensor in saved["tensors"].items():
         piece = next((piece for piece in tensor["pieces"] if piece["file"] == file), None)
         whole = weights(key.partition("/")[2]) if piece else None
-        if piece and keeps and whole is not None and list(whole.shape) == tensor["shape"]:
+        if piece and keep_values and whole is not None and list(whole.shape) == tensor["shape"]:
             ordered = Order(*tensor["order"]).apply(whole) if "order" in tensor else whole
             values = ordered.detach().reshape(-1)[piece["start"] :][: piece["size"]]
             shape = (
@@ -62,8 +71,8 @@ def _entries(
     return entries
 
 
-def _share(rebuilt: Path, description: object) -> None:
-    """The run's other checkpoints have links to the damaged file."""
+def _relink_other_checkpoints(rebuilt: Path, description: object) -> None:
+    """Point the run's other checkpoints, which still link to the damaged file, at the new one."""
     for other in manifest.newest_first(rebuilt.parent.parent):
         with suppress(OSError, manifest.Damaged):
             if (

@@ -1,4 +1,4 @@
-"""What one rank writes of a checkpoint, and how the ranks' parts make up the manifest."""
+"""Describe what one rank writes to a checkpoint, and merge the ranks' indexes for the manifest."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,17 +10,17 @@ from launcher.checkpoints.tensorfile import Entry
 from launcher.distributed.shard import Shard
 from launcher.distributed.state import TrainState
 
-Index = dict[str, dict[str, Any]]
-"""For each key, its tensor's shape and dtype, and where the pieces of it are."""
+TensorIndex = dict[str, dict[str, Any]]
+"""Maps each key to its tensor's shape and dtype, and to the file and offset of each piece."""
 
 
 @dataclass
 class PendingFile:
-    """One file of a checkpoint, before it is written."""
+    """One rank's safetensors file before it is written: the tensors, and their manifest index."""
 
     file: str
     entries: dict[str, Entry] = field(default_factory=dict)
-    index: Index = field(default_factory=dict)
+    index: TensorIndex = field(default_factory=dict)
 
     def add(self, key: str, shard: Shard, shape: Sequence[int]) -> None:
         is_whole, dtype = shard.size == math.prod(shape), shard.storage.dtype
@@ -37,34 +37,34 @@ class PendingFile:
 
 
 class Contents(NamedTuple):
-    """What one rank brings to a checkpoint."""
+    """One rank's share of a checkpoint. `contents_of` builds it, and `Store.write` writes it."""
 
-    live: PendingFile  # what training changes
-    frozen: PendingFile  # the frozen weights, which it seldom does
-    values: Mapping[str, Any]
+    live: PendingFile  # the tensors that training changes
+    frozen: PendingFile  # frozen weights, kept apart so that checkpoints can share the file
+    values: Mapping[str, Any]  # JSON for the manifest
 
     @property
     def entries(self) -> dict[str, Entry]:
         return self.live.entries | self.frozen.entries
 
     @property
-    def tensors(self) -> Index:
+    def tensors(self) -> TensorIndex:
         return self.live.index | self.frozen.index
 
 
 def contents_of(state: TrainState, rank: int) -> Contents:
-    """They refer to live tensors: nothing is gathered or copied."""
+    """List a rank's shards. The result refers to live tensors: nothing is gathered or copied."""
     live, frozen = (PendingFile(f"{stem}-{rank:05d}.safetensors") for stem in ("rank", "frozen"))
     for prefix, collection in state.collections.items():
         for shard in collection.to_write():
-            snapshot = frozen if shard.name in collection.frozen else live
-            snapshot.add(f"{prefix}/{shard.name}", shard, collection.shapes[shard.name])
+            pending = frozen if shard.name in collection.frozen else live
+            pending.add(f"{prefix}/{shard.name}", shard, collection.shapes[shard.name])
     return Contents(live, frozen, state.values)
 
 
-def merge(indexes: Iterable[Index]) -> Index:
-    """All ranks' indexes as one, having checked that it has each element exactly once."""
-    tensors: Index = {}
+def merge(indexes: Iterable[TensorIndex]) -> TensorIndex:
+    """Merge all ranks' indexes, and check that the pieces cover each element exactly once."""
+    tensors: TensorIndex = {}
     for index in indexes:
         for key, entry in index.items():
             tensors.setdefault(key, {**entry, "pieces": []})["pieces"] += entry["pieces"]

@@ -1,4 +1,7 @@
-"""Checksums of samples, by which ranks and resumes see that they have the same data."""
+"""Cheap checksums of samples, to detect data that differs between ranks or across a resume.
+
+Large arrays and containers are subsampled with a stride.
+"""
 
 import dataclasses
 import math
@@ -12,21 +15,21 @@ from torch import Tensor
 
 from launcher.base.nested import flat_tensors
 
-_MOST_ELEMENTS, _MOST_MEMBERS = 4096, 256  # of one array, and of one container
-_BITS = 24  # the ranks' message is in fp32
-_ROUNDING = 1e-4  # of a sample's norm
+_MAX_ELEMENTS, _MAX_MEMBERS = 4096, 256  # read from one array, and from one container
+_BITS = 24  # ranks exchange checksums as fp32, which holds 24 bits exactly
+_TOLERANCE = 1e-4  # relative to a sample's norm
 _HUGE = 1e30
 
 Piece = bytes | np.ndarray
 
 
 def sample_checksum(samples: Any) -> int:
-    """A checksum of the exact values."""
+    """Return a checksum without tolerance for rounding, for ranks to compare."""
     return _checksum(_pieces(samples)) % (1 << _BITS)
 
 
 def bytes_of(sample: Any) -> int:
-    """Roughly what a sample takes: its tensors' bytes, or those that a fingerprint reads."""
+    """Estimate a sample's size: its tensors' bytes, or the bytes that a digest reads if more."""
     tensors = sum(
         tensor.nbytes for tensor in flat_tensors(sample) if tensor.layout == torch.strided
     )
@@ -34,27 +37,30 @@ def bytes_of(sample: Any) -> int:
 
 
 class Digest(NamedTuple):
-    """A sample in three numbers. Another machine may round its real numbers differently."""
+    """A sample's summary in a `DataFingerprint`, which tolerates another machine's rounding.
 
-    checksum: int  # of all but the real numbers
+    Floats are compared by a weighted sum and a norm, and everything else by an exact checksum.
+    """
+
+    checksum: int  # of everything but the floats
     weighted_sum: float
     norm: float
 
     @classmethod
     def of(cls, sample: Any) -> "Digest":
         pieces = list(_pieces(sample))
-        reals = np.concatenate([[], *filter(_is_real, pieces)], dtype=np.float64)
-        reals = np.nan_to_num(reals).clip(-_HUGE, _HUGE)
-        checksum = _checksum(piece for piece in pieces if not _is_real(piece))
-        weights = np.cos(np.arange(len(reals)))
-        return cls(checksum, float((reals * weights).sum()), math.sqrt(np.square(reals).sum()))
+        floats = np.concatenate([[], *filter(_is_float, pieces)], dtype=np.float64)
+        floats = np.nan_to_num(floats).clip(-_HUGE, _HUGE)
+        checksum = _checksum(piece for piece in pieces if not _is_float(piece))
+        weights = np.cos(np.arange(len(floats)))
+        return cls(checksum, float((floats * weights).sum()), math.sqrt(np.square(floats).sum()))
 
     def matches(self, other: "Digest") -> bool:
         distance = math.dist((self.weighted_sum, self.norm), (other.weighted_sum, other.norm))
-        return self.checksum == other.checksum and distance <= _ROUNDING * self.norm
+        return self.checksum == other.checksum and distance <= _TOLERANCE * self.norm
 
 
-def _is_real(piece: Piece) -> bool:
+def _is_float(piece: Piece) -> bool:
     return isinstance(piece, np.ndarray) and piece.dtype.kind == "f"
 
 
@@ -68,7 +74,7 @@ def _checksum(pieces: Iterable[Piece]) -> int:
 def _pieces(value: Any) -> Iterator[Piece]:
     if isinstance(value, Tensor) and value.layout == torch.strided:
         flat = value.detach().reshape(-1)
-        spread = flat[:: 1 + len(flat) // _MOST_ELEMENTS].cpu().contiguous()
+        spread = flat[:: 1 + len(flat) // _MAX_ELEMENTS].cpu().contiguous()
         yield (
             spread.double() if spread.is_floating_point() else spread.clone().view(torch.uint8)
         ).numpy()
@@ -79,10 +85,10 @@ def _pieces(value: Any) -> Iterator[Piece]:
     elif isinstance(value, Mapping):
         yield from _pieces([value[key] for key in sorted(value, key=str)])
     elif isinstance(value, list | tuple):
-        for member in value[:: 1 + len(value) // _MOST_MEMBERS]:
+        for member in value[:: 1 + len(value) // _MAX_MEMBERS]:
             yield from _pieces(member)
     elif hasattr(value, "__array_interface__") and (array := np.asarray(value)).dtype != object:
-        yield array.flat[:: 1 + array.size // _MOST_ELEMENTS]  # images too
+        yield array.flat[:: 1 + array.size // _MAX_ELEMENTS]  # images too
     elif dataclasses.is_dataclass(value) or hasattr(value, "__dict__"):
         fields = getattr(value, "__dict__", None) or dataclasses.asdict(value)
         yield from _pieces(

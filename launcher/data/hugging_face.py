@@ -1,4 +1,4 @@
-"""Recognise a streamed data set of Hugging Face's that has several shards, as `Streams`."""
+"""Convert a sharded Hugging Face `IterableDataset` to `Streams`, so ranks split the reading."""
 
 import itertools
 import sys
@@ -8,8 +8,8 @@ from typing import Any
 
 from launcher.streams import Streams
 
-# The steps of a pipeline under which the shards, each by itself, give the whole stream's samples.
-_BY_SHARD = {
+# Pipeline steps for which reading the shards separately gives the same samples as the full stream.
+_SHARDWISE_STEPS = {
     "ArrowExamplesIterable",
     "BufferShuffledExamplesIterable",
     "ExamplesIterable",
@@ -23,13 +23,13 @@ _BY_SHARD = {
     "ShuffledDataSourcesExamplesIterable",
     "VerticallyConcatenatedMultiSourcesExamplesIterable",
 }
-_COUNTING = ("with_indices", "drop_last_batch")  # options that count along the whole stream
+_COUNTING_OPTIONS = ("with_indices", "drop_last_batch")  # options that count along the whole stream
 _SAMPLES_COMPARED = 4
 
 
 @dataclass
 class DatasetShard:
-    """One shard, as a part of `Streams`."""
+    """One shard of a Hugging Face `IterableDataset`, as one part of a `Streams`."""
 
     data: Any
     number: int
@@ -50,33 +50,34 @@ def is_streamed(data: Any) -> bool:
 
 
 def as_streams(data: Any) -> Streams | None:
+    """Return one part for each shard, or None if the pipeline cannot be read shard by shard."""
     if not is_streamed(data) or getattr(data, "num_shards", 1) < 2:
         return None
     steps = list(_steps(getattr(data, "_ex_iterable", None)))
-    if not steps or getattr(data, "_distributed", None) or not all(map(_is_by_shard, steps)):
+    if not steps or getattr(data, "_distributed", None) or not all(map(_is_shardwise, steps)):
         return None
     return Streams(DatasetShard(data, number) for number in range(data.num_shards))
 
 
 def first_samples(part: Any) -> list[Any]:
-    """A few samples, if the part is the library's: reading those leaves no trace."""
+    """Return a few samples of a Hugging Face part. Reading any other may have side effects."""
     is_known = isinstance(part, DatasetShard) or is_streamed(part)
     return list(itertools.islice(part, _SAMPLES_COMPARED)) if is_known else []
 
 
-def forgets_samples(part: Any) -> bool:
+def state_omits_shuffle_buffer(part: Any) -> bool:
     """Whether a part's `state_dict` leaves out what is in its shuffle buffer."""
     steps = _steps(getattr(part, "_ex_iterable", None)) if is_streamed(part) else ()
     return any("BufferShuffled" in type(step).__name__ for step in steps)
 
 
-def _is_by_shard(step: Any) -> bool:
-    is_counting = any(getattr(step, option, False) for option in _COUNTING)
-    return type(step).__name__ in _BY_SHARD and not is_counting
+def _is_shardwise(step: Any) -> bool:
+    is_counting = any(getattr(step, option, False) for option in _COUNTING_OPTIONS)
+    return type(step).__name__ in _SHARDWISE_STEPS and not is_counting
 
 
 def _steps(step: Any) -> Iterator[Any]:
-    """The steps of a pipeline, each of which wraps one or several others."""
+    """Yield the steps of a pipeline, each of which wraps one or more others."""
     if step is not None:
         yield step
         for inner in [getattr(step, "ex_iterable", None), *getattr(step, "ex_iterables", [])]:

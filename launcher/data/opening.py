@@ -1,4 +1,4 @@
-"""Choose the source for what a recipe gives as its data."""
+"""Choose the `Source` for whatever a recipe's `train_data` or `eval_data` returns."""
 
 from collections.abc import Sized
 from dataclasses import replace
@@ -24,19 +24,19 @@ from launcher.streams import Streams
 def open_source(
     recipe: Recipe, method: str, data: Any, split: Split, seed: int, shuffle: bool, world: World
 ) -> Source:
-    """`world` is the data axis."""
+    """Wrap `data`, which the recipe's `method` returned. `world` is the data-parallel group."""
     if isinstance(data, DataLoader):
         return _from_loader(recipe, method, data, split, seed)
     seed = derive(seed, method)
     if isinstance(data, Streams) and method == "train_data":
         return MultiStreamSource(recipe, data, split, seed, shuffle, world)
     if isinstance(data, IterableDataset | Streams):  # `score` needs held-out parts in their order
-        whole = IterableSource(recipe, data, split, seed)
+        single_stream = IterableSource(recipe, data, split, seed)
         if method == "train_data" and (streams := as_streams(data)):
-            parted = MultiStreamSource(recipe, streams, split, seed, shuffle, world)
-            parted.whole = whole
-            return parted
-        return whole
+            multi_stream = MultiStreamSource(recipe, streams, split, seed, shuffle, world)
+            multi_stream.single_stream = single_stream
+            return multi_stream
+        return single_stream
     _check_indexed(method, data)
     return IndexedSource(recipe, data, split, seed, shuffle)
 
@@ -73,7 +73,7 @@ def _from_loader(
         _check_indexed(method, loader.dataset)
         source = DataLoaderSource(recipe, loader, split, derive(seed, method))
     if loader.num_workers:
-        source.read_as_worker(loader.worker_init_fn)
+        source.emulate_worker(loader.worker_init_fn)
     if loader.collate_fn is not default_collate:
         source.collate = loader.collate_fn
     if method == "train_data" and (source.split != split or loader.num_workers):

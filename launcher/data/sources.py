@@ -1,4 +1,4 @@
-"""What every kind of data set becomes: a source of one rank's part of each global batch."""
+"""`Source`, the interface through which training and evaluation read every kind of data set."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
 from launcher.base.errors import Failure, Refusal
 from launcher.base.nested import map_tensors
-from launcher.data.as_worker import AsWorker
+from launcher.data.as_worker import WorkerEmulation
 from launcher.data.checksums import Digest
 from launcher.data.data_fingerprint import DataFingerprint, changed_data
 from launcher.data.generators import OwnGenerators
@@ -23,23 +23,23 @@ from launcher.recipe import Recipe, defines
 from launcher.running import context
 
 Cursor = dict[str, Any]
-"""Where a source's next batch begins, as JSON. Only the source knows what is in it."""
+"""The position of a source's next batch, as JSON. Checkpoints store it for a resume."""
 
 Load = Callable[[Cursor, int | None, int], Generator["LocalBatch", None, None]]
-"""Runs a source's `batches`, in workers if there are any: from a cursor, for so many epochs, and
-after so many batches."""
+"""Runs `Source.batches`, in workers if there are any. The arguments are the cursor, the number of
+epochs, and the number of batches that have been loaded before."""
 
 KEPT_SAMPLES = 16
 
 
 class MicroBatch(NamedTuple):
-    """What the recipe's `loss` is called on once."""
+    """The input of one call of the recipe's `loss`, with its weight in the global batch's mean."""
 
     batch: Any
     weight: float
     offset: int  # of its first sample, in the global batch
     samples: int
-    counts: Mapping[str, float] | None = None  # if there is one per mean; `weight` is their sum
+    counts: Mapping[str, float] | None = None  # a weight for each loss term; `weight` is their sum
 
 
 class LocalBatch(NamedTuple):
@@ -50,10 +50,8 @@ class LocalBatch(NamedTuple):
     offset: int  # of the global batch's first sample, in its epoch
     cursor: Cursor  # where the batch after this one begins
     checksum: int = 0  # of samples that every rank has read; 0 if there is none
-    data_fingerprint: DataFingerprint | None = (
-        None  # of its samples, on the first batch of a stream's epoch
-    )
-    samples: Sequence[bytes] = ()  # some of this rank's, pickled, on the first few batches
+    data_fingerprint: DataFingerprint | None = None  # on the first batch of a stream's epoch
+    samples: Sequence[bytes] = ()  # pickled and not collated, if `Source.keeps_samples` is set
 
     @property
     def epoch(self) -> int:
@@ -61,9 +59,10 @@ class LocalBatch(NamedTuple):
 
 
 class Source(ABC):
-    """Gives one rank its part of each global batch, from any cursor on.
+    """Produces one rank's part of each global batch, starting from any cursor.
 
-    A cursor has an epoch and the offset of a sample in it. A batch never spans two epochs.
+    There is a subclass for each kind of data. `open_source` chooses it, and `loader.load` iterates
+    over it. Every cursor has an epoch and a sample offset in it. A batch never spans two epochs.
     """
 
     def __init__(self, recipe: Recipe, data: Any, split: Split, seed: int) -> None:
@@ -73,19 +72,20 @@ class Source(ABC):
         self.seed = seed
         self.collate: Callable[[list[Any]], Any] = recipe.collate
         self.weighs = defines(recipe, "weight")
-        self._kept: list[bytes] | None = None  # of the batch that is being loaded, if it keeps any
-        self._as_worker: AsWorker | None = None
+        self._kept_samples: list[bytes] | None = None  # of the batch that is being loaded
+        self._worker_emulation: WorkerEmulation | None = None
         self._checks_data = False
-        self._expected: DataFingerprint | None = None
+        self._expected_fingerprint: DataFingerprint | None = None
 
     is_training = False
-    """Training data is told each epoch, if it has a `set_epoch`."""
+    """Whether this is the training data, whose `set_epoch` is called if it has one."""
 
     drops_last = False
     """Whether an epoch's short last batch is left out."""
 
     keeps_samples = False
-    """Whether its first batches also bring their samples as they were before `collate`."""
+    """Whether the first batches also carry their uncollated samples, for `SplitCheck`."""
+
     size: int | None = None
     """The samples in an epoch, where that is known without reading them."""
 
@@ -97,13 +97,13 @@ class Source(ABC):
         return {"epoch": epoch, "offset": 0}
 
     def train(self, drops_last: bool) -> None:
-        """Make this the training data."""
+        """Mark this source as the training data."""
         self.is_training, self.drops_last = True, self.drops_last or drops_last
         if self.drops_last and self.size is not None and self.size < self.split.batch_size:
-            raise Refusal(too_few(self.size, self.split.batch_size))
+            raise Refusal(too_few_samples_message(self.size, self.split.batch_size))
 
     def resumed_at(self, cursor: Cursor) -> "Source":
-        """The source that can go on from a checkpoint's cursor."""
+        """Return the source that resumes from a checkpoint's cursor, or refuse if none can."""
         if "lanes" in cursor:
             raise Refusal(
                 "the training data was a Streams at the checkpoint, so the run's place in it is "
@@ -111,89 +111,93 @@ class Source(ABC):
             )
         return self
 
-    def delivered(self, load: Load, start: Cursor, epochs: int | None) -> Iterator[LocalBatch]:
-        """The batches, in the rank's own process, where a source may confer with other ranks."""
+    def load_batches(self, load: Load, start: Cursor, epochs: int | None) -> Iterator[LocalBatch]:
+        """Drive `load` from the rank's own process, where a subclass may run collectives."""
         return load(start, epochs, 0)
 
     @abstractmethod
     def batches(
         self, cursor: Cursor, epochs: int | None, worker: int = 0, workers: int = 1
     ) -> Iterator[LocalBatch]:
-        """The batches from `cursor` on, of which a loader worker takes one in every `workers`."""
+        """Yield the batches from `cursor` on. Each of `workers` loader workers takes its turn."""
 
     @abstractmethod
     def steps_left(self, cursor: Cursor, epochs: int) -> int:
-        """The number of batches from `cursor` to the end of a run of `epochs` epochs."""
+        """Count the batches from `cursor` to the end of a run of `epochs` epochs."""
 
-    def expect(self, data_fingerprint: DataFingerprint | None) -> None:
-        """On a resume: have the first batch refused if the data is not what the run has had."""
-        self._checks_data, self._expected = True, data_fingerprint
-        if data_fingerprint:
-            self._check_length(data_fingerprint)
+    def expect(self, fingerprint: DataFingerprint | None) -> None:
+        """On a resume, check the data against the checkpoint's fingerprint before it is used."""
+        self._checks_data, self._expected_fingerprint = True, fingerprint
+        if fingerprint:
+            self._check_length(fingerprint)
 
-    def _check_length(self, data_fingerprint: DataFingerprint) -> None:
-        if data_fingerprint["length"] not in (None, length := self._length()):
-            found = f"it had {data_fingerprint['length']} samples, and now has {length}"
+    def _check_length(self, fingerprint: DataFingerprint) -> None:
+        if fingerprint["length"] not in (None, length := self._length()):
+            found = f"it had {fingerprint['length']} samples, and now has {length}"
             raise changed_data(found, self.is_training)
 
     def size_after(self, cursor: Cursor) -> int | None:
-        """The samples of the batch at `cursor`, if that alone tells every rank all its weights."""
+        """Return the size of the global batch at `cursor`, or None if ranks must communicate.
+
+        Where the size alone gives every micro-batch's weight, `StepSync` saves a collective.
+        """
         return None
 
     def workers(self, asked: int) -> int:
-        """How many of the loader workers that were asked for can be used."""
+        """Return how many of the requested loader workers this source can use."""
         return asked
 
     def checksum_of_samples(self) -> int | None:
-        """A checksum of some samples, equal on ranks that have the same data set.
+        """Return a checksum of a few samples, which is equal on ranks that have the same data.
 
-        None for a stream, and for a data set that has randomness of its own.
+        It is None for a stream, and for a data set that uses randomness which the launcher cannot
+        seed.
         """
         return None
 
     def data_fingerprint(self) -> DataFingerprint | None:
-        """Samples from all over the data, for `expect`. A stream's come with its batches."""
+        """Fingerprint the data for `expect`. A stream's comes with its first batch instead."""
         return None
 
     def stream_generators(self) -> list[OwnGenerators]:
-        """The generators that decide the order of the data, which the source itself reseeds."""
+        """Return the generators that decide the data's order, which the source itself reseeds."""
         return []
 
     def reserved_generators(self) -> list[Any]:
-        """Those that nothing else may reseed, since the source goes on drawing from them."""
+        """Return the generators that nothing else may reseed, since the source draws from them."""
         return [each for group in self.stream_generators() for each in group.found.values()]
 
-    def read_as_worker(self, initialise: Callable[[int], None] | None) -> None:
-        """For the data set of a `DataLoader` that has workers, which it may count on."""
-        self._as_worker = AsWorker(self.data, self.seed, initialise)
-        with self._as_worker():
+    def emulate_worker(self, initialise: Callable[[int], None] | None) -> None:
+        """Read the data set as a `DataLoader` worker would, and run its `worker_init_fn` now."""
+        self._worker_emulation = WorkerEmulation(self.data, self.seed, initialise)
+        with self._worker_emulation():
             pass
 
-    def _reading(self) -> AbstractContextManager[None]:
-        return self._as_worker() if self._as_worker else nullcontext()
+    def _worker_context(self) -> AbstractContextManager[None]:
+        return self._worker_emulation() if self._worker_emulation else nullcontext()
 
     def with_samples(self, batches: Iterator[LocalBatch], count: int) -> Iterator[LocalBatch]:
-        """This source's `batches`, of which the first `count` bring their samples."""
+        """Pass `batches` through, attaching the uncollated samples to the first `count`."""
         for _ in range(count * self.keeps_samples):
-            self._kept = []
-            batch, kept, self._kept = next(batches, None), self._kept, None
+            self._kept_samples = []
+            batch, kept, self._kept_samples = next(batches, None), self._kept_samples, None
             if batch is None:
                 return
             yield batch._replace(samples=kept)
         yield from batches
 
     def _collate(self, samples: list[Any]) -> Any:
-        if self._kept is not None:
+        if self._kept_samples is not None:
             with suppress(pickle.PicklingError, TypeError, AttributeError):
-                for sample in samples[: KEPT_SAMPLES - len(self._kept)]:
-                    # A view would be pickled with all of the tensor that it is a part of.
-                    self._kept.append(pickle.dumps(map_tensors(Tensor.clone, sample)))
+                for sample in samples[: KEPT_SAMPLES - len(self._kept_samples)]:
+                    # Clone, since pickling a view would store its whole base tensor.
+                    self._kept_samples.append(pickle.dumps(map_tensors(Tensor.clone, sample)))
         return self.collate(samples)
 
     def _length(self) -> int | None:
         return len(self.data) if isinstance(self.data, Sized) else None
 
-    def _data_fingerprint(
+    def _make_fingerprint(
         self, epoch: int | None, places: Iterable[Any], digests: list[Digest]
     ) -> DataFingerprint:
         return {
@@ -213,14 +217,15 @@ class Source(ABC):
     def _set_epoch(self, epoch: int) -> None:
         if self.is_training:
             context.epoch = epoch
-        for part in self._told_of_epochs():
+        for part in self._set_epoch_targets():
             seed_host(derive(self.seed, "set_epoch", epoch))
             part.set_epoch(epoch)
 
-    def _told_of_epochs(self) -> list[Any]:
+    def _set_epoch_targets(self) -> list[Any]:
         return _with_set_epoch(self.data) if self.is_training else []
 
     def micro_batch(self, batch: Any, part: range) -> MicroBatch:
+        """Weigh a collated batch with the recipe's `weight`, or else by its number of samples."""
         if not self.weighs:
             return MicroBatch(batch, float(len(part)), part.start, len(part))
         given = self.recipe.weight(batch)
@@ -231,34 +236,36 @@ class Source(ABC):
 
 
 class SequenceSource(Source):
-    """A source whose epoch is one sequence of samples, which every rank knows."""
+    """The base of sources whose epoch is one sequence of samples, in an order every rank knows."""
 
     def batches(
         self, cursor: Cursor, epochs: int | None, worker: int = 0, workers: int = 1
     ) -> Iterator[LocalBatch]:
-        turns = itertools.cycle(number == worker for number in range(workers))
+        should_load = itertools.cycle(number == worker for number in range(workers))
         for epoch in itertools.islice(itertools.count(cursor["epoch"]), epochs):
             self._set_epoch(epoch)
-            yield from self._epoch(
-                epoch, cursor["offset"] if epoch == cursor["epoch"] else 0, turns
+            yield from self._epoch_batches(
+                epoch, cursor["offset"] if epoch == cursor["epoch"] else 0, should_load
             )
 
     def steps_left(self, cursor: Cursor, epochs: int) -> int:
-        size, batch = self._count(), self.split.batch_size
+        size, batch = self._count_samples(), self.split.batch_size
         short = 0 if self.drops_last else batch - 1
         rest_of_epoch: int = (size - cursor["offset"] + short) // batch
         return rest_of_epoch + int(epochs - cursor["epoch"] - 1) * ((size + short) // batch)
 
     @abstractmethod
-    def _count(self) -> int:
-        """The samples in an epoch, even if they have to be read to know."""
+    def _count_samples(self) -> int:
+        """Count the samples in an epoch, by reading them if necessary."""
 
     @abstractmethod
-    def _epoch(self, epoch: int, offset: int, turns: Iterator[bool]) -> Iterator[LocalBatch]:
-        """The batches of an epoch from `offset` on. `turns` says of each if it is to be loaded."""
+    def _epoch_batches(
+        self, epoch: int, offset: int, should_load: Iterator[bool]
+    ) -> Iterator[LocalBatch]:
+        """Yield an epoch's batches from `offset` on, except where `should_load` gives False."""
 
 
-def too_few(samples: int, batch_size: int) -> str:
+def too_few_samples_message(samples: int, batch_size: int) -> str:
     return (
         f"an epoch's {samples} samples fill no batch of {batch_size}, and a short one is dropped.\n"
         "Use a smaller batch, or train.drop_last=false."

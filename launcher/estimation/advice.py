@@ -1,4 +1,4 @@
-"""Which settings would make a run fit. Each that is named has been estimated itself."""
+"""Find overrides that make a run fit in memory. Every suggestion is itself estimated first."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -8,11 +8,11 @@ from launcher.estimation.estimate import Estimate, Estimator
 from launcher.runs.micro_batch_search import MicroBatchSearch
 from launcher.runs.plan import Plan
 
-_MOST_DOUBLINGS = 8
+_MAX_DOUBLINGS = 8
 
 
 class Way(NamedTuple):
-    """Overrides to add, and the estimate with them."""
+    """A suggestion that `estimate` prints: overrides to add, and the estimate with them."""
 
     overrides: list[str]
     estimate: Estimate
@@ -21,8 +21,8 @@ class Way(NamedTuple):
 def ways_to_fit(
     estimator: Estimator, plan_with: Callable[[list[str]], Plan], memory: int
 ) -> Iterator[Way]:
-    """The mildest changes first. None of them changes the training."""
-    for overrides in _changes(plan_with([])):
+    """Yield suggestions, least intrusive first. None of them changes the training's result."""
+    for overrides in _candidate_overrides(plan_with([])):
         try:
             if way := largest_that_fits(estimator, plan_with, overrides, memory):
                 yield way
@@ -33,7 +33,7 @@ def ways_to_fit(
 def largest_that_fits(
     estimator: Estimator, plan_with: Callable[[list[str]], Plan], overrides: list[str], memory: int
 ) -> Way | None:
-    """These overrides, with the micro-batch that `train.micro_batch_size=auto` would come to."""
+    """Add to `overrides` the micro-batch size that `train.micro_batch_size=auto` would find."""
 
     def attempt(size: int) -> Way | None:
         sized = [*overrides, f"train.micro_batch_size={size}"]
@@ -41,7 +41,7 @@ def largest_that_fits(
         return Way(sized, estimate) if estimate.fits(memory) is not False else None
 
     plan = plan_with(overrides)
-    if estimator.least_memory(plan) > memory or not (best := attempt(1)):
+    if estimator.memory_lower_bound(plan) > memory or not (best := attempt(1)):
         return None
     search = MicroBatchSearch(-(-estimator.batch_size // plan.data_ranks), fits=1)
     while not search.is_settled:
@@ -50,7 +50,7 @@ def largest_that_fits(
     return best
 
 
-def _changes(plan: Plan) -> Iterator[list[str]]:
+def _candidate_overrides(plan: Plan) -> Iterator[list[str]]:
     recompute = (
         [] if plan.train.activation_checkpointing else ["train.activation_checkpointing=true"]
     )
@@ -63,7 +63,7 @@ def _changes(plan: Plan) -> Iterator[list[str]]:
     if shard and recompute and plan.world_size > 1:
         yield shard + recompute
     key, count = ("nodes", plan.nodes) if plan.nodes > 1 else ("devices", plan.devices)
-    for _ in range(_MOST_DOUBLINGS):
+    for _ in range(_MAX_DOUBLINGS):
         count *= 2
         layout = [f"hardware.{key}={count}"]
         if key == "devices" and count > 8:  # more than a node usually has

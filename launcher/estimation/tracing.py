@@ -1,4 +1,4 @@
-"""Two of the launcher's own steps on the first rank, with tensors that have no values."""
+"""Run the real `TrainStep` as rank 0 on fake tensors, and measure its memory and FLOPs."""
 
 import gc
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from torch.nn import functional
 from launcher.base.nested import flat_tensors
 from launcher.callback import Callback
 from launcher.distributed.world import World
-from launcher.estimation.subject import Subject
+from launcher.estimation.inputs import TraceInputs
 from launcher.estimation.tracker import MemoryTracker
 from launcher.model.buffers import BufferSnapshot
 from launcher.model.dropout import attention_without_dropout
@@ -34,27 +34,27 @@ from launcher.worker.preparation import prepare_runner
 
 
 class MemoryTrace(NamedTuple):
-    """What one rank did in a step. Memory is in bytes, by part."""
+    """One rank's step. Memory is in bytes by category: each one's maximum, and at the peak."""
 
     most: dict[str, int]
     at_peak: dict[str, int]
     flops: float  # of one pass, on average over the steps
-    guesses: list[str]
+    guesses: list[str]  # where the recipe branched on the value of a fake tensor
 
 
 def trace(
-    plan: Plan, subject: Subject, strategy: Strategy, world: World, on_gpu: bool
+    plan: Plan, inputs: TraceInputs, strategy: Strategy, world: World, on_gpu: bool
 ) -> MemoryTrace:
-    """The first step makes the optimizer's state, and the second is measured."""
+    """Run two steps: the first creates the optimizer's state, and the second is measured."""
     tracker = MemoryTracker()
     plan = plan.with_values({"train.compile": False})
-    subject.build_without_values()
+    inputs.use_fake_weights()
     with ExitStack() as stack:
-        if on_gpu:  # whose attention needs no more for dropout, where the CPU's keeps every score
+        if on_gpu:  # dropout costs a GPU's attention no memory, but the CPU's keeps every score
             name = "scaled_dot_product_attention"
             stack.enter_context(patch.object(functional, name, attention_without_dropout))
         stack.enter_context(tracker.tracing())
-        runner, phases = prepare_runner(plan, subject.recipe, strategy, world)
+        runner, phases = prepare_runner(plan, inputs.recipe, strategy, world)
         runner.inspector.runs_full_checks = runner.needs_proof = False
         stack.enter_context(_labelling_gradients(strategy, tracker))
         callbacks = list(framework_callbacks(runner, phases).values())
@@ -67,7 +67,7 @@ def trace(
             ema.start(None)
         step = TrainStep(
             runner=runner,
-            phases=[replace(phase, every=1) for phase in phases],  # the fullest step has them all
+            phases=[replace(phase, every=1) for phase in phases],  # the worst case runs them all
             schedulers=[],
             ema=ema,
             after_step=lambda: None,  # `formulas.with_after_step` counts its gathered weights
@@ -76,26 +76,26 @@ def trace(
             checks=_NoChecks(runner, phases),
         )
 
-        _run_step(step, callbacks, subject, passes=1)
+        _run_step(step, callbacks, inputs, passes=1)
         gc.collect()
         tracker.restart()
         tracker.guesses.clear()
         runner.flops = FlopsCounter(is_due=lambda: True)
         # A third pass would need no more memory than the second.
-        _run_step(step, callbacks, subject, passes=min(2, subject.workload.passes))
+        _run_step(step, callbacks, inputs, passes=min(2, inputs.workload.passes))
         per_item = sum(runner.flops.per_item([phase.name]) / phase.every for phase in phases)
 
         states = [list(each.state.values()) for phase in phases for each in phase.optimizers]
         averages = [shard.storage for shard in ema.collection().shards] if ema else []
         tracker.label([*flat_tensors(states), *averages], "optimizer")
         tracker.label([*strategy.parameters.values(), *runner.model.buffers()], "weights")
-        flops = per_item * subject.workload.largest.weight
+        flops = per_item * inputs.workload.largest.weight
         return MemoryTrace(*tracker.peaks(), flops, list(dict.fromkeys(tracker.guesses)))
 
 
-def _run_step(step: TrainStep, callbacks: list[Callback], subject: Subject, passes: int) -> None:
-    """A step in which every rank has `passes` micro-batches like the workload's largest."""
-    micro, total = subject.workload.largest, passes * step.runner.world.data.size
+def _run_step(step: TrainStep, callbacks: list[Callback], inputs: TraceInputs, passes: int) -> None:
+    """Run a step in which every rank has `passes` copies of the largest micro-batch."""
+    micro, total = inputs.workload.largest, passes * step.runner.world.data.size
     counts = {name: count * total for name, count in (micro.counts or {}).items()}
     micros = [micro._replace(offset=number * micro.samples) for number in range(passes)]
     move_to(step.runner.step + 1, 0)
@@ -105,7 +105,7 @@ def _run_step(step: TrainStep, callbacks: list[Callback], subject: Subject, pass
 
 
 class _NoChecks(StepChecks):
-    """The checks read the tensors' values, and traced tensors have none."""
+    """Turns off the step's checks, which read tensor values that fake tensors do not have."""
 
     def before_step(self, due: Sequence[Phase]) -> None: ...
 
@@ -116,6 +116,7 @@ class _NoChecks(StepChecks):
 
 @contextmanager
 def _labelling_gradients(strategy: Strategy, tracker: MemoryTracker) -> Iterator[None]:
+    """After each backward pass, count the memory of every `.grad` as gradients."""
     backward = strategy.backward
 
     def labelled(loss: Tensor, last: bool) -> None:

@@ -1,3 +1,5 @@
+"""The recipe behind `recipe=lightning`."""
+
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Literal
@@ -12,6 +14,7 @@ from launcher.callback import Callback
 from launcher.framework import FrameworkRecipe, Metrics, Runtime
 from launcher.lightning.callback import LightningCallback
 from launcher.lightning.evaluator import LightningEvaluator
+from launcher.lightning.held_out import batches_as_dataset
 from launcher.lightning.hooks import check_hooks, check_training_step, overrides
 from launcher.lightning.optimization import Optimization
 from launcher.lightning.project import HeldOut, LightningProject
@@ -22,9 +25,11 @@ from launcher.targets import Target, locate
 
 
 class Lightning(FrameworkRecipe):
-    """`module` and `datamodule` are config nodes with a `_target_`, which are built as Hydra does.
+    """Adapts a LightningModule, and optionally a LightningDataModule, to the `Recipe` interface.
 
-    `weight` names a function that counts the items of a batch, as `Recipe.weight` does.
+    `module` and `datamodule` are config nodes with a `_target_`, which are instantiated as Hydra
+    does. `weight` is the import path of a function that counts a batch's items, like
+    `Recipe.weight`.
     """
 
     def __init__(
@@ -46,7 +51,7 @@ class Lightning(FrameworkRecipe):
         self._stage, self._ignored = evaluate, ignore or []
         self.evaluates_alone = not split_validation
         self._built: LightningProject | None = None
-        self._has_given_model = False
+        self._has_built_model = False
         if weight:
             vars(self)["weight"] = locate("recipe.weight", weight)
 
@@ -91,19 +96,21 @@ class Lightning(FrameworkRecipe):
         if is_test and project.datamodule:
             project.datamodule.setup("test")
         hook = "test_dataloader" if is_test else "val_dataloader"
-        batches = project.held_out(hook, trial.eval_batches if trial else None)
+        if not (loaders := project.held_out_loaders(hook)):
+            return None
+        batches = batches_as_dataset(loaders, trial.eval_batches if trial else None)
         at_once = 1 if self.evaluates_alone else self.plan.world_size
-        return None if batches is None else DataLoader(batches, at_once, collate_fn=list)
+        return DataLoader(batches, at_once, collate_fn=list)
 
     def model(self) -> nn.Module:
-        if self._has_given_model:
+        if self._has_built_model:
             self._built = None
-        self._has_given_model, project = True, self._set_up()
+        self._has_built_model, project = True, self._set_up()
         module: nn.Module = project.module
         self._optimization = optimization = Optimization(module, project.package, self.plan)
         project.trainer.optimizers = [optimization.optimizer]
         project.trainer.lr_scheduler_configs = optimization.schedulers
-        vars(module)["optimizers"] = optimization.as_module_sees
+        vars(module)["optimizers"] = optimization.module_optimizer
         self._steps = ModuleSteps(project, self._stage)
         self._callback = LightningCallback(project, optimization, self._steps)
         return module
@@ -112,17 +119,17 @@ class Lightning(FrameworkRecipe):
         return self._optimization.groups()
 
     def own_optimizer(self) -> OptimizerSettings:
-        return self._optimization.twin()
+        return self._optimization.clone_settings()
 
     def loss(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         means = self._steps.train(batch, self._callback.batch_index)
-        self._callback.copy_settings()  # a warm-up by hand sets the rate in training_step
+        self._callback.copy_settings()  # a manual warm-up sets the rate in `training_step`
         return means
 
     def predict(self, model: nn.Module, batch: list[HeldOut]) -> Tensor:
         for held_out in batch:
             self._steps.evaluate(held_out)
-        return torch.zeros(len(batch))  # the module has kept all that counts
+        return torch.zeros(len(batch))  # a placeholder: the results went through `self.log`
 
     def attach(self, runtime: Runtime) -> Callback:
         self._callback.attach(runtime)

@@ -1,4 +1,4 @@
-"""What a module finds as `self.trainer`: a Trainer on one device, whatever the run really has."""
+"""The stand-in for Lightning's Trainer that a module finds as `self.trainer`."""
 
 import os
 from collections.abc import Callable, Sized
@@ -10,15 +10,21 @@ from launcher.running import context
 from launcher.runs.plan import Plan
 
 
-class Lacking(Failure, AttributeError):
-    """A part of Lightning's Trainer that has no counterpart here."""
+class MissingTrainerAttribute(Failure, AttributeError):
+    """Raised when the module uses a Trainer attribute that `TrainerView` does not provide."""
 
 
 class TrainerView:
-    """The loader's batches are the global batches, so the module must not divide them itself."""
+    """The commonly read attributes of Lightning's Trainer, without its loop.
+
+    It reports one device, whatever the run really has. The loader's batches are the global batches,
+    and the launcher splits them, so the module must not shard its data itself.
+    """
 
     world_size = num_devices = num_nodes = accumulate_grad_batches = 1
-    global_rank = local_rank = node_rank = 0  # the first two only until the loaders have been made
+    global_rank = local_rank = node_rank = (
+        0  # the first two get real values after the loaders exist
+    )
     sanity_checking = predicting = fast_dev_run = False
     progress_bar_callback = None
 
@@ -39,10 +45,10 @@ class TrainerView:
         self.callback_metrics: dict[str, Any] = {}
         self.logged_metrics = self.callback_metrics
         self.default_root_dir = self.log_dir = str(context.folder)
-        self.logger = _NoLogger("self.logger")
+        self.logger = _NullLogger("self.logger")
         vars(self.logger).update(log_dir=self.log_dir, save_dir=self.log_dir, name="", version=0)
         self.loggers: list[Any] = []
-        self.strategy = _OneDevice(self)
+        self.strategy = _SingleDeviceStrategy(self)
         self.is_in_training_step = False
         self.batch_index = 0
 
@@ -80,7 +86,7 @@ class TrainerView:
             raise Failure("the module sets trainer.should_stop.\nUse train.patience to end early.")
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise Lacking(
+        raise MissingTrainerAttribute(
             f"the module uses trainer.{name}, which the launcher lacks.\n"
             "docs/lightning.md lists what self.trainer has."
         )
@@ -89,8 +95,8 @@ class TrainerView:
         return self
 
 
-class _OneDevice:
-    """Hooks find what all ranks have gathered, so there is nothing left for them to exchange."""
+class _SingleDeviceStrategy:
+    """`trainer.strategy`. Hooks see state that is already merged, so collectives are no-ops."""
 
     def __init__(self, trainer: TrainerView) -> None:
         self._trainer = trainer
@@ -115,8 +121,8 @@ class _OneDevice:
     reduce = all_gather
 
 
-class _NoLogger:
-    """Takes any call of a logger or of its `experiment`, and says that it goes nowhere."""
+class _NullLogger:
+    """`self.logger`. It accepts any call, also on `experiment`, and says that it does nothing."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -124,10 +130,10 @@ class _NoLogger:
     def __bool__(self) -> bool:
         return False
 
-    def __getattr__(self, name: str) -> "_NoLogger":
+    def __getattr__(self, name: str) -> "_NullLogger":
         if name.startswith("_"):
             raise AttributeError(name)
-        return _NoLogger(f"{self._name}.{name}")
+        return _NullLogger(f"{self._name}.{name}")
 
     def __call__(self, *_: Any, **__: Any) -> None:
         notice(

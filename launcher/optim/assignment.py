@@ -1,4 +1,7 @@
-"""Work out, by name, what each phase trains and which optimizer steps each parameter."""
+"""Decide which parameters each phase trains, and which optimizer steps each parameter.
+
+Parameters are identified by name, since a strategy may replace the tensors when it wraps the model.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -22,7 +25,10 @@ Group = dict[str, Any]
 
 @dataclass(frozen=True)
 class Assignment:
-    """A phase before anything is built. The one of a recipe without phases has no name."""
+    """The description of a phase, from which `OptimizerBuilder` builds a `Phase`.
+
+    A recipe without `@phase` methods has a single one, whose name is empty.
+    """
 
     name: str
     every: int
@@ -35,32 +41,32 @@ class Assignment:
 
 
 def assign(recipe: Recipe, model: nn.Module, settings: Settings) -> list[Assignment]:
-    """The recipe's phases, in order. Parameters that none of them trains become frozen."""
+    """Return the recipe's phases in order, and freeze the parameters that none of them trains."""
     groups, marks = _groups_by_name(recipe, model), marked(type(recipe), PHASE)
     if isinstance(recipe, FrameworkRecipe) and settings.optimizer.locate() is ModuleOptimizer:
         settings = replace(settings, optimizer=recipe.own_optimizer())
     _check_names(settings, marks, groups)
-    _freeze_others(model, _members(groups), "are in no parameter group")
+    _freeze_others(model, _parameter_names(groups), "are in no parameter group")
     phases = []
     for name, mark in (marks or {"": Mark(())}).items():
-        own = _restricted(groups, selected(model, mark.names, f"@phase of {name}()"))
+        own = _restrict_to(groups, selected(model, mark.names, f"@phase of {name}()"))
         if not own:
             what = f"the phase {name}()" if name else "the recipe's model"
             raise Refusal(f"{what} has no parameter to train.")
-        optimizers = _optimizers(name, own, settings, partial(_matrices, recipe, model))
+        optimizers = _assign_optimizers(name, own, settings, partial(_matrices, recipe, model))
         phases.append(Assignment(name, mark.every, getattr(recipe, name or "loss"), optimizers))
     _freeze_others(model, {n for phase in phases for n in phase.parameters}, "are in no phase")
     return phases
 
 
 def marked_hooks(recipe: Recipe, model: nn.Module) -> dict[str, set[str]]:
-    """The recipe's `@after_step` methods, each with the parameters that it is to be given."""
+    """Map each of the recipe's `@after_step` methods to the parameters that it asks for."""
     marks = marked(type(recipe), AFTER_STEP)
     return {n: selected(model, mark.names, f"@after_step of {n}()") for n, mark in marks.items()}
 
 
 def selected(model: nn.Module, names: Iterable[str], who: str) -> set[str]:
-    """The parameters of the named submodules, and the named parameters. With no names, all."""
+    """Expand submodule and parameter names into parameter names. No names means all of them."""
     first = {id(parameter): name for name, parameter in model.named_parameters()}
     known = {name: list(m.parameters()) for name, m in model.named_modules(remove_duplicate=False)}
     known |= {name: [p] for name, p in model.named_parameters(remove_duplicate=False)}
@@ -98,11 +104,11 @@ def _check_names(settings: Settings, phases: Iterable[str], groups: list[Group])
         notice(f"optimizers.{unset[0]} is not set, so its groups get no optimizer of their own.")
 
 
-def _members(groups: list[Group]) -> set[str]:
+def _parameter_names(groups: list[Group]) -> set[str]:
     return {name for group in groups for name in group["params"]}
 
 
-def _restricted(groups: list[Group], names: set[str]) -> list[Group]:
+def _restrict_to(groups: list[Group], names: set[str]) -> list[Group]:
     kept = ({**group, "params": [n for n in group["params"] if n in names]} for group in groups)
     return [group for group in kept if group["params"]]
 
@@ -115,10 +121,10 @@ def _freeze_others(model: nn.Module, trained: set[str], why: str) -> None:
         notice(f"{some(left)} {why}, and so are frozen.")
 
 
-def _optimizers(
+def _assign_optimizers(
     phase: str, groups: list[Group], settings: Settings, matrices_of: Callable[[bool], set[str]]
 ) -> list[tuple[OptimizerSettings, list[Group]]]:
-    """A phase's groups by their optimizer: the one that they name, the phase's, or the run's."""
+    """Sort a phase's groups by optimizer: the group's own, else the phase's, else the run's."""
     by_label: dict[str | None, list[Group]] = {}
     for group in groups:
         label = group.get("optimizer")
@@ -126,7 +132,7 @@ def _optimizers(
         by_label.setdefault(label if is_named else None, []).append(group)
     optimizers = []
     for label, own in by_label.items():
-        target, names = settings.optimizer_for(label or phase), _members(own)
+        target, names = settings.optimizer_for(label or phase), _parameter_names(own)
         if not (isinstance(kind := target.locate(), type) and issubclass(kind, Muon)):
             optimizers.append((target, own))
             continue
@@ -137,14 +143,17 @@ def _optimizers(
                 f"{target.key} is Muon, and has no matrix to step: it takes those of the recipe's "
                 "blocks().\nKeep the layers in an nn.ModuleList, or name them in blocks()."
             )
-        optimizers.append((target, _restricted(own, matrices)))
-        if rest := _restricted(own, names - matrices):
-            optimizers.append((_adamw_beside(target), rest))
+        optimizers.append((target, _restrict_to(own, matrices)))
+        if rest := _restrict_to(own, names - matrices):
+            optimizers.append((_adamw_for_other_parameters(target), rest))
     return optimizers
 
 
 def _matrices(recipe: Recipe, model: nn.Module, everywhere: bool) -> set[str]:
-    """Those of the model; or those of its blocks, apart from embeddings and what is tied to one."""
+    """Return Muon's parameters: the blocks' matrices, except embeddings and weights tied to one.
+
+    With `everywhere`, return every matrix of the model.
+    """
     matrices = {id(p): name for name, p in model.named_parameters() if p.ndim > 1}
     if everywhere:
         return set(matrices.values())
@@ -157,6 +166,6 @@ def _matrices(recipe: Recipe, model: nn.Module, everywhere: bool) -> set[str]:
     return {matrices[key] for key in (inside - tables) & matrices.keys()}
 
 
-def _adamw_beside(muon: OptimizerSettings) -> OptimizerSettings:
+def _adamw_for_other_parameters(muon: OptimizerSettings) -> OptimizerSettings:
     shared = {k: v for k, v in muon.node.items() if k in ("lr", "weight_decay", "betas", "eps")}
     return OptimizerSettings(key=muon.key, node={"_target_": "torch.optim.AdamW", **shared})

@@ -1,4 +1,4 @@
-"""Give a strategy its optimizer, and then give each phase its own."""
+"""Build the optimizer that a strategy wraps, and then the optimizers of each phase."""
 
 import copy
 from collections.abc import Mapping
@@ -18,15 +18,17 @@ from launcher.strategies.proxy_optimizer import ProxyOptimizer
 
 
 class OptimizerBuilder:
-    """A strategy holds and steps one optimizer.
+    """Turns `Assignment`s into `Phase`s, in two stages around the strategy's wrapping of the model.
 
-    Most runs have only one, which it then gets. Otherwise it gets a relay, and the real ones are
-    built afterwards, over the tensors that the strategy has put in that relay's place.
+    A strategy holds and steps exactly one optimizer. Most runs have only one, and the strategy gets
+    it. With several, or with one that needs unsharded tensors, the strategy gets a
+    `ProxyOptimizer`. The real ones are then built afterwards, over the tensors that the strategy
+    has put into the proxy.
     """
 
     def __init__(self, plan: Plan, assignments: list[Assignment], strategy: Strategy) -> None:
         self._assignments, self._strategy = assignments, strategy
-        self._who = plan.choice("strategy")
+        self._choice = plan.choice("strategy")
         fuse = strategy.hardware.has_fused_adam
         self._factories = [
             [OptimizerFactory(target, groups, fuse) for target, groups in each.optimizers]
@@ -34,14 +36,14 @@ class OptimizerBuilder:
         ]
         self._first, *more = (factory for each in self._factories for factory in each)
         self._trained = {name for each in assignments for name in each.parameters}
-        self.uses_proxy = bool(more) or self._needs_owners(self._first)
+        self.uses_proxy = bool(more) or self._needs_full_tensors(self._first)
         self._proxy: ProxyOptimizer | None = None
 
-    def _needs_owners(self, factory: OptimizerFactory) -> bool:
+    def _needs_full_tensors(self, factory: OptimizerFactory) -> bool:
         return "state" in self._strategy.capabilities.shards and not factory.is_elementwise
 
     def __call__(self, tensors: Mapping[str, Tensor]) -> Optimizer:
-        """The optimizer for the strategy."""
+        """Build the optimizer for the strategy, which calls this as it wraps the model."""
         if not self.uses_proxy:
             return self._first(tensors)
         self._proxy = ProxyOptimizer(
@@ -50,7 +52,7 @@ class OptimizerBuilder:
         return self._proxy
 
     def phases(self, shapes: Mapping[str, list[int]]) -> list[Phase]:
-        """Call this once the strategy holds the model, with its initial weights."""
+        """Build the phases, once the strategy holds the model and its initial weights."""
         scaler = self._strategy.precision.scaler
         phases: list[Phase] = []
         for each, factories in zip(self._assignments, self._factories, strict=True):
@@ -72,9 +74,9 @@ class OptimizerBuilder:
     def _stepper(self, factory: OptimizerFactory, shapes: Mapping[str, list[int]]) -> Stepper:
         strategy = self._strategy
         if not self.uses_proxy:
-            factory.check_adopted(self._who)
+            factory.check_adopted(self._choice)
             stepper = Stepper(factory, strategy, strategy.optimizer)
-        elif self._needs_owners(factory):
+        elif self._needs_full_tensors(factory):
             stepper = FullTensorStepper(factory, strategy, shapes)
         else:
             tensors = {shard.name: shard.optimizer_key for shard in strategy.shards()}
@@ -85,7 +87,7 @@ class OptimizerBuilder:
         )
         if has_copies and is_averaging(stepper.optimizer):
             raise Unsupported(
-                f"{self._who} cannot run {type(stepper.optimizer).__name__}: it changes the "
+                f"{self._choice} cannot run {type(stepper.optimizer).__name__}: it changes the "
                 "weights outside its step, which would not reach those that the model computes "
                 f"with.\nUse strategy=ddp, or strategy=fsdp with {factory.target.key}.elementwise"
                 "=true if it is elementwise."

@@ -1,4 +1,4 @@
-"""Drive a learning-rate schedule: one of ours, or one of torch's kind."""
+"""Drive a learning-rate schedule: a launcher `Schedule`, or a torch or timm scheduler."""
 
 import inspect
 import itertools
@@ -18,18 +18,22 @@ from launcher.targets import Target, locate
 
 
 def follows_length(scheduler: Target) -> bool:
-    """Whether it is a `Schedule`, which is told the run's length."""
+    """Whether the target is a launcher `Schedule`, which is given the run's length."""
     target = scheduler.locate()
     return isinstance(target, type) and issubclass(target, Schedule)
 
 
 def check_schedule(scheduler: Target) -> None:
-    """Refuse wrong keys, without building anything."""
-    replace(scheduler, node=_members_unbuilt(scheduler.node)).check(["optimizer"])
+    """Validate the scheduler's config keys, without building it."""
+    replace(scheduler, node=_with_partial_members(scheduler.node)).check(["optimizer"])
 
 
 class LRScheduler:
-    """An optimizer's learning rates: the schedule's, times each group's scale and a common one."""
+    """Sets one optimizer's learning rates. `TrainStep` steps it unless the step was skipped.
+
+    A group's rate is the schedule's, times the group's `lr_scale`, times a common ratio that
+    `scheduler=plateau` lowers.
+    """
 
     def __init__(
         self,
@@ -39,11 +43,11 @@ class LRScheduler:
         total: int,
         scales: Sequence[float] = (),
     ) -> None:
-        """Set the rates that follow `updates` updates. `scales` has each group's `lr_scale`."""
+        """Fast-forward the schedule by `updates` of `total`. `scales` has each `lr_scale`."""
         self._optimizer, self._ratio = optimizer, 1.0
         self._scales = scales if set(scales) - {1} else []
         self._advance = _start(scheduler, optimizer, updates, total)
-        self._scheduled: list[Any] = []  # the schedule's own rates, while others are in their place
+        self._unscaled_rates: list[Any] = []  # the schedule's rates, while scaled ones are set
         if self._scales and len(scales) != len(optimizer.param_groups):
             raise Refusal(
                 f"{type(optimizer).__name__} regroups its parameters, so lr_scale cannot be "
@@ -52,7 +56,7 @@ class LRScheduler:
         self._scale()
 
     def step(self) -> None:
-        """Move on by one update."""
+        """Advance the schedule by one update."""
         self._unscale()  # many schedulers work from the rate that they last set
         self._advance()
         self._scale()
@@ -66,14 +70,14 @@ class LRScheduler:
     def _scale(self) -> None:
         if self._scales or self._ratio != 1:
             groups = self._optimizer.param_groups
-            self._scheduled = [group["lr"] for group in groups]
+            self._unscaled_rates = [group["lr"] for group in groups]
             for group, scale in zip(groups, self._scales or [1] * len(groups), strict=True):
                 group["lr"] = group["lr"] * scale * self._ratio
 
     def _unscale(self) -> None:
-        for group, rate in zip(self._optimizer.param_groups, self._scheduled, strict=False):
+        for group, rate in zip(self._optimizer.param_groups, self._unscaled_rates, strict=False):
             group["lr"] = rate
-        self._scheduled = []
+        self._unscaled_rates = []
 
 
 def _start(scheduler: Target, optimizer: Optimizer, updates: int, total: int) -> Callable[[], None]:
@@ -97,16 +101,16 @@ def _start(scheduler: Target, optimizer: Optimizer, updates: int, total: int) ->
 def _start_torch_scheduler(
     target: Target, optimizer: Optimizer, updates: int, total: int
 ) -> Callable[[], None]:
-    """Its state may hold any object, so it is brought up to date by replay, not from a file."""
-    build = replace(target, node=_members_unbuilt(target.node)).bind(["optimizer"])
+    """Build a scheduler and replay `updates` steps, since its state may be impossible to save."""
+    build = replace(target, node=_with_partial_members(target.node)).bind(["optimizer"])
     with rejecting(target):
-        scheduler = _built(build, optimizer)
+        scheduler = _build_scheduler(build, optimizer)
     if isinstance(scheduler, OneCycleLR) and (length := scheduler.total_steps) < total:
         raise Refusal(
             f"{target.path} ends after {length} steps, and the run has {total}.\n"
             "Use 'scheduler.total_steps=${total_steps:}', which is the run's real length."
         )
-    step = _stepper(scheduler, target.path)
+    step = _step_function(scheduler, target.path)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
         for _ in range(updates):
@@ -114,9 +118,9 @@ def _start_torch_scheduler(
     return step
 
 
-def _stepper(scheduler: Any, path: str) -> Callable[[], None]:
-    """What moves a scheduler on by one update."""
-    if hasattr(scheduler, "step_update") and "plateau" not in path.lower():  # timm's kind
+def _step_function(scheduler: Any, path: str) -> Callable[[], None]:
+    """Return the function that advances a torch or timm scheduler by one update."""
+    if hasattr(scheduler, "step_update") and "plateau" not in path.lower():  # a timm scheduler
         if getattr(scheduler, "t_in_epochs", False):
             raise Refusal(
                 f"{path} counts in epochs, and a schedule here counts updates.\nAdd "
@@ -140,16 +144,19 @@ def _is_container(target: Any) -> bool:
     return isinstance(target, type) and issubclass(target, SequentialLR | ChainedScheduler)
 
 
-def _members_unbuilt(node: Mapping[str, Any]) -> dict[str, Any]:
-    """The members of one of torch's containers cannot be built before the optimizer exists."""
+def _with_partial_members(node: Mapping[str, Any]) -> dict[str, Any]:
+    """Defer the members of `SequentialLR` or `ChainedScheduler` until the optimizer exists."""
     members = node.get("schedulers")
     if not (_is_container(locate("scheduler", node.get("_target_"))) and isinstance(members, list)):
         return dict(node)
-    return {**node, "schedulers": [{**_members_unbuilt(m), "_partial_": True} for m in members]}
+    return {
+        **node,
+        "schedulers": [{**_with_partial_members(m), "_partial_": True} for m in members],
+    }
 
 
-def _built(build: "partial[Any]", optimizer: Optimizer) -> Any:
+def _build_scheduler(build: "partial[Any]", optimizer: Optimizer) -> Any:
     if not (_is_container(build.func) and "schedulers" in build.keywords):
         return build(optimizer=optimizer)
-    members = [_built(member, optimizer) for member in build.keywords["schedulers"]]
+    members = [_build_scheduler(member, optimizer) for member in build.keywords["schedulers"]]
     return build(optimizer=optimizer, schedulers=members)

@@ -1,4 +1,4 @@
-"""Read and write an optimizer's state by parameter, wherever the optimizer keeps it."""
+"""Read and write any optimizer's state by parameter, so that checkpoints can reshard it."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -12,28 +12,28 @@ from launcher.distributed.torch_internals import has_own_state_dict
 
 @dataclass
 class StateView:
-    """What an optimizer's `state_dict` says, with its numbers turned back into the tensors."""
+    """An optimizer's `state_dict`, keyed by parameter tensors in place of their indices."""
 
     state: dict[Tensor, dict[str, Any]]
     groups: list[dict[str, Any]]
-    other: dict[Any, Any] = field(default_factory=dict)  # whatever belongs to neither
+    other: dict[Any, Any] = field(default_factory=dict)  # entries of no parameter or group
 
 
 def view_of(optimizer: Optimizer) -> StateView:
-    """For most optimizers the view is live. For the others, `load` applies changes to it."""
+    """Return a live view. If the optimizer overrides `state_dict`, changes need a `load`."""
     if not has_own_state_dict(optimizer):
         # Engines change the groups between steps, on which torch's own `state_dict` would fail.
-        loose = {
+        extra = {
             key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)
         }
-        return StateView(optimizer.state, optimizer.param_groups, {"state": loose} if loose else {})
+        return StateView(optimizer.state, optimizer.param_groups, {"state": extra} if extra else {})
     other = dict(optimizer.state_dict())
     tensors = _numbered(optimizer, other)
     if tensors is None:
         return StateView(defaultdict(dict), optimizer.param_groups, other)
     groups, state = other.pop("param_groups"), other.pop("state")
-    if loose := {key: value for key, value in state.items() if key not in tensors}:
-        other["state"] = loose
+    if extra := {key: value for key, value in state.items() if key not in tensors}:
+        other["state"] = extra
     return StateView(
         defaultdict(dict, {tensors[n]: state[n] for n in state if n in tensors}), groups, other
     )
@@ -55,7 +55,7 @@ def load(optimizer: Optimizer, view: StateView) -> None:
 
 
 def _numbered(optimizer: Optimizer, state_dict: dict[Any, Any]) -> dict[int, Tensor] | None:
-    """The tensor behind each number, if the state dict has the form of torch's."""
+    """Map the state dict's indices to tensors. Return None if it does not have torch's form."""
     if not (isinstance(state_dict.get("state"), dict) and "param_groups" in state_dict):
         return None
     numbers = [number for group in state_dict["param_groups"] for number in group["params"]]

@@ -1,4 +1,4 @@
-"""An optimizer together with the way in which it gets at the master weights."""
+"""Step an optimizer on a strategy's master weights: in place, or gathered into full tensors."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,10 @@ _PROBE_STEPS = 12
 
 
 class Stepper:
-    """An optimizer that steps the masters where they are: whole, or as this rank's shards."""
+    """An optimizer that updates the master weights in place, be they full tensors or shards.
+
+    A `Phase` steps it, and checkpoints ask it which shards the optimizer's state belongs to.
+    """
 
     has_whole_state = False  # whether a parameter's state is all on one rank
 
@@ -29,19 +32,20 @@ class Stepper:
         self._strategy = strategy
 
     def masters(self) -> list[Shard]:
-        """This rank's part of the master weights that it trains, which get the gradients."""
+        """This rank's shards of the master weights that it trains. They receive the gradients."""
         return [shard for shard in self._strategy.shards() if shard.name in self._names]
 
     def shards(self) -> list[Shard]:
-        """What it steps on this rank. Each one's state is laid out as its storage is."""
+        """The tensors that it steps on this rank. Their state has the layout of their storage."""
         return self.masters()
 
     def copies(self) -> list[Shard]:
-        """What it also steps, in the same way as another rank does, and nobody saves."""
+        """Replicas that it steps just as another rank does. Their state is not saved."""
         working = self._strategy.working_shards()
         return [s for s in working if s.name in self._names and s.stepped_as is not None]
 
     def replica(self) -> tuple[int, int]:
+        """This rank's index among those that hold the same optimizer state, and their number."""
         return self._strategy.replica()
 
     def step(self) -> None:
@@ -55,10 +59,10 @@ class _Piece(NamedTuple):
 
 
 class FullTensorStepper(Stepper):
-    """An optimizer that needs whole tensors, under a strategy that shards them.
+    """Runs an optimizer that needs full tensors, such as Muon, under a strategy that shards them.
 
-    Each parameter has one owner, which keeps its state. In a step the owners receive the weights
-    and the gradients, update the weights, and send them back.
+    Each parameter has one owner rank, which keeps its optimizer state. In a step the owners receive
+    the weights and the gradients, update the weights, and send the shards back: three all-to-alls.
     """
 
     has_whole_state = True
@@ -68,15 +72,15 @@ class FullTensorStepper(Stepper):
     ) -> None:
         self._strategy, self._names = strategy, set(factory.names)
         world = self._world = strategy.world
-        is_divisible = world.size == 1 or world.broadcast(_treats_tensors_alone(factory))
+        is_divisible = world.size == 1 or world.broadcast(_updates_tensors_independently(factory))
         if not is_divisible:
             notice(
                 f"{factory.target.path} may couple its parameters, so rank 0 steps them all and "
                 "keeps all its state."
             )
         sizes = {name: torch.Size(shapes[name]).numel() for name in factory.names}
-        self._owners = _balanced(sizes, world.size if is_divisible else 1)
-        self._whole = {
+        self._owners = _assign_owners(sizes, world.size if is_divisible else 1)
+        self._full_tensors = {
             name: nn.Parameter(
                 torch.zeros(shapes[name], dtype=strategy.master_dtype, device=world.device)
             )
@@ -86,14 +90,16 @@ class FullTensorStepper(Stepper):
         self._orders = {shard.name: shard.order for shard in self.masters() if shard.order}
         sent, returned = (
             [_Piece(shard.name, shard.start, shard.size) for shard in shards]
-            for shards in self._local()
+            for shards in self._local_shards()
         )
         self._sent, self._returned = zip(*world.gather((sent, returned)), strict=True)
-        self._fetch(self._names, [shard.values for shard in self._local()[0]], self._whole)
-        super().__init__(factory, strategy, factory(self._whole))
+        self._gather_to_owners(
+            self._names, [shard.values for shard in self._local_shards()[0]], self._full_tensors
+        )
+        super().__init__(factory, strategy, factory(self._full_tensors))
 
     def shards(self) -> list[Shard]:
-        return [Shard.whole(name, tensor) for name, tensor in self._whole.items()]
+        return [Shard.whole(name, tensor) for name, tensor in self._full_tensors.items()]
 
     def copies(self) -> list[Shard]:
         return []
@@ -101,8 +107,8 @@ class FullTensorStepper(Stepper):
     def replica(self) -> tuple[int, int]:
         return 0, 1
 
-    def _local(self) -> tuple[list[Shard], list[Shard]]:
-        """The masters that this rank sends, and all that it must keep up to date, by owner."""
+    def _local_shards(self) -> tuple[list[Shard], list[Shard]]:
+        """Return the shards that this rank sends, and those it receives back, sorted by owner."""
         masters = self.masters()
         sent = [s for s in masters if s.size and self._strategy.replica()[0] == 0]
         returned = [shard for shard in (*masters, *super().copies()) if shard.size]
@@ -113,16 +119,18 @@ class FullTensorStepper(Stepper):
     @torch.no_grad()
     def step(self) -> None:
         # Where a strategy gives a parameter no gradient, it does so on every rank.
-        idle = {s.name for s in self.masters() if s.optimizer_key.grad is None and _is_stepped(s)}
-        names = self._names - idle
-        sent, returned = ([s for s in shards if s.name in names] for shards in self._local())
-        whole = {name: tensor for name, tensor in self._whole.items() if name in names}
+        without_gradient = {
+            s.name for s in self.masters() if s.optimizer_key.grad is None and _is_stepped(s)
+        }
+        names = self._names - without_gradient
+        sent, returned = ([s for s in shards if s.name in names] for shards in self._local_shards())
+        whole = {name: tensor for name, tensor in self._full_tensors.items() if name in names}
         gradients = {name: torch.empty_like(tensor) for name, tensor in whole.items()}
-        self._fetch(names, [shard.values for shard in sent], whole)
-        self._fetch(names, [_gradient_of(shard) for shard in sent], gradients)
-        for name, tensor in self._whole.items():
+        self._gather_to_owners(names, [shard.values for shard in sent], whole)
+        self._gather_to_owners(names, [_gradient_of(shard) for shard in sent], gradients)
+        for name, tensor in self._full_tensors.items():
             tensor.grad = gradients.get(name)
-        if self._whole:
+        if self._full_tensors:
             self.optimizer.step()
             self.optimizer.zero_grad()
 
@@ -130,7 +138,7 @@ class FullTensorStepper(Stepper):
             n: self._orders[n].apply(t) if n in self._orders else t for n, t in whole.items()
         }
         outgoing = [
-            [_cut(ordered, p) for p in pieces if p.name in whole] for pieces in self._returned
+            [_slice_of(ordered, p) for p in pieces if p.name in whole] for pieces in self._returned
         ]
         incoming = self._exchange(outgoing, self._by_owner(self._returned, names))
         for shard, values in zip(returned, incoming, strict=True):
@@ -138,24 +146,26 @@ class FullTensorStepper(Stepper):
                 master.copy_(values)
 
     @torch.no_grad()
-    def _fetch(self, names: set[str], values: list[Tensor], into: Mapping[str, Tensor]) -> None:
-        """Fill the owners' whole tensors from `values`, which has one for each piece to send."""
+    def _gather_to_owners(
+        self, names: set[str], values: list[Tensor], into: Mapping[str, Tensor]
+    ) -> None:
+        """Fill the owners' full tensors. `values` has a tensor for each piece this rank sends."""
         remaining = iter(values)
         outgoing = [[next(remaining) for _ in own] for own in self._by_owner(self._sent, names)]
         wanted = [[piece for piece in pieces if piece.name in into] for pieces in self._sent]
         pieces = [piece for each in wanted for piece in each]
         for piece, received in zip(pieces, self._exchange(outgoing, wanted), strict=True):
-            _cut(into, piece).copy_(received)
+            _slice_of(into, piece).copy_(received)
         for name in self._orders.keys() & into.keys():
             into[name].copy_(self._orders[name].undo(into[name]).clone())
 
     def _by_owner(self, layout: Sequence[list[_Piece]], names: set[str]) -> list[list[_Piece]]:
         """This rank's pieces of the named parameters, for each owner."""
-        mine = [piece for piece in layout[self._world.rank] if piece.name in names]
-        return [[p for p in mine if self._owners[p.name] == r] for r in range(self._world.size)]
+        local = [piece for piece in layout[self._world.rank] if piece.name in names]
+        return [[p for p in local if self._owners[p.name] == r] for r in range(self._world.size)]
 
     def _exchange(self, outgoing: list[list[Tensor]], wanted: list[list[_Piece]]) -> list[Tensor]:
-        """Send each rank its tensors. Returns the values of the pieces wanted from each."""
+        """All-to-all: send `outgoing[r]` to rank r, and return the values of `wanted` pieces."""
         device, dtype = self._world.device, self._strategy.master_dtype
         tensors = [tensor.to(device, dtype) for each in outgoing for tensor in each]
         received = self._world.all_to_all(
@@ -168,7 +178,7 @@ class FullTensorStepper(Stepper):
 
 
 def _is_stepped(shard: Shard) -> bool:
-    """Gemini steps nothing for a parameter of which this rank has no part, but idles none."""
+    """False for Gemini's empty shard on this rank, whose missing gradient does not mean unused."""
     return isinstance(shard.optimizer_key, nn.Parameter) or shard.storage.numel() > 0
 
 
@@ -178,21 +188,21 @@ def _gradient_of(shard: Shard) -> Tensor:
     return shard.within(gradient)
 
 
-def _cut(tensors: Mapping[str, Tensor], piece: _Piece) -> Tensor:
+def _slice_of(tensors: Mapping[str, Tensor], piece: _Piece) -> Tensor:
     return tensors[piece.name].detach().view(-1)[piece.start : piece.start + piece.size]
 
 
-def _balanced(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
-    """An owner for each parameter: the largest go first, each to the rank that has least."""
+def _assign_owners(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
+    """Balance parameters over ranks greedily: largest first, each to the least loaded rank."""
     names = sorted(sizes, key=lambda name: -sizes[name])
     return dict(zip(names, deal_evenly((sizes[name] for name in names), ranks), strict=True))
 
 
-def _treats_tensors_alone(factory: OptimizerFactory) -> bool:
-    """Whether a small matrix trains the same between two others as by itself.
+def _updates_tensors_independently(factory: OptimizerFactory) -> bool:
+    """Probe whether a small matrix gets the same updates alone as between two others.
 
-    It does not under an optimizer that has a global norm, that estimates one rate for all, or
-    that seeds a parameter by its place.
+    It does not under an optimizer that uses a global norm, estimates one rate for all parameters,
+    or seeds a parameter by its position. Such an optimizer cannot be split between ranks.
     """
 
     def trained(names: list[str]) -> list[object]:
@@ -211,5 +221,5 @@ def _treats_tensors_alone(factory: OptimizerFactory) -> bool:
         with collecting([]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return trained(["own"]) == trained(["before", "own", "after"])
-    except Exception:  # it is another's optimizer on made-up tensors, and one owner is always right
+    except Exception:  # a third-party optimizer may reject the probe. One owner is always safe.
         return False

@@ -1,4 +1,4 @@
-"""What the report draws: a chart for each metric, with a curve for each run."""
+"""Turn metrics into the charts of report.html: one for each metric, with a curve for each run."""
 
 import math
 from collections import defaultdict
@@ -16,19 +16,19 @@ EVALUATION, TRAINING, DISTANCE, SPEED = SECTIONS = (
     "Distance from the first run",
     "Speed and memory",
 )
-_OF_SPEED = ("samples_per_s", "items_per_s", "tflops", "mfu", "data_wait", "peak_memory")
+_SPEED_METRICS = ("samples_per_s", "items_per_s", "tflops", "mfu", "data_wait", "peak_memory")
 _NOTES = {
     "grad_norm": "before clipping",
     "loss_scale": "a cross is a skipped step",
     "data_wait": "as a share of the time",
     "peak_memory": "bytes on rank 0",
 }
-_POINTS_OF_CHART, _FEWEST_POINTS, _MOST_POINTS = 12_000, 100, 1000
+_POINTS_PER_CHART, _MIN_POINTS, _MAX_POINTS = 12_000, 100, 1000
 
 
 def charts_of(runs: Iterable[Iterable[Row]], count: int) -> list[Chart]:
-    """Each of the `count` runs is thinned as it is read, so a long sweep needs little memory."""
-    most = min(_MOST_POINTS, max(_FEWEST_POINTS, _POINTS_OF_CHART // count))
+    """Build the charts of `count` runs. Each is downsampled as it is read, to bound the memory."""
+    most = min(_MAX_POINTS, max(_MIN_POINTS, _POINTS_PER_CHART // count))
     lines: dict[tuple[str, str], list[Any]] = defaultdict(list)
     crosses: dict[str, list[Any]] = defaultdict(list)
     first: dict[str, Curve] = {}
@@ -36,7 +36,7 @@ def charts_of(runs: Iterable[Iterable[Row]], count: int) -> list[Chart]:
         curves, skipped = _curves(rows)
         for name, curve in curves.items():
             lines[_section(name), name].append(_line(run, curve, most))
-            # A loss scale is not meant to be the same, and neither is the speed.
+            # Runs are not expected to agree in speed, loss scale or learning rate.
             is_comparable = _section(name) != SPEED and not name.endswith(("loss_scale", "lr"))
             if is_comparable and (other := first.get(name)):
                 distance = {step: curve[step] - other[step] for step in curve if step in other}
@@ -49,12 +49,12 @@ def charts_of(runs: Iterable[Iterable[Row]], count: int) -> list[Chart]:
             "section": section,
             "name": name,
             "note": _NOTES.get(name, "") if section != DISTANCE else "minus the first run's",
-            "log": section == TRAINING and _needs_log(name, own),
-            "lines": own,
+            "log": section == TRAINING and _needs_log_axis(name, series),
+            "lines": series,
             "crosses": crosses[name] if section == TRAINING else [],
         }
-        for (section, name), own in lines.items()
-        if own
+        for (section, name), series in lines.items()
+        if series
     ]
     return sorted(
         charts, key=lambda c: [SECTIONS.index(s) for s in (c["section"], _section(c["name"]))]
@@ -62,7 +62,7 @@ def charts_of(runs: Iterable[Iterable[Row]], count: int) -> list[Chart]:
 
 
 def _section(name: str) -> str:
-    return EVALUATION if name.startswith("eval_") else SPEED if name in _OF_SPEED else TRAINING
+    return EVALUATION if name.startswith("eval_") else SPEED if name in _SPEED_METRICS else TRAINING
 
 
 def _curves(rows: Iterable[Row]) -> tuple[dict[str, Curve], dict[str, Curve]]:
@@ -84,18 +84,18 @@ def _line(run: int, curve: Curve, most: int) -> dict[str, Any]:
 
 
 def thin(curve: Curve, most: int) -> list[int]:
-    """At most about `most` of the steps, keeping the highest and the lowest of each stretch."""
+    """Downsample to about `most` steps, keeping the minimum and maximum of each bucket."""
     steps = sorted(curve)
     if len(steps) <= most:
         return steps
     length, kept = math.ceil(2 * len(steps) / most), {steps[0], steps[-1]}
     for start in range(0, len(steps), length):
-        stretch = steps[start : start + length]
-        kept |= {min(stretch, key=curve.__getitem__), max(stretch, key=curve.__getitem__)}
+        bucket = steps[start : start + length]
+        kept |= {min(bucket, key=curve.__getitem__), max(bucket, key=curve.__getitem__)}
     return sorted(kept)
 
 
-def _needs_log(name: str, lines: Sequence[dict[str, Any]]) -> bool:
+def _needs_log_axis(name: str, lines: Sequence[dict[str, Any]]) -> bool:
     values = [value for line in lines for value in line["y"]]
     spans_much = min(values) > 0 and max(values) >= 30 * min(values)
     return spans_much and name.endswith(("loss", "grad_norm", "loss_scale"))

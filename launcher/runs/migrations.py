@@ -1,6 +1,7 @@
-"""Bring what earlier releases have stored up to today's formats.
+"""Upgrade the plans, configs, searches and manifests that earlier releases have stored.
 
-A key that a later release adds needs no migration: it gets its default as the file is read.
+The readers of those files call it. A key that a later release adds needs no migration: it gets its
+default as the file is read.
 """
 
 from collections.abc import Callable, Mapping
@@ -15,12 +16,12 @@ FORMAT = 3  # of a stored plan and of a stored config. Format 1 carried no numbe
 
 Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
-ARITHMETIC_OF_FORMAT_2 = {
+_ARITHMETIC_OF_FORMAT_2 = {
     "train.sync_batch_norm": False,
     "train.exact_means": False,
     "train.allow_split_dependence": True,
 }
-"""What keeps a run that began under release 0.1 or 0.2 the training that it was."""
+"""The settings that keep the arithmetic of a run that began under release 0.1 or 0.2."""
 
 _MOVED_IN_FORMAT_3 = {
     "launcher.strategies.fsdp_precision.FSDPPrecision": "launcher.strategies.fsdp.FSDPPrecision",
@@ -39,6 +40,20 @@ def migrated_config(path: Path, config: dict[str, Any], version: int) -> dict[st
     return _migrated(path, config, version, {1: escaped, 2: _config_from_format_2})
 
 
+def migrated_search(values: dict[str, Any], version: int) -> dict[str, Any]:
+    """Upgrade a search.json. The remaining trials must stay comparable with the finished ones."""
+    if version != 1:
+        return values
+    old = [f"{key}={str(value).lower()}" for key, value in _ARITHMETIC_OF_FORMAT_2.items()]
+    return values | {"later": [*old, *values["later"]]}
+
+
+def evaluation_of_release_0_1(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the evaluation in a manifest of release 0.1, which kept it among the other metrics."""
+    last = manifest["metrics"] if manifest["eval_loss"] is not None else {}
+    return {name: value for name, value in last.items() if name.startswith("eval_")}
+
+
 def framework_state_in(manifest: Mapping[str, Any]) -> dict[str, Any] | None:
     """The state of the Lightning callback, from where checkpoint formats 1 to 3 kept it."""
     state: dict[str, Any] | None = manifest.get("guest")
@@ -48,7 +63,7 @@ def framework_state_in(manifest: Mapping[str, Any]) -> dict[str, Any] | None:
 def _migrated(
     path: Path, values: dict[str, Any], version: int, migrations: dict[int, Migration]
 ) -> dict[str, Any]:
-    """`migrations` takes each format to the next."""
+    """Apply `migrations` in turn. Each converts the format of its key to the next format."""
     if version > FORMAT:
         raise too_new(path, version, FORMAT)
     for number in range(version, FORMAT):
@@ -83,7 +98,7 @@ def _config_from_format_2(config: dict[str, Any]) -> dict[str, Any]:
         if "_target_" in (config["recipe"].get("lora") or {}):
             own["recipe.lora.train_added_tokens"] = False
     own["callbacks"] = {}  # a key of that name was the user's own, for interpolations
-    return with_values(_with_moved_targets(config), ARITHMETIC_OF_FORMAT_2 | own)
+    return with_values(_with_moved_targets(config), _ARITHMETIC_OF_FORMAT_2 | own)
 
 
 def _with_moved_targets(node: Any) -> Any:

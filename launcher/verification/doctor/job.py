@@ -1,4 +1,4 @@
-"""What each rank of the doctor's job does in place of training."""
+"""The entry point that each rank of the doctor's job runs in place of training."""
 
 import os
 import time
@@ -17,9 +17,9 @@ from launcher.runs.stored import load_plan
 from launcher.strategies import Strategy
 from launcher.strategies.assembly import assemble
 from launcher.verification.doctor import machine
-from launcher.verification.doctor.checkup import Checkup, train_plainly
+from launcher.verification.doctor.checkup import Checkup, train_baseline
 from launcher.verification.doctor.findings import WARNING, Finding, write_findings
-from launcher.verification.trial import read_trace
+from launcher.verification.trial import read_result
 from launcher.worker.session import Session
 from launcher.worker.watchdog import Watchdog
 
@@ -30,7 +30,7 @@ _WARNING_PATIENCE = WARNING_AFTER + 35
 def examine(
     plan: Plan, strategy: Strategy, world: World, watchdog: Watchdog, signalled: Callable[[], bool]
 ) -> State:
-    """The trainings to try are the runs that the command has planned in cases/."""
+    """Check the machine, then train each case that the command has planned under cases/."""
     folder, deadline = plan.run.path, time.monotonic() + _WARNING_PATIENCE
     checks: dict[str, Callable[[], Finding]] = {
         "devices": partial(machine.devices, world),
@@ -65,15 +65,15 @@ def _may_have_missed_warning() -> bool:
     return seconds > WARNING_AFTER - 30
 
 
-def _train(case: Plan, host: Strategy, world: World, watchdog: Watchdog) -> Finding:
-    """Train in this job's own processes. `host` has the hardware that they have set up."""
+def _train(case: Plan, job_strategy: Strategy, world: World, watchdog: Watchdog) -> Finding:
+    """Train one case in this job's processes, on the hardware that `job_strategy` has set up."""
     fix = f"Do not use {case.choice('strategy')} with {case.choice('precision')} here."
     failure = None
     try:
         case, strategy = assemble(case)
-        strategy.hardware = host.hardware
+        strategy.hardware = job_strategy.hardware
         precision = strategy.precision
-        host.hardware.check_machine(precision.compute_dtype)
+        job_strategy.hardware.check_machine(precision.compute_dtype)
         with watchdog.paused():
             strategy.import_engine()
         Session(case, strategy, world, watchdog, lambda: False).run()
@@ -87,8 +87,8 @@ def _train(case: Plan, host: Strategy, world: World, watchdog: Watchdog) -> Find
         return failure
     if world.rank:
         return Finding("ok")
-    baseline = train_plainly(Checkup(case.train.batch_size), world.device)
-    verdict = baseline.judge(read_trace(case), (precision.compute_dtype, precision.weight_dtype))
+    baseline = train_baseline(Checkup(case.train.batch_size), world.device)
+    verdict = baseline.judge(read_result(case), (precision.compute_dtype, precision.weight_dtype))
     if verdict.faults:
         advice = f"{fix} If the all-reduce is right, it is a fault of the launcher's: report it."
         return Finding("FAILED", f"against plain PyTorch, {verdict.faults[0]}", advice)

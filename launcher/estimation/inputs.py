@@ -1,4 +1,4 @@
-"""The recipe of an estimate: its real batches, and its model without values."""
+"""The inputs of an estimate: a recipe's real batches, and its model with fake weights."""
 
 import itertools
 from collections.abc import Iterator
@@ -23,25 +23,28 @@ _STEPS_READ = 16
 
 
 class Workload(NamedTuple):
-    """What the first rank is given in a step."""
+    """The micro-batches that rank 0 gets in a step, measured on the first few batches."""
 
-    largest: MicroBatch  # of those in the first few steps
-    passes: int
-    per_step: float  # how many like the largest make up an average global batch
+    largest: MicroBatch  # the one with the most elements
+    passes: int  # the most micro-batches in one step
+    per_step: float  # the size of an average global batch, in units of `largest`
     batch_size: int
-    evaluates_more: bool  # whether a first held-out micro-batch is larger than `largest`
+    has_larger_eval_batch: bool  # whether a first held-out micro-batch is larger than `largest`
 
 
 @dataclass
-class Subject:
-    """A new recipe that has opened its data, on which its model may depend."""
+class TraceInputs:
+    """A newly built recipe and its workload. `Estimator` makes one for each trace.
+
+    The recipe has opened its data, since its model may depend on that.
+    """
 
     recipe: Recipe
     workload: Workload
-    built_bytes: int = 0  # of the model as the recipe builds it, apart from what is on meta
+    built_bytes: int = 0  # of the parameters that `model()` builds, except on the meta device
 
     @classmethod
-    def of(cls, plan: Plan, data: World) -> "Subject":
+    def of(cls, plan: Plan, data: World) -> "TraceInputs":
         recipe = begin_recipe(plan)
         recipe.prepare()
         source, held_out = open_sources(plan, recipe, data)
@@ -58,18 +61,18 @@ class Subject:
         evaluated = [
             m for each in held_out.values() for own in _first_batches(each, 1) for m in own
         ]
-        evaluates_more = max(map(_size, evaluated), default=0) > _size(largest)
-        return cls(recipe, Workload(largest, passes, per_step, batch_size, evaluates_more))
+        has_larger_eval_batch = max(map(_size, evaluated), default=0) > _size(largest)
+        return cls(recipe, Workload(largest, passes, per_step, batch_size, has_larger_eval_batch))
 
-    def build_without_values(self) -> None:
-        """Have `model` give weights that are made anew, which is free while code is traced."""
+    def use_fake_weights(self) -> None:
+        """Patch `recipe.model` to recreate its weights, which makes them fake while tracing."""
         build = self.recipe.model
 
         def model() -> nn.Module:
             built = build()
             if isinstance(built, nn.Module):
                 self.built_bytes = sum(p.nbytes for p in built.parameters() if not p.is_meta)
-                _renew(built)
+                _replace_with_fake_weights(built)
             return built
 
         vars(self.recipe)["model"] = model
@@ -87,8 +90,8 @@ def _size(micro: MicroBatch) -> int:
     return sum(tensor.numel() for tensor in flat_tensors(micro.batch)) or micro.samples
 
 
-def _renew(model: nn.Module) -> None:
-    """Replace the weights that have been read from a file, and all that is on the meta device."""
+def _replace_with_fake_weights(model: nn.Module) -> None:
+    """Recreate the weights, which may have been read from a file, and all meta tensors."""
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_meta or (type(tensor) is nn.Parameter and tensor.is_floating_point()):
             become(tensor, torch.zeros(tensor.shape, dtype=tensor.dtype))
