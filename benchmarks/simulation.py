@@ -30,7 +30,7 @@ from launcher.distributed import world
 from launcher.distributed.place import Place
 from launcher.distributed.shard import Shard
 from launcher.distributed.state import Collection, TrainState
-from launcher.distributed.torch_internals import silent_group
+from launcher.distributed.torch_internals import init_fake_process_group
 from launcher.distributed.world import World
 from launcher.estimation.fakes import FakeWorld
 from launcher.hardware import CPU
@@ -130,7 +130,7 @@ def _seconds(work: Callable[[], None]) -> float:
 
 
 def main(ranks: int) -> None:
-    silent_group(0, ranks)
+    init_fake_process_group(0, ranks)
     # The group would fill a gathered table in with one call for each rank.
     vars(world)["all_gather_into"] = lambda table, own, _: table.view(ranks, -1).copy_(own)
     with tempfile.TemporaryDirectory() as name:

@@ -90,7 +90,7 @@ class WarmupStableDecay(Linear):
         return super().decay(math.sqrt(progress) if self.shape == "1-sqrt" else progress)
 
 
-class Stall(NamedTuple):
+class PlateauState(NamedTuple):
     """The state of a `Plateau` schedule, which the trainer keeps and checkpoints."""
 
     best: float | None = None
@@ -117,11 +117,11 @@ class Plateau(Schedule):
         self.reduction, self.patience = factor, patience
         self.threshold, self.final_ratio = threshold, final_ratio
 
-    def after(self, stall: Stall, cost: float) -> Stall:
+    def after(self, stall: PlateauState, cost: float) -> PlateauState:
         """The state after one more evaluation. A lower `cost` is better."""
         needed = math.inf if stall.best is None else stall.best - self.threshold * abs(stall.best)
         if cost < needed:
-            return Stall(cost, 0, stall.ratio)
+            return PlateauState(cost, 0, stall.ratio)
         if stall.stalled < self.patience:
             return stall._replace(stalled=stall.stalled + 1)
-        return Stall(stall.best, 0, max(self.final_ratio, stall.ratio * self.reduction))
+        return PlateauState(stall.best, 0, max(self.final_ratio, stall.ratio * self.reduction))

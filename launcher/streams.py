@@ -29,9 +29,9 @@ class Streams:
 
     def __iter__(self) -> Iterator[Any]:
         for part in self.parts:
-            yield from at_its_beginning(part)
+            yield from fresh_part(part)
 
 
-def at_its_beginning(part: Any) -> Any:
+def fresh_part(part: Any) -> Any:
     """The part to iterate: a copy if it is stateful, so that the next epoch starts afresh."""
     return copy.copy(part) if hasattr(part, "load_state_dict") else part

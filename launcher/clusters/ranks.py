@@ -18,8 +18,8 @@ from launcher.base.descriptors import unshare_files
 from launcher.base.errors import Exit
 from launcher.clusters import postmortem
 from launcher.distributed.place import Place
-from launcher.runs.micro_batch_search import is_asked
 from launcher.runs.plan import Plan
+from launcher.runs.restart import is_asked
 from launcher.worker.main import leave, work
 from launcher.worker.watchdog import is_stall, timeout_message
 

@@ -20,17 +20,17 @@ def main(argv: list[str]) -> int:
     args = parser_for("cancel", __doc__, folder=True).parse_args(argv)
     folder, runs = find(args.dir)
     search = readable_search(folder)
-    was_led = bool(search and search.is_led(folder))
+    was_led = bool(search and search.is_running(folder))
     if is_search(folder):  # `resume` takes the mark away
         cancel_mark(folder).touch()
     cancelled: dict[Path, RunFolder] = {}
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
-        is_led = search and search.is_led(folder)
+        is_running = search and search.is_running(folder)
         runs = find(str(folder))[1] if was_led else runs  # it may just have begun more trials
         records = liveness.observe(runs)
         alive = [(run, seen) for run, seen in zip(runs, records, strict=True) if seen.alive]
-        if not (alive or is_led):
+        if not (alive or is_running):
             break
         _ask_to_end([(run, seen) for run, seen in alive if run.path not in cancelled])
         cancelled |= {run.path: run for run, _ in alive}

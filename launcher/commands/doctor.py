@@ -29,7 +29,7 @@ from launcher.runs.outputs import claim
 from launcher.runs.plan import Plan, Trial
 from launcher.runs.record import Headline, Record
 from launcher.runs.stored import save_plan
-from launcher.verification.doctor.findings import WARNING, Finding, read_findings
+from launcher.verification.doctor.findings import WARNING, CheckResult, read_findings
 
 _PACKAGE = "launcher.verification.doctor"
 _ONE_OF = ("cluster", "hardware")
@@ -166,9 +166,9 @@ def _report(plan: Plan) -> Exit:
         name = next((name for name, found in findings.items() if found.word == "begun"), "start")
         cause = describe_failure(plan.run, record) if record.error else f"it was {record.state}"
         fix = "" if record.refused else _BROKE_OFF if record.attempt or findings else _NEVER_BEGAN
-        findings[name] = Finding("FAILED", table.note(record) or cause, f"{cause}\n{fix}")
+        findings[name] = CheckResult("FAILED", table.note(record) or cause, f"{cause}\n{fix}")
     elif WARNING in findings and _has_failed(record):  # though its ranks have come to their end
-        findings[WARNING] = Finding("FAILED", "the signal has ended the job", ENDED_BY_WARNING)
+        findings[WARNING] = CheckResult("FAILED", "the signal has ended the job", ENDED_BY_WARNING)
     rows = [
         {"check": name, "result": found.word, "found": found.detail.partition("\n")[0]}
         for name, found in findings.items()

@@ -26,7 +26,6 @@ from launcher.runs.entering import set_hydra_config
 from launcher.runs.plan import Plan
 
 if TYPE_CHECKING:
-    from launcher.estimation.advice import Way
     from launcher.estimation.estimate import Estimate
 
 _MOST_WAYS = 2
@@ -94,9 +93,9 @@ def _plan(composer: Composer, overrides: list[str], folder: Path) -> Plan:
 
 def _estimate(
     plan: Plan, plan_with: Callable[[list[str]], Plan], memory: int | None
-) -> "tuple[Estimate, Iterable[Way]]":
+) -> "tuple[Estimate, Iterable[Suggestion]]":
     """The ways to make it fit are found as they are asked for, since each takes several traces."""
-    from launcher.estimation.advice import largest_that_fits, ways_to_fit
+    from launcher.estimation.advice import largest_that_fits, suggestions
     from launcher.estimation.estimate import Estimator
 
     estimator = Estimator(plan)
@@ -109,7 +108,7 @@ def _estimate(
         estimate = estimator(plan)
     if estimate.fits(memory) is not False:
         return estimate, []
-    return estimate, islice(ways_to_fit(estimator, plan_with, memory), _MOST_WAYS)
+    return estimate, islice(suggestions(estimator, plan_with, memory), _MOST_WAYS)
 
 
 def _figures(plan: Plan, estimate: "Estimate") -> Iterator[str]:
@@ -136,7 +135,9 @@ def _figures(plan: Plan, estimate: "Estimate") -> Iterator[str]:
         yield labelled("note", note)
 
 
-def _verdict(estimate: "Estimate", memory: int | None, ways: "Iterable[Way]") -> Iterator[str]:
+def _verdict(
+    estimate: "Estimate", memory: int | None, ways: "Iterable[Suggestion]"
+) -> Iterator[str]:
     if memory is None:
         return
     fits = estimate.fits(memory)

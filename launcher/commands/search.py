@@ -79,7 +79,7 @@ def resume_search(
     overrides: list[str],
     config_dir: str | None,
 ) -> Exit:
-    if record.is_led(folder):
+    if record.is_running(folder):
         raise Refusal(
             f"the search in {shown_path(folder)} is still running.\n"
             f"Wait for it, or stop it first: {command_for('cancel', folder)}"

@@ -33,7 +33,7 @@ def main(argv: list[str]) -> int:
     print(shown_path(folder) + ("" if is_sweep(folder) else f": {headline(records[0])}"))
     print(table.as_text(rows))
     if search := readable_search(folder):
-        state = "is running" if search.is_led(folder) else "is not running"
+        state = "is running" if search.is_running(folder) else "is not running"
         print(f"\nthe search {state}; {len(search.trials)} of {search.total or '?'} trials begun")
     if not is_sweep(folder) and records[0].error:
         print("\n" + table.printable(describe_failure(runs[0], records[0])))

@@ -34,7 +34,7 @@ from launcher.runs.settings import validated
 
 if TYPE_CHECKING:
     from launcher.verification.checks import Finding
-    from launcher.verification.judgement import Pair
+    from launcher.verification.judgement import DtypePair
     from launcher.verification.reference import Reference
 
 _STEPS = 4
@@ -51,7 +51,7 @@ class _Case:
 
     job: Composed
     plan: Plan
-    precision: "Pair"
+    precision: "DtypePair"
     settings: table.Row
     findings: dict[str, "Finding"] = field(default_factory=dict)
 

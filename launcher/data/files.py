@@ -45,7 +45,7 @@ def _matching(name: str) -> list[Path]:
 
 
 @contextmanager
-def noting_reads() -> Iterator[Files]:
+def recording_reads() -> Iterator[Files]:
     """Gives a dictionary that afterwards has the data files which Python has opened to read."""
     files: Files = {}
     opened: dict[str, bool] = {}  # whether each was only read

@@ -10,7 +10,7 @@ from launcher.data.data_fingerprint import changed_data
 from launcher.data.generators import OwnGenerators
 from launcher.data.hugging_face import state_omits_shuffle_buffer
 from launcher.data.seeding import derive, host_state, seed_host
-from launcher.streams import at_its_beginning
+from launcher.streams import fresh_part
 
 _END = object()
 
@@ -76,7 +76,7 @@ class StreamReader:
 
     def _open(self, number: int) -> Iterator[Any]:
         self._generators[number].seed(derive(self._seed, self._epoch, number))
-        part, first = at_its_beginning(self._parts[number]), 0
+        part, first = fresh_part(self._parts[number]), 0
         has_state = hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
         self._seekable = part if has_state and not state_omits_shuffle_buffer(part) else None
         seed_host(derive(self._seed, self._epoch, number))

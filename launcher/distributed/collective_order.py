@@ -29,7 +29,7 @@ class CollectiveMismatch(BaseException):
 class CollectiveOrderCheck:
     """Before a call of any of `modules`, has the ranks check that they are all calling that one.
 
-    Each check is an all-gather, so the `Inspector` turns it on, with `held`, only for some passes.
+    Each check is an all-gather, so the `Inspector` enters `checking` only for some passes.
     """
 
     def __init__(
@@ -51,16 +51,16 @@ class CollectiveOrderCheck:
         return bool(self._names)
 
     @contextmanager
-    def held(self, *, tell_failures: bool) -> Iterator[None]:
+    def checking(self, *, propagate_errors: bool) -> Iterator[None]:
         """Check the calls inside this context, which all ranks must enter.
 
-        With `tell_failures`, one rank's error raises `CollectiveMismatch` on the others.
+        With `propagate_errors`, one rank's error raises `CollectiveMismatch` on the others.
         """
         self._is_active = self.is_needed
         try:
             yield
         except Exception:
-            if self.is_needed and tell_failures:
+            if self.is_needed and propagate_errors:
                 self._world.gather_numbers([_FAILED])
             raise
         finally:

@@ -94,7 +94,7 @@ def padded_slice(numel: int, length: int, rank: int) -> tuple[int, int]:
     return start, min(length, numel - start)
 
 
-def deal_evenly(sizes: Iterable[int], ranks: int) -> Iterator[int]:
+def balance_over_ranks(sizes: Iterable[int], ranks: int) -> Iterator[int]:
     """Balance items over ranks: for each size in turn, yield the first rank with the least load."""
     loads = [(0, rank) for rank in range(ranks)]
     for size in sizes:

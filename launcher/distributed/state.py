@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from launcher.distributed.shard import Shard, deal_evenly
+from launcher.distributed.shard import Shard, balance_over_ranks
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Collection:
     def to_write(self) -> list[Shard]:
         """The shards that this rank is to write. Replicas divide them evenly."""
         replica, replicas = self.replica
-        writers = deal_evenly((shard.size for shard in self.shards), replicas)
+        writers = balance_over_ranks((shard.size for shard in self.shards), replicas)
         return [shard for shard, w in zip(self.shards, writers, strict=True) if w == replica]
 
 

@@ -372,7 +372,7 @@ def is_fake(tensor: Tensor) -> bool:
     return hasattr(getattr(tensor, "_local_tensor", tensor), "fake_mode")
 
 
-def become(tensor: Tensor, new: Tensor) -> None:
+def swap_in_place(tensor: Tensor, new: Tensor) -> None:
     """Turn a tensor into `new` in place, as `swap_tensors` would if it took fake tensors."""
     is_parameter = isinstance(tensor, nn.Parameter)
     new = nn.Parameter(new.detach(), tensor.requires_grad) if is_parameter else new.detach()
@@ -390,7 +390,7 @@ def converting_fake_modules() -> AbstractContextManager[Any]:
         for module in model.modules() if recurse else [model]:
             for old in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
                 if (new := convert(old)) is not old:
-                    become(old, new)
+                    swap_in_place(old, new)
         return model
 
     return patch.object(nn.Module, "_apply", apply)
@@ -407,7 +407,7 @@ def is_inferring_shapes(own_mode: Any) -> bool:
     return torch._guards.active_fake_mode() not in (None, own_mode)
 
 
-def silent_group(rank: int, size: int) -> None:
+def init_fake_process_group(rank: int, size: int) -> None:
     """Start a process group of any size in this process alone. Its collectives do nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 

@@ -11,16 +11,16 @@ from launcher.runs.plan import Plan
 _MAX_DOUBLINGS = 8
 
 
-class Way(NamedTuple):
+class Suggestion(NamedTuple):
     """A suggestion that `estimate` prints: overrides to add, and the estimate with them."""
 
     overrides: list[str]
     estimate: Estimate
 
 
-def ways_to_fit(
+def suggestions(
     estimator: Estimator, plan_with: Callable[[list[str]], Plan], memory: int
-) -> Iterator[Way]:
+) -> Iterator[Suggestion]:
     """Yield suggestions, least intrusive first. None of them changes the training's result."""
     for overrides in _candidate_overrides(plan_with([])):
         try:
@@ -32,19 +32,19 @@ def ways_to_fit(
 
 def largest_that_fits(
     estimator: Estimator, plan_with: Callable[[list[str]], Plan], overrides: list[str], memory: int
-) -> Way | None:
+) -> Suggestion | None:
     """Add to `overrides` the micro-batch size that `train.micro_batch_size=auto` would find."""
 
-    def attempt(size: int) -> Way | None:
+    def attempt(size: int) -> Suggestion | None:
         sized = [*overrides, f"train.micro_batch_size={size}"]
         estimate = estimator(plan_with(sized))
-        return Way(sized, estimate) if estimate.fits(memory) is not False else None
+        return Suggestion(sized, estimate) if estimate.fits(memory) is not False else None
 
     plan = plan_with(overrides)
     if estimator.memory_lower_bound(plan) > memory or not (best := attempt(1)):
         return None
     search = MicroBatchSearch(-(-estimator.batch_size // plan.data_ranks), fits=1)
-    while not search.is_settled:
+    while not search.has_converged:
         way = attempt(search.size)
         best, search = way or best, search.after_fit() if way else search.after_failure()
     return best

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from launcher.distributed.torch_internals import silent_group
+from launcher.distributed.torch_internals import init_fake_process_group
 from launcher.distributed.world import World
 from launcher.strategies import Setup, Strategy
 
@@ -44,7 +44,7 @@ class FakeWorld(World):
 
 @contextmanager
 def fake_world(ranks: int) -> Iterator[World]:
-    silent_group(0, ranks)
+    init_fake_process_group(0, ranks)
     try:
         yield FakeWorld(0, ranks, torch.device("cpu"))
     finally:

@@ -13,7 +13,7 @@ from launcher.base.errors import Refusal
 from launcher.base.nested import flat_tensors
 from launcher.data.loader import load
 from launcher.data.sources import MicroBatch, Source
-from launcher.distributed.torch_internals import become
+from launcher.distributed.torch_internals import swap_in_place
 from launcher.distributed.world import World
 from launcher.recipe import Recipe
 from launcher.runs.plan import Plan
@@ -94,4 +94,4 @@ def _replace_with_fake_weights(model: nn.Module) -> None:
     """Recreate the weights, which may have been read from a file, and all meta tensors."""
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_meta or (type(tensor) is nn.Parameter and tensor.is_floating_point()):
-            become(tensor, torch.zeros(tensor.shape, dtype=tensor.dtype))
+            swap_in_place(tensor, torch.zeros(tensor.shape, dtype=tensor.dtype))

@@ -8,7 +8,7 @@ import torch
 
 from launcher.distributed.place import Place
 from launcher.hardware.base import Hardware
-from launcher.hardware.cpu_kernels import WidenedKernels, has_fast_kernels, replaced_kernels
+from launcher.hardware.cpu_kernels import UpcastKernels, has_fast_kernels, replaced_kernels
 from launcher.hardware.heap import keep_freed_memory, release_large_blocks_at_once
 
 
@@ -30,4 +30,4 @@ class CPU(Hardware):
 
     def compute_context(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
         upcasts = self.fast_kernels and not has_fast_kernels(dtype)
-        return WidenedKernels(dtype) if upcasts else nullcontext()
+        return UpcastKernels(dtype) if upcasts else nullcontext()

@@ -39,7 +39,7 @@ def has_fast_kernels(dtype: torch.dtype) -> bool:
     return bool(torch.backends.mkldnn.is_available()) and torch_internals.mkldnn_supports(dtype)
 
 
-class WidenedKernels(torch_internals.TorchDispatchMode):
+class UpcastKernels(torch_internals.TorchDispatchMode):
     """A dispatch mode that computes eager code's `dtype` products in fp32, and rounds them back."""
 
     def __init__(self, dtype: torch.dtype) -> None:

@@ -34,7 +34,7 @@ def release_large_blocks_at_once() -> None:
 
 
 @contextmanager
-def outside_the_heap() -> Iterator[None]:
+def allocating_with_mmap() -> Iterator[None]:
     """Allocate with mmap: for a model's worth of tensors that are freed untouched or one by one.
 
     In the heap they would leave holes that later tensors just fail to fit, until it is as large as

@@ -63,7 +63,7 @@ class Explanations:
             "strategy=ddp."
         )
 
-    def out_of_step(self, found: CollectiveMismatch) -> Failure:
+    def collective_mismatch(self, found: CollectiveMismatch) -> Failure:
         def doing(call: str | None) -> str:
             if call is None:
                 return "has finished its pass"

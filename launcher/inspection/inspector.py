@@ -1,7 +1,7 @@
-"""Contract points 10 and 11: a recipe is right or named, and looking changes nothing.
+"""Surround each call of the recipe with checks, and keep evaluation from changing the training.
 
-Cheap checks run on every pass. The costly ones run until each phase has made two updates in this
-process, and on round-numbered steps, which is when a recipe's periodic code tends to run.
+Cheap checks run on every pass. The full checks run until each phase has made two updates in this
+process, and then on round-numbered steps, which is when a recipe's periodic code tends to run.
 """
 
 from collections import Counter
@@ -48,7 +48,10 @@ def is_round(step: int) -> bool:
 
 
 class Inspector:
-    """Surrounds each call of the recipe on one rank. It is made once the engine has the model."""
+    """Runs one rank's checks for `ModelRunner`, and tracks what the recipe writes to the weights.
+
+    It is made once the engine has the model.
+    """
 
     def __init__(
         self,
@@ -70,16 +73,16 @@ class Inspector:
         self._model, self._shapes, self._buffers = model, shapes, buffers
         self._strategy, self._promotion, self._views = strategy, promotion, views
         self._world: World = strategy.world
-        self._can_watch_calls = not plan.train.compile  # a compiler would trace the watching
+        self._can_check_calls = not plan.train.compile  # a compiler would trace the watching
         self._shards_weights = "weights" in strategy.capabilities.shards
         self._updates: Counter[str] = Counter()  # by phase, in this process
-        self._state_before = Fingerprints()  # the current step, if that is checked thoroughly
+        self._state_before = Fingerprints()  # the current step, if it has the full checks
         self._changed: dict[str, Attribute] = {}  # by that step's passes
         self._writes = WriteTracker(strategy)
         self._written: set[str] = set()  # in training, ever
         self._checksums: dict[str, str] = {}  # of what has been written since ranks last compared
         self._backup = WeightBackup(strategy)
-        self._spoiled: set[str] = set()  # written in an evaluation, with no backup
+        self._unrecoverable: set[str] = set()  # written in an evaluation, with no backup
 
         names = {module: name for name, module in model.named_modules()}
         gathering = {names[module]: module for module in strategy.gathering_modules()}
@@ -111,7 +114,7 @@ class Inspector:
     def forward(self, loss: Callable[[nn.Module, Any], Any], model: nn.Module, batch: Any) -> Any:
         """Call the recipe's loss, from inside the engine's forward pass."""
         if self.runs_full_checks or self._promotion.is_needed:
-            return self._training_pass(self._closely_watched, loss, model, batch)
+            return self._training_pass(self._with_checks, loss, model, batch)
         return self._training_pass(loss, model, batch)
 
     def backward(self, loss: Tensor, last: bool, zeroed: Collection[str]) -> None:
@@ -139,7 +142,7 @@ class Inspector:
         try:
             result = function(*arguments)
         except CollectiveMismatch as found:
-            raise self.explain.out_of_step(found) from None
+            raise self.explain.collective_mismatch(found) from None
         except Exception as error:
             raise self.explain.explained(error, evaluating=False) from error.__cause__
         finally:
@@ -149,11 +152,11 @@ class Inspector:
             self._keep_writes(written)
         return result
 
-    def _closely_watched(self, loss: Callable[..., T], *arguments: Any) -> T:
+    def _with_checks(self, loss: Callable[..., T], *arguments: Any) -> T:
         if not self.runs_full_checks:
             with self._promotion:
                 return loss(*arguments)
-        with self.collective_order.held(tell_failures=False), self._watching_calls():
+        with self.collective_order.checking(propagate_errors=False), self._checking_calls():
             return loss(*arguments)
 
     def on_stand_ins(self, method: Callable[[], None], name: str) -> None:
@@ -237,7 +240,7 @@ class Inspector:
         }
 
     def before_step(self, step: int, phases: Iterable[str]) -> None:
-        """Decide how closely a step is watched, given the phases that are due in it."""
+        """Decide whether a step has the full checks, given the phases that are due in it."""
         is_new = any(self._updates[phase] < _FIRST_UPDATES for phase in phases)
         self.runs_full_checks = is_new or is_round(step)
         if self.runs_full_checks:
@@ -266,7 +269,7 @@ class Inspector:
             self.warnings.on_split_passes(self._changed)
 
     def after_step(self, has_hooks: bool) -> None:
-        """Name the state that a checkpoint could not hold, long before one is needed."""
+        """Warn of the state that a checkpoint could not hold, long before one is needed."""
         if not self.runs_full_checks:
             return
         changed = self.state.changed_since(self._state_before) if has_hooks else self._changed
@@ -293,11 +296,11 @@ class Inspector:
             if not self._strategy.is_at_rest(tensor):
                 self._checksums[name] = checksum(tensor)
 
-    def _watching_calls(self) -> AbstractContextManager[Any]:
+    def _checking_calls(self) -> AbstractContextManager[Any]:
         modes = ExitStack()
-        if self._can_watch_calls and self._strategy.computes_on_half_weights:
+        if self._can_check_calls and self._strategy.computes_on_half_weights:
             modes.enter_context(self._promotion)
-        if self._can_watch_calls and self._shards_weights:
+        if self._can_check_calls and self._shards_weights:
             modes.enter_context(
                 ShardedUseCheck(self._strategy, self._shapes, self.explain.whole_weights)
             )
@@ -327,11 +330,11 @@ class Inspector:
             finally:
                 self._backup.restore()
                 self._buffers.restore(buffers)
-            spoiled, self._spoiled = self._spoiled, set()
-            if spoiled and not is_saved:
+            unrecoverable, self._unrecoverable = self._unrecoverable, set()
+            if unrecoverable and not is_saved:
                 raise Failure(
-                    f"evaluating has written to {some(sorted(spoiled))}, which would change the "
-                    "training.\nWrite to a copy, or evaluate only at the end with "
+                    f"evaluating has written to {some(sorted(unrecoverable))}, which would change "
+                    "the training.\nWrite to a copy, or evaluate only at the end with "
                     "train.eval_every=null."
                 )
 
@@ -349,10 +352,10 @@ class Inspector:
     @contextmanager
     def evaluation_pass(self, *, is_first: bool) -> Iterator[None]:
         """Entered around the recipe's `loss` or `predict`, inside the engine's forward pass."""
-        with self.collective_order.held(tell_failures=True):
+        with self.collective_order.checking(propagate_errors=True):
             self._writes.start(lambda name: self.keep([name]))
             try:
-                with self._watching_calls() if is_first else self._promotion.if_needed():
+                with self._checking_calls() if is_first else self._promotion.if_needed():
                     yield
             except Exception as error:
                 raise self.explain.explained(error, evaluating=True) from error.__cause__
@@ -360,10 +363,10 @@ class Inspector:
                 written = self._writes.stop()
             if self._shards_weights and (lost := written and self._strategy.keep_writes(written)):
                 raise self.explain.lost_writes(lost)
-            self._spoiled |= {name for name in written if name not in self._backup}
+            self._unrecoverable |= {name for name in written if name not in self._backup}
 
     @contextmanager
-    def lone_pass(self) -> Iterator[None]:
+    def local_pass(self) -> Iterator[None]:
         """The same for a pass of this rank alone, on whole weights or on stand-ins for them."""
         with ExitStack() as modes:
             if not self._shards_weights:

@@ -19,7 +19,7 @@ _SPLIT = "so the result depends on train.micro_batch_size and on the number of r
 
 
 class RecipeWarnings:
-    """Looks at the recipe after a pass or an update, and says each thing that it finds once."""
+    """Looks at the recipe after a pass or an update, and gives each warning once."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class RecipeWarnings:
         self._buffers = buffers
         self._strategy = strategy
         self._state = state
-        self._said: set[tuple[str, str]] = set()
+        self._warned: set[tuple[str, str]] = set()
 
     def on_graph(self, loss: Tensor) -> None:
         if has_sparse_gradient(loss):
@@ -43,18 +43,18 @@ class RecipeWarnings:
                 "sharded.\nUse sparse=False."
             )
         known = {id(parameter) for _, parameter in self._strategy.visible_parameters()}
-        strangers = [leaf for leaf in leaves(loss) if id(leaf) not in known]
-        if strangers:
-            wanted = set(map(id, strangers))
+        foreign = [leaf for leaf in leaves(loss) if id(leaf) not in known]
+        if foreign:
+            wanted = set(map(id, foreign))
             late = [f"model.{n}" for n, p in self._model.named_parameters() if id(p) in wanted]
-            self._say(
-                [*late, *holders_of(strangers, self._recipe, self._model)],
+            self._warn_once(
+                [*late, *holders_of(foreign, self._recipe, self._model)],
                 "the loss has a gradient for {}, which is never trained or saved: it was not a "
                 "parameter of what model() returned. Put it there, or freeze it.",
             )
 
     def on_writes(self, names: Iterable[str]) -> None:
-        self._say(
+        self._warn_once(
             names,
             "the loss writes to {}. That happens once per micro-batch, so unless "
             "repeating it changes nothing, the result depends on train.micro_batch_size and on "
@@ -62,7 +62,7 @@ class RecipeWarnings:
         )
 
     def on_compiled_write(self, name: str) -> None:
-        self._say(
+        self._warn_once(
             [name],
             "compiled code writes to {}. If the loss then uses the new value, torch.compile can "
             "give other gradients than plain PyTorch does. Use train.compile=false, or keep a "
@@ -72,7 +72,7 @@ class RecipeWarnings:
     def on_update(self, before: BufferSnapshot) -> None:
         slots = self._buffers.slots
         changed = self._buffers.changed_since(before)
-        self._say(
+        self._warn_once(
             [
                 n
                 for n in changed
@@ -83,14 +83,14 @@ class RecipeWarnings:
         )
 
     def on_split_passes(self, changed: Iterable[str]) -> None:
-        self._say(
+        self._warn_once(
             changed,
             "{} changes in the loss, which runs once per micro-batch, and each rank has its own. "
             "If the training depends on it, change it in an @after_step method.",
         )
 
     def on_unsaved(self, paths: Iterable[str]) -> None:
-        self._say(
+        self._warn_once(
             paths,
             "warning: {} changes in training, and no checkpoint can hold it, so it starts again "
             "on a resume. If the training depends on it, keep it as numbers or tensors.",
@@ -101,13 +101,13 @@ class RecipeWarnings:
         """Entered around the passes of an evaluation that ends in `score` on several ranks."""
         before = self._state.fingerprints()
         yield
-        self._say(
+        self._warn_once(
             self._state.changed_since(before),
             "{} changes in evaluation. Each rank has its own, which sees only that rank's samples "
             "and filler batches. Compute metrics in score(), from what predict() returns.",
         )
 
-    def _say(self, names: Iterable[str], message: str) -> None:
-        if new := sorted(name for name in names if (message, name) not in self._said):
-            self._said.update((message, name) for name in new)
+    def _warn_once(self, names: Iterable[str], message: str) -> None:
+        if new := sorted(name for name in names if (message, name) not in self._warned):
+            self._warned.update((message, name) for name in new)
             notice(message.format(some(new)))

@@ -29,10 +29,10 @@ from launcher.distributed.torch_internals import (
 )
 from launcher.recipe import Recipe
 
-LOOKED_AFTER = "launcher_looks_after"
+HANDLED_ELSEWHERE = "launcher_looks_after"
 """An attribute of a module whose state the launcher keeps right in some other way."""
 
-_DEEPSPEEDS = ("ds_", "applied_pre_backward")  # counters that it keeps on each module
+_DEEPSPEED_PREFIXES = ("ds_", "applied_pre_backward")  # counters that it keeps on each module
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 _MOST_VALUES = 20_000  # in a container that is compared member by member
 _MOST_SAVED_VALUES, _TENSOR_COST = 2_000_000, 100  # in one that is saved, and what a tensor counts
@@ -68,7 +68,7 @@ class RecipeState:
         self._recipe, self._model = recipe, model
         self._data: dict[str, Any] = {}
         self._memory: set[int] = set()  # of the model's own tensors, whose views are no state
-        self._passed_over: set[str] = set()
+        self._ignored: set[str] = set()
         self._varying: dict[str, Attribute] = {}  # what has been seen to change
         self._first: dict[str, Any] = {}
         self._initial = self._initial_sampled = Fingerprints()
@@ -101,13 +101,13 @@ class RecipeState:
                 elif now is not None and now != earlier.get(place.path):
                     replaced.add(place.path)
                     changed[place.path] = place
-        return {path: place for path, place in changed.items() if path not in self._passed_over}
+        return {path: place for path, place in changed.items() if path not in self._ignored}
 
     def ignore_changes_from_reading(self) -> None:
         """What the data changes in itself before the first step, it changes again on a resume."""
         if self._unread is not None:
             changed, self._unread = self.changed_since(self._unread), None
-            self._passed_over.update(path for path in changed if path.startswith(DATA))
+            self._ignored.update(path for path in changed if path.startswith(DATA))
 
     def ignore_set_up_flags(self, changed: Collection[Attribute]) -> None:
         """A flag that a first pass sets, and nothing beside it, stands for work such as adding a
@@ -115,7 +115,7 @@ class RecipeState:
         """
         learning = {place.owner for place in changed if not isinstance(place.value, bool)}
         flags = (place for place in changed if place.owner not in learning)
-        self._passed_over.update(place.path for place in flags if place.key != "training")
+        self._ignored.update(place.path for place in flags if place.key != "training")
 
     def changes_to_data(self) -> list[str]:
         return [path for path in self.changed_since(self._initial_sampled) if path.startswith(DATA)]
@@ -195,9 +195,11 @@ class RecipeState:
         yield "train", self._data, frozenset()
         yield "self", vars(self._recipe), frozenset({"step"})
         for name, module in self._model.named_modules():
-            if LOOKED_AFTER not in (own := vars(module)):
+            if HANDLED_ELSEWHERE not in (own := vars(module)):
                 engines = (
-                    key for key in own.keys() - MODULE_BOOKKEEPING if key.startswith(_DEEPSPEEDS)
+                    key
+                    for key in own.keys() - MODULE_BOOKKEEPING
+                    if key.startswith(_DEEPSPEED_PREFIXES)
                 )
                 yield f"model.{name}".rstrip("."), own, MODULE_BOOKKEEPING.union(engines)
         home = type(self._recipe).__module__

@@ -45,7 +45,7 @@ class ParameterAccessMode(_Uses):
 
 
 class ShardedUseCheck(_Uses):
-    """Names a use of a weight that is sharded at that moment, which would give a wrong number."""
+    """Raises on a use of a weight that is sharded at that moment, which would be wrong."""
 
     def __init__(self, strategy: Strategy, shapes: Mapping[str, list[int]], fix: str) -> None:
         super().__init__(strategy)
@@ -57,12 +57,12 @@ class ShardedUseCheck(_Uses):
     ) -> Any:
         kwargs = kwargs or {}
         with without_torch_function():
-            resting = self._at_rest(func, args, kwargs)
-        if not resting or is_engine_calling():
+            sharded = self._sharded_inputs(func, args, kwargs)
+        if not sharded or is_engine_calling():
             return func(*args, **kwargs)
-        name = next(filter(None, map(self.name_of, resting)), "a view of a weight")
+        name = next(filter(None, map(self.name_of, sharded)), "a view of a weight")
         # A DTensor knows that it is a shard, so arithmetic is right while it gives DTensors.
-        if not (makes_alias(func) or all(map(is_dtensor, resting))):
+        if not (makes_alias(func) or all(map(is_dtensor, sharded))):
             raise self._failure(name)
         try:
             result = func(*args, **kwargs)
@@ -75,7 +75,9 @@ class ShardedUseCheck(_Uses):
         self.known |= {id(output): (name, output) for output in outputs}
         return result
 
-    def _at_rest(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    def _sharded_inputs(
+        self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> list[Tensor]:
         if reads_shape(func):  # an engine may leave an empty tensor in a sharded weight's place
             name = self.name_of(args[0])
             is_emptied = name and self._is_emptied(args[0], name)

@@ -18,7 +18,7 @@ from launcher.strategies import Strategy
 
 
 class KeptViews:
-    """It is made from the plain model, before anything moves the weights."""
+    """Finds such views in the plain model, and later reports those that an engine has orphaned."""
 
     def __init__(self, recipe: Recipe, model: nn.Module) -> None:
         self._holders_of = partial(holders_of, recipe=recipe, model=model)
@@ -29,7 +29,7 @@ class KeptViews:
             if (memory := _memory(tensor)) and memory in names
         ]
         self._left_behind: list[tuple[Tensor, str]] = []  # each with its checksum
-        self._is_said = False
+        self._has_warned = False
 
     def find_left_behind(self, strategy: Strategy) -> None:
         """Call this once the engine holds the initial weights."""
@@ -51,9 +51,9 @@ class KeptViews:
                 f"the recipe writes to the weights through {some(holders)}, a view from before "
                 f"{who} moved them, so the write is lost.\n{fix}."
             )
-        if self._is_said:
+        if self._has_warned:
             return
-        self._is_said = True
+        self._has_warned = True
         if holders := self._holders_of([view for view, _ in self._left_behind]):
             notice(
                 f"{some(holders)} is a view of the weights from before {who} moved them, so it "

@@ -42,18 +42,18 @@ class WriteTracker:
     def start(self, before_alias: Callable[[str], None] | None = None) -> None:
         """`before_alias` is told of a parameter as its `.data` is taken, so before any write."""
         global _watching
-        self._before = self._look()
+        self._before = self._versions()
         self._before_alias, _watching = before_alias, self
 
     def stop(self) -> dict[str, Tensor]:
         """The parameters that have been written to since `start`, by name."""
         global _watching
         _watching = None
-        (known, old), (named, new) = self._before, self._look()
+        (known, old), (named, new) = self._before, self._versions()
         if new == old and not (self._aliases or self._displaced):  # as in nearly every pass
             return {}
         with without_torch_function():
-            self._settle_assignments()
+            self._apply_assignments()
             aliased = {id(p) for p, alias in self._aliases if alias is None or version(alias)}
         self._aliases = []
         before = {id(p): number for (_, p), number in zip(known, old, strict=True)}
@@ -63,13 +63,13 @@ class WriteTracker:
             if id(p) in aliased or number != before.get(id(p), 0)
         }
 
-    def _look(self) -> tuple[list[tuple[str, Tensor]], list[int]]:
+    def _versions(self) -> tuple[list[tuple[str, Tensor]], list[int]]:
         """The parameters that the recipe can see, and their version counters."""
         named = list(self._strategy.visible_parameters())
         with without_torch_function():
             return named, list(map(version, map(itemgetter(1), named)))
 
-    def _settle_assignments(self) -> None:
+    def _apply_assignments(self) -> None:
         """An engine goes on using a parameter's old memory, so assigned values must move there."""
         shards = self._strategy.capabilities.shards if self._displaced else ()
         while self._displaced:

@@ -69,7 +69,7 @@ class LightningCallback(Callback):
         self._replay_schedulers(done)
         with self._runtime.keeping_restored_state():
             for name in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
-                self._call(name, self._repeating if done else _plainly)
+                self._call(name, self._replaying if done else _directly)
             if rates:
                 self._optimization.set_rates(rates)
             for name, module in self._module.named_modules() if done else ():
@@ -89,7 +89,9 @@ class LightningCallback(Callback):
                 self._count_epoch(watched)
 
     def on_step_start(self) -> None:
-        self._call("on_train_batch_start", _not_skipping, _Split("batch"), self.batch_index)
+        self._call(
+            "on_train_batch_start", _not_skipping, _UnavailableArgument("batch"), self.batch_index
+        )
         self.copy_settings()
         self._steps.begin_step()
 
@@ -98,7 +100,13 @@ class LightningCallback(Callback):
         self._state.pop("evaluation", None)
         self._steps.end_step()
         self._count_step()
-        self._call("on_train_batch_end", _plainly, _Split("outputs"), _Split("batch"), index)
+        self._call(
+            "on_train_batch_end",
+            _directly,
+            _UnavailableArgument("outputs"),
+            _UnavailableArgument("batch"),
+            index,
+        )
         self.copy_settings()
 
     def on_evaluation_end(self, metrics: Mapping[str, float]) -> None:
@@ -121,7 +129,7 @@ class LightningCallback(Callback):
     def on_train_end(self) -> None:
         if self._has_taken_steps:
             for name in ("on_train_end", "on_fit_end"):
-                self._call(name, partial(self._looking, name, is_over=True))
+                self._call(name, partial(self._read_only, name, is_over=True))
             self._project.call_both("teardown", "fit")
 
     @contextmanager
@@ -167,7 +175,7 @@ class LightningCallback(Callback):
         self._optimization.advance("epoch", self._trainer.current_epoch + 1)
         with steps.module_state.joined_metrics():
             with steps.closing(steps.training, hook) as results:
-                self._call(hook, partial(self._looking, hook))
+                self._call(hook, partial(self._read_only, hook))
             steps.training.reset()
         if self._epoch_start >= self._first_step:  # otherwise this process has seen only a part
             for name, value in results.items():
@@ -189,14 +197,14 @@ class LightningCallback(Callback):
                 if runtime.shards_weights
                 else nullcontext()
             ):
-                (how or _plainly)(hook)
+                (how or _directly)(hook)
             self._optimization.check_same_parameters()
 
         with self._steps.module_state.joined_metrics():
             runtime.with_weights(name, call)
         self._note_modes()
 
-    def _repeating(self, hook: Callable[[], Any]) -> None:
+    def _replaying(self, hook: Callable[[], Any]) -> None:
         """On a resume, a hook sets its attributes again. The checkpoint has the rest."""
         tensors = named_tensors(self._module).values()
         kept = [(tensor, tensor.to("cpu", copy=True), tensor.requires_grad) for tensor in tensors]
@@ -204,7 +212,7 @@ class LightningCallback(Callback):
         for tensor, values, learns in kept:
             tensor.copy_(values).requires_grad_(learns)
 
-    def _looking(self, name: str, hook: Callable[[], Any], is_over: bool = False) -> None:
+    def _read_only(self, name: str, hook: Callable[[], Any], is_over: bool = False) -> None:
         """For a hook that runs after the last checkpoint has been written."""
         before = {key: checksum(tensor) for key, tensor in named_tensors(self._module).items()}
         try:
@@ -234,7 +242,7 @@ def _refuse_call(hook: str, own: set[nn.Module], module: nn.Module, arguments: A
         )
 
 
-def _plainly(hook: Callable[[], Any]) -> None:
+def _directly(hook: Callable[[], Any]) -> None:
     hook()
 
 
@@ -245,7 +253,7 @@ def _not_skipping(hook: Callable[[], Any]) -> None:
         )
 
 
-class _Split:
+class _UnavailableArgument:
     """Stands for an argument of which each rank has only parts."""
 
     def __init__(self, name: str) -> None:

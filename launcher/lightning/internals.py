@@ -29,7 +29,7 @@ def read_configuration(package: str, configured: Any) -> tuple[list[Any], list[A
     return optimizers, reading._configure_schedulers_automatic_opt(schedulers, monitor)
 
 
-def tell_device(model: nn.Module, device: torch.device) -> None:
+def set_device(model: nn.Module, device: torch.device) -> None:
     """Set `self.device`, which Lightning updates only in `Module.to`. Most engines skip that."""
     for module in model.modules():
         if isinstance(vars(module).get("_device"), torch.device):

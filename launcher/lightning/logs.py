@@ -63,7 +63,7 @@ class Logs:
         self._is_training, self._batch_size = is_training, batch_size
         self.world = World(0, 1, torch.device("cpu"))
         self.of_pass: dict[str, Tensor] = {}
-        self.are_no_means: set[str] = set()  # names that averaging over micro-batches gets wrong
+        self.non_mean_names: set[str] = set()  # names that averaging over micro-batches gets wrong
         self.of_step: Values = {}
         self.of_epoch: Values = {}
         self._destinations: dict[str, _LogDestination] = {}
@@ -108,7 +108,7 @@ class Logs:
         self._order[epoch_name] = None
         kind = _reduction_name(name, reduce_fx)
         if on_step and (kind != "mean" or is_metric(value)):
-            self.are_no_means.add(step_name)
+            self.non_mean_names.add(step_name)
         if is_metric(value):
             self._metrics[epoch_name] = value, on_epoch
             if not on_step or (value := last_value(value)) is None:

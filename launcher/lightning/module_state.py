@@ -1,6 +1,6 @@
-"""What a module gathers as it goes: the states of its torchmetrics, and its lists of outputs.
+"""What a module accumulates over an epoch: its torchmetrics' states, and its lists of outputs.
 
-Each rank gathers from its own samples. A hook at an epoch's end finds those of all ranks, as it
+Each rank accumulates from its own samples. A hook at an epoch's end finds those of all ranks, as it
 would on one device.
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from launcher.base.nested import map_tensors
 from launcher.distributed.world import World
-from launcher.inspection.state import LOOKED_AFTER
+from launcher.inspection.state import HANDLED_ELSEWHERE
 from launcher.lightning import internals
 
 _Path = tuple[Any, ...]  # an attribute's name, and a key if it is a dictionary of lists
@@ -30,7 +30,7 @@ def _never() -> bool:
 
 
 class ModuleState:
-    """It is made from the plain module."""
+    """Joins those across the ranks, and undoes the passes that do not count."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -51,7 +51,7 @@ class ModuleState:
         metrics = []
         for module in self._module.modules():
             if is_metric(module) or type(module).__module__.startswith("torchmetrics."):
-                vars(module)[LOOKED_AFTER] = True
+                vars(module)[HANDLED_ELSEWHERE] = True
             if is_metric(module):
                 vars(module)["distributed_available_fn"] = _never  # it would count the fillers
                 metrics.append(module)
@@ -112,15 +112,15 @@ class ModuleState:
 
     def join_lists(self) -> None:
         """Put all ranks' new items in each list, in the order of their samples."""
-        lists, mine = self._lists(), {}
+        lists, local = self._lists(), {}
         for path, added in self._added.items():
             own, items = lists.get(path, []), [item for _, item in added]
             tail = own[len(own) - len(items) :]
             if items and len(tail) == len(items) and all(map(operator.is_, tail, items)):
                 del own[-len(items) :]
-                mine[path] = _on("cpu", added)
+                local[path] = _on("cpu", added)
         self._added.clear()
-        everyone = self._world.gather(mine)
+        everyone = self._world.gather(local)
         for path in dict.fromkeys(path for rank in everyone for path in rank):
             added = sorted((x for rank in everyone for x in rank.get(path, [])), key=lambda x: x[0])
             holder = getattr(self._module, path[0])
@@ -134,8 +134,8 @@ class ModuleState:
         if world.size == 1 or self._is_joined or not (metrics := self._metrics()):
             yield
             return
-        mine = list(map(internals.state_of, metrics))
-        for metric, *states in zip(metrics, *world.gather(_on("cpu", mine)), strict=True):
+        local = list(map(internals.state_of, metrics))
+        for metric, *states in zip(metrics, *world.gather(_on("cpu", local)), strict=True):
             if used := [_on(world.device, state) for state in states if state.updates]:
                 internals.set_state(metric, internals.merged_state(metric, used))
         updates = list(map(internals.updates_of, metrics))
@@ -144,7 +144,7 @@ class ModuleState:
         self._is_joined = False
         are_same = [internals.updates_of(m) == n for m, n in zip(metrics, updates, strict=True)]
         are_same = world.broadcast(are_same) if on_rank_zero else are_same
-        for metric, own, is_same in zip(metrics, mine, are_same, strict=True):
+        for metric, own, is_same in zip(metrics, local, are_same, strict=True):
             if is_same:
                 internals.set_state(metric, own)
             elif world.rank:  # rank 0's has what all have gathered, which must count once

@@ -1,4 +1,4 @@
-"""Call a module's `training_step` and `validation_step`, and account for what they log."""
+"""Call a module's `training_step` and `validation_step`, and collect what they log."""
 
 import inspect
 import os
@@ -15,7 +15,7 @@ from launcher.base.nested import map_tensors
 from launcher.base.notices import notice
 from launcher.distributed.world import World
 from launcher.lightning.hooks import overrides
-from launcher.lightning.internals import tell_device
+from launcher.lightning.internals import set_device
 from launcher.lightning.logs import Logs, with_plain_names
 from launcher.lightning.module_state import ModuleState
 from launcher.lightning.project import HeldOut, LightningProject
@@ -27,7 +27,10 @@ _WHOLE_LOSS = re.compile(
 
 
 class ModuleSteps:
-    """`stage` is "validation" or "test": whose step and hooks an evaluation calls."""
+    """Runs the module's steps for the recipe's `loss` and `predict`, with `self.log` redirected.
+
+    `stage` is "validation" or "test": whose step and hooks an evaluation calls.
+    """
 
     def __init__(self, project: LightningProject, stage: str) -> None:
         self._project, self._module, self._trainer = project, project.module, project.trainer
@@ -51,7 +54,7 @@ class ModuleSteps:
 
     def place(self, world: World) -> None:
         self._world = world
-        tell_device(self._module, world.device)
+        set_device(self._module, world.device)
         self.module_state.place(world)
         self.training.world = self._held_out.world = world
         self._trainer.global_rank = world.rank
@@ -69,10 +72,10 @@ class ModuleSteps:
                 "training_step() gave no loss, and ranks cannot skip a batch by themselves.\n"
                 "Return a loss, which may be multiplied by 0."
             )
-        if logs.are_no_means and trainer.is_split:
+        if logs.non_mean_names and trainer.is_split:
             notice(
-                f"a step's row has the mean of {some(sorted(logs.are_no_means))} over the batch's "
-                "parts. With on_epoch, the value is exact."
+                f"a step's row has the mean of {some(sorted(logs.non_mean_names))} over the "
+                "batch's parts. With on_epoch, the value is exact."
             )
         logged = {f"train_{n}" if n == "loss" else n: value for n, value in logs.of_pass.items()}
         return {"loss": loss, **logged}

@@ -29,7 +29,7 @@ class EngineHooks(list[tuple[dict[int, Any], int]]):
 
 
 @contextmanager
-def noting_hooks(model: nn.Module) -> Iterator[EngineHooks]:
+def recording_hooks(model: nn.Module) -> Iterator[EngineHooks]:
     """Yield a list that, on exit, holds the hooks which were registered inside the block."""
     before = [(table, set(table)) for module in model.modules() for table in hook_tables(module)]
     added = EngineHooks()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from launcher.base.notices import collecting, notice
-from launcher.distributed.shard import Shard, deal_evenly
+from launcher.distributed.shard import Shard, balance_over_ranks
 from launcher.distributed.torch_internals import has_own_state_dict
 from launcher.optim.factory import OptimizerFactory
 from launcher.strategies import Strategy
@@ -195,7 +195,7 @@ def _slice_of(tensors: Mapping[str, Tensor], piece: _Piece) -> Tensor:
 def _assign_owners(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
     """Balance parameters over ranks greedily: largest first, each to the least loaded rank."""
     names = sorted(sizes, key=lambda name: -sizes[name])
-    return dict(zip(names, deal_evenly((sizes[name] for name in names), ranks), strict=True))
+    return dict(zip(names, balance_over_ranks((sizes[name] for name in names), ranks), strict=True))
 
 
 def _updates_tensors_independently(factory: OptimizerFactory) -> bool:

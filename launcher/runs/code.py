@@ -22,7 +22,7 @@ TASK_SCRIPT = "launcher_task.py"
 _INDEX = "index.json"
 
 
-class Index(NamedTuple):
+class SnapshotIndex(NamedTuple):
     """The contents of a snapshot's index.json."""
 
     launcher: str | None  # the version of the launcher's copy, if the snapshot has one
@@ -39,14 +39,16 @@ class CodeVersion(TypedDict):
     git_dirty: bool | None
 
 
-def write_index(snapshot: Path, index: Index) -> None:
+def write_index(snapshot: Path, index: SnapshotIndex) -> None:
     write_json(snapshot / _INDEX, index._asdict() | {"roots": list(map(str, index.roots))})
 
 
-def read_index(snapshot: Path) -> Index:
-    def parse(contents: bytes) -> Index:
+def read_index(snapshot: Path) -> SnapshotIndex:
+    def parse(contents: bytes) -> SnapshotIndex:
         index = json.loads(contents)
-        return Index(index["launcher"], list(map(Path, index["roots"])), index.get("origins", {}))
+        return SnapshotIndex(
+            index["launcher"], list(map(Path, index["roots"])), index.get("origins", {})
+        )
 
     fix = "Restore that snapshot of the code, or resume each unfinished job by its own folder."
     return read_stored(snapshot / _INDEX, parse, fix)

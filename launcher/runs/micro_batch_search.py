@@ -11,12 +11,7 @@ from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from launcher.base.files import read_bytes, write_json
-from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
-
-
-class Restart(Exception):
-    """Raised when this rank is out of memory, to restart all ranks with a smaller micro-batch."""
 
 
 class MicroBatchSearch(NamedTuple):
@@ -41,14 +36,14 @@ class MicroBatchSearch(NamedTuple):
         return min(untried, key=lambda size: abs(size - middle), default=self.fits)
 
     @property
-    def is_settled(self) -> bool:
+    def has_converged(self) -> bool:
         return self.size == self.fits
 
     def after_fit(self) -> "MicroBatchSearch":
         return self._replace(fits=self.size)
 
     def after_failure(self) -> "MicroBatchSearch":
-        if not self.is_settled:
+        if not self.has_converged:
             return self._replace(too_large=self.size)
         # The chosen size failed, so batches vary in memory and one success proves nothing. Halve.
         half = -(-self.share // -(-self.share // (self.size // 2))) if self.size > 1 else 0
@@ -86,18 +81,6 @@ def _memory_settings_digest(plan: Plan) -> str:
     machine = [cluster.partition, cluster.constraint, cluster.gpu_type, cluster.mem]
     text = json.dumps([*nodes, *machine, train.activation_checkpointing, train.compile])
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-def ask(run: RunFolder, attempt: str, what: Literal["restart", "stop"]) -> None:
-    """Ask the ranks' parent to restart or stop them, through a file that outlives this rank."""
-    with suppress(OSError):
-        (run.private / f"{what}-{attempt}").touch()
-
-
-def is_asked(run: RunFolder, attempt: str, what: Literal["restart", "stop"]) -> bool:
-    """Whether a rank of this attempt, on any node, has called `ask` with `what`."""
-    # List the folder, since NFS caches a failed lookup of the file itself.
-    return run.private.is_dir() and run.private / f"{what}-{attempt}" in run.private.iterdir()
 
 
 def memory_advice(plan: Plan) -> str:

@@ -30,7 +30,7 @@ class SearchRecord:
     def save(self, folder: Path) -> None:
         write_json(_record(folder), {"format": FORMAT, **asdict(self)})
 
-    def is_led(self, folder: Path) -> bool:
+    def is_running(self, folder: Path) -> bool:
         """Whether a command is running the search. Without file locks, `owner` is trusted."""
         return self.owner is not None and is_locked(folder / self.owner) is not False
 

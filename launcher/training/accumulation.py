@@ -84,8 +84,8 @@ class Accumulation:
             metrics = self._run_rounds(accumulate)
         self.needs.warmup = False
         self.runner.check_still_frozen()
-        if self.denominators and (doubt := self.denominators.doubt()) is not None:
-            self.runner.strategy.coalesced.veto_if(doubt)
+        if self.denominators and (mismatch := self.denominators.mismatch()) is not None:
+            self.runner.strategy.coalesced.veto_if(mismatch)
         return metrics
 
     def prepare_retry(self) -> bool:

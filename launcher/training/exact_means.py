@@ -88,8 +88,8 @@ class Denominators:
         self._known, self._data, self._weight = known, data, weight
         self._counted: dict[int, tuple[float, dict[Call, Tensor]]] = {}  # by micro-batch offset
         self._totals: dict[Call, float] | None = None
-        self._doubts: list[Tensor] = []  # each is true if a denominator is not the assumed one
-        self._is_surprised = False  # by a call that was not expected, or by the lack of one
+        self._mismatches: list[Tensor] = []  # each is true if a denominator is not the assumed one
+        self._has_unexpected_call = False  # by a call that was not expected, or by the lack of one
 
     def counting(self, loss: Loss, micro: MicroBatch) -> Loss:
         """The loss as it is, with its denominators noted for `exchange`."""
@@ -124,7 +124,7 @@ class Denominators:
             known.are_regular, known.are_uneven = known.are_regular and not known.are_uneven, True
         known.has_failed |= after_failure
         known.learn(self.exchange())
-        self._doubts, self._is_surprised = [], False
+        self._mismatches, self._has_unexpected_call = [], False
 
     def needs_counting(self, passes: int) -> bool:
         """Whether a round must count before the first pass can be rescaled."""
@@ -140,10 +140,12 @@ class Denominators:
                 result = loss(model, batch)
             for _ in expected if self._known.are_uneven else ():  # the other ranks wait for these
                 self._data.sum(torch.zeros((), device=self._data.device))
-            self._is_surprised |= bool(expected)
+            self._has_unexpected_call |= bool(expected)
             # No message may be due in this step, so a gradient that is not finite tells all ranks.
             return (
-                map_tensors(lambda mean: mean * math.nan, result) if self._is_surprised else result
+                map_tensors(lambda mean: mean * math.nan, result)
+                if self._has_unexpected_call
+                else result
             )
 
         return rescaled
@@ -162,7 +164,7 @@ class Denominators:
                 return None
             total = self._totals[call]
         elif expected[:1] != [call]:
-            self._is_surprised = True
+            self._has_unexpected_call = True
             return None
         elif self._known.are_uneven:
             del expected[0]
@@ -170,7 +172,7 @@ class Denominators:
         else:
             assumed = self._known.per_weight[expected.pop(0)] * micro.weight
             if micro.weight:
-                self._doubts.append((count - assumed).abs() > _ROUNDING * assumed)
+                self._mismatches.append((count - assumed).abs() > _ROUNDING * assumed)
             return None
         if not micro.weight:
             return torch.zeros_like(count)
@@ -178,17 +180,21 @@ class Denominators:
         factor = (count / (total * (micro.weight / self._weight))).nan_to_num(1.0, 1.0)
         return factor.where((factor - 1).abs() > _ROUNDING, 1.0)
 
-    def doubt(self) -> Tensor | None:
+    def mismatch(self) -> Tensor | None:
         """Whether an assumption has failed on this rank, on its device. None on all ranks alike."""
         if self._totals is not None or not self._known.per_weight:
             return None
-        if self._is_surprised or not self._doubts:
-            return torch.full((), self._is_surprised, device=self._data.device)
-        return self._doubts[0] if len(self._doubts) == 1 else torch.stack(self._doubts).any()
+        if self._has_unexpected_call or not self._mismatches:
+            return torch.full((), self._has_unexpected_call, device=self._data.device)
+        return (
+            self._mismatches[0]
+            if len(self._mismatches) == 1
+            else torch.stack(self._mismatches).any()
+        )
 
     def has_failed(self) -> bool:
         """After a skipped update: whether that was for a wrong assumption. All ranks call it."""
-        return not self._data.all(not (self._is_surprised or any(self._doubts)))
+        return not self._data.all(not (self._has_unexpected_call or any(self._mismatches)))
 
 
 def _uncounted() -> Failure:

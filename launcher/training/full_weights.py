@@ -142,7 +142,7 @@ class FullWeights:
                     gather_full_tensor(masters[name], shape, strategy), learns
                 )
             else:
-                stand_ins[name] = _Withheld(torch.empty(shape, device="meta"), learns)
+                stand_ins[name] = _NotGathered(torch.empty(shape, device="meta"), learns)
                 vars(stand_ins[name])["name_in_model"] = name
         with self._swapped_in(stand_ins) as replaced:
             yield
@@ -183,7 +183,7 @@ def _refuse_call(own: set[nn.Module], module: nn.Module, arguments: Any) -> None
         )
 
 
-class _Withheld(nn.Parameter):
+class _NotGathered(nn.Parameter):
     """Stands for a parameter that the method has not asked for, and that is not gathered."""
 
     name_in_model: str

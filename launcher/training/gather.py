@@ -41,7 +41,7 @@ class GatherCache:
 
     def __init__(self, data: World, samples: int, is_one_pass: bool) -> None:
         self._data, self._samples, self._is_one_pass = data, samples, is_one_pass
-        self._mine: list[tuple[MicroBatch, Tensors]] = []
+        self._local: list[tuple[MicroBatch, Tensors]] = []
         self._table: Tensors | None = None
         self._gradients: dict[int, GatherGradient] = {}  # by the tensor's place in the call
         self._is_collecting = self._has_answered = self._is_in_loss = False
@@ -96,14 +96,14 @@ class GatherCache:
             return rows
         if self._table is None:
             if not (self._is_collecting or self._is_one_pass):
-                raise GatherCacheMiss if self._is_first_pass else _unlike()
+                raise GatherCacheMiss if self._is_first_pass else _inconsistent()
             if micro.samples:  # a filler's rows are another pass's
-                self._mine.append((micro, tuple(tensor.detach() for tensor in rows)))
+                self._local.append((micro, tuple(tensor.detach() for tensor in rows)))
             if self._is_collecting:
                 raise _Collected
             self._table = self._exchange()
         if [_form(tensor) for tensor in self._table or ()] != list(map(_form, rows)):
-            raise _unlike()
+            raise _inconsistent()
         assert self._table
         live = partial(self._with_live_rows, micro.offset, share)
         return tuple(map(live, range(len(rows)), self._table, rows))
@@ -143,12 +143,12 @@ class GatherCache:
                 )
 
     def _exchange(self) -> Tensors | None:
-        forms = [(micro.samples, list(map(_form, rows))) for micro, rows in self._mine]
+        forms = [(micro.samples, list(map(_form, rows))) for micro, rows in self._local]
         forms = [form for each in self._data.gather(forms) for form in each]
         if not forms:  # the loss has not called `gather` on this step
             return None
         if any(form != forms[0][1] for _, form in forms):
-            raise _unlike()
+            raise _inconsistent()
         if sum(samples for samples, _ in forms) != self._samples:
             raise Failure(
                 "gather() lacks some rows of the batch: a micro-batch has weight 0, or its loss "
@@ -157,10 +157,10 @@ class GatherCache:
         table = []
         for column, (shape, dtype) in enumerate(forms[0][1]):
             whole = torch.zeros(self._samples, *shape, dtype=dtype, device=self._data.device)
-            for micro, rows in self._mine:
+            for micro, rows in self._local:
                 whole[micro.offset : micro.offset + micro.samples] = rows[column]
             table.append(self._data.union(whole))
-        self._mine.clear()
+        self._local.clear()
         return tuple(table)
 
 
@@ -171,7 +171,7 @@ def _form(rows: Tensor) -> tuple[tuple[int, ...], torch.dtype]:
     return tuple(rows.shape[1:]), rows.dtype
 
 
-def _unlike() -> Failure:
+def _inconsistent() -> Failure:
     return Failure(
         "gather() is given other tensors, or rows of another shape, from one micro-batch to the "
         "next.\nCall it alike in every pass, and pad the rows to a fixed length."

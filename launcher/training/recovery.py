@@ -117,7 +117,7 @@ class UpdateTransaction:
     def roll_back_passes(self) -> None:
         """Undo the passes so far, which are to be run again."""
         runner = self._runner
-        if not runner.strategy.capabilities.lets_ranks_drift:  # settling would average the ranks
+        if not runner.strategy.capabilities.lets_ranks_drift:  # `settle` would average the ranks
             runner.strategy.settle()
         if self._owns_new_buffers:
             runner.buffers.forget_new()

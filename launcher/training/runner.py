@@ -258,7 +258,7 @@ class ModelRunner:
         """For code that calls the model without the engine. The weights must be unsharded."""
         self.reseed(*seed_parts)
         autocast = self.strategy.precision.forward_context(self.hardware.device_type)
-        with torch.no_grad(), self._kernels(), autocast, self.inspector.lone_pass():
+        with torch.no_grad(), self._kernels(), autocast, self.inspector.local_pass():
             yield
         self.hardware.mark_step()
 

@@ -1,4 +1,4 @@
-"""The last line of defence: name a parameter that gets a gradient and a rate, and never moves."""
+"""Warn of a parameter that gets a gradient and a learning rate above 0, and yet never moves."""
 
 from collections import Counter
 
@@ -25,24 +25,26 @@ class StagnationCheck:
         self._runner, self._phase = runner, phase
         self._initial: dict[tuple[str, bool], Tensor] | None = None
         self._latest: dict[tuple[str, bool], Tensor] = {}
-        self._pushed: Counter[str] = Counter()  # in how many of the watched updates
+        self._with_gradient: Counter[str] = Counter()  # in how many of the watched updates
         self._is_done = False
 
     def before_optimizer(self, scaled_norm: float) -> None:
-        """Call this in an update that is watched closely, while the shards have their gradients."""
+        """Call this in an update that has the full checks, while the shards have gradients."""
         if self._is_done:
             return
         self._latest = self._checksums()
         self._initial = self._initial or self._latest
-        pushed = []
+        with_gradient = []
         for stepper in self._phase.steppers:
             groups = stepper.optimizer.param_groups
-            resting = {id(p) for group in groups if not group["lr"] for p in group["params"]}
+            at_rate_zero = {id(p) for group in groups if not group["lr"] for p in group["params"]}
             if any(group["lr"] for group in groups):
-                pushed += [s for s in stepper.masters() if id(s.optimizer_key) not in resting]
-        norms = {s.name: norm for s in pushed if (norm := _gradient_norm(s)) is not None}
+                with_gradient += [
+                    s for s in stepper.masters() if id(s.optimizer_key) not in at_rate_zero
+                ]
+        norms = {s.name: norm for s in with_gradient if (norm := _gradient_norm(s)) is not None}
         values = zip(norms, read_scalars(list(norms.values())), strict=True)
-        self._pushed.update(name for name, norm in values if norm > _NOISE * scaled_norm)
+        self._with_gradient.update(name for name, norm in values if norm > _NOISE * scaled_norm)
 
     def conclude(self) -> None:
         """All ranks must call it. After the first call, it does nothing."""
@@ -51,18 +53,18 @@ class StagnationCheck:
         self._is_done, initial, now = True, self._initial, self._latest
         equal = read_scalars([now[key] == initial[key] for key in initial])
         moved = {key for key, is_equal in zip(initial, equal, strict=True) if not is_equal}
-        pushed = {name for name, count in self._pushed.items() if count > 1}
-        everyone = self._runner.world.collect((set(initial), moved, pushed))
-        held, moved, pushed = (set().union(*sets) for sets in zip(*everyone, strict=True))
+        with_gradient = {name for name, count in self._with_gradient.items() if count > 1}
+        everyone = self._runner.world.collect((set(initial), moved, with_gradient))
+        held, moved, with_gradient = (set().union(*sets) for sets in zip(*everyone, strict=True))
         # A small update rightly leaves a rounded working copy as it is, but hardly all of them.
         is_stale = not any(is_copy for _, is_copy in moved) and any(c for _, c in held)
-        if still := sorted(name for name in pushed if (name, False) not in moved):
+        if still := sorted(name for name in with_gradient if (name, False) not in moved):
             notice(
                 f"warning: {some(still)} has had a gradient and a learning rate above zero, and "
                 "has not moved. The update may be lost in rounding: raise optimizer.lr, or use a "
                 "precision with fp32 weights. Otherwise, something puts the old values back."
             )
-        elif pushed and is_stale:
+        elif with_gradient and is_stale:
             notice(
                 "warning: the optimizer has moved the master weights, and none of those that the "
                 "model computes with has changed. Raise optimizer.lr, or use precision=32."

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from launcher.data.data_fingerprint import DataFingerprint
 from launcher.data.sources import Cursor, LocalBatch
 from launcher.runs.metrics import Row
-from launcher.schedules import Stall
+from launcher.schedules import PlateauState
 
 
 class EarlyStoppingState(NamedTuple):
@@ -16,14 +16,16 @@ class EarlyStoppingState(NamedTuple):
     step: int = 0  # of the latest of those evaluations
     best: float | None = None  # negated if the mode is max, so that lower is better
     stalled: int = 0  # how many evaluations have come since the best
-    plateau: Stall = Stall()  # the state of `scheduler=plateau`
+    plateau: PlateauState = PlateauState()  # the state of `scheduler=plateau`
 
     def as_json(self) -> dict[str, Any]:
         return self._asdict() | {"plateau": self.plateau._asdict()}
 
     @classmethod
     def from_json(cls, values: dict[str, Any] | None) -> "EarlyStoppingState":
-        return cls(**values)._replace(plateau=Stall(**values["plateau"])) if values else cls()
+        return (
+            cls(**values)._replace(plateau=PlateauState(**values["plateau"])) if values else cls()
+        )
 
 
 @dataclass

@@ -12,7 +12,7 @@ from launcher.base.errors import Refusal, Unsupported, some
 from launcher.config.resolving import Composed
 from launcher.runs.plan import Plan, Resumed, Trial
 from launcher.verification.batches import BatchSplit
-from launcher.verification.judgement import TOO_COARSE, Pair, TrainingResult, Verdict
+from launcher.verification.judgement import TOO_COARSE, DtypePair, TrainingResult, Verdict
 from launcher.verification.reference import Reference
 from launcher.verification.trial import plan_trial, read_result, with_sgd
 
@@ -55,7 +55,7 @@ class Checks:
     """
 
     job: Composed
-    precision: Pair
+    precision: DtypePair
     reference: Reference
     folder: Path
     launch: Callable[[Plan], None]

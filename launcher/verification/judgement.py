@@ -8,8 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-Pair = tuple[torch.dtype, torch.dtype]  # the compute dtype, and the dtype of the stored weights
-FP32: Pair = (torch.float32, torch.float32)
+DtypePair = tuple[
+    torch.dtype, torch.dtype
+]  # the compute dtype, and the dtype of the stored weights
+FP32: DtypePair = (torch.float32, torch.float32)
 FP8 = torch.float8_e4m3fn  # in the blocks' matmuls, with bf16 around them
 
 # The smallest tolerance for each compute dtype. fp32's allows for one ReLU that a last-bit
@@ -69,7 +71,7 @@ class Baseline:
     initial: Mapping[str, Tensor]
     trained: Sequence[str]
     exact: TrainingResult
-    precision_errors: dict[Pair, Distance]
+    precision_errors: dict[DtypePair, Distance]
 
     def distance(self, run: TrainingResult) -> Distance:
         errors, changes = {}, {}
@@ -105,7 +107,7 @@ class Baseline:
             metrics,
         )
 
-    def judge(self, run: TrainingResult, precision: Pair) -> Verdict:
+    def judge(self, run: TrainingResult, precision: DtypePair) -> Verdict:
         compute, stored = precision
         floor = _FLOORS[compute] if stored == torch.float32 else _HALF_WEIGHTS_FLOOR
         error = self.distance(run)

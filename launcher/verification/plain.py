@@ -44,7 +44,7 @@ from launcher.verification.batches import (
     collate_per_micro_batch,
     slice_from_global_batch,
 )
-from launcher.verification.judgement import FP8, FP32, Pair, TrainingResult, Tuning
+from launcher.verification.judgement import FP8, FP32, DtypePair, TrainingResult, Tuning
 from launcher.worker.recipes import adopt_generators, begin_recipe, open_sources
 
 Method = Callable[[nn.Module, Any], Any]
@@ -63,7 +63,7 @@ class PlainTraining:
     plan: Plan
     hardware: Hardware
     layout: BatchSplit = UNDIVIDED
-    precision: Pair = FP32
+    precision: DtypePair = FP32
     is_split_invariant: bool = False
     slices_global_batch: bool = False  # whether to collate before splitting
     scale: float = 2.0**16  # the loss scale under fp16

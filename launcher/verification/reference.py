@@ -15,7 +15,7 @@ from launcher.runs.entering import enter
 from launcher.runs.plan import Plan
 from launcher.strategies.assembly import assemble
 from launcher.verification.batches import UNDIVIDED, BatchSplit, collate_is_random
-from launcher.verification.judgement import FP32, Baseline, Pair, TrainingResult, Tuning
+from launcher.verification.judgement import FP32, Baseline, DtypePair, TrainingResult, Tuning
 from launcher.verification.plain import PlainTraining
 from launcher.verification.plain_evaluation import evaluate_baseline
 
@@ -44,7 +44,7 @@ class Reference:
     dependences: dict[BatchSplit, SplitDependence]
 
 
-def make_reference(plan: Plan, precisions: set[Pair], layouts: set[BatchSplit]) -> bytes:
+def make_reference(plan: Plan, precisions: set[DtypePair], layouts: set[BatchSplit]) -> bytes:
     """Return a pickled `Reference`. Unpickled, its tensors would go through shared memory."""
     enter(plan)
     hardware = assemble(plan)[1].hardware
@@ -62,7 +62,7 @@ def make_reference(plan: Plan, precisions: set[Pair], layouts: set[BatchSplit]) 
 class _PlainRuns:
     """Runs the plain PyTorch trainings behind a `Reference`, all with the same `Tuning`."""
 
-    def __init__(self, start: "partial[PlainTraining]", precisions: set[Pair]) -> None:
+    def __init__(self, start: "partial[PlainTraining]", precisions: set[DtypePair]) -> None:
         self.start, self.precisions = start, precisions
         first = start()
         self.scale, self.has_norms = first.scale, bool(first.norms)
@@ -70,7 +70,7 @@ class _PlainRuns:
         self.tuning = _tune(first)
         self.is_random = first.is_random or collate_is_random(first.source)
 
-    def baseline(self, layout: BatchSplit, precisions: set[Pair], **options: bool) -> Baseline:
+    def baseline(self, layout: BatchSplit, precisions: set[DtypePair], **options: bool) -> Baseline:
         training = self.start(layout, **options)
         baseline = Baseline(
             training.initial, training.trained, self._train_and_evaluate(training), {}

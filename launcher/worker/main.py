@@ -25,9 +25,10 @@ from launcher.base.notices import collecting, notice
 from launcher.base.secrets import hide_secret_variables, redact
 from launcher.base.streams import forgive_failed_writes
 from launcher.distributed.place import Place
-from launcher.runs.micro_batch_search import Restart, ask, is_asked, memory_advice
+from launcher.runs.micro_batch_search import memory_advice
 from launcher.runs.plan import Plan
 from launcher.runs.record import State
+from launcher.runs.restart import Restart, ask, is_asked
 from launcher.runs.stored import load_plan
 from launcher.worker.watchdog import Watchdog
 

@@ -12,22 +12,22 @@ from launcher.data.sources import Source
 from launcher.distributed.world import World
 from launcher.runs.micro_batch_search import (
     MicroBatchSearch,
-    Restart,
     forget_search,
     load_search,
     save_search,
 )
 from launcher.runs.plan import Plan
+from launcher.runs.restart import Restart
 from launcher.training.batches import BatchIterator
 from launcher.training.recovery import Recovery
 from launcher.training.state import TrainerState
 
 
 class MicroBatchFinder:
-    """Sets the size of the micro-batches that some sources give. The first is the training data.
+    """Searches for the largest micro-batch that fits, and sets it in all `sources`.
 
-    The ranks agree without a message: a step that ends has fitted on all of them, and where one
-    does not, all start again from what the rank that ran out has written down.
+    The ranks need no collective for this. A step that ends has fitted on all of them, and where one
+    does not, all restart with the size that the rank which ran out of memory has written down.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class MicroBatchFinder:
     def _note_fit(self) -> bool:
         """After a step that has fitted. Returns whether the next is to try another size."""
         before = self._search
-        if before.is_settled or self._state.updates < 2:  # the first has no optimizer state
+        if before.has_converged or self._state.updates < 2:  # the first has no optimizer state
             return False
         self._use(before.after_fit())
         if self._world.rank == 0:
@@ -102,5 +102,5 @@ class MicroBatchFinder:
         if self._world.rank == 0:
             with suppress(OSError):
                 self._plan.run.update(micro_batch_size=search.size)
-        if search.is_settled:
+        if search.has_converged:
             notice(f"train.micro_batch_size=auto has come to {search.size}.")

@@ -9,7 +9,7 @@ from torch import nn
 
 from launcher.base.errors import Refusal
 from launcher.distributed.world import World
-from launcher.hardware.heap import outside_the_heap
+from launcher.hardware.heap import allocating_with_mmap
 from launcher.inspection.hooks import watching_hooks
 from launcher.inspection.inspector import Inspector
 from launcher.inspection.views import KeptViews
@@ -19,7 +19,7 @@ from launcher.model.blocks import inner_first
 from launcher.model.buffers import Buffers
 from launcher.model.building import aliases_of, build_model, slots_of, undo_channels_last
 from launcher.model.dropout import turn_dropout_off
-from launcher.model.engine_hooks import noting_hooks
+from launcher.model.engine_hooks import recording_hooks
 from launcher.model.modes import start_training
 from launcher.model.objective import Objective
 from launcher.model.weights import take_initial_values
@@ -49,8 +49,8 @@ def prepare_runner(
         turn_dropout_off(model)
     aliases, views = aliases_of(model), KeptViews(recipe, model)
 
-    # 2. Set the initial values aside before anything rounds or shards them.
-    with outside_the_heap():
+    # 2. Copy the initial values before anything rounds or shards them.
+    with allocating_with_mmap():
         initial = take_initial_values(recipe, model, settings.seed, strategy.working_dtype)
     optimizers = OptimizerBuilder(plan, assign(recipe, model, settings), strategy)
     hooks = marked_hooks(recipe, model)
@@ -90,7 +90,7 @@ def prepare_runner(
     buffers = Buffers(model)
     objective = Objective(model, partial(precision.forward_context, hardware.device_type))
     parameters = dict(model.named_parameters())
-    with buffers.kept(strategy.place_buffer), noting_hooks(model) as engine_hooks:
+    with buffers.kept(strategy.place_buffer), recording_hooks(model) as engine_hooks:
         job = Setup(plan, world, objective, parameters, blocks, optimizers, optimizers.uses_proxy)
         strategy.setup(job)
     check_hooks()
@@ -105,7 +105,7 @@ def prepare_runner(
         syncs_batch_norm=bool(synchronised),
         chained_batch_norms=chained,
     )
-    with outside_the_heap():
+    with allocating_with_mmap():
         runner.write(initial)
     views.find_left_behind(strategy)
     phases = optimizers.phases(layout.shapes)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 
 from launcher.checkpoints.store import Store
-from launcher.data.files import named_files, noting_reads
+from launcher.data.files import named_files, recording_reads
 from launcher.distributed.rank_zero import RankZeroGroup
 from launcher.distributed.world import World
 from launcher.framework import FrameworkRecipe, ModuleSchedule
@@ -31,9 +31,9 @@ from launcher.training.checks import StepChecks
 from launcher.training.evaluation.evaluator import Evaluator
 from launcher.training.evaluation.monitor import (
     Monitor,
-    followers,
     plateau_of,
     refuse_without_evaluation,
+    settings_using_monitor,
 )
 from launcher.training.full_weights import AfterStepHooks
 from launcher.training.metrics.media import MediaLog
@@ -95,7 +95,7 @@ class Session:
     def _build_data_and_model(self) -> None:
         """The data comes first, since the model may depend on it, as on a vocabulary's size."""
         plan, world, recipe = self.plan, self.world, self.recipe
-        with noting_reads() as files:
+        with recording_reads() as files:
             self.source, self.held_out = open_sources(plan, recipe, world.data)
         if not self.held_out:
             refuse_without_evaluation(plan)
@@ -190,7 +190,9 @@ class Session:
         train_step = self._build_train_step(split_check)
         # `verify` asks whether evaluating changes anything, and a plateau is meant to.
         plateau = None if plan.trial else plateau_of(plan.settings)
-        monitor = Monitor(plan.train, plateau, train_step.schedulers, state, bool(followers(plan)))
+        monitor = Monitor(
+            plan.train, plateau, train_step.schedulers, state, bool(settings_using_monitor(plan))
+        )
         start_training_weights(self.phases)
         runner.buffers.presume_constants(self.world.data)
         if self.evaluator:  # so that a fault in a module's eval() shows now, and not at the end

@@ -15,11 +15,13 @@ from launcher.base.files import write_json
 from launcher.distributed.place import Place
 from launcher.runs.folder import RunFolder
 
-_TICK = 0.5
-_GRACE = 2.0  # for the other ranks, which stalled at the same time, to write their stacks too
-_PATIENCE = 60.0  # with a stalled rank that is saving its finished steps
-_TIME_TO_FINISH = 10.0  # that `prepare` or `export` has once a stop is asked for
-_SUSPICION = 2.0  # seconds without a beat, after which a rank shows which collective it is in
+_POLL_SECONDS = 0.5
+_GRACE_SECONDS = (
+    2.0  # for the other ranks, which stalled at the same time, to write their stacks too
+)
+_SAVE_SECONDS = 60.0  # with a stalled rank that is saving its finished steps
+_FINISH_SECONDS = 10.0  # that `prepare` or `export` has once a stop is asked for
+_QUIET_SECONDS = 2.0  # seconds without a heartbeat, after which a rank says what it waits in
 
 MISMATCH_ADVICE = (
     "Look for code that runs on only some ranks, or a different number of times: a collective in "
@@ -50,7 +52,7 @@ class Watchdog:
         self._run = run
         self._place = place
         self._last_heartbeat = time.monotonic()
-        self._shown: dict[str, str] = {}  # the collectives that this rank has said it waits in
+        self._published: dict[str, str] = {}  # the collectives that this rank has said it waits in
         self._timeout = timeout
         self._deadline: float | None = None
         self._stop_asked: Callable[[], bool] = lambda: False  # in code that never looks itself
@@ -98,68 +100,70 @@ class Watchdog:
             elif (left := deadline - time.monotonic()) > 0:
                 # If the rank freezes holding the interpreter's lock, this thread stops with it.
                 # faulthandler's timer needs no lock, and fires unless it is put off here.
-                faulthandler.dump_traceback_later(left + 3 * _TICK, exit=True, file=sys.stderr)
+                faulthandler.dump_traceback_later(
+                    left + 3 * _POLL_SECONDS, exit=True, file=sys.stderr
+                )
             else:
                 self._end(timeout_message(self._timeout))
             if mismatch := self._find_mismatch():
                 self._end(mismatch)
             if self._stop_asked():
                 self._stop_if_overdue()
-            done.wait(_TICK)
-        self._card(self._place.rank).unlink(missing_ok=True)
+            done.wait(_POLL_SECONDS)
+        self._status_file(self._place.rank).unlink(missing_ok=True)
 
     def _find_mismatch(self) -> str | None:
-        """Compare notes with the next rank through files, since no collective would get through."""
+        """Compare pending collectives with the next rank, through files, since both are stuck."""
         rank, size = self._place.rank, self._place.size
-        is_quiet = time.monotonic() > self._last_heartbeat + _SUSPICION
+        is_quiet = time.monotonic() > self._last_heartbeat + _QUIET_SECONDS
         if size == 1 or not is_quiet or "launcher.distributed.torch_internals" not in sys.modules:
             return None
         from launcher.distributed.torch_internals import unfinished_collectives
 
         with suppress(OSError, ValueError):
-            if (mine := unfinished_collectives()) and mine != self._shown:
-                write_json(self._card(rank), mine)
-                self._shown = mine
+            if (local := unfinished_collectives()) and local != self._published:
+                write_json(self._status_file(rank), local)
+                self._published = local
             other = (rank + 1) % size
-            theirs = json.loads(self._card(other).read_bytes()) if mine else {}
-            for key in mine.keys() & theirs.keys():
-                if mine[key] != theirs[key]:
+            remote = json.loads(self._status_file(other).read_bytes()) if local else {}
+            for key in local.keys() & remote.keys():
+                if local[key] != remote[key]:
                     return (
-                        f"the ranks' collectives do not match: rank {rank} waits in {mine[key]}, "
-                        f"and rank {other} in {theirs[key]}.\n{MISMATCH_ADVICE}"
+                        f"the ranks' collectives do not match: rank {rank} waits in {local[key]}, "
+                        f"and rank {other} in {remote[key]}.\n{MISMATCH_ADVICE}"
                     )
         return None
 
-    def _card(self, rank: int) -> Path:
+    def _status_file(self, rank: int) -> Path:
         return self._run.private / f"waiting-{self._place.attempt}-{rank}.json"
 
     def _stop_if_overdue(self) -> None:
         self._asked_at = self._asked_at or time.monotonic()
-        if time.monotonic() > self._asked_at + _TIME_TO_FINISH:
+        if time.monotonic() > self._asked_at + _FINISH_SECONDS:
             try:
                 self._run.end("stopped", reason="it was stopped in prepare() or export()")
             finally:
                 os._exit(Exit.STOPPED)
 
     def _run_before_exit(self) -> None:
-        """It runs for as long as it shows by its beats that it is not stuck too."""
+        """Run `before_exit` for as long as its heartbeats show that it is not stuck too."""
         if self.before_exit is None:
             return
         thread = threading.Thread(target=self.before_exit, daemon=True)
         self.heartbeat()
         thread.start()
-        while thread.is_alive() and time.monotonic() < self._last_heartbeat + _PATIENCE:
-            faulthandler.dump_traceback_later(_PATIENCE, exit=True, file=sys.stderr)
-            thread.join(_TICK)
+        while thread.is_alive() and time.monotonic() < self._last_heartbeat + _SAVE_SECONDS:
+            faulthandler.dump_traceback_later(_SAVE_SECONDS, exit=True, file=sys.stderr)
+            thread.join(_POLL_SECONDS)
 
     def _end(self, error: str) -> None:
-        faulthandler.dump_traceback_later(_PATIENCE, exit=True, file=sys.stderr)
+        faulthandler.dump_traceback_later(_SAVE_SECONDS, exit=True, file=sys.stderr)
         print("The run has stalled. This rank's stack follows.", file=sys.stderr, flush=True)
         faulthandler.dump_traceback(sys.stderr)
         try:
             self._run_before_exit()
-            faulthandler.dump_traceback_later(_PATIENCE, exit=True, file=sys.stderr)
+            faulthandler.dump_traceback_later(_SAVE_SECONDS, exit=True, file=sys.stderr)
             self._run.end("failed", error=error, failed_rank=self._place.rank)
-            time.sleep(_GRACE)
+            time.sleep(_GRACE_SECONDS)
         finally:
             os._exit(Exit.FAILED)

@@ -5,7 +5,7 @@ import torch
 
 from launcher.distributed.place import Place
 from launcher.hardware import cpu, cpu_kernels
-from launcher.hardware.cpu_kernels import WidenedKernels, replaced_kernels
+from launcher.hardware.cpu_kernels import UpcastKernels, replaced_kernels
 from launcher.strategies.assembly import assemble
 from tests import recipes
 from tests.support.ranks import plan_for
@@ -27,7 +27,7 @@ def test_widened_kernels_are_as_accurate_as_torchs_own(dtype, masked):
         return leaf.grad.double()
 
     exact, own = gradient(torch.float64), gradient(dtype)
-    for context in (WidenedKernels(dtype), replaced_kernels()):
+    for context in (UpcastKernels(dtype), replaced_kernels()):
         with context:
             assert 0 < (gradient(dtype) - exact).norm() < 1.2 * (own - exact).norm()
     assert torch.equal(gradient(dtype), own)  # torch's kernel is back
@@ -51,7 +51,7 @@ def test_the_kernels_can_be_turned_off(monkeypatch, fast):
     monkeypatch.setattr(cpu, "replaced_kernels", lambda: nullcontext(replaced.append(True)))
     hardware = assemble(plan_for("hardware=cpu", f"hardware.fast_kernels={fast}"))[1].hardware
     with hardware.activate(Place("test")):
-        assert isinstance(hardware.compute_context(torch.float16), WidenedKernels) == fast
+        assert isinstance(hardware.compute_context(torch.float16), UpcastKernels) == fast
     assert bool(replaced) == fast
 
 

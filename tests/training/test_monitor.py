@@ -10,7 +10,7 @@ from transformers import get_wsd_schedule
 
 from launcher import Recipe, phase
 from launcher.base.errors import Failure, Refusal
-from launcher.schedules import Plateau, Stall, WarmupStableDecay
+from launcher.schedules import Plateau, PlateauState, WarmupStableDecay
 from tests.contract.test_resume import without_timing
 from tests.research import Research
 from tests.support.ranks import plan_for
@@ -101,7 +101,7 @@ def optimizer():
 
 @given(st.lists(st.floats(0.1, 2) | st.just(1.0)), st.integers(0, 3), st.sampled_from([0, 0.1]))
 def test_a_plateau_is_torchs(costs, patience, threshold):
-    plateau, stall = Plateau(0.3, patience, threshold, final_ratio=0.01), Stall()
+    plateau, stall = Plateau(0.3, patience, threshold, final_ratio=0.01), PlateauState()
     theirs = torch.optim.lr_scheduler.ReduceLROnPlateau(
         optimizer(), factor=0.3, patience=patience, threshold=threshold, min_lr=0.01
     )

@@ -28,7 +28,7 @@ AUTO = [*SETTING.overrides(), "train.micro_batch_size=auto"]
 @given(st.integers(1, 300), st.integers(0, 320))
 def test_the_search_ends_soon_at_the_fewest_passes_that_fit(share, most):
     search, tries = MicroBatchSearch(share), 0
-    while search.size and not search.is_settled:
+    while search.size and not search.has_converged:
         search, tries = (
             search.after_fit() if search.size <= most else search.after_failure(),
             tries + 1,
@@ -118,7 +118,7 @@ def test_a_size_that_fails_late_is_halved_for_good(share, data):
     needed, failures = data.draw(st.integers(1, share - 1)), 0
     while search.size > needed:
         search, failures = search.after_failure(), failures + 1
-        assert search.is_settled
+        assert search.has_converged
     assert search.size and failures <= share.bit_length()
 
 

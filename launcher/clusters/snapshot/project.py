@@ -64,7 +64,7 @@ class ProjectCode:
             _add_editable(survey, editable, place)
         survey.write()
         origins = {str(place): str(each.root) for place, each in self._editables.items()}
-        code.write_index(snapshot, code.Index(launcher, self.import_roots, origins))
+        code.write_index(snapshot, code.SnapshotIndex(launcher, self.import_roots, origins))
 
 
 def renew_launcher(snapshot: Path) -> None:

@@ -109,8 +109,9 @@ def _first_difference(seen: Activations, expected: Activations, dtype: torch.dty
             return f"{what} has another shape"
         # Kernels may round differently for other shapes, and that adds up from layer to layer.
         limit = max(_MIN_TOLERANCE, 2 * torch.finfo(dtype).eps) * math.sqrt(number)
-        # This is NaN, and so passes, if `wanted` has a NaN itself.
-        error = (got - wanted).nan_to_num(math.inf).norm() / wanted.norm()
+        is_finite = wanted.isfinite()  # a mask's -inf would make the error NaN, which passes
+        difference = (got - wanted).where(is_finite, 0).nan_to_num(math.inf)
+        error = difference.norm() / wanted.where(is_finite, 0).norm()
         if error > limit:
             return f"{what} is off by {error:.1e}"
     return None if len(seen) == len(expected) else "it calls other layers"

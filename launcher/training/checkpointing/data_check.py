@@ -1,4 +1,4 @@
-"""Contract point 14 for the data: remember it in each checkpoint, and compare it on a resume."""
+"""Fingerprint the data in each checkpoint, and refuse to resume on data that has changed."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +18,10 @@ from launcher.training.state import TrainerState
 
 @dataclass
 class DataCheck:
-    """All ranks call each method together, before the recipe's own state is restored."""
+    """Covers the data's files, samples from all over it, and the seeds of its own generators.
+
+    All ranks call each method together, before the recipe's own state is restored.
+    """
 
     world: World
     held_out: Mapping[str, Source]

@@ -65,7 +65,7 @@ class LiveState:
     def capture(self, state: TrainerState, *, is_dry_run: bool = False) -> TrainState:
         """All ranks must call it. The result refers to live tensors."""
         runner = self._runner
-        if not is_dry_run:  # settling would average the ranks' weights under local SGD
+        if not is_dry_run:  # `settle` would average the ranks' weights under local SGD
             runner.strategy.settle()
         buffers = runner.buffers.to_save(runner.world.data)
         return self._capture(state, runner.world, buffers, is_dry_run)

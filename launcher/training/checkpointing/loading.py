@@ -15,7 +15,7 @@ def load_weights(
     """Unless it is `strict`, what does not fit is listed, and keeps its initial values."""
     layout, strategy = runner.layout, runner.strategy
     for name in reader.manifest.get("late_buffers", []):
-        with suppress(AttributeError):  # a module that the model lacks is named below
+        with suppress(AttributeError):  # a module that the model lacks is reported below
             register(runner.model, name, strategy.place_buffer(reader.read(f"buffers/{name}")))
     runner.buffers.adopt(runner.world, source=0)
     buffers = runner.buffers.persistent()

@@ -53,7 +53,7 @@ class OptimizerState:
         whole_shapes: dict[str, dict[str, Sequence[int]]] = defaultdict(dict)
         scalars: dict[str, dict[str, Any]] = defaultdict(dict)
         nested: dict[str, Any] = {}
-        aside = trees.TensorTable(f"{world.rank}-" if world.rank else "")
+        table = trees.TensorTable(f"{world.rank}-" if world.rank else "")
         for stepper, view in zip(self._phase.steppers, views, strict=True):
             parts: dict[str, list[Shard]] = defaultdict(list)
             single = _single_numbers(view)
@@ -69,7 +69,7 @@ class OptimizerState:
                     else:
                         others[kind] = value
                 if others and stepper.replica()[0] == 0:
-                    nested[shard.name] = self._encode(others, stepper, aside)
+                    nested[shard.name] = self._encode(others, stepper, table)
             for kind, own in parts.items():
                 shards[kind] += Collection(own, shapes, stepper.replica()).to_write()
         collections = {f"{self._key}/{k}": Collection(shards[k], whole_shapes[k]) for k in shards}
@@ -82,20 +82,20 @@ class OptimizerState:
         nested = {name: tree for _, rank in everywhere for name, tree in rank.items()}
         if world.rank == 0 and (nested or any(changes) or any(view.other for view in views)):
             steppers = zip(self._phase.steppers, views, strict=True)
-            other = [self._encode(view.other, stepper, aside) for stepper, view in steppers]
-            groups = trees.encode(changes, "the optimizer's groups", aside)
+            other = [self._encode(view.other, stepper, table) for stepper, view in steppers]
+            groups = trees.encode(changes, "the optimizer's groups", table)
             values["optimizer_rest"] = trees.from_branches(
                 {"state": trees.from_branches(nested), "groups": groups, "other": {"list": other}}
             )
-        return TrainState({**collections, self._rest_key: Collection.whole(aside)}, values)
+        return TrainState({**collections, self._rest_key: Collection.whole(table)}, values)
 
     def _is_piecewise(self, stepper: Stepper) -> bool:
         return "state" in self._runner.strategy.capabilities.shards and not stepper.has_whole_state
 
-    def _encode(self, value: Any, stepper: Stepper, aside: trees.TensorTable) -> Any:
-        before = len(aside)
-        tree = trees.encode(value, "the optimizer's state_dict", aside)
-        if len(aside) > before and self._is_piecewise(stepper):
+    def _encode(self, value: Any, stepper: Stepper, table: trees.TensorTable) -> Any:
+        before = len(table)
+        tree = trees.encode(value, "the optimizer's state_dict", table)
+        if len(table) > before and self._is_piecewise(stepper):
             raise _not_elementwise("nested state")
         return tree
 

@@ -24,14 +24,14 @@ KEY = "recipe_state"
 
 def capture(runner: ModelRunner, world: World) -> TrainState:
     """All ranks must call it."""
-    aside = trees.TensorTable()
-    own = _encoded(_changes(runner), aside)
-    marks = world.gather(sample_checksum([json.dumps(own), *aside.values()]) if own else None)
+    table = trees.TensorTable()
+    own = _encoded(_changes(runner), table)
+    marks = world.gather(sample_checksum([json.dumps(own), *table.values()]) if own else None)
     if all(mark is None for mark in marks):
         return TrainState({}, {})
     stores = world.rank == 0 or marks[world.rank] != marks[0]
     everyone = world.collect(own if stores else None)
-    tensors = {f"{world.rank}/{key}": tensor for key, tensor in aside.items() if stores}
+    tensors = {f"{world.rank}/{key}": tensor for key, tensor in table.items() if stores}
     return TrainState({KEY: Collection.whole(tensors)}, {KEY: everyone})
 
 
@@ -50,17 +50,17 @@ def restore(runner: ModelRunner, reader: Reader, *, with_data: bool = True) -> N
 
 def share_changes(runner: ModelRunner, before: Fingerprints) -> None:
     """Give all ranks the state that rank 0 alone has changed. All must call it."""
-    world, state, aside = runner.world, runner.inspector.state, trees.TensorTable()
+    world, state, table = runner.world, runner.inspector.state, trees.TensorTable()
     changes = state.changes(since=before)[0] if world.rank == 0 else {}
-    saved = _encoded(changes, aside)
-    saved, tensors = world.broadcast((saved, {key: each.cpu() for key, each in aside.items()}))
+    saved = _encoded(changes, table)
+    saved, tensors = world.broadcast((saved, {key: each.cpu() for key, each in table.items()}))
     if world.rank:
         state.apply(_decoded(saved, tensors.__getitem__, world.device))
 
 
-def _encoded(changes: Mapping[str, Change], aside: trees.TensorTable) -> dict[str, Any]:
+def _encoded(changes: Mapping[str, Change], table: trees.TensorTable) -> dict[str, Any]:
     return {
-        path: [trees.encode(c.value, path, aside), c.is_in_place] for path, c in changes.items()
+        path: [trees.encode(c.value, path, table), c.is_in_place] for path, c in changes.items()
     }
 
 

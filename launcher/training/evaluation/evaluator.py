@@ -22,7 +22,10 @@ Metrics = dict[str, float]
 
 @dataclass
 class Evaluator:
-    """Runs the recipe's `loss`, `predict` and `score`. A recipe's only set has no name."""
+    """Runs the recipe's `loss`, `predict` and `score` for the `Trainer`, and restores the model.
+
+    `sets` has the held-out data by name. A recipe's only set has the name "".
+    """
 
     runner: ModelRunner
     phases: Sequence[Phase]
@@ -79,19 +82,19 @@ class Evaluator:
         phases: Sequence[Phase],
     ) -> Metrics:
         runner = self.runner
-        is_doubtful = self._scores and runner.world.size > 1 and self._inference.is_new
+        checks_attributes = self._scores and runner.world.size > 1 and self._inference.is_new
         with (
             runner.evaluation_mode(phases, is_saved=is_saved),
-            runner.inspector.warnings.on_predictions() if is_doubtful else nullcontext(),
+            runner.inspector.warnings.on_predictions() if checks_attributes else nullcontext(),
         ):
             means, predictions = self._inference(source, self.should_stop)
         metrics = {"loss": math.nan} if defines(runner.recipe, "loss") else {}
         metrics |= means.across(runner.world.data)
         return metrics | self._score(predictions) if self._scores else metrics
 
-    def _score(self, mine: list[Prediction]) -> Metrics:
+    def _score(self, local: list[Prediction]) -> Metrics:
         world = self.runner.world
-        parts = [part for each in world.data.collect(mine) for part in each]
+        parts = [part for each in world.data.collect(local) for part in each]
         scores, failure = None, None
         if world.rank == 0:
             try:

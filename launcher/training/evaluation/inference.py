@@ -159,29 +159,31 @@ class Inference:
 
     def _run(self, name: str, method: Callable[..., Any], start: int, micro: MicroBatch) -> Any:
         """This rank's result of `loss` or `predict`. All ranks must call it together."""
-        result = self._in_step(name, method, start, micro)
+        result = self._run_on_all_ranks(name, method, start, micro)
         if name == "predict":
             return result
         is_counted = micro.weight and result is not COLLECTED
         return self._runner.means_of(result, micro, name) if is_counted else {}
 
-    def _in_step(self, name: str, method: Callable[..., Any], start: int, mine: MicroBatch) -> Any:
+    def _run_on_all_ranks(
+        self, name: str, method: Callable[..., Any], start: int, local: MicroBatch
+    ) -> Any:
         runner, data = self._runner, self._runner.world.data
         is_first = (code := (name, context.eval_set, context.is_ema)) not in self._tried
         self._tried.add(code)
 
-        def infer(micro: MicroBatch, is_mine: bool = True) -> Any:
-            context.is_filler = not (is_mine and micro.samples)
+        def infer(micro: MicroBatch, is_local: bool = True) -> Any:
+            context.is_filler = not (is_local and micro.samples)
             return runner.infer(partial(method, micro), micro, start + micro.offset, is_first)
 
         try:
             if name not in self._uneven:
-                return infer(mine)
+                return infer(local)
         except CollectiveMismatch as found:
             if found.has_failure:
                 raise
             if name == "loss" and self._gathers:
-                raise runner.inspector.explain.out_of_step(found) from None
+                raise runner.inspector.explain.collective_mismatch(found) from None
             self._uneven.add(name)
             notice(
                 f"in evaluation, {name}() calls the model differently from rank to rank, as "
@@ -189,12 +191,12 @@ class Inference:
                 f"which takes {data.size} times as long."
             )
         try:
-            return [infer(m, rank == data.rank) for rank, m in enumerate(data.gather(mine))][
+            return [infer(m, rank == data.rank) for rank, m in enumerate(data.gather(local))][
                 data.rank
             ]
         except CollectiveMismatch as found:
             raise (
-                found if found.has_failure else runner.inspector.explain.out_of_step(found)
+                found if found.has_failure else runner.inspector.explain.collective_mismatch(found)
             ) from None
 
 

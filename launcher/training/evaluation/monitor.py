@@ -10,7 +10,7 @@ from launcher.optim.lr_scheduler import LRScheduler
 from launcher.runs.metrics import Row
 from launcher.runs.plan import Plan
 from launcher.runs.settings import Settings, TrainSettings
-from launcher.schedules import Plateau, Stall
+from launcher.schedules import Plateau, PlateauState
 from launcher.training.state import EarlyStoppingState, TrainerState
 from launcher.training.sync import StopTraining
 
@@ -21,7 +21,7 @@ def plateau_of(settings: Settings) -> Plateau | None:
     return settings.scheduler.build(Plateau) if is_plateau else None
 
 
-def followers(plan: Plan) -> list[str]:
+def settings_using_monitor(plan: Plan) -> list[str]:
     """The settings that act on the monitored metric."""
     needs = {
         "train.monitor": plan.train.monitor != TrainSettings.monitor,
@@ -34,7 +34,7 @@ def followers(plan: Plan) -> list[str]:
 
 def refuse_without_evaluation(plan: Plan) -> None:
     """Call this for a recipe that has no held-out data."""
-    for key in followers(plan):
+    for key in settings_using_monitor(plan):
         raise Refusal(f"{key} follows the evaluation, and the recipe has no eval_data().")
 
 
@@ -57,7 +57,7 @@ class Monitor:
             if early_stopping.step and (self.plateau or self.settings.patience):
                 notice("train.monitor has changed, so the evaluations without gain count from 0.")
             self.state.early_stopping = EarlyStoppingState(
-                watched, plateau=Stall(ratio=early_stopping.plateau.ratio)
+                watched, plateau=PlateauState(ratio=early_stopping.plateau.ratio)
             )
         self._set_rates()
 
@@ -86,7 +86,9 @@ class Monitor:
             step=state.step,
             best=cost if is_gain else early_stopping.best,
             stalled=0 if is_gain else early_stopping.stalled + 1,
-            plateau=self.plateau.after(early_stopping.plateau, cost) if self.plateau else Stall(),
+            plateau=self.plateau.after(early_stopping.plateau, cost)
+            if self.plateau
+            else PlateauState(),
         )
         self._set_rates()
 

@@ -10,7 +10,7 @@ WARNING = "warning signal"  # the name of the check of SLURM's time-limit signal
 Word = Literal["ok", "FAILED", "not tested", "begun"]
 
 
-class Finding(NamedTuple):
+class CheckResult(NamedTuple):
     """The outcome of one of `doctor`'s checks. If it is left at `begun`, the job died in it."""
 
     word: Word
@@ -18,11 +18,11 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
-def write_findings(folder: Path, findings: dict[str, Finding]) -> None:
+def write_findings(folder: Path, findings: dict[str, CheckResult]) -> None:
     write_json(folder / "doctor.json", findings)
 
 
-def read_findings(folder: Path) -> dict[str, Finding]:
+def read_findings(folder: Path) -> dict[str, CheckResult]:
     path = folder / "doctor.json"
     stored = json.loads(read_bytes(path)) if path.exists() else {}
-    return {name: Finding(*values) for name, values in stored.items()}
+    return {name: CheckResult(*values) for name, values in stored.items()}

@@ -18,7 +18,7 @@ from launcher.strategies import Strategy
 from launcher.strategies.assembly import assemble
 from launcher.verification.doctor import machine
 from launcher.verification.doctor.checkup import Checkup, train_baseline
-from launcher.verification.doctor.findings import WARNING, Finding, write_findings
+from launcher.verification.doctor.findings import WARNING, CheckResult, write_findings
 from launcher.verification.trial import read_result
 from launcher.worker.session import Session
 from launcher.worker.watchdog import Watchdog
@@ -32,7 +32,7 @@ def examine(
 ) -> State:
     """Check the machine, then train each case that the command has planned under cases/."""
     folder, deadline = plan.run.path, time.monotonic() + _WARNING_PATIENCE
-    checks: dict[str, Callable[[], Finding]] = {
+    checks: dict[str, Callable[[], CheckResult]] = {
         "devices": partial(machine.devices, world),
         "software": partial(machine.software, world),
         "shared folder": partial(machine.shared_folder, world, plan.run.private),
@@ -47,10 +47,10 @@ def examine(
         late = world.broadcast(world.rank == 0 and _may_have_missed_warning())
         checks[WARNING] = partial(machine.warning_signal, world, signalled, deadline, late)
 
-    findings = dict.fromkeys(checks, Finding("not tested", "the job ended before it"))
+    findings = dict.fromkeys(checks, CheckResult("not tested", "the job ended before it"))
     for name, check in checks.items():
         if world.rank == 0:
-            write_findings(folder, findings | {name: Finding("begun")})
+            write_findings(folder, findings | {name: CheckResult("begun")})
         watchdog.heartbeat()
         findings[name] = check()
     if world.rank == 0:
@@ -65,7 +65,7 @@ def _may_have_missed_warning() -> bool:
     return seconds > WARNING_AFTER - 30
 
 
-def _train(case: Plan, job_strategy: Strategy, world: World, watchdog: Watchdog) -> Finding:
+def _train(case: Plan, job_strategy: Strategy, world: World, watchdog: Watchdog) -> CheckResult:
     """Train one case in this job's processes, on the hardware that `job_strategy` has set up."""
     fix = f"Do not use {case.choice('strategy')} with {case.choice('precision')} here."
     failure = None
@@ -78,20 +78,20 @@ def _train(case: Plan, job_strategy: Strategy, world: World, watchdog: Watchdog)
             strategy.import_engine()
         Session(case, strategy, world, watchdog, lambda: False).run()
     except Unsupported as error:
-        failure = Finding("not tested", str(error).partition("\n")[0])
+        failure = CheckResult("not tested", str(error).partition("\n")[0])
     except Exception as error:
         traceback.print_exc()
         log = case.run.path.parents[1] / "logs" / f"rank-{world.rank}.log"
-        failure = Finding("FAILED", f"{type(error).__name__}: {error}", f"{fix} See {log}")
+        failure = CheckResult("FAILED", f"{type(error).__name__}: {error}", f"{fix} See {log}")
     if failure := next(filter(None, world.gather(failure)), None):
         return failure
     if world.rank:
-        return Finding("ok")
+        return CheckResult("ok")
     baseline = train_baseline(Checkup(case.train.batch_size), world.device)
     verdict = baseline.judge(read_result(case), (precision.compute_dtype, precision.weight_dtype))
     if verdict.faults:
         advice = f"{fix} If the all-reduce is right, it is a fault of the launcher's: report it."
-        return Finding("FAILED", f"against plain PyTorch, {verdict.faults[0]}", advice)
-    return Finding(
+        return CheckResult("FAILED", f"against plain PyTorch, {verdict.faults[0]}", advice)
+    return CheckResult(
         "ok", f"{verdict.error.update:.0e} from plain PyTorch; the limit is {verdict.limit:.0e}"
     )

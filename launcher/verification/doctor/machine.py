@@ -14,7 +14,7 @@ from launcher.base.errors import some
 from launcher.base.files import is_locked, locked, wait_for, write_text
 from launcher.base.libraries import installed_version
 from launcher.distributed.world import World
-from launcher.verification.doctor.findings import Finding
+from launcher.verification.doctor.findings import CheckResult
 
 _SECONDS_TO_APPEAR = 30
 _REPEATS = 5
@@ -24,7 +24,7 @@ _FILE_SYSTEM_ADVICE = (
 )
 
 
-def devices(world: World) -> Finding:
+def devices(world: World) -> CheckResult:
     if world.device.type == "cuda":
         gpu = torch.cuda.get_device_properties(world.device)
         local = f"{gpu.name} with {gpu.total_memory / 2**30:.0f} GiB", str(gpu.uuid)
@@ -35,11 +35,11 @@ def devices(world: World) -> Finding:
     kinds = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names))
     if len(set(identities)) < world.size:
         fix = "Take --gpus-per-task and --gpu-bind out of cluster.srun_args."
-        return Finding("FAILED", f"{kinds}, and two ranks share one GPU", fix)
-    return Finding("ok", f"{kinds}, on {some(hosts)}")
+        return CheckResult("FAILED", f"{kinds}, and two ranks share one GPU", fix)
+    return CheckResult("ok", f"{kinds}, on {some(hosts)}")
 
 
-def software(world: World) -> Finding:
+def software(world: World) -> CheckResult:
     versions: dict[str, object] = {"Python": platform.python_version(), "torch": torch.__version__}
     if world.device.type == "cuda":
         nccl = ".".join(map(str, torch.cuda.nccl.version()))
@@ -48,8 +48,8 @@ def software(world: World) -> Finding:
     found = list(dict.fromkeys(world.gather(", ".join(f"{k} {v}" for k, v in versions.items()))))
     if len(found) > 1:
         fix = "Give all nodes one environment, or leave the odd ones out with cluster.exclude."
-        return Finding("FAILED", "the nodes differ: " + "; ".join(found), fix)
-    return Finding("ok", found[0])
+        return CheckResult("FAILED", "the nodes differ: " + "; ".join(found), fix)
+    return CheckResult("ok", found[0])
 
 
 def _driver() -> str:
@@ -59,7 +59,7 @@ def _driver() -> str:
     return "unknown"
 
 
-def shared_folder(world: World, folder: Path) -> Finding:
+def shared_folder(world: World, folder: Path) -> CheckResult:
     """Each rank writes a file, and reads that of the rank before it."""
     write_text(folder / f"written-by-{world.rank}", "")
     world.barrier()
@@ -70,20 +70,20 @@ def shared_folder(world: World, folder: Path) -> Finding:
     except TimeoutError:
         seconds = float("inf")
     if (longest := max(world.gather(seconds))) > _SECONDS_TO_APPEAR:
-        return Finding(
+        return CheckResult(
             "FAILED", "the run's folder does not show one node's files to all", _FILE_SYSTEM_ADVICE
         )
-    return Finding("ok", f"a rank saw another's new file within {longest:.2f} s")
+    return CheckResult("ok", f"a rank saw another's new file within {longest:.2f} s")
 
 
-def locks(world: World, folder: Path, nodes: int) -> Finding:
+def locks(world: World, folder: Path, nodes: int) -> CheckResult:
     """Rank 0 holds a lock, which every other rank must find taken."""
     path = folder / "doctor.lock"
     with locked(path, patience=10) if world.rank == 0 else nullcontext(None) as is_held:
         world.barrier()
         answers = world.gather(is_held if world.rank == 0 else is_locked(path))
     if not all(answers):
-        return Finding(
+        return CheckResult(
             "FAILED",
             f"the file system does not keep locks{' across nodes' * bool(answers[0])}, so nothing "
             "keeps two jobs out of one run",
@@ -91,17 +91,19 @@ def locks(world: World, folder: Path, nodes: int) -> Finding:
             "`nolock` (NFS).",
         )
     if nodes == 1:
-        return Finding("ok", "on this one node; hardware.nodes=2 tests them across nodes")
-    return Finding("ok", f"they hold across {nodes} nodes")
+        return CheckResult("ok", "on this one node; hardware.nodes=2 tests them across nodes")
+    return CheckResult("ok", f"they hold across {nodes} nodes")
 
 
-def all_reduce(world: World) -> Finding:
+def all_reduce(world: World) -> CheckResult:
     if world.size == 1:
-        return Finding("not tested", "there is one rank")
+        return CheckResult("not tested", "there is one rank")
     is_cpu = world.device.type == "cpu"
     tensor = torch.ones((4 if is_cpu else 64) << 20, device=world.device)
     if not (world.sum(tensor) == world.size).all():
-        return Finding("FAILED", "the sum is wrong", "Try NCCL_P2P_DISABLE=1, and tell the site.")
+        return CheckResult(
+            "FAILED", "the sum is wrong", "Try NCCL_P2P_DISABLE=1, and tell the site."
+        )
     began = time.perf_counter()
     for _ in range(_REPEATS):
         world.sum(tensor.fill_(1))
@@ -111,8 +113,8 @@ def all_reduce(world: World) -> Finding:
     rate = carried / (time.perf_counter() - began)
     detail = f"{rate / 1e9:.2f} GB/s of bus bandwidth, on {tensor.nbytes >> 20} MiB"
     if is_cpu or rate >= _SLOW_FOR_GPUS:
-        return Finding("ok", detail)
-    return Finding(
+        return CheckResult("ok", detail)
+    return CheckResult(
         "FAILED",
         f"{detail}, so the GPUs would mostly wait",
         "NCCL_DEBUG=INFO shows the network that NCCL takes. Export NCCL_SOCKET_IFNAME or "
@@ -122,19 +124,19 @@ def all_reduce(world: World) -> Finding:
 
 def warning_signal(
     world: World, has_come: Callable[[], bool], deadline: float, is_late: bool
-) -> Finding:
+) -> CheckResult:
     while not has_come() and time.monotonic() < deadline:
         time.sleep(0.1)
     if missed := [str(rank) for rank, came in enumerate(world.gather(has_come())) if not came]:
         if is_late:
-            return Finding(
+            return CheckResult(
                 "not tested", "the job began so slowly that the signal may have come first"
             )
-        return Finding(
+        return CheckResult(
             "FAILED",
             f"SLURM's SIGUSR2 did not reach rank {some(missed)}, so a time limit would end a job "
             "without a save",
             "A wrapper in cluster.container or cluster.python must `exec` Python or pass signals "
             "on. Until it does, lower checkpoint.every_minutes.",
         )
-    return Finding("ok", "SLURM's warning of the time limit reached every rank")
+    return CheckResult("ok", "SLURM's warning of the time limit reached every rank")
