@@ -1,7 +1,6 @@
 """`train.micro_batch_size=auto`: the search for the largest micro-batch that fits in memory.
 
-Running out of memory can restart all ranks, so the search's state and the ranks' requests to
-restart or stop are kept in files.
+Running out of memory can restart all ranks, so the search's state is kept in a file.
 """
 
 import hashlib
