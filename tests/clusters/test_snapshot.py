@@ -56,6 +56,27 @@ def test_what_git_ignores_is_linked_and_never_copied(project, is_repository):
     assert links == {"secrets.yaml", "conf/local", "private", "local_settings.py"}
 
 
+@pytest.mark.parametrize("where", ["repository", "plain folder", "no git"])
+def test_nested_negated_and_malformed_ignore_rules_act_as_in_git(project, where, monkeypatch):
+    kept = {"keep.json", "src/a.py", "src/own.json", "src/top.py", "src/build.py"}
+    ignored = {"a.json", "top.py", "src/b.json", "src/c.py"}
+    write(project, dict.fromkeys([*kept, *ignored, "build/a.py"], ""))
+    rules = "\ufeff*.json\r\n!keep.json\r\n!\n[z-a]\nodd\\\n/top.py\nbuild*/\n"
+    write(project, {".gitignore": rules, "src/.gitignore": "!own.json\nc.py"})
+    if where == "repository":
+        subprocess.run(["git", "init", "-q"], cwd=project, check=True)
+    elif where == "no git":
+        monkeypatch.setenv("PATH", "")
+    assert listing(take(project)[0] / "project") == ({"mine.py", *kept}, {*ignored, "build"})
+
+
+def test_a_tracked_file_is_copied_although_a_rule_matches_it(project):
+    write(project, {".gitignore": "data/", "data/loader.py": ""})
+    for command in (["init", "-q"], ["add", "-f", "data/loader.py"]):
+        subprocess.run(["git", *command], cwd=project, check=True)
+    assert listing(take(project)[0] / "project") == ({"mine.py", "data/loader.py"}, set())
+
+
 def test_a_project_inside_an_ignored_folder_is_still_copied(project):
     write(project.parent, {".gitignore": "*\nsecrets.yaml", "project/secrets.yaml": ""})
     subprocess.run(["git", "init", "-q"], cwd=project.parent, check=True)

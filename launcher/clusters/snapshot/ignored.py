@@ -1,46 +1,88 @@
-"""What git is told to ignore, which is how people mark secrets, data and results."""
+"""Find the files that git ignores, which is how people mark secrets, data and results.
+
+In a repository, git itself is asked: only it knows the tracked files, which no rule applies to, and
+the user's global rules. Elsewhere, as in a project that rsync has brought here or on a machine
+without git, `pathspec` applies the .gitignore files.
+"""
 
 import os
 import re
 import subprocess
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
 
 _LIST = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
 
 
-def ignored_in(folder: Path) -> set[Path]:
-    """The ignored files and folders under `folder`. Without git, none."""
+class IgnoredPaths:
+    """The ignored files and folders under some root folders. Test a path with `in`."""
+
+    def __init__(self) -> None:
+        self._listed: set[Path] = set()
+        self._is_listed: dict[Path, bool] = {}  # for each root, whether git has answered
+        self._specs: dict[Path, GitIgnoreSpec | None] = {}  # by the folder of their .gitignore
+
+    def add_root(self, folder: Path) -> None:
+        status = None
+        with suppress(OSError):  # git is not installed
+            status = _git(folder, "check-ignore", "-q", ".").returncode
+        self._is_listed[folder] = status == 1
+        if status == 1:  # a repository that does not ignore the folder itself
+            names = filter(None, _git(folder, *_LIST).stdout.split(b"\0"))
+            self._listed |= {folder / os.fsdecode(name) for name in names} - {folder}
+        elif status == 0:  # one that does, so git would list the whole project as ignored
+            self._specs[folder] = _compile([*_rules_above(folder), *_rules_in(folder)])
+
+    def __contains__(self, path: Path) -> bool:
+        root = next((folder for folder in path.parents if folder in self._is_listed), None)
+        if root is None or self._is_listed[root]:
+            return path in self._listed
+        for folder in path.parents[: path.parents.index(root) + 1]:  # the nearest rule decides
+            if folder not in self._specs:
+                self._specs[folder] = _compile(_rules_in(folder))
+            if (spec := self._specs[folder]) is not None:
+                is_folder = path.is_dir() and not path.is_symlink()
+                name = f"{path.relative_to(folder)}{'/' * is_folder}"
+                if (is_ignored := spec.check_file(name).include) is not None:
+                    return is_ignored
+        return False
+
+    def covers(self, path: Path) -> bool:
+        """Whether the path is ignored, or lies in a folder that is."""
+        return any(each in self for each in (path, *path.parents))
+
+
+def _compile(rules: Iterable[str]) -> "GitIgnoreSpec | None":
+    if not (rules := list(rules)):
+        return None
+    from pathspec import GitIgnoreSpec
+
+    valid = []
+    for rule in rules:
+        with suppress(ValueError, re.error):  # git skips a malformed rule, and pathspec raises
+            valid += GitIgnoreSpec.from_lines([rule]).patterns
+    return GitIgnoreSpec(valid)
+
+
+def _rules_in(folder: Path) -> list[str]:
     with suppress(OSError):
-        # Status 1 means a repository that does not ignore the folder itself, with all in it.
-        status = _git(folder, "check-ignore", "-q", ".").returncode
-        if status == 1:
-            return _listed(folder)
-        # Otherwise, as in a project that rsync has brought here, the rules are applied afresh.
-        inherited = [f"--exclude={rule}" for rule in _rules_above(folder)] if status == 0 else []
-        if inherited or (folder / ".gitignore").exists():
-            with tempfile.TemporaryDirectory() as empty:
-                _git(folder, "init", "-q", "--bare", empty)
-                return _listed(folder, [f"--git-dir={empty}", "--work-tree=."], inherited)
-    return set()
+        return (folder / ".gitignore").read_text("utf-8-sig", "surrogateescape").splitlines()
+    return []
 
 
 def _rules_above(folder: Path) -> Iterator[str]:
-    """The repository's rules that go by a name at any depth, such as `secrets.yaml`."""
+    """The repository's rules that match a name at any depth, such as `secrets.yaml`."""
     for parent in folder.resolve().parents:
-        with suppress(OSError):
-            for line in (parent / ".gitignore").read_text(errors="replace").splitlines():
-                if re.fullmatch(r"(\*\*/)?[^#!/][^/]*/?", line) and line.strip("*/ "):
-                    yield line.rstrip()
+        for rule in _rules_in(parent):
+            if re.fullmatch(r"(\*\*/)?[^#!/][^/]*/?", rule) and rule.strip("*/ "):
+                yield rule
         if (parent / ".git").exists():
             return
-
-
-def _listed(folder: Path, where: Sequence[str] = (), rules: Sequence[str] = ()) -> set[Path]:
-    names = _git(folder, *where, *_LIST, *rules).stdout.split(b"\0")
-    return {folder / os.fsdecode(name) for name in names} - {folder}
 
 
 def _git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from launcher.base import limits
 from launcher.base.errors import Refusal, some
-from launcher.clusters.snapshot.ignored import ignored_in
+from launcher.clusters.snapshot.ignored import IgnoredPaths
 
 _CODE = (".py", ".pyi", ".so", ".pyx", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".sh")
 _CONFIG = (".yaml", ".yml")
@@ -41,7 +41,7 @@ class Survey:
         self._copies: dict[Path, Path] = {}
         self._links: dict[Path, Path] = {}
         self._bytes = 0
-        self._ignored: set[Path] = set()
+        self._ignored = IgnoredPaths()
         self._crowded: list[Path] = []
         self._too_large: list[Path] = []
         files = (
@@ -51,12 +51,12 @@ class Survey:
         self._imported_from = {file.parent for file in self._imported}
 
     def add_root(self, folder: Path, place: Path) -> None:
-        self._ignored |= ignored_in(folder)
+        self._ignored.add_root(folder)
         self._add_contents(folder, place, ())
 
     def add_parts(self, root: Path, place: Path, parts: set[Path], hidden: set[Path]) -> None:
         """Add only `parts` of a folder as source, with links to what is around them."""
-        self._ignored |= ignored_in(root)
+        self._ignored.add_root(root)
         ways = {folder for part in parts for folder in part.parents if folder.is_relative_to(root)}
         for path in {root, *(path for way in ways for path in _entries(way))} - ways - hidden:
             there = place / path.relative_to(root)
@@ -90,7 +90,7 @@ class Survey:
         live = [file for file in self._imported if not linked.isdisjoint((file, *file.parents))]
         found = {
             "git ignores {}, so the snapshot links to it, and later edits of it reach the job.": [
-                file for file in live if not self._ignored.isdisjoint((file, *file.parents))
+                file for file in live if self._ignored.covers(file)
             ],
             "{} is too large for the snapshot, so later edits reach the job.": self._too_large,
             "{} has too many files to link, so the snapshot has only its code and configs. Reach "
@@ -111,7 +111,7 @@ class Survey:
             if not self._snapshot.resolve().is_relative_to(path.resolve()):  # a link would loop
                 self._links[place] = path
         elif path.is_symlink() or (path / ".git").exists():  # it has its own ignored files
-            self._ignored |= ignored_in(path)
+            self._ignored.add_root(path)
             self._add_or_link(partial(self._add_contents, path, place, above), path, place)
         else:
             self._add_contents(path, place, above)
@@ -140,7 +140,7 @@ class Survey:
     def _is_ignored(self, path: Path) -> bool:
         """Whether git ignores it, or what it is a link to."""
         real = path.resolve() if path.is_symlink() else path
-        return path in self._ignored or not self._ignored.isdisjoint((real, *real.parents))
+        return path in self._ignored or self._ignored.covers(real)
 
     def _is_source_folder(self, folder: Path) -> bool:
         """Whether it is worth going into: it has code, or little else than configs and text."""
