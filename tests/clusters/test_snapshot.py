@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,19 @@ def test_a_tracked_file_is_copied_although_a_rule_matches_it(project):
     for command in (["init", "-q"], ["add", "-f", "data/loader.py"]):
         subprocess.run(["git", *command], cwd=project, check=True)
     assert listing(take(project)[0] / "project") == ({"mine.py", "data/loader.py"}, set())
+
+
+@pytest.mark.parametrize("method", ["take_snapshot", "keep_code"])
+def test_well_known_secret_files_are_linked_unless_imported(project, monkeypatch, method):
+    secrets = {"credentials.json", "conf/secrets.yaml", "Secrets.toml", "secrets.sh", "id_rsa"}
+    secrets |= {"tls.pem", "a.key", ".env", ".env.local", ".netrc", "token.json", "hf_token.txt"}
+    secrets |= {"my-service-account.json", "client_secret_1.json", "api_key.txt", "secrets_dev.py"}
+    source = {"credentials.py", "tokenizer.json", "tokens.txt", "conf/next_token.yaml"}
+    write(project, dict.fromkeys([*secrets, *source, "secrets/cloud.json", ".hidden.json"], ""))
+    module = types.SimpleNamespace(__file__=str(project / "credentials.py"))
+    monkeypatch.setitem(sys.modules, "credentials", module)
+    getattr(ProjectCode(project), method)(snapshot := project.parent / "code-1")
+    assert listing(snapshot / "project") == ({"mine.py", *source}, {*secrets, "secrets"})
 
 
 def test_a_project_inside_an_ignored_folder_is_still_copied(project):

@@ -1,6 +1,7 @@
 """Decide of each file whether a snapshot copies it, links to it or leaves it out."""
 
 import os
+import re
 import shutil
 import sys
 from collections import deque
@@ -16,6 +17,15 @@ from launcher.clusters.snapshot.ignored import IgnoredPaths
 _CODE = (".py", ".pyi", ".so", ".pyx", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".sh")
 _CONFIG = (".yaml", ".yml")
 _SMALL_TEXT = (*_CONFIG, ".json", ".toml", ".cfg", ".ini", ".txt", ".md", ".jinja", ".j2", ".gin")
+# Names that are well known to hold secrets. `tokenizer.json` and `tokens.txt` are not among them.
+_SECRET = re.compile(
+    r"(credentials|secrets|client_secret|id_(rsa|dsa|ecdsa|ed25519)|\.env).*|[._]netrc"
+    r"|.*\.(pem|key|p12|pfx|token|env)"
+    r"|(.*[-_.])?(credentials|secrets?|api[-_]?keys?)(\..*)?"
+    r"|(.*[-_.])?token(\.(txt|json))?"
+    r"|(.*service[-_]?account.*|(.*[-_])?key|kaggle)\.json",
+    re.IGNORECASE,
+)
 _RESULTS = ("outputs", "multirun", "wandb")  # at the top of a project
 _CACHES = ("__pycache__", "node_modules")
 _ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
@@ -107,7 +117,7 @@ class Survey:
             (self._copies if is_copied else self._links)[place] = path
         elif path.resolve() in above or _is_no_source(path, is_on_top=len(above) == 1):
             return  # a loop of links, or results, a cache or an environment
-        elif path in self._linked or self._is_ignored(path) or not self._is_source_folder(path):
+        elif self._is_never_copied(path) or not self._is_source_folder(path):
             if not self._snapshot.resolve().is_relative_to(path.resolve()):  # a link would loop
                 self._links[place] = path
         elif path.is_symlink() or (path / ".git").exists():  # it has its own ignored files
@@ -136,6 +146,15 @@ class Survey:
             self._copies, self._links, self._bytes = before
             self._links[place] = path
             self._too_large.append(path)
+
+    def _is_never_copied(self, folder: Path) -> bool:
+        return folder in self._linked or self._is_ignored(folder) or self._is_secret(folder)
+
+    def _is_secret(self, path: Path) -> bool:
+        """Run folders get shared, so a copy would leak. Imported modules are code all the same."""
+        if not _SECRET.fullmatch(path.name):
+            return False
+        return not any(file.is_relative_to(path) for file in self._imported)
 
     def _is_ignored(self, path: Path) -> bool:
         """Whether git ignores it, or what it is a link to."""
@@ -175,6 +194,8 @@ class Survey:
     def _takes_file(self, path: Path) -> bool:
         if path in self._ignored and path.suffix != ".so":  # an extension that was built in place
             return False
+        if self._is_secret(path):
+            return False
         size = path.stat().st_size
         if path.suffix not in _CODE:
             fits = size <= limits.SNAPSHOT_FILE_BYTES and self._bytes < self._most_bytes // 4
@@ -190,9 +211,10 @@ class Survey:
 
 
 def _names(folder: Path) -> list[str]:
+    """A folder's entries. Of the dotfiles, only those such as `.env`, which code may look for."""
     with suppress(OSError):
         names = os.listdir(folder)  # noqa: PTH208 (no need of a million Path objects)
-        return [name for name in names if not name.startswith(".")]
+        return [name for name in names if name[0] != "." or _SECRET.fullmatch(name)]
     return []
 
 
