@@ -4,15 +4,17 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path, get_args_parser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import ChoiceSweep, Override, ValueType
 from omegaconf import Container, DictConfig
 from omegaconf._utils import _get_value, get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
@@ -29,7 +31,9 @@ __all__ = [
     "get_yaml_loader",
     "list_overrides",
     "root_of",
+    "split_sweep",
     "sweep_of",
+    "with_choices",
 ]
 
 
@@ -60,6 +64,18 @@ def list_overrides(config: DictConfig, overrides: Sequence[Override]) -> None:
 def sweep_of(override: Override) -> object:
     """An override's sweep as it was parsed, before any of its values is made."""
     return override._value
+
+
+def with_choices(override: Override, values: Sequence[str]) -> Override:
+    """The override as a sweep over `values`, which Hydra will write out unchanged."""
+    choices = ChoiceSweep(list=list(values), simple_form=True)
+    return replace(override, value_type=ValueType.SIMPLE_CHOICE_SWEEP, _value=choices)
+
+
+def split_sweep(overrides: list[Override]) -> list[list[str]]:
+    """The overrides of each job of a grid, in the order of Hydra's basic sweeper."""
+    (jobs,) = BasicSweeper.split_arguments(overrides, max_batch_size=None)
+    return jobs
 
 
 def root_of(error: OmegaConfBaseException) -> Any:

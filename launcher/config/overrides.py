@@ -1,6 +1,5 @@
 """Overrides as people type them, made fit for Hydra's grammar."""
 
-import itertools
 import math
 import re
 from functools import lru_cache
@@ -12,7 +11,7 @@ from hydra.errors import HydraException
 
 from launcher.base import limits
 from launcher.base.errors import Refusal
-from launcher.config.hydra_internals import sweep_of
+from launcher.config.hydra_internals import split_sweep, sweep_of, with_choices
 from launcher.runs.settings import PLUGIN_GROUPS, annotation_of
 
 GROUPS = (*PLUGIN_GROUPS, "experiment")
@@ -77,21 +76,16 @@ def expand(overrides: list[str], loader: ConfigLoader) -> list[list[str]]:
     """Every combination of a sweep's values, counted before any is made."""
     parsed = [parse(normalise(override, sweeping=True), loader) for override in overrides]
     check_job_count(math.prod(map(_values, parsed)))
-    values = {override.get_key_element(): _each_value(override) for override in parsed}
-    return [
-        [f"{key}={value}" for key, value in zip(values, job, strict=True)]
-        for job in itertools.product(*values.values())
-    ]
+    return split_sweep(list(map(_with_typed_numbers, parsed)))
 
 
-def _each_value(override: Override) -> list[str]:
+def _with_typed_numbers(override: Override) -> Override:
+    """Hydra would write 1.10 as 1.1, which is wrong for a key that turns out to be text."""
     key, typed = override.key_or_group, str(override.input_line).partition("=")[2]
     may_be_text = annotation_of(key) is None and not key.startswith(("optimizer.", "scheduler."))
     if may_be_text and re.fullmatch(r"[\w.,+-]+", typed):
-        return typed.split(",")  # Hydra would write 1.10 as 1.1
-    if override.is_sweep_override():
-        return list(override.sweep_string_iterator())
-    return [override.get_value_element_as_str()]
+        return with_choices(override, typed.split(","))
+    return override
 
 
 def check_job_count(count: int) -> None:
