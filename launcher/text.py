@@ -1,9 +1,9 @@
 """Read text as people save it: any Unicode encoding, any line ends. Recipes may use this too."""
 
-import codecs
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +14,8 @@ from launcher.base.errors import Refusal, nearest
 
 __all__ = ["existing_file", "read_chunks", "read_json_lines", "read_lines"]
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_CHARACTERS = 1 << 20
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a NUL, or a byte that `surrogateescape` has kept
 
 
 def existing_file(key: str, name: str | Path) -> Path:
@@ -36,40 +37,31 @@ def read_chunks(path: Path) -> Iterator[str]:
     A file whose name ends in .gz is decompressed.
     """
     try:
-        yield from _decoded(path)
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            encoding, line = json.detect_encoding(file.peek(4)[:4]), 1
+            with io.TextIOWrapper(file, encoding, "surrogateescape") as reader:
+                while chunk := reader.read(_CHUNK_CHARACTERS):
+                    _check_text(path, line, chunk)
+                    line += chunk.count("\n")
+                    yield chunk
+    except UnicodeDecodeError as error:
+        raise Refusal(
+            f"{path} is not valid {error.encoding} text ({error.reason}).\nSave the file as UTF-8."
+        ) from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise Refusal(f"{path} is not a whole gzip file ({error}).\nCopy it again.") from None
     except OSError as error:
         raise Refusal(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def _decoded(path: Path) -> Iterator[str]:
-    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-        data = file.read(_CHUNK_BYTES)
-        encoding = json.detect_encoding(data)
-        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
-        line = 1
-        while True:
-            try:
-                text = decoder.decode(data, final=not data)
-            except UnicodeDecodeError as error:
-                line += error.object[: error.start].count(b"\n")
-                raise _not_text(path, line, f"byte {error.object[error.start]:#04x}") from None
-            if "\0" in text:
-                raise _not_text(path, line + text.count("\n", 0, text.index("\0")), "a NUL")
-            line += text.count("\n")
-            if text:
-                yield text
-            if not data:
-                return
-            data = file.read(_CHUNK_BYTES)
-
-
-def _not_text(path: Path, line: int, what: str) -> Refusal:
-    return Refusal(
-        f"{path}, line {line}: {what} is not UTF-8 or UTF-16 text.\n"
-        "Save the file as UTF-8; for a Windows file: iconv -f cp1252 -t utf-8"
-    )
+def _check_text(path: Path, first_line: int, chunk: str) -> None:
+    is_plain = chunk.isascii() and "\0" not in chunk  # far quicker than the search
+    if not is_plain and (found := _NOT_TEXT.search(chunk)):
+        line, byte = first_line + chunk.count("\n", 0, found.start()), ord(found[0]) & 0xFF
+        raise Refusal(
+            f"{path}, line {line}: {f'byte {byte:#04x}' if byte else 'a NUL'} is not UTF-8 or "
+            "UTF-16 text.\nSave the file as UTF-8; for a Windows file: iconv -f cp1252 -t utf-8"
+        )
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -27,7 +27,7 @@ def file(tmp_path_factory):
 def test_text_reads_the_same_however_it_was_saved(file, lines, encoding, ending, chunk):
     file.write_bytes("".join(line + ending for line in lines).encode(encoding))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "_CHUNK_BYTES", chunk)
+        patch.setattr(text, "_CHUNK_CHARACTERS", chunk)
         assert list(text.read_lines(file)) == list(enumerate(lines, 1))
 
 
@@ -49,11 +49,13 @@ def test_utf_16_needs_no_mark(file):
     [
         (b'{}\n{"text": "caf\xe9"}\n', "line 2: byte 0xe9"),
         (codecs.BOM_UTF8 + b'{}\n\n{"text": "a",}\n', "line 3: it is not JSON"),
+        (b'{}\n{"text": "a\0"}\n', "line 2: a NUL"),
+        ("{}\n{}".encode("utf-16")[:-1], "not valid utf-16-le text"),
         (b"[1]\n", "line 1: it is not a JSON object"),
         (b"{}\n" + b"[" * 100_000, "line 2: it is not JSON"),
         (b"{}\n" + b" " * (limits.LINE_CHARACTERS + 2), "line 2: it is over the limit"),
     ],
-    ids=["cp1252", "comma", "list", "deep", "long"],
+    ids=["cp1252", "comma", "nul", "truncated", "list", "deep", "long"],
 )
 def test_bad_data_is_named_by_its_line(file, content, message):
     file.write_bytes(content)
