@@ -123,6 +123,7 @@ def is_on_hub(name: str) -> bool:
 
 
 def _read(path: Path, is_header: IsHeader) -> Iterable[Record | PlainText]:
+    """The name gives the format. Records under a name for running text are refused, not learnt."""
     kind = Path(path.name.lower().removesuffix(".gz")).suffix
     if kind in _UNREAD:
         raise Refusal(
@@ -135,14 +136,21 @@ def _read(path: Path, is_header: IsHeader) -> Iterable[Record | PlainText]:
         return _rows(path, _parquet(path))
     if kind in _TABLES:
         return (Record(f"{path}, row {number}", row) for number, row in read_table(path, is_header))
+    if kind in _JSON:
+        return _json(path)
     start = next(read_chunks(path), "")
-    if not (kind in _JSON or _JSON_START.match(start)):
-        if ending := begins_as_table(start, is_header):
-            raise Refusal(
-                f"{path} begins with the column names of a table, and would be learnt as running "
-                f"text.\nRename it so that it ends in {ending}."
-            )
-        return [PlainText(read_chunks(path))]
+    if ending := ".jsonl" if _JSON_START.match(start) else begins_as_table(start, is_header):
+        what = "JSON records" if ending == ".jsonl" else "the column names of a table"
+        raise Refusal(
+            f"{path} begins with {what}, and would be learnt as running text.\n"
+            f"Rename it so that it ends in {ending}."
+        )
+    return [PlainText(read_chunks(path))]
+
+
+def _json(path: Path) -> Iterable[Record]:
+    """An array or JSON Lines. `Dataset.to_json` and others write the latter to .json files too."""
+    start = next(read_chunks(path), "")
     if start.lstrip().partition("\n")[0].strip() == "{" or re.match(r"\s*\[.*\]\s*\n\s*\[", start):
         raise Refusal(
             f"{path} is neither an array of objects nor one object on each line.\n"
