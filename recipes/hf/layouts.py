@@ -26,6 +26,7 @@ _ROLES = {
 # What other tools call a message's weight, and the verdict on a record of preference data.
 _WEIGHTS = ("weight", "loss_weight", "train", "training", "loss")
 _VERDICTS = ("label", "kto_tag")
+_NEGATIVE = re.compile(r"false|no|0+(\.0*)?")  # as JSON, a table or pandas spells it
 UNLEARNT = "unlearnt"
 """In a message: the stretches of its content that are not to be learnt."""
 
@@ -88,10 +89,10 @@ class Layouts:
                 f"set recipe.columns.{found[1][0]} to its column."
             )
         for name in _VERDICTS if found[0] != ("text",) else ():
-            if _plain(columns.get(name)) == "false":
+            if _NEGATIVE.fullmatch(verdict := _plain(columns.get(name))):
                 raise Unusable(
-                    f"its {name} is false, which marks an answer that is not wanted, and it would "
-                    "be learnt.\nKeep only the good records, or remove that column."
+                    f"its {name} is {verdict}, which marks an answer that is not wanted, and it "
+                    "would be learnt.\nKeep only the good records, or remove that column."
                 )
         if "conversations" in given and (tools := _parsed(columns.get("tools"))):
             columns["tools"] = [_as_function(tool) for tool in tools]

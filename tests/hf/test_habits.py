@@ -131,6 +131,17 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(record, cause):
         shown(CHATML, record)
 
 
+@pytest.mark.parametrize("column", ["label", "kto_tag"])
+def test_an_undesirable_kto_record_is_refused_however_its_label_is_spelled(column):
+    def read(label):
+        return Layouts({})({"prompt": "q", "completion": "a", column: label}, False)
+
+    for label in (False, 0, 0.0, "0", "0.0", "False", "FALSE", " no "):
+        with pytest.raises(Unusable, match=f"its {column} is .* not wanted"):
+            read(label)
+    assert {read(label) for label in (True, 1, 1.0, "1", "yes", 10, 0.5, None)} == {("q", "a")}
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [
