@@ -32,9 +32,7 @@ def read_table(path: Path, is_header: IsHeader) -> Iterator[tuple[int, dict[str,
     first = list(itertools.islice(lines, _LINES_ABOVE))
     if not "".join(first).strip():
         return
-    above, delimiter = _find_header(
-        first, "\t,;" if ".tsv" in path.name.lower() else ",;\t", is_header
-    )
+    above, delimiter = _find_header(path, first, is_header)
     csv.field_size_limit(1 << 30)
     rows = csv.reader(
         itertools.chain(first[above:], lines),
@@ -57,19 +55,45 @@ def read_table(path: Path, is_header: IsHeader) -> Iterator[tuple[int, dict[str,
         raise Refusal(f"{path}, row {number + 1} cannot be read: {error}\n{_QUOTING}") from None
 
 
-def _find_header(lines: list[str], delimiters: str, is_header: IsHeader) -> tuple[int, str]:
-    """How many lines come before it, and the delimiter. By default, it is the first with text."""
-    if named := re.fullmatch(r'"?sep=(.)"?\n', lines[0], re.IGNORECASE):
-        delimiters = named[1]
-    filled = [n for n, line in enumerate(lines) if line.strip() and not (named and n == 0)] or [0]
-    choices = [(n, max(delimiters, key=lines[n].count)) for n in filled]
-    for number, delimiter in choices:
-        with suppress(csv.Error):
-            if is_header(
-                next(csv.reader([lines[number]], delimiter=delimiter, skipinitialspace=True))
-            ):
-                return number, delimiter
-    return choices[0]
+def _find_header(path: Path, lines: list[str], is_header: IsHeader) -> tuple[int, str]:
+    """The number of lines above the header, and the delimiter.
+
+    The header is the first line with the wanted column names, or else the first with any text.
+    """
+    delimiters = "\t,;" if ".tsv" in path.name.lower() else ",;\t"
+    if declared := re.fullmatch(r'"?sep=(.)"?\n', lines[0], re.IGNORECASE):
+        delimiters, lines = declared[1], ["\n", *lines[1:]]
+    chosen = [max(delimiters, key=line.count) for line in lines]
+    rows = list(map(_cells, lines, chosen))
+    number = next((n for n, cells in enumerate(rows) if is_header(cells)), None)
+    if number is None:
+        number = next((n for n, line in enumerate(lines) if line.strip()), 0)
+    elif _may_be_data(rows[number], rows[:number], is_header):
+        raise Refusal(
+            f"{path}, line {number + 1}: it has a column's name, but the lines above it look like "
+            "rows of the table.\nIf it is the header, delete them. If the first line is, name its "
+            "columns, as in recipe.columns.prompt=question recipe.columns.completion=answer."
+        )
+    return number, chosen[number]
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    """A line's cells, without the empty ones that spreadsheets pad it with."""
+    cells: list[str] = []
+    with suppress(csv.Error):
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return cells
+
+
+def _may_be_data(cells: list[str], above: list[list[str]], is_header: IsHeader) -> bool:
+    """Whether a line that looks like the header may be a row with a cell such as "text"."""
+    if not any(is_header([cell]) for cell in cells):  # two names do not meet by accident
+        return False
+    widest = max(map(len, above), default=0)
+    is_under_title = widest == 1 and not above[-1]  # how one column is told from its title
+    return widest >= len(cells) and not is_under_title
 
 
 def _check_row(where: str, cells: list[str], columns: int, delimiter: str) -> None:

@@ -146,6 +146,7 @@ def test_an_undesirable_kto_record_is_refused_however_its_label_is_spelled(colum
     ("name", "text"),
     [
         ("title.csv", "My export,\n\nprompt,completion\na,b\n"),
+        ("dated.csv", "Exported,2024-01-01\nprompt,completion\na,b\n"),
         ("sep.csv", "sep=|\nprompt|completion\na|b\n"),
         ("padded.csv", "prompt,completion\na,b,,\n"),
     ],
@@ -154,6 +155,13 @@ def test_what_spreadsheets_add_gives_the_clean_files_result(llama, tmp_path, nam
     (tmp_path / name).write_text(text)
     clean = write_lines(tmp_path / "clean.jsonl", [{"prompt": "a", "completion": "b"}])
     assert examples(llama, tmp_path / name) == examples(llama, clean)
+
+
+@pytest.mark.parametrize("text", ["My export\n\ntext\na\n", "My export;\nid;text\n1;a\n"])
+def test_a_title_above_a_text_column_is_skipped(llama, tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    clean = write_lines(tmp_path / "clean.jsonl", [{"text": "a"}])
+    assert examples(llama, tmp_path / "a.csv") == examples(llama, clean)
 
 
 def test_chats_that_pandas_has_written_into_cells_are_chats(llama, tmp_path):
@@ -170,6 +178,10 @@ def test_chats_that_pandas_has_written_into_cells_are_chats(llama, tmp_path):
         ("a.txt", "prompt\tcompletion\na\tb\n", r"ends in \.tsv"),
         ("a.tsv", 'prompt\tcompletion\na\t"b\nc\td\ne\tf"\n', "row 2: a cell begins with a quote"),
         ("a.csv", "prompt,completion\na,b\nc,d, and e\n", "row 3: it has 3 cells"),
+        ("a.csv", "question,answer\nq,a\nIts name?,text\nq,a\n", "line 3: .* look like rows"),
+        ("a.csv", ",question,answer\n0,Its name?,text\n1,q,a\n", "line 2: .* look like rows"),
+        ("a.csv", 'question,answer\nq,"a\n\ntext\nb"\n', "line 4: .* look like rows"),
+        ("a.csv", "word\nfont\ntext\npage\n", "line 3: .* look like rows"),
     ],
 )
 def test_an_ambiguous_table_is_refused_with_the_cause(llama, tmp_path, name, text, cause):
