@@ -1,8 +1,8 @@
 """Build an optimizer, over whichever tensors a strategy steps."""
 
-import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from difflib import get_close_matches
 
 import torch
 from torch import Tensor
@@ -64,15 +64,31 @@ class OptimizerFactory:
         with rejecting(self.target):
             optimizer: Optimizer = self._build(**{self._argument: groups}, **self._options)
         self._built, self._stepped = optimizer, _stepped(optimizer)
+        self._notice_unknown_settings(optimizer)
+        return optimizer
+
+    def _notice_unknown_settings(self, optimizer: Optimizer) -> None:
+        """Catch a mistyped key in a parameter group, which an optimizer silently ignores.
+
+        torch's optimizers declare all their keys in `defaults`. Others may read more, such as
+        Muon's `use_muon`, so there only a near miss of a declared key is reported.
+        """
+        kind, known = type(optimizer), [*optimizer.defaults, *_KNOWN_IN_GROUPS]
         # Text in a group is taken for a label.
         settings = {k for g in self.groups for k, v in g.items() if not isinstance(v, str | list)}
-        unknown = settings - {*optimizer.defaults, *_KNOWN_IN_GROUPS} - _names_in(type(optimizer))
-        if unknown:
+        unknown = sorted(settings.difference(known))
+        if not kind.__module__.startswith("torch."):
+            for key in unknown:
+                for match in get_close_matches(key, known, n=1, cutoff=0.8):
+                    notice(
+                        f"{kind.__name__} declares no setting {key}, which the recipe's parameter "
+                        f"groups have. Did you mean {match}?"
+                    )
+        elif unknown:
             notice(
-                f"{type(optimizer).__name__} has no setting {some(sorted(unknown))}, so in the "
-                "recipe's parameter groups it has no effect."
+                f"{kind.__name__} has no setting {some(unknown)}, so in the recipe's parameter "
+                "groups it has no effect."
             )
-        return optimizer
 
     def check_adopted(self, who: str) -> None:
         """Refuse an optimizer that would not survive the engine's changes to its groups."""
@@ -107,14 +123,3 @@ def first_argument(optimizer: Target) -> str:
 
 def _stepped(optimizer: Optimizer) -> list[int]:
     return [id(tensor) for group in optimizer.param_groups for tensor in group["params"]]
-
-
-def _names_in(kind: type) -> set[str]:
-    """The strings in a class's methods, among which are all the keys that it looks up."""
-    functions = [
-        inspect.unwrap(f)
-        for base in kind.__mro__
-        for f in vars(base).values()
-        if inspect.isfunction(f)
-    ]
-    return {c for f in functions for c in f.__code__.co_consts if isinstance(c, str)}
