@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from launcher.base.errors import some
+from launcher.checkpoints import manifest
 from launcher.clusters.base import Cluster
 from launcher.clusters.snapshot import ProjectCode, next_snapshot
+from launcher.config.continuation import run_containing
 from launcher.runs.code import changed_files, snapshot_of
 from launcher.runs.plan import Plan
 from launcher.runs.reading import DamagedFile
@@ -23,13 +25,17 @@ def with_code(plans: list[Plan], folder: Path, cluster: Cluster) -> list[Plan]:
     run from it too, so that an edit cannot come between two of them.
     """
     new, compare = next_snapshot(folder), cache(changed_files)
+    loaded_snapshot = cache(_loaded_snapshot)
     kept, is_needed = [], False
     for plan in plans:
         own = Path(plan.snapshot) if plan.snapshot else None
         last = None if own else _last_snapshot(plan)
-        changed = compare(last, Path(plan.cwd)) if last else []
+        load = None if plan.resumed else plan.checkpoint.load
+        earlier = loaded_snapshot(load) if load else last
+        changed = compare(earlier, Path(plan.cwd)) if earlier else []
         if changed:
-            note = f"the code has changed since this run last trained, in {some(changed)}."
+            since = f"{load} was trained" if load else "this run last trained"
+            note = f"the code has changed since {since}, in {some(changed)}."
             plan = replace(plan, notices=[*plan.notices, f"{note} It goes on with today's."])
         snapshot = own or (last if last and not changed else new)
         is_needed |= snapshot == new
@@ -46,6 +52,15 @@ def _last_snapshot(plan: Plan) -> Path | None:
     if plan.resumed:
         with suppress(DamagedFile):
             return snapshot_of(plan.run.path, plan.run.load().code, step=None)
+    return None
+
+
+def _loaded_snapshot(load: str) -> Path | None:
+    """The code that trained the checkpoint of `checkpoint.load`, if its run still has that."""
+    run = run_containing(path := Path(load))
+    step = manifest.step_of(path) if path in manifest.newest_first(run.checkpoints) else None
+    with suppress(DamagedFile):
+        return snapshot_of(run.path, run.load().code, step)
     return None
 
 

@@ -28,7 +28,7 @@ def job_of(composer: Composer, config: DictConfig, folder: Path) -> Composed:
     if not isinstance(load, str) or not (path := Path(load).expanduser().absolute()).exists():
         return fresh
     try:
-        stored = load_config(run := _run_around(path))
+        stored = load_config(run := run_containing(path))
     except DamagedFile:
         fresh.notices.append(
             f"warning: {load} has no config with it, so the settings are this command's alone. "
@@ -57,8 +57,8 @@ def job_of(composer: Composer, config: DictConfig, folder: Path) -> Composed:
     return job
 
 
-def _run_around(path: Path) -> RunFolder:
-    """A path may be that of a run, of its checkpoints, or of one of those."""
+def run_containing(path: Path) -> RunFolder:
+    """The run that `checkpoint.load` points to: itself, its checkpoints/, or one checkpoint."""
     folders = [path, *path.parents[: 1 + (path.parent.name == "checkpoints")]]
     is_inside = "checkpoints" in (path.name, path.parent.name)
     return RunFolder(folders[-1] if is_inside else path)
