@@ -162,3 +162,18 @@ def test_a_recipes_own_logging_and_its_first_environment_stay(cli):
     cli.train("run", *recipe, "+hydra.job.env_set.MINE=${oc.env:THEN}", THEN="kept")
     cli("resume", "run", "train.steps=3").expect(0)
     assert (cli.folder / "mine.log").read_text().count("mine is kept") == 2
+
+
+@pytest.mark.cpu_only
+def test_optuna_storage_is_refused(cli):
+    search = ["-m", *LINE, "hydra/sweeper=optuna", "optimizer.lr=interval(0,1)"]
+    cli(*search, "hydra.sweeper.storage=sqlite:///trials.db").refused("storage does not work")
+    assert not (cli.folder / "trials.db").exists()
+
+
+@pytest.mark.cpu_only
+def test_optuna_grid_includes_the_last_value_of_a_range(cli):
+    grid = ["hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1"]
+    cli("-m", *LINE, *grid, "seed=range(0,5,2)", "hydra.sweep.dir=search").expect(0)
+    configs = (cli.folder / "search").glob("*/.hydra/config.yaml")
+    assert sorted(OmegaConf.load(path).seed for path in configs) == [0, 2, 4]
