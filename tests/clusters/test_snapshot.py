@@ -83,7 +83,7 @@ def test_well_known_secret_files_are_linked_unless_imported(project, monkeypatch
     secrets = {"credentials.json", "conf/secrets.yaml", "Secrets.toml", "secrets.sh", "id_rsa"}
     secrets |= {"tls.pem", "a.key", ".env", ".env.local", ".netrc", "token.json", "hf_token.txt"}
     secrets |= {"my-service-account.json", "client_secret_1.json", "api_key.txt", "secrets_dev.py"}
-    source = {"credentials.py", "tokenizer.json", "tokens.txt", "conf/next_token.yaml"}
+    source = {"credentials.py", "tokenizer.json", "tokens.txt", "next_token/a.yaml"}
     write(project, dict.fromkeys([*secrets, *source, "secrets/cloud.json", ".hidden.json"], ""))
     module = types.SimpleNamespace(__file__=str(project / "credentials.py"))
     monkeypatch.setitem(sys.modules, "credentials", module)

@@ -31,6 +31,11 @@ class IgnoredPaths:
         status = None
         with suppress(OSError):  # git is not installed
             status = _git(folder, "check-ignore", "-q", ".").returncode
+        is_inside = not folder.is_symlink() and not self._is_listed.keys().isdisjoint(
+            folder.parents
+        )
+        if status not in (0, 1) and is_inside:  # the rules of the root around it still apply
+            return
         self._is_listed[folder] = status == 1
         if status == 1:  # a repository that does not ignore the folder itself
             names = filter(None, _git(folder, *_LIST).stdout.split(b"\0"))

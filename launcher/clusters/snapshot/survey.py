@@ -21,8 +21,8 @@ _SMALL_TEXT = (*_CONFIG, ".json", ".toml", ".cfg", ".ini", ".txt", ".md", ".jinj
 _SECRET = re.compile(
     r"(credentials|secrets|client_secret|id_(rsa|dsa|ecdsa|ed25519)|\.env).*|[._]netrc"
     r"|.*\.(pem|key|p12|pfx|token|env)"
-    r"|(.*[-_.])?(credentials|secrets?|api[-_]?keys?)(\..*)?"
-    r"|(.*[-_.])?token(\.(txt|json))?"
+    r"|(.*[-_.])?(credentials|secrets?|api[-_]?keys?)\.(json|ya?ml|toml|cfg|ini|txt|sh)"
+    r"|(.*[-_.])?token\.(txt|json)"
     r"|(.*service[-_]?account.*|(.*[-_])?key|kaggle)\.json",
     re.IGNORECASE,
 )
