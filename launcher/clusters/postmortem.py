@@ -18,6 +18,7 @@ _PLUMBING = re.compile(
     r"torch/(nn/modules/module|_dynamo/.*|distributed/c10d_logger)\.py$|contextlib"
 )
 _MAIN_THREAD = re.compile(r"launcher/worker/(main|session)\.py$")
+_EMERGENCY = "launcher/training/checkpointing/emergency.py"
 _MISMATCH = re.compile(r"EnforceNotMet|preamble\.length|[Cc]ollective.{0,20}mismatch")
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 
@@ -68,6 +69,8 @@ def _last_stack(log: str) -> str:
 
 
 def _shows_the_work(frames: list[tuple[str, str, str]]) -> bool:
-    """A dump lists every thread, and a rank that failed may since have gone on to its rescue."""
+    """Whether a stack is the main thread's, and not from the emergency save after a failure."""
     is_main = any(_MAIN_THREAD.search(file) for file, _, _ in frames)
-    return is_main and not any(name == "_take_part" for _, _, name in frames)
+    # `guarding` surrounds all of training, so any traceback may pass through it.
+    is_saving = any(file.endswith(_EMERGENCY) and name != "guarding" for file, _, name in frames)
+    return is_main and not is_saving
