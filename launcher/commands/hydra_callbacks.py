@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from launcher.base.errors import Failure
 from launcher.clusters.base import JobEvents
 from launcher.config import hydra_internals
-from launcher.config.explaining import explained
+from launcher.config.errors import explained
 from launcher.runs.entering import job_config, set_hydra_config
 from launcher.runs.plan import Plan
 from launcher.runs.record import Record

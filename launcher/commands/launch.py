@@ -14,10 +14,10 @@ from launcher.base.errors import Exit, Refusal, Unsupported, labelled
 from launcher.base.streams import forgive_failed_writes
 from launcher.clusters import liveness
 from launcher.clusters.base import JobEvents
-from launcher.clusters.choosing import choose_cluster
 from launcher.clusters.external import External, find_external_launch
+from launcher.clusters.selection import choose_cluster
 from launcher.commands import outcome
-from launcher.commands.keeping import git_state, with_code
+from launcher.commands.snapshots import git_state, with_code
 from launcher.config.planning import checked_plan
 from launcher.reports import table
 from launcher.reports.display import Display, command_for, shown_path

@@ -11,7 +11,7 @@ from launcher.commands.hydra_callbacks import HydraCallbacks
 from launcher.commands.launch import checked, conclude, launch
 from launcher.config.compose import Composer
 from launcher.config.continuation import job_of
-from launcher.config.explaining import explained
+from launcher.config.errors import explained
 from launcher.config.overrides import expand
 from launcher.config.planning import draft_plan
 from launcher.config.variants import Variants

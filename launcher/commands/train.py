@@ -12,7 +12,7 @@ from launcher.commands.hydra_callbacks import HydraCallbacks
 from launcher.commands.launch import checked, conclude, launch, on_rank_zero
 from launcher.config.compose import Composer
 from launcher.config.continuation import job_of
-from launcher.config.explaining import explained
+from launcher.config.errors import explained
 from launcher.config.hydra_internals import get_args_parser
 from launcher.config.planning import draft_plan
 from launcher.runs.outputs import claim

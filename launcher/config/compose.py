@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 from launcher.base.errors import Refusal
 from launcher.base.shipped import SHIPPED
 from launcher.config import spellings
-from launcher.config.explaining import explained
+from launcher.config.errors import explained
 from launcher.config.hydra_internals import (
     ConfigLoaderImpl,
     Hydra,

@@ -7,7 +7,7 @@ from pathlib import Path
 from launcher.base.libraries import import_torch
 from launcher.base.notices import collecting, notice
 from launcher.checkpoints import manifest
-from launcher.clusters.choosing import choose_cluster
+from launcher.clusters.selection import choose_cluster
 from launcher.config.resolving import Composed
 from launcher.config.spellings import wanted_as_text
 from launcher.loggers import Logger

@@ -12,7 +12,7 @@ from omegaconf import DictConfig, read_write
 from launcher.base.errors import Refusal
 from launcher.config import spellings
 from launcher.config.environment import from_environment
-from launcher.config.explaining import explained
+from launcher.config.errors import explained
 from launcher.config.overrides import GROUPS
 from launcher.runs.interpolation import assuming_length, plain, resolve_for_length, written
 from launcher.runs.private import Private, hide_values

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from launcher import pickled
 from launcher.base.errors import Refusal
 from launcher.config.compose import Composer
-from launcher.config.explaining import explained
+from launcher.config.errors import explained
 from launcher.config.hydra_internals import apply_overrides
 from launcher.config.overrides import GROUPS, key_of, normalise, parse
 from launcher.config.resolving import Composed, is_interpolated, resolve

@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from launcher.config import spellings
 from launcher.config.compose import Composer
-from launcher.config.explaining import explained
+from launcher.config.errors import explained
 from launcher.config.hydra_internals import list_overrides
 from launcher.config.overrides import normalise, parse
 

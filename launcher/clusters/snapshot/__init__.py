@@ -4,7 +4,7 @@ The job imports from the copy and works in the original folder, so relative path
 meaning. What is not source is linked, for code that looks for data beside itself.
 """
 
+from launcher.clusters.snapshot.contents import TooLarge
 from launcher.clusters.snapshot.project import ProjectCode, next_snapshot, renew_launcher
-from launcher.clusters.snapshot.survey import TooLarge
 
 __all__ = ["ProjectCode", "TooLarge", "next_snapshot", "renew_launcher"]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
-from launcher.clusters.snapshot.survey import is_in_environment
+from launcher.clusters.snapshot.contents import is_in_environment
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from launcher.base import limits
 from launcher.base.shipped import FOLDERS, PACKAGE, SHIPPED, VERSION
+from launcher.clusters.snapshot.contents import Survey, TooLarge, is_in_environment
 from launcher.clusters.snapshot.editables import Editable, find_editables
-from launcher.clusters.snapshot.survey import Survey, TooLarge, is_in_environment
 from launcher.runs import code
 
 _UNFINISHED = shutil.ignore_patterns("*.pyc.*")  # that another process is writing just now

@@ -11,8 +11,8 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from launcher.base.errors import Refusal, nearest, suggest
 from launcher.base.limits import too_deep
-from launcher.config.expansion import limited_expansion
 from launcher.config.hydra_internals import configs_in_loop, root_of
+from launcher.config.interpolation_limits import limited_expansion
 from launcher.config.overrides import GROUPS
 
 
