@@ -22,11 +22,11 @@ from .corpus import IGNORED, spread
 from .gpt import decay_matrices_only
 from .hf import batches
 from .hf.batches import Batch
-from .hf.examples import Examples, Long, Sample, Tokenising
+from .hf.examples import Examples, Long, Sample, TokenCacheWriter
 from .hf.hub import by_name
-from .hf.layouts import Layouts
+from .hf.layouts import RecordParser
 from .hf.lora import Lora, merging, plain_name, save_adapter
-from .hf.packing import known_packing
+from .hf.packing import assuming_packing
 from .hf.pretrained import Pretrained
 from .hf.probe import logits_only_at
 from .hf.records import Data
@@ -82,7 +82,7 @@ class CausalLM(Recipe):
         self.held_out, self.held_out_by_file = held_out, held_out_by_file
         usual = None if self.evaluated else _EVAL_EXAMPLES
         self.eval_examples = usual if eval_examples == "auto" else eval_examples
-        self.columns = Layouts(columns or {}).renamed
+        self.columns = RecordParser(columns or {}).renamed
         self.context, self.long, self.packing = context, long, packing
         self.freeze = [freeze] if isinstance(freeze, str) else freeze or []
         self.lora = lora or Lora()
@@ -104,13 +104,13 @@ class CausalLM(Recipe):
 
     def prepare(self) -> None:
         self.pretrained.check(self.context)
-        behaviour = self.pretrained.behaviour
-        if self.packing and (why := self.pretrained.obstacle_to_packing(self.context)):
+        traits = self.pretrained.traits
+        if self.packing and (why := self.pretrained.why_packing_fails(self.context)):
             raise Refusal(
                 f"{self.name} cannot have several examples in one row: {why}.\n"
                 "Use recipe.packing=false."
             )
-        if not behaviour.has_plain_loss:
+        if not traits.has_plain_loss:
             notice(
                 f"the loss of {self.name} has terms besides the cross-entropy. One that balances "
                 "experts does so in each micro-batch, so it depends on train.micro_batch_size and "
@@ -118,7 +118,7 @@ class CausalLM(Recipe):
             )
         self._adapted(self.pretrained.skeleton())  # which refuses names that the model lacks
         for data in filter(None, [self.data, self.evaluated]):
-            (examples := self._examples(data)).give_notices(data.name)
+            (examples := self._examples(data)).emit_notices(data.name)
             if not len(examples):
                 raise Refusal(
                     f"{data.name} has no example that fits.\nAdd data, or raise recipe.context."
@@ -140,8 +140,8 @@ class CausalLM(Recipe):
 
     def _examples(self, data: Data) -> Examples:
         def tokenise(folder: Path) -> None:
-            parts = (data, Layouts(self.columns), Encoder(self.tokenizer, self.context))
-            Tokenising(*parts, self.context, self.long)(folder)
+            parts = (data, RecordParser(self.columns), Encoder(self.tokenizer, self.context))
+            TokenCacheWriter(*parts, self.context, self.long)(folder)
 
         settings = [launcher.__version__, self.columns, self.context, self.long]
         inputs = [*data.identity, *settings, *self.pretrained.tokenizer_files]
@@ -163,7 +163,7 @@ class CausalLM(Recipe):
         return Examples(held_out.folder, numbers) if len(numbers) else None
 
     def collate(self, samples: list[Sample]) -> Batch:
-        if not self.pretrained.behaviour.has_plain_loss:
+        if not self.pretrained.traits.has_plain_loss:
             return batches.whole(samples)
         return batches.packed(samples, self.context) if self.packing else batches.padded(samples)
 
@@ -208,11 +208,11 @@ class CausalLM(Recipe):
             own: Tensor = model(**batch, use_cache=False).loss
             return own
         # A compiler would have to start again for each number of learnt tokens.
-        selects = self.pretrained.behaviour.can_select and not torch.compiler.is_compiling()
+        selects = self.pretrained.traits.can_select and not torch.compiler.is_compiling()
         positions = {"position_ids": batch["positions"]} if "positions" in batch else {}
         with (
             logits_only_at(model, batch["learnt"]) if selects else nullcontext(),
-            known_packing(bool(positions)),
+            assuming_packing(bool(positions)),
         ):
             logits = model(input_ids=batch["inputs"], use_cache=False, **positions).logits
         targets = batch["targets"].flatten()
@@ -224,7 +224,7 @@ class CausalLM(Recipe):
         """`model` is the run's files, unless a subclass passes on a whole model."""
         weights = model.state_dict() if isinstance(model, nn.Module) else model
         pretrained, read = self.pretrained, weights.__getitem__
-        stops = self._examples(self.data).tally.turn_ends
+        stops = self._examples(self.data).stats.turn_ends
         if self.lora.rank:
             adapted = self._adapted(pretrained.skeleton())
             save_adapter(adapted, weights, folder / "adapter", bool(pretrained.added_tokens))

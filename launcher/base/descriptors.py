@@ -9,8 +9,8 @@ from pathlib import Path
 
 _OWN = Path("/proc/self/fd")
 
-Held = set[tuple[int, ...]]
-_at_start: Held | None = None
+Resources = set[tuple[int, ...]]
+_baseline: Resources | None = None
 
 
 def _descriptors() -> dict[int, os.stat_result]:
@@ -21,7 +21,7 @@ def _descriptors() -> dict[int, os.stat_result]:
     return found
 
 
-def _held() -> Held:
+def _unforkable() -> Resources:
     """What a forked child could not make its own: sockets, pipes and threads."""
     streams = {
         (number, status.st_ino)
@@ -31,15 +31,15 @@ def _held() -> Held:
     return {*streams, *((thread.ident or 0,) for thread in threading.enumerate())}
 
 
-def note_start() -> None:
+def record_baseline() -> None:
     """Remember what this process holds before any code of the user's has run."""
-    global _at_start
-    _at_start = _held()
+    global _baseline
+    _baseline = _unforkable()
 
 
-def has_opened_more() -> bool:
-    """Whether a socket, a pipe or a thread has been added since `note_start`."""
-    return _at_start is not None and not _held() <= _at_start
+def has_new_since_baseline() -> bool:
+    """Whether a socket, a pipe or a thread has been added since `record_baseline`."""
+    return _baseline is not None and not _unforkable() <= _baseline
 
 
 def unshare_files() -> None:

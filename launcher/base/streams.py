@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 
-class _Forgiving(io.FileIO):
+class _BestEffortFile(io.FileIO):
     """Drops what cannot be written: to a closed terminal, a broken pipe or a full disk."""
 
     def write(self, data: Any) -> int:
@@ -23,6 +23,6 @@ def forgive_failed_writes() -> None:
         old = getattr(sys, name)
         if old is None:  # it was closed before Python started
             descriptor = os.open(os.devnull, os.O_WRONLY)
-        raw = io.BufferedWriter(_Forgiving(descriptor, "w", closefd=False))
+        raw = io.BufferedWriter(_BestEffortFile(descriptor, "w", closefd=False))
         encoding = getattr(old, "encoding", "utf-8")
         setattr(sys, name, io.TextIOWrapper(raw, encoding, "backslashreplace", line_buffering=True))

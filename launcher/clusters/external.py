@@ -25,7 +25,7 @@ from launcher.reports.display import Display
 from launcher.runs.plan import Plan
 from launcher.runs.stored import load_plan
 
-_PATIENCE_SECONDS = 900
+_TIMEOUT_SECONDS = 900
 _LAST_NUMBERED_STEP = 0xFFFFFFF0  # above it are the batch script and salloc's shell
 
 
@@ -38,53 +38,53 @@ class ExternalLaunch:
     size: int
     local_rank: int
     nodes: int
-    _told: bool = False
+    _has_sent: bool = False
 
     def place(self, attempt: str) -> Place:
         return Place(attempt, self.rank, self.size, self.local_rank, self.size // self.nodes)
 
-    def tell(self, message: dict[str, Any]) -> None:
+    def broadcast(self, message: dict[str, Any]) -> None:
         """On rank 0: send the one message that the others wait for, and see that they have it."""
-        if self._told or self.size == 1:
+        if self._has_sent or self.size == 1:
             return
-        self._told = True
+        self._has_sent = True
         if self.name == "torchrun":
             store, key = _agent_store()
             store.set(key, json.dumps(message))
             store.wait([f"{key}/{rank}" for rank in range(1, self.size)])
             return
-        folder = _meeting_folder()
+        folder = _rendezvous_folder()
         folder.mkdir(exist_ok=True)
         try:
             write_json(folder / "message", message)
             for rank in range(1, self.size):
-                wait_for(folder / f"read-by-{rank}", _PATIENCE_SECONDS)
+                wait_for(folder / f"read-by-{rank}", _TIMEOUT_SECONDS)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _listen(self) -> Any:
+    def _receive(self) -> Any:
         if self.name == "torchrun":
             store, key = _agent_store()
             text = store.get(key)
             store.set(f"{key}/{self.rank}", "")
         else:
-            _meeting_folder().mkdir(exist_ok=True)
-            text = wait_for(_meeting_folder() / "message", _PATIENCE_SECONDS)
-            (_meeting_folder() / f"read-by-{self.rank}").touch()
+            _rendezvous_folder().mkdir(exist_ok=True)
+            text = wait_for(_rendezvous_folder() / "message", _TIMEOUT_SECONDS)
+            (_rendezvous_folder() / f"read-by-{self.rank}").touch()
         return json.loads(text)
 
     def follow(self) -> Exit:
         """The whole life of a task other than rank 0, which does all the printing."""
-        message = self._listen()
+        message = self._receive()
         if "folder" not in message:
             return Exit.OK  # any other status would have rank 0 killed before it has said why
         received = signals.note()
         ranks = Ranks(load_plan(Path(message["folder"])), [self.place(message["attempt"])])
-        status = wait_passing_signals(ranks, received)
+        status = wait_forwarding_signals(ranks, received)
         return Exit.OK if status == Exit.STOPPED else status
 
 
-def wait_passing_signals(ranks: Ranks, received: list[int]) -> Exit:
+def wait_forwarding_signals(ranks: Ranks, received: list[int]) -> Exit:
     while (status := ranks.poll()) is None:
         if received:
             ranks.ask_to_stop()
@@ -109,7 +109,7 @@ def find_external_launch() -> ExternalLaunch | None:
     return None
 
 
-def _meeting_folder() -> Path:
+def _rendezvous_folder() -> Path:
     parts = (
         os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT")
     )
@@ -120,7 +120,7 @@ def _meeting_folder() -> Path:
 def _agent_store() -> tuple[Any, str]:
     from torch.distributed.rendezvous import rendezvous
 
-    store, _, _ = next(rendezvous("env://", timeout=timedelta(seconds=_PATIENCE_SECONDS)))
+    store, _, _ = next(rendezvous("env://", timeout=timedelta(seconds=_TIMEOUT_SECONDS)))
     return store, f"launcher/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
 
 
@@ -150,7 +150,7 @@ class External(Cluster):
         (plan,) = plans
         attempt = uuid.uuid4().hex
         plan.run.update(job_id=os.environ.get("SLURM_JOB_ID"))
-        self.launcher.tell({"folder": plan.folder, "attempt": attempt})
+        self.launcher.broadcast({"folder": plan.folder, "attempt": attempt})
         supervise(
             plans, lambda plan, _: Ranks(plan, [self.launcher.place(attempt)]), 1, display, events
         )

@@ -14,7 +14,7 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.reading import DamagedFile
 from launcher.runs.record import Observed, Record
 
-_SILENCE_WITHOUT_LOCKS = 600
+_STALE_SECONDS = 600
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def is_owned(run: RunFolder, record: Record) -> bool:
         return False
     held = is_locked(run.path / record.owner)
     if held is None:
-        return time.time() - run.record.stat().st_mtime < _SILENCE_WITHOUT_LOCKS
+        return time.time() - run.record.stat().st_mtime < _STALE_SECONDS
     return held
 
 

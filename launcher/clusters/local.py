@@ -44,22 +44,20 @@ class Local(Cluster):
             )
 
     def launch(self, plans: list[Plan], folder: Path, display: Display, events: JobEvents) -> None:
-        readers, width = min(self.parallel, len(plans)), max(plan.devices for plan in plans)
+        slots, width = min(self.parallel, len(plans)), max(plan.devices for plan in plans)
 
-        def start(plan: Plan, reader: int) -> Ranks:
+        def start(plan: Plan, slot: int) -> Ranks:
             attempt, size = uuid.uuid4().hex, plan.devices
-            places = [
-                Place(attempt, r, size, r, size, reader * width, readers) for r in range(size)
-            ]
+            places = [Place(attempt, r, size, r, size, slot * width, slots) for r in range(size)]
             return Ranks(plan, places)
 
-        supervise(plans, start, readers, display, events)
+        supervise(plans, start, slots, display, events)
 
 
 def supervise(
     plans: list[Plan],
     start: Callable[[Plan, int], Ranks],
-    readers: int,
+    slots: int,
     display: Display,
     events: JobEvents,
 ) -> None:
@@ -68,35 +66,35 @@ def supervise(
     running: dict[int, Ranks] = {}
     shown, announced = 0.0, False
 
-    def pass_on() -> None:
+    def forward_stop() -> None:
         for ranks in running.values():
             ranks.ask_to_stop()
 
     # The handler passes a stop on itself, since the loop may be stuck printing to a full pipe.
-    with signals.noting(pass_on) as received:
+    with signals.noting(forward_stop) as received:
         try:
             while (running or (waiting and not received)) and received.count(signal.SIGINT) < 2:
-                while waiting and not received and len(running) < readers:
-                    plan, reader = waiting.popleft(), min(set(range(readers)) - set(running))
+                while waiting and not received and len(running) < slots:
+                    plan, slot = waiting.popleft(), min(set(range(slots)) - set(running))
                     if plan.run.load().state == "queued":  # not cancelled meanwhile
                         events.starting(plan)
-                        running[reader] = start(plan, reader)
+                        running[slot] = start(plan, slot)
                 if received and not announced:
                     announced = True
-                    pass_on()  # to ranks that were just being started
+                    forward_stop()  # to ranks that were just being started
                     display.say("saving, then stopping; a second Ctrl-C ends at once")
                 time.sleep(_POLL_SECONDS)
                 is_time = time.monotonic() > shown + _SHOW_SECONDS
-                for reader, ranks in list(running.items()):
+                for slot, ranks in list(running.items()):
                     if ranks.poll() is not None:
-                        del running[reader]
+                        del running[slot]
                     elif not is_time:
                         continue
                     shown, record = time.monotonic(), ranks.plan.run.load()
                     if record.cancel_requested:
                         ranks.ask_to_stop()
-                    display.show(ranks.plan.run, record, over=reader not in running)
-                    if reader not in running:
+                    display.show(ranks.plan.run, record, over=slot not in running)
+                    if slot not in running:
                         events.ended(ranks.plan, record)
         finally:
             events.was_asked_to_stop |= bool(received)

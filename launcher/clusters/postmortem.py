@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from launcher.base.errors import some
 from launcher.worker.watchdog import MISMATCH_ADVICE
 
-_MOST_STACKS, _MOST_FRAMES = 4, 10
+_MAX_STACKS, _MAX_FRAMES = 4, 10
 _DUMP = re.compile(
     r"(?m)^(Current thread|Thread|Stack) ?\S* ?\(most recent call first\):\n((?:  .*\n)+)"
 )
 _TRACEBACK = re.compile(r"(?m)^Traceback \(most recent call last\):\n((?:  .*\n)+)")
 _FRAME = re.compile(r'(?m)^  File "(.*)", line (\d+),? in (.*)$')
-_PLUMBING = re.compile(
+_WRAPPER_FRAMES = re.compile(
     r"torch/(nn/modules/module|_dynamo/.*|distributed/c10d_logger)\.py$|contextlib"
 )
 _MAIN_THREAD = re.compile(r"launcher/worker/(main|session)\.py$")
@@ -52,7 +52,7 @@ def stacks(logs: Mapping[int, str]) -> str:
     ranks = defaultdict(list)
     for rank, log in logs.items():
         ranks[_last_stack(log) or "  (its log has no stack)"].append(str(rank))
-    shown = list(ranks.items())[:_MOST_STACKS]
+    shown = list(ranks.items())[:_MAX_STACKS]
     return "\n".join(
         f"rank {some(names)}, innermost call first:\n{stack}" for stack, names in shown
     )
@@ -62,13 +62,13 @@ def _last_stack(log: str) -> str:
     """A failed rank's traceback comes before any dump, which shows only its way out."""
     dumps = [_FRAME.findall(match[2]) for match in _DUMP.finditer(log)]
     tracebacks = [_FRAME.findall(match[1])[::-1] for match in _TRACEBACK.finditer(log)]
-    of_work = [frames for frames in dumps + tracebacks if _shows_the_work(frames)]
-    frames = (of_work or dumps or tracebacks or [[]])[-1]
-    kept = [frame for frame in frames if not _PLUMBING.search(frame[0])][:_MOST_FRAMES]
+    of_training = [frames for frames in dumps + tracebacks if _is_training_stack(frames)]
+    frames = (of_training or dumps or tracebacks or [[]])[-1]
+    kept = [frame for frame in frames if not _WRAPPER_FRAMES.search(frame[0])][:_MAX_FRAMES]
     return "\n".join(f'  File "{file}", line {line}, in {name}' for file, line, name in kept)
 
 
-def _shows_the_work(frames: list[tuple[str, str, str]]) -> bool:
+def _is_training_stack(frames: list[tuple[str, str, str]]) -> bool:
     """Whether a stack is the main thread's, and not from the emergency save after a failure."""
     is_main = any(_MAIN_THREAD.search(file) for file, _, _ in frames)
     # `guarding` surrounds all of training, so any traceback may pass through it.

@@ -24,7 +24,7 @@ from launcher.worker.main import leave, work
 from launcher.worker.watchdog import is_stall, timeout_message
 
 _TIME_TO_DUMP_STACKS = 0.5
-_LOOK_SECONDS = 2.0
+_RESTART_POLL_SECONDS = 2.0
 _LOG_BYTES = 1 << 16
 # A log goes on from earlier attempts, whose stacks say nothing about the present one.
 _NEW_ATTEMPT = "\n---- the run starts again ----\n"
@@ -36,7 +36,7 @@ class Ranks:
     def __init__(self, plan: Plan, places: list[Place]) -> None:
         self.plan = plan
         self._is_stopping = False
-        self._may_restart, self._looked_at = plan.train.finds_micro_batch, 0.0
+        self._may_restart, self._polled_at = plan.train.finds_micro_batch, 0.0
         self._begin(places)
 
     def _begin(self, places: list[Place]) -> None:
@@ -80,9 +80,9 @@ class Ranks:
 
     def _is_asked_to_restart(self, has_failed: bool) -> bool:
         """The rank that asks may be on another node, while these wait for it in a collective."""
-        if not has_failed and time.monotonic() < self._looked_at + _LOOK_SECONDS:
+        if not has_failed and time.monotonic() < self._polled_at + _RESTART_POLL_SECONDS:
             return False
-        self._looked_at = time.monotonic()
+        self._polled_at = time.monotonic()
         return is_asked(self.plan.run, self._places[0].attempt, "restart")
 
     def _restart(self) -> None:

@@ -29,11 +29,11 @@ COMMANDS = (
 
 def main(argv: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else argv
-    outcome.listen()
+    outcome.attach()
     try:
         return _dispatch(arguments)
     except (Refusal, Failure) as error:
-        outcome.tell(error=error)
+        outcome.report(error=error)
         print(labelled("error", error), file=sys.stderr)
         return Exit.REFUSED if isinstance(error, Refusal) else Exit.FAILED
     except Postponed as error:
@@ -61,6 +61,6 @@ def _dispatch(arguments: list[str]) -> int:
     name, rest = (first, arguments[1:]) if first in COMMANDS else ("train", arguments)
     with importing():
         command = importlib.import_module(f"{__name__}.{name}")
-    descriptors.note_start()
+    descriptors.record_baseline()
     status: int = command.main(rest)
     return status

@@ -13,21 +13,21 @@ from launcher.runs.outputs import find
 from launcher.runs.record import Observed
 from launcher.runs.search import cancel_mark, is_search, readable_search
 
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 def main(argv: list[str]) -> int:
     args = parser_for("cancel", __doc__, folder=True).parse_args(argv)
     folder, runs = find(args.dir)
     search = readable_search(folder)
-    was_led = bool(search and search.is_led(folder))
+    was_running = bool(search and search.is_led(folder))
     if is_search(folder):  # `resume` takes the mark away
         cancel_mark(folder).touch()
     cancelled: dict[Path, RunFolder] = {}
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while True:
         is_led = search and search.is_led(folder)
-        runs = find(str(folder))[1] if was_led else runs  # it may just have begun more trials
+        runs = find(str(folder))[1] if was_running else runs  # it may just have begun more trials
         records = liveness.observe(runs)
         alive = [(run, seen) for run, seen in zip(runs, records, strict=True) if seen.alive]
         if not (alive or is_led):
@@ -41,9 +41,9 @@ def main(argv: list[str]) -> int:
 
     for run in cancelled.values():
         run.end("cancelled")  # one that was killed before it could say so
-    if cancelled or was_led:
+    if cancelled or was_running:
         count = f"{len(cancelled)} run{'s' * (len(cancelled) != 1)}"
-        print(f"cancelled {'the search and ' * was_led}{count} in {shown_path(folder)}")
+        print(f"cancelled {'the search and ' * was_running}{count} in {shown_path(folder)}")
     else:
         copied = f": it is a copy of {runs[0].original()}" if runs[0].original() else ""
         print(f"nothing in {shown_path(folder)} is queued or running{copied}")

@@ -32,19 +32,19 @@ from launcher.runs.stored import save_plan
 from launcher.verification.doctor.findings import WARNING, Finding, read_findings
 
 _PACKAGE = "launcher.verification.doctor"
-_ONE_OF = ("cluster", "hardware")
+_SINGLE_VALUED = ("cluster", "hardware")
 _MINUTES, _TIMEOUT_SECONDS = 10, 120
-_NEVER_BEGAN = (
+_NOT_STARTED_ADVICE = (
     "If there is no log, the nodes cannot see this folder: use one on a shared file system, with "
     "hydra.run.dir. Otherwise see that cluster.setup works, and that they can run this Python."
 )
-_BROKE_OFF = (
+_INTERRUPTED_ADVICE = (
     "If ranks waited for one another, NCCL_DEBUG=INFO shows why; export NCCL_SOCKET_IFNAME and "
     "GLOO_SOCKET_IFNAME in cluster.setup to name the network between the nodes."
 )
 
 
-class _Waiting(Display):
+class _QueueDisplay(Display):
     """Shows how the job waits, and nothing of it as a training: the report takes that place."""
 
     def introduce(self, jobs: list[Headline]) -> None:
@@ -66,28 +66,28 @@ def main(argv: list[str]) -> int:
 
 
 def _doctor(composer: Composer, overrides: list[str]) -> Exit:
-    named = set(map(key_of, overrides))
+    given_keys = set(map(key_of, overrides))
     everything = {"strategy": ",".join(composer.options("strategy")), "precision": "32,16,bf16"}
-    defaults = [f"{key}={values}" for key, values in everything.items() if key not in named]
+    defaults = [f"{key}={values}" for key, values in everything.items() if key not in given_keys]
     configs = list(map(composer.compose, expand([*defaults, *overrides], composer.loader)))
     folder = Path("outputs/doctor", time.strftime("%Y-%m-%d-%H-%M-%S"))
-    is_chosen = "hydra.run.dir" in named
+    is_chosen = "hydra.run.dir" in given_keys
     with claim(Path(configs[0].hydra.run.dir) if is_chosen else folder, may_rename=True) as top:
         jobs = [resolve(config, top) for config in configs]
-        if any(job.config[key] != jobs[0].config[key] for job in jobs for key in _ONE_OF):
+        if any(job.config[key] != jobs[0].config[key] for job in jobs for key in _SINGLE_VALUED):
             raise Refusal(
                 "doctor runs one job.\nRun it once for each cluster, partition or hardware."
             )
         cluster = unchecked_plan(jobs[0], top).settings.cluster.build(Cluster)
         import_torch()
-        layout = {k: v for k, v in _layout(cluster).items() if f"hardware.{k}" not in named}
+        layout = {k: v for k, v in _layout(cluster).items() if f"hardware.{k}" not in given_keys}
         checkups = [_as_checkup(job, cluster, layout) for job in jobs]
-        cases = list(_cases(checkups, top, is_chosen={"strategy", "precision"} <= named))
+        cases = list(_cases(checkups, top, is_chosen={"strategy", "precision"} <= given_keys))
         plan = replace(cases[0], folder=str(top), entry=f"{_PACKAGE}.job:examine", notices=[])
         for case in [] if plan.settings.dry_run else cases:
             case.run.create(Record())
             save_plan(case)
-        if not launch([plan], top, JobEvents(), display=_Waiting({})):
+        if not launch([plan], top, JobEvents(), display=_QueueDisplay({})):
             return Exit.OK
     return _report(plan)
 
@@ -165,7 +165,13 @@ def _report(plan: Plan) -> Exit:
     if record.state != "completed":
         name = next((name for name, found in findings.items() if found.word == "begun"), "start")
         cause = describe_failure(plan.run, record) if record.error else f"it was {record.state}"
-        fix = "" if record.refused else _BROKE_OFF if record.attempt or findings else _NEVER_BEGAN
+        fix = (
+            ""
+            if record.refused
+            else _INTERRUPTED_ADVICE
+            if record.attempt or findings
+            else _NOT_STARTED_ADVICE
+        )
         findings[name] = Finding("FAILED", table.note(record) or cause, f"{cause}\n{fix}")
     elif WARNING in findings and _has_failed(record):  # though its ranks have come to their end
         findings[WARNING] = Finding("FAILED", "the signal has ended the job", ENDED_BY_WARNING)

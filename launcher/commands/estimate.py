@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from launcher.estimation.advice import Way
     from launcher.estimation.estimate import Estimate
 
-_MOST_WAYS = 2
+_MAX_SUGGESTIONS = 2
 
 
 def main(argv: list[str]) -> int:
@@ -109,7 +109,7 @@ def _estimate(
         estimate = estimator(plan)
     if estimate.fits(memory) is not False:
         return estimate, []
-    return estimate, islice(ways_to_fit(estimator, plan_with, memory), _MOST_WAYS)
+    return estimate, islice(ways_to_fit(estimator, plan_with, memory), _MAX_SUGGESTIONS)
 
 
 def _figures(plan: Plan, estimate: "Estimate") -> Iterator[str]:
@@ -123,15 +123,16 @@ def _figures(plan: Plan, estimate: "Estimate") -> Iterator[str]:
     rows: list[table.Row] = [
         {
             "part": part,
-            "at most": _shown(most),
-            "at the peak": _shown(estimate.at_peak[part]),
+            "at most": _format_bytes(most),
+            "at the peak": _format_bytes(estimate.at_peak[part]),
             "from": "this process" if part == "process" else source(part),
         }
         for part, most in estimate.memory.items()
     ]
     yield table.as_text(rows)
     size = estimate.micro_batch_size
-    yield f"\npeak memory: {_shown(estimate.peak_memory)} per rank, with micro-batches of {size}"
+    peak = _format_bytes(estimate.peak_memory)
+    yield f"\npeak memory: {peak} per rank, with micro-batches of {size}"
     for note in estimate.notes:
         yield labelled("note", note)
 
@@ -142,15 +143,17 @@ def _verdict(estimate: "Estimate", memory: int | None, ways: "Iterable[Way]") ->
     fits = estimate.fits(memory)
     word = {True: "fits", False: "does not fit", None: "cannot tell without the activations"}[fits]
     more = ", with the GPU's own needs" * (estimate.needed_memory > estimate.peak_memory)
-    yield f"{word}: it takes about {_shown(estimate.needed_memory)} of {_shown(memory)}{more}"
+    needed = _format_bytes(estimate.needed_memory)
+    yield f"{word}: it takes about {needed} of {_format_bytes(memory)}{more}"
     if fits is False:
         yield "trying other settings"
         way = None
         for way in ways:
-            yield f"would fit, in {_shown(way.estimate.needed_memory)}: {' '.join(way.overrides)}"
+            needed = _format_bytes(way.estimate.needed_memory)
+            yield f"would fit, in {needed}: {' '.join(way.overrides)}"
         if way is None:
             yield "no micro-batch fits, even with fsdp, activation checkpointing and more ranks."
 
 
-def _shown(size: int) -> str:
+def _format_bytes(size: int) -> str:
     return f"{size / 1e9:,.2f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"

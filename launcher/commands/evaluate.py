@@ -14,7 +14,7 @@ from launcher.checkpoints.copying import copy_checkpoint
 from launcher.clusters import liveness
 from launcher.clusters.base import JobEvents
 from launcher.commands.arguments import add_overrides, parser_for, split_folder
-from launcher.commands.launch import checked, conclude, launch, on_rank_zero
+from launcher.commands.launch import check_plans, launch, on_rank_zero, report_results
 from launcher.commands.replanning import enter_project
 from launcher.config.compose import Composer
 from launcher.config.overrides import key_of
@@ -28,7 +28,7 @@ from launcher.runs.plan import Plan
 from launcher.runs.settings import Settings, validated
 
 _ENTRY = "launcher.worker.evaluate:evaluate"
-_NAMED = ("best", "last")
+_KEYWORDS = ("best", "last")
 
 
 def main(argv: list[str]) -> int:
@@ -42,7 +42,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="wait, and print only the metrics")
     parser.add_argument("--project", help="a folder whose code to use in place of the run's copy")
     args = split_folder(parser.parse_intermixed_args(argv))
-    if args.checkpoint not in (None, *_NAMED):
+    if args.checkpoint not in (None, *_KEYWORDS):
         args.checkpoint = str(Path(args.checkpoint).expanduser().absolute())
     return on_rank_zero(lambda: _evaluate(args))
 
@@ -56,16 +56,19 @@ def _evaluate(args: Namespace) -> Exit:
         if args.json:
             stack.enter_context(redirect_stdout(sys.stderr))
         if not args.dir and values.keys() & {"recipe", "experiment"}:  # a model that had no run
-            if args.checkpoint in _NAMED:
+            if args.checkpoint in _KEYWORDS:
                 raise Refusal(f"--checkpoint {args.checkpoint} needs a run.\nGive its folder.")
             config = Composer(config_dir).compose(overrides)
-            wanted, is_several = chosen or _unused(Path("outputs/evaluations")), False
+            wanted, is_several = chosen or _next_free_folder(Path("outputs/evaluations")), False
             folder = stack.enter_context(claim(wanted, may_rename=not chosen))
             plans = [_draft(resolve(config, folder), folder, args.checkpoint, args)]
         else:
-            source, runs = find(args.dir or _run_around(args.checkpoint))
+            source, runs = find(args.dir or _run_containing(args.checkpoint))
             enter_project(runs[0], args.project)
-            wanted, is_several = chosen or _unused(source / "evaluations"), is_sweep(source)
+            wanted, is_several = (
+                chosen or _next_free_folder(source / "evaluations"),
+                is_sweep(source),
+            )
             folder = stack.enter_context(claim(wanted, may_rename=not chosen))
             resumption, plans = Resumption(Composer(config_dir), overrides, "evaluate"), []
             for run in [r for r in runs if manifest.newest_first(r.checkpoints)] or runs:
@@ -73,34 +76,34 @@ def _evaluate(args: Namespace) -> Exit:
                 weights = _weights(run, args.checkpoint, Settings.of(validated(job.config)))
                 own = folder / run.path.relative_to(source)
                 draft = _draft(job, own, _pinned(weights, run, own), args)
-                plans.append(draft if args.project else _with_its_code(draft, run, weights))
+                plans.append(draft if args.project else _with_run_snapshot(draft, run, weights))
             if first := plans[0].snapshot:
                 import_from(Path(first))
                 plans = [replace(plan, forkable=plan.snapshot == first) for plan in plans]
-        plans = checked(plans, folder)
+        plans = check_plans(plans, folder)
         if not launch(plans, folder, JobEvents(), earlier=[] if is_several else None):
             return Exit.OK
-        status = conclude(folder)
+        status = report_results(folder)
     if args.json and status == Exit.OK:
         metrics = {plan.run.path.name: plan.run.load().evaluation for plan in plans}
         print(json.dumps(metrics if is_several else metrics[folder.name]))
     return status
 
 
-def _run_around(checkpoint: str | None) -> str | None:
+def _run_containing(checkpoint: str | None) -> str | None:
     """The run that a checkpoint lies in, if it does."""
-    path = Path(checkpoint) if checkpoint and checkpoint not in _NAMED else None
+    path = Path(checkpoint) if checkpoint and checkpoint not in _KEYWORDS else None
     around = [path, *path.parents[:2]] if path else []
     return next((str(folder) for folder in around if RunFolder(folder).record.is_file()), None)
 
 
-def _unused(parent: Path) -> Path:
+def _next_free_folder(parent: Path) -> Path:
     return next(path for n in itertools.count(1) if not (path := parent / str(n)).exists())
 
 
 def _weights(run: RunFolder, asked: str | None, settings: Settings) -> str:
     """The path of the weights to evaluate."""
-    if asked and asked not in _NAMED:
+    if asked and asked not in _KEYWORDS:
         return asked
     if not (found := manifest.newest_first(run.checkpoints)):
         raise Refusal(
@@ -124,7 +127,7 @@ def _pinned(weights: str, run: RunFolder, folder: Path) -> str:
     return str(copy_checkpoint(Path(weights), RunFolder(folder).pinned_checkpoints))
 
 
-def _with_its_code(plan: Plan, run: RunFolder, weights: str) -> Plan:
+def _with_run_snapshot(plan: Plan, run: RunFolder, weights: str) -> Plan:
     """The plan with the code that has trained the weights, where the run has kept that."""
     path = Path(weights)
     step = manifest.step_of(path) if path in manifest.newest_first(run.checkpoints) else None
@@ -141,12 +144,14 @@ def _with_its_code(plan: Plan, run: RunFolder, weights: str) -> Plan:
 
 def _draft(job: Composed, folder: Path, weights: str | None, args: Namespace) -> Plan:
     """Without `weights`, they are those that a training would start from."""
-    config, named = job.config, set(map(key_of, args.overrides))
+    config, given_keys = job.config, set(map(key_of, args.overrides))
     checkpoint = config["checkpoint"]
     checkpoint.update(load=None, init_from=weights or checkpoint["load"] or checkpoint["init_from"])
-    if weights and "checkpoint.strict" not in named:  # it was for those that the run began from
+    if (
+        weights and "checkpoint.strict" not in given_keys
+    ):  # it was for those that the run began from
         checkpoint["strict"] = True
-    if "logger" not in named:
+    if "logger" not in given_keys:
         config["logger"], job.choices["logger"] = {"_target_": "launcher.loggers.Logger"}, "none"
     if args.json:
         config["cluster"]["wait"] = True

@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from launcher.base.errors import Failure
 from launcher.clusters.base import JobEvents
 from launcher.config import hydra_internals
-from launcher.config.errors import explained
+from launcher.config.errors import readable_errors
 from launcher.runs.entering import job_config, set_hydra_config
 from launcher.runs.plan import Plan
 from launcher.runs.record import Record
@@ -21,7 +21,7 @@ class HydraCallbacks(JobEvents):
 
     def __init__(self, config: DictConfig) -> None:
         self._config = config
-        with explained():
+        with readable_errors():
             is_dry = config.get("dry_run") is True
             self.hydra = hydra_internals.Callbacks(None if is_dry else config)
         self._last = JobReturn()  # stays unknown if the command does not wait for its job

@@ -17,7 +17,7 @@ from launcher.clusters.base import JobEvents
 from launcher.clusters.external import External, find_external_launch
 from launcher.clusters.selection import choose_cluster
 from launcher.commands import outcome
-from launcher.commands.snapshots import git_state, with_code
+from launcher.commands.snapshots import git_state, with_snapshots
 from launcher.config.planning import checked_plan
 from launcher.reports import table
 from launcher.reports.display import Display, command_for, shown_path
@@ -41,7 +41,7 @@ def on_rank_zero(command: Callable[[], int]) -> int:
     try:
         return command()
     finally:
-        external.tell({})  # releases the ranks that are still waiting for a plan
+        external.broadcast({})  # releases the ranks that are still waiting for a plan
 
 
 def labels(plans: list[Plan], folder: Path) -> dict[Path, str]:
@@ -54,7 +54,7 @@ def labels(plans: list[Plan], folder: Path) -> dict[Path, str]:
     }
 
 
-def checked(plans: list[Plan], folder: Path) -> list[Plan]:
+def check_plans(plans: list[Plan], folder: Path) -> list[Plan]:
     """Check every job before any starts. Returns those that are to run."""
     names, kept = labels(plans, folder), []
     if names and any(plan.settings.debug for plan in plans):
@@ -109,12 +109,12 @@ def launch(
         with liveness.ownership(folder) as owner:
             plans = list(map(_with_own_recipe, plans))
             if not plans[0].trial:
-                plans = with_code(plans, folder, cluster)
+                plans = with_snapshots(plans, folder, cluster)
                 display.notices([notice for plan in plans for notice in plan.notices])
             _queue_all(plans, owner)
             if earlier is not None:
                 record_sweep(folder, [*earlier, *(plan.run.path for plan in plans)])
-            outcome.tell(folder=folder)
+            outcome.report(folder=folder)
             display.say(f"folder: {shown_path(folder)}")
             cluster.launch(plans, folder, display, events)
     return cluster.wait
@@ -162,7 +162,7 @@ def _queue(plan: Plan, owner: Path) -> None:
         save_plan(plan)
 
 
-def conclude(folder: Path) -> Exit:
+def report_results(folder: Path) -> Exit:
     """Say where the results are, after a table if it is a sweep. Returns the exit status."""
     _, runs = find(str(folder))
     records = liveness.observe(runs)

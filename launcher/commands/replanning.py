@@ -13,7 +13,7 @@ from launcher.clusters.snapshot import renew_launcher
 from launcher.config.compose import Composer
 from launcher.config.overrides import key_of
 from launcher.config.planning import draft_plan
-from launcher.config.resumption import Resumption, on_top
+from launcher.config.resumption import Resumption, merge_overrides
 from launcher.runs.code import read_index
 from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import read_rows
@@ -23,12 +23,12 @@ from launcher.runs.search import is_search
 from launcher.runs.stored import load_plan
 
 Job = tuple[RunFolder, Observed]
-_AFTER_THE_END = ("train.steps", "train.epochs", "train.patience", "checkpoint.export")
+_KEYS_THAT_REOPEN = ("train.steps", "train.epochs", "train.patience", "checkpoint.export")
 
 
 def has_more_to_do(record: Observed, overrides: list[str]) -> bool:
-    keys = set(map(key_of, on_top(record.pending_overrides or [], overrides)))
-    return record.state != "completed" or not keys.isdisjoint(_AFTER_THE_END)
+    keys = set(map(key_of, merge_overrides(record.pending_overrides or [], overrides)))
+    return record.state != "completed" or not keys.isdisjoint(_KEYS_THAT_REOPEN)
 
 
 def enter_project(run: RunFolder, chosen: str | None) -> None:
@@ -71,7 +71,7 @@ def replan(jobs: list[Job], composer: Composer, overrides: list[str]) -> list[Pl
     drafts = []
     for run, record in jobs:
         pending = record.pending_overrides or []
-        merged = on_top(pending, overrides)
+        merged = merge_overrides(pending, overrides)
         with collecting([]) as notices:
             _check_checkpoints(run, record)
             if kept := [override for override in merged if override not in overrides]:

@@ -7,7 +7,7 @@ from launcher.base.errors import Exit, Refusal
 from launcher.clusters import liveness
 from launcher.commands.arguments import add_overrides, parser_for, split_folder
 from launcher.commands.hydra_callbacks import HydraCallbacks
-from launcher.commands.launch import checked, conclude, launch, on_rank_zero
+from launcher.commands.launch import check_plans, launch, on_rank_zero, report_results
 from launcher.commands.replanning import enter_project, has_more_to_do, replan
 from launcher.config.compose import Composer
 from launcher.reports.display import command_for, shown_path
@@ -56,11 +56,11 @@ def _resume(
     if load_plan(chosen[0][0].path).entry:
         raise Refusal(f"{shown_path(folder)} is not a training.\nRun its command again.")
     enter_project(chosen[0][0], project)
-    plans = checked(replan(chosen, Composer(config_dir), overrides), folder)
+    plans = check_plans(replan(chosen, Composer(config_dir), overrides), folder)
     plans = list(map(_from_its_snapshot, plans))
     callbacks = HydraCallbacks(job_config(plans[0]))
     with callbacks.around(multirun=is_sweep(folder)):
-        return conclude(folder) if launch(plans, folder, callbacks) else Exit.OK
+        return report_results(folder) if launch(plans, folder, callbacks) else Exit.OK
 
 
 def _refuse_unused(folder: Path, records: list[Observed], overrides: list[str]) -> None:

@@ -18,21 +18,21 @@ from launcher.clusters import liveness
 from launcher.clusters.slurm.cluster import follow
 from launcher.clusters.snapshot import ProjectCode, TooLarge, next_snapshot, renew_launcher
 from launcher.commands.hydra_callbacks import HydraCallbacks
-from launcher.commands.launch import checked, conclude, labels, launch
+from launcher.commands.launch import check_plans, labels, launch, report_results
 from launcher.commands.replanning import has_more_to_do, replan
-from launcher.commands.sweep import Jobs
+from launcher.commands.sweep import SweepJobs
 from launcher.commands.sweeper import (
-    Outcome,
+    TrialResult,
     check_sweeper,
-    monitoring,
+    monitor_settings,
     run_sweeper,
-    seeding,
+    seed_overrides,
     total_trials,
 )
 from launcher.config.compose import Composer
 from launcher.config.overrides import key_of, normalise, parse
 from launcher.config.planning import checked_plan
-from launcher.config.resumption import on_top
+from launcher.config.resumption import merge_overrides
 from launcher.reports import table
 from launcher.reports.display import Display, command_for, shown_path
 from launcher.runs.code import import_from
@@ -50,7 +50,7 @@ _WAITING = "cluster.wait=true"
 def start_search(composer: Composer, typed: list[str], config: DictConfig, folder: Path) -> Exit:
     check_sweeper(config)
     config_dir = composer.config_dir and str(Path(composer.config_dir).absolute())
-    record = SearchRecord([*typed, *seeding(config)], composer.config_name, config_dir, None)
+    record = SearchRecord([*typed, *seed_overrides(config)], composer.config_name, config_dir, None)
     snapshot = next_snapshot(folder)
     try:
         if config.get("dry_run") is not True:
@@ -92,7 +92,7 @@ def resume_search(
             f"{some(sorted(searched))} is what the search varies, so a resume cannot set it.\n"
             "Start a new search, or a run of its own."
         )
-    before, record.later = record.later, on_top(record.later, overrides)
+    before, record.later = record.later, merge_overrides(record.later, overrides)
     search = _Search(record, folder, runs, config_dir)
     try:
         return search.run(overrides)
@@ -126,16 +126,16 @@ class _Search:
             config_dir = str(self.snapshot / _CONFIG_DIR) if self.snapshot else record.config_dir
         composer = Composer(config_dir, record.config_name, self.snapshot)
         # The sweeper must not see a resume's other overrides, or it would propose other trials.
-        for_sweeper, self.for_trials = _divided(record.later)
-        config = composer.compose(on_top(record.overrides, for_sweeper), RunMode.MULTIRUN)
+        for_sweeper, self.for_trials = _split_overrides(record.later)
+        config = composer.compose(merge_overrides(record.overrides, for_sweeper), RunMode.MULTIRUN)
         if runs and config.train.monitor_mode is None:  # an earlier release had another default
             config.train.monitor_mode = load_plan(runs[0].path).train.monitor_mode
-        self._train = monitoring(config)
+        self._train = monitor_settings(config)
         check_sweeper(config)
         record.total = total_trials(config)
-        self.jobs, self.callbacks = Jobs(composer, config, folder), HydraCallbacks(config)
+        self.jobs, self.callbacks = SweepJobs(composer, config, folder), HydraCallbacks(config)
         self.runs = {int(load_plan(run.path).hydra["job"]["num"]): run for run in runs}
-        self.unasked = dict(enumerate(record.trials))  # what a replay has yet to propose again
+        self.to_replay = dict(enumerate(record.trials))  # what a replay has yet to propose again
         self.is_stopped = self.is_dry = False
 
     def run(self, overrides: list[str] | None = None) -> Exit:
@@ -145,7 +145,7 @@ class _Search:
             try:
                 if overrides is not None:
                     self._finish_earlier(overrides)
-                run_sweeper(self.jobs, self.callbacks, self._judge)
+                run_sweeper(self.jobs, self.callbacks, self._run_batch)
             except _EndOfSearch:
                 if self.is_dry:
                     return Exit.OK
@@ -154,11 +154,11 @@ class _Search:
                     raise Refusal(f"the search could run no trial: {error}") from None
                 if self._results() and overrides is None:
                     raise
-            return self._conclude()
+            return self._report()
 
     def _finish_earlier(self, overrides: list[str]) -> None:
         """Continue interrupted trials. One that the sweeper has been told has failed stays so."""
-        _, own = _divided(overrides)
+        _, own = _split_overrides(overrides)
         if own:  # a typing mistake must not use the remaining trials up
             self._plan(next(iter(self.runs)))
         seen = self._observe(list(self.runs))
@@ -179,25 +179,25 @@ class _Search:
                 print(labelled("notice", f"trial {number} stays failed. To try it again: {retry}"))
         if own and len(jobs) < len(seen):
             print(labelled("notice", f"the trials that have ended did not have {' '.join(own)}."))
-        if drafts := replan(jobs, self.jobs.composer, on_top(own, [_WAITING])):
-            self._launch(checked(drafts, self.folder), earlier=None)
+        if drafts := replan(jobs, self.jobs.composer, merge_overrides(own, [_WAITING])):
+            self._launch(check_plans(drafts, self.folder), earlier=None)
         if own and any(record.refused for record in liveness.observe([run for run, _ in jobs])):
-            conclude(self.folder)
+            report_results(self.folder)
             raise Refusal(f"a trial has refused {' '.join(own)}, so the search goes no further.")
 
-    def _judge(self, batch: list[list[str]]) -> list[Outcome]:
+    def _run_batch(self, batch: list[list[str]]) -> list[TrialResult]:
         trials, known = self.record.trials, len(self.record.trials)
         numbers = []
         for proposal in batch:
-            number = next((n for n, old in self.unasked.items() if old == proposal), None)
+            number = next((n for n, old in self.to_replay.items() if old == proposal), None)
             if number is not None:
                 numbers.append(number)
-                del self.unasked[number]
+                del self.to_replay[number]
             # A sweeper that does not repeat itself would otherwise go past the total.
-            elif not self.unasked or len(trials) < (self.record.total or len(trials) + 1):
+            elif not self.to_replay or len(trials) < (self.record.total or len(trials) + 1):
                 numbers.append(len(trials))
                 trials.append(proposal)
-        outcomes: dict[int, Outcome] = {}
+        outcomes: dict[int, TrialResult] = {}
         plans = {}
         for number in (n for n in numbers if n not in self.runs):
             try:
@@ -224,7 +224,7 @@ class _Search:
         return [outcomes[number] for number in numbers]
 
     def _plan(self, number: int) -> Plan:
-        overrides = on_top(self.record.trials[number], self.for_trials)
+        overrides = merge_overrides(self.record.trials[number], self.for_trials)
         return checked_plan(self.jobs.draft(number, [*overrides, _WAITING]))
 
     def _launch(self, plans: list[Plan], earlier: list[Path] | None) -> None:
@@ -250,7 +250,7 @@ class _Search:
     def _observe(self, numbers: list[int]) -> dict[int, Observed]:
         return dict(zip(numbers, liveness.observe([self.runs[n] for n in numbers]), strict=True))
 
-    def _objective(self, number: int, record: Observed) -> Outcome:
+    def _objective(self, number: int, record: Observed) -> TrialResult:
         """The monitored metric of the weights that a trial has left."""
         if record.state != "completed":
             return Failure(table.note(record) or record.state)
@@ -268,8 +268,8 @@ class _Search:
         outcomes = {number: self._objective(number, record) for number, record in seen}
         return {n: value for n, value in outcomes.items() if not isinstance(value, Exception)}
 
-    def _conclude(self) -> Exit:
-        status, results, monitor = conclude(self.folder), self._results(), self._train.monitor
+    def _report(self) -> Exit:
+        status, results, monitor = report_results(self.folder), self._results(), self._train.monitor
         if results:
             best = min(results, key=lambda number: self._train.cost({monitor: results[number]}))
             job, value = self.runs[best].path.name, table.cell(results[best])
@@ -280,7 +280,7 @@ class _Search:
         return Exit.STOPPED if self.is_stopped else Exit.OK if results else Exit.FAILED
 
 
-def _divided(overrides: list[str]) -> tuple[list[str], list[str]]:
+def _split_overrides(overrides: list[str]) -> tuple[list[str], list[str]]:
     """Those for the sweeper, and those for the trials."""
     for_sweeper = [each for each in overrides if key_of(each).startswith("hydra.sweeper.")]
     return for_sweeper, [each for each in overrides if each not in for_sweeper]

@@ -18,7 +18,7 @@ from launcher.runs.plan import Plan
 from launcher.runs.reading import DamagedFile
 
 
-def with_code(plans: list[Plan], folder: Path, cluster: Cluster) -> list[Plan]:
+def with_snapshots(plans: list[Plan], folder: Path, cluster: Cluster) -> list[Plan]:
     """The plans of one command, each with the snapshot that has its code.
 
     A cluster that queues jobs takes the snapshot itself, as it submits them. Here, a sweep's jobs

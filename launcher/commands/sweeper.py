@@ -11,13 +11,13 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from launcher.base.errors import Refusal
 from launcher.commands.hydra_callbacks import HydraCallbacks
-from launcher.commands.sweep import Jobs
+from launcher.commands.sweep import SweepJobs
 from launcher.config.overrides import check_job_count, normalise, parse
 from launcher.runs.interpolation import written
 from launcher.runs.settings import TrainSettings, annotation_of
 from launcher.targets import convert, escaped
 
-Outcome = float | Exception  # a trial's `train.monitor`, or why it has none
+TrialResult = float | Exception  # a trial's `train.monitor`, or why it has none
 
 # Where sweepers say which way to search, with the values for downward and for upward.
 _DIRECTIONS = {
@@ -34,7 +34,7 @@ def _settings(config: DictConfig) -> DictConfig:
     return OmegaConf.create(written(config.hydra.sweeper))
 
 
-def monitoring(config: DictConfig) -> TrainSettings:
+def monitor_settings(config: DictConfig) -> TrainSettings:
     """The settings that say what the search is after."""
     keys = ("monitor", "monitor_mode")
     given = {
@@ -46,7 +46,7 @@ def monitoring(config: DictConfig) -> TrainSettings:
 
 def _directions(config: DictConfig) -> dict[str, Any]:
     """The values by which the sweeper's own keys would follow `train.monitor_mode`."""
-    is_upward = monitoring(config).direction == "max"
+    is_upward = monitor_settings(config).direction == "max"
     known = [key for key in _DIRECTIONS if OmegaConf.select(_settings(config), key) is not None]
     return {key: _DIRECTIONS[key][is_upward] for key in known}
 
@@ -58,8 +58,8 @@ def check_sweeper(config: DictConfig) -> None:
         if given not in (wanted, [wanted], downward):
             raise Refusal(
                 f"hydra.sweeper.{key}={given} would search for the worst run: the objective is "
-                f"{monitoring(config).monitor}.\nUse hydra.sweeper.{key}={wanted}, or say what to "
-                "search for with train.monitor and train.monitor_mode."
+                f"{monitor_settings(config).monitor}.\nUse hydra.sweeper.{key}={wanted}, or say "
+                "what to search for with train.monitor and train.monitor_mode."
             )
     if OmegaConf.select(_settings(config), "storage") and _is_optuna(config):
         raise Refusal(
@@ -74,7 +74,7 @@ def _is_optuna(config: DictConfig) -> bool:
     return str(config.hydra.sweeper["_target_"]).endswith("OptunaSweeper")
 
 
-def _listed(override: str) -> str:
+def _range_as_choice(override: str) -> str:
     """Optuna's grid leaves out the last value of a range, so it gets the values as a list."""
     if not (parsed := parse(normalise(override, sweeping=True))).is_range_sweep():
         return override
@@ -86,16 +86,18 @@ def total_trials(config: DictConfig) -> int | None:
     return next(filter(None, counts), None)
 
 
-def seeding(config: DictConfig) -> list[str]:
+def seed_overrides(config: DictConfig) -> list[str]:
     """Overrides that give an unseeded sweeper a seed, so that a resume can replay its choices."""
     unset = (key for key in _SEEDS if OmegaConf.select(_settings(config), key, default=0) is None)
     return [f"hydra.sweeper.{key}={random.SystemRandom().randrange(1 << 31)}" for key in unset]
 
 
 def run_sweeper(
-    jobs: Jobs, callbacks: HydraCallbacks, judge: Callable[[list[list[str]]], list[Outcome]]
+    jobs: SweepJobs,
+    callbacks: HydraCallbacks,
+    run_trials: Callable[[list[list[str]]], list[TrialResult]],
 ) -> None:
-    """`judge` is given each batch that the sweeper proposes."""
+    """`run_trials` is given each batch that the sweeper proposes."""
     config, settings = jobs.config, jobs.config.hydra.sweeper
     with open_dict(config):
         config.hydra.sweep.dir = escaped(str(jobs.folder))
@@ -105,12 +107,12 @@ def run_sweeper(
             settings.max_failure_rate = 1.0
         typed = jobs.typed
         if _is_optuna(config) and str(settings.sampler["_target_"]).endswith("GridSampler"):
-            typed = list(map(_listed, typed))
+            typed = list(map(_range_as_choice, typed))
             for key, value in (settings.params or {}).items():
-                settings.params[key] = _listed(f"{key}={value}").partition("=")[2]
+                settings.params[key] = _range_as_choice(f"{key}={value}").partition("=")[2]
 
     def run_batch(batch: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
-        return list(map(_as_hydra_result, judge(list(map(list, batch)))))
+        return list(map(_as_hydra_result, run_trials(list(map(list, batch)))))
 
     task: Any = run_batch  # ClusterLauncher calls it with a whole batch
     context = HydraContext(jobs.composer.loader, callbacks.hydra)
@@ -120,7 +122,7 @@ def run_sweeper(
     plugin.sweep(typed)
 
 
-def _as_hydra_result(outcome: Outcome) -> JobReturn:
+def _as_hydra_result(outcome: TrialResult) -> JobReturn:
     result = JobReturn(
         status=JobStatus.FAILED if isinstance(outcome, Exception) else JobStatus.COMPLETED
     )

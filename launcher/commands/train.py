@@ -9,10 +9,10 @@ from omegaconf import DictConfig, OmegaConf
 
 from launcher.base.errors import Exit, Refusal
 from launcher.commands.hydra_callbacks import HydraCallbacks
-from launcher.commands.launch import checked, conclude, launch, on_rank_zero
+from launcher.commands.launch import check_plans, launch, on_rank_zero, report_results
 from launcher.config.compose import Composer
-from launcher.config.continuation import job_of
-from launcher.config.errors import explained
+from launcher.config.continuation import resolve_job
+from launcher.config.errors import readable_errors
 from launcher.config.hydra_internals import get_args_parser
 from launcher.config.planning import draft_plan
 from launcher.runs.outputs import claim
@@ -29,14 +29,14 @@ def main(argv: list[str]) -> int:
             "Use --config-dir for your own options, and `resume` to continue a run."
         )
     composer = Composer(args.config_dir, args.config_name)
-    if _answer_question(composer, parser, args):
+    if _show_information(composer, parser, args):
         return Exit.OK
     return on_rank_zero(lambda: _train(composer, args.overrides, args.multirun))
 
 
-def _answer_question(composer: Composer, parser: ArgumentParser, args: Namespace) -> bool:
+def _show_information(composer: Composer, parser: ArgumentParser, args: Namespace) -> bool:
     hydra, name = composer.hydra, composer.config_name
-    with explained():
+    with readable_errors():
         if args.help:
             hydra.app_help(name, parser, args)
         elif args.hydra_help:
@@ -66,14 +66,14 @@ def _train(composer: Composer, overrides: list[str], multirun: bool) -> Exit:
 
             return start_search(composer, overrides, config, folder)
     with _claim(config.hydra.run) as folder:
-        plans = checked([draft_plan(job_of(composer, config, folder), folder)], folder)
+        plans = check_plans([draft_plan(resolve_job(composer, config, folder), folder)], folder)
         callbacks = HydraCallbacks(config)
         with callbacks.around(multirun=False):
-            return conclude(folder) if launch(plans, folder, callbacks) else Exit.OK
+            return report_results(folder) if launch(plans, folder, callbacks) else Exit.OK
 
 
 def _claim(node: DictConfig) -> AbstractContextManager[Path]:
     """A folder that is named after the time may be renamed, if another run has the same second."""
-    with explained():
+    with readable_errors():
         timed = "${now:" in str(OmegaConf.to_container(node))
         return claim(Path(str(node.dir)), may_rename=timed)

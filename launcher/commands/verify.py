@@ -61,7 +61,7 @@ def main(argv: list[str]) -> int:
     add_overrides(parser)
     args = parser.parse_intermixed_args(argv)
     composer = Composer(args.config_dir)
-    named = set(map(key_of, args.overrides))
+    given_keys = set(map(key_of, args.overrides))
     # fp8 suits only some models, so it is tried when it is named.
     precisions = [n for n in composer.options("precision") if n not in (*PRECISION_ALIASES, "fp8")]
     everything = {
@@ -69,16 +69,16 @@ def main(argv: list[str]) -> int:
         "precision": ",".join(precisions),
         "train.steps": _STEPS,
     }
-    defaults = [f"{key}={values}" for key, values in everything.items() if key not in named]
+    defaults = [f"{key}={values}" for key, values in everything.items() if key not in given_keys]
     with claim(Path("outputs/verify", time.strftime("%Y-%m-%d-%H-%M-%S")), may_rename=True) as top:
         grid = expand([*defaults, *args.overrides], composer.loader)
         jobs = [resolve(composer.compose(overrides), top) for overrides in grid]
         for job in jobs:
             job.config = validated(job.config)  # so that a typing mistake does not wait for torch
         import_torch()
-        cases = list(_supported(jobs, top, must_be_installed="strategy" in named))
+        cases = list(_supported(jobs, top, must_be_installed="strategy" in given_keys))
         try:
-            for group in _with_one_reference(cases):
+            for group in _group_by_reference(cases):
                 _check(group, _reference(group))
         except InterruptedError:
             return Exit.STOPPED
@@ -110,7 +110,7 @@ def _supported(jobs: list[Composed], top: Path, must_be_installed: bool) -> Iter
         print(f"left out: {cause}")
 
 
-def _with_one_reference(cases: list[_Case]) -> list[list[_Case]]:
+def _group_by_reference(cases: list[_Case]) -> list[list[_Case]]:
     groups = defaultdict(list)
     for case in cases:
         settings = case.plan.settings

@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 from launcher.base.errors import Refusal
 from launcher.base.shipped import SHIPPED
 from launcher.config import spellings
-from launcher.config.errors import explained
+from launcher.config.errors import readable_errors
 from launcher.config.hydra_internals import (
     ConfigLoaderImpl,
     Hydra,
@@ -40,7 +40,7 @@ class _Loader(ConfigLoaderImpl):
     ) -> DictConfig:
         overrides = [normalise(override, run_mode == RunMode.MULTIRUN) for override in overrides]
         spellings.in_files.clear()
-        with explained():
+        with readable_errors():
             config = super().load_configuration(config_name, overrides, run_mode, *args, **kwargs)
         import_resolvers(written(config))
         return config

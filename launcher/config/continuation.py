@@ -21,7 +21,7 @@ from launcher.targets import escaped
 _NOT_COMPARED = ("checkpoint.load", "checkpoint.init_from", "debug", "dry_run")
 
 
-def job_of(composer: Composer, config: DictConfig, folder: Path) -> Composed:
+def resolve_job(composer: Composer, config: DictConfig, folder: Path) -> Composed:
     """The job of a composed config, for a new run in `folder`."""
     fresh = resolve(config, folder)
     load = (fresh.config.get("checkpoint") or {}).get("load")
@@ -39,7 +39,7 @@ def job_of(composer: Composer, config: DictConfig, folder: Path) -> Composed:
     typed = [
         each for each in fresh.overrides if key_of(each) not in ("experiment", *_NOT_COMPARED[:2])
     ]
-    beneath = {"checkpoint.load": escaped(load), "checkpoint.init_from": None, "dry_run": False}
+    base_values = {"checkpoint.load": escaped(load), "checkpoint.init_from": None, "dry_run": False}
     # The run's own experiment is in its config already, beneath the overrides that it had.
     experiment, is_typed = (
         fresh.choices.get("experiment"),
@@ -48,9 +48,9 @@ def job_of(composer: Composer, config: DictConfig, folder: Path) -> Composed:
     if experiment and not (is_typed and experiment == stored.choices.get("experiment")):
         groups, values = _of_experiment(composer, experiment)
         typed = [*(each for each in groups if key_of(each) not in map(key_of, typed)), *typed]
-        beneath = values | beneath
+        base_values = values | base_values
     job = Resumption(composer, typed, "checkpoint.load").continuing(
-        run, folder, fresh.hydra, beneath
+        run, folder, fresh.hydra, base_values
     )
     job.config["checkpoint"]["init_from"] = fresh.config["checkpoint"].get("init_from")
     job.notices.append(_differences(load, with_values_at(stored.config, stored.private), job))

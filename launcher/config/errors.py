@@ -12,14 +12,14 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from launcher.base.errors import Refusal, nearest, suggest
 from launcher.base.limits import too_deep
 from launcher.config.hydra_internals import configs_in_loop, root_of
-from launcher.config.interpolation_limits import limited_expansion
+from launcher.config.interpolation_limits import limiting_interpolations
 from launcher.config.overrides import GROUPS
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def readable_errors() -> Iterator[None]:
     try:
-        with limited_expansion():
+        with limiting_interpolations():
             yield
     except RecursionError as error:
         if not (names := configs_in_loop(error)):

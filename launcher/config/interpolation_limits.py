@@ -16,10 +16,10 @@ class _OverLimit(BaseException):
 
 
 @contextmanager
-def limited_expansion() -> Iterator[None]:
+def limiting_interpolations() -> Iterator[None]:
     count = size = values = 0
 
-    def spend(value: Any) -> None:
+    def count_result(value: Any) -> None:
         nonlocal count, size, values
         count += 1
         text = str(value) if isinstance(value, str) or OmegaConf.is_config(value) else ""
@@ -33,7 +33,7 @@ def limited_expansion() -> Iterator[None]:
             raise _OverLimit(f"{limits.CONFIG_BYTES >> 20} MiB")
 
     try:
-        with watching_interpolations(spend):
+        with watching_interpolations(count_result):
             yield
     except _OverLimit as limit:
         raise Refusal(

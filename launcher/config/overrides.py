@@ -75,7 +75,7 @@ def key_of(override: str) -> str:
 def expand(overrides: list[str], loader: ConfigLoader) -> list[list[str]]:
     """Every combination of a sweep's values, counted before any is made."""
     parsed = [parse(normalise(override, sweeping=True), loader) for override in overrides]
-    check_job_count(math.prod(map(_values, parsed)))
+    check_job_count(math.prod(map(_count_values, parsed)))
     return split_sweep(list(map(_with_typed_numbers, parsed)))
 
 
@@ -96,7 +96,7 @@ def check_job_count(count: int) -> None:
         )
 
 
-def _values(override: Override) -> int:
+def _count_values(override: Override) -> int:
     if not override.is_sweep_override():
         return 1
     if not override.is_discrete_sweep():

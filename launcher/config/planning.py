@@ -9,7 +9,7 @@ from launcher.base.notices import collecting, notice
 from launcher.checkpoints import manifest
 from launcher.clusters.selection import choose_cluster
 from launcher.config.resolving import Composed
-from launcher.config.spellings import wanted_as_text
+from launcher.config.spellings import for_text_keys
 from launcher.loggers import Logger
 from launcher.runs.entering import set_hydra_config
 from launcher.runs.plan import Plan, with_values
@@ -28,7 +28,7 @@ PRECISION_ALIASES = {
 def unchecked_plan(job: Composed, folder: Path) -> Plan:
     """A plan whose keys have their types. No plugin has seen it."""
     config = validated(job.config)
-    if texts := wanted_as_text(config, job.spellings):
+    if texts := for_text_keys(config, job.spellings):
         config = with_values(config, texts)
     precision = job.choices["precision"]
     return Plan(

@@ -39,8 +39,8 @@ def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
         target.subclass_of(Callback)
         target.check()
     # A scheduler's arguments may have to fit the real groups, or the real length.
-    is_settled = not defines(recipe, "parameter_groups") and not plan.deferred
-    builds_schedule = is_settled or follows_length(settings.scheduler)
+    is_final = not defines(recipe, "parameter_groups") and not plan.deferred
+    builds_schedule = is_final or follows_length(settings.scheduler)
     eps = {
         target.key: _check_optimizer(
             target.key, json.dumps([target.node, settings.scheduler.node]), builds_schedule
@@ -70,7 +70,7 @@ def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
                 f"Use precision=16, or {key}.eps={_SMALLEST_HALF_EPS}."
             )
     # Forked ranks would share the sockets that the user's code has opened, and lack its threads.
-    forkable = hardware.forkable and not descriptors.has_opened_more()
+    forkable = hardware.forkable and not descriptors.has_new_since_baseline()
     plan = replace(plan, forkable=forkable, resource=hardware.resource)
     if cluster.runs_here:
         hardware.check_machine(strategy.precision.compute_dtype)
@@ -80,11 +80,11 @@ def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
 
 def check_recipe(plan: Plan) -> type[Recipe]:
     recipe = _check_recipe(json.dumps(plan.settings.recipe.node))
-    _check_own(plan, recipe)
+    _check_module_options(plan, recipe)
     return recipe
 
 
-def _check_own(plan: Plan, recipe: type[Recipe]) -> None:
+def _check_module_options(plan: Plan, recipe: type[Recipe]) -> None:
     optimizer, scheduler = plan.settings.optimizer, plan.settings.scheduler
     owned = {"optimizer": optimizer.locate() is ModuleOptimizer}
     owned["scheduler"] = scheduler.locate() is ModuleSchedule

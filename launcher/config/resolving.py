@@ -12,7 +12,7 @@ from omegaconf import DictConfig, read_write
 from launcher.base.errors import Refusal
 from launcher.config import spellings
 from launcher.config.environment import from_environment
-from launcher.config.errors import explained
+from launcher.config.errors import readable_errors
 from launcher.config.overrides import GROUPS
 from launcher.runs.interpolation import assuming_length, plain, resolve_for_length, written
 from launcher.runs.private import Private, hide_values
@@ -54,7 +54,7 @@ def resolve(
             mistake = unknown_key(key, declared(Settings))
             raise Refusal(f"{mistake}\nA key of your own must be used in a ${{...}} somewhere.")
 
-    with explained():
+    with readable_errors():
         if "${hydra:" in str(job):
             with read_write(config.hydra):
                 config.hydra.runtime.output_dir = escaped(str(folder))

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from launcher import pickled
 from launcher.base.errors import Refusal
 from launcher.config.compose import Composer
-from launcher.config.errors import explained
+from launcher.config.errors import readable_errors
 from launcher.config.hydra_internals import apply_overrides
 from launcher.config.overrides import GROUPS, key_of, normalise, parse
 from launcher.config.resolving import Composed, is_interpolated, resolve
@@ -27,7 +27,7 @@ _KEEP_SHARED = ("hardware", "optimizer", "scheduler", "precision")
 _FIXED = ("experiment", "checkpoint.load", "checkpoint.init_from")
 
 
-def on_top(earlier: list[str], later: list[str]) -> list[str]:
+def merge_overrides(earlier: list[str], later: list[str]) -> list[str]:
     """The overrides of two resumes as those of one. A new option drops its group's own keys."""
     keys = set(map(key_of, later))
     replaced = {key_of(o) for o in later if o not in earlier} & (set(GROUPS) - set(_KEEP_SHARED))
@@ -62,9 +62,9 @@ class Resumption:
         return self.continuing(run, run.path, load_plan(run.path).hydra)
 
     def continuing(
-        self, run: RunFolder, folder: Path, hydra: Config, beneath: Config | None = None
+        self, run: RunFolder, folder: Path, hydra: Config, base_values: Config | None = None
     ) -> Composed:
-        """The run's job for `folder`. `beneath` has values by dotted keys, which overrides hide."""
+        """The run's job for `folder`. `base_values`, by dotted key, go under the overrides."""
         stored = load_config(run)
         config, choices = {**stored.config, "debug": False}, stored.choices
         moved = pickled.own_copy(config, run.path)  # the run may be elsewhere by now
@@ -90,9 +90,9 @@ class Resumption:
         hydra["runtime"]["cwd"] = escaped(str(Path.cwd()))  # the project may have been copied
         own = [override for override in self.overrides if key_of(override) != "hydra.verbose"]
         hydra["overrides"]["task"] = [*stored.overrides, *own]
-        with explained():
+        with readable_errors():
             merged = with_hydra_node(config, hydra)
-            for key, value in (beneath or {}).items():
+            for key, value in (base_values or {}).items():
                 OmegaConf.update(merged, key, value, merge=False, force_add=True)
             apply_overrides([_replacing(each) for each in self._values], merged)
         import_resolvers(written(merged))

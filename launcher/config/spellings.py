@@ -29,12 +29,12 @@ def in_yaml(node: yaml.Node | None, key: str = "") -> Spellings:
         is_number = not node.style and _NUMBER.fullmatch(node.value)
         return {(key, float(node.value)): node.value} if is_number else {}
     members = node.value if node else []
-    named = (
+    children = (
         [(k.value, v) for k, v in members]
         if isinstance(node, yaml.MappingNode)
         else enumerate(members)
     )
-    parts = (in_yaml(value, f"{key}.{name}".lstrip(".")) for name, value in named)
+    parts = (in_yaml(value, f"{key}.{name}".lstrip(".")) for name, value in children)
     return {number: text for part in parts for number, text in part.items()}
 
 
@@ -59,7 +59,7 @@ def of_job(written: Config, config: Config, overrides: list[str]) -> dict[str, s
     return found
 
 
-def wanted_as_text(config: Config, spellings: dict[str, str]) -> dict[str, str]:
+def for_text_keys(config: Config, spellings: dict[str, str]) -> dict[str, str]:
     """Those of the spellings whose keys are declared or annotated as text."""
     numbers = [key for key, _ in _leaves(config) if key in spellings]
     return {key: spellings[key] for key in numbers if is_text(_annotation(config, key))}

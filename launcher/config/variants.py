@@ -12,36 +12,36 @@ from omegaconf import DictConfig, OmegaConf
 
 from launcher.config import spellings
 from launcher.config.compose import Composer
-from launcher.config.errors import explained
+from launcher.config.errors import readable_errors
 from launcher.config.hydra_internals import list_overrides
 from launcher.config.overrides import normalise, parse
 
-_MOST_KEPT = 256
+_MAX_CACHED = 256
 
 
-class Variants:
+class SweepComposer:
     """Gives what `Composer.compose` would. A config is valid only until the next is asked for."""
 
     def __init__(self, composer: Composer) -> None:
         self._composer = composer
         self._parse = lru_cache(4096)(lambda line: parse(normalise(line), composer.loader))
         self._is_group = lru_cache(None)(composer.loader.repository.group_exists)
-        self._kept: dict[tuple[str | None, ...], tuple[DictConfig, spellings.Spellings]] = {}
+        self._cache: dict[tuple[str | None, ...], tuple[DictConfig, spellings.Spellings]] = {}
 
     def compose(self, lines: Sequence[str]) -> DictConfig:
         overrides = list(map(self._parse, lines))
         plain = [each for each in overrides if self._only_sets_a_value(each, overrides)]
         kind = tuple(o.get_key_element() if o in plain else o.input_line for o in overrides)
-        if kind not in self._kept:
+        if kind not in self._cache:
             config = self._composer.compose(list(lines))
-            if len(self._kept) < _MOST_KEPT:
-                self._kept[kind] = config, dict(spellings.in_files)
+            if len(self._cache) < _MAX_CACHED:
+                self._cache[kind] = config, dict(spellings.in_files)
             return config
-        config, in_files = self._kept[kind]
+        config, in_files = self._cache[kind]
         spellings.in_files.clear()
         spellings.in_files.update(in_files)
         OmegaConf.set_readonly(config.hydra, None)  # the job before may have been `HydraConfig`'s
-        with explained():
+        with readable_errors():
             config.hydra.runtime.output_dir = "???"
             for override in plain:
                 OmegaConf.update(config, override.key_or_group, override.value())

@@ -61,15 +61,15 @@ def _lenient(annotation: Any) -> Any:
     """
     from pydantic import WrapValidator
 
-    return Annotated[_checkable(annotation), WrapValidator(_any_reading)]
+    return Annotated[_checkable(annotation), WrapValidator(_coerce_number)]
 
 
-def _any_reading(value: Any, validate: Callable[[Any], Any]) -> Any:
+def _coerce_number(value: Any, validate: Callable[[Any], Any]) -> Any:
     if type(value) not in (int, float):
         return validate(value)
-    for reading in (value, int(value) if float(value).is_integer() else value):
+    for candidate in (value, int(value) if float(value).is_integer() else value):
         with suppress(ValueError):
-            return validate(reading)
+            return validate(candidate)
     return validate(str(value))
 
 

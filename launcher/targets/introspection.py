@@ -14,9 +14,9 @@ def locate(key: str, path: object) -> Any:
     if not isinstance(path, str) or not all(part.isidentifier() for part in path.split(".")):
         raise Refusal(f"{key}._target_ must name a class, such as my_module.MyClass; got {path}.")
     found: Any = None
-    reached = ""
+    prefix = ""
     for part in path.split("."):
-        name = f"{reached}.{part}" if reached else part
+        name = f"{prefix}.{part}" if prefix else part
         if found is not None and hasattr(found, part):
             found = getattr(found, part)
         else:
@@ -25,16 +25,18 @@ def locate(key: str, path: object) -> Any:
             except ModuleNotFoundError as error:
                 if not f"{name}.".startswith(f"{error.name}."):
                     raise
-                raise Refusal(f"{key}._target_={path}: {_absent(found, reached, part)}") from None
-        reached = name
+                raise Refusal(
+                    f"{key}._target_={path}: {_explain_missing(found, prefix, part)}"
+                ) from None
+        prefix = name
     return found
 
 
-def _absent(parent: object, reached: str, part: str) -> str:
+def _explain_missing(parent: object, prefix: str, part: str) -> str:
     if parent is None:
         return f"there is no module {part}.\nRun from the folder that holds it, or install it."
     public = [name for name in dir(parent) if not name.startswith("_")]
-    return f"{reached} has no {part}.\n{suggest(part, public)}"
+    return f"{prefix} has no {part}.\n{suggest(part, public)}"
 
 
 @cache

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from .layouts import UNLEARNT, Chat, Message, Unusable
+from .layouts import UNLEARNT, BadRecord, Chat, Message
 
 Span = tuple[int, int]  # of characters
 _MARKER = "\ue000marker\ue001"  # in a private-use area, so that no real text has it
@@ -20,7 +20,7 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
-class Rendering:
+class RenderedChat:
     """Few templates say which text is the assistant's, so it is found by rendering variations."""
 
     def __init__(self, tokenizer: Any, stops: tuple[str, ...], chat: Chat) -> None:
@@ -30,7 +30,7 @@ class Rendering:
             str | None
         ] = []  # the special token of each learnt turn, after `spans`
         # OpenAI's files have a call's arguments as JSON text, which most templates would quote.
-        with suppress(Unusable, ValueError, KeyError, TypeError):
+        with suppress(BadRecord, ValueError, KeyError, TypeError):
             if any("tool_calls" in message for message in chat.messages):
                 self._render(parsed := list(map(_with_parsed_arguments, chat.messages)))
                 self._chat = chat._replace(messages=parsed)
@@ -39,7 +39,7 @@ class Rendering:
         messages = self._chat.messages
         bare = [{k: v for k, v in message.items() if k != "tool_calls"} for message in messages]
         if any(message.get("tool_calls") for message in messages) and self._shows_as(bare):
-            raise Unusable(
+            raise BadRecord(
                 "it has tool calls, and the model's chat template leaves those out.\n"
                 "Give a template that has them, with recipe.chat_template=FILE."
             )
@@ -57,13 +57,13 @@ class Rendering:
         ]
         self._chat, self.text = self._chat._replace(messages=renamed), self._render(renamed)
         if last[-1].strip() not in self.text:
-            raise Unusable(
+            raise BadRecord(
                 "it has reasoning_content, and the model's chat template leaves that out.\nGive a "
                 "template that has it, with recipe.chat_template=FILE, or remove the field."
             )
 
     def _shows_as(self, messages: list[Message]) -> bool:
-        with suppress(Unusable):
+        with suppress(BadRecord):
             return self._render(messages) == self.text
         return False
 
@@ -94,19 +94,19 @@ class Rendering:
                     end = self._close_last_turn(end)
                 ending = [stop for stop in self._stops if self.text.endswith(stop, start, end)]
                 self.turn_ends.append(max(ending, key=len, default=None))
-                spans += self._without_unlearnt((start, end), message)
+                spans += self._without_masked_parts((start, end), message)
         return spans
 
     @cached_property
     def _always_prompts(self) -> bool:
-        with suppress(Unusable):
+        with suppress(BadRecord):
             return self._render([_QUESTION]) == self._render([_QUESTION], prompting=True)
         return False
 
     @cached_property
     def _closes_turns(self) -> bool:
         """Whether the template ends an answer with a special token of the answer's own."""
-        with suppress(Unusable):
+        with suppress(BadRecord):
             answered = self._render([_QUESTION, {"role": "assistant", "content": _MARKER}])
             return any(stop in answered.partition(_MARKER)[2] for stop in self._stops)
         return True
@@ -118,19 +118,19 @@ class Rendering:
 
     def _close_last_turn(self, end: int) -> int:
         calls = self._chat.messages[-1].get("tool_calls")
-        with suppress(Unusable):
+        with suppress(BadRecord):
             following = {**_QUESTION, "role": "tool"} if calls else _QUESTION
             if (longer := self._render([*self._chat.messages, following])).startswith(self.text):
                 self.text += self._stop_at(longer, len(self.text))
                 return len(self.text)
         return end
 
-    def _without_unlearnt(self, span: Span, message: Message) -> list[Span]:
+    def _without_masked_parts(self, span: Span, message: Message) -> list[Span]:
         if UNLEARNT not in message:
             return [span]
         content = message["content"]
         if (found := self.text.find(content.strip(), *span)) < 0:
-            raise Unusable(
+            raise BadRecord(
                 "a part of a message is not to be learnt, and the chat template changes that "
                 "message.\nMake the part a message of its own."
             )
@@ -147,7 +147,7 @@ class Rendering:
                 add_generation_prompt=prompting,
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise Unusable(
+            raise BadRecord(
                 f"the model's chat template rejects it: {error}\n"
                 "Change the chat, or give another template with recipe.chat_template=FILE."
             ) from None
@@ -176,7 +176,7 @@ class Rendering:
         messages[number] = marked
         before, is_shown, after = self._render(messages).partition(_MARKER)
         if not is_shown:
-            raise Unusable(
+            raise BadRecord(
                 "the model's chat template leaves out what the assistant says.\n"
                 "Give another with recipe.chat_template=FILE."
             )

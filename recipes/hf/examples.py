@@ -16,7 +16,7 @@ from torch.utils.data import Dataset
 from launcher import Refusal, notice
 
 from ..corpus import TokenFile
-from .layouts import Chat, Layouts, Unusable
+from .layouts import BadRecord, Chat, RecordParser
 from .records import Data, PlainText, Record
 from .tokens import Encoder, Example, windows
 
@@ -25,7 +25,7 @@ Sample = tuple[Tensor, Tensor]  # as an `Example`
 
 
 @dataclass
-class Tally:
+class DataStats:
     """What became of the data."""
 
     examples: int = 0
@@ -40,74 +40,74 @@ class Tally:
 
 
 @dataclass
-class Tokenising:
+class TokenCacheWriter:
     """One pass over some data. Text is split into windows, and `long` decides for the rest."""
 
     data: Data
-    layouts: Layouts
+    parser: RecordParser
     encoder: Encoder
     context: int
     long: Long
 
     def __call__(self, folder: Path) -> None:
-        tally = self._tally = Tally()
+        stats = self._stats = DataStats()
         with (
             (folder / "tokens").open("wb") as tokens,
             (folder / "learnt").open("wb") as marks,
             (folder / "ends").open("wb") as ends,
         ):
-            for items in self.data.by_file(self.layouts.is_header):
+            for items in self.data.by_file(self.parser.is_header):
                 for ids, learnt in itertools.chain.from_iterable(map(self._examples, items)):
-                    tally.examples += 1
-                    tally.tokens += len(ids)
+                    stats.examples += 1
+                    stats.tokens += len(ids)
                     tokens.write(np.array(ids, "<u4").tobytes())
                     marks.write(bytes(learnt))
-                    ends.write(tally.tokens.to_bytes(8, "little"))
-                tally.files.append(tally.examples - sum(tally.files))
-        tally.turn_ends = list(self.encoder.turn_ends)
-        tally.warnings = [*self.layouts.warnings, *self.encoder.warnings]
-        for meaning, name in self.layouts.unseen.items():
+                    ends.write(stats.tokens.to_bytes(8, "little"))
+                stats.files.append(stats.examples - sum(stats.files))
+        stats.turn_ends = list(self.encoder.turn_ends)
+        stats.warnings = [*self.parser.warnings, *self.encoder.warnings]
+        for meaning, name in self.parser.unseen.items():
             raise Refusal(
                 f"recipe.columns.{meaning}={name}, and no record of {self.data.name} has that "
                 "column.\nCheck its spelling, and that the file's name ends in its format."
             )
-        if tally.first_long and self.long == "refuse":
+        if stats.first_long and self.long == "refuse":
             raise Refusal(
-                f"{tally.first_long}, and recipe.context is {self.context}. In all, "
-                f"{tally.dropped:,} of {tally.examples + tally.dropped:,} examples are too long.\n"
-                f"Use recipe.context={tally.longest}, recipe.long=drop or recipe.long=cut."
+                f"{stats.first_long}, and recipe.context is {self.context}. In all, "
+                f"{stats.dropped:,} of {stats.examples + stats.dropped:,} examples are too long.\n"
+                f"Use recipe.context={stats.longest}, recipe.long=drop or recipe.long=cut."
             )
-        (folder / "tally.json").write_text(json.dumps(asdict(tally)))
+        (folder / "tally.json").write_text(json.dumps(asdict(stats)))
 
     def _examples(self, item: Record | PlainText) -> Iterator[Example]:
         encoder = self.encoder
         if isinstance(item, PlainText):
             return windows(encoder.stream(item.chunks), self.context)
         try:
-            meant = self.layouts(item.columns, bool(encoder.tokenizer.chat_template))
-            if isinstance(meant, str):
-                return windows(encoder.text(meant), self.context)
-            example = encoder.chat(meant) if isinstance(meant, Chat) else encoder.pair(meant)
-        except Unusable as error:
+            parsed = self.parser(item.columns, bool(encoder.tokenizer.chat_template))
+            if isinstance(parsed, str):
+                return windows(encoder.text(parsed), self.context)
+            example = encoder.chat(parsed) if isinstance(parsed, Chat) else encoder.pair(parsed)
+        except BadRecord as error:
             raise Refusal(f"{item.where}: {error}") from None
         return self._fitted(example, item.where)
 
     def _fitted(self, example: Example, where: str) -> Iterator[Example]:
-        tally, (ids, learnt), context = self._tally, example, self.context
-        tally.longest = max(tally.longest, len(ids))
+        stats, (ids, learnt), context = self._stats, example, self.context
+        stats.longest = max(stats.longest, len(ids))
         if len(ids) <= context:
             yield example
             return
-        tally.first_long = tally.first_long or f"{where}: it has {len(ids)} tokens"
+        stats.first_long = stats.first_long or f"{where}: it has {len(ids)} tokens"
         if self.long == "cut" and any(learnt[1:context]):
-            tally.cut += 1
+            stats.cut += 1
             yield Example(ids[:context], learnt[:context])
         else:
-            tally.dropped += 1
+            stats.dropped += 1
 
 
 class Examples(Dataset[Sample]):
-    """The examples that a `Tokenising` has written; by default, all of them."""
+    """The examples that a `TokenCacheWriter` has written; by default, all of them."""
 
     def __init__(self, folder: Path, numbers: Sequence[int] | None = None) -> None:
         self.folder = folder
@@ -125,13 +125,13 @@ class Examples(Dataset[Sample]):
         return self._tokens.read(start, end), self._learnt.read(start, end).bool()
 
     @cached_property
-    def tally(self) -> Tally:
+    def stats(self) -> DataStats:
         """Of all that has been written."""
-        return Tally(**json.loads((self.folder / "tally.json").read_text()))
+        return DataStats(**json.loads((self.folder / "tally.json").read_text()))
 
     def divided(self, share: float, by_file: bool) -> tuple["Examples", "Examples"]:
         """Those to train on, and the last `share` of each file, or of all together."""
-        sizes = self.tally.files if by_file else [len(self)]
+        sizes = self.stats.files if by_file else [len(self)]
         counts = [
             min(round(size * share), max(0, size - 1)) if by_file else round(size * share)
             for size in sizes
@@ -156,15 +156,15 @@ class Examples(Dataset[Sample]):
             learnt += int(np.count_nonzero(own) - np.count_nonzero(firsts))
         return f"{len(self):,} examples with {tokens:,} tokens, of which {learnt:,} are learnt"
 
-    def give_notices(self, name: str) -> None:
+    def emit_notices(self, name: str) -> None:
         """Of what has been left out, and of what the user would not expect."""
-        tally = self.tally
-        for remark in tally.warnings:
-            notice(f"{name} {remark}")
-        if tally.first_long:
+        stats = self.stats
+        for warning in stats.warnings:
+            notice(f"{name} {warning}")
+        if stats.first_long:
             notice(
-                f"of the examples in {name} that are longer than recipe.context, {tally.cut:,} "
-                f"were cut and {tally.dropped:,} dropped. The longest has {tally.longest:,} tokens."
+                f"of the examples in {name} that are longer than recipe.context, {stats.cut:,} "
+                f"were cut and {stats.dropped:,} dropped. The longest has {stats.longest:,} tokens."
             )
 
     def shown(self, index: int, tokenizer: Any) -> str:

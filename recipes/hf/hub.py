@@ -18,7 +18,7 @@ from .records import is_on_hub
 
 NOT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 MORE_TEMPLATES = "additional_chat_templates/*.jinja"
-_PATIENCE = 5  # seconds, for the question which commit is the latest
+_TIMEOUT_SECONDS = 5  # seconds, for the question which commit is the latest
 
 
 def pin(model: Any, *data: Any) -> list[str]:
@@ -46,7 +46,7 @@ def _latest(kind: str, name: str) -> str | None:
     with suppress(Exception):  # the hub's client has no common class for its errors
         from huggingface_hub import HfApi
 
-        commit = str(HfApi().repo_info(name, repo_type=kind, timeout=_PATIENCE).sha)
+        commit = str(HfApi().repo_info(name, repo_type=kind, timeout=_TIMEOUT_SECONDS).sha)
         with suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)
             note.write_text(commit)

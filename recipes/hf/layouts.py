@@ -25,13 +25,13 @@ _ROLES = {
 }
 # What other tools call a message's weight, and the verdict on a record of preference data.
 _WEIGHTS = ("weight", "loss_weight", "train", "training", "loss")
-_VERDICTS = ("label", "kto_tag")
+_PREFERENCE_LABELS = ("label", "kto_tag")
 _NEGATIVE = re.compile(r"false|no|0+(\.0*)?")  # as JSON, a table or pandas spells it
 UNLEARNT = "unlearnt"
 """In a message: the stretches of its content that are not to be learnt."""
 
 
-class Unusable(Exception):
+class BadRecord(Exception):
     """A record cannot be trained on. The message has the cause, then the fix, but not the place."""
 
 
@@ -50,7 +50,7 @@ class Chat(NamedTuple):
     options: Mapping[str, Any] | None = None  # further variables of the template
 
 
-class Layouts:
+class RecordParser:
     """Reads records whose columns may have other names: `renamed` gives them, by their meaning."""
 
     def __init__(self, renamed: Mapping[str, str | None]) -> None:
@@ -60,7 +60,7 @@ class Layouts:
                     f"recipe.columns.{meaning} is not a kind of column.\n"
                     + suggest(meaning, _COLUMNS, "recipe.columns.")
                 )
-        self.renamed = {meaning: _plain(n) for meaning, n in renamed.items() if n is not None}
+        self.renamed = {meaning: _normalised(n) for meaning, n in renamed.items() if n is not None}
         chosen = [layout for layout in _LAYOUTS if self.renamed.keys() & layout]
         self._layouts = chosen or _LAYOUTS
         self.warnings: list[str] = []  # on the records so far
@@ -68,12 +68,12 @@ class Layouts:
 
     def is_header(self, names: Iterable[str]) -> bool:
         """Whether a row of a table has the names of all the columns of a layout."""
-        plain = set(map(_plain, names))
+        plain = set(map(_normalised, names))
         plain |= {"messages"} if "conversations" in plain else set()
         return any(plain >= {self.renamed.get(c, c) for c in each} for each in self._layouts)
 
     def __call__(self, record: Mapping[str, Any], has_template: bool) -> str | Pair | Chat:
-        given = {_plain(name): value for name, value in record.items() if value is not None}
+        given = {_normalised(name): value for name, value in record.items() if value is not None}
         usual = {"messages": given["conversations"]} if "conversations" in given else {}
         taken = {*self.renamed, *self.renamed.values()}
         columns = {name: value for name, value in (usual | given).items() if name not in taken}
@@ -81,17 +81,17 @@ class Layouts:
         self.unseen = {meaning: n for meaning, n in self.unseen.items() if n not in given}
         found = [layout for layout in self._layouts if columns.keys() >= set(layout)]
         if not found:
-            raise self._lacking(columns, list(given))
+            raise self._missing_columns(columns, list(given))
         if len(found) > 1:
             first, second = (" and ".join(layout) for layout in found[:2])
-            self._remark(
+            self._warn(
                 f"has {first}, which is trained on, and also {second}. To use that, "
                 f"set recipe.columns.{found[1][0]} to its column."
             )
-        for name in _VERDICTS if found[0] != ("text",) else ():
-            if _NEGATIVE.fullmatch(verdict := _plain(columns.get(name))):
-                raise Unusable(
-                    f"its {name} is {verdict}, which marks an answer that is not wanted, and it "
+        for name in _PREFERENCE_LABELS if found[0] != ("text",) else ():
+            if _NEGATIVE.fullmatch(label := _normalised(columns.get(name))):
+                raise BadRecord(
+                    f"its {name} is {label}, which marks an answer that is not wanted, and it "
                     "would be learnt.\nKeep only the good records, or remove that column."
                 )
         if "conversations" in given and (tools := _parsed(columns.get("tools"))):
@@ -104,32 +104,32 @@ class Layouts:
                 return _chat([*({**turn, "weight": 0} for turn in prompt), *completion], columns)
             case "prompt":
                 if columns.get("system"):
-                    self._remark("has a system column, which only a chat uses.")
+                    self._warn("has a system column, which only a chat uses.")
                 return Pair(_text(columns, "prompt"), _text(columns, "completion"))
             case "messages":
                 return _chat(_messages(_parsed(columns["messages"])), columns)
         return _alpaca(columns, has_template)
 
-    def _remark(self, remark: str) -> None:
-        if remark not in self.warnings:
-            self.warnings.append(remark)
+    def _warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
 
-    def _lacking(self, columns: Mapping[str, Any], present: list[str]) -> Unusable:
+    def _missing_columns(self, columns: Mapping[str, Any], present: list[str]) -> BadRecord:
         begun = [layout for layout in self._layouts if columns.keys() & layout] or self._layouts
         needs = ", or ".join(" and ".join(self.renamed.get(c, c) for c in each) for each in begun)
-        return Unusable(
+        return BadRecord(
             f"it needs {needs}, and has {', '.join(present) or 'no values'}.\nFill it in, or name "
             "other columns, as in recipe.columns.prompt=question recipe.columns.completion=answer."
         )
 
 
-def _plain(name: object) -> str:
+def _normalised(name: object) -> str:
     return str(name).strip().lower()
 
 
 def _text(columns: Mapping[str, Any], name: str) -> str:
     if not isinstance(value := columns.get(name, ""), str):
-        raise Unusable(f"its {name} is {value!r:.60}, which is not text.\nSave it as a string.")
+        raise BadRecord(f"its {name} is {value!r:.60}, which is not text.\nSave it as a string.")
     return value
 
 
@@ -147,12 +147,14 @@ def _parsed(value: Any) -> Any:
     except ValueError as error:
         with suppress(ValueError, SyntaxError, RecursionError, TypeError):
             return ast.literal_eval(value)
-        raise Unusable(f"{value!r:.60} is not JSON ({error}).\nWrite it with json.dumps.") from None
+        raise BadRecord(
+            f"{value!r:.60} is not JSON ({error}).\nWrite it with json.dumps."
+        ) from None
 
 
 def _messages(turns: Any) -> list[Message]:
     if not (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
-        raise Unusable(
+        raise BadRecord(
             f"{turns!r:.60} is not a list of messages.\n"
             'Write [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}].'
         )
@@ -171,29 +173,29 @@ def _message(turn: Mapping[str, Any]) -> Message:
         role, content = "assistant", ""
     if not _is_learnt(message):
         message["weight"] = 0
-    if _plain(role) not in _ROLES:
-        raise Unusable(f"a message has the role {role!r}.\n{suggest(role, _ROLES)}")
+    if _normalised(role) not in _ROLES:
+        raise BadRecord(f"a message has the role {role!r}.\n{suggest(role, _ROLES)}")
     if isinstance(content, list) and all(map(_is_text_part, content)):
         ends = itertools.pairwise([0, *itertools.accumulate(len(part["text"]) for part in content)])
         if unlearnt := [at for at, part in zip(ends, content, strict=True) if not _is_learnt(part)]:
             message |= {"weight": 0} if len(unlearnt) == len(content) else {UNLEARNT: unlearnt}
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
-        raise Unusable(f"a message of the {role} has {content!r:.60} as its content.\nGive text.")
-    return {**message, "role": _ROLES[_plain(role)], "content": content}
+        raise BadRecord(f"a message of the {role} has {content!r:.60} as its content.\nGive text.")
+    return {**message, "role": _ROLES[_normalised(role)], "content": content}
 
 
 def _is_learnt(message: Mapping[str, Any]) -> bool:
     """Of a message, or of a part of its content."""
     for name in message.keys() & {"train_detail", "training_detail"}:
-        raise Unusable(
+        raise BadRecord(
             f"a message has a {name}, which is not read.\n"
             'Give its content as parts, such as {"type": "text", "text": "...", "train": false}.'
         )
     given = {name: message[name] for name in _WEIGHTS if message.get(name) is not None}
     for name, value in given.items():
         if value not in (0, 1):
-            raise Unusable(f"a message has the {name} {value!r}.\nGive 0 or 1.")
+            raise BadRecord(f"a message has the {name} {value!r}.\nGive 0 or 1.")
     return all(given.values())
 
 
@@ -209,18 +211,18 @@ def _is_text_part(part: Any) -> bool:
 
 def _chat(messages: list[Message], columns: Mapping[str, Any]) -> Chat:
     if not any(turn["role"] == "assistant" and turn.get("weight") != 0 for turn in messages):
-        raise Unusable("the assistant never speaks, or only with weight 0.\nRemove it.")
+        raise BadRecord("the assistant never speaks, or only with weight 0.\nRemove it.")
     if (system := _text(columns, "system")) and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
     if not isinstance(options := _parsed(columns.get("chat_template_kwargs")) or {}, dict):
-        raise Unusable(f"its chat_template_kwargs are {options!r:.60}.\nGive an object.")
+        raise BadRecord(f"its chat_template_kwargs are {options!r:.60}.\nGive an object.")
     return Chat(messages, _parsed(columns.get("tools")) or None, options)
 
 
 def _alpaca(columns: Mapping[str, Any], has_template: bool) -> Pair | Chat:
     instruction, extra, output = (_text(columns, n) for n in ("instruction", "input", "output"))
     if columns.get("history"):
-        raise Unusable("it has a history, which is not read.\nWrite the whole chat as messages.")
+        raise BadRecord("it has a history, which is not read.\nWrite the whole chat as messages.")
     if has_template:
         asked = "\n\n".join(filter(None, [instruction, extra]))
         turns = [{"role": "user", "content": asked}, {"role": "assistant", "content": output}]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-def known_packing(is_packed: bool) -> AbstractContextManager[Any]:
+def assuming_packing(is_packed: bool) -> AbstractContextManager[Any]:
     """Meanwhile, a model builds its attention mask without making the host wait."""
     if torch.compiler.is_compiling():  # compiled code does not ask
         return nullcontext()

@@ -23,7 +23,7 @@ from launcher.text import read_chunks
 from launcher.weights import WeightFiles, write_weights
 
 from .hub import MORE_TEMPLATES, NOT_WEIGHTS, fetch_model
-from .probe import Behaviour, behaviour_of
+from .probe import ModelTraits, probe_model
 
 _KEYS = "pretrained_keys"  # on a module: the name in the files of each of its own parameters
 
@@ -88,13 +88,13 @@ class Pretrained:
         )
 
     @property
-    def behaviour(self) -> Behaviour:
-        return Behaviour(*self._findings["behaviour"])
+    def traits(self) -> ModelTraits:
+        return ModelTraits(*self._probe_results["behaviour"])
 
     @property
     def is_direct(self) -> bool:
         """Whether the weights go from the files into the shards as they are."""
-        return not self._findings["obstacle"]
+        return not self._probe_results["obstacle"]
 
     @cached_property
     def added_tokens(self) -> int:
@@ -103,7 +103,7 @@ class Pretrained:
         return int(max(0, needed - self.config.get_text_config().vocab_size))
 
     def check(self, context: int) -> None:
-        if not self.behaviour.is_causal:
+        if not self.traits.is_causal:
             raise self._not_causal("a position sees the tokens after it, which are the answers")
         most = getattr(self.config.get_text_config(), "max_position_embeddings", None) or context
         if context > most > 0:
@@ -118,7 +118,7 @@ class Pretrained:
                 f"the tokenizer has {self.added_tokens} more tokens than the embedding has rows, "
                 "so the embedding is resized. Each new row starts as the mean of the others."
             )
-        if missing := self._findings["missing"]:
+        if missing := self._probe_results["missing"]:
             notice(f"warning: the files of {self.name} lack {missing[0]}, which starts at random.")
         elif not self.is_direct:
             notice(
@@ -133,10 +133,10 @@ class Pretrained:
         is_longrope = rope.get("rope_type", rope.get("type")) == "longrope"
         return is_longrope and context > rope.get(key, getattr(text, key, context))
 
-    def obstacle_to_packing(self, context: int) -> str | None:
-        if not self.behaviour.can_pack:
+    def why_packing_fails(self, context: int) -> str | None:
+        if not self.traits.can_pack:
             return "it mixes them"
-        if not self.behaviour.has_plain_loss:
+        if not self.traits.has_plain_loss:
             return "a term of its loss needs them apart"
         chunk = getattr(self.config.get_text_config(), "attention_chunk_size", None) or context
         return f"it cuts each row's attention every {chunk} tokens" if chunk < context else None
@@ -236,15 +236,15 @@ class Pretrained:
         return {name: found[id(tensor)] for name, tensor in tensors.items() if id(tensor) in found}
 
     @cached_property
-    def _findings(self) -> dict[str, Any]:
+    def _probe_results(self) -> dict[str, Any]:
         import transformers
 
         files = sorted(path for path in self.folder.iterdir() if path.is_file())
-        folder = cached("hf_model", [transformers.__version__, *files], self._examine)
+        folder = cached("hf_model", [transformers.__version__, *files], self._probe)
         findings: dict[str, Any] = json.loads((folder / "findings.json").read_text())
         return findings
 
-    def _examine(self, folder: Path) -> None:
+    def _probe(self, folder: Path) -> None:
         """Have transformers load a few layers, and see what they do and how they were stored."""
         has_files = any(self.folder.glob("model.safetensors*"))
         skeleton = self.skeleton(is_resized=False)
@@ -252,10 +252,10 @@ class Pretrained:
         with _quietly():
             try:
                 model, loading = self._first_layers(_layers_of_each_kind(skeleton))
-                behaviour = behaviour_of(model)
+                traits = probe_model(model)
             except Exception:  # some models do not work without their later layers
                 model, loading = self._first_layers(None)
-                behaviour = behaviour_of(model)
+                traits = probe_model(model)
         loaded = model.state_dict()
         unlike = [name for name in skeleton.state_dict() if name not in keys] or [
             name
@@ -264,7 +264,7 @@ class Pretrained:
         ]
         obstacle = unlike and f"transformers makes {unlike[0]} from other tensors of its files"
         findings = {
-            "behaviour": behaviour,
+            "behaviour": traits,
             "obstacle": obstacle if has_files else "it has no safetensors files",
             "missing": sorted(loading["missing_keys"]),
         }
@@ -300,8 +300,8 @@ def _layers_of_each_kind(model: Any) -> int:
     """How many of its first layers a model needs to have every kind, and at least two."""
     lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
     layers = max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()))
-    named = getattr(model.config.get_text_config(), "layer_types", None) or [None] * len(layers)
-    kinds = [(name, *layer.state_dict()) for name, layer in zip(named, layers, strict=False)]
+    types = getattr(model.config.get_text_config(), "layer_types", None) or [None] * len(layers)
+    kinds = [(name, *layer.state_dict()) for name, layer in zip(types, layers, strict=False)]
     return max(2, *(kinds.index(kind) + 1 for kind in kinds))
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 
-class Behaviour(NamedTuple):
+class ModelTraits(NamedTuple):
     """What the recipe may rely on."""
 
     is_causal: bool  # no position sees a later one
@@ -34,7 +34,7 @@ def logits_only_at(model: Any, places: Tensor) -> AbstractContextManager[Any]:
 
 
 @torch.no_grad()
-def behaviour_of(model: Any) -> Behaviour:
+def probe_model(model: Any) -> ModelTraits:
     count = model.get_input_embeddings().weight.shape[0]
     a, b, c = torch.randint(count, (3, 1, 8), generator=torch.Generator().manual_seed(0))
     ab, ac, cb = (torch.cat(pair, 1) for pair in ((a, b), (a, c), (c, b)))
@@ -63,7 +63,7 @@ def behaviour_of(model: Any) -> Behaviour:
     model.eval()
     is_causal = _agree(logits(ab)[:8], logits(ac)[:8])
     can_select, can_pack = _holds(selects), _holds(packs)
-    return Behaviour(is_causal, not _holds(adds_terms), can_select, can_pack)
+    return ModelTraits(is_causal, not _holds(adds_terms), can_select, can_pack)
 
 
 def _agree(first: Tensor, second: Tensor, tolerance: float = 1e-5) -> bool:

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .chat import Rendering, Span, shared_length
-from .layouts import Chat, Pair, Unusable
+from .chat import RenderedChat, Span, shared_length
+from .layouts import BadRecord, Chat, Pair
 
-_STRETCH = 1 << 16  # characters of plain text that are tokenised at once
+_PIECE = 1 << 16  # characters of plain text that are tokenised at once
 _MARGIN = 1 << 11  # on either side of them, since a token depends on its neighbours
 _LONGEST_TOKEN = 256  # in characters
 
@@ -26,7 +26,7 @@ class Encoder:
     def __init__(self, tokenizer: Any, context: int = 0) -> None:
         self.tokenizer = tokenizer
         # Past this, a pair or a chat is too long whatever follows, and could exhaust the memory.
-        self._most_characters = max(1 << 20, _LONGEST_TOKEN * context)
+        self._max_characters = max(1 << 20, _LONGEST_TOKEN * context)
         marked, (first, *_) = tokenizer("a")["input_ids"], self._ids("a") or [-1]
         self._opening = marked[: marked.index(first)] if first in marked else []
         self._stops = tuple(token for token in tokenizer.get_added_vocab() if token.strip())
@@ -44,11 +44,11 @@ class Encoder:
 
     def chat(self, chat: Chat) -> Example:
         if not self.tokenizer.chat_template:
-            raise Unusable(
+            raise BadRecord(
                 "it is a chat, and the model has no chat template.\n"
                 "Use an instruction model, or give a Jinja file with recipe.chat_template=FILE."
             )
-        rendering = Rendering(self.tokenizer, self._stops, chat)
+        rendering = RenderedChat(self.tokenizer, self._stops, chat)
         spans = rendering.spans()
         self.warnings |= dict.fromkeys(rendering.warnings())
         self.turn_ends |= dict.fromkeys(filter(None, rendering.turn_ends))
@@ -56,10 +56,10 @@ class Encoder:
 
     def text(self, text: str) -> Iterable[int]:
         """The tokens of a record's text, which may be too long to tokenise at once."""
-        if len(text) <= _STRETCH:
+        if len(text) <= _PIECE:
             return self.pair(Pair("", text)).ids
         _check_characters(text)
-        chunks = (text[start : start + _STRETCH] for start in range(0, len(text), _STRETCH))
+        chunks = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
         return itertools.chain(self.stream(chunks), self._closing_for(text))
 
     def _closing_for(self, text: str) -> list[int]:
@@ -68,7 +68,7 @@ class Encoder:
 
     def stream(self, chunks: Iterable[str]) -> Iterator[int]:
         """The tokens of a text of any length, with no end-of-text token."""
-        ids = self._stretches(chunks) if self.tokenizer.is_fast else self._ids("".join(chunks))
+        ids = self._pieces(chunks) if self.tokenizer.is_fast else self._ids("".join(chunks))
         ids = iter(ids)
         first = list(itertools.islice(ids, len(self._opening)))
         return itertools.chain(self._opening_for(first), first, ids)
@@ -80,7 +80,7 @@ class Encoder:
         ids: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         return ids
 
-    def _placed(self, text: str) -> list[tuple[int, Span]]:
+    def _with_offsets(self, text: str) -> list[tuple[int, Span]]:
         options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
         encoded = self.tokenizer(text, **options)
         return list(zip(encoded["input_ids"], encoded["offset_mapping"], strict=True))
@@ -88,9 +88,9 @@ class Encoder:
     def _marked(self, text: str, spans: Sequence[Span]) -> Example:
         """A token is learnt if any of its characters is in a span."""
         _check_characters(text)
-        text = text[: self._most_characters]
+        text = text[: self._max_characters]
         if self.tokenizer.is_fast:
-            placed = self._placed(text)
+            placed = self._with_offsets(text)
             # A token of spaces alone may be given no width, and then stands at their end.
             learnt = [
                 any(a < end and min(at, end - 1) < b for a, b in spans) for _, (at, end) in placed
@@ -100,20 +100,20 @@ class Encoder:
         counts = [[shared_length(ids, self._ids(text[:n])) for n in span] for span in spans]
         return Example(ids, [any(a <= place < b for a, b in counts) for place in range(len(ids))])
 
-    def _stretches(self, chunks: Iterable[str]) -> Iterator[int]:
+    def _pieces(self, chunks: Iterable[str]) -> Iterator[int]:
         text, done = "", 0  # the tokens that end within the first `done` characters have been given
         for chunk in chunks:
             text += chunk
-            while len(text) > (limit := done + _STRETCH) + _MARGIN:
-                placed = self._placed(text[: limit + _MARGIN])
+            while len(text) > (limit := done + _PIECE) + _MARGIN:
+                placed = self._with_offsets(text[: limit + _MARGIN])
                 yield from (t for t, (_, end) in placed if (done or -1) < end <= limit)
                 text, done = text[limit - _MARGIN :], _MARGIN
-        yield from (token for token, (_, end) in self._placed(text) if (done or -1) < end)
+        yield from (token for token, (_, end) in self._with_offsets(text) if (done or -1) < end)
 
 
 def _check_characters(text: str) -> None:
     if half := re.search("[\ud800-\udfff]", text):
-        raise Unusable(f"it has {half[0]!r}, which is half of a character.\nRemove that.")
+        raise BadRecord(f"it has {half[0]!r}, which is half of a character.\nRemove that.")
 
 
 def windows(ids: Iterable[int], context: int) -> Iterator[Example]:

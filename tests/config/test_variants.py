@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from launcher.base.errors import Refusal
 from launcher.config.resolving import resolve
-from launcher.config.variants import Variants
+from launcher.config.variants import SweepComposer
 from tests.support.ranks import composer
 
 VALUES = {
@@ -45,7 +45,7 @@ def outcome(compose, job, number):
 @settings(max_examples=15)
 @given(sweeps())
 def test_each_job_is_what_hydra_composes(jobs):
-    variants = Variants(composer())
+    variants = SweepComposer(composer())
     for number, job in enumerate(jobs):
         assert outcome(variants.compose, job, number) == outcome(composer().compose, job, number)
 
@@ -53,7 +53,7 @@ def test_each_job_is_what_hydra_composes(jobs):
 def test_hydra_composes_once_for_each_choice_of_options(monkeypatch):
     composed, compose = [], composer().compose
     monkeypatch.setattr(composer(), "compose", lambda job: composed.append(job) or compose(job))
-    variants = Variants(composer())
+    variants = SweepComposer(composer())
     for seed in range(3):
         for precision in ("16", "bf16"):
             config = variants.compose([f"precision={precision}", f"seed={seed}"])

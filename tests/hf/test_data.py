@@ -65,7 +65,7 @@ def test_every_format_gives_the_tokenizers_own_tokens(llama, tmp_path, name):
     assert [ids for ids, _ in examples(llama, tmp_path / name)] == expected
 
 
-def stretches(example):
+def learnt_spans(example):
     """Each run of learnt tokens, as text."""
     pieces = zip(TOKENIZER.convert_ids_to_tokens(example.ids), example.learnt, strict=True)
     marked = "".join(piece.replace("|", "") if on else "|" for piece, on in pieces)
@@ -82,7 +82,7 @@ def stretches(example):
 )
 def test_a_pair_is_tokenised_as_one_text_with_each_special_token_once(prompt, completion, learnt):
     example = tokens.Encoder(TOKENIZER).pair(Pair(prompt, completion))
-    assert stretches(example) == [learnt]
+    assert learnt_spans(example) == [learnt]
     assert (example.ids[0], example.ids.count(0), example.ids.count(1)) == (0, 1, 1)
 
 
@@ -93,7 +93,7 @@ def test_running_text_has_the_tokens_of_the_whole(words, size):
     text = " x".join("".join(words[n : n + 3]) for n in range(0, len(words), 3)) + "."
     chunks = [text[start : start + size] for start in range(0, len(text), size)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tokens, "_STRETCH", 17)
+        patch.setattr(tokens, "_PIECE", 17)
         patch.setattr(tokens, "_MARGIN", 16)
         assert list(tokens.Encoder(TOKENIZER).stream(chunks)) == TOKENIZER(text)["input_ids"]
 
@@ -141,7 +141,7 @@ def test_only_the_assistants_turns_are_learnt(name):
     example = tokens.Encoder(own).chat(Chat(MESSAGES))
     stop = [own.convert_tokens_to_ids("<|start|>")] * (name == "stops at the next turn")
     assert example.ids == own.apply_chat_template(MESSAGES, return_dict=True)["input_ids"] + stop
-    assert stretches(example) == expected
+    assert learnt_spans(example) == expected
 
 
 def test_the_mask_is_that_of_a_template_which_marks_its_own():
@@ -211,7 +211,7 @@ def test_a_tool_call_has_its_own_arguments_however_they_were_stored(llama, tmp_p
     write_lines(tmp_path / "a.jsonl", [calling('{"x":1}'), calling('{"city":"Oslo"}')])
     for name in ("a.parquet", "a.jsonl"):
         found = examples(llama, tmp_path / name, chat_template=str(template))
-        learnt = [stretches(tokens.Example(*example)) for example in found]
+        learnt = [learnt_spans(tokens.Example(*example)) for example in found]
         assert learnt == [['{"x":▁1}<end>'], ['{"city":▁"Oslo"}<end>']]
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from launcher.recipes.hf import tokens
-from launcher.recipes.hf.layouts import Layouts, Unusable
+from launcher.recipes.hf.layouts import BadRecord, RecordParser
 from launcher.recipes.hf_causal_lm import CausalLM
 
 from launcher import Refusal
@@ -39,12 +39,16 @@ THINKING = "{{ tools | tojson if tools }}{{ mood }}" + CHATML.replace(
 TIDE = {"name": "tide", "arguments": {}}
 
 
-def said(role, content, **more):
+def message(role, content, **more):
     return {"role": role, "content": content, **more}
 
 
-ASKED = said("user", "Tide?")
-CALLING = [ASKED, said("assistant", "", tool_calls=[{"function": TIDE}]), said("tool", "SECRET")]
+ASKED = message("user", "Tide?")
+CALLING = [
+    ASKED,
+    message("assistant", "", tool_calls=[{"function": TIDE}]),
+    message("tool", "SECRET"),
+]
 
 
 def shown(template, record):
@@ -52,7 +56,7 @@ def shown(template, record):
     tokenizer = models.tokenizer()
     tokenizer.add_tokens(SPECIAL, special_tokens=True)
     tokenizer.chat_template = template
-    ids, learnt = tokens.Encoder(tokenizer).chat(Layouts({})(record, True))
+    ids, learnt = tokens.Encoder(tokenizer).chat(RecordParser({})(record, True))
     pieces = zip(tokenizer.convert_ids_to_tokens(ids), learnt, strict=True)
     text = "".join(f"[{piece}]" if is_learnt else piece for piece, is_learnt in pieces)
     return text.replace("][", "").replace("▁", "").replace("\n", "")
@@ -67,7 +71,9 @@ def shown(template, record):
     ids=["next role", "inline result"],
 )
 def test_just_what_the_model_writes_is_learnt_through_its_stop(template, expected):
-    assert shown(template, {"messages": [*CALLING, said("assistant", "High")]}).endswith(expected)
+    assert shown(template, {"messages": [*CALLING, message("assistant", "High")]}).endswith(
+        expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -78,9 +84,9 @@ def test_just_what_the_model_writes_is_learnt_through_its_stop(template, expecte
                 {
                     "messages": [
                         ASKED,
-                        said("assistant", "no", **flag),
+                        message("assistant", "no", **flag),
                         ASKED,
-                        said("assistant", "yes"),
+                        message("assistant", "yes"),
                     ]
                 },
                 "assistantno<|end|><|start|>userTide?<|end|><|start|>assistant[yes<|end|>]",
@@ -91,14 +97,17 @@ def test_just_what_the_model_writes_is_learnt_through_its_stop(template, expecte
             {
                 "messages": [
                     ASKED,
-                    said("assistant", [{"text": "no", "train": False}, {"text": "yes"}]),
+                    message("assistant", [{"text": "no", "train": False}, {"text": "yes"}]),
                 ]
             },
             "assistantno[yes<|end|>]",
         ),
-        ({"messages": [ASKED, said("assistant", "4", reasoning_content="hm")]}, "[hm4<|end|>]"),
+        ({"messages": [ASKED, message("assistant", "4", reasoning_content="hm")]}, "[hm4<|end|>]"),
         (
-            {"messages": [ASKED, said("assistant", "4")], "chat_template_kwargs": {"mood": "calm"}},
+            {
+                "messages": [ASKED, message("assistant", "4")],
+                "chat_template_kwargs": {"mood": "calm"},
+            },
             "calm<s>",
         ),
         (
@@ -121,23 +130,26 @@ def test_a_records_fields_are_used_as_their_tools_mean(record, expected):
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        ({"messages": [ASKED, said("assistant", "4", reasoning="hm")]}, "leaves that out"),
-        ({"prompt": [ASKED], "completion": [said("assistant", "4")], "label": False}, "label is"),
-        ({"messages": [ASKED, said("assistant", "4", loss_weight=0.5)]}, "loss_weight 0.5"),
+        ({"messages": [ASKED, message("assistant", "4", reasoning="hm")]}, "leaves that out"),
+        (
+            {"prompt": [ASKED], "completion": [message("assistant", "4")], "label": False},
+            "label is",
+        ),
+        ({"messages": [ASKED, message("assistant", "4", loss_weight=0.5)]}, "loss_weight 0.5"),
     ],
 )
 def test_a_field_that_cannot_be_honoured_is_refused_by_name(record, cause):
-    with pytest.raises(Unusable, match=cause):
+    with pytest.raises(BadRecord, match=cause):
         shown(CHATML, record)
 
 
 @pytest.mark.parametrize("column", ["label", "kto_tag"])
 def test_an_undesirable_kto_record_is_refused_however_its_label_is_spelled(column):
     def read(label):
-        return Layouts({})({"prompt": "q", "completion": "a", column: label}, False)
+        return RecordParser({})({"prompt": "q", "completion": "a", column: label}, False)
 
     for label in (False, 0, 0.0, "0", "0.0", "False", "FALSE", " no "):
-        with pytest.raises(Unusable, match=f"its {column} is .* not wanted"):
+        with pytest.raises(BadRecord, match=f"its {column} is .* not wanted"):
             read(label)
     assert {read(label) for label in (True, 1, 1.0, "1", "yes", 10, 0.5, None)} == {("q", "a")}
 
@@ -165,7 +177,7 @@ def test_a_title_above_a_text_column_is_skipped(llama, tmp_path, text):
 
 
 def test_chats_that_pandas_has_written_into_cells_are_chats(llama, tmp_path):
-    record = {"prompt": [ASKED], "completion": [said("assistant", "High")]}
+    record = {"prompt": [ASKED], "completion": [message("assistant", "High")]}
     (table := tmp_path / "a.csv").write_text(
         'prompt,completion\n"{}","{}"'.format(*record.values())
     )
@@ -192,8 +204,10 @@ def test_an_ambiguous_table_is_refused_with_the_cause(llama, tmp_path, name, tex
 
 def test_a_long_text_is_tokenised_in_pieces_with_the_same_tokens(monkeypatch):
     encoder, text, longest = tokens.Encoder(models.tokenizer()), "a blue  sky. " * 12_000, []
-    whole, placed = encoder.pair(tokens.Pair("", text)).ids, encoder._placed
-    monkeypatch.setattr(encoder, "_placed", lambda part: longest.append(len(part)) or placed(part))
+    whole, placed = encoder.pair(tokens.Pair("", text)).ids, encoder._with_offsets
+    monkeypatch.setattr(
+        encoder, "_with_offsets", lambda part: longest.append(len(part)) or placed(part)
+    )
     assert list(encoder.text(text)) == whole and max(longest) < len(text) / 2
 
 

@@ -25,7 +25,7 @@ _NO_ANSWER = re.compile(
     r"|connection (refused|reset|timed out)|communication \w+ failure"
 )
 _OVER_LIMIT = re.compile(r"(Max|Grp)Submit")
-_PAUSES = (1, 2, 4)  # seconds between looks for a job that sbatch got no answer about
+_RETRY_DELAYS = (1, 2, 4)  # seconds between looks for a job that sbatch got no answer about
 
 
 class OverSubmitLimit(Refusal):
@@ -107,15 +107,15 @@ class Array:
         except (FailedJobError, FailedSubmissionError) as error:
             message = str(error).strip()
         else:
-            named = re.search(r" on cluster (\S+)", executor.answer)
-            return array_id, named[1] if named else None
+            given = re.search(r" on cluster (\S+)", executor.answer)
+            return array_id, given[1] if given else None
         if not _NO_ANSWER.search(message):
             self._listing.unlink()
             for script in self.folder.glob(f".*{executor.script_id}*"):
                 script.unlink()
             kind = OverSubmitLimit if _OVER_LIMIT.search(message) else Refusal
             raise kind(f"sbatch refused the job:\n{message}")
-        for pause in (0, *_PAUSES):
+        for pause in (0, *_RETRY_DELAYS):
             time.sleep(pause)
             if found := queue.find_by_script(executor.script_id, clusters):
                 return found

@@ -15,7 +15,7 @@ from launcher.reports.display import Display, command_for
 from launcher.runs.plan import Plan
 
 _RETRY_SECONDS = 60
-_LONGEST_PAUSE = 30.0  # between questions to the controller, which a whole site shares
+_MAX_POLL_SECONDS = 30.0  # between questions to the controller, which a whole site shares
 
 
 class Slurm(Request, Cluster):
@@ -70,7 +70,9 @@ class Slurm(Request, Cluster):
     def describe(self, plans: list[Plan], folder: Path) -> str:
         from launcher.clusters.slurm.submission import Submission
 
-        return "\n".join(array.script() for array in Submission(_with_requests(plans), folder).left)
+        return "\n".join(
+            array.script() for array in Submission(_with_requests(plans), folder).pending
+        )
 
     def launch(self, plans: list[Plan], folder: Path, display: Display, events: JobEvents) -> None:
         from launcher.clusters.slurm.submission import Submission
@@ -82,12 +84,12 @@ class Slurm(Request, Cluster):
         count = f"{len(plans) - len(submitted)} of {len(plans)} jobs"
         try:
             if self.wait:
-                if submission.left:
+                if submission.pending:
                     display.say(f"{count} are over the site's submit limit, and wait here for room")
-                follow(submitted, folder, display, events, partial(submission.go_on, display))
+                follow(submitted, folder, display, events, partial(submission.submit_more, display))
                 return
         finally:
-            submission.leave_the_rest()
+            submission.defer_remaining()
         display.say(f"follow it: {command_for('status', folder)}")
         display.say(f"           {command_for('logs -f', plans[0].run.path)}")
         if len(submitted) < len(plans):
@@ -114,7 +116,7 @@ def follow(
     has_more = True
     try:
         while plans or has_more:
-            time.sleep(min(_LONGEST_PAUSE, 0.5 + (time.monotonic() - began) / 60))
+            time.sleep(min(_MAX_POLL_SECONDS, 0.5 + (time.monotonic() - began) / 60))
             seen = list(zip(plans, liveness.observe([plan.run for plan in plans]), strict=True))
             for plan, record in seen:
                 display.show(plan.run, record, over=not record.alive)

@@ -98,13 +98,13 @@ def details(job_id: str) -> dict[str, str]:
 
 
 def requeue(job_id: str) -> None:
-    _order("scontrol", "requeue", job_id)
+    _run_checked("scontrol", "requeue", job_id)
 
 
 def cancel(job_ids: list[str], cluster: str | None) -> None:
-    _order("scancel", "--quiet", *job_ids, cluster=cluster)
+    _run_checked("scancel", "--quiet", *job_ids, cluster=cluster)
 
 
-def _order(*command: str, cluster: str | None = None) -> None:
+def _run_checked(*command: str, cluster: str | None = None) -> None:
     if (result := ask(*command, cluster=cluster)).returncode:
         raise Failure(f"{command[0]} failed: {result.stderr.strip()}")

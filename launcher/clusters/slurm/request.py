@@ -15,9 +15,9 @@ MAX_REQUEUES = 20  # unless cluster.max_requeues is set
 
 _PLAIN = tuple(declared(SbatchOptions))
 # The CPUs for each GPU where the site has no default: at most, and if its nodes are not known.
-_MOST_CPUS, _USUAL_CPUS = 8, 4
+_MAX_CPUS, _DEFAULT_CPUS = 8, 4
 _FROM_HARDWARE = r"nodes|ntasks.*|tasks_per_node|gpus.*"
-_OURS = r"array|output|error|open_mode|signal|wrap|chdir|(no_)?requeue|wait|parsable"
+_SET_BY_LAUNCHER = r"array|output|error|open_mode|signal|wrap|chdir|(no_)?requeue|wait|parsable"
 
 
 class Request(SlurmSettings):
@@ -60,7 +60,7 @@ class Request(SlurmSettings):
             raise _contradiction(name)
         if key == "cpus_per_gpu" and not str(value).isdigit():
             raise Refusal(f"{name}={value} is not a number of CPUs.")
-        if re.fullmatch(_OURS, key):
+        if re.fullmatch(_SET_BY_LAUNCHER, key):
             raise Refusal(f"{name} is set by the launcher itself.\nRemove it.")
         if key in declared(SlurmSettings):
             raise Refusal(f"{name} has a key of its own.\nUse cluster.{key}.")
@@ -126,8 +126,8 @@ class Request(SlurmSettings):
 
     def clusters(self) -> str | None:
         """sbatch's `--clusters`, which every later question about the job needs too."""
-        named = self._extra().get("clusters")
-        return str(named) if named else site.clusters_variable()
+        given = self._extra().get("clusters")
+        return str(given) if given else site.clusters_variable()
 
     def cpus(self, plan: Plan) -> int:
         """For each task. Many sites grant memory by the CPU, so a GPU gets its share of them."""
@@ -142,12 +142,13 @@ class Request(SlurmSettings):
             shares = [node.cpus // node.gpus for node in site.nodes(*where) if node.gpus]
         except Failure as error:
             notice(
-                f"{error}, so each GPU gets {_USUAL_CPUS} CPUs. Set cluster.cpus_per_task for more."
+                f"{error}, so each GPU gets {_DEFAULT_CPUS} CPUs. "
+                "Set cluster.cpus_per_task for more."
             )
-            return _USUAL_CPUS
+            return _DEFAULT_CPUS
         if shares:
-            return site.cpus_per_gpu(*where) or min(*shares, _MOST_CPUS)
-        return _USUAL_CPUS
+            return site.cpus_per_gpu(*where) or min(*shares, _MAX_CPUS)
+        return _DEFAULT_CPUS
 
     def setup_lines(self) -> list[str]:
         return [self.setup] if isinstance(self.setup, str) else list(self.setup or [])

@@ -14,7 +14,7 @@ from launcher.base.errors import Failure
 from launcher.clusters.slurm.queue import ask
 
 _DEFAULT_ARRAY_SIZE = 1001
-_PAUSES = (1, 2)  # seconds between questions to a controller that is busy
+_RETRY_DELAYS = (1, 2)  # seconds between questions to a controller that is busy
 
 # sbatch lets a variable overrule the script. Most are named after their option.
 _VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}
@@ -45,14 +45,12 @@ def nodes(partitions: str | None, clusters: str | None) -> list[Node]:
 @cache
 def _sinfo(clusters: str | None) -> CompletedProcess[str]:
     """A failure is kept too, or each job of a sweep would ask a busy controller again."""
-    question = partial(
-        ask, "sinfo", "--all", "--exact", "-h", "-o", "%P|%c|%D|%G", cluster=clusters
-    )
-    result = question()
-    for pause in _PAUSES:
+    query = partial(ask, "sinfo", "--all", "--exact", "-h", "-o", "%P|%c|%D|%G", cluster=clusters)
+    result = query()
+    for pause in _RETRY_DELAYS:
         if result.returncode and shutil.which("sinfo"):
             time.sleep(pause)
-            result = question()
+            result = query()
     return result
 
 

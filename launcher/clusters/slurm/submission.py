@@ -24,7 +24,7 @@ _THROTTLED_IN_PARTS = (
 
 
 class Submission:
-    """The jobs of one command. `left` has the arrays that are still to be submitted."""
+    """The jobs of one command. `pending` has the arrays that are still to be submitted."""
 
     def __init__(self, jobs: list[tuple[Plan, Request]], folder: Path) -> None:
         self._plans, self._folder = [plan for plan, _ in jobs], folder
@@ -35,11 +35,11 @@ class Submission:
         for plan, request in jobs:
             key = repr((request, request.options(plan), plan.cwd, plan.snapshot))
             alike[key].append((plan, request))
-        self.left: list[Array] = []
+        self.pending: list[Array] = []
         for group in alike.values():
             request, plans = group[0][1], [plan for plan, _ in group]
             limit, paths = site.array_limit(request.clusters()), self._import_paths(plans[0])
-            self.left += [
+            self.pending += [
                 Array(plans[start : start + limit], request, folder / "slurm", paths)
                 for start in range(0, len(plans), limit)
             ]
@@ -64,55 +64,55 @@ class Submission:
         except NoAnswer:
             raise
         except BaseException as error:
-            self._take_back(error)
+            self._roll_back(error)
             raise
         return submitted
 
-    def go_on(self, display: Display) -> list[Plan] | None:
+    def submit_more(self, display: Display) -> list[Plan] | None:
         """Submit what fits now. None if nothing was left."""
         waiting = [  # not what has been cancelled meanwhile
             replace(array, plans=[p for p in array.plans if p.run.load().state == "queued"])
-            for array in self.left
+            for array in self.pending
         ]
-        self.left = [array for array in waiting if array.plans]
-        return self._submit(display)[0] if self.left else None
+        self.pending = [array for array in waiting if array.plans]
+        return self._submit(display)[0] if self.pending else None
 
-    def leave_the_rest(self, reason: str = "over the site's submit limit") -> None:
+    def defer_remaining(self, reason: str = "over the site's submit limit") -> None:
         """Record what is not submitted as stopped. `resume` runs it from the same snapshot."""
-        for plan in (plan for array in self.left for plan in array.plans):
+        for plan in (plan for array in self.pending for plan in array.plans):
             save_plan(replace(plan, snapshot=plan.snapshot or str(self._snapshot)))
             plan.run.end("stopped", reason=f"not submitted: {reason}")
-        self.left = []
+        self.pending = []
 
     def _submit(self, display: Display) -> tuple[list[Plan], OverSubmitLimit | None]:
         """The site does not say how much room there is, so an array is halved until it fits."""
         submitted: list[Plan] = []
-        while self.left:
-            array = self.left[0]
+        while self.pending:
+            array = self.pending[0]
             try:
                 array.submit()
             except OverSubmitLimit as full:
                 if len(array.plans) == 1:
                     return submitted, full
-                self.left[:1] = array.halves()
+                self.pending[:1] = array.halves()
                 if array.request.array_throttle:
                     display.notices([_THROTTLED_IN_PARTS])
                 continue
             except NoAnswer as error:
-                for plan in self.left.pop(0).plans:
+                for plan in self.pending.pop(0).plans:
                     with plan.run.editing() as record:
                         if not record.job_id:  # which a job that has started fills in
                             record.state, record.error = "failed", str(error)
-                self.leave_the_rest("sbatch got no answer")
+                self.defer_remaining("sbatch got no answer")
                 raise
-            submitted += self.left.pop(0).plans
+            submitted += self.pending.pop(0).plans
             first, last = (array.plans[end].run.load().job_id for end in (0, -1))
             display.say(
                 f"submitted job {first}" if first == last else f"submitted jobs {first} to {last}"
             )
         return submitted, None
 
-    def _take_back(self, error: BaseException) -> None:
+    def _roll_back(self, error: BaseException) -> None:
         submitted = liveness.job_ids(plan.run.load() for plan in self._plans)
         for cluster, ids in submitted.items():
             with suppress(Failure):  # a job that does start finds that it is no longer wanted

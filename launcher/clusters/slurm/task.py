@@ -15,7 +15,7 @@ from typing import NoReturn
 from launcher.base import signals
 from launcher.base.errors import Exit, Failure, labelled
 from launcher.base.files import read_bytes, write_text
-from launcher.clusters.external import wait_passing_signals
+from launcher.clusters.external import wait_forwarding_signals
 from launcher.clusters.ranks import Ranks
 from launcher.clusters.slurm import queue
 from launcher.clusters.slurm.request import MAX_REQUEUES
@@ -24,7 +24,7 @@ from launcher.runs.plan import Plan
 from launcher.runs.record import Record
 from launcher.runs.stored import load_plan
 
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 ENDED_BY_WARNING = (
     "the warning of the time limit has ended the job, which so cannot be requeued. A wrapper in "
     "cluster.container or cluster.python must `exec` Python."
@@ -49,7 +49,7 @@ def run_task(folder: str, listing: Path | None = None) -> NoReturn:
     plan = task.plan
     if not task.begin():
         sys.exit(Exit.OK if plan.run.load().state == "completed" else Exit.FAILED)
-    status = wait_passing_signals(Ranks(plan, [task.place]), received)
+    status = wait_forwarding_signals(Ranks(plan, [task.place]), received)
     if status == Exit.STOPPED:
         if task.place.rank:
             sys.exit(Exit.OK)  # any other status would have rank 0 killed before it requeues
@@ -84,20 +84,22 @@ class _Task:
 
     def _wait_for_rank_zero(self) -> Record:
         """A thousand tasks would queue too long for the record's lock, so they only read it."""
-        deadline, pause = time.monotonic() + _PATIENCE_SECONDS * bool(self.place.rank), 0.02
+        deadline, pause = time.monotonic() + _TIMEOUT_SECONDS * bool(self.place.rank), 0.02
         while True:
             record = self.plan.run.load()
-            is_known = record.attempt == self.place.attempt or not self._is_wanted(record)
+            is_known = record.attempt == self.place.attempt or not self._is_current_submission(
+                record
+            )
             if is_known or _is_over(record) or time.monotonic() > deadline:
                 return record
             time.sleep(pause := min(2.0, 1.5 * pause))
 
-    def _is_wanted(self, record: Record) -> bool:
+    def _is_current_submission(self, record: Record) -> bool:
         return not self.listing or record.submission == self.listing.stem
 
     def _open_attempt(self) -> Record:
         with self.plan.run.editing() as record:
-            if self._is_wanted(record):
+            if self._is_current_submission(record):
                 record.job_id, record.owner = self.job_id, None  # sbatch may never have told it
                 if record.attempt != self.place.attempt and not _is_over(record):
                     record.attempt, record.state, record.reason = self.place.attempt, "queued", None
@@ -109,15 +111,15 @@ class _Task:
         """Rank 0 opens this attempt in the record, unless it is late. False if it is not to run."""
         record = self._wait_for_rank_zero()
         is_open = record.attempt == self.place.attempt or _is_over(record)
-        if not self.place.rank or (self._is_wanted(record) and not is_open):
+        if not self.place.rank or (self._is_current_submission(record) and not is_open):
             record = self._open_attempt()
-        if not self._is_wanted(record):
+        if not self._is_current_submission(record):
             print("the run has been planned again since this job was submitted.")
             return False
         if _is_over(record):
             self.plan.run.end("cancelled")
         elif self.restarts > self.cap:
-            self.plan.run.end("failed", error=self._at_cap())
+            self.plan.run.end("failed", error=self._cap_message())
         elif self.place.size != self.plan.world_size:
             self.plan.run.end(
                 "failed",
@@ -145,7 +147,7 @@ class _Task:
         elif not (warned or preempted or out_of_time):
             run.update(reason="it was sent a signal to stop")
         elif self.restarts >= self.cap:
-            run.update(reason=self._at_cap())
+            run.update(reason=self._cap_message())
         else:
             # Before the order, which may be the end of this process.
             run.update(state="queued", reason="preempted" if preempted else "time limit")
@@ -158,7 +160,7 @@ class _Task:
         self.plan.run.update(reason="time limit" if warned else "it was sent a signal to stop")
         write_text(listing.with_name(f"{self.job_id}.stopped"), "warned" if warned else "signalled")
 
-    def _at_cap(self) -> str:
+    def _cap_message(self) -> str:
         return f"it has used its cluster.max_requeues={self.cap}; `resume` submits it again."
 
 

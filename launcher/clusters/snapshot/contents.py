@@ -42,12 +42,12 @@ def is_in_environment(path: Path) -> bool:
     return any((folder / mark).exists() for folder in path.parents for mark in _ENVIRONMENT)
 
 
-class Survey:
+class SnapshotContents:
     """What a snapshot is to hold, by places relative to it. Only `write` writes anything."""
 
-    def __init__(self, snapshot: Path, most_bytes: int, linked: Collection[Path] = ()) -> None:
+    def __init__(self, snapshot: Path, max_bytes: int, linked: Collection[Path] = ()) -> None:
         """The folders in `linked` are never copied."""
-        self._snapshot, self._most_bytes, self._linked = snapshot, most_bytes, linked
+        self._snapshot, self._max_bytes, self._linked = snapshot, max_bytes, linked
         self._copies: dict[Path, Path] = {}
         self._links: dict[Path, Path] = {}
         self._bytes = 0
@@ -67,8 +67,14 @@ class Survey:
     def add_parts(self, root: Path, place: Path, parts: set[Path], hidden: set[Path]) -> None:
         """Add only `parts` of a folder as source, with links to what is around them."""
         self._ignored.add_root(root)
-        ways = {folder for part in parts for folder in part.parents if folder.is_relative_to(root)}
-        for path in {root, *(path for way in ways for path in _entries(way))} - ways - hidden:
+        ancestors = {
+            folder for part in parts for folder in part.parents if folder.is_relative_to(root)
+        }
+        for path in (
+            {root, *(path for ancestor in ancestors for path in _entries(ancestor))}
+            - ancestors
+            - hidden
+        ):
             there = place / path.relative_to(root)
             if path in parts:
                 self._add_or_link(partial(self._add, path, there, (root,)), path, there)
@@ -113,9 +119,9 @@ class Survey:
     def _add(self, path: Path, place: Path, above: tuple[Path, ...]) -> None:
         """`above` has the folders that lead here. The first rule that applies decides."""
         if not path.is_dir():
-            is_copied = path.is_file() and self._takes_file(path)
+            is_copied = path.is_file() and self._copies_file(path)
             (self._copies if is_copied else self._links)[place] = path
-        elif path.resolve() in above or _is_no_source(path, is_on_top=len(above) == 1):
+        elif path.resolve() in above or _is_excluded(path, is_on_top=len(above) == 1):
             return  # a loop of links, or results, a cache or an environment
         elif self._is_never_copied(path) or not self._is_source_folder(path):
             if not self._snapshot.resolve().is_relative_to(path.resolve()):  # a link would loop
@@ -188,21 +194,21 @@ class Survey:
             if any(name.endswith(_CODE) for name in names):
                 break
             paths = (current / name for name in inner)
-            pending += (p for p in paths if p not in self._ignored and not _is_no_source(p))
+            pending += (p for p in paths if p not in self._ignored and not _is_excluded(p))
         return found
 
-    def _takes_file(self, path: Path) -> bool:
+    def _copies_file(self, path: Path) -> bool:
         if path in self._ignored and path.suffix != ".so":  # an extension that was built in place
             return False
         if self._is_secret(path):
             return False
         size = path.stat().st_size
         if path.suffix not in _CODE:
-            fits = size <= limits.SNAPSHOT_FILE_BYTES and self._bytes < self._most_bytes // 4
+            fits = size <= limits.SNAPSHOT_FILE_BYTES and self._bytes < self._max_bytes // 4
             if not (path.suffix in _SMALL_TEXT and fits) or path.is_symlink():
                 return False
         self._bytes += size
-        if self._bytes > self._most_bytes:
+        if self._bytes > self._max_bytes:
             raise TooLarge(
                 f"with {path}, the project has over {self._most_bytes >> 20} MB of source, "
                 "the limit for a code snapshot.\nStart from the project's own folder."
@@ -230,7 +236,7 @@ def _is_package(folder: Path) -> bool:
     return os.path.exists(folder / "__init__.py")  # noqa: PTH110 (false if it cannot be read)
 
 
-def _is_no_source(folder: Path, is_on_top: bool = False) -> bool:
+def _is_excluded(folder: Path, is_on_top: bool = False) -> bool:
     """Whether it holds results, a cache or an environment."""
     if _is_package(folder):
         return False

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launcher.base import limits
 from launcher.base.shipped import FOLDERS, PACKAGE, SHIPPED, VERSION
-from launcher.clusters.snapshot.contents import Survey, TooLarge, is_in_environment
+from launcher.clusters.snapshot.contents import SnapshotContents, TooLarge, is_in_environment
 from launcher.clusters.snapshot.editables import Editable, find_editables
 from launcher.runs import code
 
@@ -39,30 +39,30 @@ class ProjectCode:
 
     def take_snapshot(self, snapshot: Path, more: Mapping[Path, Path] | None = None) -> list[str]:
         """`more` gives further folders, by their place in it. Returns notices for the user."""
-        survey = Survey(snapshot, limits.SNAPSHOT_BYTES)
+        contents = SnapshotContents(snapshot, limits.SNAPSHOT_BYTES)
         for place, folder in {code.PROJECT: self._folder, **(more or {})}.items():
-            survey.add_root(folder, place)
+            contents.add_root(folder, place)
         _copy_launcher(snapshot)
-        self._write(survey, snapshot, VERSION)
-        return survey.notices()
+        self._write(contents, snapshot, VERSION)
+        return contents.notices()
 
     def keep_code(self, snapshot: Path) -> None:
         """A small snapshot, for jobs that start at once on this machine. It has no launcher.
 
         Of a folder that has much source, such as a home directory, it takes what is imported.
         """
-        new_survey = partial(Survey, snapshot, limits.KEPT_CODE_BYTES, linked=[PACKAGE])
+        new_contents = partial(SnapshotContents, snapshot, limits.KEPT_CODE_BYTES, linked=[PACKAGE])
         try:
-            (survey := new_survey()).add_root(self._folder, code.PROJECT)
+            (contents := new_contents()).add_root(self._folder, code.PROJECT)
         except TooLarge:
-            (survey := new_survey()).add_imported(self._folder, code.PROJECT)
+            (contents := new_contents()).add_imported(self._folder, code.PROJECT)
         snapshot.mkdir(parents=True, exist_ok=True)
-        self._write(survey, snapshot, None)
+        self._write(contents, snapshot, None)
 
-    def _write(self, survey: Survey, snapshot: Path, launcher: str | None) -> None:
+    def _write(self, contents: SnapshotContents, snapshot: Path, launcher: str | None) -> None:
         for place, editable in self._editables.items():
-            _add_editable(survey, editable, place)
-        survey.write()
+            _add_editable(contents, editable, place)
+        contents.write()
         origins = {str(place): str(each.root) for place, each in self._editables.items()}
         code.write_index(snapshot, code.Index(launcher, self.import_roots, origins))
 
@@ -88,8 +88,8 @@ def _copy_launcher(snapshot: Path) -> None:
     package.with_name(code.TASK_SCRIPT).write_text(script)
 
 
-def _add_editable(survey: Survey, editable: Editable, place: Path) -> None:
-    survey.add_parts(editable.root, place, set(editable.modules.values()), editable.hidden())
+def _add_editable(contents: SnapshotContents, editable: Editable, place: Path) -> None:
+    contents.add_parts(editable.root, place, set(editable.modules.values()), editable.hidden())
     for name, path in editable.modules.items():
         if path.name.partition(".")[0] != name:  # its build settings give the folder another name
-            survey.add_alias(code.PACKAGES / name, place / path.relative_to(editable.root))
+            contents.add_alias(code.PACKAGES / name, place / path.relative_to(editable.root))
