@@ -1,4 +1,7 @@
-"""Hydra loads launchers from this namespace only. This one passes a sweeper's jobs back to us."""
+"""The Hydra launcher plugin through which a sweeper, such as Optuna's, runs its trials.
+
+It lives here because Hydra loads launchers only from the `hydra_plugins` namespace.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +11,7 @@ from hydra.plugins.launcher import Launcher
 
 
 class ClusterLauncher(Launcher):
-    """Hands each batch of jobs to the command, which passes itself as the task function."""
+    """Passes each batch of jobs to the task function, which the search command supplies."""
 
     def setup(self, *, task_function: Any, **_: Any) -> None:
         self._run_batch = task_function

@@ -10,7 +10,7 @@ from launcher.recipe import Recipe
 
 
 class Pickled(Recipe):
-    """Stands for that recipe in a config. Building it gives the recipe that `file` holds."""
+    """Represents that recipe in a config. Building it gives the recipe that `file` holds."""
 
     def __new__(cls, file: Path) -> Any:
         if not file.is_file():

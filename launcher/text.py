@@ -1,4 +1,4 @@
-"""Read text as people save it: any Unicode encoding, any line ends. Recipes may use this too."""
+"""Read text files in UTF-8, UTF-16 or UTF-32, with any line endings. Recipes may use this too."""
 
 import gzip
 import io
@@ -19,7 +19,7 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a NUL, or a byte that `surrogatee
 
 
 def existing_file(key: str, name: str | Path) -> Path:
-    """The file that the config key `key` names, or a refusal that suggests a similar name."""
+    """The path given for the config key `key`. If it is missing, suggest a similar name."""
     path = Path(name).expanduser()
     if path.is_file():
         return path
@@ -32,9 +32,10 @@ def existing_file(key: str, name: str | Path) -> Path:
 
 
 def read_chunks(path: Path) -> Iterator[str]:
-    """A file's text in pieces of bounded size, with every line ending in a line feed.
+    """A file's text in chunks of bounded size, with every line ending in a line feed.
 
-    A file whose name ends in .gz is decompressed.
+    A byte-order mark, or the zero bytes of the first characters, tell UTF-16 and UTF-32 from UTF-8.
+    Any other encoding is refused. A file whose name ends in .gz is decompressed.
     """
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
@@ -81,9 +82,9 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object of a JSON Lines file, with its line number. Blank lines are passed over."""
+    """Each object of a JSON Lines file, with its line number. Blank lines are skipped."""
     for number, line in read_lines(path):
-        # Files that were joined with `cat` have a byte-order mark at each seam.
+        # Files that were joined with `cat` have a byte-order mark where each began.
         if not (line := line.lstrip("\ufeff").strip()):
             continue
         try:
@@ -103,6 +104,7 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def read_config(path: Path) -> str:
+    """The whole text of a config file, which must be within the size limit."""
     if path.stat().st_size > limits.CONFIG_BYTES:
         raise Refusal(
             f"{path} is over the limit of {limits.CONFIG_BYTES:,} bytes for a config file.\n"

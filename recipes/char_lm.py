@@ -40,7 +40,10 @@ class Windows(Dataset[Tensor]):
 
 
 class CharLM(Recipe):
-    """The last `held_out` of the text is for evaluation, of which `eval_characters` are used."""
+    """Trains a GPT to predict the next character.
+
+    The last `held_out` of the text is for evaluation, which uses `eval_characters` of it.
+    """
 
     def __init__(
         self,

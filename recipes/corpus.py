@@ -32,7 +32,7 @@ def identity(path: Path | None) -> object:
 
 
 class TokenFile:
-    """Read piece by piece. A memory map would count every page touched as the rank's memory."""
+    """A file of token ids, read in slices. A memory map would count towards the rank's memory."""
 
     def __init__(self, path: Path, dtype: str) -> None:
         self._dtype = np.dtype(dtype)

@@ -20,7 +20,7 @@ Batch = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 class Examples(Dataset[Batch]):
-    """Each image comes with its random numbers, which so do not depend on the micro-batch."""
+    """Digits with their noise, which is drawn per sample so as not to depend on the micro-batch."""
 
     def __init__(self) -> None:
         self.images, self.labels = load_digits()
@@ -47,7 +47,7 @@ class Conditional(nn.Module):
 
 
 class Gan(Recipe):
-    """The critic learns on every step, and the maker on every third."""
+    """The critic is updated on every step, and the generator, `maker`, on every third."""
 
     def __init__(self, width: Count = 128, penalty: NonNegative = 10.0) -> None:
         self.width = width

@@ -36,7 +36,12 @@ _EVAL_EXAMPLES = 256  # of those that are held out from the training data
 
 
 class CausalLM(Recipe):
-    """docs/fine-tuning.md describes the arguments."""
+    """Supervised fine-tuning of `model`, a folder or a name on the hub, on `data`.
+
+    `prepare` tokenises the data into the cache. The loss is the mean cross-entropy over the learnt
+    tokens: all of a text, a pair's completion, or the assistant's turns. `export` writes what
+    `from_pretrained` loads. docs/fine-tuning.md describes each argument.
+    """
 
     def __init__(
         self,

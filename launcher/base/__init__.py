@@ -1,1 +1,1 @@
-"""What every other package stands on: errors, files, limits, signals and libraries."""
+"""Helpers that every other package may import: errors, files, limits, signals and the like."""

@@ -1,4 +1,4 @@
-"""Tell a user's code from an engine's and from torch's, by the modules on a stack."""
+"""Inspect the call stack, to tell a user's code from an engine's, torch's and the launcher's."""
 
 import sys
 import traceback
@@ -17,7 +17,7 @@ def _module(frame: FrameType) -> str:
 
 
 def is_engine_calling() -> bool:
-    """Whether an engine lies between the caller and the call of the recipe or of a hook."""
+    """Whether an engine's frame lies between here and the launcher's call into user code."""
     frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
     while frame and not _module(frame).startswith((*DRIVERS, _AUTOGRAD)):
         if _module(frame).startswith(_ENGINES):
@@ -27,7 +27,7 @@ def is_engine_calling() -> bool:
 
 
 def is_caller_mentioning(words: Collection[str]) -> bool:
-    """Whether the innermost function outside torch and the launcher has any of these names."""
+    """Whether the innermost user function has any of `words` among its names or constants."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     caller = next((frame for frame in frames if not _module(frame).startswith(_LIBRARIES)), None)
     code = caller.f_code if caller else None

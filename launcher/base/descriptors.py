@@ -1,4 +1,4 @@
-"""Open files and threads, which a forked process shares with its parent or silently lacks."""
+"""Make forking safe. A child shares its parent's open files and sockets, and lacks its threads."""
 
 import fcntl
 import os
@@ -22,7 +22,7 @@ def _descriptors() -> dict[int, os.stat_result]:
 
 
 def _unforkable() -> Resources:
-    """What a forked child could not make its own: sockets, pipes and threads."""
+    """The sockets, pipes and threads of this process, which a forked child cannot duplicate."""
     streams = {
         (number, status.st_ino)
         for number, status in _descriptors().items()
@@ -32,7 +32,7 @@ def _unforkable() -> Resources:
 
 
 def record_baseline() -> None:
-    """Remember what this process holds before any code of the user's has run."""
+    """Record this process's sockets, pipes and threads, before any user code has run."""
     global _baseline
     _baseline = _unforkable()
 
@@ -43,7 +43,7 @@ def has_new_since_baseline() -> bool:
 
 
 def unshare_files() -> None:
-    """In a forked child: give each file that is open for reading a position of its own."""
+    """In a forked child: reopen each readable file, so that its offset is no longer shared."""
     for number, status in _descriptors().items():
         flags = fcntl.fcntl(number, fcntl.F_GETFL)
         if stat.S_ISREG(status.st_mode) and flags & os.O_ACCMODE != os.O_WRONLY:

@@ -17,11 +17,11 @@ class Exit(IntEnum):
 
 
 class Refusal(Exception):
-    """What was asked for cannot start. The message gives the cause, then the fix."""
+    """The request is invalid, so nothing starts. The message gives the cause, then the fix."""
 
 
 class Unsupported(Refusal):
-    """Options that are each valid do not go together. `skip_unsupported` leaves these out."""
+    """Options that are each valid cannot be combined. `skip_unsupported` skips such jobs."""
 
 
 class Failure(Exception):
@@ -29,7 +29,7 @@ class Failure(Exception):
 
 
 class Postponed(Exception):
-    """A part of what was asked for has to wait. The message says how to go on with it."""
+    """Some jobs could not be submitted yet. The message says how to submit them later."""
 
 
 def too_new(what: object, version: int, newest: int) -> Refusal:
@@ -60,5 +60,5 @@ def some(names: Iterable[str], most: int = 5) -> str:
 
 
 def labelled(label: str, message: object) -> str:
-    """`label: message`, with later lines set under the first."""
+    """`label: message`, with secrets redacted and later lines aligned under the first."""
     return f"{label}: " + redact(str(message)).strip().replace("\n", "\n" + " " * (len(label) + 2))

@@ -1,4 +1,4 @@
-"""Writes that survive a crash, and locks that end with their process."""
+"""Atomic writes that survive a crash, and file locks that are released when a process dies."""
 
 import errno
 import fcntl
@@ -30,7 +30,7 @@ _DISK_FIXES = {
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
-    """Open a file that takes the place of `path` once it is whole and on disk."""
+    """Open a temporary file, which atomically replaces `path` once it is written and synced."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         with open(draft, "wb", opener=partial(os.open, mode=mode)) as file:
@@ -47,7 +47,7 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
 
 
 def read_bytes(path: Path) -> bytes:
-    """NFS calls a file stale if it is replaced during a read. The next read finds the new one."""
+    """Read a file, retrying on ESTALE, which NFS raises if the file is replaced meanwhile."""
     for _ in range(_STALE_READS):
         try:
             return path.read_bytes()
@@ -85,15 +85,15 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_private_json(path: Path, value: Any) -> None:
-    """Only its owner can read it, from the moment that it exists."""
+    """Write JSON that only its owner can read, from the moment that the file exists."""
     with replacing(path, mode=0o600) as file:
         file.write(json.dumps(value, indent=2).encode() + b"\n")
 
 
 def wait_for(path: Path, patience: float = math.inf) -> str:
-    """The text of a file that another process is about to write atomically."""
+    """Wait `patience` seconds for a file that another process writes atomically, and read it."""
     deadline, pause = time.monotonic() + patience, 0.002
-    # Listing the folder makes NFS look again, where it would remember a failed open.
+    # NFS caches a failed open. Listing the folder refreshes that cache.
     while not (path.parent.is_dir() and path in path.parent.iterdir()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"{path} did not appear")
@@ -102,7 +102,7 @@ def wait_for(path: Path, patience: float = math.inf) -> str:
 
 
 def sync_folder(path: Path) -> None:
-    """Put a folder's list of names on disk, which syncing its files does not."""
+    """Flush a folder's entries to disk, which syncing its files does not."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

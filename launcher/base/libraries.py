@@ -1,4 +1,4 @@
-"""Other libraries: which are installed, and the one import of torch that ranks are forked from."""
+"""Check the versions of optional libraries, and import torch so that ranks can still be forked."""
 
 import gc
 import importlib
@@ -37,10 +37,10 @@ def require(
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Keep the garbage collector away from large imports, now and for good.
+    """Pause the garbage collector during large imports, and freeze the objects that they create.
 
-    It would spend a fifth of their time looking for garbage among them, and in a forked child it
-    would copy every page that is shared with the parent.
+    It would otherwise take a fifth of their time, and in a forked child it would copy every page
+    that is shared with the parent.
     """
     gc.disable()
     try:

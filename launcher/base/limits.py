@@ -1,4 +1,4 @@
-"""Sizes past which input is refused. Each is far above real use."""
+"""Limits on the size of input, beyond which it is refused. Each is far above real use."""
 
 from typing import Any
 

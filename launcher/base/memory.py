@@ -1,4 +1,4 @@
-"""How much of the host's memory a process may still take, and how running out of any shows."""
+"""Measure the free CPU memory, and recognise out-of-memory errors from any device."""
 
 import math
 import re
@@ -23,9 +23,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def free_host_memory(processes: int, *, at_peak: bool) -> float:
-    """The bytes that this process can take, if so many like it on this machine take as much.
+    """The bytes that this process can allocate, if `processes` on this machine each take as much.
 
-    With `at_peak`, that is when it again holds the most that it ever has.
+    With `at_peak`, room is left for it to return to its peak usage.
     """
     import psutil
 

@@ -1,4 +1,10 @@
-"""Reach the tensors in a batch, however it is nested."""
+"""Find and map the tensors in nested containers, such as a batch or a model's output.
+
+torch's pytree does not fit. It treats unregistered types as leaves, so it would miss the tensors in
+dataclasses, `SimpleNamespace`, subclasses of dict and list, and transformers' `BatchEncoding`. It
+would also move a `PackedSequence`'s batch sizes off the CPU, and it is several times slower on the
+small containers of each step.
+"""
 
 import copy
 import dataclasses

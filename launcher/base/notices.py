@@ -1,4 +1,4 @@
-"""Notices tell the user something that they should know about a run that still goes on."""
+"""Notices: warnings that do not stop a run. They are printed, and kept in its record."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,14 +9,14 @@ _collectors: list[list[str]] = []
 
 
 def notice(message: str) -> None:
-    """Hand a notice to whoever is collecting them. A repeated one is kept once."""
+    """Add a message to the innermost `collecting` list, if there is one. Repeats are dropped."""
     if _collectors and (message := redact(message)) not in _collectors[-1]:
         _collectors[-1].append(message)
 
 
 @contextmanager
 def collecting(into: list[str]) -> Iterator[list[str]]:
-    """Add the notices that are given meanwhile to a list."""
+    """Append the notices that are given inside the block to `into`."""
     _collectors.append(into)
     try:
         yield into

@@ -14,7 +14,7 @@ SHIPPED = PACKAGE if (PACKAGE / "conf").is_dir() else PACKAGE.parent
 
 
 def adopt_shipped_folders(shipped: Path = SHIPPED) -> None:
-    """Make `launcher.recipes` importable in a checkout, as it is from a wheel."""
+    """Make `launcher.recipes` and `launcher.conf` importable in a checkout, as in a wheel."""
     for name in FOLDERS:
         spec = ModuleSpec(f"launcher.{name}", None, is_package=True)
         spec.submodule_search_locations = [str(shipped / name)]

@@ -1,4 +1,4 @@
-"""Signals that ask a run to save and stop."""
+"""Handle the signals that ask a run to save a checkpoint and stop."""
 
 import ctypes
 import signal
@@ -13,7 +13,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def note(at_once: Callable[[], None] = lambda: None) -> list[int]:
-    """From now on, collect stop signals in a list. `at_once` is called as each arrives."""
+    """Install handlers that append stop signals to the returned list, and call `at_once`."""
     received: list[int] = []
 
     def handle(number: int, frame: object) -> None:
@@ -30,6 +30,7 @@ def note(at_once: Callable[[], None] = lambda: None) -> list[int]:
 
 @contextmanager
 def noting(at_once: Callable[[], None]) -> Iterator[list[int]]:
+    """Like `note`, but restores the previous handlers when the block ends."""
     before = {number: signal.getsignal(number) for number in STOP}
     try:
         yield note(at_once)
@@ -40,7 +41,7 @@ def noting(at_once: Callable[[], None]) -> Iterator[list[int]]:
 
 @contextmanager
 def blocked() -> Iterator[None]:
-    """Hold stop signals back. A process started meanwhile holds them until it calls `note`."""
+    """Block stop signals. A process started inside the block defers them until it calls `note`."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP)
     try:
         yield
@@ -49,5 +50,6 @@ def blocked() -> Iterator[None]:
 
 
 def die_with_parent(number: int = signal.SIGKILL) -> None:
+    """On Linux, have the kernel send this process a signal when its parent exits."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)

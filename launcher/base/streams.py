@@ -1,4 +1,4 @@
-"""Standard output and error that cannot fail, for processes that have a run in their care."""
+"""Make stdout and stderr best-effort, so that a failed print cannot end a run."""
 
 import io
 import os

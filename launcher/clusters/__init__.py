@@ -1,4 +1,7 @@
-"""A cluster gives a plan its processes. Nothing here imports torch."""
+"""Clusters start a plan's processes: on this machine, through SLURM, or under srun or torchrun.
+
+`base.py` has the interface. Importing this package does not import torch.
+"""
 
 import importlib
 

@@ -1,3 +1,5 @@
+"""The base class of clusters, and the events through which they report on their jobs."""
+
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +9,7 @@ from launcher.runs.record import Record
 
 
 class JobEvents:
-    """What a cluster tells the command as it launches jobs. The base class ignores it."""
+    """Hooks that a cluster calls as its jobs start and end. The base class does nothing."""
 
     was_asked_to_stop = False  # by a signal to the command, even if its jobs then completed
 
@@ -19,33 +21,53 @@ class JobEvents:
 
 
 class Cluster:
-    """Where a job's processes come from."""
+    """Starts the processes of jobs. The `cluster` config group chooses the subclass.
 
-    runs_here = True  # on the machine where the command was typed
+    The command builds it from the `cluster.*` keys. For each job it calls `check`, `implied` and
+    `imposed`, then `hardware` and `check_resources`. It then calls `launch` once for all jobs, or
+    `describe` in a dry run.
+    """
+
+    runs_here = True  # whether jobs run on the machine where the command was typed
     wait = True  # whether `launch` returns only once the jobs have ended
 
     def check(self, plan: Plan) -> None:
-        """Refuse settings that are wrong in themselves."""
+        """Raise `Refusal` for invalid settings. This runs before torch is imported."""
 
     def implied(self) -> dict[str, Any]:
-        """The `cluster.*` values that come from the environment, which a resume must keep."""
+        """Values of `cluster.*` keys that come from the environment, such as SBATCH_ACCOUNT.
+
+        They are given by dotted key, and stored with the run's config so that a resume keeps them.
+        """
         return {}
 
     def imposed(self) -> dict[str, Any]:
-        """Values, by their dotted keys, that hold for this launch alone."""
+        """Config values, by dotted key, that this launch forces. A resume does not keep them."""
         return {}
 
     def hardware(self) -> str | None:
-        """What hardware=auto means there; None, if it is what this machine has."""
+        """The option that `hardware=auto` means on the cluster, such as "cuda".
+
+        None stands for whatever this machine has.
+        """
         return None
 
     def check_resources(self, plan: Plan, devices_here: int | None) -> None:
-        """Refuse what does not fit, now that the hardware is known."""
+        """Raise `Refusal` if the job does not fit, now that its hardware is known.
+
+        `devices_here` is this machine's count of devices. It is None if the job runs elsewhere, or
+        if the hardware sets no limit.
+        """
 
     def describe(self, plans: list[Plan], folder: Path) -> str:
-        """What `launch` would submit, for a dry run."""
+        """The text that a dry run prints, such as the batch script that `launch` would submit."""
         return ""
 
     def launch(self, plans: list[Plan], folder: Path, display: Display, events: JobEvents) -> None:
-        """Start the queued runs of `folder`, which is a sweep or the only run."""
+        """Start the jobs, whose runs are already recorded as queued.
+
+        `folder` is the sweep's, or the only run's. Call `events.starting` before each job. If
+        `wait` is true, show progress on `display`, call `events.ended` after each job, and return
+        once all have ended.
+        """
         raise NotImplementedError

@@ -17,7 +17,7 @@ _IN_ONE_PROCESS = {"hardware.devices": 1, "hardware.nodes": 1, "train.workers": 
 
 
 class InProcess(Cluster):
-    """Takes the place of the cluster that was chosen."""
+    """Runs a job's one rank in the command's process, in place of the configured cluster."""
 
     def check(self, plan: Plan) -> None:
         for key, value in _IN_ONE_PROCESS.items():
@@ -33,7 +33,7 @@ class InProcess(Cluster):
     def launch(self, plans: list[Plan], folder: Path, display: Display, events: JobEvents) -> None:
         (plan,) = plans
         events.starting(plan)
-        with signals.noting(lambda: None):  # which puts the command's own handlers back
+        with signals.noting(lambda: None):  # restores the command's signal handlers afterwards
             work(plan, Place(uuid.uuid4().hex), is_child=False)
         display.show(plan.run, record := plan.run.load(), over=True)
         events.ended(plan, record)

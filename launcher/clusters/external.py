@@ -44,7 +44,7 @@ class ExternalLaunch:
         return Place(attempt, self.rank, self.size, self.local_rank, self.size // self.nodes)
 
     def broadcast(self, message: dict[str, Any]) -> None:
-        """On rank 0: send the one message that the others wait for, and see that they have it."""
+        """On rank 0: send the one message that the others wait for, and wait until they have it."""
         if self._has_sent or self.size == 1:
             return
         self._has_sent = True
@@ -74,7 +74,7 @@ class ExternalLaunch:
         return json.loads(text)
 
     def follow(self) -> Exit:
-        """The whole life of a task other than rank 0, which does all the printing."""
+        """On the other ranks: wait for rank 0's plan, and run it. Only rank 0 prints."""
         message = self._receive()
         if "folder" not in message:
             return Exit.OK  # any other status would have rank 0 killed before it has said why
@@ -85,6 +85,7 @@ class ExternalLaunch:
 
 
 def wait_forwarding_signals(ranks: Ranks, received: list[int]) -> Exit:
+    """Wait for the ranks to end, and ask them to stop once a stop signal has been `received`."""
     while (status := ranks.poll()) is None:
         if received:
             ranks.ask_to_stop()
@@ -94,6 +95,7 @@ def wait_forwarding_signals(ranks: Ranks, received: list[int]) -> Exit:
 
 @cache
 def find_external_launch() -> ExternalLaunch | None:
+    """The srun or torchrun that started this process, going by the environment, or None."""
     get = os.environ.get
     if get("TORCHELASTIC_RUN_ID") is not None:
         rank, size, local_rank, local_size = (

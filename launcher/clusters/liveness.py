@@ -1,4 +1,8 @@
-"""What has really become of runs. A record cannot say that its own process has died."""
+"""Find the true state of runs, from locks and SLURM's queue.
+
+A run's record still says "running" after its process has been killed, so it cannot be trusted
+alone.
+"""
 
 import os
 import time
@@ -19,7 +23,7 @@ _STALE_SECONDS = 600
 
 @contextmanager
 def ownership(folder: Path) -> Iterator[Path]:
-    """A lock that lasts as long as this command. A run that names it is alive while it is held."""
+    """Hold a lock file while the command runs. A run whose `owner` is a held lock is alive."""
     path = folder / ".launcher" / f"owner-{uuid.uuid4().hex[:12]}.lock"
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -34,6 +38,7 @@ def owner_name(owner: Path, run: RunFolder) -> str:
 
 
 def is_owned(run: RunFolder, record: Record) -> bool:
+    """Whether the command that started a run is alive. Without locks, its record must be recent."""
     if not record.owner:
         return False
     held = is_locked(run.path / record.owner)
@@ -100,6 +105,7 @@ def _read(run: RunFolder) -> Observed:
 def _explain_deaths(
     dead: dict[RunFolder, Observed], queues: dict[str | None, queue.Jobs | None]
 ) -> None:
+    """Mark runs that died without recording a result as failed or cancelled, with the cause."""
     known: dict[str | None, queue.Jobs] = {}
     for cluster, ids in job_ids(dead.values()).items():
         jobs = queues.get(cluster) or {}

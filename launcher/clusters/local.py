@@ -1,3 +1,5 @@
+"""`cluster=local`: run jobs as child processes on this machine."""
+
 import signal
 import time
 import uuid
@@ -61,7 +63,10 @@ def supervise(
     display: Display,
     events: JobEvents,
 ) -> None:
-    """Run the plans in turn. A stop signal is passed on; a second Ctrl-C ends them at once."""
+    """Run the plans, `slots` at a time. `start` is given a plan and the number of a free slot.
+
+    A stop signal is forwarded to the ranks, which save first. A second Ctrl-C kills them.
+    """
     waiting = deque(plans)
     running: dict[int, Ranks] = {}
     shown, announced = 0.0, False
@@ -70,7 +75,7 @@ def supervise(
         for ranks in running.values():
             ranks.ask_to_stop()
 
-    # The handler passes a stop on itself, since the loop may be stuck printing to a full pipe.
+    # The handler forwards a stop itself, since the loop may be stuck printing to a full pipe.
     with signals.noting(forward_stop) as received:
         try:
             while (running or (waiting and not received)) and received.count(signal.SIGINT) < 2:

@@ -1,4 +1,4 @@
-"""What the ranks' logs say about a death that Python could not report."""
+"""Explain a rank's crash or hang from its exit status and log, where Python raised no error."""
 
 import re
 import signal
@@ -48,7 +48,7 @@ def cause_of_death(rank: int, status: int, log: str) -> str:
 
 
 def stacks(logs: Mapping[int, str]) -> str:
-    """Each rank's last Python stack, innermost call first. Ranks that have the same share one."""
+    """Each rank's last Python stack, innermost call first. Identical stacks are shown once."""
     ranks = defaultdict(list)
     for rank, log in logs.items():
         ranks[_last_stack(log) or "  (its log has no stack)"].append(str(rank))
@@ -59,7 +59,7 @@ def stacks(logs: Mapping[int, str]) -> str:
 
 
 def _last_stack(log: str) -> str:
-    """A failed rank's traceback comes before any dump, which shows only its way out."""
+    """The last stack from training in a log. A traceback is preferred to a later stack dump."""
     dumps = [_FRAME.findall(match[2]) for match in _DUMP.finditer(log)]
     tracebacks = [_FRAME.findall(match[1])[::-1] for match in _TRACEBACK.finditer(log)]
     of_training = [frames for frames in dumps + tracebacks if _is_training_stack(frames)]

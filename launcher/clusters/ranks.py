@@ -1,4 +1,4 @@
-"""Start a run's ranks on this machine, and see that they end together."""
+"""Fork a run's ranks on this machine, and kill them all when one fails."""
 
 import atexit
 import json
@@ -26,12 +26,12 @@ from launcher.worker.watchdog import is_stall, timeout_message
 _TIME_TO_DUMP_STACKS = 0.5
 _RESTART_POLL_SECONDS = 2.0
 _LOG_BYTES = 1 << 16
-# A log goes on from earlier attempts, whose stacks say nothing about the present one.
+# Attempts append to one log. This line separates them, so that old stacks are not reported.
 _NEW_ATTEMPT = "\n---- the run starts again ----\n"
 
 
 class Ranks:
-    """The processes of one run's ranks on this machine."""
+    """The processes of one run's ranks on this machine. Creating it starts them."""
 
     def __init__(self, plan: Plan, places: list[Place]) -> None:
         self.plan = plan
@@ -79,7 +79,10 @@ class Ranks:
                 self._statuses[rank] = _reap(pid, wait=True) or 0
 
     def _is_asked_to_restart(self, has_failed: bool) -> bool:
-        """The rank that asks may be on another node, while these wait for it in a collective."""
+        """Whether a rank has asked, by a file, for a restart after running out of memory.
+
+        It may be on another node, while the ranks here wait for it in a collective.
+        """
         if not has_failed and time.monotonic() < self._polled_at + _RESTART_POLL_SECONDS:
             return False
         self._polled_at = time.monotonic()
@@ -96,7 +99,7 @@ class Ranks:
     def _fail(self, failed: dict[int, int]) -> Exit:
         run = self.plan.run
         # A rank that was killed could record nothing, and the errors of others follow from that.
-        # An abort is no such proof: it is how gloo and NCCL take the loss of a peer.
+        # An abort does not show the culprit: gloo and NCCL abort when they lose a peer.
         silent = [r for r, status in failed.items() if status not in (*Exit, -signal.SIGABRT)]
         rank = (silent or list(failed))[0]
         log = self._log(rank)
@@ -148,7 +151,7 @@ def _reap(pid: int, wait: bool) -> int | None:
 def _start(plan: Plan, place: Place) -> int:
     sys.stdout.flush()
     sys.stderr.flush()
-    with signals.blocked():  # until the rank can take them
+    with signals.blocked():  # until the rank has installed its handlers
         if not (pid := os.fork()):
             _become_rank(plan, place)
     return pid
@@ -157,7 +160,7 @@ def _start(plan: Plan, place: Place) -> int:
 def _become_rank(plan: Plan, place: Place) -> NoReturn:
     status: int = Exit.FAILED
     try:
-        os.setpgid(0, 0)  # out of the terminal's reach: its parent passes Ctrl-C on
+        os.setpgid(0, 0)  # the terminal's Ctrl-C then goes only to the parent, which forwards it
         signals.die_with_parent()
         log = os.open(plan.run.log(place.rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         with suppress(OSError):  # a full log harms no run

@@ -1,3 +1,5 @@
+"""Choose the cluster that will start a plan's ranks."""
+
 from launcher.clusters.base import Cluster
 from launcher.clusters.debugging import InProcess
 from launcher.clusters.external import External, find_external_launch
@@ -5,7 +7,7 @@ from launcher.runs.plan import Plan
 
 
 def choose_cluster(plan: Plan) -> Cluster:
-    """The plan's cluster; or, where srun or torchrun has already started the ranks, those."""
+    """The configured cluster, unless `debug=true` or an outer srun or torchrun replaces it."""
     if plan.settings.debug:
         return InProcess()
     cluster = plan.settings.cluster.build(Cluster)

@@ -28,6 +28,7 @@ COMMANDS = (
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run a command and return its exit status. Expected errors are printed without a traceback."""
     arguments = sys.argv[1:] if argv is None else argv
     outcome.attach()
     try:

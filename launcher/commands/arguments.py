@@ -1,3 +1,5 @@
+"""Command-line arguments that several commands share."""
+
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -15,7 +17,7 @@ def add_overrides(parser: ArgumentParser) -> None:
 
 
 def split_folder(args: Namespace) -> Namespace:
-    """Where no folder is given, the first override has been taken for one."""
+    """If no folder was given, argparse has taken the first override for it. Move that back."""
     if args.dir and "=" in args.dir and not Path(args.dir).is_dir():
         args.dir, args.overrides = None, [args.dir, *args.overrides]
     return args

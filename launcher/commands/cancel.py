@@ -21,7 +21,7 @@ def main(argv: list[str]) -> int:
     folder, runs = find(args.dir)
     search = readable_search(folder)
     was_running = bool(search and search.is_led(folder))
-    if is_search(folder):  # `resume` takes the mark away
+    if is_search(folder):  # `resume` removes this marker file
         cancel_mark(folder).touch()
     cancelled: dict[Path, RunFolder] = {}
     deadline = time.monotonic() + _TIMEOUT_SECONDS
@@ -40,7 +40,7 @@ def main(argv: list[str]) -> int:
         time.sleep(1)
 
     for run in cancelled.values():
-        run.end("cancelled")  # one that was killed before it could say so
+        run.end("cancelled")  # in case it was killed before it recorded that
     if cancelled or was_running:
         count = f"{len(cancelled)} run{'s' * (len(cancelled) != 1)}"
         print(f"cancelled {'the search and ' * was_running}{count} in {shown_path(folder)}")

@@ -45,7 +45,7 @@ _INTERRUPTED_ADVICE = (
 
 
 class _QueueDisplay(Display):
-    """Shows how the job waits, and nothing of it as a training: the report takes that place."""
+    """Shows the job's progress through the queue, but not its result, which the report gives."""
 
     def introduce(self, jobs: list[Headline]) -> None:
         job = jobs[0]
@@ -106,7 +106,7 @@ def _layout(cluster: Cluster) -> dict[str, int]:
 
 
 def _as_checkup(job: Composed, cluster: Cluster, layout: dict[str, int]) -> Composed:
-    """The user's hardware and cluster, with the doctor's own training."""
+    """The job with the user's hardware and cluster, and the doctor's own recipe and settings."""
     from launcher.verification.doctor.checkup import STEPS, TUNING
     from launcher.verification.doctor.job import WARNING_AFTER
     from launcher.verification.trial import with_sgd
@@ -138,7 +138,7 @@ def _as_checkup(job: Composed, cluster: Cluster, layout: dict[str, int]) -> Comp
 
 
 def _cases(jobs: list[Composed], top: Path, is_chosen: bool) -> Iterator[Plan]:
-    """With `is_chosen`, the user has asked for each of the jobs, and is told of any left out."""
+    """The plans of the supported jobs. With `is_chosen`, the user is told of every one left out."""
     refusals = []
     for number, job in enumerate(jobs):
         try:

@@ -95,7 +95,7 @@ def _plan(composer: Composer, overrides: list[str], folder: Path) -> Plan:
 def _estimate(
     plan: Plan, plan_with: Callable[[list[str]], Plan], memory: int | None
 ) -> "tuple[Estimate, Iterable[Way]]":
-    """The ways to make it fit are found as they are asked for, since each takes several traces."""
+    """The estimate, and settings that would fit. Those come lazily: each takes several traces."""
     from launcher.estimation.advice import largest_that_fits, ways_to_fit
     from launcher.estimation.estimate import Estimator
 

@@ -120,7 +120,7 @@ def _weights(run: RunFolder, asked: str | None, settings: Settings) -> str:
 
 
 def _pinned(weights: str, run: RunFolder, folder: Path) -> str:
-    """A run that is alive may remove its checkpoint before the evaluation has read it."""
+    """Copy a live run's checkpoint, which the run may prune before the evaluation has read it."""
     is_its_own = Path(weights).parent == run.checkpoints
     if not (is_its_own and Path(weights).is_dir() and liveness.observe([run])[0].alive):
         return weights
@@ -143,7 +143,7 @@ def _with_run_snapshot(plan: Plan, run: RunFolder, weights: str) -> Plan:
 
 
 def _draft(job: Composed, folder: Path, weights: str | None, args: Namespace) -> Plan:
-    """Without `weights`, they are those that a training would start from."""
+    """The evaluation's plan. Without `weights`, it uses those that training would start from."""
     config, given_keys = job.config, set(map(key_of, args.overrides))
     checkpoint = config["checkpoint"]
     checkpoint.update(load=None, init_from=weights or checkpoint["load"] or checkpoint["init_from"])

@@ -17,7 +17,7 @@ from launcher.targets import escaped
 
 
 class HydraCallbacks(JobEvents):
-    """Tells the entries of `hydra.callbacks` about one command and its jobs."""
+    """Calls the `hydra.callbacks` hooks at the start and end of one command and its jobs."""
 
     def __init__(self, config: DictConfig) -> None:
         self._config = config

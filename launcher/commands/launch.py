@@ -1,4 +1,4 @@
-"""What training, sweeping and resuming share: queue checked plans, start them, and conclude."""
+"""What training, sweeps and resumes share: check plans, start them, and report the results."""
 
 import shutil
 from collections.abc import Callable
@@ -45,7 +45,7 @@ def on_rank_zero(command: Callable[[], int]) -> int:
 
 
 def labels(plans: list[Plan], folder: Path) -> dict[Path, str]:
-    """How the jobs of a sweep are told apart. A run on its own has no label."""
+    """A label for each job of a sweep, by its folder. A single run has none."""
     varied = table.varied([plan.overrides for plan in plans])
     return {
         plan.run.path: f"{plan.run.path.relative_to(folder)} {table.label(values)}".strip()
@@ -130,8 +130,8 @@ def _with_own_recipe(plan: Plan) -> Plan:
 
 
 def _queue_all(plans: list[Plan], owner: Path) -> None:
-    """Most of this is waiting for the disk, which can sync several runs' files at once."""
-    _queue(plans[0], owner)  # alone, so that of two commands that resume a sweep, one gets it all
+    """Write each run's record and plan. Threads overlap the waits for the disk to sync."""
+    _queue(plans[0], owner)  # first, so that one of two racing resumes gets the whole sweep
     with ThreadPoolExecutor(_WRITERS) as pool:
         list(pool.map(partial(_queue, owner=owner), plans[1:]))
 
@@ -163,7 +163,7 @@ def _queue(plan: Plan, owner: Path) -> None:
 
 
 def report_results(folder: Path) -> Exit:
-    """Say where the results are, after a table if it is a sweep. Returns the exit status."""
+    """Print where the results are, after a table if it is a sweep. Returns the exit status."""
     _, runs = find(str(folder))
     records = liveness.observe(runs)
     if is_sweep(folder):

@@ -1,4 +1,7 @@
-"""How a command that `launcher.run` has started tells it the run's folder, or why there is none."""
+"""Pass a command's run folder, or its error, back to the `launcher.run` call that started it.
+
+They are written to a JSON file whose path the caller has put in an environment variable.
+"""
 
 import os
 import signal
@@ -13,13 +16,14 @@ _files: list[Path] = []
 
 
 def attach() -> None:
-    """The variable is taken out of the environment, since it is not for the ranks."""
+    """Read the file's path, and remove the variable so that the ranks do not inherit it."""
     if name := os.environ.pop(OUTCOME_FILE, None):
         _files.append(Path(name))
         signals.die_with_parent(signal.SIGTERM)  # so the run saves and stops if its caller dies
 
 
 def report(**values: object) -> None:
+    """Add values to the file, if the command was started by `launcher.run`."""
     _values.update({key: str(value) for key, value in values.items()})
     for file in _files:
         write_json(file, _values)

@@ -1,4 +1,4 @@
-"""What resuming a run and resuming a search share: which jobs go on, where, and with what plans."""
+"""Plan stored runs again, for `resume` of a run, a sweep or a search."""
 
 import os
 import sys
@@ -27,12 +27,13 @@ _KEYS_THAT_REOPEN = ("train.steps", "train.epochs", "train.patience", "checkpoin
 
 
 def has_more_to_do(record: Observed, overrides: list[str]) -> bool:
+    """Whether a run is unfinished, or the overrides give a completed one more work."""
     keys = set(map(key_of, merge_overrides(record.pending_overrides or [], overrides)))
     return record.state != "completed" or not keys.isdisjoint(_KEYS_THAT_REOPEN)
 
 
 def enter_project(run: RunFolder, chosen: str | None) -> None:
-    """Work in the run's project, which gives relative paths, the user's modules and their conf/."""
+    """Change to the run's project folder, for its relative paths, modules and conf/."""
     here, started_in = Path.cwd(), Path(load_plan(run.path).cwd)
     if chosen and not Path(chosen).is_dir():
         raise Refusal(f"--project {chosen} is not a folder.")
@@ -66,7 +67,7 @@ def _project_around(run: RunFolder, started_in: Path) -> Path | None:
 
 
 def replan(jobs: list[Job], composer: Composer, overrides: list[str]) -> list[Plan]:
-    """Drafts that continue the jobs, with the overrides of earlier resumes that never started."""
+    """Draft plans that continue the jobs, with the overrides of resumes that never started."""
     resumption = cache(lambda *overrides: Resumption(composer, list(overrides)))
     drafts = []
     for run, record in jobs:

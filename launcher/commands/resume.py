@@ -64,7 +64,7 @@ def _resume(
 
 
 def _refuse_unused(folder: Path, records: list[Observed], overrides: list[str]) -> None:
-    """A script that resumes until the run has completed may repeat its overrides."""
+    """Refuse new overrides for a completed run. A script that loops may repeat its old ones."""
     applied = set.intersection(*(set(record.overrides) for record in records))
     if new := [
         each for each in overrides if each not in applied and not each.startswith("cluster")

@@ -1,7 +1,7 @@
-"""A search: trials that a sweeper plugin chooses, for the best `train.monitor` of their results.
+"""A hyperparameter search: a Hydra sweeper proposes trials, to optimise `train.monitor`.
 
-It is one experiment, so all trials come from one snapshot of the code and the configs. A resume
-runs the sweeper again from its seed, and answers the trials that it repeats from their records.
+It is one experiment, so all trials run from one snapshot of the code and the configs. A resume
+replays the sweeper from its seed, and answers the trials that it repeats from their records.
 """
 
 import os
@@ -57,7 +57,7 @@ def start_search(composer: Composer, typed: list[str], config: DictConfig, folde
             record.snapshot = _take_snapshot(snapshot, folder, config_dir)
         return _Search(record, folder, [], None).run()
     finally:
-        if not is_sweep(folder):  # no trial has begun, so the folder is given back
+        if not is_sweep(folder):  # no trial has begun, so the folder is left empty
             forget_search(folder)
             shutil.rmtree(snapshot, ignore_errors=True)
 
@@ -113,7 +113,7 @@ class _EndOfSearch(BaseException):
 
 
 class _Search:
-    """Leads a search in this command, given the runs of the trials that it has had so far."""
+    """Drives a search from this process. `runs` are the trials that it has had so far."""
 
     def __init__(
         self, record: SearchRecord, folder: Path, runs: list[RunFolder], config_dir: str | None
@@ -135,11 +135,11 @@ class _Search:
         record.total = total_trials(config)
         self.jobs, self.callbacks = SweepJobs(composer, config, folder), HydraCallbacks(config)
         self.runs = {int(load_plan(run.path).hydra["job"]["num"]): run for run in runs}
-        self.to_replay = dict(enumerate(record.trials))  # what a replay has yet to propose again
+        self.to_replay = dict(enumerate(record.trials))  # earlier trials, not yet proposed again
         self.is_stopped = self.is_dry = False
 
     def run(self, overrides: list[str] | None = None) -> Exit:
-        """`overrides` are those of a resume."""
+        """Run the search to its end. `overrides` are those of a resume, and None at the start."""
         with liveness.ownership(self.folder) as owner, self.callbacks.around(multirun=True):
             self.record.owner = os.path.relpath(owner, self.folder)
             try:
@@ -157,7 +157,7 @@ class _Search:
             return self._report()
 
     def _finish_earlier(self, overrides: list[str]) -> None:
-        """Continue interrupted trials. One that the sweeper has been told has failed stays so."""
+        """Resume interrupted trials. One that was reported to the sweeper as failed stays so."""
         _, own = _split_overrides(overrides)
         if own:  # a typing mistake must not use the remaining trials up
             self._plan(next(iter(self.runs)))
@@ -186,6 +186,7 @@ class _Search:
             raise Refusal(f"a trial has refused {' '.join(own)}, so the search goes no further.")
 
     def _run_batch(self, batch: list[list[str]]) -> list[TrialResult]:
+        """Run the trials that the sweeper proposes, apart from those that it is replaying."""
         trials, known = self.record.trials, len(self.record.trials)
         numbers = []
         for proposal in batch:
@@ -251,7 +252,7 @@ class _Search:
         return dict(zip(numbers, liveness.observe([self.runs[n] for n in numbers]), strict=True))
 
     def _objective(self, number: int, record: Observed) -> TrialResult:
-        """The monitored metric of the weights that a trial has left."""
+        """The monitored metric of a trial's exported weights, or the reason why it has none."""
         if record.state != "completed":
             return Failure(table.note(record) or record.state)
         metrics, monitor = record.results, self._train.monitor
@@ -281,6 +282,6 @@ class _Search:
 
 
 def _split_overrides(overrides: list[str]) -> tuple[list[str], list[str]]:
-    """Those for the sweeper, and those for the trials."""
+    """The overrides for the sweeper, and those for the trials."""
     for_sweeper = [each for each in overrides if key_of(each).startswith("hydra.sweeper.")]
     return for_sweeper, [each for each in overrides if each not in for_sweeper]

@@ -1,4 +1,4 @@
-"""Contract point 14 for the code: every run keeps a copy, and says when today's differs."""
+"""Give every run a snapshot of its code, and list the files that differ when it is continued."""
 
 import os
 import subprocess
@@ -19,10 +19,10 @@ from launcher.runs.reading import DamagedFile
 
 
 def with_snapshots(plans: list[Plan], folder: Path, cluster: Cluster) -> list[Plan]:
-    """The plans of one command, each with the snapshot that has its code.
+    """The plans of one command, each with the snapshot that holds its code.
 
-    A cluster that queues jobs takes the snapshot itself, as it submits them. Here, a sweep's jobs
-    run from it too, so that an edit cannot come between two of them.
+    A cluster that queues jobs takes the snapshot itself, as it submits them. Otherwise it is taken
+    here, and a sweep's jobs run from it, so that an edit cannot come between two of them.
     """
     new, compare = next_snapshot(folder), cache(changed_files)
     loaded_snapshot = cache(_loaded_snapshot)
@@ -66,6 +66,7 @@ def _loaded_snapshot(load: str) -> Path | None:
 
 @cache
 def git_state(folder: str) -> dict[str, Any]:
+    """The commit that a folder is at and whether it has uncommitted changes, for the record."""
     with suppress(OSError, subprocess.SubprocessError):
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         found = subprocess.check_output(

@@ -1,4 +1,4 @@
-"""A grid of jobs, checked whole before it starts. A search composes its trials the same way."""
+"""Run a grid sweep. Every job is checked before the first one starts."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,7 +31,7 @@ def sweep(composer: Composer, config: DictConfig, folder: Path) -> Exit:
 
 
 class SweepJobs:
-    """Composes the jobs of one sweep, and gives each a folder of its own."""
+    """Drafts the plans of one sweep's or search's jobs, each with a folder of its own."""
 
     def __init__(self, composer: Composer, config: DictConfig, folder: Path) -> None:
         self.composer = composer

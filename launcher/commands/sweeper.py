@@ -1,4 +1,4 @@
-"""Set up the sweeper plugin that leads a search, and run it."""
+"""Configure and run the Hydra sweeper plugin, such as Optuna's, that proposes a search's trials."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ from launcher.targets import convert, escaped
 
 TrialResult = float | Exception  # a trial's `train.monitor`, or why it has none
 
-# Where sweepers say which way to search, with the values for downward and for upward.
+# Each sweeper's key for the direction, with its values for minimising and for maximising.
 _DIRECTIONS = {
     "direction": ("minimize", "maximize"),
     "optim.maximize": (False, True),
@@ -30,12 +30,12 @@ _TOTALS = ("n_trials", "optim.budget", "ax_config.max_trials")
 
 
 def _settings(config: DictConfig) -> DictConfig:
-    """A copy that can be asked for any key."""
+    """A copy of the sweeper's config outside struct mode, so that any key can be looked up."""
     return OmegaConf.create(written(config.hydra.sweeper))
 
 
 def monitor_settings(config: DictConfig) -> TrainSettings:
-    """The settings that say what the search is after."""
+    """The `train.monitor` and `train.monitor_mode` that define the search's objective."""
     keys = ("monitor", "monitor_mode")
     given = {
         key: convert(f"train.{key}", config.train[key], annotation_of(f"train.{key}"))
@@ -52,6 +52,7 @@ def _directions(config: DictConfig) -> dict[str, Any]:
 
 
 def check_sweeper(config: DictConfig) -> None:
+    """Refuse a direction that contradicts the objective, Optuna's storage, and too many trials."""
     for key, wanted in _directions(config).items():
         given = OmegaConf.select(_settings(config), key)
         downward = _DIRECTIONS[key][0]  # which is every sweeper's default, and so says nothing
@@ -97,7 +98,7 @@ def run_sweeper(
     callbacks: HydraCallbacks,
     run_trials: Callable[[list[list[str]]], list[TrialResult]],
 ) -> None:
-    """`run_trials` is given each batch that the sweeper proposes."""
+    """Run the sweeper, which calls `run_trials` with each batch of trials that it proposes."""
     config, settings = jobs.config, jobs.config.hydra.sweeper
     with open_dict(config):
         config.hydra.sweep.dir = escaped(str(jobs.folder))

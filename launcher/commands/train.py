@@ -35,6 +35,7 @@ def main(argv: list[str]) -> int:
 
 
 def _show_information(composer: Composer, parser: ArgumentParser, args: Namespace) -> bool:
+    """Handle --help, --cfg, --info and the like. Returns False if none was given."""
     hydra, name = composer.hydra, composer.config_name
     with readable_errors():
         if args.help:
@@ -73,7 +74,7 @@ def _train(composer: Composer, overrides: list[str], multirun: bool) -> Exit:
 
 
 def _claim(node: DictConfig) -> AbstractContextManager[Path]:
-    """A folder that is named after the time may be renamed, if another run has the same second."""
+    """Reserve the output folder. One named after the time is renamed if it is already taken."""
     with readable_errors():
         timed = "${now:" in str(OmegaConf.to_container(node))
         return claim(Path(str(node.dir)), may_rename=timed)

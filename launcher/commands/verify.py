@@ -47,7 +47,7 @@ itself loses. The verdict also covers each saved tensor by itself, and the evalu
 
 @dataclass
 class _Case:
-    """One way of running the recipe, and the answers so far, by question."""
+    """One strategy and precision to verify, with the findings so far by the check's name."""
 
     job: Composed
     plan: Plan
@@ -62,7 +62,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse_intermixed_args(argv)
     composer = Composer(args.config_dir)
     given_keys = set(map(key_of, args.overrides))
-    # fp8 suits only some models, so it is tried when it is named.
+    # fp8 suits only some models, so it is tried only on request.
     precisions = [n for n in composer.options("precision") if n not in (*PRECISION_ALIASES, "fp8")]
     everything = {
         "strategy": ",".join(composer.options("strategy")),
@@ -139,7 +139,7 @@ def _reference(cases: list[_Case]) -> "Reference":
 
 
 def _check(cases: list[_Case], reference: "Reference") -> None:
-    """Hold every case to plain PyTorch, and ask the other questions once for each strategy."""
+    """Compare every case with plain PyTorch, and run the other checks once for each strategy."""
     import torch
 
     from launcher.verification.checks import FAILED, Checks, other_ranks

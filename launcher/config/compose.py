@@ -28,7 +28,7 @@ from launcher.runs.interpolation import import_resolvers, written
 
 
 class _Loader(ConfigLoaderImpl):
-    """Sweepers compose through this too, so their overrides get the same care as typed ones."""
+    """Hydra's loader, with normalised overrides and readable errors. Sweepers use it too."""
 
     def load_configuration(
         self,
@@ -59,9 +59,9 @@ class _Loader(ConfigLoaderImpl):
 
 
 class Composer:
-    """Hydra, set up to search `--config-dir`, then `./conf`, then the shipped options.
+    """Composes configs, searching `--config-dir`, then `./conf`, then the shipped options.
 
-    With a `snapshot` of the code, the last two are its copies of those.
+    With a `snapshot` of the code, its copies of the last two are searched instead.
     """
 
     def __init__(

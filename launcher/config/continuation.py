@@ -22,7 +22,7 @@ _NOT_COMPARED = ("checkpoint.load", "checkpoint.init_from", "debug", "dry_run")
 
 
 def resolve_job(composer: Composer, config: DictConfig, folder: Path) -> Composed:
-    """The job of a composed config, for a new run in `folder`."""
+    """Resolve a new run's config. With `checkpoint.load`, start from the loaded run's config."""
     fresh = resolve(config, folder)
     load = (fresh.config.get("checkpoint") or {}).get("load")
     if not isinstance(load, str) or not (path := Path(load).expanduser().absolute()).exists():
@@ -40,7 +40,7 @@ def resolve_job(composer: Composer, config: DictConfig, folder: Path) -> Compose
         each for each in fresh.overrides if key_of(each) not in ("experiment", *_NOT_COMPARED[:2])
     ]
     base_values = {"checkpoint.load": escaped(load), "checkpoint.init_from": None, "dry_run": False}
-    # The run's own experiment is in its config already, beneath the overrides that it had.
+    # The run's own experiment is in its config already, under the overrides that it had.
     experiment, is_typed = (
         fresh.choices.get("experiment"),
         "checkpoint.load" in map(key_of, fresh.overrides),
@@ -75,6 +75,7 @@ def _of_experiment(composer: Composer, name: str) -> tuple[list[str], Config]:
 
 
 def _differences(load: str, stored: Config, job: Composed) -> str:
+    """The notice that lists the settings in which the new run differs from the loaded one."""
     config = with_values_at(with_defaults(escaped(job.config)), job.private)
     before, after = dict(_leaves(stored)), dict(_leaves(config))
     changed = [

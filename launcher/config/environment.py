@@ -1,4 +1,4 @@
-"""Find the values of a config that `${oc.env:...}` has had a part in."""
+"""Find the config values that depend on `${oc.env:...}`. They may be secrets."""
 
 import os
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from launcher.runs.private import ENVIRONMENT, Keys, Private
 
 
 def from_environment(config: DictConfig) -> list[Private]:
-    """Each text that is resolved from a variable, directly or through other keys."""
+    """The values that are resolved from an environment variable, directly or through other keys."""
     raw = written(config)
     if "oc.env" not in str(raw):
         return []
@@ -33,7 +33,7 @@ def from_environment(config: DictConfig) -> list[Private]:
             *_interpolations(config.hydra.job.env_set, raw["hydra"]["job"]["env_set"], ENVIRONMENT),
         ):
             reads.clear()
-            with suppress(OmegaConfBaseException):  # resolving the whole config has explained it
+            with suppress(OmegaConfBaseException):  # already reported, when all was resolved
                 value = holder[path[-1]]
                 value = OmegaConf.to_object(value) if OmegaConf.is_config(value) else value
                 if any(name in os.environ for name in reads) and isinstance(

@@ -1,4 +1,4 @@
-"""Hydra's and OmegaConf's errors, put in a user's terms."""
+"""Reword Hydra's and OmegaConf's errors as a cause and a fix."""
 
 import re
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ from launcher.config.overrides import GROUPS
 
 @contextmanager
 def readable_errors() -> Iterator[None]:
+    """Raise the block's config errors as `Refusal`, and limit its interpolations."""
     try:
         with limiting_interpolations():
             yield

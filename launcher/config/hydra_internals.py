@@ -52,7 +52,7 @@ def apply_overrides(overrides: Sequence[Override], config: DictConfig) -> None:
 
 
 def list_overrides(config: DictConfig, overrides: Sequence[Override]) -> None:
-    """Note a job's overrides in its `hydra` node, as composing it does."""
+    """Record a job's overrides in its `hydra` node, as composing it would."""
     task = [override for override in overrides if not override.is_hydra_override()]
     how = config.hydra.job.config.override_dirname
     config.hydra.overrides.task = [override.input_line for override in task]
@@ -62,7 +62,7 @@ def list_overrides(config: DictConfig, overrides: Sequence[Override]) -> None:
 
 
 def sweep_of(override: Override) -> object:
-    """An override's sweep as it was parsed, before any of its values is made."""
+    """An override's parsed sweep, such as a `RangeSweep`, without generating its values."""
     return override._value
 
 
@@ -85,7 +85,7 @@ def root_of(error: OmegaConfBaseException) -> Any:
 
 @contextmanager
 def watching_interpolations(on_result: Callable[[Any], None]) -> Iterator[None]:
-    """Have `on_result` told of each value that an interpolation gives, nested ones included."""
+    """Call `on_result` with the value of each interpolation, nested ones included."""
     resolve = Container._resolve_interpolation_from_parse_tree
 
     def watched(*args: Any, **kwargs: Any) -> Any:

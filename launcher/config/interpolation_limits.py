@@ -1,4 +1,4 @@
-"""Keep interpolations within the config limits. Each level of nesting can multiply their result."""
+"""Bound the expansion of interpolations, which can grow exponentially with their nesting."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +12,12 @@ from launcher.config.hydra_internals import watching_interpolations
 
 
 class _OverLimit(BaseException):
-    """It is no `Exception`, which OmegaConf would wrap, or take for a missing value."""
+    """Not an `Exception`, which OmegaConf would wrap or take for a missing value."""
 
 
 @contextmanager
 def limiting_interpolations() -> Iterator[None]:
+    """Refuse the config once the interpolations resolved in the block exceed a limit."""
     count = size = values = 0
 
     def count_result(value: Any) -> None:

@@ -1,4 +1,4 @@
-"""Overrides as people type them, made fit for Hydra's grammar."""
+"""Parse command-line overrides, quoting what Hydra's grammar rejects, and expand sweeps."""
 
 import math
 import re
@@ -69,11 +69,12 @@ def parse(override: str, loader: ConfigLoader | None = None) -> Override:
 
 
 def key_of(override: str) -> str:
+    """An override's key, without a leading `+` or `~`."""
     return override.partition("=")[0].lstrip("+~")
 
 
 def expand(overrides: list[str], loader: ConfigLoader) -> list[list[str]]:
-    """Every combination of a sweep's values, counted before any is made."""
+    """The overrides of each job of a grid. The size is checked before the grid is generated."""
     parsed = [parse(normalise(override, sweeping=True), loader) for override in overrides]
     check_job_count(math.prod(map(_count_values, parsed)))
     return split_sweep(list(map(_with_typed_numbers, parsed)))

@@ -1,4 +1,8 @@
-"""Turn a composed config into a plan, refusing whatever would fail later."""
+"""Turn a resolved config into a `Plan`, refusing up front whatever would fail later.
+
+The checks come in order of cost: `unchecked_plan`, `draft_plan`, then `checked_plan`, which imports
+torch.
+"""
 
 import copy
 from dataclasses import replace
@@ -26,7 +30,7 @@ PRECISION_ALIASES = {
 
 
 def unchecked_plan(job: Composed, folder: Path) -> Plan:
-    """A plan whose keys have their types. No plugin has seen it."""
+    """A plan whose declared keys have been type-checked. No plugin has been built."""
     config = validated(job.config)
     if texts := for_text_keys(config, job.spellings):
         config = with_values(config, texts)
@@ -63,7 +67,7 @@ def draft_plan(job: Composed, folder: Path) -> Plan:
 
 
 def checked_plan(draft: Plan) -> Plan:
-    """The plan after the checks of its plugins, alone and together."""
+    """The plan after its plugins have been built and checked, alone and in combination."""
     import_torch()
     from launcher.config.plugin_checks import check_plugins
 

@@ -1,4 +1,4 @@
-"""Build each plugin once, to see that it takes its settings and fits the others."""
+"""Build each plugin once in the command's process, to check its settings and the combination."""
 
 import inspect
 import json
@@ -31,7 +31,7 @@ _SMALLEST_HALF_EPS = 1e-4
 
 
 def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
-    """The plan as the plugins have settled it."""
+    """Check the recipe, callbacks, optimizers and strategy. Returns the plan as they adjust it."""
     plan = _with_real_hardware(plan, cluster)
     settings = plan.settings
     recipe = check_recipe(plan)
@@ -85,6 +85,7 @@ def check_recipe(plan: Plan) -> type[Recipe]:
 
 
 def _check_module_options(plan: Plan, recipe: type[Recipe]) -> None:
+    """`optimizer=module` and `scheduler=module` need a LightningModule, and take no keys."""
     optimizer, scheduler = plan.settings.optimizer, plan.settings.scheduler
     owned = {"optimizer": optimizer.locate() is ModuleOptimizer}
     owned["scheduler"] = scheduler.locate() is ModuleSchedule
@@ -102,6 +103,7 @@ def _check_module_options(plan: Plan, recipe: type[Recipe]) -> None:
 
 
 def _with_real_hardware(plan: Plan, cluster: Cluster) -> Plan:
+    """Replace `hardware=auto` by what the cluster or this machine has."""
     if plan.settings.hardware.locate() is not Auto:
         return plan
     try:
@@ -115,7 +117,7 @@ def _with_real_hardware(plan: Plan, cluster: Cluster) -> Plan:
     return replace(plan, choices={**plan.choices, "hardware": option})
 
 
-# The jobs of a sweep mostly share these nodes, which come as JSON so that they can be keys.
+# The jobs of a sweep mostly share these nodes, so the checks are cached. JSON makes them hashable.
 
 
 @lru_cache(maxsize=64)
@@ -139,7 +141,7 @@ def _check_recipe(text: str) -> type[Recipe]:
 def _check_optimizer(key: str, text: str, builds_schedule: bool) -> float | None:
     """Check what can be without the real parameters. Returns the optimizer's eps, if it has one.
 
-    Only torch's own optimizers are built, on a stand-in: another's constructor may inspect them.
+    Only torch's own are built, on a dummy parameter: another's constructor may inspect its tensors.
     """
     nodes = json.loads(text)
     target = OptimizerSettings(key=key, node=nodes[0])

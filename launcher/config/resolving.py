@@ -41,9 +41,10 @@ class Composed:
 def resolve(
     config: DictConfig, folder: Path, stored_keys: Collection[str] = (), stored_overrides: int = 0
 ) -> Composed:
-    """The job's config, for a run in `folder`.
+    """Resolve a composed config into plain data, for a run in `folder`.
 
-    On a resume, the run's own keys and its first overrides have been through this once before.
+    On a resume, `stored_keys` and the first `stored_overrides` overrides come from the stored run,
+    and are not checked again.
     """
     _keep_shell_variables(config)
     job = written(config)
@@ -120,7 +121,7 @@ def _choices(chosen: dict[str, Any], values: Config) -> dict[str, str]:
 
 
 def _keep_shell_variables(config: DictConfig) -> None:
-    """In a set-up line, `${HOME}` is for the shell."""
+    """Escape `${HOME}` and the like in `cluster.setup`, which are for the shell to expand."""
     cluster = config.get("cluster")
     if isinstance(cluster, DictConfig) and (lines := written(cluster).get("setup")):
         lines = lines if isinstance(lines, list) else [lines]

@@ -1,4 +1,4 @@
-"""The config of a run that is resumed: the one that it ran with, and the overrides on top."""
+"""Build the config of a resumed run: its stored config, with the new overrides applied."""
 
 import copy
 from pathlib import Path
@@ -28,7 +28,7 @@ _FIXED = ("experiment", "checkpoint.load", "checkpoint.init_from")
 
 
 def merge_overrides(earlier: list[str], later: list[str]) -> list[str]:
-    """The overrides of two resumes as those of one. A new option drops its group's own keys."""
+    """Merge two lists of overrides. Choosing another option of a group drops that group's keys."""
     keys = set(map(key_of, later))
     replaced = {key_of(o) for o in later if o not in earlier} & (set(GROUPS) - set(_KEEP_SHARED))
     if "train.steps" in keys:
@@ -38,7 +38,10 @@ def merge_overrides(earlier: list[str], later: list[str]) -> list[str]:
 
 
 class Resumption:
-    """The overrides of one `resume` command, which apply to each run that it continues."""
+    """Applies one command's overrides to the stored config of each run that it continues.
+
+    `resume`, `evaluate` and `checkpoint.load` all use it.
+    """
 
     def __init__(self, composer: Composer, overrides: list[str], command: str = "resume") -> None:
         self.overrides = overrides
@@ -58,7 +61,7 @@ class Resumption:
         self._options = {g: (chosen[g], fresh.get(g, {})) for g in map(key_of, groups)}
 
     def of(self, run: RunFolder) -> Composed:
-        """The job that goes on in the run's own folder."""
+        """The job that continues the run in its own folder."""
         return self.continuing(run, run.path, load_plan(run.path).hydra)
 
     def continuing(

@@ -1,4 +1,4 @@
-"""How Hydra reads our YAML files and the user's."""
+"""The Hydra config source that reads the launcher's YAML files and the user's."""
 
 from functools import cache
 from pathlib import Path

@@ -1,6 +1,9 @@
-"""How numbers were typed. YAML and Hydra read 1.10 as 1.1, which is wrong where text is wanted.
+"""Remember how numbers were typed, for the arguments that turn out to be text.
 
-Only a target's annotation says whether it is, so the spellings are kept until that is known.
+YAML and Hydra parse `1.10` as 1.1, which would silently change a tag, a version or a file name.
+Only the target's annotation says whether a key is text, and the target is known only once the
+config has been composed. So the typed text of each number is recorded while files and overrides are
+parsed, and `for_text_keys` later picks those to restore.
 """
 
 import re
@@ -19,12 +22,13 @@ Spellings = dict[tuple[str, float], str]
 """The text of each number, by its dotted key within its file, and its value."""
 
 in_files: Spellings = {}
-"""Those of the files that Hydra has read for the config that it composed last."""
+"""The spellings in the files that Hydra read for the config that it composed last."""
 
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 def in_yaml(node: yaml.Node | None, key: str = "") -> Spellings:
+    """The spelling of each unquoted number in a parsed YAML document."""
     if isinstance(node, yaml.ScalarNode):
         is_number = not node.style and _NUMBER.fullmatch(node.value)
         return {(key, float(node.value)): node.value} if is_number else {}
@@ -60,7 +64,7 @@ def of_job(written: Config, config: Config, overrides: list[str]) -> dict[str, s
 
 
 def for_text_keys(config: Config, spellings: dict[str, str]) -> dict[str, str]:
-    """Those of the spellings whose keys are declared or annotated as text."""
+    """The spellings whose keys are declared or annotated as text."""
     numbers = [key for key, _ in _leaves(config) if key in spellings]
     return {key: spellings[key] for key in numbers if is_text(_annotation(config, key))}
 
@@ -88,7 +92,7 @@ def _annotation(config: Config, key: str) -> Any:
 
 def _leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in node.items() if isinstance(node, dict) else enumerate(node):
-        if "." in str(key):  # no dotted key can reach it
+        if "." in str(key):  # no dotted key can refer to it
             continue
         if isinstance(value, dict | list):
             yield from _leaves(value, f"{prefix}{key}.")

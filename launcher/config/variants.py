@@ -1,7 +1,7 @@
-"""Compose the jobs of a sweep, most of which differ only in a few plain values.
+"""Compose the jobs of a sweep quickly, given that most differ only in a few scalar values.
 
-Hydra reads and merges every file again for each job. But once the options of the groups are
-chosen, an override of one value only sets it, so a config that is there can be set again.
+Hydra reads and merges every file again for each job. But once the groups' options are chosen, a
+scalar override only sets one value, so a cached config can be updated in place.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _MAX_CACHED = 256
 
 
 class SweepComposer:
-    """Gives what `Composer.compose` would. A config is valid only until the next is asked for."""
+    """Returns what `Composer.compose` would. Each config is valid only until the next call."""
 
     def __init__(self, composer: Composer) -> None:
         self._composer = composer
@@ -40,7 +40,7 @@ class SweepComposer:
         config, in_files = self._cache[kind]
         spellings.in_files.clear()
         spellings.in_files.update(in_files)
-        OmegaConf.set_readonly(config.hydra, None)  # the job before may have been `HydraConfig`'s
+        OmegaConf.set_readonly(config.hydra, None)  # `HydraConfig` may have made it read-only
         with readable_errors():
             config.hydra.runtime.output_dir = "???"
             for override in plain:

@@ -1,4 +1,4 @@
-"""Build an optimizer, over whichever tensors a strategy steps."""
+"""Build a torch optimizer from its config, over the parameters or shards that a strategy steps."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from launcher.targets import Target, convert, parameters
 from launcher.values import NonNegative
 
 FUSABLE = (torch.optim.Adam, torch.optim.AdamW)
-# Optimizers that treat each element alone, and so do not notice a flattened shard.
+# These update each element independently, so a flattened shard gives the same result.
 _ELEMENTWISE = tuple(
     getattr(torch.optim, name)
     for name in (
@@ -30,7 +30,11 @@ _KNOWN_IN_GROUPS = ("params", "lr_scale", "initial_lr")
 
 
 class OptimizerFactory:
-    """Builds one optimizer, given a tensor for each parameter of its groups that it is to step."""
+    """Builds one optimizer. A strategy calls it with the tensors to step, by parameter name.
+
+    Those may be the parameters themselves, their shards or their fp32 master copies. `groups` are
+    the recipe's parameter groups, with names in place of tensors.
+    """
 
     def __init__(self, target: OptimizerSettings, groups: list[Group], fuse: bool) -> None:
         self.groups = groups
@@ -91,7 +95,7 @@ class OptimizerFactory:
             )
 
     def check_adopted(self, who: str) -> None:
-        """Refuse an optimizer that would not survive the engine's changes to its groups."""
+        """Refuse an optimizer that breaks when an engine swaps the tensors in its groups."""
         optimizer = self._built
         is_special = has_own_state_dict(optimizer)
         is_wrapper = any(isinstance(value, Optimizer) for value in vars(optimizer).values())
@@ -105,7 +109,7 @@ class OptimizerFactory:
 
 @contextmanager
 def rejecting(target: Target) -> Iterator[None]:
-    """Turn the complaint of an optimizer's or a scheduler's constructor into a refusal."""
+    """Turn an error from an optimizer's or a scheduler's constructor into a `Refusal`."""
     try:
         yield
     except (ValueError, TypeError, IndexError, KeyError, AssertionError) as error:

@@ -56,8 +56,9 @@ def _adapter(annotation: Any) -> Any:
 
 
 def _lenient(annotation: Any) -> Any:
-    """Validation is strict, so that '2' is no number and 1 is not true. Numbers are the exception:
-    1e3 may stand for a whole number, and 7 for text.
+    """The annotation for strict validation, in which '2' is no number and 1 is not true.
+
+    Numbers alone are coerced: 1e3 may stand for a whole number, and 7 for text.
     """
     from pydantic import WrapValidator
 
@@ -74,7 +75,7 @@ def _coerce_number(value: Any, validate: Callable[[Any], Any]) -> Any:
 
 
 def _checkable(annotation: Any) -> Any:
-    """The part of an annotation that a config's value is held to."""
+    """An annotation reduced to the parts that a config's value can be checked against."""
     from pydantic import AfterValidator, Strict
 
     kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)

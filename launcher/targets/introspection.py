@@ -1,4 +1,4 @@
-"""Find what a `_target_` names, and which arguments it takes."""
+"""Import the class or function of a `_target_`, and list the arguments that it takes."""
 
 import importlib
 import inspect

@@ -1,3 +1,5 @@
+"""`Target`: a config node that can be checked against its class's signature, and built."""
+
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -18,7 +20,7 @@ class Target:
     gets a shared key only if the key is set and the target has a parameter of that name.
     """
 
-    key: str = ""  # where the node stands in the config
+    key: str = ""  # the node's dotted path in the config
     node: Node = field(default_factory=dict)
 
     @classmethod
@@ -75,8 +77,9 @@ class Target:
         return bound
 
     def build(self, base: type[T], **given: Any) -> T:
+        """An instance of the target, which must be a subclass of `base`. `given` adds arguments."""
         kind = self.subclass_of(base)
         if (arguments := plain_arguments(self.check(given))) is not None:
-            return kind(**arguments | given)  # as Hydra would, which is slow for a large sweep
+            return kind(**arguments | given)  # skips Hydra, which is slow in a large sweep
         built: T = self.bind(given)(**given)
         return built

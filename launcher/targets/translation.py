@@ -1,8 +1,12 @@
-"""Check a node against its target's signature, and restate it for `hydra.utils.instantiate`.
+"""Check a node against its target's signature, and rewrite it for `hydra.utils.instantiate`.
+
+Hydra alone would find a mistyped argument only by calling the constructor, on a rank and perhaps
+after hours in a queue. Here it is refused before anything starts, by its config key.
 
 `_args_`, `_partial_`, `_recursive_` and `_convert_` mean what they mean to Hydra. Where a node
-leaves them out, the annotation decides argument by argument, which Hydra's flags can do only for
-a whole node. So each mapping or list becomes a small node of its own, with its own flags.
+leaves them out, each argument's annotation decides: one may get a `DictConfig` and the next a plain
+dict. Hydra's flags apply to a whole node, so each mapping or list is wrapped in a small node of its
+own, whose target is `as_argument`.
 """
 
 import copy
@@ -25,11 +29,12 @@ _Mode = Literal["none", "partial", "object", "all"]
 
 
 def is_set(value: Any) -> bool:
+    """Whether a value is more than a placeholder: null, an empty mapping or a null `_target_`."""
     return value not in (None, {}, {"_target_": None})
 
 
 def escaped(value: Any) -> Any:
-    """A resolved value in OmegaConf's syntax, where a `${` in its text starts nothing."""
+    """Escape each `${` in a resolved value, so that OmegaConf does not interpolate it again."""
     if isinstance(value, dict):
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -40,9 +45,10 @@ def escaped(value: Any) -> Any:
 def translate(
     key: str, node: Node, given: Collection[str] | None = (), mode: str | None = None
 ) -> dict[str, Any]:
-    """The node as Hydra is to get it. `mode` is the `_convert_` that it inherits, if any.
+    """Check a node, and return the node to give to Hydra. `mode` is an inherited `_convert_`.
 
-    `given` names the arguments that the caller will add; None stands for any that are missing.
+    `given` lists the arguments that the caller will add. None makes it a partial, which may lack
+    any.
     """
     target = locate(key, node.get("_target_"))
     if not callable(target):
@@ -82,6 +88,7 @@ def translate(
 def _argument(
     key: str, value: Any, parameter: inspect.Parameter | None, recursive: bool, mode: str | None
 ) -> Any:
+    """Check and convert one argument. A mapping or a list is wrapped in an `as_argument` node."""
     annotation = parameter.annotation if parameter else Any
     options = (annotation, *typing.get_args(annotation))
     if parameter and Factory in options and (recursive or not isinstance(value, dict)):
@@ -109,7 +116,7 @@ def _argument(
 
 
 def as_argument(value: Any, as_tuple: bool) -> Any:
-    """The target of the node that carries one argument."""
+    """The identity function that a wrapped argument's node calls. It restores a tuple."""
     return tuple(value) if as_tuple else value
 
 
@@ -131,6 +138,7 @@ def _gives_config(argument: Any) -> bool:
 
 
 def _nested(key: str, value: Any, mode: str | None) -> Any:
+    """Translate every node with a `_target_` inside a value."""
     if isinstance(value, list | tuple):
         return [_nested(f"{key}.{index}", item, mode) for index, item in enumerate(value)]
     if not isinstance(value, dict):
@@ -142,6 +150,7 @@ def _nested(key: str, value: Any, mode: str | None) -> Any:
 
 
 def _factory(key: str, value: Any, default: Any, mode: str | None) -> Any:
+    """The node for a `Factory` argument: the class itself, or a partial if it has arguments."""
     if not is_set(value):
         return None
     node = value if isinstance(value, dict) else {"_target_": value}

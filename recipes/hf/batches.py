@@ -1,4 +1,4 @@
-"""Lay a micro-batch's examples out in rows."""
+"""Collate tokenised examples into a micro-batch, by padding or by packing."""
 
 import math
 from collections.abc import Sequence
@@ -14,12 +14,12 @@ Batch = dict[str, Tensor]
 
 
 def padded(samples: Sequence[Sample]) -> Batch:
-    """A row for each. Padding goes on the right, where a causal model's tokens cannot see it."""
+    """One row per example. Padding goes on the right, where a causal model cannot see it."""
     return _rows([[sample] for sample in samples])
 
 
 def packed(samples: Sequence[Sample], context: int) -> Batch:
-    """Several in a row. Positions start again with each, by which the model keeps them apart."""
+    """Several examples per row. Position ids restart with each, so the model keeps them apart."""
     lengths = [len(ids) - 1 for ids, _ in samples]
     rows = pack(lengths, context)
     batch = _rows([[samples[number] for number in row] for row in rows])
@@ -68,5 +68,7 @@ def _rows(rows: Sequence[Sequence[Sample]]) -> Batch:
     return {
         "inputs": pad_sequence(inputs, batch_first=True),
         "targets": targets,
-        "learnt": (targets.flatten() != IGNORED).nonzero()[:, 0],  # a GPU would make the host wait
+        "learnt": (targets.flatten() != IGNORED).nonzero()[
+            :, 0
+        ],  # on a GPU, this would synchronise
     }

@@ -1,4 +1,4 @@
-"""A chat in the model's own template, and the stretches of it that the assistant writes."""
+"""Render a chat with the model's template, and find the spans that the assistant writes."""
 
 import json
 from collections.abc import Sequence
@@ -21,14 +21,17 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 
 class RenderedChat:
-    """Few templates say which text is the assistant's, so it is found by rendering variations."""
+    """One chat as `text`, with the `spans` of characters to train on.
+
+    Few templates mark the assistant's text, so it is found by rendering variations of the chat and
+    comparing them.
+    """
 
     def __init__(self, tokenizer: Any, stops: tuple[str, ...], chat: Chat) -> None:
         """`stops` has the tokenizer's special tokens."""
         self._tokenizer, self._stops, self._chat = tokenizer, stops, chat
-        self.turn_ends: list[
-            str | None
-        ] = []  # the special token of each learnt turn, after `spans`
+        # `spans` fills this with the special token that ends each learnt turn.
+        self.turn_ends: list[str | None] = []
         # OpenAI's files have a call's arguments as JSON text, which most templates would quote.
         with suppress(BadRecord, ValueError, KeyError, TypeError):
             if any("tool_calls" in message for message in chat.messages):
@@ -45,7 +48,10 @@ class RenderedChat:
             )
 
     def _show_reasoning(self) -> None:
-        """Templates leave out that of earlier exchanges on purpose, but not that of the last."""
+        """Make sure that the last exchange's reasoning is rendered.
+
+        Templates drop the reasoning of earlier exchanges on purpose.
+        """
         messages = self._chat.messages
         asked = max((n for n, each in enumerate(messages) if each["role"] == "user"), default=-1)
         last = [text for text in map(_reasoning_of, messages[asked + 1 :]) if text.strip()]
@@ -68,7 +74,7 @@ class RenderedChat:
         return False
 
     def warnings(self) -> list[str]:
-        """What the user would not expect of this template."""
+        """Warnings about messages that the template drops, and turns with no end token."""
         warnings = [
             f"has {message['role']} messages that the chat template changes or leaves out."
             for message in self._chat.messages
@@ -159,6 +165,7 @@ class RenderedChat:
         return len(prompt) if prompt and self.text.startswith(prompt) else None
 
     def _by_prefix(self, number: int) -> Span | None:
+        """A turn's span, by rendering the chat up to it. None if that is no prefix of `text`."""
         start, closed = self._prompt_for(number), self._render(self._chat.messages[: number + 1])
         if start is None or len(closed) <= start or not self.text.startswith(closed):
             return None
@@ -171,7 +178,10 @@ class RenderedChat:
         return start, len(closed) + len(self._stop_at(self.text, len(closed)))
 
     def _by_marker(self, number: int) -> Span:
-        """For templates that write a turn differently once another follows it."""
+        """A turn's span, by rendering a marker in its place.
+
+        This is for templates that write a turn differently once another follows it.
+        """
         messages, marked = list(self._chat.messages), {"role": "assistant", "content": _MARKER}
         messages[number] = marked
         before, is_shown, after = self._render(messages).partition(_MARKER)

@@ -26,7 +26,7 @@ Sample = tuple[Tensor, Tensor]  # as an `Example`
 
 @dataclass
 class DataStats:
-    """What became of the data."""
+    """Counts and warnings from tokenising, which are cached with the tokens."""
 
     examples: int = 0
     tokens: int = 0
@@ -41,7 +41,11 @@ class DataStats:
 
 @dataclass
 class TokenCacheWriter:
-    """One pass over some data. Text is split into windows, and `long` decides for the rest."""
+    """Tokenises data into a cache folder, which `Examples` then reads.
+
+    Text is split into windows of `context` tokens. `long` decides about pairs and chats that are
+    longer.
+    """
 
     data: Data
     parser: RecordParser
@@ -126,11 +130,11 @@ class Examples(Dataset[Sample]):
 
     @cached_property
     def stats(self) -> DataStats:
-        """Of all that has been written."""
+        """The statistics of the whole cache folder, whichever examples this view has."""
         return DataStats(**json.loads((self.folder / "tally.json").read_text()))
 
     def divided(self, share: float, by_file: bool) -> tuple["Examples", "Examples"]:
-        """Those to train on, and the last `share` of each file, or of all together."""
+        """Split into training and held-out examples: the last `share` of each file, or of all."""
         sizes = self.stats.files if by_file else [len(self)]
         counts = [
             min(round(size * share), max(0, size - 1)) if by_file else round(size * share)
@@ -157,7 +161,7 @@ class Examples(Dataset[Sample]):
         return f"{len(self):,} examples with {tokens:,} tokens, of which {learnt:,} are learnt"
 
     def emit_notices(self, name: str) -> None:
-        """Of what has been left out, and of what the user would not expect."""
+        """Give notices of the examples that were cut or dropped, and of the data's warnings."""
         stats = self.stats
         for warning in stats.warnings:
             notice(f"{name} {warning}")

@@ -18,7 +18,7 @@ from .records import is_on_hub
 
 NOT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 MORE_TEMPLATES = "additional_chat_templates/*.jinja"
-_TIMEOUT_SECONDS = 5  # seconds, for the question which commit is the latest
+_TIMEOUT_SECONDS = 5  # for looking up the latest commit
 
 
 def pin(model: Any, *data: Any) -> list[str]:
@@ -41,7 +41,7 @@ def by_name(revisions: Iterable[str]) -> dict[str, str]:
 
 @cache
 def _latest(kind: str, name: str) -> str | None:
-    """Without a network, it is the commit that the hub has last named."""
+    """The latest commit on the hub or, without a network, the last one that was seen."""
     note = cache_root() / "hub" / quote(f"{kind}/{name}", safe="")
     with suppress(Exception):  # the hub's client has no common class for its errors
         from huggingface_hub import HfApi
@@ -55,7 +55,7 @@ def _latest(kind: str, name: str) -> str | None:
 
 
 def fetch_model(name: str, revision: str | None) -> Path:
-    """The model's folder in the hub's cache. The hub is asked until one download has ended."""
+    """The model's folder in the hub's cache. Once it is downloaded, no network is needed."""
     from huggingface_hub import list_repo_files, snapshot_download
 
     def download(marker: Path) -> None:

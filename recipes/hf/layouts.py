@@ -1,4 +1,4 @@
-"""What a record means: a text, a prompt with its completion, or a chat."""
+"""Interpret a record by its columns: as a text, a prompt with its completion, or a chat."""
 
 import ast
 import itertools
@@ -23,20 +23,20 @@ _ROLES = {
     "model": "assistant",
     "observation": "tool",
 }
-# What other tools call a message's weight, and the verdict on a record of preference data.
+# What other tools call a message's weight, and the label on a record of preference data.
 _WEIGHTS = ("weight", "loss_weight", "train", "training", "loss")
 _PREFERENCE_LABELS = ("label", "kto_tag")
 _NEGATIVE = re.compile(r"false|no|0+(\.0*)?")  # as JSON, a table or pandas spells it
 UNLEARNT = "unlearnt"
-"""In a message: the stretches of its content that are not to be learnt."""
+"""In a message: the spans of its content that are not to be learnt."""
 
 
 class BadRecord(Exception):
-    """A record cannot be trained on. The message has the cause, then the fix, but not the place."""
+    """A record cannot be trained on. The caller adds the file and line to the message."""
 
 
 class Pair(NamedTuple):
-    """Only the completion is learnt."""
+    """A prompt and its completion. Only the completion is learnt."""
 
     prompt: str
     completion: str
@@ -51,7 +51,10 @@ class Chat(NamedTuple):
 
 
 class RecordParser:
-    """Reads records whose columns may have other names: `renamed` gives them, by their meaning."""
+    """Turns records into a text, a `Pair` or a `Chat`.
+
+    `renamed` is `recipe.columns`: it maps standard column names to those that the data uses.
+    """
 
     def __init__(self, renamed: Mapping[str, str | None]) -> None:
         for meaning in renamed:
@@ -186,7 +189,7 @@ def _message(turn: Mapping[str, Any]) -> Message:
 
 
 def _is_learnt(message: Mapping[str, Any]) -> bool:
-    """Of a message, or of a part of its content."""
+    """Whether a message, or a part of its content, has no weight of 0 or false."""
     for name in message.keys() & {"train_detail", "training_detail"}:
         raise BadRecord(
             f"a message has a {name}, which is not read.\n"

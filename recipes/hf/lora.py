@@ -79,7 +79,7 @@ class Lora:
         return adapted
 
     def _layers_in(self, model: Any) -> list[str]:
-        """For "all-linear", PEFT would also rewrite fused experts' weights during each pass."""
+        """The layers to adapt. PEFT's own "all-linear" would rewrite fused experts on each pass."""
         from transformers.pytorch_utils import Conv1D
 
         kinds = (nn.Linear, Conv1D, nn.Embedding)
@@ -114,7 +114,7 @@ def save_adapter(model: Any, weights: Mapping[str, Tensor], folder: Path, is_res
 
 
 def merging(model: Any, weights: Mapping[str, Tensor]) -> Callable[[str], Tensor]:
-    """What gives each weight, by its plain name, with its adapter's change added."""
+    """A function that reads a weight by its plain name, with its adapter merged in."""
     names, layers = {plain_name(name): name for name in weights}, _layers(model)
     model.load_state_dict({n: weights[n] for n in weights if ".lora_" in n}, strict=False)
 

@@ -1,4 +1,4 @@
-"""Tell transformers whether rows hold several examples, which it would ask the device."""
+"""Tell transformers whether rows are packed, to spare it a device synchronisation."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,8 +9,8 @@ from torch import Tensor
 
 
 def assuming_packing(is_packed: bool) -> AbstractContextManager[Any]:
-    """Meanwhile, a model builds its attention mask without making the host wait."""
-    if torch.compiler.is_compiling():  # compiled code does not ask
+    """Inside the block, a model builds its attention mask without a device synchronisation."""
+    if torch.compiler.is_compiling():  # compiled code skips that check
         return nullcontext()
     from transformers import masking_utils
 

@@ -1,4 +1,4 @@
-"""A pretrained model's files, and the way from them into a run and back.
+"""Load a pretrained Hugging Face model into a run, and export the trained one in its format.
 
 The model is built on the meta device, and each block is read as the launcher asks for it, so no
 rank holds it whole. That needs files that have each weight as the model has it.
@@ -29,7 +29,10 @@ _KEYS = "pretrained_keys"  # on a module: the name in the files of each of its o
 
 
 class Pretrained:
-    """`name` is a folder that `save_pretrained` wrote, or a name on the hub."""
+    """A pretrained model's config, tokenizer and weights, each loaded on first use.
+
+    `name` is a folder that `save_pretrained` wrote, or a name on the hub.
+    """
 
     def __init__(self, name: str, chat_template: Path | None, revision: str | None = None) -> None:
         self.name, self._chat_template, self.revision = name, chat_template, revision
@@ -156,12 +159,14 @@ class Pretrained:
         return model
 
     def fill(self, module: nn.Module) -> None:
+        """Read a module's own parameters from the files, once they have been allocated."""
         for name, key in vars(module).get(_KEYS, {}).items():
             weight = getattr(module, name)
             if weight.numel() and not weight.is_meta:  # or it is tied, and another block's
                 _copy_rows(self._files[key], weight)
 
     def whole(self) -> Any:
+        """The model as transformers loads it, in fp32 and with all its weights in memory."""
         from transformers import AutoModelForCausalLM
 
         model = AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32).train()
@@ -174,7 +179,7 @@ class Pretrained:
         return model
 
     def skeleton(self, is_resized: bool = True) -> Any:
-        """The model with no values for its parameters. Buffers, which files may lack, have them."""
+        """The model with parameters on the meta device. Buffers, which files may lack, are real."""
         from transformers import AutoModelForCausalLM, GenerationConfig
 
         config = copy.deepcopy(self.config)
@@ -211,7 +216,7 @@ class Pretrained:
         return new
 
     def first_difference(self, read: Callable[[str], Tensor]) -> str | None:
-        """A weight of the files that is not the one which `read` gives, apart from rounding."""
+        """The first weight in which the files differ from `read` by more than rounding."""
         model = self.skeleton()
         keys = self._keys(model) if any(self.folder.glob("model.safetensors*")) else {}
         for name, weight in model.named_parameters():

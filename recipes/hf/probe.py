@@ -1,4 +1,4 @@
-"""Find out what a model does by trying it, since its config does not say."""
+"""Probe a model with a few forward passes, for properties that its config does not state."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -10,7 +10,7 @@ from torch.nn import functional
 
 
 class ModelTraits(NamedTuple):
-    """What the recipe may rely on."""
+    """The properties of a model that the recipe may rely on."""
 
     is_causal: bool  # no position sees a later one
     has_plain_loss: bool  # its own loss is the cross-entropy, with no other term
@@ -19,7 +19,7 @@ class ModelTraits(NamedTuple):
 
 
 def logits_only_at(model: Any, places: Tensor) -> AbstractContextManager[Any]:
-    """Meanwhile, the model gives one row of logits, for these places of the flattened batch.
+    """Inside the block, the model computes logits only at `places` of the flattened batch.
 
     Logits are most of a small model's activations, and prompts and padding need none.
     """

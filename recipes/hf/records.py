@@ -1,4 +1,4 @@
-"""Where the data is, and the records or the plain text in it.
+"""Find the files or data sets that a config key gives, and read their records or text.
 
 Hugging Face's `datasets` reads Parquet and the hub. JSON and CSV go through Python's own parsers,
 since `datasets` infers types from the text: it makes a time of "2024-01-01".
@@ -71,7 +71,7 @@ class Data:
         return found
 
     def by_file(self, is_header: IsHeader) -> Iterator[Iterable[Record | PlainText]]:
-        """What each file or data set has."""
+        """The records or the text of each file or data set in turn."""
         if not self._places:
             yield [PlainText(text_chunks(None))]
         for place in self._places:

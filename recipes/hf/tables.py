@@ -1,4 +1,4 @@
-"""CSV and TSV files as spreadsheets write them, with every cell as the text that it is."""
+"""Read CSV and TSV files as spreadsheets write them. Every cell stays text."""
 
 import csv
 import itertools

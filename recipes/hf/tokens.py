@@ -1,4 +1,4 @@
-"""Examples as tokens. Each text is tokenised whole, as the model will see it when it is used."""
+"""Tokenise texts, pairs and chats, with a loss mask. Each is tokenised whole, as in inference."""
 
 import itertools
 import re
@@ -21,7 +21,7 @@ class Example(NamedTuple):
 
 
 class Encoder:
-    """Gives each example its special tokens once, whether or not its text spells them out."""
+    """Tokenises examples, adding start and end tokens only where the text lacks them."""
 
     def __init__(self, tokenizer: Any, context: int = 0) -> None:
         self.tokenizer = tokenizer

@@ -25,11 +25,11 @@ _NO_ANSWER = re.compile(
     r"|connection (refused|reset|timed out)|communication \w+ failure"
 )
 _OVER_LIMIT = re.compile(r"(Max|Grp)Submit")
-_RETRY_DELAYS = (1, 2, 4)  # seconds between looks for a job that sbatch got no answer about
+_RETRY_DELAYS = (1, 2, 4)  # seconds between searches for a job that sbatch got no answer about
 
 
 class OverSubmitLimit(Refusal):
-    """The site lets no more of this user's jobs into the queue just now."""
+    """The site's limit on this user's queued jobs has been reached."""
 
 
 class NoAnswer(Failure):
@@ -44,7 +44,7 @@ class _Executor(submitit.SlurmExecutor):
     """
 
     after_srun = ""
-    script_id = ""  # is in the path of the script that was last submitted
+    script_id = ""  # part of the path of the script that was last submitted
     answer = ""
     is_private = False  # whether the script has values from the environment
 

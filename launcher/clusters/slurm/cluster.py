@@ -1,3 +1,5 @@
+"""The SLURM cluster plugin, and the loop that follows submitted jobs."""
+
 import shutil
 import time
 from collections.abc import Callable
@@ -15,7 +17,7 @@ from launcher.reports.display import Display, command_for
 from launcher.runs.plan import Plan
 
 _RETRY_SECONDS = 60
-_MAX_POLL_SECONDS = 30.0  # between questions to the controller, which a whole site shares
+_MAX_POLL_SECONDS = 30.0  # a whole site shares the controller
 
 
 class Slurm(Request, Cluster):
@@ -111,7 +113,10 @@ def follow(
     events: JobEvents,
     submit_more: Callable[[], list[Plan] | None] = lambda: None,
 ) -> None:
-    """Show submitted jobs until all have ended. `submit_more` gives None once none is left."""
+    """Show submitted jobs until all have ended.
+
+    `submit_more` submits jobs that were over the site's limit, and returns None once none is left.
+    """
     began = tried = time.monotonic()
     has_more = True
     try:

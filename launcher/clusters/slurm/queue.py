@@ -1,4 +1,4 @@
-"""Questions to SLURM, and orders."""
+"""Query and control SLURM jobs, through squeue, sacct, scontrol and scancel."""
 
 import os
 import re
@@ -34,7 +34,7 @@ Jobs = dict[str, Job]
 
 
 def ask(*command: str, cluster: str | None = None) -> subprocess.CompletedProcess[str]:
-    """Run one of SLURM's programs. If it cannot be run, that too is a status and a message."""
+    """Run a SLURM command. If it is missing or times out, the result has status 1 and the error."""
     if cluster:
         command = (command[0], f"--clusters={cluster}", *command[1:])
     # A user's SQUEUE_STATES or SINFO_PARTITION would hide what is asked for.
@@ -74,7 +74,7 @@ def find_by_script(name: str, clusters: str | None) -> tuple[str, str | None] | 
 
 
 def in_history(job_ids: list[str], cluster: str | None) -> Jobs:
-    """How jobs ended, where the site keeps accounts."""
+    """How jobs ended, according to sacct. Empty if the site has no accounting."""
     options = ("-n", "-X", "-P", "-o", "JobID,State")
     result = ask("sacct", *options, "-j", _arrays(job_ids), cluster=cluster)
     rows = re.findall(r"(?m)^(\S+)\|(\w+)", result.stdout)
@@ -93,6 +93,7 @@ def _tasks(ids: str) -> list[str]:
 
 
 def details(job_id: str) -> dict[str, str]:
+    """The fields of `scontrol show job`. Empty if that fails."""
     found = re.findall(r"(?m)(?:^|\s)(\w+)=(\S*)", ask("scontrol", "show", "job", job_id).stdout)
     return dict(reversed(found))  # the first of each: the comment, further down, is the user's text
 

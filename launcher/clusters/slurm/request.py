@@ -21,7 +21,7 @@ _SET_BY_LAUNCHER = r"array|output|error|open_mode|signal|wrap|chdir|(no_)?requeu
 
 
 class Request(SlurmSettings):
-    """What one job asks of SLURM."""
+    """Validates one job's `cluster.*` settings, and turns them into sbatch and srun options."""
 
     def check_settings(self) -> None:
         limit = self.seconds()
@@ -86,11 +86,15 @@ class Request(SlurmSettings):
         return -(-seconds // 60) * 60 or None  # SLURM rounds up to minutes, and 0 is no limit
 
     def warning_seconds(self) -> int:
-        """A tenth of the limit, within bounds that leave a short job time to train."""
+        """How long before its time limit the job is signalled to save.
+
+        By default a tenth of the limit, within bounds that leave a short job time to train.
+        """
         limit = self.seconds()
         return self.signal_seconds or (min(max(limit // 10, 15), 300) if limit else 120)
 
     def options(self, plan: Plan) -> dict[str, Any]:
+        """The job's sbatch options, by their long names with underscores."""
         options = {key: getattr(self, key) for key in _PLAIN}
         options |= {
             "job_name": self.job_name or plan.choices["recipe"],
@@ -125,12 +129,12 @@ class Request(SlurmSettings):
         }
 
     def clusters(self) -> str | None:
-        """sbatch's `--clusters`, which every later question about the job needs too."""
+        """sbatch's `--clusters`, which every later query about the job needs too."""
         given = self._extra().get("clusters")
         return str(given) if given else site.clusters_variable()
 
     def cpus(self, plan: Plan) -> int:
-        """For each task. Many sites grant memory by the CPU, so a GPU gets its share of them."""
+        """The CPUs per task. Many sites grant memory per CPU, so a GPU gets its share of them."""
         needed = (plan.settings.hardware.threads or 1) + plan.train.workers
         if self.cpus_per_task or not plan.resource:
             return self.cpus_per_task or needed

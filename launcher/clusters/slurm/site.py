@@ -1,4 +1,4 @@
-"""What a site has and has set: its nodes, its defaults, and its users' SBATCH_* variables."""
+"""Discover a SLURM site's nodes and defaults, and handle the user's SBATCH_* variables."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from launcher.base.errors import Failure
 from launcher.clusters.slurm.queue import ask
 
 _DEFAULT_ARRAY_SIZE = 1001
-_RETRY_DELAYS = (1, 2)  # seconds between questions to a controller that is busy
+_RETRY_DELAYS = (1, 2)  # seconds between queries to a controller that is busy
 
 # sbatch lets a variable overrule the script. Most are named after their option.
 _VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}
@@ -35,7 +35,7 @@ class Node(NamedTuple):
 
 
 def nodes(partitions: str | None, clusters: str | None) -> list[Node]:
-    """Those of these partitions, or of the default one. Raises `Failure` if `sinfo` fails."""
+    """The node types of `partitions`, or of the default one. Raises `Failure` if sinfo fails."""
     result = _sinfo(clusters)
     if result.returncode:
         raise Failure(f"sinfo failed ({result.stderr.strip().partition(chr(10))[0]})")
@@ -44,7 +44,7 @@ def nodes(partitions: str | None, clusters: str | None) -> list[Node]:
 
 @cache
 def _sinfo(clusters: str | None) -> CompletedProcess[str]:
-    """A failure is kept too, or each job of a sweep would ask a busy controller again."""
+    """Failures are cached too, or each job of a sweep would query a busy controller again."""
     query = partial(ask, "sinfo", "--all", "--exact", "-h", "-o", "%P|%c|%D|%G", cluster=clusters)
     result = query()
     for pause in _RETRY_DELAYS:
@@ -71,6 +71,7 @@ def _config(clusters: str | None) -> str:
 
 
 def array_limit(clusters: str | None) -> int:
+    """The most tasks that the site allows in one job array."""
     sizes = re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", _config(clusters))
     return max(1, min(map(int, sizes), default=_DEFAULT_ARRAY_SIZE))
 
@@ -95,7 +96,7 @@ def _variable(option: str) -> str:
 
 
 def from_variables(request: Mapping[str, Any]) -> dict[str, Any]:
-    """What SBATCH_* variables say of the `cluster.*` keys that are not set."""
+    """The values that SBATCH_* variables give to the `cluster.*` keys that are not set."""
     has_memory = any(request.get(key) is not None for key in MEMORY_KEYS)
     keys = (*_TAKEN_AS_KEYS, *(() if has_memory else MEMORY_KEYS))
     unset = {key: os.environ.get(_variable(key)) for key in keys if request.get(key) is None}
@@ -113,7 +114,7 @@ def ignored_variables() -> list[str]:
 
 @contextmanager
 def environment_for_sbatch(options: Iterable[str]) -> Iterator[None]:
-    """Without the ids of a job that this command is in, or variables that overrule the script."""
+    """Hide the variables of an enclosing SLURM job, and those that would override the script."""
     from submitit.helpers import clean_env
 
     overruling = {*map(_variable, (*options, *MEMORY_KEYS, "cpus_per_gpu")), *ignored_variables()}

@@ -24,7 +24,7 @@ _THROTTLED_IN_PARTS = (
 
 
 class Submission:
-    """The jobs of one command. `pending` has the arrays that are still to be submitted."""
+    """Submits one command's jobs as arrays. `pending` has those not yet submitted."""
 
     def __init__(self, jobs: list[tuple[Plan, Request]], folder: Path) -> None:
         self._plans, self._folder = [plan for plan, _ in jobs], folder
@@ -51,7 +51,7 @@ class Submission:
         return import_paths(self._snapshot, self._project.import_roots)
 
     def begin(self, display: Display, *, may_wait: bool) -> list[Plan]:
-        """Take the snapshot, and submit what fits. If a job is refused, all are taken back."""
+        """Take the snapshot, and submit what fits. If one job is refused, all are cancelled."""
         try:
             for kept in {plan.snapshot for plan in self._plans if plan.snapshot}:
                 renew_launcher(Path(kept))
@@ -69,7 +69,7 @@ class Submission:
         return submitted
 
     def submit_more(self, display: Display) -> list[Plan] | None:
-        """Submit what fits now. None if nothing was left."""
+        """Submit the pending jobs that fit now. Returns None if none was pending."""
         waiting = [  # not what has been cancelled meanwhile
             replace(array, plans=[p for p in array.plans if p.run.load().state == "queued"])
             for array in self.pending

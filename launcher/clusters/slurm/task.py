@@ -44,6 +44,7 @@ exit $status
 
 
 def run_task(folder: str, listing: Path | None = None) -> NoReturn:
+    """Run this task's rank of the run in `folder`. Jobs that release 0.1 queued call this."""
     received = signals.note()
     task = _Task(load_plan(Path(folder)), listing)
     plan = task.plan
@@ -83,7 +84,10 @@ class _Task:
         self.place = Place(f"{self.job_id}.{self.restarts}", rank, size, local_rank, plan.devices)
 
     def _wait_for_rank_zero(self) -> Record:
-        """A thousand tasks would queue too long for the record's lock, so they only read it."""
+        """Poll the record until rank 0 has begun this attempt.
+
+        A thousand tasks would queue too long for the record's lock, so they only read it.
+        """
         deadline, pause = time.monotonic() + _TIMEOUT_SECONDS * bool(self.place.rank), 0.02
         while True:
             record = self.plan.run.load()
@@ -95,6 +99,7 @@ class _Task:
             time.sleep(pause := min(2.0, 1.5 * pause))
 
     def _is_current_submission(self, record: Record) -> bool:
+        """False if the run has been submitted again since this job was."""
         return not self.listing or record.submission == self.listing.stem
 
     def _open_attempt(self) -> Record:
@@ -108,7 +113,7 @@ class _Task:
         return record
 
     def begin(self) -> bool:
-        """Rank 0 opens this attempt in the record, unless it is late. False if it is not to run."""
+        """Record the new attempt, on rank 0 or if that is late. False if the job must not run."""
         record = self._wait_for_rank_zero()
         is_open = record.attempt == self.place.attempt or _is_over(record)
         if not self.place.rank or (self._is_current_submission(record) and not is_open):
@@ -149,7 +154,7 @@ class _Task:
         elif self.restarts >= self.cap:
             run.update(reason=self._cap_message())
         else:
-            # Before the order, which may be the end of this process.
+            # Recorded first, since the requeue may kill this process.
             run.update(state="queued", reason="preempted" if preempted else "time limit")
             try:
                 queue.requeue(self.job_id)

@@ -1,7 +1,7 @@
-"""A copy of the code: what a run keeps, and what a job that waits or is requeued runs.
+"""Code snapshots: the copy of the code that a run keeps, and that a queued or requeued job runs.
 
 The job imports from the copy and works in the original folder, so relative paths keep their
-meaning. What is not source is linked, for code that looks for data beside itself.
+meaning. Files that are not source are linked, for code that looks for data beside itself.
 """
 
 from launcher.clusters.snapshot.contents import TooLarge

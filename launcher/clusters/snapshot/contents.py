@@ -1,4 +1,4 @@
-"""Decide of each file whether a snapshot copies it, links to it or leaves it out."""
+"""Decide for each file whether a snapshot copies it, links to it or leaves it out."""
 
 import os
 import re
@@ -43,7 +43,10 @@ def is_in_environment(path: Path) -> bool:
 
 
 class SnapshotContents:
-    """What a snapshot is to hold, by places relative to it. Only `write` writes anything."""
+    """Collects the copies and links of a snapshot. Nothing is written until `write`.
+
+    In its methods, `place` is a path relative to the snapshot.
+    """
 
     def __init__(self, snapshot: Path, max_bytes: int, linked: Collection[Path] = ()) -> None:
         """The folders in `linked` are never copied."""
@@ -101,7 +104,7 @@ class SnapshotContents:
             (self._snapshot / place).symlink_to(path)
 
     def notices(self) -> list[str]:
-        """Where the job will not see the code and the files as the command sees them now."""
+        """Notices about code that is linked or left out, and so is not frozen for the job."""
         linked = set(self._links.values())
         live = [file for file in self._imported if not linked.isdisjoint((file, *file.parents))]
         found = {
@@ -117,7 +120,7 @@ class SnapshotContents:
         ]
 
     def _add(self, path: Path, place: Path, above: tuple[Path, ...]) -> None:
-        """`above` has the folders that lead here. The first rule that applies decides."""
+        """Copy, link or skip one entry. `above` has the folders on the way here, to catch loops."""
         if not path.is_dir():
             is_copied = path.is_file() and self._copies_file(path)
             (self._copies if is_copied else self._links)[place] = path
@@ -144,7 +147,10 @@ class SnapshotContents:
                 self._add(path, place / path.name, (*above, folder.resolve()))
 
     def _add_or_link(self, add: Callable[[], None], path: Path, place: Path) -> None:
-        """For code from outside the project, which may be as large as a build of torch."""
+        """Call `add`, but link instead if that exceeds the size limit.
+
+        This is for code from outside the project, which may be as large as a build of torch.
+        """
         before = dict(self._copies), dict(self._links), self._bytes
         try:
             add()

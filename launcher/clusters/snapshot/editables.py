@@ -14,7 +14,7 @@ from launcher.clusters.snapshot.contents import is_in_environment
 
 @dataclass(frozen=True)
 class Editable:
-    """One such install."""
+    """One editable install: its root folder, and the top-level modules that it provides."""
 
     root: Path
     modules: dict[str, Path]  # each top-level name, with its file or folder
@@ -26,13 +26,13 @@ class Editable:
         return list(dict.fromkeys(path.parent for path in own if path != self.root))
 
     def hidden(self) -> set[Path]:
-        """Neighbours of its modules that would stand in for another module of their name."""
+        """Files beside its modules that would shadow another module if they were snapshotted."""
         neighbours = (path for parent in self.parents for path in parent.iterdir())
         return {p for p in neighbours if (found := _places(_module_name(p))) and p not in found}
 
 
 def find_editables(besides: list[Path]) -> list[Editable]:
-    """Those with a module that is not imported from one of the folders `besides`."""
+    """The editable installs that have a module outside the folders `besides`."""
     found = {}
     for distribution in importlib.metadata.distributions():
         origin = json.loads(distribution.read_text("direct_url.json") or "{}")

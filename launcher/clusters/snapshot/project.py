@@ -1,4 +1,4 @@
-"""All that a snapshot holds: the launcher, the project, and editable installs."""
+"""Write a snapshot of the project, of editable installs and, for queued jobs, of the launcher."""
 
 import shutil
 import sys
@@ -22,7 +22,7 @@ def next_snapshot(folder: Path) -> Path:
 
 
 class ProjectCode:
-    """The code that a command can import, apart from installed packages."""
+    """Takes snapshots of the code that a command can import, apart from installed packages."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -38,7 +38,10 @@ class ProjectCode:
         self.import_roots = list(dict.fromkeys([code.PACKAGES, *roots]))
 
     def take_snapshot(self, snapshot: Path, more: Mapping[Path, Path] | None = None) -> list[str]:
-        """`more` gives further folders, by their place in it. Returns notices for the user."""
+        """Write a full snapshot, with the launcher, and return notices for the user.
+
+        `more` maps paths inside the snapshot to further folders to copy there.
+        """
         contents = SnapshotContents(snapshot, limits.SNAPSHOT_BYTES)
         for place, folder in {code.PROJECT: self._folder, **(more or {})}.items():
             contents.add_root(folder, place)
@@ -47,9 +50,10 @@ class ProjectCode:
         return contents.notices()
 
     def keep_code(self, snapshot: Path) -> None:
-        """A small snapshot, for jobs that start at once on this machine. It has no launcher.
+        """Write a small snapshot without the launcher, for jobs that start here at once.
 
-        Of a folder that has much source, such as a home directory, it takes what is imported.
+        From a folder with too much source, such as a home directory, it takes only what is
+        imported.
         """
         new_contents = partial(SnapshotContents, snapshot, limits.KEPT_CODE_BYTES, linked=[PACKAGE])
         try:
@@ -68,7 +72,7 @@ class ProjectCode:
 
 
 def renew_launcher(snapshot: Path) -> None:
-    """Give a snapshot this launcher. That of an earlier release might not read a new plan."""
+    """Update a snapshot's copy of the launcher, since an older one might not read a new plan."""
     index = code.read_index(snapshot)
     if index.launcher != VERSION:
         shutil.rmtree(code.shipped_in(snapshot), ignore_errors=True)
@@ -77,7 +81,7 @@ def renew_launcher(snapshot: Path) -> None:
 
 
 def _copy_launcher(snapshot: Path) -> None:
-    """With its bytecode, which every task would otherwise compile as it starts."""
+    """Copy the launcher with its bytecode, which every task would otherwise compile."""
     package = code.shipped_in(snapshot)
     shutil.copytree(PACKAGE, package, ignore=_UNFINISHED)
     for part in FOLDERS:
