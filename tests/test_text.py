@@ -32,14 +32,14 @@ def test_text_reads_the_same_however_it_was_saved(file, lines, encoding, ending,
 
 
 @given(st.lists(st.text(characters)), st.sampled_from(ENCODINGS))
-def test_json_lines_pass_over_blank_lines(file, texts, encoding):
+def test_json_lines_skip_blank_lines(file, texts, encoding):
     records = [{"text": item} for item in texts]
     lines = [json.dumps(record, ensure_ascii=False) + "\r\n \r\n" for record in records]
     file.write_bytes("".join(lines).encode(encoding))
     assert list(text.read_json_lines(file)) == [(2 * n + 1, r) for n, r in enumerate(records)]
 
 
-def test_utf_16_needs_no_mark(file):
+def test_utf_16_is_read_without_a_byte_order_mark(file):
     file.write_bytes("one\ntwo\n".encode("utf-16-be"))
     assert "".join(text.read_chunks(file)) == "one\ntwo\n"
 
@@ -57,7 +57,7 @@ def test_utf_16_needs_no_mark(file):
     ],
     ids=["cp1252", "comma", "nul", "truncated", "list", "deep", "long"],
 )
-def test_bad_data_is_named_by_its_line(file, content, message):
+def test_bad_data_is_refused_with_its_line_number(file, content, message):
     file.write_bytes(content)
     with pytest.raises(Refusal, match=message):
         list(text.read_json_lines(file))

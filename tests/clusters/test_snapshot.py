@@ -103,7 +103,7 @@ def test_a_link_to_an_ignored_folder_is_not_followed(project):
     assert listing(take(project)[0] / "project") == ({"mine.py"}, {"private", "settings"})
 
 
-def test_stray_files_cost_a_project_no_source(project):
+def test_many_stray_files_do_not_keep_source_from_being_copied(project):
     source = {"src/models/net.py", "model.json", "conf/recipe/mine.yaml"}
     write(project, dict.fromkeys([*source, *(f"slurm-{n}.out" for n in range(500))], ""))
     assert listing(take(project)[0] / "project") == ({"mine.py", *source}, set())
@@ -124,7 +124,7 @@ def test_a_folder_of_data_is_one_link(project):
     assert "library has too many files to link" in notices[0]
 
 
-def test_source_is_known_by_what_it_is_and_not_by_a_files_name(project):
+def test_source_folders_are_copied_and_outputs_and_environments_are_not(project):
     source = ["tuning/__init__.py", "tuning/sweep.json", "tools/run.json", "tools/a.py"]
     source += ["conf/outputs/a.yaml", "deep/er/still/code.py"]
     others = ["outputs/a.py", "env/pyvenv.cfg", "env/a.py", "old/.launcher/x", "old/run.json"]
@@ -132,7 +132,7 @@ def test_source_is_known_by_what_it_is_and_not_by_a_files_name(project):
     assert listing(take(project)[0] / "project") == ({"mine.py", *source}, set())
 
 
-def test_edits_in_a_symlinked_folder_do_not_get_through(project, tmp_path):
+def test_snapshot_freezes_a_symlinked_folder(project, tmp_path):
     write(tmp_path, {"common/nets/__init__.py": "WORD = 'submitted'"})
     for name in ("common", "again"):
         (project / name).symlink_to(tmp_path / "common")
@@ -150,7 +150,7 @@ def install_editable(root, site, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, str(root)])
 
 
-def test_nor_do_edits_in_an_editable_install(project, tmp_path, monkeypatch):
+def test_snapshot_freezes_an_editable_install(project, tmp_path, monkeypatch):
     beside = "import pathlib; WORD = (pathlib.Path(__file__).parents[1] / 'word.bin').read_text()"
     root = tmp_path / "library"
     write(root, {"theirs/__init__.py": beside, "word.bin": "submitted", "json/__init__.py": "1/0"})

@@ -43,7 +43,7 @@ def seen(run):
     return json.loads((run.path / "seen.json").read_text())
 
 
-def test_logging_reaches_the_ranks_log_and_verbose_works(cli):
+def test_logging_goes_to_the_rank_log_and_follows_hydra_verbose(cli):
     run = cli.train("run", *HYDRATED)
     assert "[mine][INFO] - worth knowing" in run.log() and "in detail" not in run.log()
     cli("resume", "run", "train.steps=3", "hydra.verbose=mine").expect(0)
@@ -80,7 +80,7 @@ class Noting(Callback):
         print("callback: job ended", config.seed, "eval_loss" in job_return.return_value)
 
 
-def test_callbacks_run_in_the_command(cli):
+def test_hydra_callbacks_run_in_the_command_process(cli):
     def calls(*arguments):
         lines = cli(*arguments).expect(0).out.splitlines()
         return [line.removeprefix("callback: ") for line in lines if line.startswith("callback")]
@@ -96,7 +96,7 @@ def test_callbacks_run_in_the_command(cli):
 
 @pytest.mark.matrix(but=["mine.py"])
 @pytest.mark.parametrize("home", ["mine.py", "hydra_plugins/resolvers.py"])
-def test_a_users_resolver_works_everywhere(cli, home):
+def test_custom_resolver_works_in_settings_schedule_and_run_dir(cli, home):
     cli.write("mine.py", "from tests.recipes import Line\n")
     cli.write(home, TIMES + "from tests.recipes import Line\n" * (home == "mine.py"))
     settings = {
@@ -111,11 +111,11 @@ def test_a_users_resolver_works_everywhere(cli, home):
 
 
 @pytest.mark.cpu_only
-def test_an_unknown_resolver_is_refused_with_its_home(cli):
+def test_unknown_resolver_is_refused_with_where_to_register_it(cli):
     cli("optimizer.lr=${times:1,2}").refused("no resolver called times", "hydra_plugins/")
 
 
-def test_a_key_of_the_users_own_may_serve_only_the_folders_name(cli):
+def test_custom_key_may_be_used_only_in_the_run_dir(cli):
     cli(*LINE, "+name=first", "hydra.run.dir=runs/${name}").expect(0)
     cli("resume", "runs/first", "train.steps=3").expect(0)
     assert OmegaConf.load(cli.folder / "runs/first/.hydra/config.yaml").name == "first"
@@ -132,7 +132,7 @@ def test_a_group_may_be_null(cli):
     cli("~train.clip_norm").refused("changed, but not removed")
 
 
-def test_a_number_that_is_wanted_as_text_stays_as_it_was_typed(cli):
+def test_number_for_a_text_argument_keeps_its_spelling(cli):
     run = cli.train(
         "run", *HYDRATED, "+recipe.tag=1.10", "+recipe.tags=[1e3,1.1,1.10]", "+recipe.rate=1.10"
     )
@@ -157,7 +157,7 @@ class Configuring(recipes.Line):
         logging.debug("mine is %s", os.environ["MINE"])
 
 
-def test_a_recipes_own_logging_and_its_first_environment_stay(cli):
+def test_resume_keeps_recipe_logging_and_the_original_env_set(cli):
     recipe = [*LINE, f"recipe._target_={__name__}.Configuring"]
     cli.train("run", *recipe, "+hydra.job.env_set.MINE=${oc.env:THEN}", THEN="kept")
     cli("resume", "run", "train.steps=3").expect(0)

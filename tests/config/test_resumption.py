@@ -16,7 +16,7 @@ def typed(values):
 
 
 @given(OVERRIDES, OVERRIDES)
-def test_two_resumes_come_to_each_key_once_with_its_last_value(first, second):
+def test_merged_overrides_keep_the_last_value_of_each_key(first, second):
     merged = merge_overrides(typed(first), typed(second))
     assert sorted(merged) == sorted(typed(first | second))
     assert len(set(map(key_of, merged))) == len(merged)

@@ -10,7 +10,7 @@ from tests.support.ranks import plan_for
     ("spelling", "name"),
     [("32-true", "32"), ("fp32", "32"), ("16-mixed", "16"), ("fp16", "16"), ("bf16-mixed", "bf16")],
 )
-def test_a_precision_has_other_spellings(spelling, name):
+def test_precision_aliases_give_the_same_plan(spelling, name):
     other, usual = plan_for(f"precision={spelling}"), plan_for(f"precision={name}")
     assert (other.config, other.choices) == (usual.config, usual.choices)
 
@@ -30,7 +30,7 @@ DOUBLINGS = "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" for n in range(25))
     ids=["syntax", "colon", "deep", "large", "aliases"],
 )
 @pytest.mark.cpu_only
-def test_a_bad_config_file_is_named(cli, content, phrase):
+def test_bad_config_file_is_refused_with_its_name_and_cause(cli, content, phrase):
     cli.write("conf/experiment/bad.yaml", content)
     cli("experiment=bad").refused("bad.yaml", phrase)
 

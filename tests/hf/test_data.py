@@ -89,7 +89,7 @@ def test_a_pair_is_tokenised_as_one_text_with_each_special_token_once(prompt, co
 @given(
     st.lists(st.sampled_from(["blue", " ", "b", "\n", "é", "?"]), max_size=80), st.integers(1, 9)
 )
-def test_running_text_has_the_tokens_of_the_whole(words, size):
+def test_chunked_tokenisation_matches_the_whole_text(words, size):
     text = " x".join("".join(words[n : n + 3]) for n in range(0, len(words), 3)) + "."
     chunks = [text[start : start + size] for start in range(0, len(text), size)]
     with pytest.MonkeyPatch.context() as patch:
@@ -144,7 +144,7 @@ def test_only_the_assistants_turns_are_learnt(name):
     assert learnt_spans(example) == expected
 
 
-def test_the_mask_is_that_of_a_template_which_marks_its_own():
+def test_loss_mask_matches_transformers_assistant_mask():
     marking = CHATML.replace(
         "{{ m.content }}<|end|>",
         "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|end|>{% endgeneration %}"
@@ -258,7 +258,7 @@ def test_long_examples_are_refused_dropped_or_cut_with_counts(llama, tmp_path):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_file_is_named_with_its_cause(llama, tmp_path, name, contents, cause):
+def test_bad_data_file_is_refused_with_its_cause(llama, tmp_path, name, contents, cause):
     (tmp_path / name).write_bytes(contents)
     with pytest.raises(Refusal, match=cause):
         examples(llama, tmp_path / name)
@@ -266,7 +266,7 @@ def test_a_bad_file_is_named_with_its_cause(llama, tmp_path, name, contents, cau
 
 @pytest.mark.matrix
 @pytest.mark.cpu_only
-def test_a_name_on_the_hub_is_asked_of_datasets(cli, llama):
+def test_hub_name_is_loaded_through_datasets(cli, llama):
     result = cli.fresh("prepare", *tuning(llama), "recipe.data=someone/chats", HF_HUB_OFFLINE="1")
     result.refused("someone/chats is no file", "could not be loaded as a data set")
 

@@ -70,7 +70,7 @@ def shown(template, record):
     ],
     ids=["next role", "inline result"],
 )
-def test_just_what_the_model_writes_is_learnt_through_its_stop(template, expected):
+def test_loss_mask_covers_assistant_output_and_its_stop_token(template, expected):
     assert shown(template, {"messages": [*CALLING, message("assistant", "High")]}).endswith(
         expected
     )
@@ -123,7 +123,7 @@ def test_just_what_the_model_writes_is_learnt_through_its_stop(template, expecte
         ),
     ],
 )
-def test_a_records_fields_are_used_as_their_tools_mean(record, expected):
+def test_record_fields_follow_other_tools_conventions(record, expected):
     assert expected in shown(THINKING, record)
 
 
@@ -138,7 +138,7 @@ def test_a_records_fields_are_used_as_their_tools_mean(record, expected):
         ({"messages": [ASKED, message("assistant", "4", loss_weight=0.5)]}, "loss_weight 0.5"),
     ],
 )
-def test_a_field_that_cannot_be_honoured_is_refused_by_name(record, cause):
+def test_unsupported_record_field_is_refused(record, cause):
     with pytest.raises(BadRecord, match=cause):
         shown(CHATML, record)
 
@@ -163,7 +163,7 @@ def test_an_undesirable_kto_record_is_refused_however_its_label_is_spelled(colum
         ("padded.csv", "prompt,completion\na,b,,\n"),
     ],
 )
-def test_what_spreadsheets_add_gives_the_clean_files_result(llama, tmp_path, name, text):
+def test_spreadsheet_titles_and_padding_are_ignored(llama, tmp_path, name, text):
     (tmp_path / name).write_text(text)
     clean = write_lines(tmp_path / "clean.jsonl", [{"prompt": "a", "completion": "b"}])
     assert examples(llama, tmp_path / name) == examples(llama, clean)
@@ -211,9 +211,7 @@ def test_a_long_text_is_tokenised_in_pieces_with_the_same_tokens(monkeypatch):
     assert list(encoder.text(text)) == whole and max(longest) < len(text) / 2
 
 
-def test_each_file_gives_its_share_and_explicit_held_out_data_is_used_whole(
-    llama, tmp_path, capsys
-):
+def test_held_out_split_is_per_file_and_eval_data_is_used_whole(llama, tmp_path, capsys):
     def file(name, count):
         return str(write_lines(tmp_path / name, [{"prompt": name[0], "completion": "b"}] * count))
 
@@ -269,7 +267,7 @@ class Preferring(CausalLM):
 
 @pytest.mark.matrix(but=["-cpu"])
 @over(ranks=[2], keep=lambda cell: engines("32")(cell) and cell.engine in ("fsdp", "deepspeed3"))
-def test_an_adapter_may_be_turned_off_for_a_reference(train, llama, cell, ranks):
+def test_disable_adapter_matches_one_rank_when_sharded(train, llama, cell, ranks):
     job = tuning(llama, "recipe.lora.rank=2", using(Preferring)[1])
     run, alone = train(*job, *cell.overrides(), ranks=ranks), train(*job)
     assert run.column("loss") == pytest.approx(alone.column("loss"), rel=1e-4)
@@ -314,7 +312,7 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.mark.matrix
 @pytest.mark.cpu_only
-def test_a_run_keeps_the_commit_of_the_hub_that_it_was_planned_with(cli, tmp_path):
+def test_run_pins_its_hub_revision(cli, tmp_path):
     first, second = models.save(tmp_path / "1"), models.save(tmp_path / "2", hidden_size=24)
     (first / "consolidated.safetensors").write_text("another program's copy")
     (first / "additional_chat_templates").mkdir()

@@ -63,7 +63,7 @@ SPLIT = ["strategy=fsdp", "hardware.devices=2", "train.micro_batch_size=2"]
     ],
     ids=["split", "packed", "router-loss"],
 )
-def test_the_losses_and_the_update_are_the_trainers(train, tmp_path, options, more):
+def test_losses_and_update_match_transformers_trainer(train, tmp_path, options, more):
     folder = models.save(tmp_path / "model", **options)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     initial = copy.deepcopy(model.state_dict())
@@ -128,7 +128,7 @@ def test_an_adapter_on_other_weights_than_the_models_is_merged_with_a_warning(
     assert (run.path / "pretrained").exists()
 
 
-def test_patterns_freeze_what_they_name(train, llama):
+def test_freeze_patterns_freeze_the_matching_parameters(train, llama):
     run = train(*tuning(llama, "recipe.freeze=[embed_tokens,'layers.[01].mlp','*norm']"))
     initial = load_file(llama / "model.safetensors")
     kept = {name for name, tensor in run.weights.items() if torch.equal(tensor, initial[name])}
@@ -147,7 +147,7 @@ def test_patterns_freeze_what_they_name(train, llama):
     ],
     ids=["encoder", "recurrent", "freeze", "targets", "tied"],
 )
-def test_what_would_train_wrongly_is_refused(tmp_path, model, options, cause):
+def test_unsupported_models_and_options_are_refused(tmp_path, model, options, cause):
     with pytest.raises(Refusal, match=cause):
         examples(folder := models.save(tmp_path, **model), folder / "chats.jsonl", **options)
 

@@ -73,7 +73,7 @@ VALUES = st.recursive(
 
 
 @given(nodes(VALUES, _convert_=st.sampled_from(["none", "all"]), _partial_=st.just(False)))
-def test_with_convert_given_the_result_is_hydras_own(node):
+def test_explicit_convert_matches_hydra_instantiate(node):
     assert shape(Target(key="recipe", node=node).bind()()) == shape(instantiate(node))
 
 
@@ -84,7 +84,7 @@ def test_resolved_text_stays_text(text):
     assert build("typed", config={"c": text})["config"].c == text
 
 
-def test_annotations_choose_argument_by_argument():
+def test_each_annotation_chooses_its_arguments_container():
     mapping = {"list": [1], "inner": {"_target_": BOX}}
     got = build("typed", config=mapping, plain=mapping, other=mapping, pair=[1, 2], make=BOX)
     assert isinstance(got["config"], DictConfig) and isinstance(got["config"].inner, Box)
@@ -92,7 +92,7 @@ def test_annotations_choose_argument_by_argument():
     assert (got["pair"], got["make"]) == ((1, 2), Box)
 
 
-def test_what_a_nested_target_gives_is_passed_as_it_is():
+def test_nested_target_result_is_not_converted():
     config = {"_target_": "omegaconf.OmegaConf.create", "_args_": [{"a": 1}]}
     got = build("typed", other=config, pair=[{"_target_": BOX}, 2])
     assert isinstance(got["other"], DictConfig) and isinstance(got["pair"][0], Box)
@@ -130,7 +130,7 @@ def test_a_nested_constructors_error_is_raised_as_it_is(error, kind):
         ({"_recursive_": "no"}, "true or false"),
     ],
 )
-def test_a_mistake_is_named_by_its_key_before_anything_is_built(node, message):
+def test_bad_argument_is_refused_by_its_key_before_building(node, message):
     with pytest.raises(Refusal, match=message):
         Target(key="recipe", node={"_target_": BOX, **node}).check()
 
