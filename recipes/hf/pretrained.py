@@ -125,8 +125,9 @@ class Pretrained:
             notice(f"warning: the files of {self.name} lack {missing[0]}, which starts at random.")
         elif not self.is_direct:
             notice(
-                f"every rank loads {self.name} whole, since {self._findings['obstacle']}. If it is "
-                "too large for that, save it with save_pretrained(DIR, save_original_format=False)."
+                f"every rank loads {self.name} whole, since {self._probe_results['obstacle']}. If "
+                "it is too large for that, save it with "
+                "save_pretrained(DIR, save_original_format=False)."
             )
 
     def _changes_positions_past(self, context: int) -> bool:

@@ -216,7 +216,7 @@ class SnapshotContents:
         self._bytes += size
         if self._bytes > self._max_bytes:
             raise TooLarge(
-                f"with {path}, the project has over {self._most_bytes >> 20} MB of source, "
+                f"with {path}, the project has over {self._max_bytes >> 20} MB of source, "
                 "the limit for a code snapshot.\nStart from the project's own folder."
             )
         return True

@@ -11,7 +11,7 @@ import subprocess
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -67,7 +67,7 @@ def _compile(rules: Iterable[str]) -> "GitIgnoreSpec | None":
         return None
     from pathspec import GitIgnoreSpec
 
-    valid = []
+    valid: list[Any] = []
     for rule in rules:
         with suppress(ValueError, re.error):  # git skips a malformed rule, and pathspec raises
             valid += GitIgnoreSpec.from_lines([rule]).patterns
