@@ -91,7 +91,9 @@ def _may_be_data(cells: list[str], above: list[list[str]], is_header: IsHeader) 
     """Whether a line that looks like the header may be a row with a cell such as "text"."""
     if not any(is_header([cell]) for cell in cells):  # two names do not meet by accident
         return False
-    widest = max(map(len, above), default=0)
+    if all(row[0].startswith("#") for row in above if row):  # an exporter's comments
+        return False
+    widest = max(map(len, above))
     is_under_title = widest == 1 and not above[-1]  # how one column is told from its title
     return widest >= len(cells) and not is_under_title
 

@@ -169,7 +169,9 @@ def test_spreadsheet_titles_and_padding_are_ignored(llama, tmp_path, name, text)
     assert examples(llama, tmp_path / name) == examples(llama, clean)
 
 
-@pytest.mark.parametrize("text", ["My export\n\ntext\na\n", "My export;\nid;text\n1;a\n"])
+@pytest.mark.parametrize(
+    "text", ["Export\n\ntext\na\n", "# Export\ntext\na\n", "My export;\nid;text\n1;a\n"]
+)
 def test_a_title_above_a_text_column_is_skipped(llama, tmp_path, text):
     (tmp_path / "a.csv").write_text(text)
     clean = write_lines(tmp_path / "clean.jsonl", [{"text": "a"}])
