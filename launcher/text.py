@@ -1,9 +1,9 @@
-"""Read text as people save it: any Unicode encoding, any line ends. Recipes may use this too."""
+"""Read text files in UTF-8, UTF-16 or UTF-32, with any line endings. Recipes may use this too."""
 
-import codecs
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,11 +14,12 @@ from launcher.base.errors import Refusal, nearest
 
 __all__ = ["existing_file", "read_chunks", "read_json_lines", "read_lines"]
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_CHARACTERS = 1 << 20
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a NUL, or a byte that `surrogateescape` has kept
 
 
 def existing_file(key: str, name: str | Path) -> Path:
-    """The file that the config key `key` names, or a refusal that suggests a similar name."""
+    """The path given for the config key `key`. If it is missing, suggest a similar name."""
     path = Path(name).expanduser()
     if path.is_file():
         return path
@@ -31,45 +32,37 @@ def existing_file(key: str, name: str | Path) -> Path:
 
 
 def read_chunks(path: Path) -> Iterator[str]:
-    """A file's text in pieces of bounded size, with every line ending in a line feed.
+    """A file's text in chunks of bounded size, with every line ending in a line feed.
 
-    A file whose name ends in .gz is decompressed.
+    A byte-order mark, or the zero bytes of the first characters, tell UTF-16 and UTF-32 from UTF-8.
+    Any other encoding is refused. A file whose name ends in .gz is decompressed.
     """
     try:
-        yield from _decoded(path)
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            encoding, line = json.detect_encoding(file.peek(4)[:4]), 1
+            with io.TextIOWrapper(file, encoding, "surrogateescape") as reader:
+                while chunk := reader.read(_CHUNK_CHARACTERS):
+                    _check_text(path, line, chunk)
+                    line += chunk.count("\n")
+                    yield chunk
+    except UnicodeDecodeError as error:
+        raise Refusal(
+            f"{path} is not valid {error.encoding} text ({error.reason}).\nSave the file as UTF-8."
+        ) from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise Refusal(f"{path} is not a whole gzip file ({error}).\nCopy it again.") from None
     except OSError as error:
         raise Refusal(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def _decoded(path: Path) -> Iterator[str]:
-    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-        data = file.read(_CHUNK_BYTES)
-        encoding = json.detect_encoding(data)
-        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
-        line = 1
-        while True:
-            try:
-                text = decoder.decode(data, final=not data)
-            except UnicodeDecodeError as error:
-                line += error.object[: error.start].count(b"\n")
-                raise _not_text(path, line, f"byte {error.object[error.start]:#04x}") from None
-            if "\0" in text:
-                raise _not_text(path, line + text.count("\n", 0, text.index("\0")), "a NUL")
-            line += text.count("\n")
-            if text:
-                yield text
-            if not data:
-                return
-            data = file.read(_CHUNK_BYTES)
-
-
-def _not_text(path: Path, line: int, what: str) -> Refusal:
-    return Refusal(
-        f"{path}, line {line}: {what} is not UTF-8 or UTF-16 text.\n"
-        "Save the file as UTF-8; for a Windows file: iconv -f cp1252 -t utf-8"
-    )
+def _check_text(path: Path, first_line: int, chunk: str) -> None:
+    is_plain = chunk.isascii() and "\0" not in chunk  # far quicker than the search
+    if not is_plain and (found := _NOT_TEXT.search(chunk)):
+        line, byte = first_line + chunk.count("\n", 0, found.start()), ord(found[0]) & 0xFF
+        raise Refusal(
+            f"{path}, line {line}: {f'byte {byte:#04x}' if byte else 'a NUL'} is not UTF-8 or "
+            "UTF-16 text.\nSave the file as UTF-8; for a Windows file: iconv -f cp1252 -t utf-8"
+        )
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -89,9 +82,9 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object of a JSON Lines file, with its line number. Blank lines are passed over."""
+    """Each object of a JSON Lines file, with its line number. Blank lines are skipped."""
     for number, line in read_lines(path):
-        # Files that were joined with `cat` have a byte-order mark at each seam.
+        # Files that were joined with `cat` have a byte-order mark where each began.
         if not (line := line.lstrip("\ufeff").strip()):
             continue
         try:
@@ -111,6 +104,7 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def read_config(path: Path) -> str:
+    """The whole text of a config file, which must be within the size limit."""
     if path.stat().st_size > limits.CONFIG_BYTES:
         raise Refusal(
             f"{path} is over the limit of {limits.CONFIG_BYTES:,} bytes for a config file.\n"

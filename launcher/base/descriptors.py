@@ -1,4 +1,4 @@
-"""Open files and threads, which a forked process shares with its parent or silently lacks."""
+"""Make forking safe. A child shares its parent's open files and sockets, and lacks its threads."""
 
 import fcntl
 import os
@@ -9,8 +9,8 @@ from pathlib import Path
 
 _OWN = Path("/proc/self/fd")
 
-Held = set[tuple[int, ...]]
-_at_start: Held | None = None
+Resources = set[tuple[int, ...]]
+_baseline: Resources | None = None
 
 
 def _descriptors() -> dict[int, os.stat_result]:
@@ -21,8 +21,8 @@ def _descriptors() -> dict[int, os.stat_result]:
     return found
 
 
-def _held() -> Held:
-    """What a forked child could not make its own: sockets, pipes and threads."""
+def _unforkable() -> Resources:
+    """The sockets, pipes and threads of this process, which a forked child cannot duplicate."""
     streams = {
         (number, status.st_ino)
         for number, status in _descriptors().items()
@@ -31,19 +31,19 @@ def _held() -> Held:
     return {*streams, *((thread.ident or 0,) for thread in threading.enumerate())}
 
 
-def note_start() -> None:
-    """Remember what this process holds before any code of the user's has run."""
-    global _at_start
-    _at_start = _held()
+def record_baseline() -> None:
+    """Record this process's sockets, pipes and threads, before any user code has run."""
+    global _baseline
+    _baseline = _unforkable()
 
 
-def has_opened_more() -> bool:
-    """Whether a socket, a pipe or a thread has been added since `note_start`."""
-    return _at_start is not None and not _held() <= _at_start
+def has_new_since_baseline() -> bool:
+    """Whether a socket, a pipe or a thread has been added since `record_baseline`."""
+    return _baseline is not None and not _unforkable() <= _baseline
 
 
 def unshare_files() -> None:
-    """In a forked child: give each file that is open for reading a position of its own."""
+    """In a forked child: reopen each readable file, so that its offset is no longer shared."""
     for number, status in _descriptors().items():
         flags = fcntl.fcntl(number, fcntl.F_GETFL)
         if stat.S_ISREG(status.st_mode) and flags & os.O_ACCMODE != os.O_WRONLY:

@@ -1,4 +1,4 @@
-"""What training, sweeping and resuming share: queue checked plans, start them, and conclude."""
+"""What training, sweeps and resumes share: check plans, start them, and report the results."""
 
 import shutil
 from collections.abc import Callable
@@ -14,10 +14,10 @@ from launcher.base.errors import Exit, Refusal, Unsupported, labelled
 from launcher.base.streams import forgive_failed_writes
 from launcher.clusters import liveness
 from launcher.clusters.base import JobEvents
-from launcher.clusters.choosing import choose_cluster
 from launcher.clusters.external import External, find_external_launch
+from launcher.clusters.selection import choose_cluster
 from launcher.commands import outcome
-from launcher.commands.keeping import git_state, with_code
+from launcher.commands.snapshots import git_state, with_snapshots
 from launcher.config.planning import checked_plan
 from launcher.reports import table
 from launcher.reports.display import Display, command_for, shown_path
@@ -41,11 +41,11 @@ def on_rank_zero(command: Callable[[], int]) -> int:
     try:
         return command()
     finally:
-        external.tell({})  # releases the ranks that are still waiting for a plan
+        external.broadcast({})  # releases the ranks that are still waiting for a plan
 
 
 def labels(plans: list[Plan], folder: Path) -> dict[Path, str]:
-    """How the jobs of a sweep are told apart. A run on its own has no label."""
+    """A label for each job of a sweep, by its folder. A single run has none."""
     varied = table.varied([plan.overrides for plan in plans])
     return {
         plan.run.path: f"{plan.run.path.relative_to(folder)} {table.label(values)}".strip()
@@ -54,7 +54,7 @@ def labels(plans: list[Plan], folder: Path) -> dict[Path, str]:
     }
 
 
-def checked(plans: list[Plan], folder: Path) -> list[Plan]:
+def check_plans(plans: list[Plan], folder: Path) -> list[Plan]:
     """Check every job before any starts. Returns those that are to run."""
     names, kept = labels(plans, folder), []
     if names and any(plan.settings.debug for plan in plans):
@@ -109,12 +109,12 @@ def launch(
         with liveness.ownership(folder) as owner:
             plans = list(map(_with_own_recipe, plans))
             if not plans[0].trial:
-                plans = with_code(plans, folder, cluster)
+                plans = with_snapshots(plans, folder, cluster)
                 display.notices([notice for plan in plans for notice in plan.notices])
             _queue_all(plans, owner)
             if earlier is not None:
                 record_sweep(folder, [*earlier, *(plan.run.path for plan in plans)])
-            outcome.tell(folder=folder)
+            outcome.report(folder=folder)
             display.say(f"folder: {shown_path(folder)}")
             cluster.launch(plans, folder, display, events)
     return cluster.wait
@@ -130,8 +130,8 @@ def _with_own_recipe(plan: Plan) -> Plan:
 
 
 def _queue_all(plans: list[Plan], owner: Path) -> None:
-    """Most of this is waiting for the disk, which can sync several runs' files at once."""
-    _queue(plans[0], owner)  # alone, so that of two commands that resume a sweep, one gets it all
+    """Write each run's record and plan. Threads overlap the waits for the disk to sync."""
+    _queue(plans[0], owner)  # first, so that one of two racing resumes gets the whole sweep
     with ThreadPoolExecutor(_WRITERS) as pool:
         list(pool.map(partial(_queue, owner=owner), plans[1:]))
 
@@ -162,8 +162,8 @@ def _queue(plan: Plan, owner: Path) -> None:
         save_plan(plan)
 
 
-def conclude(folder: Path) -> Exit:
-    """Say where the results are, after a table if it is a sweep. Returns the exit status."""
+def report_results(folder: Path) -> Exit:
+    """Print where the results are, after a table if it is a sweep. Returns the exit status."""
     _, runs = find(str(folder))
     records = liveness.observe(runs)
     if is_sweep(folder):

@@ -1,4 +1,4 @@
-"""What resuming a run and resuming a search share: which jobs go on, where, and with what plans."""
+"""Plan stored runs again, for `resume` of a run, a sweep or a search."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from launcher.clusters.snapshot import renew_launcher
 from launcher.config.compose import Composer
 from launcher.config.overrides import key_of
 from launcher.config.planning import draft_plan
-from launcher.config.resumption import Resumption, on_top
+from launcher.config.resumption import Resumption, merge_overrides
 from launcher.runs.code import read_index
 from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import read_rows
@@ -23,16 +23,17 @@ from launcher.runs.search import is_search
 from launcher.runs.stored import load_plan
 
 Job = tuple[RunFolder, Observed]
-_AFTER_THE_END = ("train.steps", "train.epochs", "train.patience", "checkpoint.export")
+_KEYS_THAT_REOPEN = ("train.steps", "train.epochs", "train.patience", "checkpoint.export")
 
 
 def has_more_to_do(record: Observed, overrides: list[str]) -> bool:
-    keys = set(map(key_of, on_top(record.pending_overrides or [], overrides)))
-    return record.state != "completed" or not keys.isdisjoint(_AFTER_THE_END)
+    """Whether a run is unfinished, or the overrides give a completed one more work."""
+    keys = set(map(key_of, merge_overrides(record.pending_overrides or [], overrides)))
+    return record.state != "completed" or not keys.isdisjoint(_KEYS_THAT_REOPEN)
 
 
 def enter_project(run: RunFolder, chosen: str | None) -> None:
-    """Work in the run's project, which gives relative paths, the user's modules and their conf/."""
+    """Change to the run's project folder, for its relative paths, modules and conf/."""
     here, started_in = Path.cwd(), Path(load_plan(run.path).cwd)
     if chosen and not Path(chosen).is_dir():
         raise Refusal(f"--project {chosen} is not a folder.")
@@ -66,12 +67,12 @@ def _project_around(run: RunFolder, started_in: Path) -> Path | None:
 
 
 def replan(jobs: list[Job], composer: Composer, overrides: list[str]) -> list[Plan]:
-    """Drafts that continue the jobs, with the overrides of earlier resumes that never started."""
+    """Draft plans that continue the jobs, with the overrides of resumes that never started."""
     resumption = cache(lambda *overrides: Resumption(composer, list(overrides)))
     drafts = []
     for run, record in jobs:
         pending = record.pending_overrides or []
-        merged = on_top(pending, overrides)
+        merged = merge_overrides(pending, overrides)
         with collecting([]) as notices:
             _check_checkpoints(run, record)
             if kept := [override for override in merged if override not in overrides]:

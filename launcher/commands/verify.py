@@ -47,7 +47,7 @@ itself loses. The verdict also covers each saved tensor by itself, and the evalu
 
 @dataclass
 class _Case:
-    """One way of running the recipe, and the answers so far, by question."""
+    """One strategy and precision to verify, with the findings so far by the check's name."""
 
     job: Composed
     plan: Plan
@@ -61,24 +61,24 @@ def main(argv: list[str]) -> int:
     add_overrides(parser)
     args = parser.parse_intermixed_args(argv)
     composer = Composer(args.config_dir)
-    named = set(map(key_of, args.overrides))
-    # fp8 suits only some models, so it is tried when it is named.
+    given_keys = set(map(key_of, args.overrides))
+    # fp8 suits only some models, so it is tried only on request.
     precisions = [n for n in composer.options("precision") if n not in (*PRECISION_ALIASES, "fp8")]
     everything = {
         "strategy": ",".join(composer.options("strategy")),
         "precision": ",".join(precisions),
         "train.steps": _STEPS,
     }
-    defaults = [f"{key}={values}" for key, values in everything.items() if key not in named]
+    defaults = [f"{key}={values}" for key, values in everything.items() if key not in given_keys]
     with claim(Path("outputs/verify", time.strftime("%Y-%m-%d-%H-%M-%S")), may_rename=True) as top:
         grid = expand([*defaults, *args.overrides], composer.loader)
         jobs = [resolve(composer.compose(overrides), top) for overrides in grid]
         for job in jobs:
             job.config = validated(job.config)  # so that a typing mistake does not wait for torch
         import_torch()
-        cases = list(_supported(jobs, top, must_be_installed="strategy" in named))
+        cases = list(_supported(jobs, top, must_be_installed="strategy" in given_keys))
         try:
-            for group in _with_one_reference(cases):
+            for group in _group_by_reference(cases):
                 _check(group, _reference(group))
         except InterruptedError:
             return Exit.STOPPED
@@ -110,7 +110,7 @@ def _supported(jobs: list[Composed], top: Path, must_be_installed: bool) -> Iter
         print(f"left out: {cause}")
 
 
-def _with_one_reference(cases: list[_Case]) -> list[list[_Case]]:
+def _group_by_reference(cases: list[_Case]) -> list[list[_Case]]:
     groups = defaultdict(list)
     for case in cases:
         settings = case.plan.settings
@@ -139,7 +139,7 @@ def _reference(cases: list[_Case]) -> "Reference":
 
 
 def _check(cases: list[_Case], reference: "Reference") -> None:
-    """Hold every case to plain PyTorch, and ask the other questions once for each strategy."""
+    """Compare every case with plain PyTorch, and run the other checks once for each strategy."""
     import torch
 
     from launcher.verification.checks import FAILED, Checks, other_ranks

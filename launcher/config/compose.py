@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 from launcher.base.errors import Refusal
 from launcher.base.shipped import SHIPPED
 from launcher.config import spellings
-from launcher.config.explaining import explained
+from launcher.config.errors import readable_errors
 from launcher.config.hydra_internals import (
     ConfigLoaderImpl,
     Hydra,
@@ -28,7 +28,7 @@ from launcher.runs.interpolation import import_resolvers, written
 
 
 class _Loader(ConfigLoaderImpl):
-    """Sweepers compose through this too, so their overrides get the same care as typed ones."""
+    """Hydra's loader, with normalised overrides and readable errors. Sweepers use it too."""
 
     def load_configuration(
         self,
@@ -40,7 +40,7 @@ class _Loader(ConfigLoaderImpl):
     ) -> DictConfig:
         overrides = [normalise(override, run_mode == RunMode.MULTIRUN) for override in overrides]
         spellings.in_files.clear()
-        with explained():
+        with readable_errors():
             config = super().load_configuration(config_name, overrides, run_mode, *args, **kwargs)
         import_resolvers(written(config))
         return config
@@ -59,9 +59,9 @@ class _Loader(ConfigLoaderImpl):
 
 
 class Composer:
-    """Hydra, set up to search `--config-dir`, then `./conf`, then the shipped options.
+    """Composes configs, searching `--config-dir`, then `./conf`, then the shipped options.
 
-    With a `snapshot` of the code, the last two are its copies of those.
+    With a `snapshot` of the code, its copies of the last two are searched instead.
     """
 
     def __init__(

@@ -21,14 +21,14 @@ from launcher.targets import escaped
 _NOT_COMPARED = ("checkpoint.load", "checkpoint.init_from", "debug", "dry_run")
 
 
-def job_of(composer: Composer, config: DictConfig, folder: Path) -> Composed:
-    """The job of a composed config, for a new run in `folder`."""
+def resolve_job(composer: Composer, config: DictConfig, folder: Path) -> Composed:
+    """Resolve a new run's config. With `checkpoint.load`, start from the loaded run's config."""
     fresh = resolve(config, folder)
     load = (fresh.config.get("checkpoint") or {}).get("load")
     if not isinstance(load, str) or not (path := Path(load).expanduser().absolute()).exists():
         return fresh
     try:
-        stored = load_config(run := _run_around(path))
+        stored = load_config(run := run_containing(path))
     except DamagedFile:
         fresh.notices.append(
             f"warning: {load} has no config with it, so the settings are this command's alone. "
@@ -39,8 +39,8 @@ def job_of(composer: Composer, config: DictConfig, folder: Path) -> Composed:
     typed = [
         each for each in fresh.overrides if key_of(each) not in ("experiment", *_NOT_COMPARED[:2])
     ]
-    beneath = {"checkpoint.load": escaped(load), "checkpoint.init_from": None, "dry_run": False}
-    # The run's own experiment is in its config already, beneath the overrides that it had.
+    base_values = {"checkpoint.load": escaped(load), "checkpoint.init_from": None, "dry_run": False}
+    # The run's own experiment is in its config already, under the overrides that it had.
     experiment, is_typed = (
         fresh.choices.get("experiment"),
         "checkpoint.load" in map(key_of, fresh.overrides),
@@ -48,17 +48,17 @@ def job_of(composer: Composer, config: DictConfig, folder: Path) -> Composed:
     if experiment and not (is_typed and experiment == stored.choices.get("experiment")):
         groups, values = _of_experiment(composer, experiment)
         typed = [*(each for each in groups if key_of(each) not in map(key_of, typed)), *typed]
-        beneath = values | beneath
+        base_values = values | base_values
     job = Resumption(composer, typed, "checkpoint.load").continuing(
-        run, folder, fresh.hydra, beneath
+        run, folder, fresh.hydra, base_values
     )
     job.config["checkpoint"]["init_from"] = fresh.config["checkpoint"].get("init_from")
     job.notices.append(_differences(load, with_values_at(stored.config, stored.private), job))
     return job
 
 
-def _run_around(path: Path) -> RunFolder:
-    """A path may be that of a run, of its checkpoints, or of one of those."""
+def run_containing(path: Path) -> RunFolder:
+    """The run that `checkpoint.load` points to: itself, its checkpoints/, or one checkpoint."""
     folders = [path, *path.parents[: 1 + (path.parent.name == "checkpoints")]]
     is_inside = "checkpoints" in (path.name, path.parent.name)
     return RunFolder(folders[-1] if is_inside else path)
@@ -75,6 +75,7 @@ def _of_experiment(composer: Composer, name: str) -> tuple[list[str], Config]:
 
 
 def _differences(load: str, stored: Config, job: Composed) -> str:
+    """The notice that lists the settings in which the new run differs from the loaded one."""
     config = with_values_at(with_defaults(escaped(job.config)), job.private)
     before, after = dict(_leaves(stored)), dict(_leaves(config))
     changed = [

@@ -1,4 +1,4 @@
-"""The config of a run that is resumed: the one that it ran with, and the overrides on top."""
+"""Build the config of a resumed run: its stored config, with the new overrides applied."""
 
 import copy
 from pathlib import Path
@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from launcher import pickled
 from launcher.base.errors import Refusal
 from launcher.config.compose import Composer
-from launcher.config.explaining import explained
+from launcher.config.errors import readable_errors
 from launcher.config.hydra_internals import apply_overrides
 from launcher.config.overrides import GROUPS, key_of, normalise, parse
 from launcher.config.resolving import Composed, is_interpolated, resolve
@@ -27,8 +27,8 @@ _KEEP_SHARED = ("hardware", "optimizer", "scheduler", "precision")
 _FIXED = ("experiment", "checkpoint.load", "checkpoint.init_from")
 
 
-def on_top(earlier: list[str], later: list[str]) -> list[str]:
-    """The overrides of two resumes as those of one. A new option drops its group's own keys."""
+def merge_overrides(earlier: list[str], later: list[str]) -> list[str]:
+    """Merge two lists of overrides. Choosing another option of a group drops that group's keys."""
     keys = set(map(key_of, later))
     replaced = {key_of(o) for o in later if o not in earlier} & (set(GROUPS) - set(_KEEP_SHARED))
     if "train.steps" in keys:
@@ -38,7 +38,10 @@ def on_top(earlier: list[str], later: list[str]) -> list[str]:
 
 
 class Resumption:
-    """The overrides of one `resume` command, which apply to each run that it continues."""
+    """Applies one command's overrides to the stored config of each run that it continues.
+
+    `resume`, `evaluate` and `checkpoint.load` all use it.
+    """
 
     def __init__(self, composer: Composer, overrides: list[str], command: str = "resume") -> None:
         self.overrides = overrides
@@ -58,13 +61,13 @@ class Resumption:
         self._options = {g: (chosen[g], fresh.get(g, {})) for g in map(key_of, groups)}
 
     def of(self, run: RunFolder) -> Composed:
-        """The job that goes on in the run's own folder."""
+        """The job that continues the run in its own folder."""
         return self.continuing(run, run.path, load_plan(run.path).hydra)
 
     def continuing(
-        self, run: RunFolder, folder: Path, hydra: Config, beneath: Config | None = None
+        self, run: RunFolder, folder: Path, hydra: Config, base_values: Config | None = None
     ) -> Composed:
-        """The run's job for `folder`. `beneath` has values by dotted keys, which overrides hide."""
+        """The run's job for `folder`. `base_values`, by dotted key, go under the overrides."""
         stored = load_config(run)
         config, choices = {**stored.config, "debug": False}, stored.choices
         moved = pickled.own_copy(config, run.path)  # the run may be elsewhere by now
@@ -90,9 +93,9 @@ class Resumption:
         hydra["runtime"]["cwd"] = escaped(str(Path.cwd()))  # the project may have been copied
         own = [override for override in self.overrides if key_of(override) != "hydra.verbose"]
         hydra["overrides"]["task"] = [*stored.overrides, *own]
-        with explained():
+        with readable_errors():
             merged = with_hydra_node(config, hydra)
-            for key, value in (beneath or {}).items():
+            for key, value in (base_values or {}).items():
                 OmegaConf.update(merged, key, value, merge=False, force_add=True)
             apply_overrides([_replacing(each) for each in self._values], merged)
         import_resolvers(written(merged))

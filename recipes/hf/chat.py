@@ -1,4 +1,4 @@
-"""A chat in the model's own template, and the stretches of it that the assistant writes."""
+"""Render a chat with the model's template, and find the spans that the assistant writes."""
 
 import json
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from .layouts import UNLEARNT, Chat, Message, Unusable
+from .layouts import UNLEARNT, BadRecord, Chat, Message
 
 Span = tuple[int, int]  # of characters
 _MARKER = "\ue000marker\ue001"  # in a private-use area, so that no real text has it
@@ -20,17 +20,20 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
-class Rendering:
-    """Few templates say which text is the assistant's, so it is found by rendering variations."""
+class RenderedChat:
+    """One chat as `text`, with the `spans` of characters to train on.
+
+    Few templates mark the assistant's text, so it is found by rendering variations of the chat and
+    comparing them.
+    """
 
     def __init__(self, tokenizer: Any, stops: tuple[str, ...], chat: Chat) -> None:
         """`stops` has the tokenizer's special tokens."""
         self._tokenizer, self._stops, self._chat = tokenizer, stops, chat
-        self.turn_ends: list[
-            str | None
-        ] = []  # the special token of each learnt turn, after `spans`
+        # `spans` fills this with the special token that ends each learnt turn.
+        self.turn_ends: list[str | None] = []
         # OpenAI's files have a call's arguments as JSON text, which most templates would quote.
-        with suppress(Unusable, ValueError, KeyError, TypeError):
+        with suppress(BadRecord, ValueError, KeyError, TypeError):
             if any("tool_calls" in message for message in chat.messages):
                 self._render(parsed := list(map(_with_parsed_arguments, chat.messages)))
                 self._chat = chat._replace(messages=parsed)
@@ -39,13 +42,16 @@ class Rendering:
         messages = self._chat.messages
         bare = [{k: v for k, v in message.items() if k != "tool_calls"} for message in messages]
         if any(message.get("tool_calls") for message in messages) and self._shows_as(bare):
-            raise Unusable(
+            raise BadRecord(
                 "it has tool calls, and the model's chat template leaves those out.\n"
                 "Give a template that has them, with recipe.chat_template=FILE."
             )
 
     def _show_reasoning(self) -> None:
-        """Templates leave out that of earlier exchanges on purpose, but not that of the last."""
+        """Make sure that the last exchange's reasoning is rendered.
+
+        Templates drop the reasoning of earlier exchanges on purpose.
+        """
         messages = self._chat.messages
         asked = max((n for n, each in enumerate(messages) if each["role"] == "user"), default=-1)
         last = [text for text in map(_reasoning_of, messages[asked + 1 :]) if text.strip()]
@@ -57,18 +63,18 @@ class Rendering:
         ]
         self._chat, self.text = self._chat._replace(messages=renamed), self._render(renamed)
         if last[-1].strip() not in self.text:
-            raise Unusable(
+            raise BadRecord(
                 "it has reasoning_content, and the model's chat template leaves that out.\nGive a "
                 "template that has it, with recipe.chat_template=FILE, or remove the field."
             )
 
     def _shows_as(self, messages: list[Message]) -> bool:
-        with suppress(Unusable):
+        with suppress(BadRecord):
             return self._render(messages) == self.text
         return False
 
     def warnings(self) -> list[str]:
-        """What the user would not expect of this template."""
+        """Warnings about messages that the template drops, and turns with no end token."""
         warnings = [
             f"has {message['role']} messages that the chat template changes or leaves out."
             for message in self._chat.messages
@@ -94,19 +100,19 @@ class Rendering:
                     end = self._close_last_turn(end)
                 ending = [stop for stop in self._stops if self.text.endswith(stop, start, end)]
                 self.turn_ends.append(max(ending, key=len, default=None))
-                spans += self._without_unlearnt((start, end), message)
+                spans += self._without_masked_parts((start, end), message)
         return spans
 
     @cached_property
     def _always_prompts(self) -> bool:
-        with suppress(Unusable):
+        with suppress(BadRecord):
             return self._render([_QUESTION]) == self._render([_QUESTION], prompting=True)
         return False
 
     @cached_property
     def _closes_turns(self) -> bool:
         """Whether the template ends an answer with a special token of the answer's own."""
-        with suppress(Unusable):
+        with suppress(BadRecord):
             answered = self._render([_QUESTION, {"role": "assistant", "content": _MARKER}])
             return any(stop in answered.partition(_MARKER)[2] for stop in self._stops)
         return True
@@ -118,19 +124,19 @@ class Rendering:
 
     def _close_last_turn(self, end: int) -> int:
         calls = self._chat.messages[-1].get("tool_calls")
-        with suppress(Unusable):
+        with suppress(BadRecord):
             following = {**_QUESTION, "role": "tool"} if calls else _QUESTION
             if (longer := self._render([*self._chat.messages, following])).startswith(self.text):
                 self.text += self._stop_at(longer, len(self.text))
                 return len(self.text)
         return end
 
-    def _without_unlearnt(self, span: Span, message: Message) -> list[Span]:
+    def _without_masked_parts(self, span: Span, message: Message) -> list[Span]:
         if UNLEARNT not in message:
             return [span]
         content = message["content"]
         if (found := self.text.find(content.strip(), *span)) < 0:
-            raise Unusable(
+            raise BadRecord(
                 "a part of a message is not to be learnt, and the chat template changes that "
                 "message.\nMake the part a message of its own."
             )
@@ -147,7 +153,7 @@ class Rendering:
                 add_generation_prompt=prompting,
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise Unusable(
+            raise BadRecord(
                 f"the model's chat template rejects it: {error}\n"
                 "Change the chat, or give another template with recipe.chat_template=FILE."
             ) from None
@@ -159,6 +165,7 @@ class Rendering:
         return len(prompt) if prompt and self.text.startswith(prompt) else None
 
     def _by_prefix(self, number: int) -> Span | None:
+        """A turn's span, by rendering the chat up to it. None if that is no prefix of `text`."""
         start, closed = self._prompt_for(number), self._render(self._chat.messages[: number + 1])
         if start is None or len(closed) <= start or not self.text.startswith(closed):
             return None
@@ -171,12 +178,15 @@ class Rendering:
         return start, len(closed) + len(self._stop_at(self.text, len(closed)))
 
     def _by_marker(self, number: int) -> Span:
-        """For templates that write a turn differently once another follows it."""
+        """A turn's span, by rendering a marker in its place.
+
+        This is for templates that write a turn differently once another follows it.
+        """
         messages, marked = list(self._chat.messages), {"role": "assistant", "content": _MARKER}
         messages[number] = marked
         before, is_shown, after = self._render(messages).partition(_MARKER)
         if not is_shown:
-            raise Unusable(
+            raise BadRecord(
                 "the model's chat template leaves out what the assistant says.\n"
                 "Give another with recipe.chat_template=FILE."
             )

@@ -1,4 +1,4 @@
-"""Find out what a model does by trying it, since its config does not say."""
+"""Probe a model with a few forward passes, for properties that its config does not state."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 
-class Behaviour(NamedTuple):
-    """What the recipe may rely on."""
+class ModelTraits(NamedTuple):
+    """The properties of a model that the recipe may rely on."""
 
     is_causal: bool  # no position sees a later one
     has_plain_loss: bool  # its own loss is the cross-entropy, with no other term
@@ -19,7 +19,7 @@ class Behaviour(NamedTuple):
 
 
 def logits_only_at(model: Any, places: Tensor) -> AbstractContextManager[Any]:
-    """Meanwhile, the model gives one row of logits, for these places of the flattened batch.
+    """Inside the block, the model computes logits only at `places` of the flattened batch.
 
     Logits are most of a small model's activations, and prompts and padding need none.
     """
@@ -34,7 +34,7 @@ def logits_only_at(model: Any, places: Tensor) -> AbstractContextManager[Any]:
 
 
 @torch.no_grad()
-def behaviour_of(model: Any) -> Behaviour:
+def probe_model(model: Any) -> ModelTraits:
     count = model.get_input_embeddings().weight.shape[0]
     a, b, c = torch.randint(count, (3, 1, 8), generator=torch.Generator().manual_seed(0))
     ab, ac, cb = (torch.cat(pair, 1) for pair in ((a, b), (a, c), (c, b)))
@@ -63,7 +63,7 @@ def behaviour_of(model: Any) -> Behaviour:
     model.eval()
     is_causal = _agree(logits(ab)[:8], logits(ac)[:8])
     can_select, can_pack = _holds(selects), _holds(packs)
-    return Behaviour(is_causal, not _holds(adds_terms), can_select, can_pack)
+    return ModelTraits(is_causal, not _holds(adds_terms), can_select, can_pack)
 
 
 def _agree(first: Tensor, second: Tensor, tolerance: float = 1e-5) -> bool:

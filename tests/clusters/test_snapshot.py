@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,40 @@ def test_what_git_ignores_is_linked_and_never_copied(project, is_repository):
     assert links == {"secrets.yaml", "conf/local", "private", "local_settings.py"}
 
 
+@pytest.mark.parametrize("where", ["repository", "plain folder", "no git"])
+def test_nested_negated_and_malformed_ignore_rules_act_as_in_git(project, where, monkeypatch):
+    kept = {"keep.json", "src/a.py", "src/own.json", "src/top.py", "src/build.py"}
+    ignored = {"a.json", "top.py", "src/b.json", "src/c.py"}
+    write(project, dict.fromkeys([*kept, *ignored, "build/a.py"], ""))
+    rules = "\ufeff*.json\r\n!keep.json\r\n!\n[z-a]\nodd\\\n/top.py\nbuild*/\n"
+    write(project, {".gitignore": rules, "src/.gitignore": "!own.json\nc.py"})
+    if where == "repository":
+        subprocess.run(["git", "init", "-q"], cwd=project, check=True)
+    elif where == "no git":
+        monkeypatch.setenv("PATH", "")
+    assert listing(take(project)[0] / "project") == ({"mine.py", *kept}, {*ignored, "build"})
+
+
+def test_a_tracked_file_is_copied_although_a_rule_matches_it(project):
+    write(project, {".gitignore": "data/", "data/loader.py": ""})
+    for command in (["init", "-q"], ["add", "-f", "data/loader.py"]):
+        subprocess.run(["git", *command], cwd=project, check=True)
+    assert listing(take(project)[0] / "project") == ({"mine.py", "data/loader.py"}, set())
+
+
+@pytest.mark.parametrize("method", ["take_snapshot", "keep_code"])
+def test_well_known_secret_files_are_linked_unless_imported(project, monkeypatch, method):
+    secrets = {"credentials.json", "conf/secrets.yaml", "Secrets.toml", "secrets.sh", "id_rsa"}
+    secrets |= {"tls.pem", "a.key", ".env", ".env.local", ".netrc", "token.json", "hf_token.txt"}
+    secrets |= {"my-service-account.json", "client_secret_1.json", "api_key.txt", "secrets_dev.py"}
+    source = {"credentials.py", "tokenizer.json", "tokens.txt", "next_token/a.yaml"}
+    write(project, dict.fromkeys([*secrets, *source, "secrets/cloud.json", ".hidden.json"], ""))
+    module = types.SimpleNamespace(__file__=str(project / "credentials.py"))
+    monkeypatch.setitem(sys.modules, "credentials", module)
+    getattr(ProjectCode(project), method)(snapshot := project.parent / "code-1")
+    assert listing(snapshot / "project") == ({"mine.py", *source}, {*secrets, "secrets"})
+
+
 def test_a_project_inside_an_ignored_folder_is_still_copied(project):
     write(project.parent, {".gitignore": "*\nsecrets.yaml", "project/secrets.yaml": ""})
     subprocess.run(["git", "init", "-q"], cwd=project.parent, check=True)
@@ -68,7 +103,7 @@ def test_a_link_to_an_ignored_folder_is_not_followed(project):
     assert listing(take(project)[0] / "project") == ({"mine.py"}, {"private", "settings"})
 
 
-def test_stray_files_cost_a_project_no_source(project):
+def test_many_stray_files_do_not_keep_source_from_being_copied(project):
     source = {"src/models/net.py", "model.json", "conf/recipe/mine.yaml"}
     write(project, dict.fromkeys([*source, *(f"slurm-{n}.out" for n in range(500))], ""))
     assert listing(take(project)[0] / "project") == ({"mine.py", *source}, set())
@@ -89,7 +124,7 @@ def test_a_folder_of_data_is_one_link(project):
     assert "library has too many files to link" in notices[0]
 
 
-def test_source_is_known_by_what_it_is_and_not_by_a_files_name(project):
+def test_source_folders_are_copied_and_outputs_and_environments_are_not(project):
     source = ["tuning/__init__.py", "tuning/sweep.json", "tools/run.json", "tools/a.py"]
     source += ["conf/outputs/a.yaml", "deep/er/still/code.py"]
     others = ["outputs/a.py", "env/pyvenv.cfg", "env/a.py", "old/.launcher/x", "old/run.json"]
@@ -97,7 +132,7 @@ def test_source_is_known_by_what_it_is_and_not_by_a_files_name(project):
     assert listing(take(project)[0] / "project") == ({"mine.py", *source}, set())
 
 
-def test_edits_in_a_symlinked_folder_do_not_get_through(project, tmp_path):
+def test_snapshot_freezes_a_symlinked_folder(project, tmp_path):
     write(tmp_path, {"common/nets/__init__.py": "WORD = 'submitted'"})
     for name in ("common", "again"):
         (project / name).symlink_to(tmp_path / "common")
@@ -115,7 +150,7 @@ def install_editable(root, site, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, str(root)])
 
 
-def test_nor_do_edits_in_an_editable_install(project, tmp_path, monkeypatch):
+def test_snapshot_freezes_an_editable_install(project, tmp_path, monkeypatch):
     beside = "import pathlib; WORD = (pathlib.Path(__file__).parents[1] / 'word.bin').read_text()"
     root = tmp_path / "library"
     write(root, {"theirs/__init__.py": beside, "word.bin": "submitted", "json/__init__.py": "1/0"})

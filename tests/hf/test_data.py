@@ -65,7 +65,7 @@ def test_every_format_gives_the_tokenizers_own_tokens(llama, tmp_path, name):
     assert [ids for ids, _ in examples(llama, tmp_path / name)] == expected
 
 
-def stretches(example):
+def learnt_spans(example):
     """Each run of learnt tokens, as text."""
     pieces = zip(TOKENIZER.convert_ids_to_tokens(example.ids), example.learnt, strict=True)
     marked = "".join(piece.replace("|", "") if on else "|" for piece, on in pieces)
@@ -82,18 +82,18 @@ def stretches(example):
 )
 def test_a_pair_is_tokenised_as_one_text_with_each_special_token_once(prompt, completion, learnt):
     example = tokens.Encoder(TOKENIZER).pair(Pair(prompt, completion))
-    assert stretches(example) == [learnt]
+    assert learnt_spans(example) == [learnt]
     assert (example.ids[0], example.ids.count(0), example.ids.count(1)) == (0, 1, 1)
 
 
 @given(
     st.lists(st.sampled_from(["blue", " ", "b", "\n", "é", "?"]), max_size=80), st.integers(1, 9)
 )
-def test_running_text_has_the_tokens_of_the_whole(words, size):
+def test_chunked_tokenisation_matches_the_whole_text(words, size):
     text = " x".join("".join(words[n : n + 3]) for n in range(0, len(words), 3)) + "."
     chunks = [text[start : start + size] for start in range(0, len(text), size)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tokens, "_STRETCH", 17)
+        patch.setattr(tokens, "_PIECE", 17)
         patch.setattr(tokens, "_MARGIN", 16)
         assert list(tokens.Encoder(TOKENIZER).stream(chunks)) == TOKENIZER(text)["input_ids"]
 
@@ -141,10 +141,10 @@ def test_only_the_assistants_turns_are_learnt(name):
     example = tokens.Encoder(own).chat(Chat(MESSAGES))
     stop = [own.convert_tokens_to_ids("<|start|>")] * (name == "stops at the next turn")
     assert example.ids == own.apply_chat_template(MESSAGES, return_dict=True)["input_ids"] + stop
-    assert stretches(example) == expected
+    assert learnt_spans(example) == expected
 
 
-def test_the_mask_is_that_of_a_template_which_marks_its_own():
+def test_loss_mask_matches_transformers_assistant_mask():
     marking = CHATML.replace(
         "{{ m.content }}<|end|>",
         "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|end|>{% endgeneration %}"
@@ -211,7 +211,7 @@ def test_a_tool_call_has_its_own_arguments_however_they_were_stored(llama, tmp_p
     write_lines(tmp_path / "a.jsonl", [calling('{"x":1}'), calling('{"city":"Oslo"}')])
     for name in ("a.parquet", "a.jsonl"):
         found = examples(llama, tmp_path / name, chat_template=str(template))
-        learnt = [stretches(tokens.Example(*example)) for example in found]
+        learnt = [learnt_spans(tokens.Example(*example)) for example in found]
         assert learnt == [['{"x":▁1}<end>'], ['{"city":▁"Oslo"}<end>']]
 
 
@@ -249,7 +249,8 @@ def test_long_examples_are_refused_dropped_or_cut_with_counts(llama, tmp_path):
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-9], "not a whole gzip file"),
         ("a.parquet", b"PAR1", "a.parquet cannot be read"),
         ("a.tsv", b'text\n"Hi" she said\n', "double its own"),
-        ("a.txt", b'{"id": 1, "body": "a"}', "has id, body"),
+        ("a.json", b'{"id": 1, "body": "a"}', "has id, body"),
+        ("a.txt", b'{"text": "a"}', r"begins with JSON records(?s:.*)ends in \.jsonl"),
         ("a.json", b'{\n"data": []\n}', "neither an array"),
         ("a.jsonl", b'{"text": "a\\ud83d"}', "half of a character"),
         ("a.jsonl", json.dumps(CALLS[0]).encode(), "template leaves those out"),
@@ -257,7 +258,7 @@ def test_long_examples_are_refused_dropped_or_cut_with_counts(llama, tmp_path):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_file_is_named_with_its_cause(llama, tmp_path, name, contents, cause):
+def test_bad_data_file_is_refused_with_its_cause(llama, tmp_path, name, contents, cause):
     (tmp_path / name).write_bytes(contents)
     with pytest.raises(Refusal, match=cause):
         examples(llama, tmp_path / name)
@@ -265,7 +266,7 @@ def test_a_bad_file_is_named_with_its_cause(llama, tmp_path, name, contents, cau
 
 @pytest.mark.matrix
 @pytest.mark.cpu_only
-def test_a_name_on_the_hub_is_asked_of_datasets(cli, llama):
+def test_hub_name_is_loaded_through_datasets(cli, llama):
     result = cli.fresh("prepare", *tuning(llama), "recipe.data=someone/chats", HF_HUB_OFFLINE="1")
     result.refused("someone/chats is no file", "could not be loaded as a data set")
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from launcher.recipes.hf import tokens
-from launcher.recipes.hf.layouts import Layouts, Unusable
+from launcher.recipes.hf.layouts import BadRecord, RecordParser
 from launcher.recipes.hf_causal_lm import CausalLM
 
 from launcher import Refusal
@@ -39,12 +39,16 @@ THINKING = "{{ tools | tojson if tools }}{{ mood }}" + CHATML.replace(
 TIDE = {"name": "tide", "arguments": {}}
 
 
-def said(role, content, **more):
+def message(role, content, **more):
     return {"role": role, "content": content, **more}
 
 
-ASKED = said("user", "Tide?")
-CALLING = [ASKED, said("assistant", "", tool_calls=[{"function": TIDE}]), said("tool", "SECRET")]
+ASKED = message("user", "Tide?")
+CALLING = [
+    ASKED,
+    message("assistant", "", tool_calls=[{"function": TIDE}]),
+    message("tool", "SECRET"),
+]
 
 
 def shown(template, record):
@@ -52,7 +56,7 @@ def shown(template, record):
     tokenizer = models.tokenizer()
     tokenizer.add_tokens(SPECIAL, special_tokens=True)
     tokenizer.chat_template = template
-    ids, learnt = tokens.Encoder(tokenizer).chat(Layouts({})(record, True))
+    ids, learnt = tokens.Encoder(tokenizer).chat(RecordParser({})(record, True))
     pieces = zip(tokenizer.convert_ids_to_tokens(ids), learnt, strict=True)
     text = "".join(f"[{piece}]" if is_learnt else piece for piece, is_learnt in pieces)
     return text.replace("][", "").replace("▁", "").replace("\n", "")
@@ -66,8 +70,10 @@ def shown(template, record):
     ],
     ids=["next role", "inline result"],
 )
-def test_just_what_the_model_writes_is_learnt_through_its_stop(template, expected):
-    assert shown(template, {"messages": [*CALLING, said("assistant", "High")]}).endswith(expected)
+def test_loss_mask_covers_assistant_output_and_its_stop_token(template, expected):
+    assert shown(template, {"messages": [*CALLING, message("assistant", "High")]}).endswith(
+        expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -78,9 +84,9 @@ def test_just_what_the_model_writes_is_learnt_through_its_stop(template, expecte
                 {
                     "messages": [
                         ASKED,
-                        said("assistant", "no", **flag),
+                        message("assistant", "no", **flag),
                         ASKED,
-                        said("assistant", "yes"),
+                        message("assistant", "yes"),
                     ]
                 },
                 "assistantno<|end|><|start|>userTide?<|end|><|start|>assistant[yes<|end|>]",
@@ -91,14 +97,17 @@ def test_just_what_the_model_writes_is_learnt_through_its_stop(template, expecte
             {
                 "messages": [
                     ASKED,
-                    said("assistant", [{"text": "no", "train": False}, {"text": "yes"}]),
+                    message("assistant", [{"text": "no", "train": False}, {"text": "yes"}]),
                 ]
             },
             "assistantno[yes<|end|>]",
         ),
-        ({"messages": [ASKED, said("assistant", "4", reasoning_content="hm")]}, "[hm4<|end|>]"),
+        ({"messages": [ASKED, message("assistant", "4", reasoning_content="hm")]}, "[hm4<|end|>]"),
         (
-            {"messages": [ASKED, said("assistant", "4")], "chat_template_kwargs": {"mood": "calm"}},
+            {
+                "messages": [ASKED, message("assistant", "4")],
+                "chat_template_kwargs": {"mood": "calm"},
+            },
             "calm<s>",
         ),
         (
@@ -114,39 +123,63 @@ def test_just_what_the_model_writes_is_learnt_through_its_stop(template, expecte
         ),
     ],
 )
-def test_a_records_fields_are_used_as_their_tools_mean(record, expected):
+def test_record_fields_follow_other_tools_conventions(record, expected):
     assert expected in shown(THINKING, record)
 
 
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        ({"messages": [ASKED, said("assistant", "4", reasoning="hm")]}, "leaves that out"),
-        ({"prompt": [ASKED], "completion": [said("assistant", "4")], "label": False}, "label is"),
-        ({"messages": [ASKED, said("assistant", "4", loss_weight=0.5)]}, "loss_weight 0.5"),
+        ({"messages": [ASKED, message("assistant", "4", reasoning="hm")]}, "leaves that out"),
+        (
+            {"prompt": [ASKED], "completion": [message("assistant", "4")], "label": False},
+            "label is",
+        ),
+        ({"messages": [ASKED, message("assistant", "4", loss_weight=0.5)]}, "loss_weight 0.5"),
     ],
 )
-def test_a_field_that_cannot_be_honoured_is_refused_by_name(record, cause):
-    with pytest.raises(Unusable, match=cause):
+def test_unsupported_record_field_is_refused(record, cause):
+    with pytest.raises(BadRecord, match=cause):
         shown(CHATML, record)
+
+
+@pytest.mark.parametrize("column", ["label", "kto_tag"])
+def test_an_undesirable_kto_record_is_refused_however_its_label_is_spelled(column):
+    def read(label):
+        return RecordParser({})({"prompt": "q", "completion": "a", column: label}, False)
+
+    for label in (False, 0, 0.0, "0", "0.0", "False", "FALSE", " no "):
+        with pytest.raises(BadRecord, match=f"its {column} is .* not wanted"):
+            read(label)
+    assert {read(label) for label in (True, 1, 1.0, "1", "yes", 10, 0.5, None)} == {("q", "a")}
 
 
 @pytest.mark.parametrize(
     ("name", "text"),
     [
         ("title.csv", "My export,\n\nprompt,completion\na,b\n"),
+        ("dated.csv", "Exported,2024-01-01\nprompt,completion\na,b\n"),
         ("sep.csv", "sep=|\nprompt|completion\na|b\n"),
         ("padded.csv", "prompt,completion\na,b,,\n"),
     ],
 )
-def test_what_spreadsheets_add_gives_the_clean_files_result(llama, tmp_path, name, text):
+def test_spreadsheet_titles_and_padding_are_ignored(llama, tmp_path, name, text):
     (tmp_path / name).write_text(text)
     clean = write_lines(tmp_path / "clean.jsonl", [{"prompt": "a", "completion": "b"}])
     assert examples(llama, tmp_path / name) == examples(llama, clean)
 
 
+@pytest.mark.parametrize(
+    "text", ["Export\n\ntext\na\n", "# Export\ntext\na\n", "My export;\nid;text\n1;a\n"]
+)
+def test_a_title_above_a_text_column_is_skipped(llama, tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    clean = write_lines(tmp_path / "clean.jsonl", [{"text": "a"}])
+    assert examples(llama, tmp_path / "a.csv") == examples(llama, clean)
+
+
 def test_chats_that_pandas_has_written_into_cells_are_chats(llama, tmp_path):
-    record = {"prompt": [ASKED], "completion": [said("assistant", "High")]}
+    record = {"prompt": [ASKED], "completion": [message("assistant", "High")]}
     (table := tmp_path / "a.csv").write_text(
         'prompt,completion\n"{}","{}"'.format(*record.values())
     )
@@ -159,6 +192,10 @@ def test_chats_that_pandas_has_written_into_cells_are_chats(llama, tmp_path):
         ("a.txt", "prompt\tcompletion\na\tb\n", r"ends in \.tsv"),
         ("a.tsv", 'prompt\tcompletion\na\t"b\nc\td\ne\tf"\n', "row 2: a cell begins with a quote"),
         ("a.csv", "prompt,completion\na,b\nc,d, and e\n", "row 3: it has 3 cells"),
+        ("a.csv", "question,answer\nq,a\nIts name?,text\nq,a\n", "line 3: .* look like rows"),
+        ("a.csv", ",question,answer\n0,Its name?,text\n1,q,a\n", "line 2: .* look like rows"),
+        ("a.csv", 'question,answer\nq,"a\n\ntext\nb"\n', "line 4: .* look like rows"),
+        ("a.csv", "word\nfont\ntext\npage\n", "line 3: .* look like rows"),
     ],
 )
 def test_an_ambiguous_table_is_refused_with_the_cause(llama, tmp_path, name, text, cause):
@@ -169,14 +206,14 @@ def test_an_ambiguous_table_is_refused_with_the_cause(llama, tmp_path, name, tex
 
 def test_a_long_text_is_tokenised_in_pieces_with_the_same_tokens(monkeypatch):
     encoder, text, longest = tokens.Encoder(models.tokenizer()), "a blue  sky. " * 12_000, []
-    whole, placed = encoder.pair(tokens.Pair("", text)).ids, encoder._placed
-    monkeypatch.setattr(encoder, "_placed", lambda part: longest.append(len(part)) or placed(part))
+    whole, placed = encoder.pair(tokens.Pair("", text)).ids, encoder._with_offsets
+    monkeypatch.setattr(
+        encoder, "_with_offsets", lambda part: longest.append(len(part)) or placed(part)
+    )
     assert list(encoder.text(text)) == whole and max(longest) < len(text) / 2
 
 
-def test_each_file_gives_its_share_and_explicit_held_out_data_is_used_whole(
-    llama, tmp_path, capsys
-):
+def test_held_out_split_is_per_file_and_eval_data_is_used_whole(llama, tmp_path, capsys):
     def file(name, count):
         return str(write_lines(tmp_path / name, [{"prompt": name[0], "completion": "b"}] * count))
 
@@ -232,7 +269,7 @@ class Preferring(CausalLM):
 
 @pytest.mark.matrix(but=["-cpu"])
 @over(ranks=[2], keep=lambda cell: engines("32")(cell) and cell.engine in ("fsdp", "deepspeed3"))
-def test_an_adapter_may_be_turned_off_for_a_reference(train, llama, cell, ranks):
+def test_disable_adapter_matches_one_rank_when_sharded(train, llama, cell, ranks):
     job = tuning(llama, "recipe.lora.rank=2", using(Preferring)[1])
     run, alone = train(*job, *cell.overrides(), ranks=ranks), train(*job)
     assert run.column("loss") == pytest.approx(alone.column("loss"), rel=1e-4)
@@ -277,7 +314,7 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.mark.matrix
 @pytest.mark.cpu_only
-def test_a_run_keeps_the_commit_of_the_hub_that_it_was_planned_with(cli, tmp_path):
+def test_run_pins_its_hub_revision(cli, tmp_path):
     first, second = models.save(tmp_path / "1"), models.save(tmp_path / "2", hidden_size=24)
     (first / "consolidated.safetensors").write_text("another program's copy")
     (first / "additional_chat_templates").mkdir()

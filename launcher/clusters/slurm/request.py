@@ -15,13 +15,13 @@ MAX_REQUEUES = 20  # unless cluster.max_requeues is set
 
 _PLAIN = tuple(declared(SbatchOptions))
 # The CPUs for each GPU where the site has no default: at most, and if its nodes are not known.
-_MOST_CPUS, _USUAL_CPUS = 8, 4
+_MAX_CPUS, _DEFAULT_CPUS = 8, 4
 _FROM_HARDWARE = r"nodes|ntasks.*|tasks_per_node|gpus.*"
-_OURS = r"array|output|error|open_mode|signal|wrap|chdir|(no_)?requeue|wait|parsable"
+_SET_BY_LAUNCHER = r"array|output|error|open_mode|signal|wrap|chdir|(no_)?requeue|wait|parsable"
 
 
 class Request(SlurmSettings):
-    """What one job asks of SLURM."""
+    """Validates one job's `cluster.*` settings, and turns them into sbatch and srun options."""
 
     def check_settings(self) -> None:
         limit = self.seconds()
@@ -60,7 +60,7 @@ class Request(SlurmSettings):
             raise _contradiction(name)
         if key == "cpus_per_gpu" and not str(value).isdigit():
             raise Refusal(f"{name}={value} is not a number of CPUs.")
-        if re.fullmatch(_OURS, key):
+        if re.fullmatch(_SET_BY_LAUNCHER, key):
             raise Refusal(f"{name} is set by the launcher itself.\nRemove it.")
         if key in declared(SlurmSettings):
             raise Refusal(f"{name} has a key of its own.\nUse cluster.{key}.")
@@ -86,11 +86,15 @@ class Request(SlurmSettings):
         return -(-seconds // 60) * 60 or None  # SLURM rounds up to minutes, and 0 is no limit
 
     def warning_seconds(self) -> int:
-        """A tenth of the limit, within bounds that leave a short job time to train."""
+        """How long before its time limit the job is signalled to save.
+
+        By default a tenth of the limit, within bounds that leave a short job time to train.
+        """
         limit = self.seconds()
         return self.signal_seconds or (min(max(limit // 10, 15), 300) if limit else 120)
 
     def options(self, plan: Plan) -> dict[str, Any]:
+        """The job's sbatch options, by their long names with underscores."""
         options = {key: getattr(self, key) for key in _PLAIN}
         options |= {
             "job_name": self.job_name or plan.choices["recipe"],
@@ -125,12 +129,12 @@ class Request(SlurmSettings):
         }
 
     def clusters(self) -> str | None:
-        """sbatch's `--clusters`, which every later question about the job needs too."""
-        named = self._extra().get("clusters")
-        return str(named) if named else site.clusters_variable()
+        """sbatch's `--clusters`, which every later query about the job needs too."""
+        given = self._extra().get("clusters")
+        return str(given) if given else site.clusters_variable()
 
     def cpus(self, plan: Plan) -> int:
-        """For each task. Many sites grant memory by the CPU, so a GPU gets its share of them."""
+        """The CPUs per task. Many sites grant memory per CPU, so a GPU gets its share of them."""
         needed = (plan.settings.hardware.threads or 1) + plan.train.workers
         if self.cpus_per_task or not plan.resource:
             return self.cpus_per_task or needed
@@ -142,12 +146,13 @@ class Request(SlurmSettings):
             shares = [node.cpus // node.gpus for node in site.nodes(*where) if node.gpus]
         except Failure as error:
             notice(
-                f"{error}, so each GPU gets {_USUAL_CPUS} CPUs. Set cluster.cpus_per_task for more."
+                f"{error}, so each GPU gets {_DEFAULT_CPUS} CPUs. "
+                "Set cluster.cpus_per_task for more."
             )
-            return _USUAL_CPUS
+            return _DEFAULT_CPUS
         if shares:
-            return site.cpus_per_gpu(*where) or min(*shares, _MOST_CPUS)
-        return _USUAL_CPUS
+            return site.cpus_per_gpu(*where) or min(*shares, _MAX_CPUS)
+        return _DEFAULT_CPUS
 
     def setup_lines(self) -> list[str]:
         return [self.setup] if isinstance(self.setup, str) else list(self.setup or [])

@@ -1,4 +1,4 @@
-"""Keep interpolations within the config limits. Each level of nesting can multiply their result."""
+"""Bound the expansion of interpolations, which can grow exponentially with their nesting."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,14 +12,15 @@ from launcher.config.hydra_internals import watching_interpolations
 
 
 class _OverLimit(BaseException):
-    """It is no `Exception`, which OmegaConf would wrap, or take for a missing value."""
+    """Not an `Exception`, which OmegaConf would wrap or take for a missing value."""
 
 
 @contextmanager
-def limited_expansion() -> Iterator[None]:
+def limiting_interpolations() -> Iterator[None]:
+    """Refuse the config once the interpolations resolved in the block exceed a limit."""
     count = size = values = 0
 
-    def spend(value: Any) -> None:
+    def count_result(value: Any) -> None:
         nonlocal count, size, values
         count += 1
         text = str(value) if isinstance(value, str) or OmegaConf.is_config(value) else ""
@@ -33,7 +34,7 @@ def limited_expansion() -> Iterator[None]:
             raise _OverLimit(f"{limits.CONFIG_BYTES >> 20} MiB")
 
     try:
-        with watching_interpolations(spend):
+        with watching_interpolations(count_result):
             yield
     except _OverLimit as limit:
         raise Refusal(

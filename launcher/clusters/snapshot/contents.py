@@ -1,6 +1,7 @@
-"""Decide of each file whether a snapshot copies it, links to it or leaves it out."""
+"""Decide for each file whether a snapshot copies it, links to it or leaves it out."""
 
 import os
+import re
 import shutil
 import sys
 from collections import deque
@@ -11,11 +12,20 @@ from pathlib import Path
 
 from launcher.base import limits
 from launcher.base.errors import Refusal, some
-from launcher.clusters.snapshot.ignored import ignored_in
+from launcher.clusters.snapshot.ignored import IgnoredPaths
 
 _CODE = (".py", ".pyi", ".so", ".pyx", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".sh")
 _CONFIG = (".yaml", ".yml")
 _SMALL_TEXT = (*_CONFIG, ".json", ".toml", ".cfg", ".ini", ".txt", ".md", ".jinja", ".j2", ".gin")
+# Names that are well known to hold secrets. `tokenizer.json` and `tokens.txt` are not among them.
+_SECRET = re.compile(
+    r"(credentials|secrets|client_secret|id_(rsa|dsa|ecdsa|ed25519)|\.env).*|[._]netrc"
+    r"|.*\.(pem|key|p12|pfx|token|env)"
+    r"|(.*[-_.])?(credentials|secrets?|api[-_]?keys?)\.(json|ya?ml|toml|cfg|ini|txt|sh)"
+    r"|(.*[-_.])?token\.(txt|json)"
+    r"|(.*service[-_]?account.*|(.*[-_])?key|kaggle)\.json",
+    re.IGNORECASE,
+)
 _RESULTS = ("outputs", "multirun", "wandb")  # at the top of a project
 _CACHES = ("__pycache__", "node_modules")
 _ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
@@ -32,16 +42,19 @@ def is_in_environment(path: Path) -> bool:
     return any((folder / mark).exists() for folder in path.parents for mark in _ENVIRONMENT)
 
 
-class Survey:
-    """What a snapshot is to hold, by places relative to it. Only `write` writes anything."""
+class SnapshotContents:
+    """Collects the copies and links of a snapshot. Nothing is written until `write`.
 
-    def __init__(self, snapshot: Path, most_bytes: int, linked: Collection[Path] = ()) -> None:
+    In its methods, `place` is a path relative to the snapshot.
+    """
+
+    def __init__(self, snapshot: Path, max_bytes: int, linked: Collection[Path] = ()) -> None:
         """The folders in `linked` are never copied."""
-        self._snapshot, self._most_bytes, self._linked = snapshot, most_bytes, linked
+        self._snapshot, self._max_bytes, self._linked = snapshot, max_bytes, linked
         self._copies: dict[Path, Path] = {}
         self._links: dict[Path, Path] = {}
         self._bytes = 0
-        self._ignored: set[Path] = set()
+        self._ignored = IgnoredPaths()
         self._crowded: list[Path] = []
         self._too_large: list[Path] = []
         files = (
@@ -51,14 +64,20 @@ class Survey:
         self._imported_from = {file.parent for file in self._imported}
 
     def add_root(self, folder: Path, place: Path) -> None:
-        self._ignored |= ignored_in(folder)
+        self._ignored.add_root(folder)
         self._add_contents(folder, place, ())
 
     def add_parts(self, root: Path, place: Path, parts: set[Path], hidden: set[Path]) -> None:
         """Add only `parts` of a folder as source, with links to what is around them."""
-        self._ignored |= ignored_in(root)
-        ways = {folder for part in parts for folder in part.parents if folder.is_relative_to(root)}
-        for path in {root, *(path for way in ways for path in _entries(way))} - ways - hidden:
+        self._ignored.add_root(root)
+        ancestors = {
+            folder for part in parts for folder in part.parents if folder.is_relative_to(root)
+        }
+        for path in (
+            {root, *(path for ancestor in ancestors for path in _entries(ancestor))}
+            - ancestors
+            - hidden
+        ):
             there = place / path.relative_to(root)
             if path in parts:
                 self._add_or_link(partial(self._add, path, there, (root,)), path, there)
@@ -85,12 +104,12 @@ class Survey:
             (self._snapshot / place).symlink_to(path)
 
     def notices(self) -> list[str]:
-        """Where the job will not see the code and the files as the command sees them now."""
+        """Notices about code that is linked or left out, and so is not frozen for the job."""
         linked = set(self._links.values())
         live = [file for file in self._imported if not linked.isdisjoint((file, *file.parents))]
         found = {
             "git ignores {}, so the snapshot links to it, and later edits of it reach the job.": [
-                file for file in live if not self._ignored.isdisjoint((file, *file.parents))
+                file for file in live if self._ignored.covers(file)
             ],
             "{} is too large for the snapshot, so later edits reach the job.": self._too_large,
             "{} has too many files to link, so the snapshot has only its code and configs. Reach "
@@ -101,17 +120,17 @@ class Survey:
         ]
 
     def _add(self, path: Path, place: Path, above: tuple[Path, ...]) -> None:
-        """`above` has the folders that lead here. The first rule that applies decides."""
+        """Copy, link or skip one entry. `above` has the folders on the way here, to catch loops."""
         if not path.is_dir():
-            is_copied = path.is_file() and self._takes_file(path)
+            is_copied = path.is_file() and self._copies_file(path)
             (self._copies if is_copied else self._links)[place] = path
-        elif path.resolve() in above or _is_no_source(path, is_on_top=len(above) == 1):
+        elif path.resolve() in above or _is_excluded(path, is_on_top=len(above) == 1):
             return  # a loop of links, or results, a cache or an environment
-        elif path in self._linked or self._is_ignored(path) or not self._is_source_folder(path):
+        elif self._is_never_copied(path) or not self._is_source_folder(path):
             if not self._snapshot.resolve().is_relative_to(path.resolve()):  # a link would loop
                 self._links[place] = path
         elif path.is_symlink() or (path / ".git").exists():  # it has its own ignored files
-            self._ignored |= ignored_in(path)
+            self._ignored.add_root(path)
             self._add_or_link(partial(self._add_contents, path, place, above), path, place)
         else:
             self._add_contents(path, place, above)
@@ -128,7 +147,10 @@ class Survey:
                 self._add(path, place / path.name, (*above, folder.resolve()))
 
     def _add_or_link(self, add: Callable[[], None], path: Path, place: Path) -> None:
-        """For code from outside the project, which may be as large as a build of torch."""
+        """Call `add`, but link instead if that exceeds the size limit.
+
+        This is for code from outside the project, which may be as large as a build of torch.
+        """
         before = dict(self._copies), dict(self._links), self._bytes
         try:
             add()
@@ -137,10 +159,19 @@ class Survey:
             self._links[place] = path
             self._too_large.append(path)
 
+    def _is_never_copied(self, folder: Path) -> bool:
+        return folder in self._linked or self._is_ignored(folder) or self._is_secret(folder)
+
+    def _is_secret(self, path: Path) -> bool:
+        """Run folders get shared, so a copy would leak. Imported modules are code all the same."""
+        if not _SECRET.fullmatch(path.name):
+            return False
+        return not any(file.is_relative_to(path) for file in self._imported)
+
     def _is_ignored(self, path: Path) -> bool:
         """Whether git ignores it, or what it is a link to."""
         real = path.resolve() if path.is_symlink() else path
-        return path in self._ignored or not self._ignored.isdisjoint((real, *real.parents))
+        return path in self._ignored or self._ignored.covers(real)
 
     def _is_source_folder(self, folder: Path) -> bool:
         """Whether it is worth going into: it has code, or little else than configs and text."""
@@ -169,30 +200,33 @@ class Survey:
             if any(name.endswith(_CODE) for name in names):
                 break
             paths = (current / name for name in inner)
-            pending += (p for p in paths if p not in self._ignored and not _is_no_source(p))
+            pending += (p for p in paths if p not in self._ignored and not _is_excluded(p))
         return found
 
-    def _takes_file(self, path: Path) -> bool:
+    def _copies_file(self, path: Path) -> bool:
         if path in self._ignored and path.suffix != ".so":  # an extension that was built in place
+            return False
+        if self._is_secret(path):
             return False
         size = path.stat().st_size
         if path.suffix not in _CODE:
-            fits = size <= limits.SNAPSHOT_FILE_BYTES and self._bytes < self._most_bytes // 4
+            fits = size <= limits.SNAPSHOT_FILE_BYTES and self._bytes < self._max_bytes // 4
             if not (path.suffix in _SMALL_TEXT and fits) or path.is_symlink():
                 return False
         self._bytes += size
-        if self._bytes > self._most_bytes:
+        if self._bytes > self._max_bytes:
             raise TooLarge(
-                f"with {path}, the project has over {self._most_bytes >> 20} MB of source, "
+                f"with {path}, the project has over {self._max_bytes >> 20} MB of source, "
                 "the limit for a code snapshot.\nStart from the project's own folder."
             )
         return True
 
 
 def _names(folder: Path) -> list[str]:
+    """A folder's entries. Of the dotfiles, only those such as `.env`, which code may look for."""
     with suppress(OSError):
         names = os.listdir(folder)  # noqa: PTH208 (no need of a million Path objects)
-        return [name for name in names if not name.startswith(".")]
+        return [name for name in names if name[0] != "." or _SECRET.fullmatch(name)]
     return []
 
 
@@ -208,7 +242,7 @@ def _is_package(folder: Path) -> bool:
     return os.path.exists(folder / "__init__.py")  # noqa: PTH110 (false if it cannot be read)
 
 
-def _is_no_source(folder: Path, is_on_top: bool = False) -> bool:
+def _is_excluded(folder: Path, is_on_top: bool = False) -> bool:
     """Whether it holds results, a cache or an environment."""
     if _is_package(folder):
         return False

@@ -1,4 +1,4 @@
-"""Hydra's and OmegaConf's errors, put in a user's terms."""
+"""Reword Hydra's and OmegaConf's errors as a cause and a fix."""
 
 import re
 from collections.abc import Iterator
@@ -11,15 +11,16 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from launcher.base.errors import Refusal, nearest, suggest
 from launcher.base.limits import too_deep
-from launcher.config.expansion import limited_expansion
 from launcher.config.hydra_internals import configs_in_loop, root_of
+from launcher.config.interpolation_limits import limiting_interpolations
 from launcher.config.overrides import GROUPS
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def readable_errors() -> Iterator[None]:
+    """Raise the block's config errors as `Refusal`, and limit its interpolations."""
     try:
-        with limited_expansion():
+        with limiting_interpolations():
             yield
     except RecursionError as error:
         if not (names := configs_in_loop(error)):
