@@ -13,7 +13,7 @@ if "SIMCUDA_LIBRARY" in os.environ:
     importlib.import_module("launcher.hardware").CUDA.forkable = True
     # torch renews its thread pool after a fork. Left to autograd's device threads, that is a race.
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(torch.get_num_threads()))
-for module in ("commands.train", "commands.resume", "config.plugin_checks", "training.session"):
+for module in ("commands.train", "commands.resume", "config.plugin_checks", "worker.session"):
     importlib.import_module(f"launcher.{module}")
 for engine in ("deepspeed", "colossalai"):
     if installed_version(engine):
