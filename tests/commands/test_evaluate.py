@@ -10,7 +10,7 @@ import torch
 
 from launcher import Refusal, Run
 from tests.research import Research, Stack
-from tests.training.test_monitor import WATCHED
+from tests.training.evaluation.test_monitor import WATCHED
 
 
 def metrics(cli, *arguments):
@@ -75,7 +75,7 @@ def test_a_model_that_is_no_longer_the_trained_one_is_refused(train, monkeypatch
 def test_another_projects_module_of_the_same_name_is_not_taken(train, monkeypatch, tmp_path):
     run = Run(train(*WATCHED).path)
     (other := tmp_path / "other.py").write_text("class Scripted: ...")
-    monkeypatch.setattr("tests.training.test_monitor.__file__", str(other))
+    monkeypatch.setattr("tests.training.evaluation.test_monitor.__file__", str(other))
     with pytest.raises(Refusal, match=r"this process has imported .*other\.py"):
         run.model()
 

@@ -11,7 +11,7 @@ from torchmetrics import MeanSquaredError
 
 from launcher import after_step
 from tests import hazards
-from tests.contract.test_right_or_named import ARGUMENTS, SETTING, assert_right
+from tests.contract.test_hazards import ARGUMENTS, SETTING, assert_right
 from tests.hazards import Hazard, Net, using
 from tests.recipes import randomise
 from tests.support.cells import engines, only_on_gpus, over

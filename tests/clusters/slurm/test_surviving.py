@@ -7,7 +7,7 @@ import pytest
 from tests.hazards import using
 from tests.support.command import wait_until
 from tests.support.results import assert_identical
-from tests.training.test_sizing import AUTO, Hungry, assert_same_training
+from tests.worker.test_micro_batch_finder import AUTO, Hungry, assert_same_training
 
 pytestmark = pytest.mark.slurm
 

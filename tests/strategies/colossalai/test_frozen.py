@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from launcher.base.errors import Failure
-from tests.contract.test_right_or_named import ARGUMENTS, assert_right
+from tests.contract.test_hazards import ARGUMENTS, assert_right
 from tests.hazards import Hazard, Net, using
 from tests.support.cells import engines, over
 
