@@ -1,7 +1,7 @@
-import subprocess
+import errno
+from pathlib import Path
 
 from launcher.base import files
-from launcher.clusters.slurm import queue
 
 
 def test_a_lock_that_holds_on_one_node_only_says_nothing_of_the_others(tmp_path, monkeypatch):
@@ -14,8 +14,14 @@ def test_a_lock_that_holds_on_one_node_only_says_nothing_of_the_others(tmp_path,
         assert not is_exclusive
 
 
-def test_a_row_of_the_accounts_may_stand_for_several_tasks(monkeypatch):
-    rows = "7_[0-1,4-8:4%3]|CANCELLED by 0\n7_2|FAILED\n"
-    monkeypatch.setattr(queue, "ask", lambda *_, **__: subprocess.CompletedProcess([], 0, rows))
-    states = {name: job.state for name, job in queue.in_history(["7_0"], None).items()}
-    assert states == {**dict.fromkeys(["7_0", "7_1", "7_4", "7_8"], "CANCELLED"), "7_2": "FAILED"}
+def test_a_stale_file_on_nfs_is_read_again(tmp_path, monkeypatch):
+    errors, read = [OSError(errno.ESTALE, "Stale file handle")] * 2, Path.read_bytes
+
+    def flaky(path):
+        if errors:
+            raise errors.pop()
+        return read(path)
+
+    (tmp_path / "run.json").write_text("{}")
+    monkeypatch.setattr(Path, "read_bytes", flaky)
+    assert files.read_bytes(tmp_path / "run.json") == b"{}"

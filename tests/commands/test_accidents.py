@@ -1,6 +1,5 @@
 """Ordinary accidents: a closed terminal, lost files, a full disk, a copied project."""
 
-import errno
 import fcntl
 import json
 import os
@@ -9,11 +8,9 @@ import resource
 import shutil
 import signal
 from functools import partial
-from pathlib import Path
 
 import pytest
 
-from launcher.base import files
 from tests.support.command import wait_until
 
 LINE = ["recipe=line", "train.steps=4"]
@@ -131,19 +128,6 @@ def test_a_disk_that_fills_up_is_named_and_the_run_can_be_resumed(cli):
     assert "Traceback" not in result.text and "plan.json: File too large" in result.err
     cli("resume", "run").expect(0)
     assert cli.run("run").column("step") == [*range(1, 151), 150]
-
-
-def test_a_stale_file_on_nfs_is_read_again(tmp_path, monkeypatch):
-    errors, read = [OSError(errno.ESTALE, "Stale file handle")] * 2, Path.read_bytes
-
-    def flaky(path):
-        if errors:
-            raise errors.pop()
-        return read(path)
-
-    (tmp_path / "run.json").write_text("{}")
-    monkeypatch.setattr(Path, "read_bytes", flaky)
-    assert files.read_bytes(tmp_path / "run.json") == b"{}"
 
 
 MINE = "from tests.recipes import Line\nclass Mine(Line):\n    def prepare(self): print({!r})\n"

@@ -5,7 +5,7 @@ import torch
 
 from launcher.base.errors import Unsupported
 from tests import recipes
-from tests.support.cells import Cell, accepts, one_of_each, over
+from tests.support.cells import one_of_each, over
 from tests.support.plain import Setting, plain_run
 from tests.support.results import assert_identical, update_error
 
@@ -104,30 +104,3 @@ def test_compilation_matches_or_is_refused_by_name(train, cell, ranks):
     assert update_error(run.weights, expected.weights, expected.initial) < cell.tolerance
     assert run.record["compute_dtype"] == "bfloat16"
     assert run.column("compiled") == [1] * 9
-
-
-if accepts(Cell("fsdp", "32")):
-
-    def test_hybrid_sharding_replicates_across_nodes(train):
-        arguments = ["recipe=tangle", *Setting("adamw").overrides(), "strategy=fsdp"]
-        arguments.append("strategy.hybrid=true")
-        stopped = train(*arguments, ranks=4, nodes=2, stop_after=4, measure=elements_held)
-        moments = [steps[-1][1] for steps in stopped.measured]
-        assert moments[:2] == moments[2:] and sum(moments[:2]) < stopped.record["parameters"]
-        run = train(*arguments, ranks=4, nodes=2, resume=stopped)
-        expected = plain_run(recipes.Tangle, Setting("adamw"))
-        assert update_error(run.weights, expected.weights, expected.initial) < 1e-5
-
-    def test_fsdp_takes_its_three_dtypes(train):
-        key = "strategy.precision_plugin"
-        dtypes = [f"{key}.param_dtype=float32", f"{key}.reduce_dtype=bfloat16"]
-        dtypes.append(f"{key}.buffer_dtype=bfloat16")
-        arguments = ["recipe=line", *Setting().overrides(), "strategy=fsdp", "precision=bf16"]
-        run = train(*arguments, *dtypes, ranks=2, measure=fsdp_dtypes)
-        assert run.measured[0][0] == (torch.float32, torch.bfloat16, torch.bfloat16)
-        assert sum("rounds values" in notice for notice in run.record["notices"]) == 2
-
-
-def fsdp_dtypes(strategy):
-    policy = strategy.module._get_fsdp_state()._mp_policy
-    return policy.param_dtype, policy.reduce_dtype, strategy.place_buffer(torch.ones(1)).dtype

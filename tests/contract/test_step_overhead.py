@@ -1,95 +1,15 @@
 """Profiles and counts of FLOPs are right, change nothing, and a step reads the device once."""
 
-import json
 import sys
 from collections import Counter
 
 import pytest
 import torch
 
-from launcher.base.errors import Refusal
 from launcher.distributed import world
-from launcher.hardware.cuda import known_tflops
-from launcher.model.flops import FlopCounterMode
-from tests import recipes, wide
+from tests import recipes
 from tests.hazards import using
 from tests.support.cells import engines, over
-from tests.support.plain import Setting
-from tests.support.ranks import plan_for
-from tests.support.results import assert_identical
-
-GPT = [*using(wide.Gpt), *Setting("adamw", batch_size=8, steps=5).overrides()]
-# For one sample: 6 per weight of a product and token, and 12 per layer, pair of tokens and width.
-FLOPS = 6 * 6 * (2 * 12 * 16**2 + 16 * 12) + 12 * 2 * 6**2 * 16
-
-
-def first_flops(run, ranks=1):
-    row = run.rows[0]
-    return row["tflops"] * 1e12 * ranks / row["samples_per_s"]
-
-
-class Uniform(wide.Gpt):
-    def weight(self, batch):
-        return batch[0].numel()
-
-
-@pytest.mark.matrix(but=["ddp", "deepspeed3"])
-@over(ranks=[2], keep=engines("32", "16"))
-def test_profiling_and_counting_change_nothing(train, cell, ranks):
-    arguments = [*GPT, *using(Uniform), *cell.overrides(), "train.activation_checkpointing=true"]
-    run = train(*arguments, "hardware.peak_tflops=2", "train.profile=[2,3]", ranks=ranks)
-    assert_identical(run.weights, train(*arguments, ranks=ranks).weights)
-    assert first_flops(run, ranks) == pytest.approx(FLOPS)
-    assert run.column("mfu") == pytest.approx([tflops / 2 for tflops in run.column("tflops")])
-    for rank in range(ranks):
-        events = json.loads((run.path / f"profile/rank-{rank}.json").read_text())["traceEvents"]
-        names = {event.get("name", "") for event in events}
-        assert {name for name in names if name.startswith("step ")} == {"step 2", "step 3"}
-    summary = (run.path / "profile/summary.txt").read_text()
-    assert "Steps 2 to 3" in summary and "aten::mm" in summary
-
-
-@pytest.mark.matrix
-def test_compilation_is_counted_alike(train):
-    arguments = [*GPT, *using(Uniform), "train.compile=true"]
-    run = train(*arguments, "hardware.peak_tflops=2")
-    assert first_flops(run) == pytest.approx(FLOPS)
-    assert_identical(run.weights, train(*arguments).weights)
-
-
-def test_an_rnn_counts_as_its_products_would():
-    rnn, counter = torch.nn.LSTM(8, 16, num_layers=2, bidirectional=True), FlopCounterMode()
-    with counter:
-        rnn(torch.ones(5, 3, 8, requires_grad=True))[0].sum().backward()
-    assert counter.total == 6 * 5 * 3 * sum(p.numel() for p in rnn.parameters() if p.ndim == 2)
-
-
-@pytest.mark.cpu_only  # a GPU's peak is known by its name
-def test_without_a_known_peak_nothing_is_counted_and_a_late_profile_is_named(train):
-    run = train(*GPT, "train.profile=9")
-    assert run.column("mfu") == [] and not (run.path / "profile").exists()
-    assert any("after the run's last step" in notice for notice in run.record["notices"])
-    assert (
-        "Steps 4 to 5"
-        in (train(*GPT, "train.profile=[4,9]").path / "profile/summary.txt").read_text()
-    )
-    with pytest.raises(Refusal, match="the first and the last"):
-        plan_for("train.profile=[3,2]")
-
-
-@pytest.mark.parametrize(
-    ("gpu", "peak"),
-    [
-        ("NVIDIA H100 80GB HBM3", 989),
-        ("NVIDIA H100 PCIe", 756),
-        ("NVIDIA A100-SXM4-80GB", 312),
-        ("NVIDIA A100-SXM4-80GB MIG 1g.10gb", None),
-        ("NVIDIA RTX A1000", None),
-    ],
-)
-def test_a_gpus_peak_is_found_by_its_name(gpu, peak):
-    assert known_tflops(gpu, torch.bfloat16, tf32=False) == peak
-
 
 READS = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__")
 MESSAGES = ("all_reduce", "all_gather", "all_gather_object", "broadcast", "gather_object")

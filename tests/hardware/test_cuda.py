@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from launcher import Refusal
+from launcher.base.errors import Refusal
 from launcher.distributed.place import Place
 from launcher.hardware import CUDA
+from launcher.hardware.cuda import known_tflops
 
 
 def test_a_gpu_that_torch_cannot_start_is_refused_with_the_fix(monkeypatch):
@@ -30,3 +32,17 @@ def test_a_task_that_sees_only_its_own_gpu_takes_that(monkeypatch, variable, val
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setenv(variable, value)
     assert CUDA(devices=4).environment(Place("", 3, 4, 3, 4))["LOCAL_RANK"] == index
+
+
+@pytest.mark.parametrize(
+    ("gpu", "peak"),
+    [
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA A100-SXM4-80GB", 312),
+        ("NVIDIA A100-SXM4-80GB MIG 1g.10gb", None),
+        ("NVIDIA RTX A1000", None),
+    ],
+)
+def test_a_gpus_peak_is_found_by_its_name(gpu, peak):
+    assert known_tflops(gpu, torch.bfloat16, tf32=False) == peak

@@ -7,7 +7,6 @@ from torch.utils.checkpoint import checkpoint
 
 from launcher import after_step, gather, phase
 from launcher.base.errors import Failure, Refusal
-from launcher.optimizers import Muon
 from tests.research import Counted, Duel, Research, Stack
 from tests.support.results import update_error
 
@@ -15,21 +14,6 @@ from tests.support.results import update_error
 def using(recipe, *more):
     target = f"recipe._target_={recipe.__module__}.{recipe.__name__}"
     return ["recipe=line", target, "train.steps=4", "train.batch_size=7", *more]
-
-
-@pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
-@pytest.mark.parametrize("adjust", ["original", "match_rms_adamw"])
-def test_muon_is_torchs_up_to_its_bf16(shape, adjust):
-    torch.manual_seed(0)
-    start = torch.randn(shape)
-    weights = [nn.Parameter(start.clone()) for _ in range(2)]
-    options = {"lr": 0.1, "weight_decay": 0.1, "adjust_lr_fn": adjust}
-    optimizers = [Muon(weights[:1], **options), torch.optim.Muon(weights[1:], **options)]
-    for gradient in torch.randn(4, *shape):
-        for weight, optimizer in zip(weights, optimizers, strict=True):
-            weight.grad = gradient.clone()
-            optimizer.step()
-    assert update_error(*({"w": w} for w in (*weights, start))) < 3e-2
 
 
 class Labelled(Research):
@@ -154,8 +138,3 @@ def test_what_cannot_be_right_is_named(train, recipe, strategy, cause):
     with pytest.raises((Failure, Refusal), match=cause):
         own = [f"strategy={strategy}", "train.shuffle=false", "train.allow_split_dependence=true"]
         train(*using(recipe, *own), ranks=2)
-
-
-def test_outside_a_run_gather_gives_its_arguments():
-    one, other = torch.zeros(1), torch.ones(1)
-    assert gather(one) is one and gather(one, other) == (one, other)

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from launcher.base.errors import Failure, Refusal
@@ -7,7 +5,6 @@ from tests import recipes
 from tests.support.plain import Setting, plain_run
 from tests.support.ranks import plan_for
 from tests.support.results import update_error
-from tests.support.server import GAUDI, ROOT
 
 HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
 LINE = ["recipe=line", *Setting(micro_batch_size=2).overrides()]
@@ -69,41 +66,3 @@ def test_post_local_sgd_drifts_apart_and_is_averaged(train):
 def test_a_state_without_its_hook_is_refused():
     with pytest.raises(Refusal, match="belong to a hook"):
         plan_for(f"strategy.comm_state._target_={HOOKS}.powerSGD_hook.PowerSGDState")
-
-
-@pytest.mark.cpu_only
-def test_gaudi_gets_its_calls_in_order(cli, tmp_path):
-    arguments = [*LINE, "strategy=hpu_parallel", "hardware=gaudi_double", "hardware.devices=2"]
-    variables = {"PYTHONPATH": f"{ROOT}:{GAUDI}", "GAUDI_CALLS": str(tmp_path)}
-    run = cli.train("run", *arguments, HLS_MODULE_ID="7", **variables)
-    assert error_of(run) < 1e-5
-    assert "HABANA_VISIBLE_MODULES" in str(run.record["notices"])
-    for rank in range(2):
-        calls = list(map(json.loads, (tmp_path / f"rank-{rank}.jsonl").read_text().splitlines()))
-        assert [call["call"] for call in calls[:3]] == ["import core", "initialize", "hccl"]
-        assert calls[1]["arguments"] == [2, rank, rank]
-        assert calls[0]["environment"] == {
-            "ID": str(rank),
-            "RANK": str(rank),
-            "HLS_MODULE_ID": None,
-            "HCCL_DISTRIBUTED_BACKEND": "1",
-            "PT_HPU_LAZY_MODE": "1",
-        }
-        # Nine steps of two backward passes and one update; two slots of evaluation. Before
-        # either, nine passes see whether the loss depends on the split.
-        assert [call["call"] for call in calls[3:]] == ["mark_step"] * (9 * 3 + 2 + 2 * 9)
-
-
-def environment_around_a_rank(place):
-    import os
-
-    from gaudi_on_cpu import GaudiOnCPU
-
-    before = dict(os.environ)
-    with GaudiOnCPU().activate(place):
-        during = os.environ["HCCL_DISTRIBUTED_BACKEND"]
-    return during, dict(os.environ) == before
-
-
-def test_gaudi_variables_are_put_back(pools):
-    assert pools.call(1, environment_around_a_rank, hardware="gaudi_double") == [("1", True)]

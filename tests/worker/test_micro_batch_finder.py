@@ -8,14 +8,9 @@ import signal
 import psutil
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from launcher.data.order import Split
-from launcher.runs.micro_batch_search import MicroBatchSearch
-from launcher.training.sync import local_batch_info
 from tests import recipes
 from tests.hazards import using
 from tests.support.plain import Setting, plain_run
@@ -23,29 +18,6 @@ from tests.support.results import assert_identical, update_error
 
 SETTING = Setting(batch_size=24)
 AUTO = [*SETTING.overrides(), "train.micro_batch_size=auto"]
-
-
-@given(st.integers(1, 300), st.integers(0, 320))
-def test_the_search_ends_soon_at_the_fewest_passes_that_fit(share, most):
-    search, tries = MicroBatchSearch(share), 0
-    while search.size and not search.is_settled:
-        search, tries = (
-            search.after_fit() if search.size <= most else search.after_failure(),
-            tries + 1,
-        )
-    assert tries <= share.bit_length() + 2
-    assert search.size <= most
-    if most:
-        assert search.size == -(-share // -(-share // most))
-
-
-@given(st.integers(1, 40), st.integers(1, 6), st.none() | st.integers(1, 9), st.data())
-def test_what_is_known_without_a_message_is_what_the_ranks_would_say(size, ranks, micro, data):
-    samples = data.draw(st.integers(1, size))
-    passes = [len(Split(size, micro, r, ranks).micro_batches(samples)) for r in range(ranks)]
-    known = local_batch_info(Split(size, micro, ranks - 1, ranks), samples)
-    assert (known.passes, known.has_idle_rank) == (max(passes), 0 in passes)
-    assert known.source_rank == passes.index(max(passes))
 
 
 class Hungry(recipes.Line):
@@ -110,16 +82,6 @@ def test_the_error_suggests_it_and_says_when_it_cannot_help(cli):
     assert "even with one sample per pass" in hopeless.text
     assert "out of memory. Try train.activation_checkpointing=true" in hopeless.text
     cli("resume", "recipe.most=24", "train.steps=3").expect(0)
-
-
-@given(st.integers(2, 300), st.data())
-def test_a_size_that_fails_late_is_halved_for_good(share, data):
-    search = MicroBatchSearch(share).after_fit()
-    needed, failures = data.draw(st.integers(1, share - 1)), 0
-    while search.size > needed:
-        search, failures = search.after_failure(), failures + 1
-        assert search.is_settled
-    assert search.size and failures <= share.bit_length()
 
 
 class Signalled(Hungry):

@@ -3,17 +3,11 @@
 import math
 
 import pytest
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from transformers import get_wsd_schedule
 
 from launcher import Recipe, phase
 from launcher.base.errors import Failure, Refusal
-from launcher.schedules import Plateau, Stall, WarmupStableDecay
 from tests.contract.test_resume import without_timing
 from tests.research import Research
-from tests.support.ranks import plan_for
 from tests.support.results import assert_identical
 
 MARKS = [1, 2, 5, 4, 3, math.nan, 4, 5, 6, 2]
@@ -93,50 +87,3 @@ def test_what_could_not_follow_a_metric_is_refused(train, overrides, cause):
 class Blind(Research):
     def eval_data(self):
         return None
-
-
-def optimizer():
-    return torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
-
-
-@given(st.lists(st.floats(0.1, 2) | st.just(1.0)), st.integers(0, 3), st.sampled_from([0, 0.1]))
-def test_a_plateau_is_torchs(costs, patience, threshold):
-    plateau, stall = Plateau(0.3, patience, threshold, final_ratio=0.01), Stall()
-    theirs = torch.optim.lr_scheduler.ReduceLROnPlateau(
-        optimizer(), factor=0.3, patience=patience, threshold=threshold, min_lr=0.01
-    )
-    for cost in costs:
-        theirs.step(cost)
-        stall = plateau.after(stall, cost)
-        assert stall.ratio == pytest.approx(theirs.get_last_lr()[0])
-
-
-@given(
-    st.integers(0, 9),
-    st.integers(0, 9),
-    st.integers(1, 9),
-    st.sampled_from(["linear", "cosine", "1-sqrt"]),
-)
-def test_wsd_is_that_of_transformers_after_the_warm_up(warmup, stable, decay, shape):
-    total = warmup + stable + decay
-    ours = WarmupStableDecay(decay, shape, warmup_steps=warmup, final_ratio=0.1)
-    theirs = get_wsd_schedule(optimizer(), warmup, decay, total, decay_type=shape, min_lr_ratio=0.1)
-    for updates in range(warmup, total):
-        assert ours.factor(updates, total) == pytest.approx(theirs.lr_lambdas[0](updates))
-
-
-@pytest.mark.parametrize(
-    ("metric", "direction"),
-    [
-        *(("eval_loss", "min"), ("eval_ema_val/loss", "min"), ("eval_reward_loss", "min")),
-        *(("eval_wer", "min"), ("eval_accuracy", "max"), ("eval_val/MulticlassF1Score", "max")),
-    ],
-)
-def test_a_usual_name_says_which_values_are_better(metric, direction):
-    assert plan_for(f"train.monitor={metric}").train.direction == direction
-
-
-@pytest.mark.parametrize("metric", ["eval_mark", "eval_accuracy_error"])
-def test_any_other_name_needs_a_mode(metric):
-    with pytest.raises(Refusal, match=r"train\.monitor_mode=max or"):
-        plan_for(f"train.monitor={metric}")

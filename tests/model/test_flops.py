@@ -1,0 +1,10 @@
+import torch
+
+from launcher.model.flops import FlopCounterMode
+
+
+def test_an_rnn_counts_as_its_products_would():
+    rnn, counter = torch.nn.LSTM(8, 16, num_layers=2, bidirectional=True), FlopCounterMode()
+    with counter:
+        rnn(torch.ones(5, 3, 8, requires_grad=True))[0].sum().backward()
+    assert counter.total == 6 * 5 * 3 * sum(p.numel() for p in rnn.parameters() if p.ndim == 2)

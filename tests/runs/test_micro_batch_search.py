@@ -1,0 +1,30 @@
+"""The search behind `train.micro_batch_size=auto`, without a model."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from launcher.runs.micro_batch_search import MicroBatchSearch
+
+
+@given(st.integers(1, 300), st.integers(0, 320))
+def test_the_search_ends_soon_at_the_fewest_passes_that_fit(share, most):
+    search, tries = MicroBatchSearch(share), 0
+    while search.size and not search.is_settled:
+        search, tries = (
+            search.after_fit() if search.size <= most else search.after_failure(),
+            tries + 1,
+        )
+    assert tries <= share.bit_length() + 2
+    assert search.size <= most
+    if most:
+        assert search.size == -(-share // -(-share // most))
+
+
+@given(st.integers(2, 300), st.data())
+def test_a_size_that_fails_late_is_halved_for_good(share, data):
+    search = MicroBatchSearch(share).after_fit()
+    needed, failures = data.draw(st.integers(1, share - 1)), 0
+    while search.size > needed:
+        search, failures = search.after_failure(), failures + 1
+        assert search.is_settled
+    assert search.size and failures <= share.bit_length()
