@@ -8,7 +8,7 @@ import torch
 from launcher.base.libraries import installed_version
 from tests.support import gpus, selection
 from tests.support.command import Commands
-from tests.support.ranks import Pools, Trainer
+from tests.support.ranks import Pools, TrainingRuns
 
 
 def pytest_addoption(parser):
@@ -99,7 +99,7 @@ def hardware():
 @pytest.fixture
 def train(pools, tmp_path, hardware):
     """Train in processes that are already running."""
-    return Trainer(pools, tmp_path, hardware)
+    return TrainingRuns(pools, tmp_path, hardware)
 
 
 @pytest.fixture

@@ -121,7 +121,7 @@ class Shared(Hazard):
 
 
 class Assigned(Hazard):
-    """Only on a step that no costly check looks at."""
+    """It writes only on a step that skips the full checks."""
 
     def loss(self, model, batch):
         if self.step == 7:
@@ -440,7 +440,7 @@ class Given(Line):
         torch.save(model.state_dict(), folder / "whole.pt")
 
 
-# Evaluation that fails, or that reaches for other ranks
+# Evaluation that fails, or that uses collectives
 
 
 class Failing(Hazard):

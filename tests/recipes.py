@@ -144,7 +144,7 @@ class Tangle(Recipe):
 
 
 class Remembering(Tangle):
-    """It fails unless what it has noted is there in each step."""
+    """It fails unless its counter is restored on a resume."""
 
     def __init__(self, **arguments):
         super().__init__(**arguments)

@@ -39,7 +39,7 @@ class Stack(nn.Module):
 
 
 class Research(Recipe):
-    """23 samples in batches of 7. `PHASES` repeats the marks, for the plain loop."""
+    """23 samples in batches of 7. `PHASES` repeats the `@phase` decorators, for the plain loop."""
 
     PHASES = (("loss", "", 1),)
 
@@ -176,7 +176,7 @@ class Counted(Research):
 
     def model(self):
         model = Stack()
-        model.aside = nn.ModuleList([Layer()])  # a block that only one of the means reaches
+        model.side_branch = nn.ModuleList([Layer()])  # a block that only one of the means reaches
         return randomise(model)
 
     def weight(self, batch):
@@ -186,7 +186,7 @@ class Counted(Research):
         x, y, index = batch
         out = model(x)
         values = self.poisoned((out.float() - y).square()[y > 0].mean(), index)
-        distances = (model.aside[0](out).float() - y).square()[index % 3 == 0].sqrt()
+        distances = (model.side_branch[0](out).float() - y).square()[index % 3 == 0].sqrt()
         return {"values": values, "rows": 0.5 * distances.mean()}
 
     def whole_loss(self, method, model, batch):

@@ -4,7 +4,7 @@ import stat
 from launcher.cache import cached
 
 
-def test_an_entry_is_built_once_and_is_as_shareable_as_the_umask_says():
+def test_entry_is_built_once_and_respects_the_umask():
     built, umask = [], os.umask(0o027)
     try:
         folders = {cached("shared", [__name__], built.append) for _ in range(2)}

@@ -14,7 +14,7 @@ def test_colossalai_trains_from_a_new_interpreter(cli):
     assert losses[-1] < losses[0] and cli.run("run").record["compute_dtype"] == "float16"
 
 
-def test_fsdp_runs_or_names_the_torch_that_it_needs():
+def test_fsdp_is_accepted_or_asks_for_a_newer_torch():
     if torch.__version__ >= "2.8":
         assert plan_for("strategy=fsdp").choices["strategy"] == "fsdp"
     else:

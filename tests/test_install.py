@@ -6,7 +6,7 @@ import zipfile
 from tests.support.server import ROOT
 
 
-def test_a_wheel_is_whole_and_leaves_the_users_names_free(cli, tmp_path):
+def test_wheel_is_complete_and_does_not_shadow_the_users_packages(cli, tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
     site = tmp_path / "site"
@@ -24,6 +24,6 @@ def test_a_wheel_is_whole_and_leaves_the_users_names_free(cli, tmp_path):
     cli("init", "new").refused("already has")
 
 
-def test_a_checkout_adds_only_its_recipes_and_configs_to_the_package():
+def test_checkout_adds_only_its_recipes_and_configs_to_the_package():
     assert importlib.util.find_spec("launcher.recipes.char_lm")
     assert not any(importlib.util.find_spec(f"launcher.{name}") for name in ("tests", "docs"))

@@ -10,7 +10,7 @@ from tests.support.results import update_error
 
 @pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
 @pytest.mark.parametrize("adjust", ["original", "match_rms_adamw"])
-def test_muon_is_torchs_up_to_its_bf16(shape, adjust):
+def test_muon_matches_torchs_within_bf16_rounding(shape, adjust):
     torch.manual_seed(0)
     start = torch.randn(shape)
     weights = [nn.Parameter(start.clone()) for _ in range(2)]

@@ -59,7 +59,7 @@ def test_fine_tuning_is_the_same_under_every_strategy(train, folder, cell, ranks
     assert update_error(run.weights, alone.weights, initial) < cell.tolerance
 
 
-def test_the_export_loads_and_has_the_reported_loss_on_completions(train, folder):
+def test_export_loads_and_has_the_reported_loss_on_completions(train, folder):
     run = train(*fine_tuning(folder), "train.micro_batch_size=1")
     model = AutoModelForCausalLM.from_pretrained(run.path / "pretrained")
     tokenizer = AutoTokenizer.from_pretrained(run.path / "pretrained")
@@ -73,7 +73,7 @@ def test_the_export_loads_and_has_the_reported_loss_on_completions(train, folder
 
 
 @pytest.mark.cpu_only
-def test_prepare_tokenises_ahead(cli, folder, tmp_path):
+def test_prepare_command_caches_the_tokens(cli, folder, tmp_path):
     cache = tmp_path / "cache"
     cli("prepare", *fine_tuning(folder), LAUNCHER_CACHE=str(cache)).expect(0)
     assert any(cache.glob("*/tokens"))
@@ -87,7 +87,7 @@ def test_prepare_tokenises_ahead(cli, folder, tmp_path):
     ],
     ids=["keys", "long"],
 )
-def test_a_bad_example_is_named_by_its_line(folder, tmp_path, line, cause):
+def test_bad_example_is_refused_with_its_line_number(folder, tmp_path, line, cause):
     (tmp_path / "data.jsonl").write_text(f'{{"text": "fine"}}\n\n{line}\n')
     with pytest.raises(Refusal, match=f"line 3: .*{cause}"):
         CausalLM(str(folder), str(tmp_path / "data.jsonl")).prepare()
@@ -98,7 +98,7 @@ def test_a_bad_example_is_named_by_its_line(folder, tmp_path, line, cause):
     [*ROOT.glob("recipes/**/*.py"), *ROOT.glob("launcher/starter/*.py")],
     ids=lambda p: p.name,
 )
-def test_what_users_copy_imports_only_public_names(path):
+def test_recipes_and_starter_import_only_the_public_api(path):
     public = (
         "",
         "cache",
@@ -119,7 +119,7 @@ def test_what_users_copy_imports_only_public_names(path):
 
 
 @pytest.mark.matrix
-def test_the_gan_draws_the_digit_that_it_is_asked_for(cli):
+def test_gan_draws_the_digit_that_it_is_asked_for(cli):
     run = cli.train("run", "recipe=gan", "train.steps=1600")
     assert run.record["metrics"]["eval_recognised"] > 0.5  # chance is 0.1
     assert (run.path / "media/ema%2Fsamples/step-001600.png").exists()

@@ -15,7 +15,7 @@ RESULTS = json.loads((RELEASED / "results.json").read_text())
 
 
 @pytest.mark.parametrize("strategy", RESULTS)
-def test_a_users_project_gives_what_it_gave(cli, strategy):
+def test_project_written_for_a_release_reproduces_its_results(cli, strategy):
     shutil.copytree(RELEASED / "project", cli.folder, dirs_exist_ok=True)
     run = cli.train("run", "experiment=theirs", f"strategy={strategy}")
     expected = dict(RESULTS[strategy])
@@ -30,7 +30,7 @@ def test_a_users_project_gives_what_it_gave(cli, strategy):
 
 
 @pytest.mark.cpu_only  # which drew the dropout masks of its finished run
-def test_a_stopped_sweep_is_shown_and_finished(cli):
+def test_stopped_sweep_is_shown_and_finished(cli):
     shutil.copytree(RELEASED / "sweep", cli.folder / "sweep")
     records = json.loads(cli("status", "sweep", "--json").expect(0).out)
     assert [record["state"] for record in records] == ["completed", *["stopped"] * 3]
@@ -62,13 +62,13 @@ def test_every_released_format_opens(cli, fixture):
     assert run.column("loss_scale")[-1] == 128
 
 
-def test_the_present_format_has_a_fixture():
+def test_present_format_has_a_fixture():
     assert FIXTURES[-1].name == f"format-{manifest.FORMAT}"
 
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("folder", ["search", "lightning", "lora"])
-def test_what_release_0_2_began_ends_as_it_did_there(cli, folder):
+def test_run_started_by_release_0_2_resumes_to_the_same_metrics(cli, folder):
     shutil.copytree(RELEASED / "0.2.0", cli.folder, dirs_exist_ok=True)
     cli("resume", folder).expect(0)
     results = json.loads((cli.folder / "results.json").read_text())

@@ -14,7 +14,7 @@ def optimizer():
 
 
 @given(st.lists(st.floats(0.1, 2) | st.just(1.0)), st.integers(0, 3), st.sampled_from([0, 0.1]))
-def test_a_plateau_is_torchs(costs, patience, threshold):
+def test_plateau_matches_reduce_lr_on_plateau(costs, patience, threshold):
     plateau, stall = Plateau(0.3, patience, threshold, final_ratio=0.01), Stall()
     theirs = torch.optim.lr_scheduler.ReduceLROnPlateau(
         optimizer(), factor=0.3, patience=patience, threshold=threshold, min_lr=0.01
@@ -31,7 +31,7 @@ def test_a_plateau_is_torchs(costs, patience, threshold):
     st.integers(1, 9),
     st.sampled_from(["linear", "cosine", "1-sqrt"]),
 )
-def test_wsd_is_that_of_transformers_after_the_warm_up(warmup, stable, decay, shape):
+def test_wsd_matches_transformers_after_the_warm_up(warmup, stable, decay, shape):
     total = warmup + stable + decay
     ours = WarmupStableDecay(decay, shape, warmup_steps=warmup, final_ratio=0.1)
     theirs = get_wsd_schedule(optimizer(), warmup, decay, total, decay_type=shape, min_lr_ratio=0.1)

@@ -42,7 +42,7 @@ def pending_collective(place, waits):
 
 @simulated
 @pytest.mark.parametrize("program", [two_streams, reused_memory, pending_collective])
-def test_a_race_fails_a_test_and_its_cure_does_not(pools, hardware, program):
+def test_stream_race_fails_a_test_and_synchronised_code_does_not(pools, hardware, program):
     with gpus.refusing_races():
         pools.call(2, program, True, hardware=hardware)
     with pytest.raises(pytest.fail.Exception, match=program.__name__), gpus.refusing_races():
@@ -62,7 +62,7 @@ def reading(place):
 
 
 @simulated
-def test_waits_are_logged_and_a_download_arrives_only_after_one(pools, hardware):
+def test_host_waits_are_logged_and_an_async_copy_arrives_only_after_one(pools, hardware):
     ((early, late),) = pools.call(1, reading, hardware=hardware)
     assert early != late == [2] * 4
     assert [wait.stack[0].split()[-1] for wait in gpus.reports("wait")] == ["reading"] * 2

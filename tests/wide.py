@@ -14,7 +14,7 @@ from tests.recipes import Line, randomise
 PLAN = "{blocks.*.up:colwise,blocks.*.down:rowwise}"
 
 
-class Gpt(zoo.Exhibit):
+class Gpt(zoo.ZooRecipe):
     def __init__(self, dropout=0.0):
         self.dropout = dropout
 

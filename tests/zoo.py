@@ -29,7 +29,7 @@ BERT = {
 }
 
 
-class Exhibit(Recipe):
+class ZooRecipe(Recipe):
     """Samples are tokens with a mask that pads them, unless a subclass has others."""
 
     def model(self):
@@ -53,7 +53,7 @@ class Exhibit(Recipe):
         )
 
 
-class Encoder(Exhibit):
+class Encoder(ZooRecipe):
     def build(self):
         from transformers import BertConfig, BertForMaskedLM
 
@@ -68,7 +68,7 @@ class Encoder(Exhibit):
         return {"loss": model(input_ids=tokens, attention_mask=mask, labels=labels).loss}
 
 
-class Decoder(Exhibit):
+class Decoder(ZooRecipe):
     """It fills a key-value cache as it trains, as such models do by default."""
 
     def build(self):
@@ -111,7 +111,7 @@ class EncoderDecoder(Encoder):
         return {"generated": rows.mean()}
 
 
-class Vision(Exhibit):
+class Vision(ZooRecipe):
     def build(self):
         from transformers import ViTConfig, ViTForImageClassification
 
@@ -136,7 +136,7 @@ class Experts(Decoder):
         )
 
 
-class UNet(Exhibit):
+class UNet(ZooRecipe):
     def build(self):
         from diffusers import UNet2DModel
 
@@ -205,5 +205,5 @@ ZOO = {
     "nn.LSTM": Lstm,
 }
 
-# The engines under which a model is refused by name, and how.
+# The engines under which a model is refused, and the message.
 REFUSED = {}

@@ -4,7 +4,7 @@ from pathlib import Path
 from launcher.base import files
 
 
-def test_a_lock_that_holds_on_one_node_only_says_nothing_of_the_others(tmp_path, monkeypatch):
+def test_node_local_lock_is_not_trusted_across_nodes(tmp_path, monkeypatch):
     lock = tmp_path / "lock"
     lock.touch()
     assert files.is_locked(lock) is False
@@ -14,7 +14,7 @@ def test_a_lock_that_holds_on_one_node_only_says_nothing_of_the_others(tmp_path,
         assert not is_exclusive
 
 
-def test_a_stale_file_on_nfs_is_read_again(tmp_path, monkeypatch):
+def test_read_is_retried_after_a_stale_nfs_handle(tmp_path, monkeypatch):
     errors, read = [OSError(errno.ESTALE, "Stale file handle")] * 2, Path.read_bytes
 
     def flaky(path):

@@ -22,7 +22,7 @@ from tests.support.results import assert_identical
 LINE = ["recipe=line", "train.steps=6", "train.batch_size=4", "checkpoint.every=2"]
 
 
-def test_the_last_and_the_best_are_kept(train):
+def test_latest_and_the_best_checkpoints_are_kept(train):
     # The rate grows until the loss does too.
     arguments = ["optimizer=sgd", "optimizer.lr=3", "scheduler.warmup_steps=12", "train.steps=12"]
     run = train(*LINE, *arguments, "train.clip_norm=null", "train.eval_every=1")
@@ -32,14 +32,14 @@ def test_the_last_and_the_best_are_kept(train):
     assert run.checkpoints == [f"step-{step:06d}" for step in (best, 10, 12)]
 
 
-def test_saving_by_the_clock(train):
+def test_every_minutes_saves_on_a_timer(train):
     arguments = ["checkpoint.every=null", "checkpoint.every_minutes=1e-9", "checkpoint.keep=3"]
     run = train(*LINE, *arguments, ranks=2)
     assert run.checkpoints == ["step-000004", "step-000005", "step-000006"]
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "colossalai"])
-def test_ranks_share_the_writing_and_nothing_is_pickled(train, strategy):
+def test_ranks_write_equal_shards_and_nothing_is_pickled(train, strategy):
     run = train(
         "recipe=stack", "+recipe.width=64", "train.steps=1", f"strategy={strategy}", ranks=2
     )
@@ -81,7 +81,7 @@ def test_frozen_weights_are_written_again_only_if_they_change(
     assert_identical(train(*settings, f"checkpoint.load='{moved}'", ranks=2).weights, expected)
 
 
-def test_large_weights_get_several_files_and_an_index(train, tmp_path):
+def test_large_export_is_sharded_into_files_with_an_index(train, tmp_path):
     run = train("recipe=tangle", "train.steps=1", ranks=2)
     folder = run.path / "checkpoints" / "step-000001"
     write_weights(Reader(folder, manifest.read(folder)), tmp_path, file_bytes=500)
@@ -101,7 +101,7 @@ def test_large_weights_get_several_files_and_an_index(train, tmp_path):
     ],
     ids=["truncated", "one-bit", "edited", "empty"],
 )
-def test_a_damaged_file_is_named_and_the_one_before_is_used(cli, name, damage):
+def test_corrupt_checkpoint_warns_and_falls_back_to_the_previous_one(cli, name, damage):
     common = [*LINE, "hardware.devices=2", "scheduler=constant"]
     run = cli.train("run", *common)
     file = run.path / "checkpoints" / "step-000006" / name
@@ -116,7 +116,7 @@ def small_disk():
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
 
-def test_a_disk_without_room_fails_clearly_and_harms_nothing(cli):
+def test_full_disk_fails_clearly_and_keeps_the_previous_checkpoint(cli):
     run = cli.train("run", *LINE, "+recipe.width=9000", "hardware.devices=2", "checkpoint.keep=1")
     result = cli("resume", "run", "train.steps=8", prepare=small_disk).expect(1)
     assert "step-000008 could not be written" in result.err and "Traceback" not in result.err
@@ -125,7 +125,7 @@ def test_a_disk_without_room_fails_clearly_and_harms_nothing(cli):
 
 
 @pytest.mark.cpu_only
-def test_a_later_format_asks_for_an_upgrade(cli):
+def test_newer_checkpoint_format_asks_for_an_upgrade(cli):
     run = cli.train("run", *LINE)
     file = run.path / "checkpoints" / "step-000006" / "manifest.json"
     file.write_text(json.dumps({**json.loads(file.read_text()), "format": 99}))
@@ -133,7 +133,7 @@ def test_a_later_format_asks_for_an_upgrade(cli):
 
 
 @given(st.data())
-def test_any_slice_in_any_order_is_read_from_pieces_in_any_other(tmp_path_factory, data):
+def test_reader_reshards_between_any_slices_and_element_orders(tmp_path_factory, data):
     whole, folder = torch.arange(6 * 12.0).view(6, 12), tmp_path_factory.mktemp("ordered")
     orders = st.sampled_from([None, Order(6, 2), Order(6, 3), Order(3, 2), Order(2, 4)])
     stored, wanted = data.draw(orders), data.draw(orders)
@@ -156,7 +156,7 @@ def test_any_slice_in_any_order_is_read_from_pieces_in_any_other(tmp_path_factor
     assert torch.equal(got.values, expected.values)
 
 
-def test_an_export_leaves_no_file_of_an_earlier_one_that_was_divided_differently(tmp_path):
+def test_export_removes_stale_shards_of_an_earlier_export(tmp_path):
     entries = {name: Entry(torch.float32, [8], lambda: [torch.ones(8)]) for name in "abc"}
     (tmp_path / "model-notes.safetensors").touch()
     for file_bytes, count in ((32, 3), (64, 2), (96, 1), (32, 3)):

@@ -15,7 +15,7 @@ DRY = ["recipe=line", "cluster=slurm", "dry_run=true"]
 
 
 @pytest.mark.cpu_only
-def test_a_dry_run_prints_the_script_without_slurm_or_a_gpu(cli):
+def test_dry_run_prints_the_script_without_slurm_or_a_gpu(cli):
     resources = ["hardware=cuda", "hardware.nodes=2", "hardware.devices=8", "cluster.gpu_type=a100"]
     site = ["cluster.time=2-00:00:00", "cluster.exclude=node[01-04],x", "cluster.account=proj@a100"]
     extra = ["+cluster.extra.licenses=a:1", "cluster.container='apptainer exec --nv my image.sif'"]
@@ -41,13 +41,13 @@ def test_a_dry_run_prints_the_script_without_slurm_or_a_gpu(cli):
         ("cluster.comment='a\nb'", "line break"),
     ],
 )
-def test_a_bad_request_is_refused(override, phrase):
+def test_bad_request_is_refused(override, phrase):
     with pytest.raises(Refusal, match=phrase):
         plan_for(*DRY, "hardware=cpu", override)
 
 
 @given(st.integers(0, 9), st.integers(0, 23), st.integers(1, 59))
-def test_times_mean_what_they_mean_to_slurm(days, hours, minutes):
+def test_time_limits_are_parsed_as_slurm_parses_them(days, hours, minutes):
     total = (days * 24 + hours) * 60 + minutes
     clock = f"{days * 24 + hours}:{minutes:02d}:00"
     for time in (f"{total}", f"{total}:00", clock, f"{days}-{hours}:{minutes}"):
@@ -55,7 +55,7 @@ def test_times_mean_what_they_mean_to_slurm(days, hours, minutes):
         assert 15 <= Request(time=time).warning_seconds() <= 60 * total / 4
 
 
-def test_under_torchrun(cli):
+def test_run_under_torchrun_matches_a_local_run(cli):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     arguments = ["recipe=line", "train.steps=4", "hardware.devices=2"]
@@ -64,6 +64,6 @@ def test_under_torchrun(cli):
     assert_identical(cli.run(folder).weights, cli.train("local", *arguments).weights)
 
 
-def test_a_site_may_list_its_gaudis_as_a_type_of_gpu():
+def test_site_may_list_its_gaudis_as_a_type_of_gpu():
     plan = plan_for(*DRY, "hardware=gaudi_double", "cluster.extra={gres:'gpu:hl225:8'}")
     assert Request(extra={"gres": "gpu:hl225:8"}).options(plan)["gres"] == "gpu:hl225:8"

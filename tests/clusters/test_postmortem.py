@@ -33,11 +33,11 @@ def innermost(log):
         [("launcher/worker/main.py", "leave")],
     ],
 )
-def test_a_rank_that_has_failed_shows_where_and_not_its_way_out(later):
+def test_failed_rank_shows_the_stack_of_its_error_and_not_of_its_teardown(later):
     assert innermost(traceback(*BACKWARD) + dump(*later)) == "backward"
     assert innermost(dump(*later) + traceback(*BACKWARD)) == "backward"
 
 
-def test_a_rank_that_waits_shows_its_main_thread_and_not_an_error_that_it_survived():
+def test_waiting_rank_shows_its_main_thread_and_not_a_handled_error():
     survived = traceback(("mine.py", "loss"))
     assert innermost(survived + dump(*BACKWARD) + dump(("threading.py", "wait"))) == "backward"

@@ -19,7 +19,7 @@ TWO = [*EVENTFUL, "hardware.devices=2"]
 
 
 def start_held(cli, *overrides):
-    """A run that has reached step 3, and crawls from there until the file `hold` is gone."""
+    """A run that has reached step 3, and is slow from there until the file `hold` is gone."""
     cli.write("hold", "")
     arguments = [*TWO, "train.steps=2000", "+recipe.hold=hold", *overrides, "hydra.run.dir=run"]
     command = cli.start(*arguments)
@@ -28,7 +28,7 @@ def start_held(cli, *overrides):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed", "colossalai"])
-def test_the_error_shown_is_that_of_the_rank_that_raised(cli, strategy):
+def test_error_shown_is_that_of_the_rank_that_raised(cli, strategy):
     event = ["+recipe.event=raise", "+recipe.rank=1", f"strategy={strategy}"]
     result = cli(*TWO, *event, "hydra.run.dir=run").expect(1)
     assert "Traceback" in result.err and "the recipe's own mistake" in result.err
@@ -37,7 +37,7 @@ def test_the_error_shown_is_that_of_the_rank_that_raised(cli, strategy):
     assert "the recipe's own mistake" in cli("status", "run").out
 
 
-def test_a_killed_rank_ends_the_others_and_their_workers(cli):
+def test_killed_rank_ends_the_others_and_their_workers(cli):
     command = start_held(cli, "train.workers=1")
     processes = command.descendants()
     assert len(processes) == 4
@@ -47,7 +47,7 @@ def test_a_killed_rank_ends_the_others_and_their_workers(cli):
     wait_until(lambda: all_gone(processes))
 
 
-def test_a_killed_launcher_takes_its_ranks_along_and_is_not_shown_as_running(cli):
+def test_killed_launcher_ends_its_ranks_and_is_shown_as_failed(cli):
     command = start_held(cli, "train.workers=1")
     processes = command.descendants()
     assert json.loads(cli("status", "run", "--json").out)[0]["state"] == "running"
@@ -58,7 +58,7 @@ def test_a_killed_launcher_takes_its_ranks_along_and_is_not_shown_as_running(cli
 
 @pytest.mark.matrix(but=["SIGTERM"])
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR2"])
-def test_a_signal_to_one_rank_stops_all_at_one_step(cli, name):
+def test_signal_to_one_rank_stops_all_at_one_step(cli, name):
     event = [f"+recipe.event={name}", "+recipe.rank=1", "train.workers=2"]
     run = cli.train("run", *TWO, *event, status=75)
     assert (run.record["state"], run.checkpoints) == ("stopped", ["step-000003"])
@@ -68,7 +68,7 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(cli, name):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_to_every_process_saves_and_stops(cli, number):
+def test_signal_to_every_process_saves_and_stops(cli, number):
     command = start_held(cli, "train.workers=2")
     for process in command.descendants():
         process.send_signal(number)
@@ -78,7 +78,7 @@ def test_a_signal_to_every_process_saves_and_stops(cli, number):
     assert run.checkpoints == [f"step-{run.record['step']:06d}"]
 
 
-def test_a_second_ctrl_c_ends_at_once(cli):
+def test_second_ctrl_c_ends_at_once(cli):
     command = cli.start(*TWO, "+recipe.event=freeze", "hydra.run.dir=run")
     wait_until(lambda: cli.run("run").step() == 2)
     processes = command.descendants()
@@ -90,19 +90,19 @@ def test_a_second_ctrl_c_ends_at_once(cli):
 
 
 @pytest.mark.parametrize("event", ["freeze", "spin"])
-def test_a_frozen_rank_ends_the_run_with_every_stack(cli, event):
+def test_hung_rank_times_out_and_every_stack_is_logged(cli, event):
     arguments = [f"+recipe.event={event}", "+recipe.rank=1", "train.timeout=4"]
     run = cli.train("run", *TWO, *arguments, status=1)
     assert "train.timeout=4" in run.record["error"]
     assert "in backward" in run.log(0) and "in loss" in run.log(1)
 
 
-def test_prepare_is_outside_the_timeout(cli):
+def test_prepare_does_not_count_towards_the_timeout(cli):
     run = cli.train("run", *TWO, "+recipe.event=slow_prepare", "+recipe.at=6", "train.timeout=4")
     assert run.record["state"] == "completed"
 
 
-def test_one_folder_has_one_run(cli):
+def test_live_run_locks_its_folder_and_can_be_followed_and_cancelled(cli):
     command = start_held(cli)
     cli("resume", "run").refused("still running")
     cli(*TWO, "hydra.run.dir=run").refused("already holds a run")
@@ -146,7 +146,7 @@ def test_sigkill_at_random_moments_loses_no_checkpoint(cli):
     assert sorted(path.name for path in (run.path / "checkpoints").iterdir()) == whole.checkpoints
 
 
-class Astray(Line):
+class Misbehaving(Line):
     """At step 2, rank 1 crashes in native code, or runs a collective of its own."""
 
     def __init__(self, how):
@@ -173,8 +173,8 @@ class Astray(Line):
         ("smaller", "collectives do not match"),
     ],
 )
-def test_a_crash_or_a_mismatch_shows_its_cause_and_every_stack(cli, how, cause):
-    recipe = [f"recipe._target_={__name__}.Astray", f"+recipe.how={how}"]
+def test_segfault_or_collective_mismatch_shows_its_cause_and_every_stack(cli, how, cause):
+    recipe = [f"recipe._target_={__name__}.Misbehaving", f"+recipe.how={how}"]
     result = cli("recipe=line", *recipe, "hardware.devices=2", "hydra.run.dir=run").expect(1)
     assert cause in result.err and cause in cli("status", "run").out
     stacks = dict(re.findall(r"rank (\d), innermost call first:\n((?:  .*\n)+)", result.err))

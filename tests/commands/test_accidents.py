@@ -24,7 +24,7 @@ def print_to(path):
 
 
 @pytest.mark.parametrize("accident", ["closed terminal", "broken pipe", "stuck pipe"])
-def test_a_stop_saves_whatever_has_become_of_the_display(cli, tmp_path, accident):
+def test_stop_saves_even_if_stdout_is_closed_or_blocked(cli, tmp_path, accident):
     if accident == "closed terminal":
         reader, other = pty.openpty()
         path = os.ttyname(other)
@@ -49,13 +49,13 @@ def test_a_stop_saves_whatever_has_become_of_the_display(cli, tmp_path, accident
     command.wait().expect(75)
 
 
-def test_a_sweep_runs_to_its_end_with_nowhere_to_print(cli):
+def test_sweep_completes_when_stdout_cannot_be_written(cli):
     sweep = ["-m", *LINE, "seed=0,1", "hydra.sweep.dir=sweep"]
     cli(*sweep, prepare=partial(print_to, "/dev/full")).expect(0)
     assert cli.run("sweep/1").record["state"] == "completed"
 
 
-def test_a_record_that_is_deleted_under_a_live_run_comes_back(cli):
+def test_live_run_rewrites_its_deleted_record(cli):
     cli.write("hold", "")
     command, run = cli.start(*HELD, "train.steps=12"), cli.run("run")
     wait_until(lambda: run.step() >= 3)
@@ -71,7 +71,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("ending", [[], ["+recipe.event=SIGTERM"], ["+recipe.event=raise"]])
-def test_a_run_whose_checkpoints_are_gone_is_not_started_again(cli, ending):
+def test_resume_refuses_a_run_whose_checkpoints_were_deleted(cli, ending):
     cli("recipe=eventful", "train.steps=4", *ending, "hydra.run.dir=run")
     shutil.rmtree(cli.folder / "run" / "checkpoints")
     before = contents(cli.folder / "run")
@@ -79,13 +79,13 @@ def test_a_run_whose_checkpoints_are_gone_is_not_started_again(cli, ending):
     assert contents(cli.folder / "run") == before
 
 
-def test_a_run_that_never_had_a_checkpoint_is(cli):
+def test_resume_restarts_a_run_that_never_had_a_checkpoint(cli):
     run = cli.train("run", "recipe=eventful", "train.steps=4", "+recipe.event=SIGKILL", status=1)
     cli("resume", "run", "recipe.event=null").expect(0)
     assert run.record["first_step"] == 0
 
 
-def test_one_lost_record_is_one_row_and_resume_writes_it_again(cli):
+def test_lost_record_affects_only_its_row_and_resume_rewrites_it(cli):
     cli("-m", *LINE, "seed=0,1,2", "hydra.sweep.dir=sweep").expect(0)
     weights = cli.run("sweep/1").weights
     cli.write("sweep/1/run.json", "")
@@ -120,7 +120,7 @@ def limit_files_to(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
-def test_a_disk_that_fills_up_is_named_and_the_run_can_be_resumed(cli):
+def test_full_disk_gives_a_clear_error_and_the_run_can_be_resumed(cli):
     arguments = ["recipe=line", "train.steps=150", "train.log_every=1", "checkpoint.every=20"]
     result = cli(*arguments, "hydra.run.dir=run", prepare=partial(limit_files_to, 20_000)).expect(1)
     assert "Traceback" not in result.text and "Make room" in result.err
@@ -133,7 +133,7 @@ def test_a_disk_that_fills_up_is_named_and_the_run_can_be_resumed(cli):
 MINE = "from tests.recipes import Line\nclass Mine(Line):\n    def prepare(self): print({!r})\n"
 
 
-def test_a_copied_project_resumes_with_its_own_code(cli):
+def test_copied_project_resumes_with_its_own_code(cli):
     cli.write("mine.py", MINE.format("the original"))
     cli.train("outputs/run", *LINE, "recipe._target_=mine.Mine")
     copy = shutil.copytree(cli.folder, cli.folder.with_name("copy"))
@@ -170,7 +170,7 @@ def bomb(first, level):
     ids=["itself", "through another", "long text", "empty text", "lists"],
 )
 @pytest.mark.cpu_only
-def test_a_config_without_end_is_refused(cli, text, phrase):
+def test_recursive_or_exploding_config_is_refused(cli, text, phrase):
     cli.write("conf/experiment/bad.yaml", text)
     cli.write("conf/experiment/other.yaml", "defaults: [bad]")
     cli(*LINE, "experiment=bad").refused(phrase)
@@ -185,7 +185,7 @@ def test_lost_checkpoints_are_refused_when_the_record_is_lost_too(cli):
     assert run.rows[-1]["step"] == 4
 
 
-def test_metrics_that_cannot_be_written_cost_no_step(cli):
+def test_failure_to_write_metrics_saves_the_last_step(cli):
     limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (30_000, 30_000))
     long = ["recipe=line", "train.steps=400", "train.log_every=1"]
     run = cli.train("run", *long, status=1, prepare=limit)

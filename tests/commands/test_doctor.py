@@ -18,7 +18,7 @@ def findings(cli):
     return {name: found[0] for name, found in json.loads(path.read_text()).items()}
 
 
-def test_every_installed_strategy_is_held_to_plain_pytorch(cli):
+def test_doctor_compares_every_installed_strategy_with_plain_pytorch(cli):
     cli.write("conf/strategy/doubling.yaml", f"_target_: {__name__}.Doubling")
     result = cli("doctor", "precision=bf16").expect(1)
     engines = ("colossalai", "colossalai_gemini", "ddp", "deepspeed", "fsdp")
@@ -30,14 +30,14 @@ def test_every_installed_strategy_is_held_to_plain_pytorch(cli):
     assert "gradient norms are off" in result.out and "Do not use strategy=doubling" in result.out
 
 
-def test_a_job_that_dies_says_in_which_check(cli):
+def test_doctor_reports_the_check_in_which_its_job_died(cli):
     cli.write("conf/strategy/dying.yaml", f"_target_: {__name__}.Dying")
     shown = cli("doctor", "strategy=dying,ddp", "precision=32").expect(1).out
     assert "strategy=dying precision=32  FAILED      SystemExit: no driver" in shown
     assert findings(cli)["strategy=ddp precision=32"] == "not tested"
 
 
-def test_each_case_that_is_asked_for_has_a_row_or_a_reason(cli):
+def test_doctor_reports_or_explains_every_requested_case(cli):
     asked = ["strategy=colossalai", "strategy.stage=1,2", "precision=32,bf16-true"]
     assert "cannot run precision=bf16-true" in cli("doctor", *asked).expect(0).out
     cases = {f"strategy=colossalai precision=32 strategy.stage={stage}": "ok" for stage in (1, 2)}

@@ -17,7 +17,7 @@ def metrics(cli, *arguments):
     return json.loads(cli("evaluate", "--json", *arguments).expect(0).out)
 
 
-def test_evaluate_gives_what_the_run_logged_and_leaves_it_as_it_was(cli):
+def test_evaluate_reproduces_logged_metrics_and_leaves_the_run_unchanged(cli):
     run = cli.train("outputs/run", *WATCHED, "train.ema=0.5")
     before = run.record, run.rows, run.checkpoints
     logged = {row.pop("step"): row for row in run.rows if "eval_loss" in row}
@@ -32,7 +32,7 @@ def test_evaluate_gives_what_the_run_logged_and_leaves_it_as_it_was(cli):
     cli("evaluate", "--checkpoint", "nowhere").refused("nowhere does not exist")
 
 
-def test_evaluate_takes_each_job_of_a_sweep(cli):
+def test_evaluate_covers_each_job_of_a_sweep(cli):
     cli("-m", *WATCHED, "optimizer.lr=0.01,0.1", "hydra.sweep.dir=sweep").expect(0)
     losses = {job: found["eval_loss"] for job, found in metrics(cli, "sweep").items()}
     assert losses == {job: cli.run(f"sweep/{job}").rows[-1]["eval_loss"] for job in "01"}
@@ -46,7 +46,7 @@ class NewHead(Research):
         return model(batch[0]).square().mean()
 
 
-def test_without_strict_what_does_not_fit_is_left_out_and_listed(train, cli):
+def test_non_strict_load_skips_and_lists_mismatched_tensors(train, cli):
     first = train(*WATCHED)
     second = [
         *WATCHED[:1],
@@ -62,7 +62,7 @@ def test_without_strict_what_does_not_fit_is_left_out_and_listed(train, cli):
     assert torch.equal(run.weights["head.weight"], train(*second).weights["head.weight"])
 
 
-def test_a_model_that_is_no_longer_the_trained_one_is_refused(train, monkeypatch):
+def test_loading_into_a_changed_model_is_refused(train, monkeypatch):
     run = Run(train(*WATCHED).path)
     assert torch.equal(run.model().head.weight, train.last.weights["head.weight"])
     with pytest.raises(Refusal, match="was given 'last'"):
@@ -72,7 +72,7 @@ def test_a_model_that_is_no_longer_the_trained_one_is_refused(train, monkeypatch
         run.model()
 
 
-def test_another_projects_module_of_the_same_name_is_not_taken(train, monkeypatch, tmp_path):
+def test_loading_refuses_another_projects_module_of_the_same_name(train, monkeypatch, tmp_path):
     run = Run(train(*WATCHED).path)
     (other := tmp_path / "other.py").write_text("class Scripted: ...")
     monkeypatch.setattr("tests.training.evaluation.test_monitor.__file__", str(other))
@@ -132,7 +132,7 @@ assert process()[3:] == random_state
 """
 
 
-def test_a_recipe_that_exists_only_in_the_callers_process_runs_and_resumes(cli):
+def test_recipe_that_exists_only_in_the_callers_process_runs_and_resumes(cli):
     shown = cli.shell(sys.executable, "-c", NOTEBOOK).expect(0).out
     assert "Did you mean train.steps?" in shown.partition("refused:")[2]
     assert f"weights: {cli.run('moved').weights['0.weight'].tolist()}" in shown

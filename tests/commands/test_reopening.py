@@ -1,4 +1,4 @@
-"""Contract point 14: a run is its config, its code and its data, and it leaks none of them."""
+"""Reopening a run uses its own config, code and data, and never exposes its secrets."""
 
 import json
 import signal
@@ -74,7 +74,7 @@ def evaluated(cli, *more):
     return json.loads(cli("evaluate", "run", "--json", *more).expect(0).out)["eval_loss"]
 
 
-def test_a_run_is_opened_with_its_own_code_and_resumed_with_todays(cli):
+def test_run_is_opened_with_its_code_snapshot_and_resumed_with_current_code(cli):
     run = cli.train("run", *MINE)
     own = run.record["metrics"]["eval_loss"]
     cli.write("parts/layers.py", "from torch.nn import Tanh as Activation\n")
@@ -95,20 +95,20 @@ def test_a_run_is_opened_with_its_own_code_and_resumed_with_todays(cli):
     ]
 
 
-def test_an_edit_during_a_local_sweep_reaches_none_of_its_jobs(cli):
+def test_edit_during_a_local_sweep_reaches_none_of_its_jobs(cli):
     cli("-m", *MINE, "seed=0,0", "hydra.sweep.dir=sweep", EDIT="1").expect(0)
     assert_identical(cli.run("sweep/1").weights, cli.run("sweep/0").weights)
     cli("resume", "sweep", "optimizer.lr=0.5").refused("has completed", "optimizer.lr=0.5")
     cli("resume", "sweep", "recipe=mine").expect(0)
 
 
-def test_a_large_folder_keeps_only_the_code_that_is_imported(cli):
+def test_snapshot_of_a_large_project_copies_only_imported_code(cli):
     cli.write("vendor/big.py", "#" * (17 << 20))
     code = cli.train("run", *MINE).path / ".launcher/code-1/project"
     assert (code / "vendor").is_symlink() and not (code / "parts/layers.py").is_symlink()
 
 
-def test_load_goes_on_with_the_runs_own_settings_and_its_best_weights(cli):
+def test_checkpoint_load_inherits_the_runs_settings_and_best_weights(cli):
     settings = [
         *MINE,
         "optimizer.lr=2",
@@ -155,7 +155,7 @@ def test_changed_data_is_refused_wherever_the_change_is(cli):
     cli(*more).expect(0)
 
 
-def test_only_the_owner_can_read_what_came_from_the_environment(cli):
+def test_secrets_are_redacted_from_output_and_readable_only_by_the_owner(cli):
     secret = "s3cr3t-value"
     arguments = [
         *MINE,
@@ -198,7 +198,7 @@ def test_damaged_frozen_weights_are_rebuilt_from_the_recipe(cli):
     assert (run.path / "checkpoints/step-000002" / file.name).read_bytes() == whole
 
 
-def test_a_hung_export_ends_at_the_timeout_or_when_it_is_stopped(cli):
+def test_hung_export_ends_at_the_timeout_or_when_it_is_stopped(cli):
     running = cli.start(*MINE, "hydra.run.dir=stopped", EXPORT_SECONDS="999")
     wait_until((cli.folder / "stopped/token").exists)
     running.signal(signal.SIGTERM)
@@ -208,7 +208,7 @@ def test_a_hung_export_ends_at_the_timeout_or_when_it_is_stopped(cli):
     cli("resume", "stopped").expect(0)
 
 
-def test_a_live_run_cannot_prune_the_checkpoint_that_is_being_evaluated(cli):
+def test_live_run_cannot_prune_the_checkpoint_that_is_being_evaluated(cli):
     running = cli.start(
         *MINE, "train.steps=99999", "checkpoint.every=5", "checkpoint.keep=1", "hydra.run.dir=run"
     )
@@ -219,6 +219,6 @@ def test_a_live_run_cannot_prune_the_checkpoint_that_is_being_evaluated(cli):
     assert not list((cli.folder / "run/evaluations").rglob("*.safetensors"))
 
 
-def test_a_pickled_checkpoint_is_told_for_what_it_is(cli):
+def test_torch_save_checkpoint_is_refused_with_an_explanation(cli):
     cli.write("last.ckpt", b"PK")
     cli(*MINE, "checkpoint.init_from=last.ckpt").refused("file of torch.save")

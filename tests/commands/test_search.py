@@ -30,7 +30,7 @@ SPACE += ["hydra.sweeper.n_trials=5", "hydra.sweeper.n_jobs=1"]
 SPACE += ["hydra.sweeper.sampler.n_startup_trials=2"]  # so that later trials follow from results
 
 
-def test_a_search_minimises_the_evaluation_loss_past_failed_trials(cli):
+def test_search_minimises_the_evaluation_loss_despite_failed_trials(cli):
     space = ["optimizer.lr=tag(log,interval(1e-4,1e-1))", "+recipe.event=choice(raise,none)"]
     trials = ["hydra.sweeper.n_trials=8", "hydra.sweeper.n_jobs=2", "precision=choice(32,16)"]
     result = cli(*SEARCH, "recipe=eventful", *space, *trials, "train.steps=12").expect(0)
@@ -42,7 +42,7 @@ def test_a_search_minimises_the_evaluation_loss_past_failed_trials(cli):
 
 
 @pytest.mark.cpu_only
-def test_a_search_of_a_mistyped_key_is_refused(cli):
+def test_search_of_a_mistyped_key_is_refused(cli):
     cli(*SEARCH, "optimizer.lrr=interval(0,1)").refused("Did you mean optimizer.lr?")
 
 
@@ -73,7 +73,7 @@ def assert_one_experiment(cli, count):
     assert {line for line in logs.splitlines() if "helper" in line} == {"helper first width 8"}
 
 
-def test_edits_do_not_reach_later_trials_nor_does_cancelling_one(cli):
+def test_later_trials_are_unaffected_by_code_edits_or_a_cancelled_trial(cli):
     command = start_until_the_third_trial(cli, *SEARCH)
     cli("resume", "sweep").refused("still running")
     cli("cancel", "sweep/2").expect(0)
@@ -109,7 +109,7 @@ def test_ctrl_c_ends_a_search_even_if_the_trial_completes(cli):
 
 @pytest.mark.matrix(but=["kill"])
 @pytest.mark.parametrize("how", ["cancel", "kill"])
-def test_an_interrupted_search_ends_as_the_uninterrupted_one(cli, how):
+def test_resumed_search_matches_an_uninterrupted_one(cli, how):
     command = start_until_the_third_trial(cli, *UNSEEDED)
     if how == "cancel":
         assert "cancelled the search and 1 run" in cli("cancel", "sweep").expect(0).out
@@ -131,7 +131,7 @@ def test_an_interrupted_search_ends_as_the_uninterrupted_one(cli, how):
     assert trials(cli)[:-1] == trials(cli, "whole")
 
 
-def test_a_search_follows_the_monitored_metric_upward(cli):
+def test_search_maximises_with_monitor_mode_max(cli):
     upward = ["train.monitor_mode=max", "optimizer.lr=interval(0.001,0.1)"]
     cli(*SEARCH, *upward, "hydra.sweeper.n_trials=2").expect(0)
     found = (cli.folder / "sweep/optimization_results.yaml").read_text()

@@ -19,7 +19,7 @@ def states(cli):
 
 
 @pytest.mark.gpu_too
-def test_a_sweep_ends_with_one_table_and_a_report(cli):
+def test_sweep_ends_with_one_table_and_a_report(cli):
     result = cli("-m", *LINE, "precision=32,16,bf16", "hardware.devices=1,2").expect(0)
     header = next(line for line in result.out.splitlines() if line.startswith("run "))
     assert header.split() == [
@@ -48,7 +48,7 @@ def test_every_job_is_checked_before_any_starts(cli):
     assert states(cli) == ["completed"] * 3
 
 
-def test_a_failure_is_shown_the_rest_run_and_resume_runs_only_that(cli):
+def test_sweep_continues_after_a_failed_job_and_resume_reruns_only_that_job(cli):
     result = cli("-m", *LINE, "recipe=eventful", "+recipe.event=null,raise,none").expect(1)
     assert "the recipe's own mistake" in result.err
     assert states(cli) == ["completed", "failed", "completed"]

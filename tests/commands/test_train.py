@@ -1,4 +1,4 @@
-"""What is typed: spellings, mistakes, and a project of the user's own."""
+"""The training command: its arguments, its errors, and a user's own project."""
 
 import importlib.metadata
 import sys
@@ -26,7 +26,7 @@ class Mine(Recipe):
 
 
 @pytest.mark.gpu_only
-def test_the_main_job_in_a_new_interpreter_and_with_new_ranks(cli):
+def test_main_job_runs_on_gpus_from_a_new_interpreter(cli):
     main = ["strategy=colossalai", "precision=16", "hardware=cuda", "hardware.devices=2"]
     short = ["train.steps=3", "recipe.eval_characters=256", "recipe.sample_characters=4"]
     result = cli.fresh(*main, *short, "hydra.run.dir=run").expect(0)
@@ -36,7 +36,7 @@ def test_the_main_job_in_a_new_interpreter_and_with_new_ranks(cli):
 
 
 @pytest.mark.parametrize("devices", [1, 2])
-def test_the_main_job(cli, devices):
+def test_main_job_trains_with_colossalai_in_fp16(cli, devices):
     arguments = ["strategy=colossalai", "precision=16", f"hardware.devices={devices}"]
     result = cli(*arguments, "train.steps=80", "optimizer.lr=3e-3", "hydra.run.dir=run").expect(0)
     run = cli.run("run")
@@ -83,7 +83,7 @@ def test_the_main_job(cli, devices):
     ids=lambda value: value[:40],
 )
 @pytest.mark.cpu_only
-def test_a_mistake_is_refused_briefly(cli, arguments, phrase):
+def test_invalid_arguments_are_refused_with_a_short_message(cli, arguments, phrase):
     result = cli(*arguments.split()).refused(phrase)
     assert len(result.err.splitlines()) <= 4
     assert not (cli.folder / "outputs").exists()
@@ -98,19 +98,19 @@ def without_engines():
 
 @pytest.mark.parametrize("engine", ["deepspeed", "colossalai"])
 @pytest.mark.cpu_only
-def test_a_missing_engine_gets_its_install_command(cli, engine):
+def test_missing_engine_gets_its_install_command(cli, engine):
     cli(f"strategy={engine}", prepare=without_engines).refused("pip install", engine)
 
 
 @pytest.mark.parametrize("argument", ["--help", "status", "precision=8", "train.step=1"])
 @pytest.mark.cpu_only
-def test_quick_answers_import_no_torch(cli, argument):
+def test_help_status_and_argument_errors_do_not_import_torch(cli, argument):
     result = cli.shell(sys.executable, "-X", "importtime", "-m", "launcher", argument)
     assert result.status in (0, 2) and "launcher.base.errors" in result.err
     assert "| torch\n" not in result.err and " torch._C\n" not in result.err
 
 
-def test_a_project_of_the_users_own_needs_no_flag(cli):
+def test_users_own_recipes_and_configs_are_found_without_a_flag(cli):
     cli.write("recipes/mine.py", RECIPE)
     cli.write("conf/recipe/mine.yaml", "_target_: recipes.mine.Mine\r\n".encode("utf-16"))
     cli.write("conf/config.yaml", "belongs: to another program")
@@ -124,7 +124,7 @@ def test_a_project_of_the_users_own_needs_no_flag(cli):
 
 
 @pytest.mark.cpu_only
-def test_an_error_in_the_users_code_shows_its_traceback(cli):
+def test_error_in_the_users_code_shows_its_traceback(cli):
     cli.write("mine.py", "import absent_library\n" + RECIPE)
     cli.write("conf/recipe/mine.yaml", "_target_: mine.Mine")
     result = cli.fresh("recipe=mine").expect(1)
@@ -140,7 +140,7 @@ def test_hydras_own_flags_work(cli):
 
 
 @pytest.mark.cpu_only
-def test_a_key_that_does_not_apply_gets_a_notice(cli):
+def test_key_that_does_not_apply_gets_a_notice(cli):
     result = cli("-m", "precision=32,16", "precision.initial_scale=1024", "dry_run=true").expect(0)
     assert result.out.count("precision.initial_scale does not apply to precision=32") == 1
     assert not (cli.folder / "outputs").exists()

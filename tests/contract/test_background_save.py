@@ -1,4 +1,4 @@
-"""Saves that are written while training goes on have every guarantee of the others."""
+"""Asynchronous saves give the same checkpoints and guarantees as blocking ones."""
 
 import errno
 import json
@@ -33,8 +33,8 @@ class SlowDisk(recipes.Normed):
 
     def write(self, path, *rest):
         is_last = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
-        is_aside = threading.current_thread() is not threading.main_thread()
-        if is_last and is_aside and "step-000002" in str(path):
+        is_background = threading.current_thread() is not threading.main_thread()
+        if is_last and is_background and "step-000002" in str(path):
             while self.step < self.until:
                 time.sleep(0.01)
             time.sleep(0.2)
@@ -61,7 +61,7 @@ def tensors_in(run, step):
 
 
 @over(ranks=[1, 2], keep=engines("32", "16"))
-def test_training_goes_on_and_the_checkpoint_is_that_of_its_step(train, cell, ranks):
+def test_training_continues_during_a_save_and_the_checkpoint_is_unaffected(train, cell, ranks):
     arguments = [*SLOW, *cell.overrides(), "checkpoint.keep=9", "+recipe.until=4"]
     run = train(*arguments, ranks=ranks)
     waited = train(*arguments, "checkpoint.background=false", ranks=ranks)
@@ -71,7 +71,7 @@ def test_training_goes_on_and_the_checkpoint_is_that_of_its_step(train, cell, ra
     assert_identical(run.weights, waited.weights)
 
 
-def test_the_same_checkpoints_are_kept(train):
+def test_background_and_blocking_saves_keep_the_same_checkpoints(train):
     arguments = [*SLOW, "+recipe.until=0", "train.eval_every=1", "checkpoint.keep=1"]
     arguments += ["train.monitor_mode=max"]
     run = train(*arguments, ranks=2)
@@ -79,28 +79,28 @@ def test_the_same_checkpoints_are_kept(train):
     assert run.checkpoints == train(*arguments, "checkpoint.background=false", ranks=2).checkpoints
 
 
-def test_a_stop_waits_for_it(train):
+def test_stop_waits_for_a_pending_save(train):
     run = train(*SLOW, "+recipe.until=3", ranks=2, stop_after=3)
     assert (run.record["state"], run.checkpoints) == ("stopped", ["step-000002", "step-000003"])
     resumed = train(*SLOW, "+recipe.until=3", ranks=2, resume=run)
     assert_identical(resumed.weights, train(*SLOW, "+recipe.until=3", ranks=2).weights)
 
 
-def test_so_does_an_error_on_another_rank(train):
+def test_error_on_another_rank_waits_for_a_pending_save(train):
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         train(*SLOW, "+recipe.until=3", "+recipe.raises_at=3", ranks=2)
     assert (train.last.checkpoints, train.last.record["saved_step"]) == (["step-000002"], 2)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_failed_write_fails_the_run_which_tries_once_more(train, ranks):
+def test_failed_write_fails_the_run_after_one_more_save(train, ranks):
     with pytest.raises(Failure, match="step-000002 could not be written: No space left"):
         train(*SLOW, "+recipe.until=3", "+recipe.fails=true", ranks=ranks)
     assert train.last.checkpoints in (["step-000003"], ["step-000004"])
     assert not list(train.last.path.glob("checkpoints/.step-*"))
 
 
-def test_the_room_is_what_is_left_at_the_processs_peak():
+def test_free_host_memory_can_account_for_peak_usage():
     torch.ones(100 * 10**6)
     now, at_peak = (FREE(1, at_peak=peak) for peak in (False, True))
     assert now - at_peak > 300e6
@@ -114,13 +114,13 @@ class Stuck(recipes.Line):
         return super().loss(model, batch)
 
 
-def test_all_ranks_hear_that_the_first_could_not_remove_a_checkpoint(train):
+def test_failure_to_prune_a_checkpoint_is_raised_on_all_ranks(train):
     with pytest.raises(Failure, match="step 3 is saved, but the older ones remain"):
         train(*using(Stuck), "checkpoint.every=1", ranks=2)
     assert train.last.checkpoints[-1] in ("step-000003", "step-000004")
 
 
-def test_without_room_for_the_copy_it_waits_unless_it_is_told_not_to(train):
+def test_save_blocks_when_host_memory_is_short_unless_background_is_forced(train):
     run = train(*SLOW, "+recipe.until=4", "+recipe.free=100")
     assert run.column("saved")[2] == 1
     assert any("training waits for each save" in notice for notice in run.record["notices"])

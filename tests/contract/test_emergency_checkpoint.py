@@ -1,4 +1,4 @@
-"""Point 12 of the contract, for an error in the middle of a step."""
+"""When a rank fails in the middle of a step, the last completed step is saved."""
 
 import os
 import time
@@ -17,7 +17,7 @@ from tests.support.results import assert_identical
 ARGUMENTS = Setting("adamw", batch_size=8, micro_batch_size=2).overrides()
 
 
-class Stumbling(recipes.Normed):
+class FailingMidStep(recipes.Normed):
     """On step 5, the ranks in `ranks` raise: in their second forward pass, or in its backward."""
 
     def __init__(self, ranks=(), where="forward", writes=False):
@@ -37,7 +37,7 @@ class Stumbling(recipes.Normed):
         return means
 
 
-def assert_rescued(train, arguments, ranks, *how):
+def assert_saves_last_step(train, arguments, ranks, *how):
     with pytest.raises(RuntimeError, match="ZeroDivisionError: in mid-step"):
         train(*arguments, *how, ranks=ranks)
     failed = train.last
@@ -48,18 +48,18 @@ def assert_rescued(train, arguments, ranks, *how):
 
 
 @over(ranks=[2], keep=engines("32", "16"))
-def test_when_one_rank_raises_all_save_the_steps_before(train, cell, ranks):
-    arguments = [*using(Stumbling), *ARGUMENTS, *cell.overrides()]
-    assert_rescued(train, arguments, ranks, "+recipe.ranks=[1]")
+def test_error_on_one_rank_saves_the_last_completed_step(train, cell, ranks):
+    arguments = [*using(FailingMidStep), *ARGUMENTS, *cell.overrides()]
+    assert_saves_last_step(train, arguments, ranks, "+recipe.ranks=[1]")
 
 
 @pytest.mark.parametrize(("ranks", "failing"), [(1, "[0]"), (3, "[0]"), (2, "[0,1]")])
-def test_so_they_do_after_an_error_in_the_backward_pass(train, ranks, failing):
+def test_error_in_backward_saves_the_last_completed_step(train, ranks, failing):
     how = [f"+recipe.ranks={failing}", "+recipe.where=backward"]
-    assert_rescued(train, [*using(Stumbling), *ARGUMENTS], ranks, *how)
+    assert_saves_last_step(train, [*using(FailingMidStep), *ARGUMENTS], ranks, *how)
 
 
-class SlowToLoad(Stumbling):
+class SlowToLoad(FailingMidStep):
     """Rank 0 is still loading its batch for step 5 while rank 1 raises in that step."""
 
     def collate(self, samples):
@@ -68,13 +68,15 @@ class SlowToLoad(Stumbling):
         return super().collate(samples)
 
 
-def test_they_wait_for_a_rank_that_has_yet_to_reach_the_step(train):
-    whole_epoch = ["train.batch_size=6", "train.micro_batch_size=2"]  # step 5 has no message first
-    assert_rescued(train, [*using(SlowToLoad), *ARGUMENTS, *whole_epoch], 2, "+recipe.ranks=[1]")
+def test_emergency_save_waits_for_a_rank_that_is_still_loading_data(train):
+    whole_epoch = ["train.batch_size=6", "train.micro_batch_size=2"]  # no collective before step 5
+    assert_saves_last_step(
+        train, [*using(SlowToLoad), *ARGUMENTS, *whole_epoch], 2, "+recipe.ranks=[1]"
+    )
 
 
-class SlowToStep(Stumbling):
-    """Rank 0 is held up between step 4's last message and its optimizer, while rank 1 goes on."""
+class SlowToStep(FailingMidStep):
+    """Rank 0 is held up between step 4's last collective and its update, while rank 1 goes on."""
 
     def loss(self, model, batch):
         if self.step == 4 and self.ranks and os.environ["RANK"] == "0" and model.training:
@@ -88,7 +90,7 @@ def disarm_late(recovery, disarm):
     disarm(recovery)
 
 
-def test_a_rank_that_is_a_step_behind_finishes_that_before_it_saves(train):
+def test_lagging_rank_finishes_its_update_before_the_emergency_save(train):
     unlogged = ["train.log_every=100", "train.batch_size=6", "train.micro_batch_size=2"]
     arguments = [*using(SlowToStep), *ARGUMENTS, *unlogged]
     with pytest.raises(RuntimeError, match="in mid-step"):
@@ -98,9 +100,9 @@ def test_a_rank_that_is_a_step_behind_finishes_that_before_it_saves(train):
     assert_identical(resumed.weights, train(*arguments, ranks=2).weights)
 
 
-def test_weights_that_the_unfinished_step_may_have_written_to_are_not_saved(train):
+def test_nothing_is_saved_if_the_failed_step_may_have_written_to_weights(train):
     with pytest.raises(RuntimeError, match="in mid-step"):
-        train(*using(Stumbling), *ARGUMENTS, "+recipe.ranks=[0]", "+recipe.writes=true")
+        train(*using(FailingMidStep), *ARGUMENTS, "+recipe.ranks=[0]", "+recipe.writes=true")
     assert train.last.checkpoints == []
 
 
@@ -109,7 +111,7 @@ class Diverging(recipes.Line):
         return super().loss(model, batch)["loss"] * (1 if self.step < 4 else float("nan"))
 
 
-def test_a_run_that_gives_up_saves_and_keeps_the_checkpoint_before(train):
+def test_max_skipped_failure_saves_and_keeps_the_previous_checkpoint(train):
     limits = ["train.max_skipped=1", "checkpoint.every=2", "checkpoint.keep=1"]
     with pytest.raises(Failure, match="all skipped"):
         train(*using(Diverging), *ARGUMENTS, *limits)

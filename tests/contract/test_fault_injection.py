@@ -1,4 +1,4 @@
-"""Whatever the timing, a fault leaves a whole checkpoint, and a resume undoes its effect."""
+"""Whatever the timing, a fault leaves a valid checkpoint, from which a resume is exact."""
 
 import os
 import random
@@ -98,7 +98,7 @@ def run_with_fault(cli, engine, fault, every, background):
 
 @pytest.mark.cpu_only  # where a resume gives the same bits
 @pytest.mark.draws(1)
-def test_a_drawn_fault_under_drawn_delays_loses_no_finished_step(cli, seed):
+def test_random_fault_under_random_delays_loses_no_finished_step(cli, seed):
     draw = random.Random(seed)
     kind = draw.choice(["raise", "raise", "raise", "SIGTERM", "SIGTERM", "SIGKILL", "hang"])
     place, step = draw.choice(["data", "forward", "backward"]), draw.randint(3, STEPS - 3)
@@ -111,5 +111,5 @@ def test_a_drawn_fault_under_drawn_delays_loses_no_finished_step(cli, seed):
 @pytest.mark.cpu_only
 @pytest.mark.matrix(but=["forward"])
 @pytest.mark.parametrize("place", ["forward", "data"])
-def test_a_hung_rank_costs_no_finished_step(cli, place):
+def test_hung_rank_loses_no_finished_step(cli, place):
     assert run_with_fault(cli, "fsdp", f"0 hang {place} 5 1", "null", False) == 4

@@ -34,7 +34,7 @@ def errors(run):
 
 
 @over(ranks=[2], keep=engines("bf16"))
-def test_it_trains_as_torchao_does(train, cell, ranks, hardware):
+def test_fp8_update_matches_torchao(train, cell, ranks, hardware):
     arguments = [*cell.overrides(), *FP8, "train.micro_batch_size=2"]
     if cell.strategy == "colossalai_gemini":
         with pytest.raises(Unsupported, match="cannot run precision=fp8"):
@@ -50,17 +50,17 @@ def test_it_trains_as_torchao_does(train, cell, ranks, hardware):
     assert {tensor.dtype for tensor in run.weights.values()} == {torch.float32}
 
 
-def test_it_resumes_exactly_and_splits_between_ranks(train):
+def test_fp8_resumes_exactly_and_works_with_tensor_parallelism(train):
     whole = train(*FP8)
     assert_identical(train(*FP8, resume=train(*FP8, stop_after=3)).weights, whole.weights)
     split = ["strategy=fsdp", "strategy.tensor_parallel=2", f"strategy.tensor_plan={wide.PLAN}"]
     assert max(errors(train(*FP8, *split, "train.activation_checkpointing=true", ranks=2))) < 1e-1
 
 
-def test_a_layer_may_get_no_rows(train):
+def test_fp8_layer_accepts_an_empty_input(train):
     assert max(errors(train(*FP8, "+recipe.between=nothing"))) < 1e-1
 
 
-def test_a_model_that_would_have_no_fp8_in_it_is_refused(train):
+def test_fp8_is_refused_for_a_model_without_eligible_layers(train):
     with pytest.raises(Unsupported, match="and there are none"):
         train("recipe=line", "precision=fp8")

@@ -11,7 +11,7 @@ from torchmetrics import MeanSquaredError
 
 from launcher import after_step
 from tests import hazards
-from tests.contract.test_hazards import ARGUMENTS, SETTING, assert_right
+from tests.contract.test_hazards import ARGUMENTS, SETTING, assert_matches_plain
 from tests.hazards import Hazard, Net, using
 from tests.recipes import randomise
 from tests.support.cells import engines, only_on_gpus, over
@@ -21,14 +21,14 @@ from tests.support.results import update_error
 pytestmark = pytest.mark.gpu_too
 
 # Every parameter is gathered and reduced alone, as those of a large model are.
-FRUGAL = (
+ALWAYS_RESHARD = (
     "strategy.config={zero_optimization:"
     "{stage3_param_persistence_threshold:0,reduce_bucket_size:8}}"
 )
 
 
-def as_if_large(cell):
-    return [*ARGUMENTS, *cell.overrides(), *[FRUGAL] * (cell.engine == "deepspeed3")]
+def large_model_overrides(cell):
+    return [*ARGUMENTS, *cell.overrides(), *[ALWAYS_RESHARD] * (cell.engine == "deepspeed3")]
 
 
 def is_zero3(cell):
@@ -60,8 +60,10 @@ class Elman(Hazard):
 @pytest.mark.matrix(but=["fsdp"])
 @pytest.mark.parametrize("recipe", [LSTM, GRU, Elman])
 @only_on_gpus(ranks=[2], keep=engines("32", "16"))
-def test_recurrent_layers_read_the_weights_that_are_trained(train, cell, ranks, recipe):
-    assert_right(train(*using(recipe), *as_if_large(cell), ranks=ranks), recipe, cell.tolerance)
+def test_recurrent_layers_match_plain_pytorch(train, cell, ranks, recipe):
+    assert_matches_plain(
+        train(*using(recipe), *large_model_overrides(cell), ranks=ranks), recipe, cell.tolerance
+    )
 
 
 class RecurrentFromMeta(LSTM):
@@ -98,9 +100,9 @@ class WithAttention(Hazard):
 
 
 @only_on_gpus(ranks=[2], keep=lambda cell: cell.engine == "deepspeed3" and engines("16")(cell))
-def test_a_module_may_use_its_childs_weight_and_a_softmax_in_fp16(train, cell, ranks):
-    run = train(*using(WithAttention), *as_if_large(cell), ranks=ranks)
-    assert_right(run, WithAttention, cell.tolerance)
+def test_multihead_attention_matches_plain_pytorch_under_zero3_in_fp16(train, cell, ranks):
+    run = train(*using(WithAttention), *large_model_overrides(cell), ranks=ranks)
+    assert_matches_plain(run, WithAttention, cell.tolerance)
 
 
 class Listed(nn.Module):
@@ -120,7 +122,7 @@ class Bypassing(nn.Linear):
     """Part of the loss depends on its weight, and not through what it returns."""
 
     def forward(self, x):
-        self.aside = (x @ self.weight.T).square().mean()
+        self.side_loss = (x @ self.weight.T).square().mean()
         return super().forward(x)
 
 
@@ -129,7 +131,7 @@ class WithSideLoss(Hazard):
 
     def loss(self, model, batch):
         loss = super().loss(model, batch)["loss"]
-        return {"loss": loss + sum(block.aside for block in model.blocks)}
+        return {"loss": loss + sum(block.side_loss for block in model.blocks)}
 
 
 class Tapped(Hazard):
@@ -150,8 +152,10 @@ class Tapped(Hazard):
     "recipe", [hazards.SlopePenalty, PenaltyOnLists, hazards.Viewed, WithSideLoss, Tapped]
 )
 @over(ranks=[2], keep=is_zero3)
-def test_zero3_gets_gradients_right_when_weights_come_and_go(train, cell, ranks, recipe):
-    assert_right(train(*using(recipe), *as_if_large(cell), ranks=ranks), recipe, cell.tolerance)
+def test_zero3_matches_plain_pytorch_when_every_weight_is_resharded(train, cell, ranks, recipe):
+    assert_matches_plain(
+        train(*using(recipe), *large_model_overrides(cell), ranks=ranks), recipe, cell.tolerance
+    )
 
 
 class Shrunk(Hazard):
@@ -162,16 +166,16 @@ class Shrunk(Hazard):
 
 @pytest.mark.matrix(but=["deepspeed3"])
 @only_on_gpus(ranks=[2], keep=engines("32", "16"))
-def test_weights_are_gathered_only_after_they_have_been_written(train, cell, ranks):
+def test_all_gather_waits_for_after_step_writes(train, cell, ranks):
     arguments = [*using(Shrunk), *ARGUMENTS, "train.ema=0.5", "train.eval_every=2"]
     expected = train(*arguments, "hardware=cpu")
-    run = train(*arguments, *as_if_large(cell), ranks=ranks)
+    run = train(*arguments, *large_model_overrides(cell), ranks=ranks)
     initial = plain_run(Hazard, SETTING).initial
     assert update_error(run.weights, expected.weights, initial) < cell.tolerance
     assert run.column("eval_loss") == pytest.approx(expected.column("eval_loss"), cell.tolerance)
 
 
-class Tempered(Hazard):
+class WithScalarParameter(Hazard):
     def model(self):
         model = super().model()
         model.gain = nn.Parameter(torch.tensor(0.7))
@@ -180,12 +184,12 @@ class Tempered(Hazard):
 
 @pytest.mark.matrix(but=["fsdp"])
 @only_on_gpus(ranks=[2], keep=lambda cell: cell.offload and cell.precision == "16")
-def test_a_scalar_parameter_is_trained_under_offload(train, cell, ranks):
-    run = train(*using(Tempered), *ARGUMENTS, *cell.overrides(), ranks=ranks)
-    assert_right(run, Tempered, cell.tolerance)
+def test_scalar_parameter_is_trained_under_offload(train, cell, ranks):
+    run = train(*using(WithScalarParameter), *ARGUMENTS, *cell.overrides(), ranks=ranks)
+    assert_matches_plain(run, WithScalarParameter, cell.tolerance)
 
 
-class Metered(Hazard):
+class WithTorchMetric(Hazard):
     def model(self):
         torch.manual_seed(0)
         model = randomise(Net())
@@ -202,12 +206,12 @@ class Metered(Hazard):
 
 @pytest.mark.matrix(but=["fsdp", "gemini"])
 @only_on_gpus(ranks=[2], keep=engines("32", "16"))
-def test_a_metrics_state_moves_to_the_device(train, cell, ranks):
-    run = train(*using(Metered), *ARGUMENTS, *cell.overrides(), ranks=ranks)
-    assert_right(run, Metered, cell.tolerance)
+def test_torchmetrics_state_moves_to_the_device(train, cell, ranks):
+    run = train(*using(WithTorchMetric), *ARGUMENTS, *cell.overrides(), ranks=ranks)
+    assert_matches_plain(run, WithTorchMetric, cell.tolerance)
 
 
-class Looking(Hazard):
+class ReportingBackends(Hazard):
     def collate(self, samples):
         images = torch.ones(len(samples), 3, 2, 2).to(memory_format=torch.channels_last)
         return [*super().collate(samples), images]
@@ -221,8 +225,8 @@ class Looking(Hazard):
 
 
 @pytest.mark.gpu_only
-def test_a_batch_keeps_its_layout_and_no_library_plans_or_fetches_kernels(train):
-    arguments = [*using(Looking), "train.steps=1"]
+def test_batch_keeps_channels_last_and_cudnn_attention_and_hub_kernels_are_off(train):
+    arguments = [*using(ReportingBackends), "train.steps=1"]
     (row, *_) = train(*arguments).rows
     assert (row["channels_last"], row["cudnn_attention"], row["hub_kernels"]) == (1, 0, 0)
     assert train(*arguments, "hardware.cudnn_attention=true").column("cudnn_attention") == [1]

@@ -1,4 +1,7 @@
-"""Points 10 to 12 of the contract: right or named, looking changes nothing, and no step is lost."""
+"""Recipes that an engine could get silently wrong either match plain PyTorch or raise an error.
+
+Evaluating, saving and logging leave the training unchanged, and an error loses no finished step.
+"""
 
 import pytest
 import torch
@@ -17,8 +20,8 @@ GEMINI = "colossalai_gemini"
 SHARD_WEIGHTS = ("fsdp", "deepspeed3", GEMINI)
 OUTSIDE = "is used outside the call of its own module .at .*hazards.py"
 
-# For each recipe, the engines that must name it, and how. All others must match plain PyTorch.
-NAMED = {
+# For each recipe, the engines that must raise, and the message. All others match plain PyTorch.
+EXPECTED_ERRORS = {
     hazards.Clamped: dict.fromkeys(["deepspeed3", GEMINI], "writes to gain"),
     hazards.Teacher: {"deepspeed3": OUTSIDE, GEMINI: "writes to teacher"},
     hazards.Assigned: dict.fromkeys(["deepspeed3", GEMINI], "writes to gain"),
@@ -46,7 +49,7 @@ NAMED = {
     hazards.KeepsNormFixed: {},
 }
 # Moving a model to a GPU leaves its old views and autograd nodes behind, under any engine.
-NAMED_ON_GPUS = {
+EXPECTED_ERRORS_ON_GPUS = {
     hazards.WrittenThroughViews: r"through self\.views|writes to last\.bias",
     hazards.HookedOnNode: "gain has a hook on its autograd node",
 }
@@ -68,7 +71,7 @@ def evaluated(recipe, weights):
     }
 
 
-def assert_right(run, recipe, tolerance, setting=SETTING):
+def assert_matches_plain(run, recipe, tolerance, setting=SETTING):
     expected = plain_run(recipe, setting)
     assert update_error(run.weights, expected.weights, expected.initial) < tolerance
     for name in expected.weights.keys() - expected.initial.keys():
@@ -79,56 +82,56 @@ def assert_right(run, recipe, tolerance, setting=SETTING):
         assert run.record["metrics"][name] == pytest.approx(value, rel=tolerance)
 
 
-@pytest.mark.parametrize("recipe", NAMED, ids=lambda recipe: recipe.__name__)
+@pytest.mark.parametrize("recipe", EXPECTED_ERRORS, ids=lambda recipe: recipe.__name__)
 @over(ranks=[2], keep=engines("32", "16"))
-def test_a_recipe_is_right_or_named(train, cell, ranks, hardware, recipe):
+def test_recipe_matches_plain_pytorch_or_raises(train, cell, ranks, hardware, recipe):
     arguments = [*using(recipe), *ARGUMENTS, *cell.overrides()]
-    on_gpus = NAMED_ON_GPUS.get(recipe) if hardware == "cuda" else None
-    if message := on_gpus or NAMED[recipe].get(cell.engine):
+    on_gpus = EXPECTED_ERRORS_ON_GPUS.get(recipe) if hardware == "cuda" else None
+    if message := on_gpus or EXPECTED_ERRORS[recipe].get(cell.engine):
         with pytest.raises((Failure, Refusal), match=message):
             train(*arguments, ranks=ranks)
     else:
-        assert_right(train(*arguments, ranks=ranks), recipe, cell.tolerance)
+        assert_matches_plain(train(*arguments, ranks=ranks), recipe, cell.tolerance)
 
 
 @over(ranks=[2], keep=lambda cell: engines("bf16")(cell) and cell.engine != GEMINI)
-def test_a_write_to_rounded_weights_is_named(train, cell, ranks):
+def test_write_to_a_half_precision_working_copy_raises(train, cell, ranks):
     arguments = [*using(hazards.Teacher), *ARGUMENTS, *cell.overrides()]
     if cell.engine == "ddp":
-        assert_right(train(*arguments, ranks=ranks), hazards.Teacher, cell.tolerance)
+        assert_matches_plain(train(*arguments, ranks=ranks), hazards.Teacher, cell.tolerance)
     else:
-        message = NAMED[hazards.Teacher].get(cell.engine, "writes to teacher")
+        message = EXPECTED_ERRORS[hazards.Teacher].get(cell.engine, "writes to teacher")
         with pytest.raises(Failure, match=message):
             train(*arguments, ranks=ranks)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "colossalai"])
-def test_a_write_that_depends_on_the_batch_is_right_on_one_rank_and_named_on_two(train, strategy):
+def test_batch_dependent_write_works_on_one_rank_and_raises_on_two(train, strategy):
     arguments = [*using(hazards.Renormed), *ARGUMENTS, f"strategy={strategy}"]
-    assert_right(train(*arguments), hazards.Renormed, 1e-5)
+    assert_matches_plain(train(*arguments), hazards.Renormed, 1e-5)
     with pytest.raises(Failure, match=r"table\.weight, and the ranks wrote different values"):
         train(*arguments, ranks=2)
 
 
 @over(ranks=[2], keep=engines("32", "16"))
-def test_a_parameter_that_is_thawed_is_named(train, cell, ranks):
+def test_unfreezing_a_parameter_mid_run_raises(train, cell, ranks):
     with pytest.raises(Failure, match="teacher were frozen when the run began"):
         train(*using(hazards.Thawed), *ARGUMENTS, *cell.overrides(), ranks=ranks)
 
 
 @pytest.mark.cpu_only  # an array cannot share a GPU's memory
-def test_an_array_that_holds_on_to_a_gathered_weight_is_explained(train):
+def test_numpy_view_of_a_gathered_weight_raises(train):
     with pytest.raises(Failure, match="a NumPy array shares the memory of a weight"):
         train(*using(hazards.Shared), *ARGUMENTS, "strategy=fsdp", ranks=2)
 
 
-def test_the_pass_that_warms_ddp_up_writes_nothing(train):
+def test_ddp_warm_up_pass_leaves_the_weights_unchanged(train):
     warmed_up = [*ARGUMENTS, "strategy.find_unused_parameters=false"]
-    assert_right(train(*using(hazards.Teacher), *warmed_up, ranks=3), hazards.Teacher, 1e-5)
+    assert_matches_plain(train(*using(hazards.Teacher), *warmed_up, ranks=3), hazards.Teacher, 1e-5)
 
 
 @pytest.mark.matrix
-def test_a_write_in_compiled_code_is_named(train):
+def test_write_in_compiled_code_gets_a_notice(train):
     """Inductor's gradients for this recipe are not those of eager torch, under any strategy."""
     run = train(*using(hazards.Teacher), *ARGUMENTS, "strategy=colossalai", "train.compile=true")
     assert "compiled code writes to teacher" in str(run.record["notices"])
@@ -137,14 +140,14 @@ def test_a_write_in_compiled_code_is_named(train):
 
 @pytest.mark.parametrize("recipe", [hazards.Spectral, hazards.Routed, hazards.Encoder])
 @over(ranks=[2], keep=engines("bf16"))
-def test_weights_may_meet_fp32_outside_autocast(train, cell, ranks, recipe):
+def test_weights_can_be_used_with_fp32_inputs_outside_autocast(train, cell, ranks, recipe):
     recompute = f"train.activation_checkpointing={recipe is hazards.Routed}"
     run = train(*using(recipe), *ARGUMENTS, *cell.overrides(), recompute, ranks=ranks)
-    assert_right(run, recipe, cell.tolerance)
+    assert_matches_plain(run, recipe, cell.tolerance)
 
 
 @over(ranks=[2], keep=lambda cell: engines("32", "16")(cell) and cell.engine in SHARD_WEIGHTS)
-def test_ranks_that_would_gather_different_weights_are_named(train, cell, ranks):
+def test_ranks_that_all_gather_different_weights_raise(train, cell, ranks):
     with pytest.raises(Failure, match=r"rank 0 needs blocks\.0\.weight.* rank 1 needs blocks\.1"):
         train(
             *using(hazards.Swapped),
@@ -158,11 +161,11 @@ def test_ranks_that_would_gather_different_weights_are_named(train, cell, ranks)
 @over(ranks=[3], keep=engines("32", "16"))
 def test_ranks_may_call_the_model_unequally_often_in_evaluation(train, cell, ranks):
     arguments = [*using(hazards.Generating), *ARGUMENTS, *cell.overrides(), "train.eval_every=4"]
-    assert_right(train(*arguments, ranks=ranks), hazards.Generating, cell.tolerance)
+    assert_matches_plain(train(*arguments, ranks=ranks), hazards.Generating, cell.tolerance)
 
 
 @over(ranks=[2], keep=engines("32", "16"))
-def test_recomputing_a_block_changes_nothing(train, cell, ranks):
+def test_activation_checkpointing_of_a_stateful_block_is_bit_identical(train, cell, ranks):
     arguments = [*using(hazards.Recomputed), *ARGUMENTS, *cell.overrides()]
     run = train(*arguments, "train.activation_checkpointing=true", ranks=ranks)
     assert_identical(run.weights, train(*arguments, ranks=ranks).weights)
@@ -170,7 +173,7 @@ def test_recomputing_a_block_changes_nothing(train, cell, ranks):
 
 @pytest.mark.parametrize("recipe", [hazards.Lora, hazards.Spectral, hazards.KeepsNormFixed])
 @over(ranks=[2], keep=engines("bf16"))
-def test_looking_changes_nothing(train, cell, ranks, recipe):
+def test_evaluating_saving_and_logging_leave_the_training_unchanged(train, cell, ranks, recipe):
     arguments = [*using(recipe), *ARGUMENTS, *cell.overrides()]
     if recipe is hazards.Lora and cell.engine in ("deepspeed3", GEMINI):
         with pytest.raises(Failure, match=r"(?s)blocks\.0\..*train\(\) or eval\(\)"):
@@ -178,16 +181,16 @@ def test_looking_changes_nothing(train, cell, ranks, recipe):
         return
     run = train(*arguments, "train.eval_every=1", "checkpoint.every=2", ranks=ranks)
     assert_identical(run.weights, train(*arguments, "train.log_every=99", ranks=ranks).weights)
-    assert_right(run, recipe, cell.tolerance)
+    assert_matches_plain(run, recipe, cell.tolerance)
 
 
-def test_what_the_loss_writes_in_an_evaluation_is_undone(train):
+def test_writes_to_weights_during_evaluation_are_undone(train):
     arguments = [*using(hazards.Renormed), *ARGUMENTS]
     assert_identical(train(*arguments, "train.eval_every=1").weights, train(*arguments).weights)
 
 
 @over(ranks=[2], keep=engines("32", "16"))
-def test_a_buffer_that_training_registers_is_saved_and_resumed(train, cell, ranks):
+def test_buffer_that_training_registers_is_saved_and_resumed(train, cell, ranks):
     arguments = [*using(hazards.LateBuffer), *ARGUMENTS, *cell.overrides()]
     run = train(*arguments, ranks=ranks, resume=train(*arguments, ranks=ranks, stop_after=4))
     expected = plain_run(hazards.LateBuffer, SETTING)
@@ -196,7 +199,7 @@ def test_a_buffer_that_training_registers_is_saved_and_resumed(train, cell, rank
 
 
 @over(ranks=[2], keep=engines("32", "16"))
-def test_state_that_follows_the_split_is_named_and_nothing_else(train, cell, ranks):
+def test_only_state_that_depends_on_the_batch_split_gets_notices(train, cell, ranks):
     assert not train(*using(hazards.Hazard), *ARGUMENTS, *cell.overrides(), ranks=ranks).record[
         "notices"
     ]
@@ -207,14 +210,14 @@ def test_state_that_follows_the_split_is_named_and_nothing_else(train, cell, ran
     assert by_pass.startswith("model.last.calls, model.unsaved, self.history changes in the loss")
 
 
-def test_modules_that_are_left_in_evaluation_mode_stay_so_and_are_named(train):
+def test_modules_in_eval_mode_stay_so_and_get_a_notice(train):
     run = train(*using(hazards.Pretrained), *ARGUMENTS, "train.eval_every=2")
     assert set(run.column("on")) == {0}
     assert "trainable modules in evaluation mode: blocks." in run.record["notices"][0]
 
 
 @over(ranks=[2], keep=engines("32", "16"))
-def test_a_model_that_the_config_builds_is_exported_whole(train, cell, ranks):
+def test_model_that_the_config_builds_is_exported_whole(train, cell, ranks):
     layer = "{{_target_:torch.nn.Linear,in_features:{},out_features:{}}}"
     net = f"{{_target_:torch.nn.Sequential,_args_:[{layer.format(4, 5)},{layer.format(5, 2)}]}}"
     run = train(
@@ -225,18 +228,18 @@ def test_a_model_that_the_config_builds_is_exported_whole(train, cell, ranks):
 
 @pytest.mark.parametrize("where", ["predict", "score", "collate"])
 @over(ranks=[2], keep=engines("32", "16"))
-def test_an_error_outside_the_update_costs_no_step(train, cell, ranks, where):
+def test_error_outside_the_update_loses_no_step(train, cell, ranks, where):
     arguments = [*using(hazards.Failing), *ARGUMENTS, *cell.overrides(), "train.eval_every=4"]
     arguments.append("checkpoint.keep_best=false")
     with pytest.raises(RuntimeError, match=f"ZeroDivisionError: in {where}"):
         train(*arguments, f"+recipe.where={where}", ranks=ranks)
     assert train.last.checkpoints == ["step-000004"]
     run = train(*arguments, ranks=ranks, resume=train.last)
-    assert_right(run, hazards.Failing, cell.tolerance)
+    assert_matches_plain(run, hazards.Failing, cell.tolerance)
     assert len(run.column("eval_loss")) == 3
 
 
-def test_a_gradient_in_evaluation_is_explained_after_the_training_is_saved(train):
+def test_autograd_in_evaluation_raises_after_the_checkpoint_is_saved(train):
     with pytest.raises(Failure, match=r"(?s)hazards\.py.*torch\.enable_grad\(\)"):
         train(*using(hazards.SlopeInEvaluation), *ARGUMENTS, ranks=2)
     assert train.last.checkpoints == ["step-000009"]

@@ -14,7 +14,7 @@ from tests.support.cells import engines, one_of_each, only_on_gpus
 
 pytestmark = pytest.mark.gpu_only(simulated=True)
 
-FIRST, LAST = 11, 13  # the first ten steps are checked closely, and so wait more
+FIRST, LAST = 11, 13  # the first ten steps run the full checks, and so wait more
 STEPS = [f"train.steps={LAST}", f"train.log_every={LAST}", "train.batch_size=4"]
 # The engines' own waits, which docs/strategies.md lists, by the module that they are in.
 ZERO3_THROTTLE = ("deepspeed.runtime.zero.partitioned_param_coor", "deepspeed.runtime.zero.stage3")
@@ -44,7 +44,7 @@ class Tuning(Logging, CausalLM):
 
 
 def waits_in_a_step(cell):
-    """Those of the busiest rank, by the line that waits. The engine's own are left out."""
+    """Waits per source line, on the rank that has most. The engine's own are left out."""
     own = OFFLOADING if cell.offload else ZERO3_THROTTLE
     waits = [wait for wait in gpus.reports("wait") if not "".join(wait.stack[:1]).startswith(own)]
     ((rank, _),) = Counter(wait.rank for wait in waits).most_common(1)
@@ -56,7 +56,7 @@ def waits_in_a_step(cell):
     ("recipe", "more"), [(Plain, []), (Weighted, ["train.ema=0.9"])], ids=["plain", "weight-ema"]
 )
 @only_on_gpus(ranks=[1, 2], keep=one_of_each("16"))
-def test_the_host_waits_once_in_a_step(train, cell, ranks, recipe, more):
+def test_host_waits_once_in_a_step(train, cell, ranks, recipe, more):
     train(*using(recipe), *STEPS, "train.micro_batch_size=1", *cell.overrides(), *more, ranks=ranks)
     assert sum((waits := waits_in_a_step(cell)).values()) == 1, waits
 
@@ -68,7 +68,7 @@ def test_the_host_waits_once_in_a_step(train, cell, ranks, recipe, more):
     ids=["llama", "gpt2-packed", "lora"],
 )
 @only_on_gpus(ranks=[2], keep=engines("bf16"))
-def test_the_host_waits_once_in_a_step_of_fine_tuning(train, tmp_path, cell, ranks, kind, more):
+def test_host_waits_once_in_a_step_of_fine_tuning(train, tmp_path, cell, ranks, kind, more):
     tuning = models.tuning(models.save(tmp_path / "model", kind, num_hidden_layers=1), *more)
     tuning += [f"recipe._target_={__name__}.Tuning", "train.micro_batch_size=1"]
     train(*tuning, *STEPS, *cell.overrides(), ranks=ranks)

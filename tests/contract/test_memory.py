@@ -1,4 +1,4 @@
-"""Where weights are sharded, a rank holds its share and nothing more, from its start to its end."""
+"""Where weights are sharded, a rank holds only its shard, from start-up to export."""
 
 import gc
 
@@ -12,7 +12,7 @@ from tests import recipes
 from tests.hazards import using
 from tests.hf import models
 from tests.support.cells import Cell, engines, only_on_gpus
-from tests.support.ranks import Pools, Trainer
+from tests.support.ranks import Pools, TrainingRuns
 
 pytestmark = pytest.mark.gpu_only(simulated=True)
 
@@ -34,7 +34,7 @@ def mark(stage):
     torch.cuda.reset_peak_memory_stats()
 
 
-def on_the_host():
+def host_bytes():
     """The bytes of all tensors that Python can reach there."""
     tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, nn.Parameter))
     storages = (each.untyped_storage() for each in tensors if each.is_cpu)
@@ -43,7 +43,7 @@ def on_the_host():
 
 def end_of_step(strategy):
     mark("step")
-    MARKS.append(("host", on_the_host(), None))
+    MARKS.append(("host", host_bytes(), None))
     return MARKS
 
 
@@ -80,11 +80,11 @@ def train(tmp_path, hardware):
 
     def train(*arguments, **options):
         try:
-            return trainer(*arguments, measure=end_of_step, **options)
+            return runs(*arguments, measure=end_of_step, **options)
         finally:
-            trainer.pools.close()
+            runs.pools.close()
 
-    trainer = Trainer(Pools(), tmp_path, hardware)
+    runs = TrainingRuns(Pools(), tmp_path, hardware)
     return train
 
 
@@ -92,7 +92,7 @@ def shards_weights(cell):
     return engines("32", "bf16")(cell) and cell.engine in BYTES
 
 
-def assert_only_its_share(run, cell, ranks, blocks, outside, trainable=1.0, activations=0):
+def assert_holds_only_its_shard(run, cell, ranks, blocks, outside, trainable=1.0, activations=0):
     """`outside` is how many parameters are in no block, and `trainable` a fraction of all."""
     total = run.record["parameters"]
     of_all, of_trainable = BYTES[cell.engine]
@@ -114,13 +114,13 @@ def assert_only_its_share(run, cell, ranks, blocks, outside, trainable=1.0, acti
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])
-def test_under_fsdp_a_model_from_the_meta_device_is_never_held_whole(train, ranks):
+def test_fsdp_rank_holds_only_its_shard_of_a_meta_device_model(train, ranks):
     assert_sharded_from_start_to_export(train, Cell("fsdp", "32"), ranks)
 
 
 @pytest.mark.matrix(but=["x4"])
 @only_on_gpus(ranks=[2, 4, 8], keep=lambda cell: shards_weights(cell) and cell.engine != "fsdp")
-def test_under_zero3_and_gemini_a_meta_model_is_never_held_whole(train, cell, ranks):
+def test_zero3_and_gemini_ranks_hold_only_their_shard_of_a_meta_device_model(train, cell, ranks):
     assert_sharded_from_start_to_export(train, cell, ranks)
 
 
@@ -128,9 +128,9 @@ def assert_sharded_from_start_to_export(train, cell, ranks):
     arguments = [*using(FromMeta), *cell.overrides(), "train.steps=2", f"train.batch_size={ranks}"]
     arguments += ["train.eval_every=1", "checkpoint.every=1", "checkpoint.background=false"]
     stopped = train(*arguments, ranks=ranks, stop_after=1)
-    assert_only_its_share(stopped, cell, ranks, BLOCKS, outside=7 * WIDTH)
+    assert_holds_only_its_shard(stopped, cell, ranks, BLOCKS, outside=7 * WIDTH)
     resumed = train(*arguments, ranks=ranks, resume=stopped)
-    assert_only_its_share(resumed, cell, ranks, BLOCKS, outside=7 * WIDTH)
+    assert_holds_only_its_shard(resumed, cell, ranks, BLOCKS, outside=7 * WIDTH)
     stages = [stage for stage, *_ in resumed.measured[0][-1]]
     assert stages == ["start", "step", "host", "export"]
 
@@ -138,7 +138,7 @@ def assert_sharded_from_start_to_export(train, cell, ranks):
 @pytest.mark.matrix(but=["fsdp-32-x4-cuda-False"])
 @pytest.mark.parametrize("lora", [False, True])
 @only_on_gpus(ranks=[4], keep=shards_weights)
-def test_a_model_from_files_is_never_held_whole(train, tmp_path, cell, ranks, lora):
+def test_rank_holds_only_its_shard_of_a_pretrained_model(train, tmp_path, cell, ranks, lora):
     folder = models.save(tmp_path / "model", hidden_size=192, num_hidden_layers=12)
     arguments = [*models.tuning(folder, *cell.overrides()), "optimizer=adamw", "optimizer.lr=1e-4"]
     arguments += [f"recipe._target_={__name__}.FromFiles", *["recipe.lora.rank=1"] * lora]
@@ -147,4 +147,6 @@ def test_a_model_from_files_is_never_held_whole(train, tmp_path, cell, ranks, lo
     run = train(*arguments, ranks=ranks)
     adapters = 12 * (4 * 2 * 192 + 3 * (192 + 24))  # of rank 1, on a block's seven matrices
     trainable = adapters / run.record["parameters"] if lora else 1
-    assert_only_its_share(run, cell, ranks, 12, 2 * 192 * len(models.tokenizer()), trainable, 2e6)
+    assert_holds_only_its_shard(
+        run, cell, ranks, 12, 2 * 192 * len(models.tokenizer()), trainable, 2e6
+    )

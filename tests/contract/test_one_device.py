@@ -18,7 +18,7 @@ def on_one_device(keep=lambda cell: True):
     return over(ranks=[1], keep=lambda cell: cell == Cell("colossalai", "bf16", 2), on_gpus=keep)
 
 
-def assert_right(run, cell, recipe, setting=ADAMW):
+def assert_matches_plain(run, cell, recipe, setting=ADAMW):
     expected = plain_run(recipe, setting)
     assert update_error(run.weights, expected.weights, expected.initial) < cell.tolerance
 
@@ -30,27 +30,27 @@ def test_adamw_resumes_after_an_evaluation_with_or_without_offload(train, cell, 
     whole, stopped = train(*arguments), train(*arguments, stop_after=4)
     assert (stopped.checkpoints, stopped.column("eval_loss")) == (["step-000004"], [])
     run = train(*arguments, resume=stopped)
-    assert_right(run, cell, recipes.Line)
+    assert_matches_plain(run, cell, recipes.Line)
     assert_identical(run.weights, whole.weights)
     assert run.column("eval_loss") == whole.column("eval_loss")
 
 
 @on_one_device(one_of_each("32", "bf16"))
-def test_its_checkpoint_goes_on_on_a_cpu(train, cell, ranks):
+def test_gpu_checkpoint_resumes_on_a_cpu(train, cell, ranks):
     arguments = ["recipe=tangle", *ADAMW.overrides()]
     stopped = train(*arguments, *cell.overrides(), stop_after=5)
-    assert_right(train(*arguments, "hardware=cpu", resume=stopped), cell, recipes.Tangle)
+    assert_matches_plain(train(*arguments, "hardware=cpu", resume=stopped), cell, recipes.Tangle)
 
 
 @pytest.mark.matrix(but=["ddp", "cpu"])
 @on_one_device(one_of_each("16"))
-def test_loader_workers(train, cell, ranks):
+def test_update_matches_plain_pytorch_with_loader_workers(train, cell, ranks):
     arguments = ["recipe=tangle", *ADAMW.overrides(), *cell.overrides(), "train.workers=2"]
-    assert_right(train(*arguments, "train.micro_batch_size=2"), cell, recipes.Tangle)
+    assert_matches_plain(train(*arguments, "train.micro_batch_size=2"), cell, recipes.Tangle)
 
 
 @on_one_device(one_of_each("32", "16"))
-def test_a_model_on_the_meta_device(train, cell, ranks):
+def test_meta_device_model_trains_as_on_a_cpu(train, cell, ranks):
     arguments = ["recipe=stack", "+recipe.meta=true", *Setting().overrides()]
     initial = train(*arguments, "hardware=cpu", "optimizer.lr=0").weights
     on_cpu = train(*arguments, "hardware=cpu").weights
@@ -60,7 +60,7 @@ def test_a_model_on_the_meta_device(train, cell, ranks):
 
 @pytest.mark.matrix
 @on_one_device(one_of_each("bf16"))
-def test_compilation_on_one_device(train, cell, ranks):
+def test_compile_on_one_device_matches_plain_pytorch_or_is_refused(train, cell, ranks):
     setting = Setting(batch_size=4)
     arguments = ["recipe=line", "recipe._target_=tests.recipes.Traced", "train.compile=true"]
     arguments += [*setting.overrides(), *cell.overrides()]
@@ -69,5 +69,5 @@ def test_compilation_on_one_device(train, cell, ranks):
             train(*arguments)
         return
     run = train(*arguments)
-    assert_right(run, cell, recipes.Line, setting)
+    assert_matches_plain(run, cell, recipes.Line, setting)
     assert run.column("compiled") == [1] * 9

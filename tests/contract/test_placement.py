@@ -41,7 +41,7 @@ def elements_held(strategy):
 
 
 @over(ranks=[2], keep=one_of_each("16"))
-def test_sharding_is_real(train, cell, ranks):
+def test_rank_holds_its_share_of_weights_and_optimizer_state(train, cell, ranks):
     arguments = ["recipe=stack", "+recipe.width=512", "train.steps=2", *cell.overrides()]
     run = train(*arguments, ranks=ranks, measure=elements_held)
     total = run.record["parameters"]
@@ -71,7 +71,7 @@ def shards_weights(cell):
 
 
 @over(ranks=[2], keep=shards_weights)
-def test_sharded_weights_are_never_gathered_whole(train, cell, ranks):
+def test_forward_pass_does_not_keep_all_weights_gathered(train, cell, ranks):
     recipe = ["recipe=stack", f"recipe._target_={__name__}.Weighed", "+recipe.width=512"]
     run = train(*recipe, "train.steps=3", *cell.overrides(), ranks=ranks)
     assert max(run.column("gathered")) < 0.6 * run.record["parameters"]
@@ -79,7 +79,7 @@ def test_sharded_weights_are_never_gathered_whole(train, cell, ranks):
 
 @pytest.mark.matrix(but=["fsdp", "deepspeed3", "gemini"])
 @over(ranks=[2], keep=one_of_each("32", "16"))
-def test_a_model_on_the_meta_device_starts_the_same_everywhere(train, cell, ranks):
+def test_meta_device_model_is_initialised_identically_under_every_strategy(train, cell, ranks):
     arguments = ["recipe=stack", "+recipe.meta=true", *Setting().overrides()]
     initial = train(*arguments, "optimizer.lr=0").weights
     assert_identical(
@@ -91,7 +91,7 @@ def test_a_model_on_the_meta_device_starts_the_same_everywhere(train, cell, rank
 
 @pytest.mark.matrix(but=["fsdp", "deepspeed3", "gemini"])
 @over(ranks=[2], keep=one_of_each("bf16"))
-def test_compilation_matches_or_is_refused_by_name(train, cell, ranks):
+def test_compile_matches_plain_pytorch_or_is_refused(train, cell, ranks):
     arguments = ["recipe=line", *Setting(batch_size=4).overrides(), *cell.overrides()]
     arguments.append("recipe._target_=tests.recipes.Traced")
     arguments += ["hardware.lazy=false"] * cell.is_on_gaudi

@@ -1,4 +1,4 @@
-"""Recipes that are composed at random from researchers' habits: right, or stopped by name."""
+"""Random combinations of research patterns either match plain PyTorch or raise a clear error."""
 
 import random
 
@@ -16,12 +16,12 @@ from tests.support.cells import accepts, cells
 from tests.support.plain import Setting, plain_run
 from tests.support.results import update_error
 
-HABITS = (
+PATTERNS = (
     *("frozen", "frozen_for_a_while", "frozen_for_a_moment", "hook", "clamp", "tied", "unused"),
     *("sometimes_unused", "no_grad_pass", "inference_pass", "two_calls", "penalty"),
     *("ignored", "class_weights", "mask", "counted_mask", "layer_norm", "batch_norm"),
 )
-# What a stop must say, and the habits that can lead to it.
+# What an error must say, and the patterns that can lead to it.
 CAUSES = {
     "depends on how the batch is split": {"mask", "counted_mask"},
     "writes to": {"clamp"},
@@ -36,19 +36,19 @@ CAUSES = {
 
 
 class Net(nn.Module):
-    def __init__(self, habits):
+    def __init__(self, patterns):
         super().__init__()
-        norm = nn.BatchNorm1d if "batch_norm" in habits else nn.LayerNorm
-        has_norm = habits & {"batch_norm", "layer_norm"}
+        norm = nn.BatchNorm1d if "batch_norm" in patterns else nn.LayerNorm
+        has_norm = patterns & {"batch_norm", "layer_norm"}
         self.first = nn.Linear(4, 6)
         self.blocks = nn.ModuleList(
             nn.Sequential(nn.Linear(6, 6, bias=False), norm(6) if has_norm else nn.Identity())
             for _ in range(2)
         )
-        if "tied" in habits:
+        if "tied" in patterns:
             self.again = nn.Linear(4, 6)
             self.again.weight = self.first.weight
-        if habits & {"unused", "sometimes_unused"}:
+        if patterns & {"unused", "sometimes_unused"}:
             self.spare = nn.Linear(6, 6)
         self.last = nn.Linear(6, 3)
         self.gain = nn.Parameter(torch.ones(3))
@@ -60,16 +60,16 @@ class Net(nn.Module):
         return self.last(self.spare(h) if takes_spare else h) * (1 + self.gain)
 
 
-class Habitual(Recipe):
-    def __init__(self, habits: str):
-        self.habits = frozenset(habits.split("+"))
-        if "counted_mask" in self.habits:
+class Composed(Recipe):
+    def __init__(self, patterns: str):
+        self.patterns = frozenset(patterns.split("+"))
+        if "counted_mask" in self.patterns:
             self.weight = lambda batch: int(batch[2].sum())
 
     def model(self):
-        model = randomise(Net(self.habits))
-        model.first.bias.requires_grad_("frozen" not in self.habits)
-        if "hook" in self.habits:
+        model = randomise(Net(self.patterns))
+        model.first.bias.requires_grad_("frozen" not in self.patterns)
+        if "hook" in self.patterns:
             model.last.weight.register_hook(lambda gradient: 0.5 * gradient)
         return model
 
@@ -79,7 +79,7 @@ class Habitual(Recipe):
         return TensorDataset(x, x[:, :3].argmax(1), mask)
 
     def loss(self, model, batch):
-        (x, labels, mask), has = batch, self.habits.__contains__
+        (x, labels, mask), has = batch, self.patterns.__contains__
         if has("frozen_for_a_while"):
             model.last.bias.requires_grad_(self.step not in (2, 3))
         if has("clamp"):
@@ -110,9 +110,9 @@ class Habitual(Recipe):
         return {"loss": loss}
 
 
-def drawn(seed):
+def random_case(seed):
     draw = random.Random(seed)
-    habits = sorted(draw.sample(HABITS, draw.randint(2, 5)))
+    patterns = sorted(draw.sample(PATTERNS, draw.randint(2, 5)))
     ranks, micro = draw.choice([1, 2, 2, 3]), draw.choice([None, None, 2, 3])
     exact = [
         c
@@ -122,18 +122,18 @@ def drawn(seed):
     cell = draw.choice(
         [c for c in exact if not (c.offload or c.is_on_gaudi) and accepts(c, min(ranks, 2))]
     )
-    # With micro-batches, BatchNorm's statistics are theirs by the contract.
-    return habits, cell, ranks, None if "batch_norm" in habits else micro, draw.random() < 0.25
+    # With micro-batches, BatchNorm uses each one's statistics, unlike the reference.
+    return patterns, cell, ranks, None if "batch_norm" in patterns else micro, draw.random() < 0.25
 
 
 @pytest.mark.draws(6)
-def test_a_drawn_recipe_is_right_or_named(train, seed):
-    habits, cell, ranks, micro, recomputes = drawn(seed)
-    print(habits, cell, ranks, micro, recomputes)
-    setting, joined = Setting(steps=6, batch_size=11), "+".join(habits)
+def test_random_recipe_matches_plain_pytorch_or_raises(train, seed):
+    patterns, cell, ranks, micro, recomputes = random_case(seed)
+    print(patterns, cell, ranks, micro, recomputes)
+    setting, joined = Setting(steps=6, batch_size=11), "+".join(patterns)
     arguments = [
-        *using(Habitual),
-        f"+recipe.habits='{joined}'",
+        *using(Composed),
+        f"+recipe.patterns='{joined}'",
         *setting.overrides(),
         *cell.overrides(),
     ]
@@ -144,8 +144,10 @@ def test_a_drawn_recipe_is_right_or_named(train, seed):
     try:
         run = train(*arguments, ranks=ranks)
     except (Failure, Refusal) as error:
-        assert any(words in str(error) and by & set(habits) for words, by in CAUSES.items()), error
+        assert any(words in str(error) and by & set(patterns) for words, by in CAUSES.items()), (
+            error
+        )
         assert "depends on how" in str(error) or cell.strategy not in ("single", "ddp"), error
         return
-    expected = plain_run(Habitual, setting, habits=joined)
+    expected = plain_run(Composed, setting, patterns=joined)
     assert update_error(run.weights, expected.weights, expected.initial) < cell.tolerance

@@ -1,4 +1,4 @@
-"""Point 7 of the contract: data order and randomness follow from the seed and the step."""
+"""Data order and randomness depend only on the seed and the step."""
 
 import pytest
 
@@ -15,31 +15,31 @@ INITIAL = plain_run(recipes.Tangle, Setting()).initial
 # On a GPU, dropout's masks depend on the dtype.
 @pytest.mark.matrix(but=["ddp", "fsdp", "deepspeed2"])
 @over(ranks=[2, 3], keep=one_of_each("32", "16"), on_gpus=one_of_each("32"))
-def test_shuffling_augmentation_and_dropout_are_those_of_one_process(train, cell, ranks):
+def test_shuffling_augmentation_and_dropout_match_a_single_process(train, cell, ranks):
     alone = train(*RANDOM, "strategy=single")
     run = train(*RANDOM, *cell.overrides(), f"train.workers={ranks - 2}", ranks=ranks)
     assert update_error(run.weights, alone.weights, INITIAL) < cell.tolerance
 
 
-def test_the_seed_matters_and_loader_workers_do_not(train):
+def test_result_depends_on_the_seed_and_not_on_loader_workers(train):
     first, other_seed = train(*RANDOM), train(*RANDOM, "seed=1")
     assert train(*RANDOM, "train.workers=3").column("loss") == first.column("loss")
     assert update_error(other_seed.weights, first.weights, INITIAL) > 0.1
 
 
 @over(ranks=[3], keep=one_of_each("32", "16"))
-def test_a_stream_is_split_without_duplicates(train, cell, ranks):
+def test_stream_is_split_without_duplicates(train, cell, ranks):
     run = train("recipe=streamed", *Setting().overrides(), *cell.overrides(), ranks=ranks)
     expected = plain_run(recipes.Line, Setting(), size=23)
     assert update_error(run.weights, expected.weights, expected.initial) < cell.tolerance
 
 
 @pytest.mark.parametrize("recipe", ["streamed", "tangle"])
-def test_epochs_decide_the_length(train, recipe):
+def test_train_epochs_sets_the_number_of_steps(train, recipe):
     run = train(f"recipe={recipe}", "train.epochs=3", "train.batch_size=7", ranks=2)
     assert run.record["step"] == 3 * 4
 
 
-def test_a_stream_that_differs_between_ranks_fails_instead_of_hanging(train):
+def test_stream_that_differs_between_ranks_fails_instead_of_hanging(train):
     with pytest.raises(Failure, match="ended on some ranks"):
         train("recipe=streamed", "+recipe.uneven=true", *Setting().overrides(), ranks=2)

@@ -1,4 +1,4 @@
-"""Phases, experts, `gather`, several weights, averages and Muon, against a plain loop."""
+"""Phases, experts, `gather`, weighted loss terms, EMA and Muon, against plain PyTorch."""
 
 import json
 import math
@@ -80,7 +80,7 @@ def is_refused(train, case, cell, ranks):
     return True
 
 
-def assert_ends_as_plain(run, case, tolerance):
+def assert_matches_plain(run, case, tolerance):
     recipe_class, optimizers, _ = CASES[case]
     expected, average = (
         plain_research(recipe_class, optimizers),
@@ -97,11 +97,11 @@ def assert_ends_as_plain(run, case, tolerance):
     return expected
 
 
-def check(train, case, cell, ranks):
+def train_and_compare(train, case, cell, ranks):
     if is_refused(train, case, cell, ranks):
         return
     run = train(*arguments(case, cell, ranks), ranks=ranks)
-    expected = assert_ends_as_plain(run, case, cell.tolerance)
+    expected = assert_matches_plain(run, case, cell.tolerance)
     for got, wanted in zip(run.rows, expected.rows, strict=False):
         for name, value in wanted.items():
             near = pytest.approx(value, rel=2 * cell.tolerance) if math.isfinite(value) else None
@@ -114,28 +114,28 @@ def check(train, case, cell, ranks):
 
 @pytest.mark.parametrize("case", ["phases", "experts", "gather", "muon"])
 @over(ranks=[2, 3], keep=one_of_each("32", "16"))
-def test_it_is_the_plain_loop_on_the_undivided_batch(train, cell, ranks, case):
-    check(train, case, cell, ranks)
+def test_update_matches_plain_pytorch(train, cell, ranks, case):
+    train_and_compare(train, case, cell, ranks)
 
 
 @pytest.mark.parametrize("case", ["phases", "experts", "gather", "muon"])
 @over(ranks=[1], keep=engines("16"))
-def test_so_it_is_on_one_rank_in_half_precision(train, cell, ranks, case):
-    check(train, case, cell, ranks)
+def test_update_matches_plain_pytorch_on_one_rank_in_fp16(train, cell, ranks, case):
+    train_and_compare(train, case, cell, ranks)
 
 
 @pytest.mark.parametrize("case", ["counts", "phase_counts", "own_rows", "adafactor"])
 @over(ranks=[2], keep=engines("32", "16"))
-def test_so_it_is_with_several_weights_any_use_of_gather_and_any_optimizer(
+def test_update_matches_plain_pytorch_with_weighted_terms_gather_and_adafactor(
     train, cell, ranks, case
 ):
-    check(train, case, cell, ranks)
+    train_and_compare(train, case, cell, ranks)
 
 
 @pytest.mark.parametrize("case", ["phases", "experts", "muon"])
 @over(ranks=[2], keep=lambda cell: cell.offload and cell.is_fp16 and cell.stage != 1)
-def test_so_it_is_with_offloading(train, cell, ranks, case):
-    check(train, case, cell, ranks)
+def test_update_matches_plain_pytorch_with_offload(train, cell, ranks, case):
+    train_and_compare(train, case, cell, ranks)
 
 
 WAYS = {
@@ -149,21 +149,21 @@ WAYS = {
 
 @pytest.mark.matrix(but=["phases", "muon"])
 @pytest.mark.parametrize("case", WAYS)
-def test_it_resumes_exactly_and_under_another_strategy(train, case):
+def test_resume_is_exact_and_works_under_another_strategy(train, case):
     cell, other = WAYS[case]
     same = [*arguments(case, cell, 2), "train.eval_every=3"]
     whole = train(*same, ranks=2)
     stopped = train(*same, ranks=2, stop_after=8)
     moved = train(*arguments(case, other, 3), f"checkpoint.load='{stopped.path}'", ranks=3)
     assert 3 < moved.record["first_step"] < 7
-    assert_ends_as_plain(moved, case, cell.tolerance)
+    assert_matches_plain(moved, case, cell.tolerance)
     resumed = train(*same, ranks=2, resume=stopped)
     assert_identical(resumed.weights, whole.weights)
     assert without_timing(resumed.rows) == without_timing(whole.rows)
 
 
 @over(ranks=[2], keep=lambda cell: engines("32", "16")(cell) and cell.strategy != "ddp")
-def test_the_average_and_muons_state_are_divided_between_the_ranks(train, cell, ranks):
+def test_ema_and_muon_state_are_sharded(train, cell, ranks):
     run = train(*arguments("muon", cell, ranks), "train.steps=3", ranks=ranks)
     tensors = json.loads(next(run.path.glob("checkpoints/*/manifest.json")).read_text())["tensors"]
     for prefix, total in (("ema/", 90), ("optimizer/momentum_buffer/", 50)):
@@ -175,7 +175,7 @@ def test_the_average_and_muons_state_are_divided_between_the_ranks(train, cell, 
 
 
 @over(ranks=[2], keep=lambda cell: engines("32")(cell) and cell.strategy in ("fsdp", "deepspeed"))
-def test_load_state_dict_works_after_a_step(train, cell, ranks):
+def test_load_state_dict_works_in_after_step(train, cell, ranks):
     job = ["recipe=line", "recipe._target_=tests.research.Taught", *Setting().overrides()]
     expected = plain_research(research.Taught, SGD, poison=None)
     run = train(*job, *cell.overrides(), ranks=ranks)
@@ -201,7 +201,7 @@ class SeededByPlace(Langevin):
 
 
 @pytest.mark.parametrize("kind", ["Langevin", "SeededByPlace"])
-def test_an_optimizer_that_draws_random_numbers_draws_the_same_on_any_ranks(train, kind):
+def test_stochastic_optimizer_gives_the_same_result_on_any_world_size(train, kind):
     job = ["recipe=line", "recipe._target_=tests.research.Research", *COMMON, "optimizer=custom"]
     job += [f"optimizer._target_={__name__}.{kind}", "optimizer.lr=0.1"]
     alone, initial = train(*job), Research().model().state_dict()
@@ -218,7 +218,7 @@ QUICKLY_COMPILED = [f"hardware._target_={__name__}.Traced"]
 
 
 @over(ranks=[2], keep=lambda cell: engines("32")(cell) and cell.strategy == "ddp")
-def test_compilation_of_a_loss_that_gathers(train, cell, ranks, hardware):
+def test_compiled_loss_with_gather_matches_plain_pytorch(train, cell, ranks, hardware):
     quickly = QUICKLY_COMPILED if hardware == "cpu" else []
     run = train(*arguments("gather", cell, ranks), "train.compile=true", *quickly, ranks=ranks)
-    assert_ends_as_plain(run, "gather", cell.tolerance)
+    assert_matches_plain(run, "gather", cell.tolerance)

@@ -1,4 +1,4 @@
-"""Point 9 of the contract: stop anywhere, and resume anywhere."""
+"""A run can stop at any step, and resume under any strategy and world size."""
 
 import pytest
 
@@ -27,7 +27,7 @@ def assert_resumes_exactly(train, arguments, ranks):
 
 
 @over(ranks=[1, 2, 3], keep=one_of_each("16"))
-def test_a_resume_in_mid_epoch_is_bit_identical(train, cell, ranks):
+def test_resume_in_mid_epoch_is_bit_identical(train, cell, ranks):
     arguments = [
         *("recipe=stochastic", "+recipe.poison=2", "+recipe.poisoned=null"),
         *Setting("adamw", steps=10, micro_batch_size=2).overrides(),
@@ -42,16 +42,16 @@ def test_a_resume_in_mid_epoch_is_bit_identical(train, cell, ranks):
     ranks=[2],
     keep=lambda cell: cell.precision == "bf16-true" or (cell.offload and cell.is_fp16),
 )
-def test_so_it_is_with_half_weights_offload_and_buffers(train, cell, ranks):
+def test_resume_is_bit_identical_with_half_weights_offload_and_buffers(train, cell, ranks):
     arguments = ["recipe=normed", *Setting(batch_size=8).overrides(), *cell.overrides()]
     assert_resumes_exactly(train, arguments, ranks)
 
 
-def test_a_stream_resumes_where_it_stopped(train):
+def test_stream_resumes_where_it_stopped(train):
     assert_resumes_exactly(train, ["recipe=streamed", *Setting().overrides()], ranks=2)
 
 
-def test_a_torch_scheduler_resumes(train):
+def test_torch_scheduler_resumes(train):
     schedule = ["scheduler._target_=torch.optim.lr_scheduler.ExponentialLR", "scheduler.gamma=0.5"]
     arguments = ["recipe=line", "train.steps=9", "scheduler=custom", *schedule]
     resumed = assert_resumes_exactly(train, arguments, ranks=1)
@@ -60,7 +60,7 @@ def test_a_torch_scheduler_resumes(train):
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 @pytest.mark.parametrize("writer", EACH, ids=str)
-def test_a_checkpoint_resumes_under_every_strategy(train, writer, optimizer):
+def test_checkpoint_resumes_under_every_strategy(train, writer, optimizer):
     setting = Setting(optimizer)
     common = ["recipe=tangle", "+recipe.poison=2", *setting.overrides()]
     expected = plain_run(recipes.Tangle, setting, poison=2)
@@ -81,7 +81,7 @@ def test_a_checkpoint_resumes_under_every_strategy(train, writer, optimizer):
 @pytest.mark.parametrize(
     "name", ["ASGD", "Adadelta", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop"]
 )
-def test_every_optimizer_that_may_be_sharded_passes_from_engine_to_engine(train, name):
+def test_elementwise_optimizer_state_moves_between_engines(train, name):
     common = ["recipe=tangle", "train.batch_size=7", "train.steps=10", "optimizer=custom"]
     common += [f"optimizer._target_=torch.optim.{name}", "optimizer.lr=0.01"]
     common += ["optimizer.eps=0.01"] * (name not in ("ASGD", "Rprop"))

@@ -1,4 +1,4 @@
-"""Profiles and counts of FLOPs are right, change nothing, and a step reads the device once."""
+"""How many device reads and collectives the launcher adds to a step."""
 
 import sys
 from collections import Counter
@@ -12,11 +12,11 @@ from tests.hazards import using
 from tests.support.cells import engines, over
 
 READS = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__")
-MESSAGES = ("all_reduce", "all_gather", "all_gather_object", "broadcast", "gather_object")
+COLLECTIVES = ("all_reduce", "all_gather", "all_gather_object", "broadcast", "gather_object")
 
 
 class Counting(recipes.Line):
-    """Counts the launcher's own reads of tensors and messages, from step 11 to step 15."""
+    """Counts the launcher's own reads of tensors and collectives, from step 11 to step 15."""
 
     def __init__(self):
         super().__init__(size=400)
@@ -39,15 +39,15 @@ class Counting(recipes.Line):
         if model.training and self.step == 11:
             for name in READS:
                 self.count(torch.Tensor, name, "reads")
-            for name in MESSAGES:
-                self.count(torch.distributed, name, "messages")
-            self.count(world, "all_gather_into", "messages")
+            for name in COLLECTIVES:
+                self.count(torch.distributed, name, "collectives")
+            self.count(world, "all_gather_into", "collectives")
         while self.step == 15 and self.undo:
             owner, name, original = self.undo.pop()
             setattr(owner, name, original) if original else delattr(owner, name)
         return {
             **super().loss(model, batch),
-            **{k: self.calls[k] / 4 for k in ("reads", "messages")},
+            **{k: self.calls[k] / 4 for k in ("reads", "collectives")},
         }
 
 
@@ -58,7 +58,7 @@ class Weighing(Counting):
 
 @pytest.mark.parametrize(("recipe", "extra"), [(Counting, 0), (Weighing, 1)])
 @over(ranks=[1, 2], keep=engines("32", "16"))
-def test_a_step_reads_the_device_once(train, cell, ranks, recipe, extra):
+def test_step_makes_one_device_read_and_the_expected_collectives(train, cell, ranks, recipe, extra):
     run = train(
         *using(recipe),
         *cell.overrides(),
@@ -67,7 +67,7 @@ def test_a_step_reads_the_device_once(train, cell, ranks, recipe, extra):
         "train.log_every=15",
         ranks=ranks,
     )
-    # Only the ranks can tell each other what `weight` has counted.
+    # With a custom `weight`, the ranks have to exchange their totals.
     assert run.column("reads")[-1] == 1 + extra * (ranks > 1)
     most = 1 + extra * (cell.strategy != "ddp") if ranks > 1 else 0
-    assert run.column("messages")[-1] == most
+    assert run.column("collectives")[-1] == most

@@ -1,4 +1,4 @@
-"""The contract where ranks split each block, and the layouts that are refused."""
+"""Tensor parallelism matches plain PyTorch, and wrong plans are refused."""
 
 import json
 
@@ -29,7 +29,7 @@ def sizes(strategy):
 
 
 @over(ranks=[2, 4], keep=lambda cell: cell.strategy == "fsdp")
-def test_the_update_is_that_of_the_whole_model(train, cell, ranks):
+def test_update_matches_plain_pytorch_and_weights_are_split(train, cell, ranks):
     how = [f"strategy.tensor_plan={wide.PLAN}", "+recipe.poison=2", "train.micro_batch_size=2"]
     run = train(*WIDE, *cell.overrides(), *how, ranks=ranks, measure=sizes)
     assert_matches(run, plain_run(wide.Wide, Setting(), poison=2), cell.tolerance)
@@ -43,7 +43,7 @@ def test_the_update_is_that_of_the_whole_model(train, cell, ranks):
     [("train.activation_checkpointing=true", 1), ("strategy.hybrid=true", 2)],
     ids=["recomputed", "hybrid"],
 )
-def test_the_shipped_gpt_matches_and_resumes_exactly(train, more, nodes):
+def test_shipped_gpt_matches_and_resumes_exactly(train, more, nodes):
     arguments, layout = [*GPT, *SPLIT, more], {"ranks": 4, "nodes": nodes}
     run = train(*arguments, **layout)
     assert_matches(run, plain_run(wide.Gpt, ADAMW), 1e-5)
@@ -53,7 +53,7 @@ def test_the_shipped_gpt_matches_and_resumes_exactly(train, more, nodes):
 
 
 @pytest.mark.matrix
-def test_compilation(train):
+def test_compile_matches_plain_pytorch(train):
     run = train(*GPT, *SPLIT, "train.compile=true", ranks=2)
     assert_matches(run, plain_run(wide.Gpt, ADAMW), 1e-5)
 
@@ -67,7 +67,7 @@ def test_compilation(train):
         ("llama", True),
     ],
 )
-def test_a_model_of_transformers_follows_its_own_plan(train, kind, lora):
+def test_transformers_model_is_split_by_its_own_plan(train, kind, lora):
     chosen = [*using(wide.Pretrained), f"+recipe.kind={kind}", f"+recipe.lora={lora}"]
     run = train(*chosen, *Setting().overrides(), *SPLIT, ranks=4, measure=sizes)
     assert_matches(run, plain_run(wide.Pretrained, Setting(), kind=kind, lora=lora), 1e-5)
@@ -87,7 +87,7 @@ def test_checkpoints_move_to_and_from_every_other_strategy(train, cell, ranks):
     assert update_error(run.weights, expected.weights, expected.initial) < cell.tolerance
 
 
-def test_whole_matrices_reach_the_optimizer_the_hooks_and_the_average(train):
+def test_optimizer_after_step_and_ema_see_full_matrices(train):
     whole = ["optimizer=custom", "optimizer._target_=torch.optim.Adafactor", "optimizer.lr=0.01"]
     arguments = [*using(wide.Clamped), *whole, "train.steps=6", "train.ema=0.5"]
     run = train(*arguments, *SPLIT, ranks=4, stop_after=3)
@@ -99,7 +99,7 @@ def test_whole_matrices_reach_the_optimizer_the_hooks_and_the_average(train):
     assert run.column("eval_ema_loss") == pytest.approx(plain.column("eval_ema_loss"), rel=1e-5)
 
 
-def test_dropout_among_split_layers_is_named_and_the_copies_stay_equal(train):
+def test_dropout_between_split_layers_trains_with_a_notice(train):
     run = train(*GPT, *SPLIT, "+recipe.dropout=0.2", ranks=2)
     assert run.record["updates"] == 9
     assert any("draws the same mask" in notice for notice in run.record["notices"])
@@ -127,36 +127,36 @@ WRONG = {
 
 
 @pytest.mark.parametrize("case", WRONG)
-def test_a_wrong_plan_is_refused(train, case):
+def test_wrong_plan_is_refused(train, case):
     recipe, plan, message = WRONG[case]
     with pytest.raises(Refusal, match=message):
         train(*using(recipe), *SPLIT, f"strategy.tensor_plan={plan}", ranks=2)
 
 
 @pytest.mark.parametrize("precision", ["32", "bf16"])
-def test_so_is_one_with_an_operation_across_the_split_features(train, precision):
+def test_plan_with_an_operation_across_split_features_is_refused(train, precision):
     how = [f"strategy.tensor_plan={wide.PLAN}", "+recipe.between=softmax", f"precision={precision}"]
     with pytest.raises(Refusal, match=r"the input of blocks\.0\.down is off"):
         train(*WIDE, *how, ranks=2)
 
 
-def test_so_is_one_that_is_wrong_only_in_the_backward_pass(train):
+def test_plan_that_is_wrong_only_in_backward_raises(train):
     with pytest.raises(Failure, match=r"blocks\.1\.side\.\w+.* different gradients"):
         train(*WIDE, f"strategy.tensor_plan={wide.PLAN}", "+recipe.between=gate", ranks=2)
 
 
-def test_so_is_a_sum_of_gradients_that_are_whole_already(train):
+def test_all_reduce_of_already_complete_gradients_raises(train):
     plan = wide.PLAN.replace("}", ",last:replicated_with_grad_allreduce}")
     with pytest.raises(Failure, match=r"last\.weight are marked .* 2 times too large"):
         train(*WIDE, f"strategy.tensor_plan={plan}", ranks=2)
 
 
-def test_so_is_a_small_term_of_the_training_loss_that_reads_split_activations(train):
+def test_small_loss_term_that_reads_split_activations_raises(train):
     with pytest.raises(Failure, match="compute different losses"):
         train(*WIDE, f"strategy.tensor_plan={wide.PLAN}", "+recipe.between=penalty", ranks=2)
 
 
-def test_so_are_too_few_heads_for_keys(train):
+def test_too_few_key_value_heads_are_refused(train):
     with pytest.raises(Refusal, match="Each rank needs whole heads"):
         train(*using(wide.Pretrained), "+recipe.kv_heads=1", *SPLIT, ranks=2)
 
@@ -169,6 +169,6 @@ def test_so_are_too_few_heads_for_keys(train):
         ([*SPLIT, "hardware.devices=2", "strategy.tensor_plan={a:colwse}"], "Did you mean colwise"),
     ],
 )
-def test_some_mistakes_show_before_any_rank_starts(overrides, message):
+def test_invalid_layout_is_refused_before_any_rank_starts(overrides, message):
     with pytest.raises(Refusal, match=message):
         plan_for("hardware=cpu", *overrides)

@@ -1,4 +1,4 @@
-"""Points 1 to 6 and 8 of the contract, in every supported cell."""
+"""The update matches plain PyTorch on the global batch, for every strategy and precision."""
 
 import math
 
@@ -35,7 +35,7 @@ def assert_matches(run, expected, tolerance):
 
 
 @over(ranks=[1, 2, 3])
-def test_the_update_is_that_of_the_whole_batch(train, cell, ranks):
+def test_update_matches_plain_pytorch_on_the_global_batch(train, cell, ranks):
     # With 3 ranks, an epoch's last batch of 2 leaves one of them nothing.
     micro = f"train.micro_batch_size={'null' if ranks == 3 else 2}"
     run, expected = tangle(train, cell, ranks, Setting(), micro)
@@ -68,7 +68,7 @@ def test_the_update_is_that_of_the_whole_batch(train, cell, ranks):
 
 
 @over(ranks=[1, 2], keep=lambda cell: not cell.offload)
-def test_adamw(train, cell, ranks):
+def test_adamw_update_matches_plain_pytorch(train, cell, ranks):
     assert_matches(*tangle(train, cell, ranks, Setting("adamw")), cell.tolerance)
 
 
@@ -78,12 +78,12 @@ def test_adamw(train, cell, ranks):
     ids=["norm-then-value", "value"],
 )
 @over(ranks=[2], keep=one_of_each("16"))
-def test_clipping_by_value(train, cell, ranks, setting):
+def test_clipping_by_value_matches_plain_pytorch(train, cell, ranks, setting):
     assert_matches(*tangle(train, cell, ranks, setting), cell.tolerance)
 
 
 @over(ranks=[2], keep=lambda cell: not cell.offload and cell.precision in ("32", "bf16"))
-def test_batch_norm(train, cell, ranks):
+def test_batch_norm_with_micro_batches_matches_plain_pytorch(train, cell, ranks):
     # Three micro-batches on two ranks: one runs a filler. Step 2 is skipped.
     setting = Setting(batch_size=12, micro_batch_size=4)
     arguments = ["recipe=normed", "+recipe.size=36", "+recipe.poison=2"]
@@ -95,7 +95,7 @@ def test_batch_norm(train, cell, ranks):
 
 
 @over(ranks=[1], keep=one_of_each("32", "16"))
-def test_buffers_follow_torch_through_a_skip_and_recomputation(train, cell, ranks):
+def test_buffers_match_plain_pytorch_after_a_skipped_step_and_recomputation(train, cell, ranks):
     setting = Setting(batch_size=12, micro_batch_size=6)
     arguments = ["recipe=normed", "+recipe.size=36", "+recipe.poison=2"]
     recompute = "train.activation_checkpointing=true"
@@ -107,7 +107,7 @@ def test_buffers_follow_torch_through_a_skip_and_recomputation(train, cell, rank
 
 
 @over(ranks=[2], keep=one_of_each("16"))
-def test_activation_checkpointing(train, cell, ranks):
+def test_activation_checkpointing_recomputes_blocks_and_keeps_the_update(train, cell, ranks):
     run, expected = tangle(train, cell, ranks, Setting(), "train.activation_checkpointing=true")
     assert_matches(run, expected, cell.tolerance)
     arguments = ["recipe=line", "recipe._target_=tests.recipes.Counted", "train.steps=3"]
@@ -118,7 +118,7 @@ def test_activation_checkpointing(train, cell, ranks):
 
 @pytest.mark.parametrize("special", [-1, 12], ids=["never", "on-one-rank"])
 @over(ranks=[2], keep=one_of_each("32", "16"))
-def test_an_unused_parameter_is_left_alone_or_named(train, cell, ranks, special):
+def test_unused_parameter_matches_plain_pytorch_or_raises(train, cell, ranks, special):
     arguments = [*cell.overrides(), *Setting().overrides(), "recipe=unused"]
     arguments.append(f"+recipe.special={special}")
     # Stage 3 gathers each module by itself, so all ranks must call the same ones.
@@ -131,6 +131,6 @@ def test_an_unused_parameter_is_left_alone_or_named(train, cell, ranks, special)
 
 
 @over(ranks=[2], keep=one_of_each("32", "16"))
-def test_a_block_whose_output_is_changed_in_place(train, cell, ranks):
+def test_in_place_change_of_a_blocks_output_matches_plain_pytorch(train, cell, ranks):
     run = train(*cell.overrides(), *Setting().overrides(), "recipe=in_place", ranks=ranks)
     assert_matches(run, plain_run(recipes.InPlace, Setting()), cell.tolerance)

@@ -1,4 +1,4 @@
-"""Means over items and BatchNorm are those of the whole batch, or the run stops."""
+"""Per-item means and BatchNorm statistics are those of the global batch, or the run stops."""
 
 import math
 
@@ -98,7 +98,7 @@ class Rescaled(Tagging):
         return super().mean(scores, labels) * (labels >= 0).sum() / len(labels)
 
 
-def assert_plain(run, recipe, tolerance=1e-5):
+def assert_matches_plain(run, recipe, tolerance=1e-5):
     expected = plain_run(recipe, SETTING)
     assert update_error(run.weights, expected.weights, expected.initial) < tolerance
     losses = [row["loss"] for row in expected.rows]
@@ -113,14 +113,16 @@ def assert_plain(run, recipe, tolerance=1e-5):
 @over(ranks=[3], keep=engines("32", "16"))
 def test_class_losses_are_means_over_the_whole_batch(train, cell, ranks, micro):
     arguments = [*SETTING.overrides(), *cell.overrides(), f"train.micro_batch_size={micro}"]
-    assert_plain(train(*using(ThreeTerms), *arguments, ranks=ranks), ThreeTerms, cell.tolerance)
+    assert_matches_plain(
+        train(*using(ThreeTerms), *arguments, ranks=ranks), ThreeTerms, cell.tolerance
+    )
 
 
 @over(ranks=[2], keep=engines("32", "16"))
-def test_a_step_that_first_ignores_a_target_is_run_again(train, cell, ranks):
+def test_step_that_first_ignores_a_target_is_run_again(train, cell, ranks):
     arguments = [*using(IgnoringLate), *SETTING.overrides(), *cell.overrides()]
     run = train(*arguments, ranks=ranks)
-    assert_plain(run, IgnoringLate, cell.tolerance)
+    assert_matches_plain(run, IgnoringLate, cell.tolerance)
     assert not any(run.column("skipped"))
     resumed = train(*arguments, ranks=ranks, resume=train(*arguments, ranks=ranks, stop_after=4))
     assert_identical(resumed.weights, run.weights)
@@ -128,9 +130,9 @@ def test_a_step_that_first_ignores_a_target_is_run_again(train, cell, ranks):
 
 @pytest.mark.parametrize("recipe", [Tagging, IfAny, BySample, Rescaled])
 @pytest.mark.parametrize(("ranks", "micro"), [(2, "null"), (1, 4)])
-def test_each_way_of_calling_a_class_loss_is_plain_pytorchs(train, recipe, ranks, micro):
+def test_each_use_of_cross_entropy_matches_plain_pytorch(train, recipe, ranks, micro):
     arguments = [*using(recipe), *SETTING.overrides(), f"train.micro_batch_size={micro}"]
-    assert_plain(train(*arguments, ranks=ranks), recipe)
+    assert_matches_plain(train(*arguments, ranks=ranks), recipe)
 
 
 class Unignoring(IgnoringLate):
@@ -141,7 +143,7 @@ class Unignoring(IgnoringLate):
         return super().loss(model, batch) | {"calls": Unignoring.calls}
 
 
-def test_a_class_loss_without_ignored_targets_takes_no_extra_pass(train):
+def test_class_loss_without_ignored_targets_takes_no_extra_pass(train):
     run = train(*using(Unignoring), *SETTING.overrides(), "train.micro_batch_size=9", ranks=2)
     assert run.column("calls") == [1, 2, 3, 4, 5, 6]
 
@@ -182,7 +184,7 @@ def test_any_other_dependence_on_the_split_stops_the_run(train, recipe):
     assert train(*arguments, "train.micro_batch_size=8", "train.allow_split_dependence=true").rows
 
 
-def test_random_draws_for_a_whole_micro_batch_do_not_stop_it(train):
+def test_random_draws_over_a_micro_batch_pass_the_split_check(train):
     assert train(*using(Mixing), *SETTING.overrides(), ranks=2).record["step"] == 6
 
 
@@ -258,6 +260,6 @@ class NormalisingSome(recipes.Normed):
         return {"loss": functional.mse_loss(model[1](hidden), batch[1])}
 
 
-def test_ranks_that_would_call_different_batch_norms_are_named(train):
+def test_ranks_that_call_different_batch_norms_raise(train):
     with pytest.raises(Failure, match=r"(?s)different BatchNorm layers.*sync_batch_norm=false"):
         train(*using(NormalisingSome), *SETTING.overrides(), ranks=2)

@@ -1,4 +1,4 @@
-"""Other people's models train, evaluate, resume and export under every strategy."""
+"""Third-party models train, evaluate, resume and export under every strategy."""
 
 import itertools
 
@@ -35,7 +35,7 @@ def cases():
 
 
 @pytest.mark.parametrize(("recipe", "cell", "recomputes", "hardware"), list(cases()))
-def test_a_model_matches_plain_pytorch(train, recipe, cell, recomputes):
+def test_model_matches_plain_pytorch(train, recipe, cell, recomputes):
     arguments = [*using(recipe), *SETTING.overrides(), *cell.overrides()]
     arguments.append(f"train.activation_checkpointing={recomputes}")
     ranks = 2 if accepts(cell, 2) else 1

@@ -1,4 +1,4 @@
-"""A resume notices data that has changed, and takes data that has not."""
+"""A resume refuses data that has changed, and accepts data that has not."""
 
 import json
 import random
@@ -18,7 +18,7 @@ from tests.support.results import assert_identical
 ARGUMENTS = ["train.steps=9", "train.batch_size=4"]
 
 
-class Flow(IterableDataset):
+class SampleStream(IterableDataset):
     def __init__(self, recipe):
         self.recipe = recipe
 
@@ -29,9 +29,14 @@ class Flow(IterableDataset):
 class Changing(Line):
     """Its samples depend on the step, on the seeded generators and, if asked, on one of its own."""
 
-    def __init__(self, stream=False, size=28, vocabulary=0, noise=0.0, wild=False):
+    def __init__(self, stream=False, size=28, vocabulary=0, noise=0.0, unseeded=False):
         super().__init__(size=size)
-        self.stream, self.vocabulary, self.noise, self.wild = stream, vocabulary, noise, wild
+        self.stream, self.vocabulary, self.noise, self.unseeded = (
+            stream,
+            vocabulary,
+            noise,
+            unseeded,
+        )
 
     def sample(self, index):
         x, y, _ = points(28)[index]
@@ -39,7 +44,7 @@ class Changing(Line):
             x * (1 + self.noise)
             + torch.rand(())
             + self.step
-            + self.wild * random.SystemRandom().random()
+            + self.unseeded * random.SystemRandom().random()
         )
         return x, y, torch.tensor(index + self.vocabulary)
 
@@ -49,7 +54,7 @@ class Changing(Line):
         return self.size
 
     def train_data(self):
-        return Flow(self) if self.stream else self
+        return SampleStream(self) if self.stream else self
 
 
 def stop(train, *settings):
@@ -61,7 +66,7 @@ def resume(train, run, *settings, **options):
 
 
 @pytest.mark.parametrize("kind", ["+recipe.stream=false", "+recipe.stream=true"])
-def test_other_samples_are_refused_until_that_is_meant(train, kind):
+def test_resume_refuses_changed_samples_unless_check_data_is_off(train, kind):
     run = stop(train, kind)
     config = (run.path / ".hydra" / "config.yaml").read_text()
     for change in ("+recipe.vocabulary=1", "+recipe.noise=0.01"):
@@ -70,12 +75,12 @@ def test_other_samples_are_refused_until_that_is_meant(train, kind):
         ):
             resume(train, run, kind, change, "train.workers=1")
     assert (run.path / ".hydra" / "config.yaml").read_text() == config
-    meant = resume(train, run, kind, "+recipe.vocabulary=1", "checkpoint.check_data=false")
-    assert meant.record["state"] == "completed"
+    unchecked = resume(train, run, kind, "+recipe.vocabulary=1", "checkpoint.check_data=false")
+    assert unchecked.record["state"] == "completed"
 
 
 @pytest.mark.parametrize("kind", ["+recipe.stream=false", "+recipe.stream=true"])
-def test_the_same_samples_are_taken_on_other_ranks_and_with_other_rounding(train, kind):
+def test_resume_accepts_the_same_samples_on_other_ranks_or_with_other_rounding(train, kind):
     whole = train(*using(Changing), *ARGUMENTS, kind)
     assert_identical(resume(train, stop(train, kind), kind).weights, whole.weights)
     run = resume(train, stop(train, kind), kind, "+recipe.noise=1e-6", ranks=2)
@@ -83,7 +88,7 @@ def test_the_same_samples_are_taken_on_other_ranks_and_with_other_rounding(train
 
 
 @pytest.mark.parametrize("length", ["train.steps=9", "train.epochs=1"])
-def test_a_stream_that_now_ends_before_the_checkpoint_is_refused(train, length):
+def test_stream_that_now_ends_before_the_checkpoint_is_refused(train, length):
     run = stop(train, "+recipe.stream=true", length)
     with pytest.raises(Refusal, match="had read 20 samples, and it now ends after 18"):
         resume(train, run, "+recipe.stream=true", "+recipe.size=18", length)
@@ -91,7 +96,7 @@ def test_a_stream_that_now_ends_before_the_checkpoint_is_refused(train, length):
 
 @pytest.mark.parametrize("kind", ["+recipe.stream=false", "+recipe.stream=true"])
 def test_data_with_randomness_of_its_own_resumes_with_a_notice(train, kind):
-    run = resume(train, stop(train, kind, "+recipe.wild=true"), kind, "+recipe.wild=true")
+    run = resume(train, stop(train, kind, "+recipe.unseeded=true"), kind, "+recipe.unseeded=true")
     assert run.record["state"] == "completed" and "of their own" in run.record["notices"][0]
 
 
@@ -100,7 +105,7 @@ def test_data_with_randomness_of_its_own_resumes_with_a_notice(train, kind):
     st.lists(st.floats(width=32)),
     st.data(),
 )
-def test_a_digest_survives_json_and_shows_any_other_token(tokens, reals, data):
+def test_digest_survives_json_and_detects_a_changed_token(tokens, reals, data):
     def digest():
         return Digest.of({"tokens": torch.tensor(tokens), "reals": torch.tensor(reals), "id": "a"})
 

@@ -50,7 +50,7 @@ class Drawing(recipes.Line):
 
 
 @pytest.mark.parametrize("kind", ["indexed", "stream"])
-def test_own_generators_give_one_result_on_any_ranks_and_across_a_resume(train, kind):
+def test_own_generators_give_the_same_result_on_any_world_size_and_after_a_resume(train, kind):
     arguments = [*using(Drawing), f"+recipe.kind={kind}", *SHORT, "train.micro_batch_size=3"]
     whole, stopped = train(*arguments), train(*arguments, stop_after=6)
     assert_identical(train(*arguments, resume=stopped).weights, whole.weights)
@@ -59,7 +59,7 @@ def test_own_generators_give_one_result_on_any_ranks_and_across_a_resume(train, 
     assert whole.record["notices"] == []
 
 
-def test_an_unseeded_generator_is_the_same_on_all_ranks_and_after_a_resume(train):
+def test_unseeded_generator_is_the_same_on_all_ranks_and_after_a_resume(train):
     arguments = [*using(Drawing), "+recipe.kind=stream", "+recipe.own_seed=null", *SHORT]
     whole = train(*arguments, "checkpoint.every=5", ranks=2)
     start = f"checkpoint.load='{whole.path}/checkpoints/step-000005'"

@@ -12,7 +12,7 @@ from tests.recipes import Line
 ALONE = World(0, 1, torch.device("cpu"))
 
 
-class Litter:
+class Garbage:
     """Garbage that only its own process may free, as a process group is."""
 
     def __init__(self):
@@ -29,13 +29,13 @@ class Collecting(list):
         return super().__getitem__(index)
 
 
-def test_a_worker_leaves_the_ranks_garbage_alone():
+def test_loader_worker_does_not_garbage_collect_the_parents_objects():
     source = open_source(
         Line(), "train_data", Collecting([3, 4]), Split(2, 2, 0, 1), 0, False, ALONE
     )
-    litter = Litter()
+    garbage = Garbage()
     gc.collect()  # it is now old, so this process will not come across it soon
-    del litter
+    del garbage
     batches = load(source, source.start, epochs=1, first_step=1, workers=1, pin=False)
     assert [batch.micro_batches[0].batch.tolist() for batch in batches] == [[3, 4]]
     assert gc.isenabled()

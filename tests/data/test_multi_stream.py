@@ -1,4 +1,4 @@
-"""`Streams`, `DataLoader`s and `train.drop_last`: what each step gets, and who reads it."""
+"""`Streams`, `DataLoader`s and `train.drop_last`: what each step gets, and which rank reads it."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from tests.data.test_loader import ALONE
 
 
 class Part:
-    """Yields its own numbers, and notes each one that it reads in a run's folder."""
+    """Yields its own numbers, and records each one that it reads in a run's folder."""
 
     def __init__(self, number, size):
         self.number, self.size, self.first = number, size, 0
@@ -99,8 +99,8 @@ HUB = {
 }
 
 
-class Noting(Recipe):
-    """Writes down each micro-batch that it is given."""
+class Recording(Recipe):
+    """Records each micro-batch that it is given."""
 
     def __init__(self, kind):
         self.kind = kind
@@ -135,8 +135,8 @@ class Noting(Recipe):
         return model(batch.float()[:, None] / 1000).square().mean()
 
 
-def noting(kind, *more):
-    return ["recipe=line", f"recipe._target_={__name__}.Noting", f"+recipe.kind={kind}", *more]
+def recording(kind, *more):
+    return ["recipe=line", f"recipe._target_={__name__}.Recording", f"+recipe.kind={kind}", *more]
 
 
 def batches_of(run):
@@ -152,8 +152,8 @@ def reads_of(run, rank):
     return (run.path / f"read-{rank}").read_text().split()
 
 
-def test_a_rank_reads_its_share_of_the_parts_in_the_order_of_one_rank(train):
-    arguments = noting("parts", "train.batch_size=16", "train.steps=30")
+def test_rank_reads_only_its_streams_and_batches_match_a_single_rank(train):
+    arguments = recording("parts", "train.batch_size=16", "train.steps=30")
     alone, four = train(*arguments), train(*arguments, "train.workers=1", ranks=4)
     assert batches_of(four) == batches_of(alone)
     assert four.column("loss") == pytest.approx(alone.column("loss"), rel=1e-5)
@@ -162,8 +162,8 @@ def test_a_rank_reads_its_share_of_the_parts_in_the_order_of_one_rank(train):
 
 
 @pytest.mark.parametrize(("kind", "most_reread"), [("parts", 8 * 6), ("seekable", 0)])
-def test_a_resume_rereads_no_finished_part(train, kind, most_reread):
-    arguments = noting(kind, "train.batch_size=8", "train.steps=50")
+def test_resume_does_not_reread_finished_streams(train, kind, most_reread):
+    arguments = recording(kind, "train.batch_size=8", "train.steps=50")
     whole, stopped = train(*arguments), train(*arguments, ranks=2, stop_after=20)
     resumed = train(*arguments, f"checkpoint.load='{stopped.path}'")
     assert batches_of(resumed) == batches_of(whole)[20:]
@@ -182,12 +182,12 @@ def batches_from(source, cursor, epochs):
     st.integers(1, 3),
     st.data(),
 )
-def test_an_epoch_has_each_sample_once_from_any_cursor_on_any_ranks(sizes, batch_size, ranks, data):
+def test_epoch_has_each_sample_once_from_any_cursor_on_any_ranks(sizes, batch_size, ranks, data):
     parts = [range(100 * number, 100 * number + size) for number, size in enumerate(sizes)]
 
     def source(rank, ranks):
         split = Split(batch_size, 2, rank, ranks)
-        return open_source(Noting(""), "train_data", Streams(parts), split, 0, True, ALONE)
+        return open_source(Recording(""), "train_data", Streams(parts), split, 0, True, ALONE)
 
     def samples(cursor, epochs, ranks):
         each = zip(
@@ -219,8 +219,8 @@ def test_an_epoch_has_each_sample_once_from_any_cursor_on_any_ranks(sizes, batch
         ("hub_loader", [0, 1, 2, 3], 305),
     ],
 )
-def test_hugging_faces_shards_are_parts_unless_the_stream_counts_across_them(kind, first, last):
-    recipe = Noting(kind)
+def test_hugging_face_shards_are_read_separately_unless_an_operation_spans_them(kind, first, last):
+    recipe = Recording(kind)
     source = open_source(
         recipe, "train_data", recipe.train_data(), Split(4, None, 0, 1), 0, False, ALONE
     )
@@ -230,9 +230,9 @@ def test_hugging_faces_shards_are_parts_unless_the_stream_counts_across_them(kin
 
 
 @pytest.mark.parametrize("kind", ["hub_by_node", "hub_by_rank"])
-def test_a_stream_of_hugging_faces_that_differs_by_rank_is_named(train, kind):
+def test_hugging_face_stream_that_differs_by_rank_raises(train, kind):
     with pytest.raises((Refusal, Failure), match="gives each rank"):
-        train(*noting(kind, "train.batch_size=4"), ranks=2)
+        train(*recording(kind, "train.batch_size=4"), ranks=2)
 
 
 def samples_from(source, cursor, epochs=1):
@@ -240,14 +240,14 @@ def samples_from(source, cursor, epochs=1):
 
 
 def opened(data, batch_size, method="train_data"):
-    return open_source(Noting(""), method, data, Split(batch_size, None, 0, 1), 0, True, ALONE)
+    return open_source(Recording(""), method, data, Split(batch_size, None, 0, 1), 0, True, ALONE)
 
 
 @pytest.mark.parametrize("batch_size", [2, 4, 6])
 @pytest.mark.parametrize(
     "part", [lambda n: Shuffling(), lambda n: streamed([n]).shuffle(seed=n, buffer_size=4)]
 )
-def test_a_part_whose_state_lacks_its_order_resumes_exactly(part, batch_size):
+def test_self_shuffling_stream_resumes_exactly(part, batch_size):
     source = opened(Streams(map(part, range(2))), batch_size)
     whole = samples_from(source, source.start)
     for done, batch in enumerate(batches_from(source, source.start, 1), start=1):
@@ -255,18 +255,18 @@ def test_a_part_whose_state_lacks_its_order_resumes_exactly(part, batch_size):
 
 
 def test_epochs_of_random_length_are_counted_as_they_will_be_read(train):
-    source = opened(Noting("thinned").train_data(), 4)
+    source = opened(Recording("thinned").train_data(), 4)
     assert source.steps_left(source.start, 4) == len(samples_from(source, source.start, 4))
-    arguments = noting("thinned", "train.batch_size=4", "train.epochs=3")
+    arguments = recording("thinned", "train.batch_size=4", "train.epochs=3")
     assert train(*arguments, ranks=2).record["step"] == train(*arguments).record["step"]
 
 
-def test_held_out_parts_are_read_in_their_order_each_time():
+def test_evaluation_streams_are_read_in_order_each_time():
     source = opened(Streams(Seekable(number, 2) for number in range(2)), 2, "eval_data")
     assert samples_from(source, source.start, 2) == [[1, 2], [101, 102]] * 2
 
 
-def test_a_loader_that_iterates_in_its_own_way_is_refused():
+def test_dataloader_with_its_own_iter_is_refused():
     class Doubling(DataLoader):
         def __iter__(self):
             return (2 * batch for batch in super().__iter__())
@@ -278,8 +278,8 @@ def test_a_loader_that_iterates_in_its_own_way_is_refused():
 @pytest.mark.parametrize(
     ("kind", "sizes"), [("weighted", [6, 6, 6, 2] * 2), ("buckets", [5, 5, 5, 5, 3, 2, 9, 12])]
 )
-def test_a_loaders_batches_are_the_global_batches(train, kind, sizes):
-    arguments = noting(kind, "train.epochs=2")
+def test_loaders_batches_are_the_global_batches(train, kind, sizes):
+    arguments = recording(kind, "train.epochs=2")
     alone = train(*arguments)
     batches = batches_of(alone)
     assert list(map(len, batches)) == sizes and batches[:4] != batches[4:]
@@ -295,14 +295,16 @@ def test_a_loaders_batches_are_the_global_batches(train, kind, sizes):
     ("kind", "size"), [("list", 7), ("hub_skip", 4), ("weighted", 6), ("parts", 32)]
 )
 def test_drop_last_leaves_only_full_batches(train, kind, size):
-    run = train(*noting(kind, f"train.batch_size={size}", "train.drop_last=true", "train.epochs=2"))
+    run = train(
+        *recording(kind, f"train.batch_size={size}", "train.drop_last=true", "train.epochs=2")
+    )
     assert set(map(len, batches_of(run))) == {size}
     last = json.loads(next(run.path.glob("checkpoints/*/manifest.json")).read_text())["position"]
     assert last["epoch"] == 1 and (kind != "list" or last["offset"] == 21)
 
 
-def test_data_that_gives_no_batch_is_named(train):
+def test_data_that_yields_no_batch_is_refused(train):
     with pytest.raises(Refusal, match="23 samples fill no batch of 32"):
-        train(*noting("list", "train.drop_last=true"))
+        train(*recording("list", "train.drop_last=true"))
     with pytest.raises(Refusal, match="given a str as a part"):
         Streams(["a.jsonl"])

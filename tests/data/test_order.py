@@ -9,7 +9,7 @@ counts = st.integers(1, 40)
 
 
 @given(st.integers(1, 9000), st.integers(0, 2**62), st.integers(1, 5000))
-def test_a_shuffle_is_a_permutation_however_it_is_read(size, seed, step):
+def test_shuffle_is_a_permutation_however_it_is_read(size, seed, step):
     whole = Permutation(size, seed)[0:size].tolist()
     order = Permutation(size, seed)
     pieces = [order[start : min(size, start + step)].tolist() for start in range(0, size, step)]
@@ -22,13 +22,13 @@ def test_every_sample_is_as_likely_to_come_first():
     assert all(150 < firsts.count(index) < 250 for index in range(10))
 
 
-def test_a_huge_shuffle_is_read_from_anywhere():
+def test_huge_permutation_supports_random_access():
     part = Permutation(10**12, seed=0)[10**11 : 10**11 + 1000]
     assert len(set(part)) == 1000 and part.min() < 10**11 and part.max() > 9 * 10**11
 
 
 @given(counts, st.none() | counts, st.integers(1, 9), st.data())
-def test_ranks_share_a_batch_exactly_and_within_their_limit(batch, micro, ranks, data):
+def test_micro_batches_partition_the_batch_within_the_size_limit(batch, micro, ranks, data):
     size = data.draw(st.integers(1, batch))  # an epoch's last batch is short
     shares = [Split(batch, micro, rank, ranks).micro_batches(size) for rank in range(ranks)]
     assert [place for share in shares for part in share for place in part] == list(range(size))
@@ -47,7 +47,7 @@ def test_micro_batches_are_cut_the_same_on_any_number_of_ranks(micro, ranks, mor
 
 
 @given(st.integers(1, 9000), st.integers(1, 300), st.data())
-def test_one_of_many_ranks_gets_the_same_order(size, stride, data):
+def test_strided_read_of_a_permutation_matches_the_full_one(size, stride, data):
     start = data.draw(st.integers(0, min(size, stride) - 1))
     length, order = data.draw(st.integers(1, stride)), Permutation(size, 3)
     whole = Permutation(size, 3)[0:size]

@@ -79,19 +79,19 @@ def losses(ids):
 
 
 @pytest.mark.parametrize(("kind", "workers"), [("stream", 0), ("stream", 1), ("indexed", 2)])
-def test_a_data_set_is_told_the_epoch(train, kind, workers):
+def test_set_epoch_is_called_on_the_data_set(train, kind, workers):
     arguments = [*IDS, "+recipe.order=by_epoch", f"+recipe.kind={kind}", f"train.workers={workers}"]
     run = train(*arguments, ranks=2, resume=train(*arguments, ranks=2, stop_after=5))
     assert run.column("loss") == losses(ORDERS["by_epoch"](0) + ORDERS["by_epoch"](1))
 
 
 @pytest.mark.parametrize("order", ["by_rank", "unseeded", "later"])
-def test_streams_that_differ_between_ranks_are_named(train, order):
+def test_training_stream_that_differs_between_ranks_raises(train, order):
     with pytest.raises(Failure, match="gives each rank a different stream"):
         train(*IDS, f"+recipe.order={order}", ranks=2)
 
 
-def test_so_are_evaluation_streams_and_indexed_data_sets(train):
+def test_evaluation_stream_or_indexed_data_that_differs_between_ranks_raises(train):
     with pytest.raises(Failure, match="gives each rank a different stream"):
         train(*IDS, "+recipe.order=by_epoch", "+recipe.held_out=by_rank", ranks=2)
     with pytest.raises(Refusal, match=r"train_data\(\) gives each rank a different data set"):
@@ -109,7 +109,7 @@ class Reshuffled(Ids):
         return data
 
 
-def test_what_set_epoch_draws_is_the_same_on_all_ranks_or_named(train):
+def test_shuffle_in_set_epoch_is_the_same_on_all_ranks_or_raises(train):
     arguments = [*IDS, using(Reshuffled)[1]]
     one, two = (train(*arguments, "+recipe.order=seeded", ranks=ranks) for ranks in (1, 2))
     assert one.column("loss") == two.column("loss")
@@ -117,7 +117,7 @@ def test_what_set_epoch_draws_is_the_same_on_all_ranks_or_named(train):
         train(*arguments, "+recipe.order=unseeded", ranks=2)
 
 
-def test_an_indexed_data_set_with_randomness_of_its_own_gets_a_notice(train):
+def test_indexed_data_set_with_randomness_of_its_own_gets_a_notice(train):
     run = train(*IDS, "+recipe.order=unseeded", "+recipe.kind=indexed", ranks=2)
     assert "randomness of their own" in run.record["notices"][0]
 
@@ -162,7 +162,7 @@ SAMPLES = st.recursive(
 
 
 @given(SAMPLES, st.integers(0, 9))
-def test_a_fingerprint_follows_the_values_and_not_the_objects(sample, number):
+def test_fingerprint_follows_the_values_and_not_the_objects(sample, number):
     def wrapped(value):
         return {"sample": sample, "id": torch.tensor([0, value]).numpy(), "handle": object()}
 
@@ -187,13 +187,13 @@ class Asking(Ids):
 """
 
 
-def test_a_thread_that_an_import_starts_runs_on_the_rank(cli):
+def test_thread_that_an_import_starts_runs_on_the_rank(cli):
     cli.write("threaded.py", THREADED)
     recipe = ["recipe._target_=threaded.Asking", "+recipe.order=by_epoch", "train.steps=1"]
     assert cli.train("run", *IDS, *recipe).column("loss") == losses(ORDERS["by_epoch"](0))[:1]
 
 
-def test_a_stream_is_told_its_epoch_when_a_resume_has_no_step_left(train):
+def test_resume_of_a_finished_run_works_with_a_stream_that_needs_set_epoch(train):
     arguments = [*IDS, "+recipe.order=by_epoch", "train.epochs=2"]
     assert train(*arguments, resume=train(*arguments)).record["state"] == "completed"
 
@@ -205,7 +205,7 @@ class Exiting(Line):
         return super().collate(samples)
 
 
-def test_a_data_set_that_exits_costs_no_step(train):
+def test_sys_exit_in_data_loading_loses_no_step(train):
     with pytest.raises(Failure, match=r"sys\.exit\('no more'\)"):
         train("recipe=line", f"recipe._target_={__name__}.Exiting")
     assert train.last.checkpoints == ["step-000003"]

@@ -19,7 +19,7 @@ def timeout_of_a_new_group(place):
     return timeout, dist.distributed_c10d._get_default_timeout("nccl")
 
 
-def test_an_engines_groups_leave_timing_out_to_the_watchdog(pools):
+def test_new_process_groups_leave_timeouts_to_the_watchdog(pools):
     assert pools.call(2, timeout_of_a_new_group) == [(timedelta(days=7),) * 2] * 2
 
 
@@ -29,12 +29,12 @@ def policies_of_gloos_threads(place):
     return {os.sched_getscheduler(int(thread.name)) for thread in of_gloo}
 
 
-def test_gloos_threads_do_not_preempt_the_rank(pools):
+def test_gloo_threads_use_the_batch_scheduling_policy(pools):
     assert pools.call(2, policies_of_gloos_threads) == [{os.SCHED_BATCH}] * 2
 
 
 @pytest.mark.parametrize("setting", ["GLOO_SOCKET_IFNAME=ib0", "NCCL_SOCKET_IFNAME=ib"])
-def test_the_rendezvous_is_on_the_network_that_was_chosen(monkeypatch, setting):
+def test_rendezvous_is_on_the_network_that_was_chosen(monkeypatch, setting):
     held = {"eth0": "192.0.2.1", "ib0": "192.0.2.2"}
     interfaces = {n: [SimpleNamespace(family=socket.AF_INET, address=a)] for n, a in held.items()}
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: interfaces)

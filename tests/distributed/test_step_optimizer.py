@@ -35,7 +35,7 @@ def stepped(step, kind, options, idle):
     OPTIONS,
     st.lists(st.sets(st.integers(0, 3)), min_size=3, max_size=5),
 )
-def test_it_is_torchs_step_bit_for_bit(kind, options, idle):
+def test_step_optimizer_matches_torch_bit_for_bit(kind, options, idle):
     ours, torchs = (stepped(s, kind, options, idle) for s in (step_optimizer, lambda o: o.step()))
     torch.testing.assert_close(ours, torchs, rtol=0, atol=0)
 

@@ -62,7 +62,7 @@ def estimate(cli, *arguments):
     ],
 )
 @pytest.mark.cpu_only
-def test_the_peak_is_within_a_tenth_of_the_real_one(cli, how):
+def test_estimated_peak_is_within_ten_percent_on_a_cpu(cli, how):
     arguments = [*using(Text), "train.steps=4", *how.split()]
     found = estimate(cli, *arguments)
     run = cli.train("run", *arguments, "+recipe.watched=true")
@@ -76,7 +76,7 @@ def test_the_peak_is_within_a_tenth_of_the_real_one(cli, how):
 @pytest.mark.matrix(but=["fsdp-bf16", "deepspeed3-bf16", "colossalai2-bf16"])
 @pytest.mark.parametrize("passes", [1, 2])
 @only_on_gpus(ranks=[2], keep=lambda c: c.precision in ("32", "bf16") and is_estimated(c))
-def test_the_peak_is_within_a_tenth_of_a_simulated_gpus(cli, cell, ranks, passes):
+def test_estimated_peak_is_within_ten_percent_on_simulated_gpus(cli, cell, ranks, passes):
     arguments = [*using(Text), *cell.overrides(), "hardware=cuda", f"hardware.devices={ranks}"]
     arguments += ["train.steps=2", f"train.batch_size={4 * passes}", "train.micro_batch_size=2"]
     arguments += ["train.ema=0.9"] * (passes == 2)
@@ -85,7 +85,7 @@ def test_the_peak_is_within_a_tenth_of_a_simulated_gpus(cli, cell, ranks, passes
 
 
 @pytest.mark.cpu_only
-def test_a_huge_model_on_gpus_that_are_not_here(cli):
+def test_huge_model_is_estimated_for_gpus_that_the_machine_lacks(cli):
     huge = [*using(Text), "+recipe.width=32768", "+recipe.layers=2", "hardware=cuda"]
     found = estimate(
         cli, *huge, "strategy=fsdp", "hardware.nodes=8", "hardware.devices=8", "train.batch_size=64"
@@ -97,7 +97,7 @@ def test_a_huge_model_on_gpus_that_are_not_here(cli):
 
 
 @pytest.mark.cpu_only
-def test_it_says_whether_the_run_fits_and_what_would(cli):
+def test_estimate_says_whether_the_run_fits_and_suggests_overrides(cli):
     arguments = [*using(Text), "+recipe.width=4096", "+recipe.layers=2", "hardware=cuda"]
     arguments += ["hardware.devices=4", "train.batch_size=8", "strategy=ddp"]
     assert estimate(cli, *arguments, "--memory", "24GB")["fits"] is True
@@ -109,7 +109,7 @@ def test_it_says_whether_the_run_fits_and_what_would(cli):
 
 
 @pytest.mark.cpu_only
-def test_an_engine_that_cannot_be_traced_gets_formulas(cli):
+def test_untraceable_engine_falls_back_to_formulas(cli):
     zero = ["strategy=deepspeed", "precision=bf16", "hardware.devices=4"]
     found = estimate(cli, *using(Text), *zero)
     count, memory = found["parameters"], found["memory"]
@@ -127,14 +127,14 @@ class Routed(recipes.Line):
 
 
 @pytest.mark.cpu_only
-def test_so_does_a_step_that_needs_its_values(cli):
+def test_data_dependent_step_falls_back_to_formulas(cli):
     shown = cli("estimate", *using(Routed), "--memory=9GB").expect(0).out
     assert "FLOPs per step (formula)" in shown and "traced  " not in shown
     assert f"cannot be traced (at {__file__}:" in shown and "\ncannot tell" in shown
 
 
 @pytest.mark.cpu_only
-def test_a_plan_whose_split_step_fails_is_refused(cli):
+def test_wrong_tensor_parallel_plan_is_refused(cli):
     split = ["strategy=fsdp", "hardware.devices=2", "strategy.tensor_parallel=2"]
     wrong = "strategy.tensor_plan={blocks.*.mlp_in:colwise}"
     assert (
@@ -166,7 +166,7 @@ def test_other_kinds_of_recipe_are_traced(cli, arguments):
 
 
 @pytest.mark.cpu_only
-def test_so_are_a_pretrained_model_with_lora_and_a_lightning_module(cli, tmp_path):
+def test_lora_fine_tuning_and_a_lightning_module_are_traced(cli, tmp_path):
     tuning = models.tuning(models.save(tmp_path / "model"), "recipe.lora.rank=2")
     sharded = ["strategy=fsdp", "hardware.devices=2", "hardware=cuda", "precision=bf16"]
     module = "tests.lightning.modules"

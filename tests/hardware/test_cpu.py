@@ -34,7 +34,7 @@ def test_widened_kernels_are_as_accurate_as_torchs_own(dtype, masked):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_products_as_compiled_code_calls_them_are_rounded_once(monkeypatch, dtype):
+def test_addmm_with_an_out_argument_is_rounded_once(monkeypatch, dtype):
     monkeypatch.setattr(cpu_kernels, "has_fast_kernels", lambda dtype: False)
     bias, a, b = torch.randn(3, 40, 40, generator=torch.Generator().manual_seed(0)).to(dtype)
     wanted = torch.addmm(bias.float(), a.float(), b.float(), alpha=2).to(dtype)
@@ -45,7 +45,7 @@ def test_products_as_compiled_code_calls_them_are_rounded_once(monkeypatch, dtyp
 
 
 @pytest.mark.parametrize("fast", [True, False])
-def test_the_kernels_can_be_turned_off(monkeypatch, fast):
+def test_kernels_can_be_turned_off(monkeypatch, fast):
     monkeypatch.setattr(cpu, "has_fast_kernels", lambda dtype: False)
     replaced = []
     monkeypatch.setattr(cpu, "replaced_kernels", lambda: nullcontext(replaced.append(True)))
@@ -61,6 +61,6 @@ class Threaded(recipes.Line):
 
 
 @pytest.mark.cpu_only
-def test_threads_reach_torch(cli):
+def test_hardware_threads_sets_torchs_thread_count(cli):
     recipe = ["recipe=line", f"recipe._target_={__name__}.Threaded", "train.steps=1"]
     assert cli.train("run", *recipe, "hardware.threads=3").column("threads") == [3]

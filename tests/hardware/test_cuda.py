@@ -1,16 +1,15 @@
-"""What CUDA's plugin makes of a machine. torch's answers about the GPUs are doubles."""
+"""The CUDA plugin's view of a machine, with torch's device queries mocked."""
 
 import pytest
 import torch
 
 from launcher import Refusal
-from launcher.base.errors import Refusal
 from launcher.distributed.place import Place
 from launcher.hardware import CUDA
 from launcher.hardware.cuda import known_tflops
 
 
-def test_a_gpu_that_torch_cannot_start_is_refused_with_the_fix(monkeypatch):
+def test_gpu_that_torch_cannot_start_is_refused_with_the_fix(monkeypatch):
     def too_old():
         raise RuntimeError("The NVIDIA driver on your system is too old (found version 12020).")
 
@@ -28,7 +27,7 @@ def test_a_gpu_that_torch_cannot_start_is_refused_with_the_fix(monkeypatch):
         ("SLURM_TRES_PER_TASK", "cpu=8", "3"),
     ],
 )
-def test_a_task_that_sees_only_its_own_gpu_takes_that(monkeypatch, variable, value, index):
+def test_slurm_task_that_sees_one_gpu_uses_device_zero(monkeypatch, variable, value, index):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setenv(variable, value)
     assert CUDA(devices=4).environment(Place("", 3, 4, 3, 4))["LOCAL_RANK"] == index
@@ -44,5 +43,5 @@ def test_a_task_that_sees_only_its_own_gpu_takes_that(monkeypatch, variable, val
         ("NVIDIA RTX A1000", None),
     ],
 )
-def test_a_gpus_peak_is_found_by_its_name(gpu, peak):
+def test_peak_tflops_is_looked_up_by_gpu_name(gpu, peak):
     assert known_tflops(gpu, torch.bfloat16, tf32=False) == peak

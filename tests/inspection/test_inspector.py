@@ -17,7 +17,7 @@ class Periodic(recipes.Stack):
         return self.loss(model, batch)["loss"] * next(model[1].linear.parameters()).detach().norm()
 
 
-def test_a_phase_is_checked_the_first_time_that_it_runs(train):
+def test_phase_is_checked_the_first_time_that_it_runs(train):
     with pytest.raises(Failure, match=r"1\.linear\.weight is used outside"):
         train(
             *using(Periodic),

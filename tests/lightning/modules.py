@@ -220,7 +220,7 @@ class Reacting(Plain):
         return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "nominal"}
 
 
-class Settling(Plain):
+class CountingCorrect(Plain):
     def __init__(self):
         super().__init__()
         self.net.insert(1, nn.BatchNorm1d(8))

@@ -42,7 +42,7 @@ class Keeping(lightning.Callback):
 
 
 @cache
-def by_trainer(name, sets=1, **options):
+def lightning_reference(name, sets=1, **options):
     """The initial weights, the final ones, and each epoch's metrics."""
     with torch.random.fork_rng(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -61,7 +61,7 @@ def by_trainer(name, sets=1, **options):
     return initial, module.state_dict(), kept.epochs
 
 
-def assert_like_trainer(run, reference, tolerance=1e-5):
+def assert_matches_lightning(run, reference, tolerance=1e-5):
     initial, final, epochs = reference
     assert update_error(run.weights, final, initial) < tolerance
     for name in epochs[0].keys() - {"train/loss", "train/loss_step"}:
@@ -71,9 +71,9 @@ def assert_like_trainer(run, reference, tolerance=1e-5):
 
 @pytest.mark.parametrize("name", ["Template", "Busy", "Stepped", "Reacting"])
 @over(ranks=[2], keep=engines("32"))
-def test_weights_and_metrics_are_the_trainers(train, name, cell, ranks):
+def test_weights_and_metrics_match_lightnings_trainer(train, name, cell, ranks):
     run = train(*job(name, *cell.overrides(), "train.micro_batch_size=3"), ranks=ranks)
-    assert_like_trainer(run, by_trainer(name))
+    assert_matches_lightning(run, lightning_reference(name))
     if name == "Reacting":
         assert run.column("eval_loss") == run.column("eval_val_loss")
     if name == "Template":
@@ -83,20 +83,20 @@ def test_weights_and_metrics_are_the_trainers(train, name, cell, ranks):
 
 
 @over(ranks=[2], keep=lambda cell: cell.precision == "bf16" and engines("bf16")(cell))
-def test_half_precision_keeps_the_metrics_sums(train, cell, ranks):
+def test_metrics_accumulate_in_full_precision_under_bf16(train, cell, ranks):
     run = train(*job("Template", *cell.overrides()), ranks=ranks)
-    expected = by_trainer("Template")[2][0]
+    expected = lightning_reference("Template")[2][0]
     assert run.column("eval_val/loss")[0] == pytest.approx(expected["val/loss"], rel=0.02)
     assert run.column("eval_val/MulticlassAccuracy")[0] * 21 % 1 == pytest.approx(0, abs=1e-5)
 
 
-def test_several_loaders_and_clipping(train):
+def test_several_validation_loaders_and_clipping_match_lightnings_trainer(train):
     run = train(*job("Busy", "+recipe.datamodule.sets=2", "train.clip_norm=0.2"), ranks=3)
-    assert_like_trainer(run, by_trainer("Busy", sets=2, gradient_clip_val=0.2))
+    assert_matches_lightning(run, lightning_reference("Busy", sets=2, gradient_clip_val=0.2))
 
 
-@pytest.mark.parametrize("name", ["Template", "Busy", "Stepped", "Settling"])
-def test_a_resume_is_exact_between_epochs_and_within_one(train, name):
+@pytest.mark.parametrize("name", ["Template", "Busy", "Stepped", "CountingCorrect"])
+def test_resume_is_exact_between_epochs_and_within_one(train, name):
     settings = job(name, "strategy=fsdp", "checkpoint.every=1", "checkpoint.keep=99")
     whole = train(*settings, ranks=2)
     for step in (6, 7):
@@ -106,7 +106,7 @@ def test_a_resume_is_exact_between_epochs_and_within_one(train, name):
         assert resumed.column("eval_loss")[-2:] == whole.column("eval_loss")[-2:]
 
 
-def test_a_stop_after_an_epochs_end_does_not_end_it_twice(train):
+def test_resume_after_an_epoch_end_does_not_repeat_its_hooks(train):
     whole, stopped = train(*job("Template")), train(*job("Template"), stop_after=9)
     assert stopped.record["step"] == 4
     resumed = train(*job("Template"), resume=stopped)
@@ -116,7 +116,7 @@ def test_a_stop_after_an_epochs_end_does_not_end_it_twice(train):
     assert resumed.column("train/f1") == [first, *later]
 
 
-def test_a_project_runs_from_its_own_config_files_and_is_verified_and_tested(cli):
+def test_project_runs_from_its_own_config_files_and_is_verified_and_tested(cli):
     cli.write(
         "configs/model/mine.yaml",
         f"""
@@ -130,7 +130,7 @@ optimizer: {{_target_: torch.optim.Adam, _partial_: true, lr: 0.03}}
     project += ["+model@recipe.module=mine", "+data@recipe.datamodule=mine"]
     run = cli.train("run", *project, "train.epochs=2")
     cli("resume", "run", f"train.epochs={EPOCHS}").expect(0)
-    initial, final, _ = by_trainer("Template")
+    initial, final, _ = lightning_reference("Template")
     assert update_error(run.weights, final, initial) < 1e-5
     tested = cli("evaluate", "run", "--json", "recipe.evaluate=test").expect(0).out
     assert json.loads(tested).keys() >= {"eval_loss", "eval_test/loss"}
@@ -149,11 +149,11 @@ optimizer: {{_target_: torch.optim.Adam, _partial_: true, lr: 0.03}}
         ("Points", [], ["not a LightningModule"]),
     ],
 )
-def test_what_would_not_be_honoured_is_refused_by_name(cli, name, more, phrases):
+def test_unsupported_module_or_setting_is_refused(cli, name, more, phrases):
     cli("recipe=lightning", *using(name), *more).refused(*phrases)
 
 
-def test_a_hook_can_be_ignored_and_the_optimizer_replaced(train):
+def test_hook_can_be_ignored_and_the_optimizer_replaced(train):
     more = ["recipe.ignore=[configure_gradient_clipping]", "optimizer=sgd", "optimizer.lr=0.7"]
     assert set(train(*job("Clipping", *more, "scheduler=constant")).column("lr")) == {0.7}
 
@@ -169,31 +169,33 @@ def test_a_hook_can_be_ignored_and_the_optimizer_replaced(train):
         ("Curious", "trainer.checkpoint_callback", 3),
     ],
 )
-def test_a_hook_that_cannot_work_is_named_and_the_steps_are_saved(train, name, cause, saved):
+def test_unsupported_hook_raises_and_completed_steps_are_saved(train, name, cause, saved):
     with pytest.raises(Failure, match=cause):
         train(*job(name, "strategy=fsdp"))
     assert train.last.checkpoints == [f"step-{saved:06d}"]
 
 
-def test_split_validation_says_what_it_cannot_join(train):
-    run = train(*job("Settling", "train.epochs=1", "recipe.split_validation=true"), ranks=2)
+def test_split_validation_warns_of_state_that_it_cannot_merge(train):
+    run = train(*job("CountingCorrect", "train.epochs=1", "recipe.split_validation=true"), ranks=2)
     assert "changes self.correct" in str(run.record["notices"])
 
 
-def test_split_validation_joins_metrics_and_lists(train):
+def test_split_validation_merges_metrics_and_lists(train):
     run = train(*job("Busy", "recipe.split_validation=true", "strategy=fsdp"), ranks=2)
-    assert_like_trainer(run, by_trainer("Busy"))
+    assert_matches_lightning(run, lightning_reference("Busy"))
 
 
-def test_weighted_means_and_batch_norm_are_the_trainers(train):
-    assert_like_trainer(train(*job("Imbalanced"), ranks=2), by_trainer("Imbalanced"), 1e-4)
+def test_weighted_loss_and_batch_norm_match_lightnings_trainer(train):
+    assert_matches_lightning(
+        train(*job("Imbalanced"), ranks=2), lightning_reference("Imbalanced"), 1e-4
+    )
 
 
 @over(ranks=[2], keep=engines("32", "16"))
-def test_validation_sees_each_sample_once_whatever_keeps_it(train, cell, ranks, tmp_path):
+def test_validation_counts_each_sample_once_in_any_kind_of_state(train, cell, ranks, tmp_path):
     counted = f"recipe.weight={modules.__name__}.count"
     run = train(*job("Bookkeeping", *cell.overrides(), counted), ranks=ranks)
-    initial, final, epochs = by_trainer("Bookkeeping", default_root_dir=tmp_path)
+    initial, final, epochs = lightning_reference("Bookkeeping", default_root_dir=tmp_path)
     assert update_error(run.weights, final, initial) < cell.tolerance
     for name in ("val_loss", "seen"):
         expected = [epoch[name] for epoch in epochs]
@@ -203,7 +205,7 @@ def test_validation_sees_each_sample_once_whatever_keeps_it(train, cell, ranks, 
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_data_set_gets_the_worker_that_its_loader_promises(train, workers):
+def test_data_set_gets_the_worker_info_and_init_of_its_dataloader(train, workers):
     own = [*RECIPE, f"recipe.module._target_={modules.__name__}.Streaming", "train.epochs=2"]
     run = train(*own, f"train.workers={workers}", ranks=2)
     assert run.column("total") == [64 + 63 / 2] * 2

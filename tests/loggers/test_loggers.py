@@ -72,7 +72,7 @@ class Broken(Logger):
         raise ConnectionError("the service is down")
 
 
-def test_a_loggers_failure_does_not_end_training(train):
+def test_loggers_failure_does_not_end_training(train):
     run = train("recipe=line", *SHORT, f"logger._target_={__name__}.Broken")
     assert run.record["state"] == "completed" and len(run.column("loss")) == 8
     assert "the service is down" in run.record["notices"][0]

@@ -1,4 +1,4 @@
-"""Large buffers that never change are neither copied nor sent, and one that does change is."""
+"""A large buffer is copied and broadcast only if it changes."""
 
 import os
 
@@ -47,7 +47,7 @@ class Tabled(Line):
         "how=data at=9 poison=9",
     ],
 )
-def test_a_large_buffer_that_changes_late_ends_as_a_small_one_does(train, hardware, settings):
+def test_large_buffer_that_changes_late_behaves_like_a_small_one(train, hardware, settings):
     if hardware == "cuda":  # whose memory NumPy cannot share
         settings = settings.replace("numpy", "detached")
     arguments = [*using(Tabled), "train.steps=9", "train.batch_size=24", "checkpoint.every=3"]
@@ -62,7 +62,7 @@ def is_still_shared(strategy):
     return torch._C._is_cow_tensor(strategy.module.module.model.table)
 
 
-def test_a_constant_stays_one_through_saves_and_evaluations(train):
+def test_constant_buffer_is_never_copied_by_saves_or_evaluations(train):
     arguments = [*using(Tabled), "train.steps=6", "checkpoint.every=2", "train.eval_every=2"]
     run = train(*arguments, f"+recipe.length={1 << 17}", ranks=2, measure=is_still_shared)
     assert run.measured == [[True] * 6] * 2  # a broadcast would have written to rank 1's

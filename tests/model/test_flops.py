@@ -3,7 +3,7 @@ import torch
 from launcher.model.flops import FlopCounterMode
 
 
-def test_an_rnn_counts_as_its_products_would():
+def test_rnn_flops_equal_those_of_its_matrix_products():
     rnn, counter = torch.nn.LSTM(8, 16, num_layers=2, bidirectional=True), FlopCounterMode()
     with counter:
         rnn(torch.ones(5, 3, 8, requires_grad=True))[0].sum().backward()

@@ -9,6 +9,6 @@ from launcher.model.objective import named_means
     ("result", "advice"),
     [(None, "weight"), (torch.ones(3), "shape"), ({"nll": torch.ones(())}, '"loss"')],
 )
-def test_a_loss_that_is_not_one_number_is_explained(result, advice):
+def test_loss_that_is_not_a_scalar_raises_with_advice(result, advice):
     with pytest.raises(Failure, match=advice):
         named_means(result)

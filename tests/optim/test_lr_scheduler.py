@@ -31,7 +31,7 @@ def custom(cli, scheduler, **top):
 
 
 @pytest.mark.parametrize("length", ["${total_steps:}", "${train.steps}", "${length}"])
-def test_a_schedulers_length_is_the_runs(cli, length):
+def test_scheduler_length_follows_the_runs_length(cli, length):
     node = {"_target_": f"{TORCH}.OneCycleLR", "max_lr": 0.1, "total_steps": length}
     own = {"length": "${train.steps}"} if length == "${length}" else {}
     run = cli.train("run", *custom(cli, node, **own), "train.epochs=2")
@@ -40,7 +40,7 @@ def test_a_schedulers_length_is_the_runs(cli, length):
     assert run.column("lr")[8:] == pytest.approx(one_cycle(12).expected[8:])
 
 
-def test_a_fixed_length_that_is_outgrown_is_named(cli):
+def test_resume_beyond_a_schedulers_fixed_length_is_refused(cli):
     node = {"_target_": f"{TORCH}.OneCycleLR", "max_lr": 0.1, "total_steps": 4}
     run = cli.train("run", *custom(cli, node), "train.steps=4")
     cli("resume", "run", "train.steps=8").refused("ends after 4 steps", "${total_steps:}")
@@ -48,7 +48,7 @@ def test_a_fixed_length_that_is_outgrown_is_named(cli):
     cli("resume", "run", "train.steps=8", "scheduler.total_steps=${total_steps:}").expect(0)
 
 
-def test_only_a_scheduler_can_use_the_length(cli):
+def test_total_steps_resolver_is_refused_outside_a_scheduler(cli):
     cli(*LINE, "train.eval_every=${total_steps:}").refused("only a scheduler's arguments")
 
 

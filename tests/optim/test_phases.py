@@ -1,4 +1,4 @@
-"""What phases, `@after_step`, `gather` and Muon do on their own, and what they refuse."""
+"""Phases, `@after_step` and `gather`: what they do, and which misuses raise an error."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ class Labelled(Research):
         return [{"params": model.layers.parameters()}, head]
 
 
-def test_phases_and_groups_get_the_optimizers_that_they_name(cli):
+def test_phases_and_parameter_groups_get_their_configured_optimizers(cli):
     run = cli.train("duel", *using(Duel, "scheduler=constant", "+optimizers.fool.lr=0.25"))
     assert (run.rows[-2]["judge_lr"], run.rows[-2]["fool_lr"]) == (0.001, 0.25)
     cli(*using(Duel, "+optimizers.fol.lr=1")).refused("Did you mean optimizers.fool?")
@@ -46,7 +46,7 @@ class Normalising(torch.optim.SGD):
         super().step()
 
 
-def test_an_optimizer_that_couples_its_parameters_has_one_owner(train):
+def test_optimizer_that_couples_its_parameters_runs_on_one_rank(train):
     coupled = using(Research, "optimizer=custom", f"optimizer._target_={__name__}.Normalising")
     coupled += ["optimizer.lr=0.1"]
     alone, sharded = train(*coupled), train(*coupled, "strategy=fsdp", ranks=2)
@@ -73,7 +73,7 @@ class Distilling(Research):
 @pytest.mark.parametrize(
     "strategy", [["strategy=colossalai_gemini"], ["strategy=deepspeed", "strategy.stage=3"]]
 )
-def test_after_step_writes_frozen_weights_under_the_engines_that_round_them(train, strategy):
+def test_after_step_writes_frozen_weights_in_fp32_under_zero3_and_gemini(train, strategy):
     arguments = using(Distilling, "optimizer=sgd", "optimizer.lr=0.1")
     start, alone = train(*arguments, "train.steps=1"), train(*arguments)
     run = train(*arguments, *strategy, "precision=16", "precision.initial_scale=256", ranks=2)
@@ -81,7 +81,7 @@ def test_after_step_writes_frozen_weights_under_the_engines_that_round_them(trai
     assert update_error(run.weights, alone.weights, teacher) < 5e-3
 
 
-class Unnamed(Duel):
+class UndeclaredWrite(Duel):
     @after_step("maker")
     def then(self, model):
         super().then(model)
@@ -124,7 +124,7 @@ class DropsByRank(Research):
 @pytest.mark.parametrize(
     ("recipe", "strategy", "cause"),
     [
-        (Unnamed, "fsdp", r"uses critic\.head\.weight.*does not name it"),
+        (UndeclaredWrite, "fsdp", r"uses critic\.head\.weight.*does not name it"),
         (Mistyped, "ddp", "Did you mean critic"),
         (GathersTwice, "ddp", r"gather\(\) twice"),
         (GathersViews, "ddp", "one row per sample"),
@@ -134,7 +134,7 @@ class DropsByRank(Research):
         (DropsByRank, "fsdp", r"needs layers\.1\.weight"),
     ],
 )
-def test_what_cannot_be_right_is_named(train, recipe, strategy, cause):
+def test_misuse_of_phases_gather_or_checkpointing_raises(train, recipe, strategy, cause):
     with pytest.raises((Failure, Refusal), match=cause):
         own = [f"strategy={strategy}", "train.shuffle=false", "train.allow_split_dependence=true"]
         train(*using(recipe, *own), ranks=2)

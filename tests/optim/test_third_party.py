@@ -1,4 +1,4 @@
-"""Other people's optimizers and schedulers run as they do by hand, or are refused by name."""
+"""Third-party optimizers and schedulers behave as in plain PyTorch, or are refused."""
 
 import json
 
@@ -39,7 +39,7 @@ def custom(kind):
     return [*using(Grouped), "optimizer=custom", target, "scheduler=constant", *COMMON]
 
 
-def by_hand(make_optimizer, after_step=lambda optimizer, step: None):
+def train_plain(make_optimizer, after_step=lambda optimizer, step: None):
     recipe = Grouped()
     model = recipe.model()
     optimizer = make_optimizer(recipe.parameter_groups(model))
@@ -78,10 +78,12 @@ def format_of(run):
         (AdamWScheduleFree, "fsdp", 2),
     ],
 )
-def test_an_optimizer_trains_evaluates_and_resumes_as_by_hand(train, kind, strategy, stored_as):
+def test_optimizer_trains_evaluates_and_resumes_as_in_plain_pytorch(
+    train, kind, strategy, stored_as
+):
     arguments = [*custom(kind), f"strategy={strategy}", "optimizer.elementwise=true"]
     whole = train(*arguments, ranks=2)
-    assert_close(whole, by_hand(lambda groups: kind(groups, lr=0.05)))
+    assert_close(whole, train_plain(lambda groups: kind(groups, lr=0.05)))
     stopped = train(*arguments, "train.eval_every=2", ranks=2, stop_after=5)
     assert 0 < stopped.step() < STEPS and format_of(stopped) == stored_as
     assert_identical(train(*arguments, ranks=2, resume=stopped).weights, whole.weights)
@@ -95,7 +97,7 @@ def test_an_optimizer_trains_evaluates_and_resumes_as_by_hand(train, kind, strat
         (AdamWScheduleFree, "deepspeed"),
     ],
 )
-def test_an_optimizer_that_an_engine_would_break_is_refused(train, kind, strategy):
+def test_optimizer_that_an_engine_would_break_is_refused(train, kind, strategy):
     with pytest.raises(Unsupported, match=f"cannot run {kind.__name__}"):
         train(*custom(kind), f"strategy={strategy}", "optimizer.elementwise=true")
     assert not train.last.checkpoints
@@ -108,7 +110,7 @@ def test_an_optimizer_that_an_engine_would_break_is_refused(train, kind, strateg
         (optimizers.Nested, "fsdp", "not elementwise"),
     ],
 )
-def test_saving_is_proved_after_the_first_update(train, kind, strategy, message):
+def test_unsavable_optimizer_state_raises_after_the_first_update(train, kind, strategy, message):
     with pytest.raises(Failure, match=message):
         train(*custom(kind), f"strategy={strategy}", "optimizer.elementwise=true")
     assert train.last.column("step") == [1]
@@ -139,16 +141,16 @@ def test_lr_scale_multiplies_whatever_the_schedule_gives(train, scheduler):
     arguments = [*using(Grouped), "optimizer=sgd", "scheduler=custom", *chosen, *COMMON]
     arguments.append("+recipe.settings={lr_scale:0.25}")
     run = train(*arguments, resume=train(*arguments, stop_after=3))
-    assert_close(run, by_hand(lambda groups: set_rates(torch.optim.SGD(groups), 0), set_rates))
+    assert_close(run, train_plain(lambda groups: set_rates(torch.optim.SGD(groups), 0), set_rates))
 
 
-def test_a_groups_setting_that_has_no_effect_is_named(train):
+def test_unknown_parameter_group_setting_gets_a_notice(train):
     settings = ["+recipe.settings={weight_decy:0.1,name:biases,weight_decay:0}"]
     (notice,) = train(*using(Grouped), *COMMON, *settings).record["notices"]
     assert notice.startswith("AdamW has no setting weight_decy,")
 
 
-def test_a_scheduler_is_checked_against_the_real_groups(train):
+def test_scheduler_is_checked_against_the_real_groups(train):
     cycle = ["scheduler=custom", "scheduler._target_=torch.optim.lr_scheduler.OneCycleLR"]
     arguments = [*using(Grouped), *COMMON, *cycle, f"scheduler.total_steps={STEPS}"]
     assert train(*arguments, "scheduler.max_lr=[0.1,0.01]").column("lr")[0] == pytest.approx(0.004)
@@ -163,7 +165,7 @@ def test_a_scheduler_is_checked_against_the_real_groups(train):
         (["PlateauLRScheduler"], "follows a metric"),
     ],
 )
-def test_a_timm_scheduler_that_does_not_follow_updates_is_refused(train, overrides, message):
+def test_timm_scheduler_that_does_not_follow_updates_is_refused(train, overrides, message):
     target = f"scheduler._target_=tests.optimizers.{overrides[0]}"
     with pytest.raises(Refusal, match=message):
         train("recipe=line", "scheduler=custom", target, *overrides[1:])

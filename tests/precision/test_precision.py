@@ -5,13 +5,13 @@ from launcher.precision import LossScaler
 from tests import recipes
 
 
-class Stubborn(LossScaler):
+class FixedScaler(LossScaler):
     def update(self, overflowed):
         self.scale = 3.0
 
 
-def test_the_scaler_can_be_swapped(train):
-    swap = f"precision.scaler._target_={__name__}.Stubborn"
+def test_scaler_can_be_swapped(train):
+    swap = f"precision.scaler._target_={__name__}.FixedScaler"
     run = train("recipe=line", "precision=16", "precision.initial_scale=8", swap, "train.steps=3")
     assert run.column("loss_scale") == [8, 3, 3]
 
@@ -39,7 +39,7 @@ def test_half_init_builds_half_weights_and_leaves_buffers(train, half_init, size
 @pytest.mark.parametrize(
     ("precision", "cast", "seen"), [("bf16", "true", "bfloat16"), ("bf16-true", "false", "float32")]
 )
-def test_cast_inputs_decides_what_the_model_is_given(train, precision, cast, seen):
+def test_cast_inputs_sets_the_dtype_of_the_models_inputs(train, precision, cast, seen):
     # The recipe asserts the dtype that its model sees.
     arguments = ["recipe=tangle", f"+recipe.inputs_as={seen}", f"precision={precision}"]
     run = train(*arguments, f"precision.cast_inputs={cast}", "train.steps=1")

@@ -3,7 +3,7 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.record import Record
 
 
-def test_a_printed_line_says_which_step_its_loss_is_from(tmp_path, capsys):
+def test_printed_line_says_which_step_its_loss_is_from(tmp_path, capsys):
     record = {"state": "running", "step": 17, "logged_step": 10, "metrics": {"loss": 2.5}}
     record |= {"first_step": 0, "last_step": 20, "parameters": 1}
     record |= {"compute_dtype": "float32", "master_dtype": "float32"}

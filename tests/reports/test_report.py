@@ -24,7 +24,7 @@ def chart(data, section, name):
     return next(c for c in data["charts"] if (c["section"], c["name"]) == (section, name))
 
 
-def test_users_text_stays_text(cli):
+def test_users_text_is_escaped_in_html_and_csv(cli):
     texts = ["<script>alert(1)</script>", "=cmd|calc"]
     values = ",".join(f"'{text}'" for text in texts)
     cli("-m", *LINE, "recipe=eventful", f"+recipe.event={values}").expect(0)
@@ -35,7 +35,7 @@ def test_users_text_stays_text(cli):
 
 
 @given(st.text("=+-@ \t\r\n,\"'1e.A(", min_size=1, max_size=5))
-def test_no_cell_is_a_formula(text):
+def test_csv_cell_is_never_a_spreadsheet_formula(text):
     _, (cell,) = csv.reader(io.StringIO(table.as_csv([{"note": text}]), newline=""))
     assert cell in (text, f"'{text}")
     assert not cell.lstrip().startswith(tuple("=+-@")) or math.isfinite(float(cell))
@@ -50,7 +50,7 @@ def test_skipped_steps_are_marked_in_a_runs_report(cli):
     assert len(crosses["x"]) == 30 - run.record["updates"] > 0
 
 
-def test_a_sweep_shows_every_metric_the_distances_and_the_best_by_its_monitor(cli):
+def test_sweep_shows_every_metric_the_distances_and_the_best_by_its_monitor(cli):
     cli("-m", *LINE, "optimizer.lr=0.1,0.0,0.01", "train.monitor_mode=max").expect(0)
     data, runs = drawn(cli.folder / "sweep"), [cli.run(f"sweep/{n}") for n in range(3)]
     logged = {name for row in runs[0].rows for name in row} - {"step", "skipped"}
@@ -62,7 +62,7 @@ def test_a_sweep_shows_every_metric_the_distances_and_the_best_by_its_monitor(cl
 
 
 @given(st.lists(st.floats(-9, 9), min_size=1, max_size=300), st.integers(4, 50))
-def test_thinning_keeps_the_ends_and_the_extremes(values, most):
+def test_downsampling_keeps_the_ends_and_the_extremes(values, most):
     kept = thin(dict(enumerate(values)), most)
     assert len(kept) <= most + 4 and (kept[0], kept[-1]) == (0, len(values) - 1)
     assert {min(values), max(values)} <= {values[step] for step in kept}

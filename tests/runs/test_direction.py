@@ -13,11 +13,11 @@ from tests.support.ranks import plan_for
         *(("eval_wer", "min"), ("eval_accuracy", "max"), ("eval_val/MulticlassF1Score", "max")),
     ],
 )
-def test_a_usual_name_says_which_values_are_better(metric, direction):
+def test_direction_is_inferred_from_common_metric_names(metric, direction):
     assert plan_for(f"train.monitor={metric}").train.direction == direction
 
 
 @pytest.mark.parametrize("metric", ["eval_mark", "eval_accuracy_error"])
-def test_any_other_name_needs_a_mode(metric):
+def test_ambiguous_metric_name_needs_monitor_mode(metric):
     with pytest.raises(Refusal, match=r"train\.monitor_mode=max or"):
         plan_for(f"train.monitor={metric}")

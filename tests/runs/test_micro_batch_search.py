@@ -7,7 +7,7 @@ from launcher.runs.micro_batch_search import MicroBatchSearch
 
 
 @given(st.integers(1, 300), st.integers(0, 320))
-def test_the_search_ends_soon_at_the_fewest_passes_that_fit(share, most):
+def test_search_finds_the_fewest_passes_in_logarithmic_time(share, most):
     search, tries = MicroBatchSearch(share), 0
     while search.size and not search.is_settled:
         search, tries = (
@@ -21,7 +21,7 @@ def test_the_search_ends_soon_at_the_fewest_passes_that_fit(share, most):
 
 
 @given(st.integers(2, 300), st.data())
-def test_a_size_that_fails_late_is_halved_for_good(share, data):
+def test_search_only_shrinks_after_a_late_failure(share, data):
     search = MicroBatchSearch(share).after_fit()
     needed, failures = data.draw(st.integers(1, share - 1)), 0
     while search.size > needed:

@@ -22,11 +22,11 @@ def plan(tmp_path):
     return plan
 
 
-def test_a_plan_comes_back_as_it_was_saved(plan):
+def test_plan_survives_saving_and_loading(plan):
     assert load_plan(plan.run.path) == plan
 
 
-def test_checking_leaves_a_plan_as_it_was(plan):
+def test_assembling_does_not_mutate_the_plan(plan):
     draft = replace(plan.with_values({"strategy.config": None}), files={})
     before = json.dumps(draft.config)
     assert assemble(draft)[0].files == plan.files != draft.files
@@ -43,7 +43,7 @@ def test_keys_and_sections_that_a_later_release_adds_get_their_defaults(monkeypa
         assert (config["train"]["steps"], config["hardware"]["fast_kernels"]) == (9, None)
 
 
-def test_a_later_format_asks_for_an_upgrade(plan):
+def test_newer_plan_format_asks_for_an_upgrade(plan):
     (plan.run.private / "plan.json").write_text('{"format": 99}')
     (plan.run.path / ".hydra" / "format.yaml").write_text("format: 99")
     for load in (lambda: load_plan(plan.run.path), lambda: load_config(plan.run)):
@@ -51,7 +51,7 @@ def test_a_later_format_asks_for_an_upgrade(plan):
             load()
 
 
-def test_a_record_keeps_what_others_wrote_in_it(plan):
+def test_record_update_preserves_unknown_keys(plan):
     plan.run.record.write_text(json.dumps({**plan.run.read(), "theirs": 1}))
     plan.run.update(step=3)
     assert (plan.run.read()["theirs"], plan.run.load().step) == (1, 3)

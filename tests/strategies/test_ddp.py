@@ -15,13 +15,13 @@ def error_of(run, recipe=recipes.Line, **arguments):
     return update_error(run.weights, expected.weights, expected.initial)
 
 
-def test_with_finding_switched_off_an_unused_parameter_is_named(train):
+def test_unused_parameter_raises_with_find_unused_parameters_off(train):
     arguments = [*LINE, "recipe=unused", "+recipe.special=12"]
     with pytest.raises(Failure, match="find_unused_parameters"):
         train(*arguments, "strategy.find_unused_parameters=false", ranks=2)
 
 
-def test_a_static_graph_turns_finding_off_and_must_be_static(train):
+def test_static_graph_allows_unused_parameters_and_raises_if_the_graph_changes(train):
     static = ["strategy.static_graph=true", "strategy.find_unused_parameters=true"]
     run = train(*LINE, "recipe=unused", *static, ranks=2)
     assert error_of(run, recipes.Unused) < 1e-5
@@ -40,7 +40,7 @@ def test_a_static_graph_turns_finding_off_and_must_be_static(train):
     ],
     ids=["hook", "wrapper"],
 )
-def test_a_lossy_hook_runs_and_says_so(train, hook):
+def test_lossy_comm_hook_takes_effect_and_gets_a_notice(train, hook):
     run = train(*LINE, *hook, ranks=2)
     assert 1e-5 < error_of(run) < 5e-3
     assert "may change the arithmetic" in run.record["notices"][0]
@@ -63,6 +63,6 @@ def test_post_local_sgd_drifts_apart_and_is_averaged(train):
     assert same == [True, True, True, False, False, True, False, False, True]
 
 
-def test_a_state_without_its_hook_is_refused():
+def test_comm_state_without_a_comm_hook_is_refused():
     with pytest.raises(Refusal, match="belong to a hook"):
         plan_for(f"strategy.comm_state._target_={HOOKS}.powerSGD_hook.PowerSGDState")

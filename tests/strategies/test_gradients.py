@@ -4,7 +4,7 @@ import torch
 from launcher.strategies.gradients import sum_of_squares
 
 
-def test_the_norm_of_a_large_gradient_does_not_depend_on_its_sharding():
+def test_norm_of_a_large_gradient_does_not_depend_on_its_sharding():
     gradient = torch.randn(20_000_003, generator=torch.Generator().manual_seed(0))
     exact = gradient.double().square().sum().item()
     for parts in (1, 3):

@@ -9,7 +9,7 @@ from tests.support.server import GAUDI, ROOT
 
 
 @pytest.mark.cpu_only
-def test_gaudi_gets_its_calls_in_order(cli, tmp_path):
+def test_gaudi_bridge_is_initialised_and_stepped_in_order(cli, tmp_path):
     arguments = [*LINE, "strategy=hpu_parallel", "hardware=gaudi_double", "hardware.devices=2"]
     variables = {"PYTHONPATH": f"{ROOT}:{GAUDI}", "GAUDI_CALLS": str(tmp_path)}
     run = cli.train("run", *arguments, HLS_MODULE_ID="7", **variables)
@@ -26,7 +26,7 @@ def test_gaudi_gets_its_calls_in_order(cli, tmp_path):
             "HCCL_DISTRIBUTED_BACKEND": "1",
             "PT_HPU_LAZY_MODE": "1",
         }
-        # Nine steps of two backward passes and one update; two slots of evaluation. Before
+        # Nine steps of two backward passes and one update; two evaluation passes. Before
         # either, nine passes see whether the loss depends on the split.
         assert [call["call"] for call in calls[3:]] == ["mark_step"] * (9 * 3 + 2 + 2 * 9)
 
@@ -42,5 +42,5 @@ def environment_around_a_rank(place):
     return during, dict(os.environ) == before
 
 
-def test_gaudi_variables_are_put_back(pools):
+def test_gaudi_environment_variables_are_restored(pools):
     assert pools.call(1, environment_around_a_rank, hardware="gaudi_double") == [("1", True)]

@@ -18,11 +18,11 @@ from tests.support import gpus
 from tests.support.results import Run
 from tests.support.server import CONF, ROOT, start_process
 
-PATIENCE = 300
+TIMEOUT = 300
 
 
 def wait_until(condition, what="the condition"):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.02)
@@ -88,7 +88,7 @@ class Command:
         return path.read_text() if path.exists() else ""
 
     def wait(self):
-        self.process.join(PATIENCE)
+        self.process.join(TIMEOUT)
         assert self.process.exitcode is not None, "the command hangs"
         return Result(self.process.exitcode, self.printed(), self.printed(".err"))
 
@@ -126,7 +126,7 @@ class Commands:
             env=self.variables(**variables),
             capture_output=True,
             text=True,
-            timeout=PATIENCE,
+            timeout=TIMEOUT,
         )
         return Result(done.returncode, done.stdout, done.stderr)
 

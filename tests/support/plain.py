@@ -1,4 +1,4 @@
-"""The plain single-process fp32 loop that strategies are held to. It shares no code with ours."""
+"""The plain single-process fp32 loop that strategies must match. It shares no code with ours."""
 
 import itertools
 import math

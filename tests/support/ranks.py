@@ -25,8 +25,8 @@ from tests.support import gpus
 from tests.support.results import Run
 from tests.support.server import CONF, gaudi_double, start_process
 
-PATIENCE = 240
-MOST_THREADS = 60
+TIMEOUT = 240
+MAX_THREADS = 60
 
 
 @cache
@@ -95,7 +95,7 @@ class Pool:
             connection.send((function, arguments))
         results = {}
         while waiting := [c for c in self.connections if c not in results]:
-            ready = multiprocessing.connection.wait(waiting, PATIENCE)
+            ready = multiprocessing.connection.wait(waiting, TIMEOUT)
             assert ready, "the ranks hang"
             for connection in ready:
                 results[connection], error = connection.recv()
@@ -125,7 +125,7 @@ class Pools:
             self.pools.pop(key).close()  # its other ranks may be stuck in a collective
             raise
         # Engines leave process groups behind, whose threads keep polling.
-        if psutil.Process(self.pools[key].processes[0].pid).num_threads() > MOST_THREADS:
+        if psutil.Process(self.pools[key].processes[0].pid).num_threads() > MAX_THREADS:
             self.pools.pop(key).close()
         return results
 
@@ -170,13 +170,13 @@ def _train(place, folder, stop_after, measure):
     return measured
 
 
-class Trainer:
+class TrainingRuns:
     def __init__(self, pools, folder, hardware):
         self.pools, self.hardware = pools, hardware
         self.folders = (folder / f"run-{number}" for number in itertools.count())
 
     def __call__(self, *overrides, ranks=1, nodes=1, resume=None, stop_after=None, measure=None):
-        """`stop_after` is how many times the last rank declines to stop before it asks to."""
+        """The last rank requests a stop once its stop flag has been polled `stop_after` times."""
         folder = resume.path if resume else next(self.folders)
         layout = [f"hardware.devices={ranks // nodes}", f"hardware.nodes={nodes}"]
         if nodes > 1:  # the nodes are only a way of grouping the ranks here

@@ -23,7 +23,7 @@ SLOW = (
     *("hf/", "lightning/", "estimation/", "test_tensor_parallel", "test_fp8", "test_background"),
     *("test_sizing", "test_variants"),
 )
-EVERY_CELL = "test_the_update_is_that_of_the_whole_batch"
+EVERY_CELL = "test_update_matches_plain_pytorch_on_the_global_batch"
 QUICK_CELLS = ("ddp-32-x2", "fsdp-bf16-x2", "deepspeed2-16-x2", "colossalai2-16-x2")
 GPU_SAMPLE = 24  # of the tests without cells, `make test` also runs one in so many on GPUs
 

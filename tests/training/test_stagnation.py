@@ -12,7 +12,7 @@ class PutBack(Hazard):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "colossalai"])
-def test_a_parameter_that_never_moves_is_named(train, strategy):
+def test_parameter_that_never_changes_gets_a_warning(train, strategy):
     job = [*SHORT, "train.steps=11", f"strategy={strategy}"]
     (notice,) = train(*using(PutBack), *job, ranks=2).record["notices"]
     assert notice.startswith("warning: gain has had a gradient and a learning rate above zero")

@@ -1,11 +1,11 @@
-"""The edges of an update that need no engine."""
+"""Skipped steps and loss scaling, where no engine is needed."""
 
 import pytest
 
 from launcher.base.errors import Failure
 
 
-def test_endless_skipping_fails_the_run(train):
+def test_too_many_skipped_steps_fail_the_run(train):
     with pytest.raises(Failure, match="last 5 steps were all skipped"):
         train("recipe=line", "optimizer=sgd", "optimizer.lr=1e30", "train.max_skipped=5")
 

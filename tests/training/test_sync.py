@@ -6,7 +6,7 @@ from launcher.training.sync import local_batch_info
 
 
 @given(st.integers(1, 40), st.integers(1, 6), st.none() | st.integers(1, 9), st.data())
-def test_what_is_known_without_a_message_is_what_the_ranks_would_say(size, ranks, micro, data):
+def test_local_batch_info_matches_the_split_over_all_ranks(size, ranks, micro, data):
     samples = data.draw(st.integers(1, size))
     passes = [len(Split(size, micro, r, ranks).micro_batches(samples)) for r in range(ranks)]
     known = local_batch_info(Split(size, micro, ranks - 1, ranks), samples)

@@ -26,7 +26,7 @@ def verdicts(result):
     return {tuple(row.split()[:2]): row.split()[-1] for row in rows}
 
 
-def test_everything_installed_is_tried_and_dropout_passes(cli):
+def test_verify_tries_every_installed_strategy_and_dropout_passes(cli):
     result = cli("verify", "recipe=line", "recipe._target_=tests.recipes.Dropped").expect(0)
     found = verdicts(result)
     assert len(found) == 25 and set(found.values()) == {"ok"}
@@ -42,7 +42,7 @@ def test_batch_norm_passes_on_two_ranks(cli):
 
 
 @pytest.mark.parametrize("plugin", ["ClipsTwiceAsHard", "DoublesTheGradient"])
-def test_a_wrong_plugin_is_caught(cli, plugin):
+def test_wrong_plugin_is_caught(cli, plugin):
     cli.write("faulty.py", FAULTY)
     cli.write("conf/strategy/faulty.yaml", f"_target_: faulty.{plugin}")
     result = cli("verify", "recipe=line", "strategy=ddp,faulty", "precision=32,bf16").expect(1)
@@ -50,7 +50,7 @@ def test_a_wrong_plugin_is_caught(cli, plugin):
 
 
 @pytest.mark.cpu_only
-def test_nothing_to_try_is_a_refusal(cli):
+def test_verify_is_refused_when_no_case_can_run(cli):
     cli("verify", "strategy=colossalai_gemini", "precision=32").refused("Gemini keeps")
     cli("verify", "recipe.text=absent").refused("no such file")
 
@@ -113,7 +113,7 @@ ONE_WAY = ["strategy=ddp", "precision=32", "train.batch_size=8"]
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_recipe_that_depends_on_the_split_is_caught_even_from_one_rank(cli, recipe, phrases):
+def test_recipe_that_depends_on_the_split_is_caught_even_from_one_rank(cli, recipe, phrases):
     result = cli("verify", *using(recipe), *ONE_WAY).expect(1)
     assert "MISS: strategy=ddp precision=32 (ranks)" in result.out
     assert [phrase for phrase in phrases if phrase not in result.out] == []
@@ -127,7 +127,7 @@ class Noisy(recipes.Line):
 @pytest.mark.parametrize(
     ("recipe", "phrase"), [(recipes.Normed, "BatchNorm's"), (Noisy, "random draws")]
 )
-def test_an_allowed_dependence_is_reported_as_that(cli, recipe, phrase):
+def test_allowed_split_dependence_is_reported_and_passes(cli, recipe, phrase):
     result = cli("verify", *using(recipe), *ONE_WAY, "train.micro_batch_size=4").expect(0)
     assert phrase in result.out and "as the manual allows" in result.out
 
@@ -138,7 +138,7 @@ class NoisyAroundTheMean(recipes.Line):
         return torch.nn.functional.mse_loss(out - 2 * gather(out).mean(0).tanh(), batch[1])
 
 
-def test_the_split_reference_is_exact_where_own_rows_meet_gathered_ones(cli):
+def test_reference_is_exact_for_a_loss_that_mixes_local_and_gathered_rows(cli):
     split = [*ONE_WAY, "train.micro_batch_size=4"]
     assert "random draws" in cli("verify", *using(NoisyAroundTheMean), *split).expect(0).out
 
@@ -185,7 +185,9 @@ class Forgetful(torch.optim.SGD):
         (["recipe=line", f"optimizer._target_={__name__}.Forgetful"], "resuming", "state_dict()"),
     ],
 )
-def test_what_an_evaluation_or_a_resume_changes_is_caught(cli, arguments, question, phrase):
+def test_training_that_an_evaluation_or_a_resume_changes_is_caught(
+    cli, arguments, question, phrase
+):
     result = cli("verify", "optimizer=sgd", *arguments, *ONE_WAY).expect(1)
     assert f"MISS: strategy=ddp precision=32 ({question})" in result.out and phrase in result.out
     assert result.out.count("MISS: strategy=ddp precision=32 (evaluating)") == (
@@ -198,7 +200,7 @@ class Spoiling(DDP):
         self.parameters["frozen.weight"].data.add_(1e-3)
 
 
-def test_a_frozen_weight_is_compared_too(cli):
+def test_frozen_weight_is_compared_too(cli):
     result = cli("verify", "recipe=tangle", f"strategy._target_={__name__}.Spoiling", *ONE_WAY)
     assert "frozen.weight has changed, and should not have" in result.expect(1).out
 
@@ -210,13 +212,13 @@ class Unrepeatable(recipes.Line):
 
 
 @pytest.mark.gpu_only
-def test_on_a_gpu_a_result_that_varies_a_little_is_no_miss(cli):
+def test_small_nondeterminism_passes_on_a_gpu(cli):
     result = cli("verify", *using(Unrepeatable), *ONE_WAY, "optimizer=sgd", "optimizer.lr=0.1")
     assert "evaluating" in result.out and "MISS" not in result.out
 
 
 @pytest.mark.cpu_only  # on a GPU, the same job may well give other bits each time
-def test_what_cannot_be_told_is_no_success(cli):
+def test_nondeterministic_recipe_is_reported_as_unclear_and_fails(cli):
     result = cli(
         "verify", *using(Unrepeatable), *ONE_WAY, "optimizer=sgd", "optimizer.lr=1"
     ).expect(1)
@@ -225,7 +227,7 @@ def test_what_cannot_be_told_is_no_success(cli):
 
 @pytest.mark.matrix(but=["Duel", "Coupled"])
 @pytest.mark.parametrize("recipe", ["Duel", "Experts", "Coupled", "Counted"])
-def test_research_that_is_more_than_one_loss_is_understood(cli, recipe):
+def test_verify_supports_phases_experts_gather_and_weighted_terms(cli, recipe):
     target = ["recipe=line", f"recipe._target_=tests.research.{recipe}", "train.batch_size=7"]
     way = ["strategy=fsdp", "precision=32", "train.micro_batch_size=2", "train.ema=0.5"]
     assert "1 of 1 match" in cli("verify", *target, *way, "train.shuffle=false").expect(0).out

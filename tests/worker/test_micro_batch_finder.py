@@ -20,7 +20,7 @@ SETTING = Setting(batch_size=24)
 AUTO = [*SETTING.overrides(), "train.micro_batch_size=auto"]
 
 
-class Hungry(recipes.Line):
+class MemoryLimited(recipes.Line):
     """On the last rank, so many samples fit in a pass: `most`, and `later` from step 6 on."""
 
     def __init__(self, most=24, later=None, where="forward"):
@@ -39,15 +39,15 @@ class Hungry(recipes.Line):
 
 
 def assert_same_training(run):
-    expected = plain_run(Hungry, SETTING)
+    expected = plain_run(MemoryLimited, SETTING)
     assert update_error(run.weights, expected.weights, expected.initial) < 1e-5
     assert run.column("loss") == pytest.approx([row["loss"] for row in expected.rows], rel=1e-4)
 
 
 @pytest.mark.parametrize("where", ["forward", "backward"])
-def test_one_rank_repeats_the_step_with_less(train, where):
+def test_single_rank_retries_the_step_with_a_smaller_micro_batch(train, where):
     run = train(
-        *using(Hungry), *AUTO, "+recipe.most=9", "+recipe.later=3", f"+recipe.where={where}"
+        *using(MemoryLimited), *AUTO, "+recipe.most=9", "+recipe.later=3", f"+recipe.where={where}"
     )
     assert_same_training(run)
     assert (run.column("size")[4], run.column("size")[-1], run.record["micro_batch_size"]) == (
@@ -57,8 +57,8 @@ def test_one_rank_repeats_the_step_with_less(train, where):
     )
 
 
-def test_a_resume_goes_on_with_the_size_that_was_found(train):
-    arguments = [*using(Hungry), *AUTO, "+recipe.most=7"]
+def test_resume_keeps_the_micro_batch_size_that_was_found(train):
+    arguments = [*using(MemoryLimited), *AUTO, "+recipe.most=7"]
     whole, run = train(*arguments), train(*arguments, stop_after=9)
     assert 0 < run.record["step"] < 9
     assert_identical(train(*arguments, resume=run).weights, whole.weights)
@@ -66,32 +66,32 @@ def test_a_resume_goes_on_with_the_size_that_was_found(train):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed", "colossalai"])
-def test_several_ranks_start_again_and_lose_no_step(cli, strategy):
-    hungry = [*using(Hungry), "+recipe.most=12", "+recipe.later=7", "train.log_every=1"]
-    run = cli.train("run", *hungry, *AUTO, f"strategy={strategy}", "hardware.devices=2")
+def test_several_ranks_restart_after_out_of_memory_and_lose_no_step(cli, strategy):
+    limited = [*using(MemoryLimited), "+recipe.most=12", "+recipe.later=7", "train.log_every=1"]
+    run = cli.train("run", *limited, *AUTO, f"strategy={strategy}", "hardware.devices=2")
     assert_same_training(run)
     assert (run.record["first_step"], run.record["micro_batch_size"]) == (5, 6)
     assert any("goes on from step 5 with micro-batches of 6" in n for n in run.record["notices"])
     assert (run.record["state"], run.record["error"]) == ("completed", None)
 
 
-def test_the_error_suggests_it_and_says_when_it_cannot_help(cli):
-    fixed = cli(*using(Hungry), "+recipe.most=3").expect(1)
+def test_out_of_memory_error_suggests_auto_or_activation_checkpointing(cli):
+    fixed = cli(*using(MemoryLimited), "+recipe.most=3").expect(1)
     assert "out of memory. Try train.micro_batch_size=auto" in fixed.text
-    hopeless = cli(*using(Hungry), *AUTO, "+recipe.most=0", "hardware.devices=2").expect(1)
+    hopeless = cli(*using(MemoryLimited), *AUTO, "+recipe.most=0", "hardware.devices=2").expect(1)
     assert "even with one sample per pass" in hopeless.text
     assert "out of memory. Try train.activation_checkpointing=true" in hopeless.text
     cli("resume", "recipe.most=24", "train.steps=3").expect(0)
 
 
-class Signalled(Hungry):
+class Signalled(MemoryLimited):
     def loss(self, model, batch):
         if self.step == 6 and len(batch[0]) > self.later and os.environ["RANK"] == "1":
             os.kill(os.getpid(), signal.SIGTERM)
         return super().loss(model, batch)
 
 
-def test_a_stop_outlives_the_rank_that_was_asked(cli):
+def test_stop_signal_survives_an_out_of_memory_restart(cli):
     asked = [*using(Signalled), "+recipe.later=7", "hardware.devices=2"]
     assert cli.train("run", *asked, *AUTO, status=75).checkpoints == ["step-000005"]
 
@@ -104,12 +104,12 @@ class Shuffling(IterableDataset):
         return (self.data[index] for index in self.own.sample(range(480), 480))
 
 
-class Streaming(Hungry):
+class Streaming(MemoryLimited):
     def train_data(self):
         return Shuffling()
 
 
-def test_a_stream_that_cannot_be_read_again_is_named(train):
+def test_retry_on_an_unrepeatable_stream_gets_a_notice(train):
     run = train(*using(Streaming), *AUTO, "+recipe.later=12")
     assert any("samples may be lost or repeated" in notice for notice in run.record["notices"])
 
@@ -128,8 +128,8 @@ class Capped(recipes.Line):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_under_a_real_cap(cli, ranks):
+def test_micro_batch_size_is_found_under_a_real_memory_limit(cli, ranks):
     run = cli.train("run", *using(Capped), "+recipe.size=48", *AUTO, f"hardware.devices={ranks}")
-    expected = plain_run(Hungry, SETTING)
+    expected = plain_run(MemoryLimited, SETTING)
     assert run.record["micro_batch_size"] == 6
     assert update_error(run.weights, expected.weights, expected.initial) < 1e-5

@@ -1,4 +1,4 @@
-"""What becomes of a recipe and its model as they are set up."""
+"""The checks and changes that a recipe and its model go through at set-up."""
 
 import pytest
 import torch
@@ -22,13 +22,13 @@ class Clashing(recipes.Line):
 
 
 @pytest.mark.parametrize("clash", ["model=resnet", "weight=2.0", "loss=criterion", "blocks=4"])
-def test_an_attribute_that_hides_a_method_is_named(train, clash):
+def test_attribute_that_shadows_a_recipe_method_is_refused(train, clash):
     name, value = clash.split("=")
     with pytest.raises(Refusal, match=rf"sets self\.{name} .* hides the method Recipe\.{name}\(\)"):
         train(*using(Clashing), f"+recipe.name={name}", f"+recipe.value={value}")
 
 
-def test_an_attribute_that_the_launcher_overwrites_gets_a_notice(train):
+def test_attribute_that_the_launcher_overwrites_gets_a_notice(train):
     run = train(*using(Clashing), "+recipe.name=step", "+recipe.value=0.5", "train.steps=1")
     assert "sets self.step" in run.record["notices"][0]
 
@@ -61,7 +61,7 @@ class ChannelsLast(recipes.Line):
         return {"loss": loss, "kept": int(not model[0].weight.is_contiguous())}
 
 
-def test_channels_last_is_kept_or_said_to_be_undone(train):
+def test_channels_last_is_kept_or_dropped_with_a_notice(train):
     arguments = [*using(ChannelsLast), *Setting("adamw").overrides()]
     expected = plain_run(ChannelsLast, Setting("adamw"))
     whole = train(*arguments, ranks=2)
@@ -82,7 +82,7 @@ class Paired(DDP):
         return world.with_data_groups([[0, 2], [1, 3]])
 
 
-def test_a_batch_is_split_over_the_data_axis(train):
+def test_batch_is_split_over_the_data_axis(train):
     paired = [f"strategy._target_={__name__}.Paired", "train.micro_batch_size=2"]
     run = train("recipe=tangle", *Setting().overrides(), *paired, ranks=4)
     expected = plain_run(recipes.Tangle, Setting())

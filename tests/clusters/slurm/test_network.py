@@ -57,7 +57,7 @@ def namespaces():
 
 @pytest.mark.matrix(but=["IPv4"])
 @pytest.mark.parametrize("network", NETWORKS)
-def test_a_run_crosses_a_link_and_listens_only_on_it(cli, slurm, namespaces, network):
+def test_two_node_run_uses_the_link_and_listens_only_on_it(cli, slurm, namespaces, network):
     addresses, prefix, own = NETWORKS[network]
     for pid, address in zip(namespaces, addresses, strict=True):
         for order in (

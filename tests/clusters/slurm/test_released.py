@@ -38,14 +38,14 @@ def assert_trained(run):
 
 
 @pytest.mark.cpu_only
-def test_it_runs_from_its_stored_plan(slurm, queued):
+def test_job_queued_by_an_old_release_runs_from_its_stored_plan(slurm, queued):
     slurm("scontrol", "release", queued.record["job_id"])
     slurm.wait()
     assert_trained(queued)
 
 
 @pytest.mark.cpu_only
-def test_it_is_cancelled_and_resumed(cli, slurm, queued):
+def test_job_queued_by_an_old_release_can_be_cancelled_and_resumed(cli, slurm, queued):
     cli("cancel", "queued").expect(0)
     assert slurm.status("queued")[0]["state"] == "cancelled"
     cli("resume", "queued", "cluster.extra.hold=false", "cluster.wait=true").expect(0)

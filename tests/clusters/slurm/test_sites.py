@@ -15,7 +15,7 @@ TIMED_OUT = "echo 'sbatch: error: Socket timed out on send/recv operation' >&2; 
 
 
 @pytest.mark.cpu_only
-def test_sbatchs_variables_count_where_no_key_is_set(cli, gpu_slurm):
+def test_sbatch_environment_variables_apply_where_no_key_is_set(cli, gpu_slurm):
     variables = {"SBATCH_ACCOUNT": "scarce", "SBATCH_PARTITION": "lean", "SBATCH_QOS": "normal"}
     variables |= {"SBATCH_TIMELIMIT": "7", "SBATCH_NETWORK": "x", "SBATCH_ARRAY_INX": "0-9"}
     result = cli(*HELD, "cluster.time=9", "hydra.run.dir=run", **variables).expect(0)
@@ -33,12 +33,12 @@ def test_sbatchs_variables_count_where_no_key_is_set(cli, gpu_slurm):
     ids=["a share of the node", "the site's default", "as asked"],
 )
 @pytest.mark.cpu_only
-def test_a_gpu_gets_its_cpus(cli, gpu_slurm, setting, cpus):
+def test_cpus_per_task_follows_the_node_the_site_or_the_setting(cli, gpu_slurm, setting, cpus):
     script = cli(*HELD, setting, "dry_run=true").expect(0).out
     assert f"#SBATCH --cpus-per-task={cpus}\n" in script and "--gpus-per-node=1" in script
 
 
-def test_sinfos_ways_of_listing_gpus():
+def test_gpu_counts_are_parsed_from_each_sinfo_format():
     listing = "CLUSTER: a\nbig*|64+|3|gpu:a100:4(S:0-1),mps:400\nbig*|8|1|(null)\n"
     listing += "mig|32|2|gpu:1g.5gb:7,gpu:3g.20gb:1\nold|16|1|gpu:2\n"
     assert parse_nodes(listing, None) == [Node(64, 4, 3), Node(8, 0, 1)]
@@ -58,7 +58,7 @@ def test_when_sinfo_fails_no_hardware_is_guessed(cli, gpu_slurm):
 
 
 @pytest.mark.cpu_only
-def test_jobs_that_were_accepted_without_an_answer_are_found_and_run(cli, slurm):
+def test_jobs_accepted_despite_an_sbatch_timeout_are_found_and_run(cli, slurm):
     path = slurm.with_program("sbatch", f'$REAL "$@" >/dev/null; {TIMED_OUT}')
     sweep = ["-m", *LINE, "seed=0,1", "cluster=slurm", "cluster.wait=true"]
     assert "submitted jobs" in cli(*sweep, "hydra.sweep.dir=sweep", PATH=path).expect(0).out
@@ -66,7 +66,7 @@ def test_jobs_that_were_accepted_without_an_answer_are_found_and_run(cli, slurm)
 
 
 @pytest.mark.cpu_only
-def test_a_job_that_turns_up_later_runs_unless_it_has_been_replaced(cli, slurm):
+def test_job_that_starts_after_an_sbatch_timeout_runs_unless_replaced(cli, slurm):
     path = slurm.with_program("sbatch", f'echo "$1" >> late; {TIMED_OUT}')
     names = ("alone", "replaced")
     commands = [cli.start(*LINE, "cluster=slurm", f"hydra.run.dir={n}", PATH=path) for n in names]
@@ -82,7 +82,7 @@ def test_a_job_that_turns_up_later_runs_unless_it_has_been_replaced(cli, slurm):
 
 
 @pytest.mark.cpu_only
-def test_a_sweep_over_the_submit_limit_goes_in_parts(cli, gpu_slurm):
+def test_sweep_over_the_submit_limit_is_submitted_in_parts(cli, gpu_slurm):
     sweep = [
         "-m",
         *LINE,
@@ -103,7 +103,7 @@ def test_a_sweep_over_the_submit_limit_goes_in_parts(cli, gpu_slurm):
 
 
 @pytest.mark.cpu_only
-def test_relative_paths_hold_for_a_wrapper_and_for_pythonpath(cli, slurm):
+def test_relative_paths_work_for_a_container_wrapper_and_pythonpath(cli, slurm):
     cli.write("wrap.sh", 'exec "$@"')
     cli.write("../lib/theirs.py", "from tests.recipes import Line")
     job = [*LINE, "recipe._target_=theirs.Line", "cluster=slurm", "cluster.wait=true"]
@@ -113,7 +113,7 @@ def test_relative_paths_hold_for_a_wrapper_and_for_pythonpath(cli, slurm):
 
 
 @pytest.mark.cpu_only
-def test_a_job_on_a_named_cluster_is_asked_about_there(cli, gpu_slurm):
+def test_squeue_and_scancel_are_sent_to_the_jobs_own_cluster(cli, gpu_slurm):
     cli(*HELD, "+cluster.extra.clusters=sandbox", "hydra.run.dir=run").expect(0)
     assert cli.run("run").record["slurm_cluster"] == "sandbox"
     for name in ("squeue", "scancel"):
@@ -124,7 +124,7 @@ def test_a_job_on_a_named_cluster_is_asked_about_there(cli, gpu_slurm):
 
 
 @pytest.mark.cpu_only
-def test_a_copy_has_no_say_over_the_originals_job_and_a_moved_run_has(cli, slurm):
+def test_moved_run_can_cancel_its_job_and_a_copied_run_cannot(cli, slurm):
     run = slurm.submit("run", *HELD)
     shutil.copytree(run.path, cli.folder / "copy", symlinks=True)
     assert "it is a copy of" in cli("cancel", "copy").expect(0).out
@@ -134,7 +134,7 @@ def test_a_copy_has_no_say_over_the_originals_job_and_a_moved_run_has(cli, slurm
 
 
 @pytest.mark.cpu_only
-def test_the_overrides_of_a_resume_that_never_started_are_kept(cli, slurm):
+def test_overrides_of_a_resume_that_never_started_are_kept(cli, slurm):
     run = cli.train("run", *LINE)
     cli("resume", "run", *HELD[2:], "train.steps=9", "optimizer.lr=0.5").expect(0)
     cli("cancel", "run").expect(0)
@@ -144,21 +144,21 @@ def test_the_overrides_of_a_resume_that_never_started_are_kept(cli, slurm):
     assert "lr: 0.5" in (run.path / ".hydra" / "config.yaml").read_text()
 
 
-def test_the_doctor_examines_two_nodes(cli, slurm):
+def test_doctor_checks_locks_and_the_time_limit_signal_on_two_nodes(cli, slurm):
     shown = cli("doctor", "cluster=slurm", "strategy=ddp", "precision=32").expect(0).out
     assert "they hold across 2 nodes" in shown and "time limit reached every rank" in shown
     assert "not tested" not in shown
 
 
 @pytest.mark.cpu_only
-def test_the_doctor_explains_a_job_that_cannot_begin(cli, slurm):
+def test_doctor_explains_a_job_that_cannot_start(cli, slurm):
     broken = ["cluster=slurm", "strategy=ddp", "precision=32", "cluster.python=/no/python"]
     assert "that they can run this Python" in cli("doctor", *broken).expect(1).out
 
 
 @pytest.mark.matrix
 @pytest.mark.cpu_only
-def test_the_doctor_finds_a_wrapper_that_the_warning_kills(cli, slurm):
+def test_doctor_finds_a_wrapper_that_the_time_limit_signal_kills(cli, slurm):
     cli.write("wrap.sh", '"$@"; echo done')
     wrapped = ["cluster.container='sh wrap.sh'", f"cluster.python={sys.executable}"]
     job = ["cluster=slurm", "strategy=ddp", "precision=32", "hardware.nodes=1", *wrapped]

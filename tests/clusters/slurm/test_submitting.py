@@ -31,7 +31,7 @@ def test_two_nodes_match_two_local_ranks(cli, slurm, engine):
     assert_identical(run.weights, cli.train("local", *arguments, "hardware.devices=2").weights)
 
 
-def test_a_sweep_is_one_array_and_the_command_returns_while_it_waits(cli, slurm):
+def test_sweep_is_one_array_and_the_command_returns_while_it_waits(cli, slurm):
     slurm("scontrol", "update", "partition=main", "state=down")
     try:
         arguments = ["-m", *LINE, "precision=32,16,bf16", "cluster=slurm", "hydra.sweep.dir=sweep"]
@@ -48,7 +48,7 @@ def test_a_sweep_is_one_array_and_the_command_returns_while_it_waits(cli, slurm)
 
 
 @pytest.mark.cpu_only
-def test_each_request_has_its_arrays_and_status_asks_once(cli, slurm):
+def test_sweep_gets_arrays_per_resource_request_and_status_calls_squeue_once(cli, slurm):
     grid = ["hardware.nodes=1,2", "seed=range(5)", "cluster.array_throttle=2"]
     result = cli("-m", *LINE, *HELD, *grid, "hydra.sweep.dir=sweep").expect(0)
     assert result.out.count("submitted") == 4  # the site takes 4 tasks an array
@@ -64,7 +64,7 @@ def test_each_request_has_its_arrays_and_status_asks_once(cli, slurm):
     assert {record["state"] for record in slurm.status("sweep")} == {"cancelled"}
 
 
-def test_a_job_runs_the_code_that_was_submitted(cli, slurm):
+def test_job_runs_the_code_that_was_submitted(cli, slurm):
     source = "from tests.recipes import Line\nimport helper\n\nclass Mine(Line):\n"
     cli.write(
         "mine.py", source + "    def prepare(self): print(helper.WORD, open('d/x.bin').read())"
@@ -89,7 +89,7 @@ def test_a_job_runs_the_code_that_was_submitted(cli, slurm):
     assert not list(run.path.rglob("pyvenv.cfg")) and not list(cli.folder.rglob("pwned"))
 
 
-def test_a_rank_that_raises_fails_the_job(cli, slurm):
+def test_rank_that_raises_fails_the_job(cli, slurm):
     event = ["recipe=eventful", "+recipe.event=raise", "+recipe.rank=1", "hardware.nodes=2"]
     run = cli.train("run", *event, "cluster=slurm", "cluster.wait=true", status=1)
     slurm.wait()
@@ -99,7 +99,7 @@ def test_a_rank_that_raises_fails_the_job(cli, slurm):
 
 
 @pytest.mark.cpu_only
-def test_a_job_that_dies_before_python_is_not_shown_as_alive(cli, slurm):
+def test_job_that_dies_before_python_is_not_shown_as_alive(cli, slurm):
     slurm.submit("run", *LINE, "cluster.setup='echo no such module; exit 3'")
     slurm.wait()
     (record,) = slurm.status("run")
@@ -108,7 +108,7 @@ def test_a_job_that_dies_before_python_is_not_shown_as_alive(cli, slurm):
 
 
 @pytest.mark.cpu_only
-def test_when_sbatch_refuses_nothing_is_left_queued(cli, slurm):
+def test_sbatch_error_leaves_no_job_queued(cli, slurm):
     arguments = ["cluster=slurm", "cluster.partition=main,absent", "hydra.sweep.dir=sweep"]
     cli("-m", *LINE, *arguments).refused("invalid partition specified: absent")
     slurm.wait()
@@ -117,7 +117,7 @@ def test_when_sbatch_refuses_nothing_is_left_queued(cli, slurm):
 
 
 @pytest.mark.cpu_only
-def test_gpus_reach_slurm_as_asked_and_are_checked_in_the_job(cli, gpu_slurm):
+def test_gpu_request_reaches_slurm_and_is_checked_in_the_job(cli, gpu_slurm):
     arguments = [
         "hardware.nodes=2",
         "hardware.devices=2",
@@ -138,7 +138,7 @@ def test_gpus_reach_slurm_as_asked_and_are_checked_in_the_job(cli, gpu_slurm):
     assert run.record["state"] == "failed" and "no such device" in run.record["error"]
 
 
-def test_a_search_has_one_snapshot_and_resume_takes_over_its_running_trial(cli, slurm):
+def test_search_has_one_snapshot_and_resume_takes_over_its_running_trial(cli, slurm):
     search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "hydra.sweeper.n_jobs=1"]
     search += ["optimizer.lr=interval(0.01,0.1)", "hydra.sweep.dir=sweep"]
     command = cli.start("-m", *LINE, *search, "cluster=slurm")
@@ -150,7 +150,7 @@ def test_a_search_has_one_snapshot_and_resume_takes_over_its_running_trial(cli, 
     assert [path.name for path in cli.folder.glob("sweep/.launcher/code-*")] == ["code-1"]
 
 
-def test_inside_the_users_own_batch_script(cli, slurm):
+def test_srun_in_the_users_own_batch_script_matches_a_local_run(cli, slurm):
     launch = f"srun {sys.executable} -m launcher {' '.join(LINE)}"
     lines = [f"{launch} hardware.nodes=2 hydra.run.dir=run", f"{launch}; echo status $?"]
     cli.write("job.sh", "\n".join(["#!/bin/sh", "#SBATCH -N 2 -o job.out", *lines]))
@@ -164,7 +164,7 @@ def test_inside_the_users_own_batch_script(cli, slurm):
     assert "status 2" in printed and not list(cli.folder.glob(".launcher-*"))
 
 
-def test_the_manuals_examples_run(cli, slurm):
+def test_manuals_examples_run(cli, slurm):
     follow(cli, ROOT / "docs" / "slurm.md")
 
 
@@ -186,7 +186,7 @@ def test_queued_tasks_that_get_scancel_are_cancelled(cli, slurm):
 
 
 @pytest.mark.cpu_only
-def test_a_queued_job_has_a_secret_that_only_its_owner_can_read(cli, slurm):
+def test_job_files_that_hold_a_secret_are_readable_only_by_the_owner(cli, slurm):
     setup = "cluster.setup='test ${oc.env:MY_TOKEN} = $MY_TOKEN || exit 1'"
     run = cli.train(
         "run", *LINE, "cluster=slurm", "cluster.wait=true", setup, MY_TOKEN="s3cr3t-value"

@@ -1,4 +1,4 @@
-"""Whatever interrupts a job, it ends as the uninterrupted run does."""
+"""A job that SLURM interrupts ends with the same weights as an uninterrupted run."""
 
 import sys
 
@@ -7,7 +7,7 @@ import pytest
 from tests.hazards import using
 from tests.support.command import wait_until
 from tests.support.results import assert_identical
-from tests.worker.test_micro_batch_finder import AUTO, Hungry, assert_same_training
+from tests.worker.test_micro_batch_finder import AUTO, MemoryLimited, assert_same_training
 
 pytestmark = pytest.mark.slurm
 
@@ -17,7 +17,7 @@ CONTAINER = ["cluster.container='env PATH=/nonexistent'", f"cluster.python={sys.
 
 
 def start(cli, slurm, name, *overrides):
-    """It crawls until the file `hold` is gone, and would take over a minute that way."""
+    """Each step is slow until the file `hold` is gone, so the run would take over a minute."""
     cli.write("hold", "")
     return slurm.submit(name, *RUN, "+recipe.hold=hold", *overrides)
 
@@ -34,13 +34,13 @@ def assert_finish_as_if_uninterrupted(cli, slurm, runs, ranks):
         assert run.column("step") == whole.column("step")
 
 
-def test_a_real_time_limit(cli, slurm):
+def test_job_is_requeued_at_a_real_time_limit_and_matches_an_uninterrupted_run(cli, slurm):
     limited = ["hardware.nodes=2", "cluster.time=1"]
     runs = [start(cli, slurm, "run", *limited), start(cli, slurm, "boxed", *limited, *CONTAINER)]
     assert_finish_as_if_uninterrupted(cli, slurm, runs, ranks=2)
 
 
-def test_preemption_with_and_without_grace(cli, slurm):
+def test_preempted_job_resumes_exactly_with_or_without_grace_time(cli, slurm):
     runs = [start(cli, slurm, name, f"cluster.partition={name}") for name in ("main", "grace")]
     runs.append(start(cli, slurm, "boxed", "cluster.partition=grace", *CONTAINER))
     wait_until(lambda: all(run.step() >= 3 for run in runs))
@@ -48,7 +48,7 @@ def test_preemption_with_and_without_grace(cli, slurm):
     assert_finish_as_if_uninterrupted(cli, slurm, runs, ranks=1)
 
 
-def test_a_node_going_down(cli, slurm):
+def test_job_resumes_exactly_after_a_node_failure(cli, slurm):
     run = start(cli, slurm, "run", "hardware.nodes=2", "checkpoint.every=2")
     wait_until(lambda: run.step() >= 5)
     slurm("scontrol", "update", "nodename=127.0.0.2", "state=down", "reason=test")
@@ -59,7 +59,7 @@ def test_a_node_going_down(cli, slurm):
     assert_finish_as_if_uninterrupted(cli, slurm, [run], ranks=2)
 
 
-def test_a_cancelled_job_saves_and_stays_cancelled_until_resumed(cli, slurm):
+def test_cancelled_job_saves_and_stays_cancelled_until_resumed(cli, slurm):
     runs = [start(cli, slurm, name) for name in ("ours", "theirs")]
     capped = start(cli, slurm, "capped", "cluster.max_requeues=0")
     wait_until(lambda: all(run.step() >= 3 for run in [*runs, capped]))
@@ -75,9 +75,9 @@ def test_a_cancelled_job_saves_and_stays_cancelled_until_resumed(cli, slurm):
     assert_finish_as_if_uninterrupted(cli, slurm, runs[:1], ranks=1)
 
 
-def test_two_nodes_start_again_together_when_one_runs_out_of_memory(cli, slurm):
-    hungry = [*using(Hungry), "+recipe.most=12", "+recipe.later=7", "train.log_every=1"]
-    run = slurm.submit("run", *hungry, *AUTO, "hardware.nodes=2", "strategy=fsdp")
+def test_two_nodes_restart_together_when_one_runs_out_of_memory(cli, slurm):
+    limited = [*using(MemoryLimited), "+recipe.most=12", "+recipe.later=7", "train.log_every=1"]
+    run = slurm.submit("run", *limited, *AUTO, "hardware.nodes=2", "strategy=fsdp")
     slurm.wait()
     assert (run.record["state"], run.record["restarts"]) == ("completed", 0)
     assert (run.record["first_step"], run.record["micro_batch_size"]) == (5, 6)

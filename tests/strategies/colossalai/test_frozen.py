@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from launcher.base.errors import Failure
-from tests.contract.test_hazards import ARGUMENTS, assert_right
+from tests.contract.test_hazards import ARGUMENTS, assert_matches_plain
 from tests.hazards import Hazard, Net, using
 from tests.support.cells import engines, over
 
@@ -80,9 +80,9 @@ class WithIntegers(Hazard):
 
 @pytest.mark.parametrize("recipe", [OneExpertEach, BothOnOneRank, ThroughData, WithIntegers])
 @on_gemini
-def test_frozen_weights_give_plain_pytorchs_update(train, cell, ranks, recipe):
+def test_update_matches_plain_pytorch_with_frozen_weights(train, cell, ranks, recipe):
     run = train(*using(recipe), *ARGUMENTS, *cell.overrides(), ranks=ranks)
-    assert_right(run, recipe, cell.tolerance)
+    assert_matches_plain(run, recipe, cell.tolerance)
 
 
 class ChoosingOutside(Hazard):
@@ -98,6 +98,6 @@ class ChoosingOutside(Hazard):
 
 
 @on_gemini
-def test_ranks_that_gather_different_ones_are_stopped_before_the_update(train, cell, ranks):
+def test_ranks_that_gather_different_frozen_weights_raise_before_the_update(train, cell, ranks):
     with pytest.raises(Failure, match="the ranks have used different frozen weights"):
         train(*using(ChoosingOutside), *ARGUMENTS, *cell.overrides(), ranks=ranks)

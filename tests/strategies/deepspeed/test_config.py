@@ -41,7 +41,7 @@ def reconciled(file, config, *overrides):
     return plan_for("strategy=deepspeed", f"strategy.config='{file}'", *overrides)
 
 
-def test_a_file_of_autos_is_filled_in_on_a_copy_and_trains(train, file):
+def test_auto_values_are_filled_in_on_a_copy_and_the_run_matches_plain_pytorch(train, file):
     file.write_bytes(ALL_AUTO.encode())
     setting = Setting(micro_batch_size=2)
     arguments = ["recipe=line", "strategy=deepspeed", f"strategy.config='{file}'", "precision=16"]
@@ -74,7 +74,7 @@ TUNING = {
 
 @pytest.mark.parametrize("cell", [Cell("deepspeed", "32", stage) for stage in range(4)], ids=str)
 @pytest.mark.parametrize("tuning", TUNING)
-def test_tuning_changes_neither_the_training_nor_a_resume(train, file, tuning, cell):
+def test_performance_settings_change_neither_the_training_nor_a_resume(train, file, tuning, cell):
     file.write_text(json.dumps({"zero_optimization": {"stage": cell.stage, **TUNING[tuning]}}))
     setting = Setting("adamw")
     common = ["recipe=tangle", *setting.overrides(), "train.micro_batch_size=2"]
@@ -86,7 +86,7 @@ def test_tuning_changes_neither_the_training_nor_a_resume(train, file, tuning, c
     assert update_error(run.weights, expected.weights, expected.initial) < 1e-5
 
 
-def test_a_lossy_setting_gets_a_notice(file):
+def test_lossy_setting_gets_a_notice(file):
     plan = reconciled(file, {"communication_data_type": "bf16"})
     assert plan.notices == ["DeepSpeed's communication_data_type rounds the gradients to bf16."]
 
@@ -124,7 +124,7 @@ def configs(draw):
 
 
 @given(configs(), st.sampled_from(["32", "16", "bf16"]), st.integers(1, 40))
-def test_the_advice_settles_every_conflict(file, drawn, precision, batch):
+def test_suggested_overrides_resolve_every_conflict(file, drawn, precision, batch):
     ranks, config = drawn
     overrides = [f"hardware.devices={ranks}", f"precision={precision}", f"train.batch_size={batch}"]
     try:
@@ -165,7 +165,7 @@ def test_the_advice_settles_every_conflict(file, drawn, precision, batch):
         ("[]", ["must be a mapping"]),
     ],
 )
-def test_a_refusal_names_both_sides_and_the_fix(file, config, phrases):
+def test_invalid_config_is_refused_with_the_conflict_and_the_fix(file, config, phrases):
     with pytest.raises(Refusal) as caught:
         reconciled(file, config)
     assert [phrase for phrase in phrases if phrase not in str(caught.value)] == []

@@ -20,7 +20,7 @@ if accepts(Cell("fsdp", "32")):
         expected = plain_run(recipes.Tangle, Setting("adamw"))
         assert update_error(run.weights, expected.weights, expected.initial) < 1e-5
 
-    def test_fsdp_takes_its_three_dtypes(train):
+    def test_param_reduce_and_buffer_dtypes_reach_the_policy(train):
         key = "strategy.precision_plugin"
         dtypes = [f"{key}.param_dtype=float32", f"{key}.reduce_dtype=bfloat16"]
         dtypes.append(f"{key}.buffer_dtype=bfloat16")

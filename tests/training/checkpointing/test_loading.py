@@ -8,7 +8,7 @@ from tests.support.plain import Setting, plain_run
 from tests.support.results import assert_identical, update_error
 
 
-def test_resume_takes_another_strategy_precision_and_size(cli):
+def test_resume_accepts_another_strategy_precision_and_world_size(cli):
     setting = Setting("adamw")
     stop = ["recipe=eventful", "+recipe.event=SIGTERM", "hardware.devices=2"]
     arguments = [*setting.overrides(), "train.micro_batch_size=2", "train.log_every=1"]
@@ -36,7 +36,7 @@ def test_resume_takes_another_strategy_precision_and_size(cli):
         ("train.steps=5", "past the run's end"),
     ],
 )
-def test_a_change_that_cannot_be_honoured_is_refused_and_forgotten(cli, change, phrase):
+def test_incompatible_resume_is_refused_and_leaves_the_run_unchanged(cli, change, phrase):
     run = cli.train("run", *LINE)
     before = run.rows
     cli("resume", "run", "train.steps=8", change).refused(phrase)
@@ -46,7 +46,7 @@ def test_a_change_that_cannot_be_honoured_is_refused_and_forgotten(cli, change, 
 
 
 @pytest.mark.parametrize("path", ["", "checkpoints/step-000006", "model.safetensors"])
-def test_init_from_takes_only_the_weights(train, path):
+def test_init_from_loads_only_the_weights(train, path):
     first = train(*LINE, "recipe=tangle", ranks=2)
     start = f"checkpoint.init_from='{first.path / path}'"
     second = train(*LINE, "recipe=tangle", start, "optimizer=sgd", "optimizer.lr=0", "seed=1")

@@ -77,7 +77,7 @@ class Stateful(Hazard):
 
 
 @pytest.mark.parametrize(("strategy", "ranks"), [("ddp", 1), ("fsdp", 2)])
-def test_a_resume_brings_back_numbers_tensors_and_containers(train, strategy, ranks):
+def test_resume_restores_numbers_tensors_and_containers(train, strategy, ranks):
     arguments = [*using(Stateful), *SHORT, f"strategy={strategy}"]
     whole, stopped = train(*arguments, ranks=ranks), train(*arguments, ranks=ranks, stop_after=4)
     assert 0 < stopped.record["step"] < 8
@@ -85,13 +85,13 @@ def test_a_resume_brings_back_numbers_tensors_and_containers(train, strategy, ra
     assert whole.record["notices"] == []
 
 
-def test_an_argument_that_training_has_not_changed_can_be_overridden(train):
+def test_argument_that_training_has_not_changed_can_be_overridden(train):
     arguments = [*using(Stateful), *SHORT]
     resumed = train(*arguments, "+recipe.decay=0.1", resume=train(*arguments, stop_after=4))
     assert resumed.column("loss")[-1] != train(*arguments).column("loss")[-1]
 
 
-def test_data_that_workers_would_not_see_change_stops_the_run(train):
+def test_changing_a_data_set_that_loader_workers_have_copied_raises(train):
     with pytest.raises(Failure, match=r"changes train\.data\.scale, and the train\.workers"):
         train(*using(Stateful), *SHORT, "train.workers=1")
 
@@ -109,7 +109,7 @@ class Counting(Hazard):
         return super().loss(model, batch)["loss"] * self.calls
 
 
-def test_a_failed_step_leaves_no_trace_in_the_saved_state(train):
+def test_failed_step_leaves_no_trace_in_the_saved_state(train):
     with pytest.raises(RuntimeError, match="AssertionError"):
         train(*using(Counting), *SHORT, "+recipe.fails_at=6")
     resumed = train(*using(Counting), *SHORT, resume=train.last)
@@ -127,6 +127,6 @@ class Unsaveable(Hazard):
         self.helpers.append(Schedule())
 
 
-def test_state_that_cannot_be_saved_is_named_at_the_start(train):
+def test_unsavable_state_gets_a_notice_at_the_start(train):
     (notice,) = train(*using(Unsaveable), *SHORT, "train.steps=2").record["notices"]
     assert "self.helpers changes in training, and no checkpoint can hold it" in notice

@@ -1,4 +1,4 @@
-"""Named sets, predictions that are not rectangular, and what a recipe logs."""
+"""Several evaluation sets, with predictions that are not rectangular."""
 
 import pytest
 import torch
@@ -33,7 +33,7 @@ class Several(Research):
 SEVERAL = ["recipe=line", f"recipe._target_={__name__}.Several", "train.batch_size=7"]
 
 
-def test_each_set_has_its_metrics_and_its_predictions_whole(train):
+def test_each_evaluation_set_gets_its_own_metrics_and_all_its_predictions(train):
     run = train(*SEVERAL, "train.steps=2", "train.micro_batch_size=2", "strategy=fsdp", ranks=3)
     row = run.rows[-1]
     assert row["eval_loss"] == row["eval_few_loss"] != row["eval_all_loss"]

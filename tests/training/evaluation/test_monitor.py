@@ -1,4 +1,4 @@
-"""`train.monitor`: the best checkpoint, an early end and a plateau."""
+"""`train.monitor`: the best checkpoint, early stopping and the plateau scheduler."""
 
 import math
 
@@ -23,7 +23,7 @@ class Scripted(Research):
         return {"mark": MARKS[self.step - 1]}
 
 
-def test_a_run_ends_early_and_leaves_its_best_weights(train):
+def test_early_stopping_ends_the_run_and_exports_the_best_weights(train):
     arguments = [*WATCHED, "scheduler=constant", "checkpoint.export=best", "checkpoint.keep=1"]
     run = train(*arguments, "train.patience=4", "strategy=fsdp", ranks=2)
     record = run.record
@@ -39,7 +39,7 @@ def test_a_run_ends_early_and_leaves_its_best_weights(train):
 
 
 @pytest.mark.parametrize("stop_after", range(9, 15))
-def test_a_stop_at_any_moment_changes_neither_the_end_nor_the_rates(train, stop_after):
+def test_resume_from_any_step_keeps_early_stopping_and_plateau_state(train, stop_after):
     arguments = [*WATCHED, "train.patience=5", "scheduler=plateau", "scheduler.patience=1"]
     whole = train(*arguments)
     assert whole.column("lr") == [1e-3] * 5 + [5e-4] * 2 + [2.5e-4]
@@ -48,7 +48,7 @@ def test_a_stop_at_any_moment_changes_neither_the_end_nor_the_rates(train, stop_
     assert_identical(resumed.weights, whole.weights)
 
 
-class Lossless(Scripted):
+class WithoutLoss(Scripted):
     loss = Recipe.loss
 
     @phase("head")
@@ -56,14 +56,14 @@ class Lossless(Scripted):
         return Research.loss(self, model, batch)
 
 
-def test_patience_does_not_wait_on_a_loss_that_is_never_evaluated(train):
-    job = [*SCRIPTED, f"recipe._target_={__name__}.Lossless", "train.eval_every=1"]
+def test_patience_raises_if_the_monitored_loss_is_never_evaluated(train):
+    job = [*SCRIPTED, f"recipe._target_={__name__}.WithoutLoss", "train.eval_every=1"]
     with pytest.raises(Failure, match="monitor=eval_loss is not among"):
         train(*job, "train.patience=2")
     assert train(*job).record["step"] == 10
 
 
-def test_a_mistyped_metric_is_named_and_costs_no_step(train):
+def test_mistyped_metric_raises_and_loses_no_step(train):
     with pytest.raises(Failure, match="Did you mean eval_mark"):
         train(*SCRIPTED, "train.eval_every=4", "train.monitor=eval_marc", "train.monitor_mode=max")
     assert train(*WATCHED, resume=train.last).record["first_step"] == 4
@@ -76,14 +76,14 @@ def test_a_mistyped_metric_is_named_and_costs_no_step(train):
         (["scheduler=plateau"], "Set train.eval_every"),
         (["train.monitor=mark"], "train.monitor=eval_mark"),
         (["checkpoint.export=best", "checkpoint.keep_best=false"], "keep_best=true"),
-        (["checkpoint.export=best", f"recipe._target_={__name__}.Blind"], "no eval_data"),
+        (["checkpoint.export=best", f"recipe._target_={__name__}.WithoutEvalData"], "no eval_data"),
     ],
 )
-def test_what_could_not_follow_a_metric_is_refused(train, overrides, cause):
+def test_settings_that_need_a_missing_metric_are_refused(train, overrides, cause):
     with pytest.raises(Refusal, match=cause):
         train(*SCRIPTED, *overrides)
 
 
-class Blind(Research):
+class WithoutEvalData(Research):
     def eval_data(self):
         return None

@@ -11,7 +11,7 @@ from launcher.training.evaluation.predictions import join
 
 
 @given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=3), min_size=1, max_size=4))
-def test_a_list_is_by_sample_unless_it_could_be_columns_and_then_that_is_said(lengths):
+def test_list_is_joined_by_sample_with_a_notice_if_it_could_be_columns(lengths):
     parts = [[torch.ones(length) for length in part] for part in lengths]
     with collecting([]) as notices:
         joined = join(parts, list(map(len, parts)))
@@ -21,7 +21,7 @@ def test_a_list_is_by_sample_unless_it_could_be_columns_and_then_that_is_said(le
 
 
 @given(st.lists(st.integers(1, 3), min_size=1, max_size=3), st.integers(1, 3))
-def test_lists_of_texts_are_by_sample_or_named_whatever_the_micro_batches(sizes, width):
+def test_lists_of_texts_are_joined_by_sample_or_raise_if_ambiguous(sizes, width):
     texts = [f"text {number}" for number in range(width)]
     as_dicts = join([[{"texts": texts}] * size for size in sizes], sizes)
     assert as_dicts == [{"texts": texts}] * sum(sizes)
@@ -39,6 +39,6 @@ def test_columns_stay_columns_and_collated_strings_are_chained():
 
 
 @pytest.mark.parametrize("wrong", ["text", ["one"], {"mean": torch.zeros(())}, None])
-def test_what_has_no_item_for_each_sample_is_named(wrong):
+def test_prediction_without_one_row_per_sample_raises(wrong):
     with pytest.raises(Failure, match="one row per sample"):
         join([wrong], [2])

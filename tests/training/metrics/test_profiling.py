@@ -31,7 +31,7 @@ class Uniform(wide.Gpt):
 
 @pytest.mark.matrix(but=["ddp", "deepspeed3"])
 @over(ranks=[2], keep=engines("32", "16"))
-def test_profiling_and_counting_change_nothing(train, cell, ranks):
+def test_profile_and_flop_count_are_correct_and_leave_the_weights_unchanged(train, cell, ranks):
     arguments = [*GPT, *using(Uniform), *cell.overrides(), "train.activation_checkpointing=true"]
     run = train(*arguments, "hardware.peak_tflops=2", "train.profile=[2,3]", ranks=ranks)
     assert_identical(run.weights, train(*arguments, ranks=ranks).weights)
@@ -46,7 +46,7 @@ def test_profiling_and_counting_change_nothing(train, cell, ranks):
 
 
 @pytest.mark.matrix
-def test_compilation_is_counted_alike(train):
+def test_flop_count_is_the_same_with_compile(train):
     arguments = [*GPT, *using(Uniform), "train.compile=true"]
     run = train(*arguments, "hardware.peak_tflops=2")
     assert first_flops(run) == pytest.approx(FLOPS)
@@ -54,7 +54,7 @@ def test_compilation_is_counted_alike(train):
 
 
 @pytest.mark.cpu_only  # a GPU's peak is known by its name
-def test_without_a_known_peak_nothing_is_counted_and_a_late_profile_is_named(train):
+def test_unknown_peak_logs_no_mfu_and_profile_range_is_checked(train):
     run = train(*GPT, "train.profile=9")
     assert run.column("mfu") == [] and not (run.path / "profile").exists()
     assert any("after the run's last step" in notice for notice in run.record["notices"])
