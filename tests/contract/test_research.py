@@ -102,7 +102,8 @@ def train_and_compare(train, case, cell, ranks):
         return
     run = train(*arguments(case, cell, ranks), ranks=ranks)
     expected = assert_matches_plain(run, case, cell.tolerance)
-    for got, wanted in zip(run.rows, expected.rows, strict=False):
+    *steps, _evaluation = run.rows
+    for got, wanted in zip(steps, expected.rows, strict=True):
         for name, value in wanted.items():
             near = pytest.approx(value, rel=2 * cell.tolerance) if math.isfinite(value) else None
             assert got[name] == near, (name, got["step"])

@@ -1,6 +1,7 @@
-"""Every way of executing a run that the installed plugins accept.
+"""The cells of the support table: each strategy, stage, precision and offload setting that runs.
 
 They are found, not listed: a new YAML file in conf/strategy joins the contract suite by existing.
+tests/contract/test_cells.py fails if a shipped strategy loses one.
 """
 
 import itertools
@@ -10,7 +11,7 @@ from functools import cache
 
 import pytest
 
-from launcher.base.errors import Refusal
+from launcher.base.errors import Refusal, Unsupported
 from tests.support.plain import TOLERANCE
 from tests.support.ranks import plan_for
 from tests.support.server import ROOT
@@ -53,13 +54,21 @@ class Cell:
 
 @cache
 def accepts(cell, ranks=1):
+    """False if the strategy declares the cell `Unsupported`, lacks the option, or is not installed.
+
+    Any other refusal is a fault, and is raised.
+    """
     if multiprocessing.parent_process():  # a rank imports a test's module only for its recipe
         return False
     try:
         layout = ["hardware=cpu", f"hardware.devices={ranks}"]
         plan = plan_for(*layout, *cell.overrides(), "optimizer=sgd")
-    except Refusal:
+    except Unsupported:
         return False
+    except Refusal as error:
+        if f"strategy.stage={cell.stage} is not valid" in str(error) or "pip install" in str(error):
+            return False
+        raise
     return not any("does not apply" in notice for notice in plan.notices)
 
 
