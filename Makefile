@@ -13,11 +13,11 @@ test: .venv/installed
 	.venv/bin/python -m compileall -q launcher recipes
 	.venv/bin/python -m pytest -n 3 --dist worksteal
 
-# What needs neither SLURM nor the whole matrix of strategies and precisions.
+# The tests that are not marked `slow`, on the CPU and in four cells.
 test-quick: .venv/installed
 	.venv/bin/python -m pytest -n 2 --dist worksteal --quick
 
-# Every test in all of its cells on the CPU, where `test` takes a spread that has each engine and each case.
+# Every test in all of its cells on the CPU, where `test` takes a sample.
 test-matrix: .venv/installed
 	.venv/bin/python -m pytest -n 3 --dist worksteal --matrix -m 'not gpu'
 
@@ -26,7 +26,7 @@ test-simulated: .venv/installed
 	.venv/bin/python -m compileall -q launcher recipes
 	REQUIRE_GPUS=1 .venv/bin/python -m pytest -n 3 --dist worksteal -m gpu
 
-# Every model of the zoo under every strategy, where `test` takes a spread of those cells.
+# Every model of the zoo under every strategy, where `test` takes a sample of those cells.
 test-zoo: .venv/installed
 	.venv/bin/python -m pytest -n 2 --dist worksteal --whole-zoo -m 'not gpu' tests/contract/test_zoo.py
 

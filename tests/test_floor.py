@@ -6,6 +6,8 @@ import torch
 from launcher.base.errors import Unsupported
 from tests.support.ranks import plan_for
 
+pytestmark = pytest.mark.slow
+
 
 def test_colossalai_trains_from_a_new_interpreter(cli):
     arguments = ["strategy=colossalai", "precision=16", "train.steps=8", "hydra.run.dir=run"]

@@ -3,7 +3,11 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.support.server import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_wheel_is_complete_and_does_not_shadow_the_users_packages(cli, tmp_path):

@@ -15,6 +15,8 @@ from tests.support.cells import one_of_each, over
 from tests.support.results import update_error
 from tests.support.server import ROOT
 
+pytestmark = pytest.mark.slow
+
 RECORDS = [
     {"prompt": "q" * (1 + n % 5) + " →", "completion": " да" * (1 + n % 3)} for n in range(20)
 ]

@@ -11,6 +11,8 @@ from tests.support.plain import Setting, plain_run
 from tests.support.results import update_error
 from tests.support.server import RELEASED, ROOT
 
+pytestmark = pytest.mark.slow
+
 RESULTS = json.loads((RELEASED / "results.json").read_text())
 
 

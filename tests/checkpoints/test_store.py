@@ -19,6 +19,8 @@ from launcher.training.checkpointing.export import write_weights
 from tests import recipes
 from tests.support.results import assert_identical
 
+pytestmark = pytest.mark.slow
+
 LINE = ["recipe=line", "train.steps=6", "train.batch_size=4", "checkpoint.every=2"]
 
 

@@ -11,6 +11,8 @@ from launcher.clusters.slurm.request import Request
 from tests.support.ranks import plan_for
 from tests.support.results import assert_identical
 
+pytestmark = pytest.mark.slow
+
 DRY = ["recipe=line", "cluster=slurm", "dry_run=true"]
 
 

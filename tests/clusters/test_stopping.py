@@ -14,6 +14,8 @@ from tests.recipes import Line
 from tests.support.command import all_gone, wait_until
 from tests.support.results import assert_identical
 
+pytestmark = pytest.mark.slow
+
 EVENTFUL = ["recipe=eventful", "train.steps=12", "train.batch_size=6", "train.log_every=1"]
 TWO = [*EVENTFUL, "hardware.devices=2"]
 

@@ -13,6 +13,8 @@ import pytest
 
 from tests.support.command import wait_until
 
+pytestmark = pytest.mark.slow
+
 LINE = ["recipe=line", "train.steps=4"]
 HELD = ["recipe=eventful", "train.steps=2000", "+recipe.hold=hold", "hydra.run.dir=run"]
 

@@ -1,6 +1,10 @@
 import json
 
+import pytest
+
 from launcher.strategies import DDP
+
+pytestmark = pytest.mark.slow
 
 
 class Doubling(DDP):

@@ -12,6 +12,8 @@ from launcher import Refusal, Run
 from tests.research import Research, Stack
 from tests.training.evaluation.test_monitor import WATCHED
 
+pytestmark = pytest.mark.slow
+
 
 def metrics(cli, *arguments):
     return json.loads(cli("evaluate", "--json", *arguments).expect(0).out)

@@ -10,6 +10,8 @@ from tests.commands.test_sweep import LINE, states
 from tests.recipes import Line
 from tests.support.command import wait_until
 
+pytestmark = pytest.mark.slow
+
 UNSEEDED = ["-m", *LINE, "hydra/sweeper=optuna"]
 SEARCH = [*UNSEEDED, "hydra.sweeper.sampler.seed=0"]
 MINE = """

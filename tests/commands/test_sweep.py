@@ -11,6 +11,8 @@ from tests.recipes import Line
 from tests.reports.test_report import drawn
 from tests.support.command import wait_until
 
+pytestmark = pytest.mark.slow
+
 LINE = ["recipe=line", "train.steps=4", "hydra.sweep.dir=sweep"]
 
 

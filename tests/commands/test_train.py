@@ -25,6 +25,7 @@ class Mine(Recipe):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.gpu_only
 def test_main_job_runs_on_gpus_from_a_new_interpreter(cli):
     main = ["strategy=colossalai", "precision=16", "hardware=cuda", "hardware.devices=2"]
@@ -35,6 +36,7 @@ def test_main_job_runs_on_gpus_from_a_new_interpreter(cli):
     assert record["plugins"]["hardware"].endswith("CUDA") and result.err == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2])
 def test_main_job_trains_with_colossalai_in_fp16(cli, devices):
     arguments = ["strategy=colossalai", "precision=16", f"hardware.devices={devices}"]

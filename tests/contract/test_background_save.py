@@ -19,6 +19,8 @@ from tests.support.cells import engines, over
 from tests.support.plain import Setting
 from tests.support.results import assert_identical
 
+pytestmark = pytest.mark.slow
+
 WRITE, FREE = store.write_tensors, checkpointer.free_host_memory
 
 

@@ -14,6 +14,8 @@ from tests.support.cells import engines, over
 from tests.support.plain import Setting
 from tests.support.results import assert_identical
 
+pytestmark = pytest.mark.slow
+
 ARGUMENTS = Setting("adamw", batch_size=8, micro_batch_size=2).overrides()
 
 

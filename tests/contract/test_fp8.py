@@ -10,6 +10,8 @@ from tests.support.cells import engines, over
 from tests.support.plain import Setting, plain_run
 from tests.support.results import assert_identical, update_error
 
+pytestmark = pytest.mark.slow
+
 SETTING = Setting(steps=6)
 FP8 = [*using(wide.Wide), *SETTING.overrides(), "precision=fp8"]
 

@@ -130,6 +130,7 @@ def test_ddp_warm_up_pass_leaves_the_weights_unchanged(train):
     assert_matches_plain(train(*using(hazards.Teacher), *warmed_up, ranks=3), hazards.Teacher, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.matrix
 def test_write_in_compiled_code_gets_a_notice(train):
     """Inductor's gradients for this recipe are not those of eager torch, under any strategy."""

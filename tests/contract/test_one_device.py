@@ -11,6 +11,8 @@ from tests.support.cells import Cell, one_of_each, over
 from tests.support.plain import Setting, plain_run
 from tests.support.results import assert_identical, update_error
 
+pytestmark = pytest.mark.slow
+
 ADAMW = Setting("adamw")
 
 

@@ -89,6 +89,7 @@ def test_meta_device_model_is_initialised_identically_under_every_strategy(train
     assert update_error(run.weights, train(*arguments).weights, initial) < cell.tolerance
 
 
+@pytest.mark.slow
 @pytest.mark.matrix(but=["fsdp", "deepspeed3", "gemini"])
 @over(ranks=[2], keep=one_of_each("bf16"))
 def test_compile_matches_plain_pytorch_or_is_refused(train, cell, ranks):

@@ -17,6 +17,8 @@ from tests.support.cells import Cell, engines, one_of_each, over
 from tests.support.plain import Setting
 from tests.support.results import assert_identical, update_error
 
+pytestmark = pytest.mark.slow
+
 ADAMW, SGD = research.by_setting("adamw"), research.by_setting("sgd")
 MUON = {"lr": 0.05, "weight_decay": 0.1}
 

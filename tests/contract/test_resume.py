@@ -26,6 +26,7 @@ def assert_resumes_exactly(train, arguments, ranks):
     return resumed
 
 
+@pytest.mark.slow
 @over(ranks=[1, 2, 3], keep=one_of_each("16"))
 def test_resume_in_mid_epoch_is_bit_identical(train, cell, ranks):
     arguments = [
@@ -58,6 +59,7 @@ def test_torch_scheduler_resumes(train):
     assert resumed.column("lr") == pytest.approx([1e-3 / 2**step for step in range(9)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 @pytest.mark.parametrize("writer", EACH, ids=str)
 def test_checkpoint_resumes_under_every_strategy(train, writer, optimizer):
@@ -77,6 +79,7 @@ def test_checkpoint_resumes_under_every_strategy(train, writer, optimizer):
         assert (run.weights["frozen.weight"] == expected.weights["frozen.weight"]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.matrix(but=["NAdam", "Rprop"])
 @pytest.mark.parametrize(
     "name", ["ASGD", "Adadelta", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop"]

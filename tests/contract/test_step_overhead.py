@@ -11,6 +11,8 @@ from tests import recipes
 from tests.hazards import using
 from tests.support.cells import engines, over
 
+pytestmark = pytest.mark.slow
+
 READS = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__")
 COLLECTIVES = ("all_reduce", "all_gather", "all_gather_object", "broadcast", "gather_object")
 

@@ -14,6 +14,8 @@ from tests.support.plain import Setting, plain_run
 from tests.support.ranks import plan_for
 from tests.support.results import assert_identical, update_error
 
+pytestmark = pytest.mark.slow
+
 SPLIT = ["strategy=fsdp", "strategy.tensor_parallel=2"]
 ADAMW = Setting("adamw")
 GPT = [*using(wide.Gpt), *ADAMW.overrides()]

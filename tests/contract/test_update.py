@@ -34,6 +34,7 @@ def assert_matches(run, expected, tolerance):
         assert run.column(name) == near
 
 
+@pytest.mark.every_engine
 @over(ranks=[1, 2, 3])
 def test_update_matches_plain_pytorch_on_the_global_batch(train, cell, ranks):
     # With 3 ranks, an epoch's last batch of 2 leaves one of them nothing.

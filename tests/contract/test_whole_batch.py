@@ -245,6 +245,7 @@ def test_batch_norm_is_synchronised_in_half_precision(train, cell, ranks):
     assert update_error(run.weights, expected.weights, expected.initial) < cell.tolerance
 
 
+@pytest.mark.gpu_too
 def test_without_synchronising_each_rank_has_its_own_statistics(train):
     setting = Setting(batch_size=14, micro_batch_size=7)
     own = [*setting.overrides(), "train.micro_batch_size=null", "train.sync_batch_norm=false"]

@@ -15,6 +15,8 @@ from tests.support.plain import Setting, plain_run
 from tests.support.results import assert_identical, update_error
 from tests.zoo import REFUSED, ZOO
 
+pytestmark = pytest.mark.slow
+
 SETTING = Setting(steps=5, batch_size=8)
 CELLS = [cell for cell in cells() if cell.precision in ("32", "bf16") and not cell.offload]
 WAYS = list(itertools.product(CELLS, [False, True]))
@@ -34,6 +36,7 @@ def cases():
             yield pytest.param(recipe, cell, recomputes, hardware, id=name, marks=marks)
 
 
+@pytest.mark.presampled
 @pytest.mark.parametrize(("recipe", "cell", "recomputes", "hardware"), list(cases()))
 def test_model_matches_plain_pytorch(train, recipe, cell, recomputes):
     arguments = [*using(recipe), *SETTING.overrides(), *cell.overrides()]

@@ -15,6 +15,8 @@ from tests.hazards import using
 from tests.recipes import Line, points
 from tests.support.results import assert_identical
 
+pytestmark = pytest.mark.slow
+
 ARGUMENTS = ["train.steps=9", "train.batch_size=4"]
 
 

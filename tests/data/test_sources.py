@@ -16,6 +16,8 @@ from launcher.data.checksums import sample_checksum
 from tests.hazards import using
 from tests.recipes import Line
 
+pytestmark = pytest.mark.slow
+
 SIZE = 16
 
 

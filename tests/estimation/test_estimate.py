@@ -15,6 +15,8 @@ from tests.hazards import using
 from tests.hf import models
 from tests.support.cells import only_on_gpus
 
+pytestmark = pytest.mark.slow
+
 
 class Text(Recipe):
     def __init__(self, width=128, layers=4, watched=False):

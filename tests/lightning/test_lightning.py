@@ -13,6 +13,8 @@ from tests.lightning import modules
 from tests.support.cells import engines, over
 from tests.support.results import assert_identical, update_error
 
+pytestmark = pytest.mark.slow
+
 EPOCHS = 4  # of three steps
 RECIPE = ["recipe=lightning", "optimizer=module", "scheduler=module"]
 AS_TRAINER = [f"train.epochs={EPOCHS}", "train.clip_norm=null", "train.eval_every=epoch", "seed=5"]

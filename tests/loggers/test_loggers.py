@@ -20,6 +20,7 @@ def test_tensorboard_shows_each_step_once_after_a_crash(cli):
     assert [event.value for event in events.Scalars("loss_scale")] == [1] * 8
 
 
+@pytest.mark.slow
 def test_wandb_continues_the_same_run(cli, tmp_path):
     home = {"HOME": str(tmp_path), "WANDB_ERROR_REPORTING": "false"}
     arguments = [*CRASHING, *SHORT, "logger=wandb", "logger.mode=offline"]
@@ -52,6 +53,7 @@ def records_in(file):
         yield Record.FromString(data[place + 7 : (place := place + 7 + size)])
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 def test_wandb_gets_the_last_rows_the_project_and_the_failure(cli, tmp_path):
     home = {"HOME": str(tmp_path), "WANDB_ERROR_REPORTING": "false", "WANDB_PROJECT": "mine"}

@@ -9,6 +9,8 @@ from tests.hazards import using
 from tests.recipes import Line
 from tests.support.results import assert_identical
 
+pytestmark = pytest.mark.slow
+
 WRITES = {
     "never": lambda model, value: None,
     "in_place": lambda model, value: model.table.add_(value),

@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
+pytestmark = pytest.mark.slow
+
 TORCH = "torch.optim.lr_scheduler"
 LINE = ["recipe=line", "train.batch_size=7", "train.log_every=1", "optimizer=sgd"]
 

@@ -10,6 +10,8 @@ from launcher.base.errors import Failure, Refusal
 from tests.research import Counted, Duel, Research, Stack
 from tests.support.results import update_error
 
+pytestmark = pytest.mark.slow
+
 
 def using(recipe, *more):
     target = f"recipe._target_={recipe.__module__}.{recipe.__name__}"

@@ -12,6 +12,8 @@ from tests import optimizers, recipes
 from tests.hazards import using
 from tests.support.results import assert_identical, update_error
 
+pytestmark = pytest.mark.slow
+
 STEPS = 8
 COMMON = [
     f"train.steps={STEPS}",

@@ -7,6 +7,8 @@ import pytest
 from tests.strategies.test_ddp import LINE, error_of
 from tests.support.server import GAUDI, ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.cpu_only
 def test_gaudi_bridge_is_initialised_and_stepped_in_order(cli, tmp_path):

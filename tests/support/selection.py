@@ -1,114 +1,111 @@
-"""Which of the collected tests a session runs.
+"""Which of the collected tests a session runs. The markers are described in pyproject.toml.
 
 Every test that trains has a case for the CPU and one for GPUs, and many have one for each cell of
-the support table. `make test` runs a spread of them, `--matrix` all, and `-m gpu` all for GPUs.
+the support table. `make test` runs a sample of them, `--matrix` all, and `-m gpu` all for GPUs.
+The sample depends on a test's markers and parameters, never on its name or its file.
 """
 
 import zlib
 from collections import defaultdict
+from fnmatch import fnmatchcase
 
 from tests.support import gpus
 from tests.support.cells import ENGINES, Cell
 
-# What `--quick` leaves out, besides GPUs and every test that trains under other cells than these.
-SLOW = (
-    *("clusters/", "commands/test_sweep", "verification/", "test_zoo", "test_docs", "test_floor"),
-    *("test_install", "test_recipes", "test_compilation", "test_the_main_job", "test_hybrid"),
-    *("test_a_checkpoint_resumes", "test_every_optimizer", "test_tuning", "wandb", "test_gaudi"),
-    *("test_a_users_resolver", "new_interpreter", "data_axis"),
-    *("test_search", "test_accidents", "test_doctor", "test_evaluate", "test_one_device"),
-    *("test_released", "test_research", "in_compiled_code", "test_parts", "test_phases"),
-    *("test_store.py", "test_hydra", "test_monitor", "test_witness", "test_sources", "mid_epoch"),
-    *("test_optimizers.py", "test_scheduling", "test_rescue", "test_buffers", "test_looking"),
-    *("hf/", "lightning/", "estimation/", "test_tensor_parallel", "test_fp8", "test_background"),
-    *("test_sizing", "test_variants"),
+# `--quick` runs a test that has cells only in these, on two ranks.
+QUICK_CELLS = (
+    Cell("ddp", "32"),
+    Cell("fsdp", "bf16"),
+    Cell("deepspeed", "16", stage=2),
+    Cell("colossalai", "16", stage=2),
 )
-EVERY_CELL = "test_update_matches_plain_pytorch_on_the_global_batch"
-QUICK_CELLS = ("ddp-32-x2", "fsdp-bf16-x2", "deepspeed2-16-x2", "colossalai2-16-x2")
-GPU_SAMPLE = 24  # of the tests without cells, `make test` also runs one in so many on GPUs
 
 
 def select(config, items):
     if config.getoption("markexpr") == "gpu":
         return items
     if not config.getoption("--whole-zoo"):
-        items = [item for item in items if not item.get_closest_marker("whole_zoo")]
-    if config.getoption("--matrix"):
+        items = [item for item in items if not _has(item, "whole_zoo")]
+    if config.getoption("--matrix") or config.getoption("--whole-zoo"):
         return items
-    items = [item for item in items if not _is_for_the_matrix(item)]
     if config.getoption("--quick"):
         return list(filter(_is_quick, items))
-    spare = _spare_cells(items) | set(filter(_is_spare_on_gpus, items))
-    return [item for item in items if item not in spare]
+    items = [item for item in items if not (_is_matrix_only(item) or _repeats_cpu_case(item))]
+    redundant = _redundant_cells(items)
+    return [item for item in items if item not in redundant]
 
 
-def _is_on_gpus(item):
-    return item.get_closest_marker("gpu") is not None
+def _has(item, marker):
+    return item.get_closest_marker(marker) is not None
 
 
-def _is_for_the_matrix(item):
-    """Whether it is marked so, and is none of the cases that the mark spares."""
-    mark = item.get_closest_marker("matrix")
-    return mark and not any(part in item.callspec.id for part in mark.kwargs.get("but", ()))
-
-
-def _is_quick(item):
-    if _is_on_gpus(item) or any(part in item.nodeid for part in SLOW):
-        return False
-    return "cell" not in item.fixturenames or any(cell in item.name for cell in QUICK_CELLS)
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
 
 
 def _has_cells(item):
-    given = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    return any(isinstance(value, Cell) for value in given)
+    return any(isinstance(value, Cell) for value in _parameters(item).values())
 
 
-def _hash(item):
-    return zlib.crc32(item.nodeid.encode())
-
-
-def _turn(item):
-    """A fixed random order, in which a case for GPUs tends to come late: it takes twice as long."""
-    return _hash(item) * (4 if _is_on_gpus(item) else 1)
-
-
-def _is_spare_on_gpus(item):
-    """The CPU has run the same test, which was not written with GPUs in mind."""
-    if not _is_on_gpus(item) or _has_cells(item):
+def _is_matrix_only(item):
+    """Whether it is marked `matrix`, and no part of its id matches a pattern in `but`."""
+    if not (mark := item.get_closest_marker("matrix")):
         return False
-    is_meant = item.get_closest_marker("gpu_too") or item.get_closest_marker("gpu_only")
-    return not is_meant and ("train" not in item.fixturenames or _hash(item) % GPU_SAMPLE > 0)
+    return not any(fnmatchcase(item.callspec.id, f"*{p}*") for p in mark.kwargs.get("but", ()))
 
 
-def _aspects_of(item):
-    """What one case of a test shows. The test of the update is to have every cell on the CPU."""
-    aspects, hardware = set(), item.callspec.params.get("hardware")
-    for name, value in item.callspec.params.items():
+def _is_quick(item):
+    if _has(item, "gpu") or _has(item, "slow"):
+        return False
+    if "cell" not in (given := _parameters(item)):
+        return not _is_matrix_only(item)
+    return given["cell"] in QUICK_CELLS and given.get("ranks") == 2
+
+
+def _repeats_cpu_case(item):
+    """Whether it is the GPU case of a test without cells that is not about GPUs."""
+    is_about_gpus = _has(item, "gpu_too") or _has(item, "gpu_only")
+    return _has(item, "gpu") and not _has_cells(item) and not is_about_gpus
+
+
+def _rank_in_draw(item):
+    """A fixed random order, in which a case for GPUs tends to come late: it takes twice as long."""
+    return zlib.crc32(item.callspec.id.encode()) * (4 if _has(item, "gpu") else 1)
+
+
+def _covered_by(item):
+    """The parameter values that this case covers. A cell counts as its engine and its settings."""
+    covered = set()
+    for name, value in _parameters(item).items():
         if not isinstance(value, Cell):
-            aspects.add((name, repr(value)))
-        elif item.originalname == EVERY_CELL and hardware == "cpu":
-            aspects.add(value)
-        else:
-            engine = value.engine in ENGINES and value.engine
-            aspects |= {engine, value.precision, ("offload", value.offload)}
-    return aspects
+            covered.add((name, repr(value)))
+            continue
+        engine = value.engine if value.engine in ENGINES else "another engine"
+        covered |= {engine, value.precision, ("offload", value.offload)}
+        if _has(item, "every_engine") and _has(item, "gpu"):
+            covered.add(("gpu", engine))
+        elif _has(item, "every_engine"):
+            covered.add(("cpu", value.engine))
+            if value.engine in ENGINES:
+                covered |= {(value.strategy, value.precision), (value.strategy, value.offload)}
+    return covered
 
 
-def _spare_cells(items):
-    """Those that can go, while each test keeps each of `ENGINES`, precision, size and case.
+def _redundant_cells(items):
+    """The cases that can go while each test still covers all its values: a greedy set cover.
 
-    About a fifth of the rest are on GPUs. Where those would be skipped, the CPU shows everything.
+    Where the cases for GPUs would be skipped, those for the CPU have to cover everything.
     """
     are_skipped = not gpus.real() and gpus.why_not_simulated() is not None
     matrices = defaultdict(dict)
     for item in items:
-        if _has_cells(item) and "test_zoo" not in item.nodeid:
-            matrices[item.function, are_skipped and _is_on_gpus(item)][item] = _aspects_of(item)
-    spare = set()
+        if _has_cells(item) and not _has(item, "presampled"):
+            matrices[item.function, are_skipped and _has(item, "gpu")][item] = _covered_by(item)
+    redundant = set()
     for matrix in matrices.values():
-        left, unseen = sorted(matrix, key=_turn), set().union(*matrix.values())
-        while unseen:
-            left.remove(richest := max(left, key=lambda item: len(matrix[item] & unseen)))
-            unseen -= matrix[richest]
-        spare.update(left)
-    return spare
+        left, uncovered = sorted(matrix, key=_rank_in_draw), set().union(*matrix.values())
+        while uncovered:
+            left.remove(best := max(left, key=lambda item: len(matrix[item] & uncovered)))
+            uncovered -= matrix[best]
+        redundant.update(left)
+    return redundant

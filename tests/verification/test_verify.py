@@ -8,6 +8,8 @@ from launcher.strategies import DDP
 from tests import hazards, recipes
 from tests.hazards import using
 
+pytestmark = pytest.mark.slow
+
 FAULTY = """
 from launcher.strategies import DDP
 

@@ -16,6 +16,8 @@ from tests.hazards import using
 from tests.support.plain import Setting, plain_run
 from tests.support.results import assert_identical, update_error
 
+pytestmark = pytest.mark.slow
+
 SETTING = Setting(batch_size=24)
 AUTO = [*SETTING.overrides(), "train.micro_batch_size=auto"]
 
@@ -57,6 +59,7 @@ def test_single_rank_retries_the_step_with_a_smaller_micro_batch(train, where):
     )
 
 
+@pytest.mark.gpu_too
 def test_resume_keeps_the_micro_batch_size_that_was_found(train):
     arguments = [*using(MemoryLimited), *AUTO, "+recipe.most=7"]
     whole, run = train(*arguments), train(*arguments, stop_after=9)

@@ -82,6 +82,7 @@ class Paired(DDP):
         return world.with_data_groups([[0, 2], [1, 3]])
 
 
+@pytest.mark.slow
 def test_batch_is_split_over_the_data_axis(train):
     paired = [f"strategy._target_={__name__}.Paired", "train.micro_batch_size=2"]
     run = train("recipe=tangle", *Setting().overrides(), *paired, ranks=4)

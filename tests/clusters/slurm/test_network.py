@@ -13,7 +13,7 @@ from tests.hazards import using
 from tests.recipes import Line
 from tests.support.results import assert_identical
 
-pytestmark = pytest.mark.slurm
+pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 # In the IPv6 case a node's own name gives a loopback address, as on Debian.
 NETWORKS = {

@@ -11,7 +11,7 @@ from tests.support.plain import Setting, plain_run
 from tests.support.results import update_error
 from tests.support.server import RELEASED
 
-pytestmark = pytest.mark.slurm
+pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 # What the release pickled for submitit to call.
 TASK = "from launcher.clusters.slurm.task import run_task; run_task('queued')"

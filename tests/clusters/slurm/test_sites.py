@@ -7,7 +7,7 @@ import pytest
 
 from launcher.clusters.slurm.site import Node, parse_nodes
 
-pytestmark = pytest.mark.slurm
+pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 LINE = ["recipe=line", "train.steps=4"]
 HELD = [*LINE, "cluster=slurm", "+cluster.extra.hold=true"]

@@ -10,7 +10,7 @@ from tests.support.manual import follow
 from tests.support.results import assert_identical
 from tests.support.server import ROOT
 
-pytestmark = pytest.mark.slurm
+pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 LINE = ["recipe=line", "train.steps=4"]
 HELD = ["cluster=slurm", "+cluster.extra.hold=true"]

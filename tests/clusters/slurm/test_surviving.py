@@ -9,7 +9,7 @@ from tests.support.command import wait_until
 from tests.support.results import assert_identical
 from tests.worker.test_micro_batch_finder import AUTO, MemoryLimited, assert_same_training
 
-pytestmark = pytest.mark.slurm
+pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 RUN = ["recipe=eventful", "train.steps=130", "train.batch_size=6", "precision=16"]
 # As in a container, the tasks find none of SLURM's programs.

@@ -72,6 +72,7 @@ TUNING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", [Cell("deepspeed", "32", stage) for stage in range(4)], ids=str)
 @pytest.mark.parametrize("tuning", TUNING)
 def test_performance_settings_change_neither_the_training_nor_a_resume(train, file, tuning, cell):

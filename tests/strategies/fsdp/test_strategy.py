@@ -1,5 +1,6 @@
 """FSDP's own options: hybrid sharding and its mixed-precision policy."""
 
+import pytest
 import torch
 
 from tests import recipes
@@ -10,6 +11,7 @@ from tests.support.results import update_error
 
 if accepts(Cell("fsdp", "32")):
 
+    @pytest.mark.slow
     def test_hybrid_sharding_replicates_across_nodes(train):
         arguments = ["recipe=tangle", *Setting("adamw").overrides(), "strategy=fsdp"]
         arguments.append("strategy.hybrid=true")

@@ -7,6 +7,8 @@ from tests.checkpoints.test_store import LINE
 from tests.support.plain import Setting, plain_run
 from tests.support.results import assert_identical, update_error
 
+pytestmark = pytest.mark.slow
+
 
 def test_resume_accepts_another_strategy_precision_and_world_size(cli):
     setting = Setting("adamw")

@@ -109,6 +109,7 @@ class Counting(Hazard):
         return super().loss(model, batch)["loss"] * self.calls
 
 
+@pytest.mark.gpu_too
 def test_failed_step_leaves_no_trace_in_the_saved_state(train):
     with pytest.raises(RuntimeError, match="AssertionError"):
         train(*using(Counting), *SHORT, "+recipe.fails_at=6")

@@ -33,6 +33,7 @@ class Several(Research):
 SEVERAL = ["recipe=line", f"recipe._target_={__name__}.Several", "train.batch_size=7"]
 
 
+@pytest.mark.gpu_too
 def test_each_evaluation_set_gets_its_own_metrics_and_all_its_predictions(train):
     run = train(*SEVERAL, "train.steps=2", "train.micro_batch_size=2", "strategy=fsdp", ranks=3)
     row = run.rows[-1]

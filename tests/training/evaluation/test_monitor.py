@@ -10,6 +10,8 @@ from tests.contract.test_resume import without_timing
 from tests.research import Research
 from tests.support.results import assert_identical
 
+pytestmark = pytest.mark.slow
+
 MARKS = [1, 2, 5, 4, 3, math.nan, 4, 5, 6, 2]
 SCRIPTED = ["recipe=line", f"recipe._target_={__name__}.Scripted", "train.steps=10"]
 WATCHED = [*SCRIPTED, "train.eval_every=1", "train.monitor=eval_mark", "train.monitor_mode=max"]
@@ -23,6 +25,7 @@ class Scripted(Research):
         return {"mark": MARKS[self.step - 1]}
 
 
+@pytest.mark.gpu_too
 def test_early_stopping_ends_the_run_and_exports_the_best_weights(train):
     arguments = [*WATCHED, "scheduler=constant", "checkpoint.export=best", "checkpoint.keep=1"]
     run = train(*arguments, "train.patience=4", "strategy=fsdp", ranks=2)

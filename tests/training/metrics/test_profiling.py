@@ -12,6 +12,8 @@ from tests.support.plain import Setting
 from tests.support.ranks import plan_for
 from tests.support.results import assert_identical
 
+pytestmark = pytest.mark.slow
+
 GPT = [*using(wide.Gpt), *Setting("adamw", batch_size=8, steps=5).overrides()]
 
 
