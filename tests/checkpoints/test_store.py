@@ -66,6 +66,7 @@ class Teaching(PartlyFrozen):
         model.get_parameter(self.first).add_(self.step == 3)
 
 
+@pytest.mark.matrix(but=["PartlyFrozen*ddp", "Teaching*colossalai"])
 @pytest.mark.parametrize("strategy", ["ddp", "colossalai"])
 @pytest.mark.parametrize(("recipe", "copies"), [(PartlyFrozen, 1), (Teaching, 2)])
 def test_frozen_weights_are_written_again_only_if_they_change(
@@ -93,6 +94,7 @@ def test_large_export_is_sharded_into_files_with_an_index(train, tmp_path):
     assert_identical(weights, run.weights)
 
 
+@pytest.mark.matrix(but=["one-bit", "edited"])
 @pytest.mark.parametrize(
     ("name", "damage"),
     [

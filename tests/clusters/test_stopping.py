@@ -29,6 +29,7 @@ def start_held(cli, *overrides):
     return command
 
 
+@pytest.mark.matrix(but=["fsdp", "deepspeed"])
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed", "colossalai"])
 def test_error_shown_is_that_of_the_rank_that_raised(cli, strategy):
     event = ["+recipe.event=raise", "+recipe.rank=1", f"strategy={strategy}"]
@@ -91,6 +92,7 @@ def test_second_ctrl_c_ends_at_once(cli):
     assert all_gone(processes)
 
 
+@pytest.mark.matrix(but=["spin"])
 @pytest.mark.parametrize("event", ["freeze", "spin"])
 def test_hung_rank_times_out_and_every_stack_is_logged(cli, event):
     arguments = [f"+recipe.event={event}", "+recipe.rank=1", "train.timeout=4"]
@@ -123,11 +125,13 @@ def test_runs_that_start_together_get_their_own_folders_and_ports(cli):
     assert len(list(cli.folder.glob("outputs/*/model.safetensors"))) == 3
 
 
-def test_sigkill_at_random_moments_loses_no_checkpoint(cli):
-    arguments = [*TWO, "train.steps=150", "checkpoint.every=1", "train.eval_every=7"]
+@pytest.mark.matrix(but=["3-60"])
+@pytest.mark.parametrize(("kills", "steps"), [(3, 60), (8, 150)])
+def test_sigkill_at_random_moments_loses_no_checkpoint(cli, kills, steps):
+    arguments = [*TWO, f"train.steps={steps}", "checkpoint.every=1", "train.eval_every=7"]
     run, moments, seen = cli.run("run"), random.Random(0), ""
     command = cli.start(*arguments, "hydra.run.dir=run")
-    for _ in range(8):
+    for _ in range(kills):
         wait_until(lambda seen=seen: max(run.checkpoints, default="") > seen)
         processes = command.descendants()
         time.sleep(moments.uniform(0, 0.05))

@@ -75,6 +75,7 @@ def assert_one_experiment(cli, count):
     assert {line for line in logs.splitlines() if "helper" in line} == {"helper first width 8"}
 
 
+@pytest.mark.matrix
 def test_later_trials_are_unaffected_by_code_edits_or_a_cancelled_trial(cli):
     command = start_until_the_third_trial(cli, *SEARCH)
     cli("resume", "sweep").refused("still running")

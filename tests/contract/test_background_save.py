@@ -62,6 +62,7 @@ def tensors_in(run, step):
     return manifest["files"], manifest["optimizer_scalars"], manifest["position"]
 
 
+@pytest.mark.matrix(but=["fsdp*x2-cuda", "gemini*x1-cpu"])
 @over(ranks=[1, 2], keep=engines("32", "16"))
 def test_training_continues_during_a_save_and_the_checkpoint_is_unaffected(train, cell, ranks):
     arguments = [*SLOW, *cell.overrides(), "checkpoint.keep=9", "+recipe.until=4"]

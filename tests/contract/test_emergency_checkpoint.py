@@ -49,12 +49,14 @@ def assert_saves_last_step(train, arguments, ranks, *how):
     assert resumed.column("step") == [*range(1, 10), 9]
 
 
+@pytest.mark.matrix(but=["fsdp*cpu", "deepspeed3*cpu", "colossalai2*cpu", "ddp*cuda"])
 @over(ranks=[2], keep=engines("32", "16"))
 def test_error_on_one_rank_saves_the_last_completed_step(train, cell, ranks):
     arguments = [*using(FailingMidStep), *ARGUMENTS, *cell.overrides()]
     assert_saves_last_step(train, arguments, ranks, "+recipe.ranks=[1]")
 
 
+@pytest.mark.matrix(but=["3-"])
 @pytest.mark.parametrize(("ranks", "failing"), [(1, "[0]"), (3, "[0]"), (2, "[0,1]")])
 def test_error_in_backward_saves_the_last_completed_step(train, ranks, failing):
     how = [f"+recipe.ranks={failing}", "+recipe.where=backward"]

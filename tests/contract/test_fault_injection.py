@@ -108,8 +108,8 @@ def test_random_fault_under_random_delays_loses_no_finished_step(cli, seed):
     assert kind == "SIGKILL" or saved >= step - 1
 
 
-@pytest.mark.cpu_only
 @pytest.mark.matrix(but=["forward"])
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("place", ["forward", "data"])
 def test_hung_rank_loses_no_finished_step(cli, place):
     assert run_with_fault(cli, "fsdp", f"0 hang {place} 5 1", "null", False) == 4

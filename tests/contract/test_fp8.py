@@ -35,6 +35,7 @@ def errors(run):
     return [update_error(run.weights, each.weights, each.initial) for each in plain]
 
 
+@pytest.mark.matrix(but=["fsdp*cpu", "ddp*cuda", "gemini*cpu"])
 @over(ranks=[2], keep=engines("bf16"))
 def test_fp8_update_matches_torchao(train, cell, ranks, hardware):
     arguments = [*cell.overrides(), *FP8, "train.micro_batch_size=2"]

@@ -57,7 +57,7 @@ class Elman(Hazard):
     block = staticmethod(lambda: Recurrent(nn.RNN))
 
 
-@pytest.mark.matrix(but=["fsdp"])
+@pytest.mark.matrix(but=["fsdp*LSTM"])
 @pytest.mark.parametrize("recipe", [LSTM, GRU, Elman])
 @only_on_gpus(ranks=[2], keep=engines("32", "16"))
 def test_recurrent_layers_match_plain_pytorch(train, cell, ranks, recipe):
@@ -148,6 +148,7 @@ class Tapped(Hazard):
         return {"loss": super().loss(model, batch)["loss"] + model.probe.seen.square().mean()}
 
 
+@pytest.mark.matrix(but=["cuda-SlopePenalty", "cpu-Viewed", "cpu-Tapped"])
 @pytest.mark.parametrize(
     "recipe", [hazards.SlopePenalty, PenaltyOnLists, hazards.Viewed, WithSideLoss, Tapped]
 )
@@ -204,7 +205,7 @@ class WithTorchMetric(Hazard):
         return {"loss": (outputs - batch[1]).square().mean()}
 
 
-@pytest.mark.matrix(but=["fsdp", "gemini"])
+@pytest.mark.matrix(but=["gemini"])
 @only_on_gpus(ranks=[2], keep=engines("32", "16"))
 def test_torchmetrics_state_moves_to_the_device(train, cell, ranks):
     run = train(*using(WithTorchMetric), *ARGUMENTS, *cell.overrides(), ranks=ranks)

@@ -113,6 +113,7 @@ def test_batch_dependent_write_works_on_one_rank_and_raises_on_two(train, strate
         train(*arguments, ranks=2)
 
 
+@pytest.mark.matrix(but=["fsdp*cpu", "colossalai2*cpu"])
 @over(ranks=[2], keep=engines("32", "16"))
 def test_unfreezing_a_parameter_mid_run_raises(train, cell, ranks):
     with pytest.raises(Failure, match="teacher were frozen when the run began"):
@@ -139,6 +140,14 @@ def test_write_in_compiled_code_gets_a_notice(train):
     assert run.weights["teacher"].abs().min() > 0
 
 
+@pytest.mark.matrix(
+    but=[
+        "fsdp*cpu-Routed",
+        "deepspeed3*cpu-Spectral",
+        "gemini*cpu-Encoder",
+        "colossalai2*cpu-Routed",
+    ]
+)
 @pytest.mark.parametrize("recipe", [hazards.Spectral, hazards.Routed, hazards.Encoder])
 @over(ranks=[2], keep=engines("bf16"))
 def test_weights_can_be_used_with_fp32_inputs_outside_autocast(train, cell, ranks, recipe):
@@ -159,12 +168,14 @@ def test_ranks_that_all_gather_different_weights_raise(train, cell, ranks):
         )
 
 
+@pytest.mark.matrix(but=["fsdp*cpu", "deepspeed3*cpu", "gemini*cpu"])
 @over(ranks=[3], keep=engines("32", "16"))
 def test_ranks_may_call_the_model_unequally_often_in_evaluation(train, cell, ranks):
     arguments = [*using(hazards.Generating), *ARGUMENTS, *cell.overrides(), "train.eval_every=4"]
     assert_matches_plain(train(*arguments, ranks=ranks), hazards.Generating, cell.tolerance)
 
 
+@pytest.mark.matrix(but=["fsdp*cpu", "deepspeed3*cpu"])
 @over(ranks=[2], keep=engines("32", "16"))
 def test_activation_checkpointing_of_a_stateful_block_is_bit_identical(train, cell, ranks):
     arguments = [*using(hazards.Recomputed), *ARGUMENTS, *cell.overrides()]
@@ -172,6 +183,14 @@ def test_activation_checkpointing_of_a_stateful_block_is_bit_identical(train, ce
     assert_identical(run.weights, train(*arguments, ranks=ranks).weights)
 
 
+@pytest.mark.matrix(
+    but=[
+        "fsdp*cpu-Lora",
+        "deepspeed3*cpu-Lora",
+        "colossalai2*cpu-Spectral",
+        "gemini*cpu-KeepsNormFixed",
+    ]
+)
 @pytest.mark.parametrize("recipe", [hazards.Lora, hazards.Spectral, hazards.KeepsNormFixed])
 @over(ranks=[2], keep=engines("bf16"))
 def test_evaluating_saving_and_logging_leave_the_training_unchanged(train, cell, ranks, recipe):
@@ -199,6 +218,7 @@ def test_buffer_that_training_registers_is_saved_and_resumed(train, cell, ranks)
     assert run.weights["last.calls"] == 9 == float((run.path / "calls.txt").read_text())
 
 
+@pytest.mark.matrix(but=["ddp*cpu", "deepspeed3*cpu"])
 @over(ranks=[2], keep=engines("32", "16"))
 def test_only_state_that_depends_on_the_batch_split_gets_notices(train, cell, ranks):
     assert not train(*using(hazards.Hazard), *ARGUMENTS, *cell.overrides(), ranks=ranks).record[
@@ -227,6 +247,7 @@ def test_model_that_the_config_builds_is_exported_whole(train, cell, ranks):
     assert_identical(torch.load(run.path / "whole.pt"), run.weights)
 
 
+@pytest.mark.matrix(but=["fsdp*cpu-predict", "deepspeed3*cpu-score", "colossalai2*cpu-collate"])
 @pytest.mark.parametrize("where", ["predict", "score", "collate"])
 @over(ranks=[2], keep=engines("32", "16"))
 def test_error_outside_the_update_loses_no_step(train, cell, ranks, where):

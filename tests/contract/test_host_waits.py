@@ -61,7 +61,7 @@ def test_host_waits_once_in_a_step(train, cell, ranks, recipe, more):
     assert sum((waits := waits_in_a_step(cell)).values()) == 1, waits
 
 
-@pytest.mark.matrix(but=["ddp-bf16-x2-cuda-llama", "colossalai2-bf16-x2-cuda-gpt2"])
+@pytest.mark.matrix(but=["colossalai2-bf16-x2-cuda-gpt2"])
 @pytest.mark.parametrize(
     ("kind", "more"),
     [("llama", []), ("gpt2", ["recipe.packing=true"]), ("llama", ["recipe.lora.rank=2"])],

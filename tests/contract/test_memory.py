@@ -113,12 +113,13 @@ def assert_holds_only_its_shard(run, cell, ranks, blocks, outside, trainable=1.0
             assert peak <= 1.1 * share + 2 * outside + buckets + 4 * block + passing, stage
 
 
+@pytest.mark.matrix(but=["4"])
 @pytest.mark.parametrize("ranks", [2, 4, 8])
 def test_fsdp_rank_holds_only_its_shard_of_a_meta_device_model(train, ranks):
     assert_sharded_from_start_to_export(train, Cell("fsdp", "32"), ranks)
 
 
-@pytest.mark.matrix(but=["x4"])
+@pytest.mark.matrix(but=["x2"])
 @only_on_gpus(ranks=[2, 4, 8], keep=lambda cell: shards_weights(cell) and cell.engine != "fsdp")
 def test_zero3_and_gemini_ranks_hold_only_their_shard_of_a_meta_device_model(train, cell, ranks):
     assert_sharded_from_start_to_export(train, cell, ranks)

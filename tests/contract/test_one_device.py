@@ -25,6 +25,7 @@ def assert_matches_plain(run, cell, recipe, setting=ADAMW):
     assert update_error(run.weights, expected.weights, expected.initial) < cell.tolerance
 
 
+@pytest.mark.matrix(but=["deepspeed2-offload-16*cuda", "gemini-16*cuda", "fsdp-bf16-x1-cuda"])
 @on_one_device()
 def test_adamw_resumes_after_an_evaluation_with_or_without_offload(train, cell, ranks):
     # A stop in the evaluation of step 4 makes the resume evaluate straight after its restore.
@@ -37,6 +38,7 @@ def test_adamw_resumes_after_an_evaluation_with_or_without_offload(train, cell, 
     assert run.column("eval_loss") == whole.column("eval_loss")
 
 
+@pytest.mark.matrix(but=["fsdp*cuda", "colossalai2*cuda"])
 @on_one_device(one_of_each("32", "bf16"))
 def test_gpu_checkpoint_resumes_on_a_cpu(train, cell, ranks):
     arguments = ["recipe=tangle", *ADAMW.overrides()]
@@ -44,13 +46,14 @@ def test_gpu_checkpoint_resumes_on_a_cpu(train, cell, ranks):
     assert_matches_plain(train(*arguments, "hardware=cpu", resume=stopped), cell, recipes.Tangle)
 
 
-@pytest.mark.matrix(but=["ddp", "cpu"])
+@pytest.mark.matrix(but=["ddp"])
 @on_one_device(one_of_each("16"))
 def test_update_matches_plain_pytorch_with_loader_workers(train, cell, ranks):
     arguments = ["recipe=tangle", *ADAMW.overrides(), *cell.overrides(), "train.workers=2"]
     assert_matches_plain(train(*arguments, "train.micro_batch_size=2"), cell, recipes.Tangle)
 
 
+@pytest.mark.matrix(but=["deepspeed3*cuda", "gemini*cuda"])
 @on_one_device(one_of_each("32", "16"))
 def test_meta_device_model_trains_as_on_a_cpu(train, cell, ranks):
     arguments = ["recipe=stack", "+recipe.meta=true", *Setting().overrides()]

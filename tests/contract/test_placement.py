@@ -70,6 +70,7 @@ def shards_weights(cell):
     return one_of_each("16")(cell) and shares(cell)[0] < 1
 
 
+@pytest.mark.matrix(but=["-cpu"])
 @over(ranks=[2], keep=shards_weights)
 def test_forward_pass_does_not_keep_all_weights_gathered(train, cell, ranks):
     recipe = ["recipe=stack", f"recipe._target_={__name__}.Weighed", "+recipe.width=512"]
@@ -77,7 +78,7 @@ def test_forward_pass_does_not_keep_all_weights_gathered(train, cell, ranks):
     assert max(run.column("gathered")) < 0.6 * run.record["parameters"]
 
 
-@pytest.mark.matrix(but=["fsdp", "deepspeed3", "gemini"])
+@pytest.mark.matrix(but=["fsdp*cpu", "deepspeed3*cpu", "gemini*cpu"])
 @over(ranks=[2], keep=one_of_each("32", "16"))
 def test_meta_device_model_is_initialised_identically_under_every_strategy(train, cell, ranks):
     arguments = ["recipe=stack", "+recipe.meta=true", *Setting().overrides()]
@@ -89,8 +90,8 @@ def test_meta_device_model_is_initialised_identically_under_every_strategy(train
     assert update_error(run.weights, train(*arguments).weights, initial) < cell.tolerance
 
 
+@pytest.mark.matrix(but=["fsdp*cpu", "deepspeed3*cpu", "gemini*cpu"])
 @pytest.mark.slow
-@pytest.mark.matrix(but=["fsdp", "deepspeed3", "gemini"])
 @over(ranks=[2], keep=one_of_each("bf16"))
 def test_compile_matches_plain_pytorch_or_is_refused(train, cell, ranks):
     arguments = ["recipe=line", *Setting(batch_size=4).overrides(), *cell.overrides()]

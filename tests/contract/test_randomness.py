@@ -13,7 +13,7 @@ INITIAL = plain_run(recipes.Tangle, Setting()).initial
 
 
 # On a GPU, dropout's masks depend on the dtype.
-@pytest.mark.matrix(but=["ddp", "fsdp", "deepspeed2"])
+@pytest.mark.matrix(but=["ddp*x2-cuda", "fsdp*x3-cpu"])
 @over(ranks=[2, 3], keep=one_of_each("32", "16"), on_gpus=one_of_each("32"))
 def test_shuffling_augmentation_and_dropout_match_a_single_process(train, cell, ranks):
     alone = train(*RANDOM, "strategy=single")
@@ -27,6 +27,7 @@ def test_result_depends_on_the_seed_and_not_on_loader_workers(train):
     assert update_error(other_seed.weights, first.weights, INITIAL) > 0.1
 
 
+@pytest.mark.matrix(but=["ddp*cpu", "deepspeed3*cpu"])
 @over(ranks=[3], keep=one_of_each("32", "16"))
 def test_stream_is_split_without_duplicates(train, cell, ranks):
     run = train("recipe=streamed", *Setting().overrides(), *cell.overrides(), ranks=ranks)

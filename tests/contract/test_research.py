@@ -115,18 +115,37 @@ def train_and_compare(train, case, cell, ranks):
         assert set(run.column("fool_loss_scale")) == {256}
 
 
+@pytest.mark.matrix(
+    but=[
+        "colossalai2*x2-cpu-phases",
+        "deepspeed3*x3-cpu-experts",
+        "fsdp*x2-cuda-gather",
+        "deepspeed2*x2-cpu-muon",
+        "gemini*x2-cpu-phases",
+        "ddp*x3-cpu-experts",
+    ]
+)
 @pytest.mark.parametrize("case", ["phases", "experts", "gather", "muon"])
 @over(ranks=[2, 3], keep=one_of_each("32", "16"))
 def test_update_matches_plain_pytorch(train, cell, ranks, case):
     train_and_compare(train, case, cell, ranks)
 
 
+@pytest.mark.matrix(but=["colossalai2*cpu-experts", "deepspeed2*cpu-phases"])
 @pytest.mark.parametrize("case", ["phases", "experts", "gather", "muon"])
 @over(ranks=[1], keep=engines("16"))
 def test_update_matches_plain_pytorch_on_one_rank_in_fp16(train, cell, ranks, case):
     train_and_compare(train, case, cell, ranks)
 
 
+@pytest.mark.matrix(
+    but=[
+        "deepspeed2*cpu-counts",
+        "fsdp*cpu-phase_counts",
+        "ddp*cpu-own_rows",
+        "deepspeed3*cpu-adafactor",
+    ]
+)
 @pytest.mark.parametrize("case", ["counts", "phase_counts", "own_rows", "adafactor"])
 @over(ranks=[2], keep=engines("32", "16"))
 def test_update_matches_plain_pytorch_with_weighted_terms_gather_and_adafactor(
@@ -135,6 +154,7 @@ def test_update_matches_plain_pytorch_with_weighted_terms_gather_and_adafactor(
     train_and_compare(train, case, cell, ranks)
 
 
+@pytest.mark.matrix(but=["deepspeed2*cpu-phases", "fsdp*cpu-muon"])
 @pytest.mark.parametrize("case", ["phases", "experts", "muon"])
 @over(ranks=[2], keep=lambda cell: cell.offload and cell.is_fp16 and cell.stage != 1)
 def test_update_matches_plain_pytorch_with_offload(train, cell, ranks, case):
@@ -150,7 +170,7 @@ WAYS = {
 }
 
 
-@pytest.mark.matrix(but=["phases", "muon"])
+@pytest.mark.matrix(but=["phases"])
 @pytest.mark.parametrize("case", WAYS)
 def test_resume_is_exact_and_works_under_another_strategy(train, case):
     cell, other = WAYS[case]
@@ -165,6 +185,7 @@ def test_resume_is_exact_and_works_under_another_strategy(train, case):
     assert without_timing(resumed.rows) == without_timing(whole.rows)
 
 
+@pytest.mark.matrix(but=["fsdp*cpu", "colossalai2*cpu"])
 @over(ranks=[2], keep=lambda cell: engines("32", "16")(cell) and cell.strategy != "ddp")
 def test_ema_and_muon_state_are_sharded(train, cell, ranks):
     run = train(*arguments("muon", cell, ranks), "train.steps=3", ranks=ranks)
@@ -177,6 +198,7 @@ def test_ema_and_muon_state_are_sharded(train, cell, ranks):
         assert sum(held) == total and max(held) <= 0.62 * total
 
 
+@pytest.mark.matrix(but=["fsdp*cpu", "deepspeed3*cpu"])
 @over(ranks=[2], keep=lambda cell: engines("32")(cell) and cell.strategy in ("fsdp", "deepspeed"))
 def test_load_state_dict_works_in_after_step(train, cell, ranks):
     job = ["recipe=line", "recipe._target_=tests.research.Taught", *Setting().overrides()]
@@ -203,6 +225,7 @@ class SeededByPlace(Langevin):
         )
 
 
+@pytest.mark.matrix(but=["Langevin"])
 @pytest.mark.parametrize("kind", ["Langevin", "SeededByPlace"])
 def test_stochastic_optimizer_gives_the_same_result_on_any_world_size(train, kind):
     job = ["recipe=line", "recipe._target_=tests.research.Research", *COMMON, "optimizer=custom"]
@@ -220,6 +243,7 @@ class Traced(CPU):
 QUICKLY_COMPILED = [f"hardware._target_={__name__}.Traced"]
 
 
+@pytest.mark.matrix(but=["-cpu"])
 @over(ranks=[2], keep=lambda cell: engines("32")(cell) and cell.strategy == "ddp")
 def test_compiled_loss_with_gather_matches_plain_pytorch(train, cell, ranks, hardware):
     quickly = QUICKLY_COMPILED if hardware == "cpu" else []

@@ -26,6 +26,16 @@ def assert_resumes_exactly(train, arguments, ranks):
     return resumed
 
 
+@pytest.mark.matrix(
+    but=[
+        "ddp*x2-cpu",
+        "fsdp*x1-cuda",
+        "deepspeed2*x1-cpu",
+        "deepspeed3*x3-cpu",
+        "colossalai2*x3-cpu",
+        "gemini*x1-cpu",
+    ]
+)
 @pytest.mark.slow
 @over(ranks=[1, 2, 3], keep=one_of_each("16"))
 def test_resume_in_mid_epoch_is_bit_identical(train, cell, ranks):
@@ -39,6 +49,7 @@ def test_resume_in_mid_epoch_is_bit_identical(train, cell, ranks):
     assert resumed.column("loss_scale") == [256] * 2 + [128] * 6 + [256] * 2
 
 
+@pytest.mark.matrix(but=["deepspeed2-offload*cpu", "fsdp-bf16-true*cpu", "colossalai2-offload*cpu"])
 @over(
     ranks=[2],
     keep=lambda cell: cell.precision == "bf16-true" or (cell.offload and cell.is_fp16),
@@ -59,6 +70,7 @@ def test_torch_scheduler_resumes(train):
     assert resumed.column("lr") == pytest.approx([1e-3 / 2**step for step in range(9)])
 
 
+@pytest.mark.matrix(but=["cpu-deepspeed3*adamw", "cpu-colossalai2*adamw"])
 @pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 @pytest.mark.parametrize("writer", EACH, ids=str)
@@ -79,8 +91,8 @@ def test_checkpoint_resumes_under_every_strategy(train, writer, optimizer):
         assert (run.weights["frozen.weight"] == expected.weights["frozen.weight"]).all()
 
 
+@pytest.mark.matrix(but=["NAdam"])
 @pytest.mark.slow
-@pytest.mark.matrix(but=["NAdam", "Rprop"])
 @pytest.mark.parametrize(
     "name", ["ASGD", "Adadelta", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop"]
 )

@@ -30,6 +30,7 @@ def sizes(strategy):
     return {shard.name: shard.storage.numel() for shard in strategy.shards()}
 
 
+@pytest.mark.matrix(but=["fsdp-32-x4-cpu", "fsdp-16-x2-cuda"])
 @over(ranks=[2, 4], keep=lambda cell: cell.strategy == "fsdp")
 def test_update_matches_plain_pytorch_and_weights_are_split(train, cell, ranks):
     how = [f"strategy.tensor_plan={wide.PLAN}", "+recipe.poison=2", "train.micro_batch_size=2"]
@@ -60,6 +61,7 @@ def test_compile_matches_plain_pytorch(train):
     assert_matches(run, plain_run(wide.Gpt, ADAMW), 1e-5)
 
 
+@pytest.mark.matrix(but=["llama"])
 @pytest.mark.parametrize(
     ("kind", "lora"),
     [
@@ -77,6 +79,7 @@ def test_transformers_model_is_split_by_its_own_plan(train, kind, lora):
     assert run.measured[0][0][name] * 4 == run.weights[name].numel()
 
 
+@pytest.mark.matrix(but=["deepspeed3*cpu", "ddp*cpu"])
 @over(ranks=[2], keep=engines("32", "16"))
 def test_checkpoints_move_to_and_from_every_other_strategy(train, cell, ranks):
     run = train(*GPT, *SPLIT, ranks=4, stop_after=3)

@@ -68,11 +68,22 @@ def test_update_matches_plain_pytorch_on_the_global_batch(train, cell, ranks):
         assert last[f"eval_{name}"] == pytest.approx(wanted[name].item(), rel=cell.tolerance)
 
 
+@pytest.mark.matrix(
+    but=[
+        "deepspeed2-16-x2-cpu",
+        "colossalai2-16-x2-cpu",
+        "fsdp-bf16-x2-cuda",
+        "gemini-bf16-x1-cpu",
+        "deepspeed3-32-x1-cpu",
+        "ddp-bf16-true-x1-cpu",
+    ]
+)
 @over(ranks=[1, 2], keep=lambda cell: not cell.offload)
 def test_adamw_update_matches_plain_pytorch(train, cell, ranks):
     assert_matches(*tangle(train, cell, ranks, Setting("adamw")), cell.tolerance)
 
 
+@pytest.mark.matrix(but=["colossalai2*cpu-value", "deepspeed3*cpu-norm", "fsdp*cpu-value"])
 @pytest.mark.parametrize(
     "setting",
     [Setting("adamw", clip_value=0.02), Setting(clip_norm=None, clip_value=0.05)],
@@ -83,6 +94,7 @@ def test_clipping_by_value_matches_plain_pytorch(train, cell, ranks, setting):
     assert_matches(*tangle(train, cell, ranks, setting), cell.tolerance)
 
 
+@pytest.mark.matrix(but=["ddp-32*cpu", "deepspeed3-bf16*cpu", "gemini*cpu"])
 @over(ranks=[2], keep=lambda cell: not cell.offload and cell.precision in ("32", "bf16"))
 def test_batch_norm_with_micro_batches_matches_plain_pytorch(train, cell, ranks):
     # Three micro-batches on two ranks: one runs a filler. Step 2 is skipped.
@@ -95,6 +107,7 @@ def test_batch_norm_with_micro_batches_matches_plain_pytorch(train, cell, ranks)
     assert run.weights["0.1.num_batches_tracked"] == 8 * 2  # rank 0's, over the updates
 
 
+@pytest.mark.matrix(but=["fsdp*cpu", "deepspeed2*cpu", "gemini*cpu"])
 @over(ranks=[1], keep=one_of_each("32", "16"))
 def test_buffers_match_plain_pytorch_after_a_skipped_step_and_recomputation(train, cell, ranks):
     setting = Setting(batch_size=12, micro_batch_size=6)
@@ -107,6 +120,7 @@ def test_buffers_match_plain_pytorch_after_a_skipped_step_and_recomputation(trai
         torch.testing.assert_close(got, wanted, rtol=0, atol=cell.tolerance)
 
 
+@pytest.mark.matrix(but=["fsdp*cpu", "deepspeed3*cpu", "gemini*cpu"])
 @over(ranks=[2], keep=one_of_each("16"))
 def test_activation_checkpointing_recomputes_blocks_and_keeps_the_update(train, cell, ranks):
     run, expected = tangle(train, cell, ranks, Setting(), "train.activation_checkpointing=true")

@@ -109,6 +109,7 @@ def assert_matches_plain(run, recipe, tolerance=1e-5):
     assert run.record["metrics"]["eval_loss"] == pytest.approx(float(held_out), rel=10 * tolerance)
 
 
+@pytest.mark.matrix(but=["fsdp*cpu-2", "deepspeed3*cpu-null", "colossalai2*cpu-2"])
 @pytest.mark.parametrize("micro", ["null", 2])
 @over(ranks=[3], keep=engines("32", "16"))
 def test_class_losses_are_means_over_the_whole_batch(train, cell, ranks, micro):
@@ -118,6 +119,7 @@ def test_class_losses_are_means_over_the_whole_batch(train, cell, ranks, micro):
     )
 
 
+@pytest.mark.matrix(but=["deepspeed2*cpu", "colossalai2*cpu", "fsdp*cpu"])
 @over(ranks=[2], keep=engines("32", "16"))
 def test_step_that_first_ignores_a_target_is_run_again(train, cell, ranks):
     arguments = [*using(IgnoringLate), *SETTING.overrides(), *cell.overrides()]
@@ -219,6 +221,7 @@ class Converted(Convolving):
     second = nn.SyncBatchNorm  # which DDP refuses on a CPU
 
 
+@pytest.mark.matrix(but=["ddp*cpu-False", "deepspeed3*cpu-True"])
 @pytest.mark.parametrize("recomputes", [False, True])
 @over(ranks=[3], keep=engines("32"))
 def test_batch_norm_has_the_statistics_of_the_whole_batch(train, cell, ranks, recomputes):
@@ -237,6 +240,7 @@ def test_batch_norm_has_the_statistics_of_the_whole_batch(train, cell, ranks, re
     assert run.record["metrics"]["eval_loss"] == pytest.approx(float(held_out), rel=1e-4)
 
 
+@pytest.mark.matrix(but=["fsdp*cuda", "gemini*cpu"])
 @over(ranks=[2], keep=engines("16"))
 def test_batch_norm_is_synchronised_in_half_precision(train, cell, ranks):
     setting = Setting(batch_size=14)

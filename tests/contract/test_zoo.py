@@ -23,7 +23,11 @@ WAYS = list(itertools.product(CELLS, [False, True]))
 
 
 def cases():
-    """`make test` takes every twenty-third, on the CPU and on GPUs in turn."""
+    """Every twenty-third case is sampled, on the CPU and on GPUs in turn.
+
+    `make test` runs the first of those for each model, and the other targets run the rest.
+    """
+    has_run = set()
     for number, (recipe, (cell, recomputes)) in enumerate(itertools.product(ZOO.values(), WAYS)):
         turn, place = divmod(number + number // len(WAYS), 23)
         kinds = ["cpu"] if cell.is_on_gaudi else ["cpu", "cuda"]
@@ -32,6 +36,9 @@ def cases():
             marks = [pytest.mark.whole_zoo] * (not is_taken) + [pytest.mark.gpu] * (
                 hardware != "cpu"
             )
+            if is_taken:
+                marks += [pytest.mark.matrix] * (recipe in has_run)
+                has_run.add(recipe)
             name = f"{recipe.__name__}-{cell}{'-recomputed' * recomputes}-{hardware}"
             yield pytest.param(recipe, cell, recomputes, hardware, id=name, marks=marks)
 

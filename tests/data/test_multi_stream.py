@@ -278,6 +278,7 @@ def test_dataloader_with_its_own_iter_is_refused():
         opened(Doubling([1, 2]), 2)
 
 
+@pytest.mark.matrix(but=["buckets"])
 @pytest.mark.parametrize(
     ("kind", "sizes"), [("weighted", [6, 6, 6, 2] * 2), ("buckets", [5, 5, 5, 5, 3, 2, 9, 12])]
 )

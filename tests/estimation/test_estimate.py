@@ -53,7 +53,7 @@ def estimate(cli, *arguments):
     return json.loads(cli("estimate", "--json", *arguments).expect(0).out)
 
 
-@pytest.mark.matrix(but=["micro_batch_size", "bf16"])
+@pytest.mark.matrix(but=["micro_batch_size"])
 @pytest.mark.parametrize(
     "how",
     [
@@ -74,8 +74,8 @@ def test_estimated_peak_is_within_ten_percent_on_a_cpu(cli, how):
     assert found["from_formula"] == (["gradients"] if "micro" in how else [])
 
 
+@pytest.mark.matrix(but=["fsdp-bf16-x2*1", "deepspeed3-bf16-x2*2"])
 @pytest.mark.gpu_only(simulated=True)
-@pytest.mark.matrix(but=["fsdp-bf16", "deepspeed3-bf16", "colossalai2-bf16"])
 @pytest.mark.parametrize("passes", [1, 2])
 @only_on_gpus(ranks=[2], keep=lambda c: c.precision in ("32", "bf16") and is_estimated(c))
 def test_estimated_peak_is_within_ten_percent_on_simulated_gpus(cli, cell, ranks, passes):

@@ -71,6 +71,9 @@ def assert_matches_lightning(run, reference, tolerance=1e-5):
         assert logged == pytest.approx([epoch[name] for epoch in epochs], rel=1e-4), name
 
 
+@pytest.mark.matrix(
+    but=["fsdp*cpu-Template", "deepspeed3*cpu-Busy", "colossalai2*cpu-Stepped", "ddp*cuda-Reacting"]
+)
 @pytest.mark.parametrize("name", ["Template", "Busy", "Stepped", "Reacting"])
 @over(ranks=[2], keep=engines("32"))
 def test_weights_and_metrics_match_lightnings_trainer(train, name, cell, ranks):
@@ -84,6 +87,7 @@ def test_weights_and_metrics_match_lightnings_trainer(train, name, cell, ranks):
         assert [n for n in run.record["notices"] if "DataLoader" not in n] == []
 
 
+@pytest.mark.matrix(but=["deepspeed2*cpu"])
 @over(ranks=[2], keep=lambda cell: cell.precision == "bf16" and engines("bf16")(cell))
 def test_metrics_accumulate_in_full_precision_under_bf16(train, cell, ranks):
     run = train(*job("Template", *cell.overrides()), ranks=ranks)
@@ -97,6 +101,7 @@ def test_several_validation_loaders_and_clipping_match_lightnings_trainer(train)
     assert_matches_lightning(run, lightning_reference("Busy", sets=2, gradient_clip_val=0.2))
 
 
+@pytest.mark.matrix(but=["Busy", "Template"])
 @pytest.mark.parametrize("name", ["Template", "Busy", "Stepped", "CountingCorrect"])
 def test_resume_is_exact_between_epochs_and_within_one(train, name):
     settings = job(name, "strategy=fsdp", "checkpoint.every=1", "checkpoint.keep=99")
@@ -193,6 +198,7 @@ def test_weighted_loss_and_batch_norm_match_lightnings_trainer(train):
     )
 
 
+@pytest.mark.matrix(but=["fsdp*cpu", "deepspeed3*cpu"])
 @over(ranks=[2], keep=engines("32", "16"))
 def test_validation_counts_each_sample_once_in_any_kind_of_state(train, cell, ranks, tmp_path):
     counted = f"recipe.weight={modules.__name__}.count"

@@ -40,6 +40,7 @@ class Tabled(Line):
         return super().loss(model, [batch[0] + model.table[:4], *batch[1:]])
 
 
+@pytest.mark.matrix(but=["in_place", "numpy", "ranks", "poison"])
 @pytest.mark.parametrize(
     "settings",
     [

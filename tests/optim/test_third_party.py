@@ -67,6 +67,9 @@ def format_of(run):
     )["format"]
 
 
+@pytest.mark.matrix(
+    but=["Wrapper-deepspeed", "Slowing", "Pair", "Nested", "AdamWScheduleFree-fsdp"]
+)
 @pytest.mark.parametrize(
     ("kind", "strategy", "stored_as"),
     [

@@ -43,6 +43,7 @@ def test_batch_norm_passes_on_two_ranks(cli):
     assert list(found.values()) == ["ok"] * 6
 
 
+@pytest.mark.matrix(but=["ClipsTwiceAsHard"])
 @pytest.mark.parametrize("plugin", ["ClipsTwiceAsHard", "DoublesTheGradient"])
 def test_wrong_plugin_is_caught(cli, plugin):
     cli.write("faulty.py", FAULTY)
@@ -103,6 +104,7 @@ class Miscounted(recipes.Line):
 ONE_WAY = ["strategy=ddp", "precision=32", "train.batch_size=8"]
 
 
+@pytest.mark.matrix(but=["Coupled-", "Centred", "Miscounted"])
 @pytest.mark.parametrize(
     ("recipe", "phrases"),
     [
@@ -227,7 +229,7 @@ def test_nondeterministic_recipe_is_reported_as_unclear_and_fails(cli):
     assert "UNCLEAR" in result.out and "another result each time" in result.out
 
 
-@pytest.mark.matrix(but=["Duel", "Coupled"])
+@pytest.mark.matrix(but=["Duel"])
 @pytest.mark.parametrize("recipe", ["Duel", "Experts", "Coupled", "Counted"])
 def test_verify_supports_phases_experts_gather_and_weighted_terms(cli, recipe):
     target = ["recipe=line", f"recipe._target_=tests.research.{recipe}", "train.batch_size=7"]

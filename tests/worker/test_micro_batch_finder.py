@@ -68,6 +68,7 @@ def test_resume_keeps_the_micro_batch_size_that_was_found(train):
     assert run.column("size") == whole.column("size")
 
 
+@pytest.mark.matrix(but=["fsdp", "deepspeed"])
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed", "colossalai"])
 def test_several_ranks_restart_after_out_of_memory_and_lose_no_step(cli, strategy):
     limited = [*using(MemoryLimited), "+recipe.most=12", "+recipe.later=7", "train.log_every=1"]

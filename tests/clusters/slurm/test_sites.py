@@ -65,6 +65,7 @@ def test_jobs_accepted_despite_an_sbatch_timeout_are_found_and_run(cli, slurm):
     assert [record["state"] for record in slurm.status("sweep")] == ["completed"] * 2
 
 
+@pytest.mark.matrix
 @pytest.mark.cpu_only
 def test_job_that_starts_after_an_sbatch_timeout_runs_unless_replaced(cli, slurm):
     path = slurm.with_program("sbatch", f'echo "$1" >> late; {TIMED_OUT}')
@@ -144,6 +145,7 @@ def test_overrides_of_a_resume_that_never_started_are_kept(cli, slurm):
     assert "lr: 0.5" in (run.path / ".hydra" / "config.yaml").read_text()
 
 
+@pytest.mark.matrix
 def test_doctor_checks_locks_and_the_time_limit_signal_on_two_nodes(cli, slurm):
     shown = cli("doctor", "cluster=slurm", "strategy=ddp", "precision=32").expect(0).out
     assert "they hold across 2 nodes" in shown and "time limit reached every rank" in shown

@@ -164,6 +164,7 @@ def test_srun_in_the_users_own_batch_script_matches_a_local_run(cli, slurm):
     assert "status 2" in printed and not list(cli.folder.glob(".launcher-*"))
 
 
+@pytest.mark.matrix
 def test_manuals_examples_run(cli, slurm):
     follow(cli, ROOT / "docs" / "slurm.md")
 

@@ -48,6 +48,7 @@ def test_preempted_job_resumes_exactly_with_or_without_grace_time(cli, slurm):
     assert_finish_as_if_uninterrupted(cli, slurm, runs, ranks=1)
 
 
+@pytest.mark.matrix
 def test_job_resumes_exactly_after_a_node_failure(cli, slurm):
     run = start(cli, slurm, "run", "hardware.nodes=2", "checkpoint.every=2")
     wait_until(lambda: run.step() >= 5)
@@ -75,6 +76,7 @@ def test_cancelled_job_saves_and_stays_cancelled_until_resumed(cli, slurm):
     assert_finish_as_if_uninterrupted(cli, slurm, runs[:1], ranks=1)
 
 
+@pytest.mark.matrix
 def test_two_nodes_restart_together_when_one_runs_out_of_memory(cli, slurm):
     limited = [*using(MemoryLimited), "+recipe.most=12", "+recipe.later=7", "train.log_every=1"]
     run = slurm.submit("run", *limited, *AUTO, "hardware.nodes=2", "strategy=fsdp")

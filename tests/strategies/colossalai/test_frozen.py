@@ -78,6 +78,7 @@ class WithIntegers(Hazard):
         return Net(Indexed)
 
 
+@pytest.mark.matrix(but=["cpu-OneExpertEach", "cpu-WithIntegers", "cuda-ThroughData"])
 @pytest.mark.parametrize("recipe", [OneExpertEach, BothOnOneRank, ThroughData, WithIntegers])
 @on_gemini
 def test_update_matches_plain_pytorch_with_frozen_weights(train, cell, ranks, recipe):

@@ -29,6 +29,7 @@ def test_resume_accepts_another_strategy_precision_and_world_size(cli):
     assert run.column("step") == whole.column("step")
 
 
+@pytest.mark.matrix(but=["width", "seed"])
 @pytest.mark.parametrize(
     ("change", "phrase"),
     [
