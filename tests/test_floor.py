@@ -9,6 +9,7 @@ from tests.support.ranks import plan_for
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.matrix
 def test_colossalai_trains_from_a_new_interpreter(cli):
     arguments = ["strategy=colossalai", "precision=16", "train.steps=8", "hydra.run.dir=run"]
     cli.fresh(*arguments, "recipe.eval_characters=1000").expect(0)

@@ -52,7 +52,7 @@ def fine_tuning(folder):
     ]
 
 
-@pytest.mark.matrix(but=["colossalai2"])
+@pytest.mark.matrix(but=["colossalai2*cpu"])
 @over(ranks=[2], keep=one_of_each("32", "16"))
 def test_fine_tuning_is_the_same_under_every_strategy(train, folder, cell, ranks):
     alone = train(*fine_tuning(folder), "strategy=single")

@@ -41,6 +41,7 @@ def test_doctor_reports_the_check_in_which_its_job_died(cli):
     assert findings(cli)["strategy=ddp precision=32"] == "not tested"
 
 
+@pytest.mark.matrix
 def test_doctor_reports_or_explains_every_requested_case(cli):
     asked = ["strategy=colossalai", "strategy.stage=1,2", "precision=32,bf16-true"]
     assert "cannot run precision=bf16-true" in cli("doctor", *asked).expect(0).out

@@ -96,6 +96,7 @@ def run_with_fault(cli, engine, fault, every, background):
     return int(saved[-1].removeprefix("step-")) if saved else 0
 
 
+@pytest.mark.matrix
 @pytest.mark.cpu_only  # where a resume gives the same bits
 @pytest.mark.draws(1)
 def test_random_fault_under_random_delays_loses_no_finished_step(cli, seed):

@@ -77,6 +77,7 @@ class RecurrentFromMeta(LSTM):
             module.gain.fill_(1)
 
 
+@pytest.mark.matrix
 @only_on_gpus(ranks=[2], keep=lambda cell: cell.engine == "fsdp" and engines("32")(cell))
 def test_recurrent_layers_can_be_built_on_the_meta_device(train, cell, ranks):
     arguments = [*using(RecurrentFromMeta), *ARGUMENTS]
@@ -99,6 +100,7 @@ class WithAttention(Hazard):
     block = Attending
 
 
+@pytest.mark.matrix
 @only_on_gpus(ranks=[2], keep=lambda cell: cell.engine == "deepspeed3" and engines("16")(cell))
 def test_multihead_attention_matches_plain_pytorch_under_zero3_in_fp16(train, cell, ranks):
     run = train(*using(WithAttention), *large_model_overrides(cell), ranks=ranks)
@@ -148,7 +150,7 @@ class Tapped(Hazard):
         return {"loss": super().loss(model, batch)["loss"] + model.probe.seen.square().mean()}
 
 
-@pytest.mark.matrix(but=["cuda-SlopePenalty", "cpu-Viewed", "cpu-Tapped"])
+@pytest.mark.matrix(but=["cuda-SlopePenalty", "cpu-Tapped"])
 @pytest.mark.parametrize(
     "recipe", [hazards.SlopePenalty, PenaltyOnLists, hazards.Viewed, WithSideLoss, Tapped]
 )

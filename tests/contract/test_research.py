@@ -243,7 +243,7 @@ class Traced(CPU):
 QUICKLY_COMPILED = [f"hardware._target_={__name__}.Traced"]
 
 
-@pytest.mark.matrix(but=["-cpu"])
+@pytest.mark.matrix
 @over(ranks=[2], keep=lambda cell: engines("32")(cell) and cell.strategy == "ddp")
 def test_compiled_loss_with_gather_matches_plain_pytorch(train, cell, ranks, hardware):
     quickly = QUICKLY_COMPILED if hardware == "cpu" else []

@@ -27,14 +27,7 @@ def assert_resumes_exactly(train, arguments, ranks):
 
 
 @pytest.mark.matrix(
-    but=[
-        "ddp*x2-cpu",
-        "fsdp*x1-cuda",
-        "deepspeed2*x1-cpu",
-        "deepspeed3*x3-cpu",
-        "colossalai2*x3-cpu",
-        "gemini*x1-cpu",
-    ]
+    but=["ddp*x2-cpu", "fsdp*x1-cuda", "deepspeed3*x1-cpu", "colossalai2*x3-cpu", "gemini*x1-cpu"]
 )
 @pytest.mark.slow
 @over(ranks=[1, 2, 3], keep=one_of_each("16"))

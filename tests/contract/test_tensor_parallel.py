@@ -41,6 +41,7 @@ def test_update_matches_plain_pytorch_and_weights_are_split(train, cell, ranks):
     assert held["first.weight"] == 4 * 16 * 2 // ranks
 
 
+@pytest.mark.matrix(but=["hybrid"])
 @pytest.mark.parametrize(
     ("more", "nodes"),
     [("train.activation_checkpointing=true", 1), ("strategy.hybrid=true", 2)],

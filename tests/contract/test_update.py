@@ -69,14 +69,7 @@ def test_update_matches_plain_pytorch_on_the_global_batch(train, cell, ranks):
 
 
 @pytest.mark.matrix(
-    but=[
-        "deepspeed2-16-x2-cpu",
-        "colossalai2-16-x2-cpu",
-        "fsdp-bf16-x2-cuda",
-        "gemini-bf16-x1-cpu",
-        "deepspeed3-32-x1-cpu",
-        "ddp-bf16-true-x1-cpu",
-    ]
+    but=["deepspeed2-16-x2-cpu", "colossalai2-16-x2-cpu", "fsdp-bf16-x1-cuda", "gemini-bf16-x1-cpu"]
 )
 @over(ranks=[1, 2], keep=lambda cell: not cell.offload)
 def test_adamw_update_matches_plain_pytorch(train, cell, ranks):
@@ -120,7 +113,7 @@ def test_buffers_match_plain_pytorch_after_a_skipped_step_and_recomputation(trai
         torch.testing.assert_close(got, wanted, rtol=0, atol=cell.tolerance)
 
 
-@pytest.mark.matrix(but=["fsdp*cpu", "deepspeed3*cpu", "gemini*cpu"])
+@pytest.mark.matrix(but=["gemini*cpu", "deepspeed2*cpu"])
 @over(ranks=[2], keep=one_of_each("16"))
 def test_activation_checkpointing_recomputes_blocks_and_keeps_the_update(train, cell, ranks):
     run, expected = tangle(train, cell, ranks, Setting(), "train.activation_checkpointing=true")

@@ -23,11 +23,7 @@ WAYS = list(itertools.product(CELLS, [False, True]))
 
 
 def cases():
-    """Every twenty-third case is sampled, on the CPU and on GPUs in turn.
-
-    `make test` runs the first of those for each model, and the other targets run the rest.
-    """
-    has_run = set()
+    """Every twenty-third is sampled, on the CPU and on GPUs in turn. The rest are `whole_zoo`."""
     for number, (recipe, (cell, recomputes)) in enumerate(itertools.product(ZOO.values(), WAYS)):
         turn, place = divmod(number + number // len(WAYS), 23)
         kinds = ["cpu"] if cell.is_on_gaudi else ["cpu", "cuda"]
@@ -36,14 +32,19 @@ def cases():
             marks = [pytest.mark.whole_zoo] * (not is_taken) + [pytest.mark.gpu] * (
                 hardware != "cpu"
             )
-            if is_taken:
-                marks += [pytest.mark.matrix] * (recipe in has_run)
-                has_run.add(recipe)
             name = f"{recipe.__name__}-{cell}{'-recomputed' * recomputes}-{hardware}"
             yield pytest.param(recipe, cell, recomputes, hardware, id=name, marks=marks)
 
 
+# Of the sample, `make test` runs each model and each of the main engines.
+IN_MAKE_TEST = [
+    *("Encoder-colossalai1", "Decoder-deepspeed3-32", "EncoderDecoder-colossalai2", "Vision"),
+    *("Experts-ddp", "UNet-deepspeed0", "Lora-deepspeed1", "Transformer", "Lstm-deepspeed2"),
+]
+
+
 @pytest.mark.presampled
+@pytest.mark.matrix(but=IN_MAKE_TEST)
 @pytest.mark.parametrize(("recipe", "cell", "recomputes", "hardware"), list(cases()))
 def test_model_matches_plain_pytorch(train, recipe, cell, recomputes):
     arguments = [*using(recipe), *SETTING.overrides(), *cell.overrides()]

@@ -256,7 +256,6 @@ def test_self_shuffling_stream_resumes_exactly(part, batch_size):
         assert samples_from(source, batch.cursor) == whole[done:]
 
 
-@pytest.mark.gpu_too
 def test_epochs_of_random_length_are_counted_as_they_will_be_read(train):
     source = opened(Recording("thinned").train_data(), 4)
     assert source.steps_left(source.start, 4) == len(samples_from(source, source.start, 4))

@@ -101,7 +101,7 @@ def test_several_validation_loaders_and_clipping_match_lightnings_trainer(train)
     assert_matches_lightning(run, lightning_reference("Busy", sets=2, gradient_clip_val=0.2))
 
 
-@pytest.mark.matrix(but=["Busy", "Template"])
+@pytest.mark.matrix(but=["Busy"])
 @pytest.mark.parametrize("name", ["Template", "Busy", "Stepped", "CountingCorrect"])
 def test_resume_is_exact_between_epochs_and_within_one(train, name):
     settings = job(name, "strategy=fsdp", "checkpoint.every=1", "checkpoint.keep=99")

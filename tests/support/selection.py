@@ -82,12 +82,20 @@ def _covered_by(item):
             continue
         engine = value.engine if value.engine in ENGINES else "another engine"
         covered |= {engine, value.precision, ("offload", value.offload)}
-        if _has(item, "every_engine") and _has(item, "gpu"):
-            covered.add(("gpu", engine))
-        elif _has(item, "every_engine"):
-            covered.add(("cpu", value.engine))
-            if value.engine in ENGINES:
-                covered |= {(value.strategy, value.precision), (value.strategy, value.offload)}
+        if _has(item, "every_engine"):
+            covered |= _engine_coverage(value, _parameters(item)["ranks"], _has(item, "gpu"))
+    return covered
+
+
+def _engine_coverage(cell, ranks, is_on_gpus):
+    """What `every_engine` adds. An engine counts only on several ranks, where it communicates."""
+    if ranks == 1 and cell.strategy != "single":
+        return set()
+    if is_on_gpus:
+        return {("gpu", cell.engine)} if cell.engine in ENGINES and ranks == 2 else set()
+    covered = {("cpu", cell.engine), ("cpu", cell.precision)}
+    if cell.engine in ENGINES and not cell.precision.endswith("-true"):
+        covered |= {(cell.strategy, cell.precision), (cell.strategy, cell.offload)}
     return covered
 
 

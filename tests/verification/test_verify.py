@@ -28,6 +28,7 @@ def verdicts(result):
     return {tuple(row.split()[:2]): row.split()[-1] for row in rows}
 
 
+@pytest.mark.matrix
 def test_verify_tries_every_installed_strategy_and_dropout_passes(cli):
     result = cli("verify", "recipe=line", "recipe._target_=tests.recipes.Dropped").expect(0)
     found = verdicts(result)
@@ -128,6 +129,7 @@ class Noisy(recipes.Line):
         return super().loss(model, (batch[0] + torch.randn_like(batch[0]), *batch[1:]))
 
 
+@pytest.mark.matrix(but=["Normed"])
 @pytest.mark.parametrize(
     ("recipe", "phrase"), [(recipes.Normed, "BatchNorm's"), (Noisy, "random draws")]
 )

@@ -45,6 +45,7 @@ def test_gpu_counts_are_parsed_from_each_sinfo_format():
     assert parse_nodes(listing, "mig,old") == [Node(32, 8, 2), Node(16, 2, 1)]
 
 
+@pytest.mark.matrix
 @pytest.mark.cpu_only
 def test_when_sinfo_fails_no_hardware_is_guessed(cli, gpu_slurm):
     path = gpu_slurm.with_program("sinfo", "echo 'Unable to contact slurm controller' >&2; exit 1")

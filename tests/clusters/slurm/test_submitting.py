@@ -16,8 +16,8 @@ LINE = ["recipe=line", "train.steps=4"]
 HELD = ["cluster=slurm", "+cluster.extra.hold=true"]
 
 
+@pytest.mark.matrix(but=["cuda-colossalai"])
 @pytest.mark.gpu_too
-@pytest.mark.matrix(but=["colossalai"])
 @pytest.mark.parametrize(
     "engine", ["colossalai precision=16", "fsdp precision=bf16", "deepspeed strategy.stage=3"]
 )
@@ -169,6 +169,7 @@ def test_manuals_examples_run(cli, slurm):
     follow(cli, ROOT / "docs" / "slurm.md")
 
 
+@pytest.mark.matrix
 def test_evaluate_runs_as_a_job_of_its_own(cli, slurm):
     run = cli.train("run", "recipe=line", "train.steps=4")
     shown = cli("evaluate", "run", "--json", "cluster=slurm", "hardware.nodes=2").expect(0)

@@ -40,6 +40,7 @@ def test_job_is_requeued_at_a_real_time_limit_and_matches_an_uninterrupted_run(c
     assert_finish_as_if_uninterrupted(cli, slurm, runs, ranks=2)
 
 
+@pytest.mark.matrix
 def test_preempted_job_resumes_exactly_with_or_without_grace_time(cli, slurm):
     runs = [start(cli, slurm, name, f"cluster.partition={name}") for name in ("main", "grace")]
     runs.append(start(cli, slurm, "boxed", "cluster.partition=grace", *CONTAINER))
