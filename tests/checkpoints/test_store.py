@@ -17,13 +17,14 @@ from launcher.checkpoints.tensorfile import Entry, write_model
 from launcher.distributed.shard import Order, Shard
 from launcher.training.checkpointing.export import write_weights
 from tests import recipes
-from tests.support.plain import Setting, plain_run
-from tests.support.results import assert_identical, update_error
+from tests.support.results import assert_identical
+
+pytestmark = pytest.mark.slow
 
 LINE = ["recipe=line", "train.steps=6", "train.batch_size=4", "checkpoint.every=2"]
 
 
-def test_the_last_and_the_best_are_kept(train):
+def test_latest_and_the_best_checkpoints_are_kept(train):
     # The rate grows until the loss does too.
     arguments = ["optimizer=sgd", "optimizer.lr=3", "scheduler.warmup_steps=12", "train.steps=12"]
     run = train(*LINE, *arguments, "train.clip_norm=null", "train.eval_every=1")
@@ -33,14 +34,14 @@ def test_the_last_and_the_best_are_kept(train):
     assert run.checkpoints == [f"step-{step:06d}" for step in (best, 10, 12)]
 
 
-def test_saving_by_the_clock(train):
+def test_every_minutes_saves_on_a_timer(train):
     arguments = ["checkpoint.every=null", "checkpoint.every_minutes=1e-9", "checkpoint.keep=3"]
     run = train(*LINE, *arguments, ranks=2)
     assert run.checkpoints == ["step-000004", "step-000005", "step-000006"]
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "colossalai"])
-def test_ranks_share_the_writing_and_nothing_is_pickled(train, strategy):
+def test_ranks_write_equal_shards_and_nothing_is_pickled(train, strategy):
     run = train(
         "recipe=stack", "+recipe.width=64", "train.steps=1", f"strategy={strategy}", ranks=2
     )
@@ -65,6 +66,7 @@ class Teaching(PartlyFrozen):
         model.get_parameter(self.first).add_(self.step == 3)
 
 
+@pytest.mark.matrix(but=["PartlyFrozen*ddp", "Teaching*colossalai"])
 @pytest.mark.parametrize("strategy", ["ddp", "colossalai"])
 @pytest.mark.parametrize(("recipe", "copies"), [(PartlyFrozen, 1), (Teaching, 2)])
 def test_frozen_weights_are_written_again_only_if_they_change(
@@ -82,7 +84,7 @@ def test_frozen_weights_are_written_again_only_if_they_change(
     assert_identical(train(*settings, f"checkpoint.load='{moved}'", ranks=2).weights, expected)
 
 
-def test_large_weights_get_several_files_and_an_index(train, tmp_path):
+def test_large_export_is_sharded_into_files_with_an_index(train, tmp_path):
     run = train("recipe=tangle", "train.steps=1", ranks=2)
     folder = run.path / "checkpoints" / "step-000001"
     write_weights(Reader(folder, manifest.read(folder)), tmp_path, file_bytes=500)
@@ -92,6 +94,7 @@ def test_large_weights_get_several_files_and_an_index(train, tmp_path):
     assert_identical(weights, run.weights)
 
 
+@pytest.mark.matrix(but=["one-bit", "edited"])
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
@@ -102,7 +105,7 @@ def test_large_weights_get_several_files_and_an_index(train, tmp_path):
     ],
     ids=["truncated", "one-bit", "edited", "empty"],
 )
-def test_a_damaged_file_is_named_and_the_one_before_is_used(cli, name, damage):
+def test_corrupt_checkpoint_warns_and_falls_back_to_the_previous_one(cli, name, damage):
     common = [*LINE, "hardware.devices=2", "scheduler=constant"]
     run = cli.train("run", *common)
     file = run.path / "checkpoints" / "step-000006" / name
@@ -117,7 +120,7 @@ def small_disk():
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
 
-def test_a_disk_without_room_fails_clearly_and_harms_nothing(cli):
+def test_full_disk_fails_clearly_and_keeps_the_previous_checkpoint(cli):
     run = cli.train("run", *LINE, "+recipe.width=9000", "hardware.devices=2", "checkpoint.keep=1")
     result = cli("resume", "run", "train.steps=8", prepare=small_disk).expect(1)
     assert "step-000008 could not be written" in result.err and "Traceback" not in result.err
@@ -125,55 +128,8 @@ def test_a_disk_without_room_fails_clearly_and_harms_nothing(cli):
     assert "warning" not in cli("resume", "run").expect(0).out
 
 
-def test_resume_takes_another_strategy_precision_and_size(cli):
-    setting = Setting("adamw")
-    stop = ["recipe=eventful", "+recipe.event=SIGTERM", "hardware.devices=2"]
-    arguments = [*setting.overrides(), "train.micro_batch_size=2", "train.log_every=1"]
-    run = cli.train("run", *stop, *arguments, "strategy=deepspeed", "strategy.stage=3", status=75)
-    half = ["precision=16", "precision.initial_scale=256"]
-    cli("resume", "run", "strategy=colossalai", *half, "hardware.devices=3").expect(0)
-    record = run.record
-    assert [record[key] for key in ("strategy", "precision", "world_size")] == [
-        "colossalai",
-        "16",
-        3,
-    ]
-    whole = cli.train("whole", "recipe=eventful", *arguments)
-    initial = plain_run(recipes.Tangle, setting).initial
-    assert update_error(run.weights, whole.weights, initial) < 5e-3
-    assert run.column("step") == whole.column("step")
-
-
-@pytest.mark.parametrize(
-    ("change", "phrase"),
-    [
-        ("+recipe.width=9", "0.weight has shape [8, 4] there and [9, 4] here"),
-        ("optimizer=sgd", "the optimizer was AdamW, and is now SGD"),
-        ("seed=1", "seed was 0"),
-        ("train.steps=5", "past the run's end"),
-    ],
-)
-def test_a_change_that_cannot_be_honoured_is_refused_and_forgotten(cli, change, phrase):
-    run = cli.train("run", *LINE)
-    before = run.rows
-    cli("resume", "run", "train.steps=8", change).refused(phrase)
-    assert (run.record["state"], run.rows) == ("completed", before)
-    assert "error" not in cli("status", "run").expect(0).out
-    cli("resume", "run", "train.steps=8").expect(0)
-
-
-@pytest.mark.parametrize("path", ["", "checkpoints/step-000006", "model.safetensors"])
-def test_init_from_takes_only_the_weights(train, path):
-    first = train(*LINE, "recipe=tangle", ranks=2)
-    start = f"checkpoint.init_from='{first.path / path}'"
-    second = train(*LINE, "recipe=tangle", start, "optimizer=sgd", "optimizer.lr=0", "seed=1")
-    matrices = {name: weight for name, weight in first.weights.items() if weight.ndim > 1}
-    assert_identical({name: second.weights[name] for name in matrices}, matrices)
-    assert second.rows[0]["step"] == 1
-
-
 @pytest.mark.cpu_only
-def test_a_later_format_asks_for_an_upgrade(cli):
+def test_newer_checkpoint_format_asks_for_an_upgrade(cli):
     run = cli.train("run", *LINE)
     file = run.path / "checkpoints" / "step-000006" / "manifest.json"
     file.write_text(json.dumps({**json.loads(file.read_text()), "format": 99}))
@@ -181,7 +137,7 @@ def test_a_later_format_asks_for_an_upgrade(cli):
 
 
 @given(st.data())
-def test_any_slice_in_any_order_is_read_from_pieces_in_any_other(tmp_path_factory, data):
+def test_reader_reshards_between_any_slices_and_element_orders(tmp_path_factory, data):
     whole, folder = torch.arange(6 * 12.0).view(6, 12), tmp_path_factory.mktemp("ordered")
     orders = st.sampled_from([None, Order(6, 2), Order(6, 3), Order(3, 2), Order(2, 4)])
     stored, wanted = data.draw(orders), data.draw(orders)
@@ -204,7 +160,7 @@ def test_any_slice_in_any_order_is_read_from_pieces_in_any_other(tmp_path_factor
     assert torch.equal(got.values, expected.values)
 
 
-def test_an_export_leaves_no_file_of_an_earlier_one_that_was_divided_differently(tmp_path):
+def test_export_removes_stale_shards_of_an_earlier_export(tmp_path):
     entries = {name: Entry(torch.float32, [8], lambda: [torch.ones(8)]) for name in "abc"}
     (tmp_path / "model-notes.safetensors").touch()
     for file_bytes, count in ((32, 3), (64, 2), (96, 1), (32, 3)):

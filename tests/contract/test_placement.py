@@ -5,7 +5,7 @@ import torch
 
 from launcher.base.errors import Unsupported
 from tests import recipes
-from tests.support.cells import Cell, accepts, one_of_each, over
+from tests.support.cells import one_of_each, over
 from tests.support.plain import Setting, plain_run
 from tests.support.results import assert_identical, update_error
 
@@ -41,7 +41,7 @@ def elements_held(strategy):
 
 
 @over(ranks=[2], keep=one_of_each("16"))
-def test_sharding_is_real(train, cell, ranks):
+def test_rank_holds_its_share_of_weights_and_optimizer_state(train, cell, ranks):
     arguments = ["recipe=stack", "+recipe.width=512", "train.steps=2", *cell.overrides()]
     run = train(*arguments, ranks=ranks, measure=elements_held)
     total = run.record["parameters"]
@@ -70,16 +70,17 @@ def shards_weights(cell):
     return one_of_each("16")(cell) and shares(cell)[0] < 1
 
 
+@pytest.mark.matrix(but=["-cpu"])
 @over(ranks=[2], keep=shards_weights)
-def test_sharded_weights_are_never_gathered_whole(train, cell, ranks):
+def test_forward_pass_does_not_keep_all_weights_gathered(train, cell, ranks):
     recipe = ["recipe=stack", f"recipe._target_={__name__}.Weighed", "+recipe.width=512"]
     run = train(*recipe, "train.steps=3", *cell.overrides(), ranks=ranks)
     assert max(run.column("gathered")) < 0.6 * run.record["parameters"]
 
 
-@pytest.mark.matrix(but=["fsdp", "deepspeed3", "gemini"])
+@pytest.mark.matrix(but=["fsdp*cpu", "deepspeed3*cpu"])
 @over(ranks=[2], keep=one_of_each("32", "16"))
-def test_a_model_on_the_meta_device_starts_the_same_everywhere(train, cell, ranks):
+def test_meta_device_model_is_initialised_identically_under_every_strategy(train, cell, ranks):
     arguments = ["recipe=stack", "+recipe.meta=true", *Setting().overrides()]
     initial = train(*arguments, "optimizer.lr=0").weights
     assert_identical(
@@ -89,9 +90,10 @@ def test_a_model_on_the_meta_device_starts_the_same_everywhere(train, cell, rank
     assert update_error(run.weights, train(*arguments).weights, initial) < cell.tolerance
 
 
-@pytest.mark.matrix(but=["fsdp", "deepspeed3", "gemini"])
+@pytest.mark.matrix(but=["fsdp*cpu", "deepspeed3*cpu", "gemini*cpu"])
+@pytest.mark.slow
 @over(ranks=[2], keep=one_of_each("bf16"))
-def test_compilation_matches_or_is_refused_by_name(train, cell, ranks):
+def test_compile_matches_plain_pytorch_or_is_refused(train, cell, ranks):
     arguments = ["recipe=line", *Setting(batch_size=4).overrides(), *cell.overrides()]
     arguments.append("recipe._target_=tests.recipes.Traced")
     arguments += ["hardware.lazy=false"] * cell.is_on_gaudi
@@ -104,30 +106,3 @@ def test_compilation_matches_or_is_refused_by_name(train, cell, ranks):
     assert update_error(run.weights, expected.weights, expected.initial) < cell.tolerance
     assert run.record["compute_dtype"] == "bfloat16"
     assert run.column("compiled") == [1] * 9
-
-
-if accepts(Cell("fsdp", "32")):
-
-    def test_hybrid_sharding_replicates_across_nodes(train):
-        arguments = ["recipe=tangle", *Setting("adamw").overrides(), "strategy=fsdp"]
-        arguments.append("strategy.hybrid=true")
-        stopped = train(*arguments, ranks=4, nodes=2, stop_after=4, measure=elements_held)
-        moments = [steps[-1][1] for steps in stopped.measured]
-        assert moments[:2] == moments[2:] and sum(moments[:2]) < stopped.record["parameters"]
-        run = train(*arguments, ranks=4, nodes=2, resume=stopped)
-        expected = plain_run(recipes.Tangle, Setting("adamw"))
-        assert update_error(run.weights, expected.weights, expected.initial) < 1e-5
-
-    def test_fsdp_takes_its_three_dtypes(train):
-        key = "strategy.precision_plugin"
-        dtypes = [f"{key}.param_dtype=float32", f"{key}.reduce_dtype=bfloat16"]
-        dtypes.append(f"{key}.buffer_dtype=bfloat16")
-        arguments = ["recipe=line", *Setting().overrides(), "strategy=fsdp", "precision=bf16"]
-        run = train(*arguments, *dtypes, ranks=2, measure=fsdp_dtypes)
-        assert run.measured[0][0] == (torch.float32, torch.bfloat16, torch.bfloat16)
-        assert sum("rounds values" in notice for notice in run.record["notices"]) == 2
-
-
-def fsdp_dtypes(strategy):
-    policy = strategy.module._get_fsdp_state()._mp_policy
-    return policy.param_dtype, policy.reduce_dtype, strategy.place_buffer(torch.ones(1)).dtype

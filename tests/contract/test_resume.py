@@ -1,4 +1,4 @@
-"""Point 9 of the contract: stop anywhere, and resume anywhere."""
+"""A run can stop at any step, and resume under any strategy and world size."""
 
 import pytest
 
@@ -26,8 +26,12 @@ def assert_resumes_exactly(train, arguments, ranks):
     return resumed
 
 
+@pytest.mark.matrix(
+    but=["ddp*x2-cpu", "fsdp*x1-cuda", "deepspeed3*x1-cpu", "colossalai2*x3-cpu", "gemini*x1-cpu"]
+)
+@pytest.mark.slow
 @over(ranks=[1, 2, 3], keep=one_of_each("16"))
-def test_a_resume_in_mid_epoch_is_bit_identical(train, cell, ranks):
+def test_resume_in_mid_epoch_is_bit_identical(train, cell, ranks):
     arguments = [
         *("recipe=stochastic", "+recipe.poison=2", "+recipe.poisoned=null"),
         *Setting("adamw", steps=10, micro_batch_size=2).overrides(),
@@ -38,29 +42,32 @@ def test_a_resume_in_mid_epoch_is_bit_identical(train, cell, ranks):
     assert resumed.column("loss_scale") == [256] * 2 + [128] * 6 + [256] * 2
 
 
+@pytest.mark.matrix(but=["deepspeed2-offload*cpu", "fsdp-bf16-true*cpu", "colossalai2-offload*cpu"])
 @over(
     ranks=[2],
     keep=lambda cell: cell.precision == "bf16-true" or (cell.offload and cell.is_fp16),
 )
-def test_so_it_is_with_half_weights_offload_and_buffers(train, cell, ranks):
+def test_resume_is_bit_identical_with_half_weights_offload_and_buffers(train, cell, ranks):
     arguments = ["recipe=normed", *Setting(batch_size=8).overrides(), *cell.overrides()]
     assert_resumes_exactly(train, arguments, ranks)
 
 
-def test_a_stream_resumes_where_it_stopped(train):
+def test_stream_resumes_where_it_stopped(train):
     assert_resumes_exactly(train, ["recipe=streamed", *Setting().overrides()], ranks=2)
 
 
-def test_a_torch_scheduler_resumes(train):
+def test_torch_scheduler_resumes(train):
     schedule = ["scheduler._target_=torch.optim.lr_scheduler.ExponentialLR", "scheduler.gamma=0.5"]
     arguments = ["recipe=line", "train.steps=9", "scheduler=custom", *schedule]
     resumed = assert_resumes_exactly(train, arguments, ranks=1)
     assert resumed.column("lr") == pytest.approx([1e-3 / 2**step for step in range(9)])
 
 
+@pytest.mark.matrix(but=["cpu-deepspeed3*adamw", "cpu-colossalai2*adamw"])
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 @pytest.mark.parametrize("writer", EACH, ids=str)
-def test_a_checkpoint_resumes_under_every_strategy(train, writer, optimizer):
+def test_checkpoint_resumes_under_every_strategy(train, writer, optimizer):
     setting = Setting(optimizer)
     common = ["recipe=tangle", "+recipe.poison=2", *setting.overrides()]
     expected = plain_run(recipes.Tangle, setting, poison=2)
@@ -77,11 +84,12 @@ def test_a_checkpoint_resumes_under_every_strategy(train, writer, optimizer):
         assert (run.weights["frozen.weight"] == expected.weights["frozen.weight"]).all()
 
 
-@pytest.mark.matrix(but=["NAdam", "Rprop"])
+@pytest.mark.matrix(but=["NAdam"])
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["ASGD", "Adadelta", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop"]
 )
-def test_every_optimizer_that_may_be_sharded_passes_from_engine_to_engine(train, name):
+def test_elementwise_optimizer_state_moves_between_engines(train, name):
     common = ["recipe=tangle", "train.batch_size=7", "train.steps=10", "optimizer=custom"]
     common += [f"optimizer._target_=torch.optim.{name}", "optimizer.lr=0.01"]
     common += ["optimizer.eps=0.01"] * (name not in ("ASGD", "Rprop"))

@@ -1,4 +1,4 @@
-"""Points 1 to 6 and 8 of the contract, in every supported cell."""
+"""The update matches plain PyTorch on the global batch, for every strategy and precision."""
 
 import math
 
@@ -34,8 +34,9 @@ def assert_matches(run, expected, tolerance):
         assert run.column(name) == near
 
 
+@pytest.mark.every_engine
 @over(ranks=[1, 2, 3])
-def test_the_update_is_that_of_the_whole_batch(train, cell, ranks):
+def test_update_matches_plain_pytorch_on_the_global_batch(train, cell, ranks):
     # With 3 ranks, an epoch's last batch of 2 leaves one of them nothing.
     micro = f"train.micro_batch_size={'null' if ranks == 3 else 2}"
     run, expected = tangle(train, cell, ranks, Setting(), micro)
@@ -67,23 +68,28 @@ def test_the_update_is_that_of_the_whole_batch(train, cell, ranks):
         assert last[f"eval_{name}"] == pytest.approx(wanted[name].item(), rel=cell.tolerance)
 
 
+@pytest.mark.matrix(
+    but=["deepspeed2-16-x2-cpu", "colossalai2-16-x2-cpu", "fsdp-bf16-x1-cuda", "gemini-bf16-x1-cpu"]
+)
 @over(ranks=[1, 2], keep=lambda cell: not cell.offload)
-def test_adamw(train, cell, ranks):
+def test_adamw_update_matches_plain_pytorch(train, cell, ranks):
     assert_matches(*tangle(train, cell, ranks, Setting("adamw")), cell.tolerance)
 
 
+@pytest.mark.matrix(but=["colossalai2*cpu-value", "deepspeed3*cpu-norm", "fsdp*cpu-value"])
 @pytest.mark.parametrize(
     "setting",
     [Setting("adamw", clip_value=0.02), Setting(clip_norm=None, clip_value=0.05)],
     ids=["norm-then-value", "value"],
 )
 @over(ranks=[2], keep=one_of_each("16"))
-def test_clipping_by_value(train, cell, ranks, setting):
+def test_clipping_by_value_matches_plain_pytorch(train, cell, ranks, setting):
     assert_matches(*tangle(train, cell, ranks, setting), cell.tolerance)
 
 
+@pytest.mark.matrix(but=["ddp-32*cpu", "deepspeed3-bf16*cpu", "gemini*cpu"])
 @over(ranks=[2], keep=lambda cell: not cell.offload and cell.precision in ("32", "bf16"))
-def test_batch_norm(train, cell, ranks):
+def test_batch_norm_with_micro_batches_matches_plain_pytorch(train, cell, ranks):
     # Three micro-batches on two ranks: one runs a filler. Step 2 is skipped.
     setting = Setting(batch_size=12, micro_batch_size=4)
     arguments = ["recipe=normed", "+recipe.size=36", "+recipe.poison=2"]
@@ -94,8 +100,9 @@ def test_batch_norm(train, cell, ranks):
     assert run.weights["0.1.num_batches_tracked"] == 8 * 2  # rank 0's, over the updates
 
 
+@pytest.mark.matrix(but=["fsdp*cpu", "deepspeed2*cpu", "gemini*cpu"])
 @over(ranks=[1], keep=one_of_each("32", "16"))
-def test_buffers_follow_torch_through_a_skip_and_recomputation(train, cell, ranks):
+def test_buffers_match_plain_pytorch_after_a_skipped_step_and_recomputation(train, cell, ranks):
     setting = Setting(batch_size=12, micro_batch_size=6)
     arguments = ["recipe=normed", "+recipe.size=36", "+recipe.poison=2"]
     recompute = "train.activation_checkpointing=true"
@@ -106,8 +113,9 @@ def test_buffers_follow_torch_through_a_skip_and_recomputation(train, cell, rank
         torch.testing.assert_close(got, wanted, rtol=0, atol=cell.tolerance)
 
 
+@pytest.mark.matrix(but=["gemini*cpu", "deepspeed2*cpu"])
 @over(ranks=[2], keep=one_of_each("16"))
-def test_activation_checkpointing(train, cell, ranks):
+def test_activation_checkpointing_recomputes_blocks_and_keeps_the_update(train, cell, ranks):
     run, expected = tangle(train, cell, ranks, Setting(), "train.activation_checkpointing=true")
     assert_matches(run, expected, cell.tolerance)
     arguments = ["recipe=line", "recipe._target_=tests.recipes.Counted", "train.steps=3"]
@@ -118,7 +126,7 @@ def test_activation_checkpointing(train, cell, ranks):
 
 @pytest.mark.parametrize("special", [-1, 12], ids=["never", "on-one-rank"])
 @over(ranks=[2], keep=one_of_each("32", "16"))
-def test_an_unused_parameter_is_left_alone_or_named(train, cell, ranks, special):
+def test_unused_parameter_matches_plain_pytorch_or_raises(train, cell, ranks, special):
     arguments = [*cell.overrides(), *Setting().overrides(), "recipe=unused"]
     arguments.append(f"+recipe.special={special}")
     # Stage 3 gathers each module by itself, so all ranks must call the same ones.
@@ -131,6 +139,6 @@ def test_an_unused_parameter_is_left_alone_or_named(train, cell, ranks, special)
 
 
 @over(ranks=[2], keep=one_of_each("32", "16"))
-def test_a_block_whose_output_is_changed_in_place(train, cell, ranks):
+def test_in_place_change_of_a_blocks_output_matches_plain_pytorch(train, cell, ranks):
     run = train(*cell.overrides(), *Setting().overrides(), "recipe=in_place", ranks=ranks)
     assert_matches(run, plain_run(recipes.InPlace, Setting()), cell.tolerance)

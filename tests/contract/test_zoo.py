@@ -1,4 +1,4 @@
-"""Other people's models train, evaluate, resume and export under every strategy."""
+"""Third-party models train, evaluate, resume and export under every strategy."""
 
 import itertools
 
@@ -15,13 +15,15 @@ from tests.support.plain import Setting, plain_run
 from tests.support.results import assert_identical, update_error
 from tests.zoo import REFUSED, ZOO
 
+pytestmark = pytest.mark.slow
+
 SETTING = Setting(steps=5, batch_size=8)
 CELLS = [cell for cell in cells() if cell.precision in ("32", "bf16") and not cell.offload]
 WAYS = list(itertools.product(CELLS, [False, True]))
 
 
 def cases():
-    """`make test` takes every twenty-third, on the CPU and on GPUs in turn."""
+    """Every twenty-third is sampled, on the CPU and on GPUs in turn. The rest are `whole_zoo`."""
     for number, (recipe, (cell, recomputes)) in enumerate(itertools.product(ZOO.values(), WAYS)):
         turn, place = divmod(number + number // len(WAYS), 23)
         kinds = ["cpu"] if cell.is_on_gaudi else ["cpu", "cuda"]
@@ -34,8 +36,17 @@ def cases():
             yield pytest.param(recipe, cell, recomputes, hardware, id=name, marks=marks)
 
 
+# Of the sample, `make test` runs each model and each of the main engines.
+IN_MAKE_TEST = [
+    *("Encoder-colossalai1", "Decoder-deepspeed3-32", "EncoderDecoder-colossalai2", "Vision"),
+    *("Experts-ddp", "UNet-deepspeed0", "Lora-deepspeed1", "Transformer", "Lstm-deepspeed2"),
+]
+
+
+@pytest.mark.presampled
+@pytest.mark.matrix(but=IN_MAKE_TEST)
 @pytest.mark.parametrize(("recipe", "cell", "recomputes", "hardware"), list(cases()))
-def test_a_model_matches_plain_pytorch(train, recipe, cell, recomputes):
+def test_model_matches_plain_pytorch(train, recipe, cell, recomputes):
     arguments = [*using(recipe), *SETTING.overrides(), *cell.overrides()]
     arguments.append(f"train.activation_checkpointing={recomputes}")
     ranks = 2 if accepts(cell, 2) else 1

@@ -11,7 +11,7 @@ from tests.support.plain import Setting, plain_run
 from tests.support.results import update_error
 from tests.support.server import RELEASED
 
-pytestmark = pytest.mark.slurm
+pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 # What the release pickled for submitit to call.
 TASK = "from launcher.clusters.slurm.task import run_task; run_task('queued')"
@@ -38,14 +38,14 @@ def assert_trained(run):
 
 
 @pytest.mark.cpu_only
-def test_it_runs_from_its_stored_plan(slurm, queued):
+def test_job_queued_by_an_old_release_runs_from_its_stored_plan(slurm, queued):
     slurm("scontrol", "release", queued.record["job_id"])
     slurm.wait()
     assert_trained(queued)
 
 
 @pytest.mark.cpu_only
-def test_it_is_cancelled_and_resumed(cli, slurm, queued):
+def test_job_queued_by_an_old_release_can_be_cancelled_and_resumed(cli, slurm, queued):
     cli("cancel", "queued").expect(0)
     assert slurm.status("queued")[0]["state"] == "cancelled"
     cli("resume", "queued", "cluster.extra.hold=false", "cluster.wait=true").expect(0)
