@@ -89,7 +89,7 @@ class WrittenThroughViews(Hazard):
         return super().loss(model, batch)
 
 
-class Thawed(Teacher):
+class Unfrozen(Teacher):
     def loss(self, model, batch):
         model.teacher.requires_grad_(self.step >= 3)
         return Hazard.loss(self, model, batch)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import get_wsd_schedule
 
-from launcher.schedules import Plateau, Stall, WarmupStableDecay
+from launcher.schedules import Plateau, PlateauState, WarmupStableDecay
 
 
 def optimizer():
@@ -15,7 +15,7 @@ def optimizer():
 
 @given(st.lists(st.floats(0.1, 2) | st.just(1.0)), st.integers(0, 3), st.sampled_from([0, 0.1]))
 def test_plateau_matches_reduce_lr_on_plateau(costs, patience, threshold):
-    plateau, stall = Plateau(0.3, patience, threshold, final_ratio=0.01), Stall()
+    plateau, stall = Plateau(0.3, patience, threshold, final_ratio=0.01), PlateauState()
     theirs = torch.optim.lr_scheduler.ReduceLROnPlateau(
         optimizer(), factor=0.3, patience=patience, threshold=threshold, min_lr=0.01
     )

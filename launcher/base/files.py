@@ -58,7 +58,7 @@ def read_bytes(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def disk_trouble(error: BaseException, folder: Path | None = None) -> str | None:
+def describe_disk_error(error: BaseException, folder: Path | None = None) -> str | None:
     """The cause and the fix, if an error is that of a disk that cannot be written to.
 
     A lack of permission counts only for files inside `folder`, if that is given.

@@ -12,7 +12,7 @@ DUMP_STACK = signal.SIGUSR1
 _PR_SET_PDEATHSIG = 1
 
 
-def note(at_once: Callable[[], None] = lambda: None) -> list[int]:
+def install_handlers(at_once: Callable[[], None] = lambda: None) -> list[int]:
     """Install handlers that append stop signals to the returned list, and call `at_once`."""
     received: list[int] = []
 
@@ -29,11 +29,11 @@ def note(at_once: Callable[[], None] = lambda: None) -> list[int]:
 
 
 @contextmanager
-def noting(at_once: Callable[[], None]) -> Iterator[list[int]]:
-    """Like `note`, but restores the previous handlers when the block ends."""
+def handling(at_once: Callable[[], None]) -> Iterator[list[int]]:
+    """Like `install_handlers`, but restores the previous handlers when the block ends."""
     before = {number: signal.getsignal(number) for number in STOP}
     try:
-        yield note(at_once)
+        yield install_handlers(at_once)
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
@@ -41,7 +41,7 @@ def noting(at_once: Callable[[], None]) -> Iterator[list[int]]:
 
 @contextmanager
 def blocked() -> Iterator[None]:
-    """Block stop signals. A process started inside the block defers them until it calls `note`."""
+    """Block stop signals. A process started inside the block defers them until it calls `install_handlers`."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP)
     try:
         yield

@@ -17,7 +17,7 @@ class _BestEffortFile(io.FileIO):
         return len(data) if written is None else written
 
 
-def forgive_failed_writes() -> None:
+def ignore_write_errors() -> None:
     """From now on, printing in this process never raises."""
     for name, descriptor in (("stdout", 1), ("stderr", 2)):
         old = getattr(sys, name)

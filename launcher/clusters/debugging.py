@@ -33,7 +33,7 @@ class InProcess(Cluster):
     def launch(self, plans: list[Plan], folder: Path, display: Display, events: JobEvents) -> None:
         (plan,) = plans
         events.starting(plan)
-        with signals.noting(lambda: None):  # restores the command's signal handlers afterwards
+        with signals.handling(lambda: None):  # restores the command's signal handlers afterwards
             work(plan, Place(uuid.uuid4().hex), is_child=False)
         display.show(plan.run, record := plan.run.load(), over=True)
         events.ended(plan, record)

@@ -78,7 +78,7 @@ class ExternalLaunch:
         message = self._receive()
         if "folder" not in message:
             return Exit.OK  # any other status would have rank 0 killed before it has said why
-        received = signals.note()
+        received = signals.install_handlers()
         ranks = Ranks(load_plan(Path(message["folder"])), [self.place(message["attempt"])])
         status = wait_forwarding_signals(ranks, received)
         return Exit.OK if status == Exit.STOPPED else status

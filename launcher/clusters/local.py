@@ -76,7 +76,7 @@ def supervise(
             ranks.ask_to_stop()
 
     # The handler forwards a stop itself, since the loop may be stuck printing to a full pipe.
-    with signals.noting(forward_stop) as received:
+    with signals.handling(forward_stop) as received:
         try:
             while (running or (waiting and not received)) and received.count(signal.SIGINT) < 2:
                 while waiting and not received and len(running) < slots:

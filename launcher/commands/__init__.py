@@ -7,7 +7,7 @@ import sys
 
 from launcher.base import descriptors
 from launcher.base.errors import Exit, Failure, Postponed, Refusal, labelled, suggest
-from launcher.base.files import disk_trouble
+from launcher.base.files import describe_disk_error
 from launcher.base.libraries import importing
 from launcher.base.shipped import VERSION
 from launcher.commands import outcome
@@ -46,7 +46,7 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except OSError as error:
-        if not (message := disk_trouble(error)):
+        if not (message := describe_disk_error(error)):
             raise
         print(labelled("error", message), file=sys.stderr)
         return Exit.FAILED

@@ -21,7 +21,7 @@ from launcher.commands.launch import launch, on_rank_zero
 from launcher.config.compose import Composer
 from launcher.config.overrides import expand, key_of
 from launcher.config.planning import checked_plan, draft_plan, unchecked_plan
-from launcher.config.resolving import Composed, resolve
+from launcher.config.resolving import ResolvedJob, resolve
 from launcher.reports import table
 from launcher.reports.display import Display, describe_failure, shown_path
 from launcher.runs.folder import RunFolder
@@ -105,7 +105,7 @@ def _layout(cluster: Cluster) -> dict[str, int]:
     return {}
 
 
-def _as_checkup(job: Composed, cluster: Cluster, layout: dict[str, int]) -> Composed:
+def _as_checkup(job: ResolvedJob, cluster: Cluster, layout: dict[str, int]) -> ResolvedJob:
     """The job with the user's hardware and cluster, and the doctor's own recipe and settings."""
     from launcher.verification.doctor.checkup import STEPS, TUNING
     from launcher.verification.doctor.job import WARNING_AFTER
@@ -137,7 +137,7 @@ def _as_checkup(job: Composed, cluster: Cluster, layout: dict[str, int]) -> Comp
     return job
 
 
-def _cases(jobs: list[Composed], top: Path, is_chosen: bool) -> Iterator[Plan]:
+def _cases(jobs: list[ResolvedJob], top: Path, is_chosen: bool) -> Iterator[Plan]:
     """The plans of the supported jobs. With `is_chosen`, the user is told of every one left out."""
     refusals = []
     for number, job in enumerate(jobs):

@@ -19,7 +19,7 @@ from launcher.commands.replanning import enter_project
 from launcher.config.compose import Composer
 from launcher.config.overrides import key_of
 from launcher.config.planning import draft_plan
-from launcher.config.resolving import Composed, resolve
+from launcher.config.resolving import ResolvedJob, resolve
 from launcher.config.resumption import Resumption
 from launcher.runs.code import changed_files, import_from, snapshot_of
 from launcher.runs.folder import RunFolder
@@ -142,7 +142,7 @@ def _with_run_snapshot(plan: Plan, run: RunFolder, weights: str) -> Plan:
     return replace(plan, snapshot=str(snapshot), notices=notices)
 
 
-def _draft(job: Composed, folder: Path, weights: str | None, args: Namespace) -> Plan:
+def _draft(job: ResolvedJob, folder: Path, weights: str | None, args: Namespace) -> Plan:
     """The evaluation's plan. Without `weights`, it uses those that training would start from."""
     config, given_keys = job.config, set(map(key_of, args.overrides))
     checkpoint = config["checkpoint"]

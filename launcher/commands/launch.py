@@ -11,7 +11,7 @@ from typing import Any
 
 from launcher import pickled
 from launcher.base.errors import Exit, Refusal, Unsupported, labelled
-from launcher.base.streams import forgive_failed_writes
+from launcher.base.streams import ignore_write_errors
 from launcher.clusters import liveness
 from launcher.clusters.base import JobEvents
 from launcher.clusters.external import External, find_external_launch
@@ -32,7 +32,7 @@ _WRITERS = 8
 
 def on_rank_zero(command: Callable[[], int]) -> int:
     """Under srun or torchrun, only rank 0 runs the command. The others wait for its plan."""
-    forgive_failed_writes()
+    ignore_write_errors()
     external = find_external_launch()
     if external is None:
         return command()

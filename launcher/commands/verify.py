@@ -25,7 +25,7 @@ from launcher.commands.launch import launch
 from launcher.config.compose import Composer
 from launcher.config.overrides import expand, key_of
 from launcher.config.planning import PRECISION_ALIASES
-from launcher.config.resolving import Composed, resolve
+from launcher.config.resolving import ResolvedJob, resolve
 from launcher.reports import table
 from launcher.reports.display import shown_path
 from launcher.runs.outputs import claim
@@ -49,7 +49,7 @@ itself loses. The verdict also covers each saved tensor by itself, and the evalu
 class _Case:
     """One strategy and precision to verify, with the findings so far by the check's name."""
 
-    job: Composed
+    job: ResolvedJob
     plan: Plan
     precision: "DtypePair"
     settings: table.Row
@@ -85,7 +85,7 @@ def main(argv: list[str]) -> int:
     return _report(cases, top)
 
 
-def _supported(jobs: list[Composed], top: Path, must_be_installed: bool) -> Iterator[_Case]:
+def _supported(jobs: list[ResolvedJob], top: Path, must_be_installed: bool) -> Iterator[_Case]:
     from launcher.strategies.assembly import assemble
     from launcher.verification.trial import UNTUNED, plan_trial, with_sgd
 

@@ -8,7 +8,7 @@ from omegaconf import DictConfig
 
 from launcher.config.compose import Composer
 from launcher.config.overrides import GROUPS, key_of
-from launcher.config.resolving import Composed, resolve
+from launcher.config.resolving import ResolvedJob, resolve
 from launcher.config.resumption import Resumption
 from launcher.runs.folder import RunFolder
 from launcher.runs.interpolation import written
@@ -21,7 +21,7 @@ from launcher.targets import escaped
 _NOT_COMPARED = ("checkpoint.load", "checkpoint.init_from", "debug", "dry_run")
 
 
-def resolve_job(composer: Composer, config: DictConfig, folder: Path) -> Composed:
+def resolve_job(composer: Composer, config: DictConfig, folder: Path) -> ResolvedJob:
     """Resolve a new run's config. With `checkpoint.load`, start from the loaded run's config."""
     fresh = resolve(config, folder)
     load = (fresh.config.get("checkpoint") or {}).get("load")
@@ -74,7 +74,7 @@ def _of_experiment(composer: Composer, name: str) -> tuple[list[str], Config]:
     return groups, {key: values[key] for key in own if key not in base or base[key] != values[key]}
 
 
-def _differences(load: str, stored: Config, job: Composed) -> str:
+def _differences(load: str, stored: Config, job: ResolvedJob) -> str:
     """The notice that lists the settings in which the new run differs from the loaded one."""
     config = with_values_at(with_defaults(escaped(job.config)), job.private)
     before, after = dict(_leaves(stored)), dict(_leaves(config))

@@ -12,7 +12,7 @@ from launcher.base.libraries import import_torch
 from launcher.base.notices import collecting, notice
 from launcher.checkpoints import manifest
 from launcher.clusters.selection import choose_cluster
-from launcher.config.resolving import Composed
+from launcher.config.resolving import ResolvedJob
 from launcher.config.spellings import for_text_keys
 from launcher.loggers import Logger
 from launcher.runs.entering import set_hydra_config
@@ -29,7 +29,7 @@ PRECISION_ALIASES = {
 }
 
 
-def unchecked_plan(job: Composed, folder: Path) -> Plan:
+def unchecked_plan(job: ResolvedJob, folder: Path) -> Plan:
     """A plan whose declared keys have been type-checked. No plugin has been built."""
     config = validated(job.config)
     if texts := for_text_keys(config, job.spellings):
@@ -54,7 +54,7 @@ def _is_text(config: Config, private: Private) -> bool:
     return not isinstance(value_at(config, private.path), int | float)
 
 
-def draft_plan(job: Composed, folder: Path) -> Plan:
+def draft_plan(job: ResolvedJob, folder: Path) -> Plan:
     """A plan after the checks that need no torch, which report a typing mistake at once."""
     plan = unchecked_plan(job, folder)
     set_hydra_config(plan)

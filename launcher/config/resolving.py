@@ -24,7 +24,7 @@ _NOT_FOR_JOBS = ("help", "hydra_help", "hydra_logging")
 
 
 @dataclass
-class Composed:
+class ResolvedJob:
     """One job's config as plain data, before any check. The fields are those of `Plan`."""
 
     config: Config
@@ -40,7 +40,7 @@ class Composed:
 
 def resolve(
     config: DictConfig, folder: Path, stored_keys: Collection[str] = (), stored_overrides: int = 0
-) -> Composed:
+) -> ResolvedJob:
     """Resolve a composed config into plain data, for a run in `folder`.
 
     On a resume, `stored_keys` and the first `stored_overrides` overrides come from the stored run,
@@ -69,7 +69,7 @@ def resolve(
     overrides = hydra["overrides"]["task"]
     choices = _choices(hydra["runtime"]["choices"], values)
     numbers = spellings.of_job(job, values, overrides[stored_overrides:])
-    return Composed(values, choices, overrides, environment, hydra, deferred, numbers, private)
+    return ResolvedJob(values, choices, overrides, environment, hydra, deferred, numbers, private)
 
 
 def is_interpolated(key: str, config: object) -> bool:

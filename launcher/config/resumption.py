@@ -12,7 +12,7 @@ from launcher.config.compose import Composer
 from launcher.config.errors import readable_errors
 from launcher.config.hydra_internals import apply_overrides
 from launcher.config.overrides import GROUPS, key_of, normalise, parse
-from launcher.config.resolving import Composed, is_interpolated, resolve
+from launcher.config.resolving import ResolvedJob, is_interpolated, resolve
 from launcher.runs.entering import with_hydra_node
 from launcher.runs.folder import RunFolder
 from launcher.runs.interpolation import import_resolvers, written
@@ -60,13 +60,13 @@ class Resumption:
         chosen = fresh["hydra"]["runtime"]["choices"]
         self._options = {g: (chosen[g], fresh.get(g, {})) for g in map(key_of, groups)}
 
-    def of(self, run: RunFolder) -> Composed:
+    def of(self, run: RunFolder) -> ResolvedJob:
         """The job that continues the run in its own folder."""
         return self.continuing(run, run.path, load_plan(run.path).hydra)
 
     def continuing(
         self, run: RunFolder, folder: Path, hydra: Config, base_values: Config | None = None
-    ) -> Composed:
+    ) -> ResolvedJob:
         """The run's job for `folder`. `base_values`, by dotted key, go under the overrides."""
         stored = load_config(run)
         config, choices = {**stored.config, "debug": False}, stored.choices

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from launcher.base.errors import Refusal, Unsupported, some
-from launcher.config.resolving import Composed
+from launcher.config.resolving import ResolvedJob
 from launcher.runs.plan import Plan, Resumed, Trial
 from launcher.verification.batches import BatchSplit
 from launcher.verification.judgement import TOO_COARSE, DtypePair, TrainingResult, Verdict
@@ -54,7 +54,7 @@ class Checks:
     The jobs' folders are numbered after `folder`. Those of jobs that went wrong are kept.
     """
 
-    job: Composed
+    job: ResolvedJob
     precision: DtypePair
     reference: Reference
     folder: Path

@@ -8,7 +8,7 @@ from pathlib import Path
 from launcher.checkpoints import manifest
 from launcher.checkpoints.reader import Reader
 from launcher.config.planning import checked_plan, draft_plan
-from launcher.config.resolving import Composed
+from launcher.config.resolving import ResolvedJob
 from launcher.runs.metrics import read_rows
 from launcher.runs.plan import Plan, Trial
 from launcher.verification.judgement import TrainingResult, Tuning
@@ -16,7 +16,7 @@ from launcher.verification.judgement import TrainingResult, Tuning
 UNTUNED = Tuning(lr=1.0, clip_norm=1.0, scale=1.0)
 
 
-def with_sgd(job: Composed, tuning: Tuning) -> Composed:
+def with_sgd(job: ResolvedJob, tuning: Tuning) -> ResolvedJob:
     """Switch the job to clipped SGD, since Adam would hide a gradient of the wrong scale."""
     job = copy.deepcopy(job)
     config = job.config
@@ -31,7 +31,7 @@ def with_sgd(job: Composed, tuning: Tuning) -> Composed:
 
 
 def plan_trial(
-    job: Composed,
+    job: ResolvedJob,
     folder: Path,
     trial: Trial,
     ranks: int | None = None,

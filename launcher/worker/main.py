@@ -18,12 +18,12 @@ from typing import NoReturn
 
 from launcher.base import signals
 from launcher.base.errors import Exit, Failure, Refusal, labelled
-from launcher.base.files import disk_trouble
+from launcher.base.files import describe_disk_error
 from launcher.base.libraries import import_torch
 from launcher.base.memory import is_out_of_memory
 from launcher.base.notices import collecting, notice
 from launcher.base.secrets import hide_secret_variables, redact
-from launcher.base.streams import forgive_failed_writes
+from launcher.base.streams import ignore_write_errors
 from launcher.distributed.place import Place
 from launcher.runs.micro_batch_search import memory_advice
 from launcher.runs.plan import Plan
@@ -37,7 +37,7 @@ def work(plan: Plan, place: Place, *, is_child: bool = True) -> Exit:
     """Run one rank in this process, and record how the run ended."""
     if is_child:
         signals.die_with_parent()
-    forgive_failed_writes()
+    ignore_write_errors()
     faulthandler.enable(sys.stderr)
     faulthandler.register(signals.DUMP_STACK, sys.stderr)
     os.environ.update(plan.environment)
@@ -45,7 +45,9 @@ def work(plan: Plan, place: Place, *, is_child: bool = True) -> Exit:
     # An error is recorded before anything is let go, which would make other ranks fail too.
     held = ExitStack()
     may_restart = plan.train.finds_micro_batch
-    received = signals.note(lambda: ask(plan.run, place.attempt, "stop") if may_restart else None)
+    received = signals.install_handlers(
+        lambda: ask(plan.run, place.attempt, "stop") if may_restart else None
+    )
     try:
         state = _run(plan, place, held, lambda: bool(received))
     except BaseException as error:
@@ -105,7 +107,7 @@ def _record_error(plan: Plan, place: Place, error: BaseException, prints: bool) 
     message = str(error) if isinstance(error, Refusal | Failure) else None
     trace = None if message else "".join(traceback.format_exception(error))
     refused = isinstance(error, Refusal)
-    if trouble := disk_trouble(error, plan.run.path):
+    if trouble := describe_disk_error(error, plan.run.path):
         print(trace, file=sys.stderr)
         message, trace = trouble, None
     message = message or f"{type(error).__name__}: {error}"

@@ -27,7 +27,7 @@ def innermost(log):
 @pytest.mark.parametrize(
     "later",
     [
-        [("launcher/training/checkpointing/emergency.py", "_take_part"), WORK],
+        [("launcher/training/checkpointing/emergency.py", "save_with_peers"), WORK],
         [("launcher/distributed/rendezvous.py", "process_group"), WORK],
         [("launcher/base/streams.py", "write"), WORK],
         [("launcher/worker/main.py", "leave")],

@@ -13,6 +13,8 @@ from launcher.base import limits
 from launcher.clusters.snapshot import ProjectCode
 from launcher.runs.code import import_paths
 
+pytestmark = pytest.mark.slow
+
 
 def write(folder, files):
     for name, text in files.items():

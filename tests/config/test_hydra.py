@@ -12,6 +12,8 @@ from omegaconf import OmegaConf
 
 from tests import recipes
 
+pytestmark = pytest.mark.slow
+
 LINE = ["recipe=line", "train.steps=2"]
 TIMES = "import omegaconf\n"
 TIMES += "omegaconf.OmegaConf.register_new_resolver('times', lambda a, b: a * b)\n"

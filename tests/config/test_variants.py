@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -9,6 +10,8 @@ from launcher.base.errors import Refusal
 from launcher.config.resolving import resolve
 from launcher.config.variants import SweepComposer
 from tests.support.ranks import composer
+
+pytestmark = pytest.mark.slow
 
 VALUES = {
     "seed": ["0", "7", "1e3"],

@@ -117,7 +117,7 @@ def test_batch_dependent_write_works_on_one_rank_and_raises_on_two(train, strate
 @over(ranks=[2], keep=engines("32", "16"))
 def test_unfreezing_a_parameter_mid_run_raises(train, cell, ranks):
     with pytest.raises(Failure, match="teacher were frozen when the run began"):
-        train(*using(hazards.Thawed), *ARGUMENTS, *cell.overrides(), ranks=ranks)
+        train(*using(hazards.Unfrozen), *ARGUMENTS, *cell.overrides(), ranks=ranks)
 
 
 @pytest.mark.cpu_only  # an array cannot share a GPU's memory

@@ -60,7 +60,7 @@ class Net(nn.Module):
         return self.last(self.spare(h) if takes_spare else h) * (1 + self.gain)
 
 
-class Composed(Recipe):
+class ResolvedJob(Recipe):
     def __init__(self, patterns: str):
         self.patterns = frozenset(patterns.split("+"))
         if "counted_mask" in self.patterns:
@@ -133,7 +133,7 @@ def test_random_recipe_matches_plain_pytorch_or_raises(train, seed):
     print(patterns, cell, ranks, micro, recomputes)
     setting, joined = Setting(steps=6, batch_size=11), "+".join(patterns)
     arguments = [
-        *using(Composed),
+        *using(ResolvedJob),
         f"+recipe.patterns='{joined}'",
         *setting.overrides(),
         *cell.overrides(),
@@ -150,5 +150,5 @@ def test_random_recipe_matches_plain_pytorch_or_raises(train, seed):
         )
         assert "depends on how" in str(error) or cell.strategy not in ("single", "ddp"), error
         return
-    expected = plain_run(Composed, setting, patterns=joined)
+    expected = plain_run(ResolvedJob, setting, patterns=joined)
     assert update_error(run.weights, expected.weights, expected.initial) < cell.tolerance

@@ -17,6 +17,8 @@ from tests.support.cells import engines, over
 from tests.support.plain import Setting, plain_run
 from tests.support.results import update_error
 
+pytestmark = pytest.mark.slow
+
 SETTING = Setting(steps=4, batch_size=12)
 DEPENDS = "depends on how the batch is split"
 

@@ -18,6 +18,8 @@ from launcher import Refusal
 from launcher.base.notices import collecting
 from tests.hf.models import CHATML, CHATS, examples, tokenizer, tuning, write_lines
 
+pytestmark = pytest.mark.slow
+
 TOKENIZER = tokenizer()
 # Readers that infer types would change every one of these.
 PAIRS = [

@@ -19,6 +19,8 @@ from tests.hf import models
 from tests.hf.models import CHATML, examples, tuning, write_lines
 from tests.support.cells import engines, over
 
+pytestmark = pytest.mark.slow
+
 SPECIAL = ["<user>", "<bot>", "<tool>", "<call>", "</call>", "<result>", "</result>"]
 CALLS = "{% for c in m.tool_calls or [] %}<call>{{ c.function.name }}</call>{% endfor %}"
 NEXT_ROLE = (

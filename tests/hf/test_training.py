@@ -18,6 +18,8 @@ from tests.hf.models import examples, tuning
 from tests.support.cells import one_of_each, over
 from tests.support.results import update_error
 
+pytestmark = pytest.mark.slow
+
 EXPERTS = {"kind": "mixtral", "num_local_experts": 3, "router_aux_loss_coef": 0.5}
 EXPERTS |= {"experts_implementation": "eager"}
 

@@ -13,6 +13,8 @@ from tests.recipes import Line
 from tests.support.ranks import plan_for
 from tests.support.results import assert_identical
 
+pytestmark = pytest.mark.slow
+
 SHORT = ["train.steps=8", "train.batch_size=6", "optimizer=sgd", "optimizer.lr=0.1"]
 
 

@@ -9,7 +9,7 @@ from launcher.runs.micro_batch_search import MicroBatchSearch
 @given(st.integers(1, 300), st.integers(0, 320))
 def test_search_finds_the_fewest_passes_in_logarithmic_time(share, most):
     search, tries = MicroBatchSearch(share), 0
-    while search.size and not search.is_settled:
+    while search.size and not search.has_converged:
         search, tries = (
             search.after_fit() if search.size <= most else search.after_failure(),
             tries + 1,
@@ -26,5 +26,5 @@ def test_search_only_shrinks_after_a_late_failure(share, data):
     needed, failures = data.draw(st.integers(1, share - 1)), 0
     while search.size > needed:
         search, failures = search.after_failure(), failures + 1
-        assert search.is_settled
+        assert search.has_converged
     assert search.size and failures <= share.bit_length()

@@ -12,6 +12,8 @@ from tests.hazards import Hazard, using
 from tests.support.cells import engines, over
 from tests.support.results import assert_identical
 
+pytestmark = pytest.mark.slow
+
 # 28 samples make epochs of 3 steps.
 SHORT = [
     *using(Hazard),

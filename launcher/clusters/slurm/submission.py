@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from launcher.base.errors import Failure, Refusal
-from launcher.base.files import disk_trouble
+from launcher.base.files import describe_disk_error
 from launcher.clusters import liveness
 from launcher.clusters.slurm import queue, site
 from launcher.clusters.slurm.array import Array, NoAnswer, OverSubmitLimit
@@ -119,6 +119,6 @@ class Submission:
                 queue.cancel(ids, cluster)
         if self._project and not submitted:
             shutil.rmtree(self._snapshot, ignore_errors=True)
-        message = disk_trouble(error) or str(error) or "the submission was interrupted."
+        message = describe_disk_error(error) or str(error) or "the submission was interrupted."
         for plan in self._plans:
             plan.fail(refused=True, error=message, submission=None)

@@ -45,7 +45,7 @@ exit $status
 
 def run_task(folder: str, listing: Path | None = None) -> NoReturn:
     """Run this task's rank of the run in `folder`. Jobs that release 0.1 queued call this."""
-    received = signals.note()
+    received = signals.install_handlers()
     task = _Task(load_plan(Path(folder)), listing)
     plan = task.plan
     if not task.begin():

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from launcher import after_step, context
+from launcher import after_step
 from launcher.base.errors import Failure
 from tests import recipes
 from tests.hazards import Hazard, using
