@@ -7,9 +7,8 @@ import torch
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.state_dict_saver import async_save
 
-from benchmarks.by_hand import adamw
 from benchmarks.large import SAVE_EVERY
-from benchmarks.workloads import CLIP, LargeGPT
+from benchmarks.workloads import CLIP, LargeGPT, adamw
 
 
 def main(steps: str, device: str) -> None:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from benchmarks.peers import log
-from benchmarks.workloads import CLIP, LR, WORKLOADS
+from benchmarks.workloads import CLIP, LR, WORKLOADS, adamw
 from launcher.distributed.rendezvous import without_preemption
 from launcher.strategies.footprint import ModelSizes
 
@@ -44,10 +44,6 @@ class Engine(ABC):
 
     @abstractmethod
     def load(self, folder: Path) -> None: ...
-
-
-def adamw(model: nn.Module) -> torch.optim.AdamW:
-    return torch.optim.AdamW(model.parameters(), LR, fused=True)
 
 
 class DDP(Engine):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.workloads import CLIP, LOG_EVERY, LR, WORKLOADS, Workload
+from benchmarks.workloads import CLIP, LOG_EVERY, WORKLOADS, Workload, adamw
 
 
 def log(step: int, loss: Tensor) -> None:
@@ -17,7 +17,7 @@ def log(step: int, loss: Tensor) -> None:
 
 def plain(recipe: Workload, steps: int, precision: str, device: str) -> None:
     model = recipe.model().to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), LR)
+    optimizer = adamw(model)
     dtype = {"16": torch.float16, "bf16": torch.bfloat16}.get(precision)
     scaler = torch.GradScaler(device) if precision == "16" else None
     for step, batch in enumerate(recipe.batches(steps), 1):
@@ -51,7 +51,7 @@ def trainer(recipe: Workload, steps: int, precision: str, device: str) -> None:
             return loss
 
         def configure_optimizers(self) -> Any:
-            return torch.optim.AdamW(self.parameters(), LR)
+            return adamw(self)
 
     lightning.Trainer(
         accelerator=device,
@@ -70,7 +70,7 @@ def fabric(recipe: Workload, steps: int, precision: str, device: str) -> None:
 
     fabric = lightning.Fabric(accelerator=device, devices=1, precision=_lightning_name(precision))
     model = recipe.model()
-    model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters(), LR))
+    model, optimizer = fabric.setup(model, adamw(model))
     for step, batch in enumerate(recipe.batches(steps), 1):
         loss = recipe.loss(model, [tensor.to(fabric.device) for tensor in batch])
         fabric.backward(loss)
@@ -86,7 +86,7 @@ def accelerate(recipe: Workload, steps: int, precision: str, device: str) -> Non
     mixed = {"32": "no", "16": "fp16", "bf16": "bf16"}[precision]
     accelerator = Accelerator(cpu=device == "cpu", mixed_precision=mixed)
     model = recipe.model()
-    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), LR))
+    model, optimizer = accelerator.prepare(model, adamw(model))
     for step, batch in enumerate(recipe.batches(steps), 1):
         loss = recipe.loss(model, [tensor.to(device) for tensor in batch])
         accelerator.backward(loss)

@@ -20,6 +20,11 @@ def _synchronise() -> None:
         torch.cuda.synchronize()
 
 
+def adamw(model: nn.Module) -> torch.optim.AdamW:
+    """The launcher's default optimizer. Every contender gets it, so that only the loops differ."""
+    return torch.optim.AdamW(model.parameters(), LR, fused=True)
+
+
 class Workload(Recipe):
     batch_size: int  # as in its YAML file
 
