@@ -211,7 +211,7 @@ class _TensorByTensor(torch.optim.AdamW):
 
 
 class Gemini(ColossalAI):
-    """With room for the gradients, which accumulating needs, and which ours always has."""
+    """Gemini with separate gradient buffers, which accumulation needs and ours always has."""
 
     keeps_weights = True
 
@@ -233,7 +233,7 @@ class Gemini(ColossalAI):
 
 
 class GeminiInPlace(Gemini):
-    """Its default, in which each gradient overwrites its weight."""
+    """Gemini's default, in which each gradient overwrites its weight."""
 
     keeps_weights = False
 

@@ -19,7 +19,7 @@ _FIRST_TIMED = 3  # the step that the first turn takes
 
 
 def pause(bench: Bench) -> None:
-    """Each runs by itself, as a save in the background would go on in the others' turns."""
+    """Time a save's pause. Contenders do not take turns, which background saves would overlap."""
     saving = ("recipe=large", f"checkpoint.every={SAVE_EVERY}", "checkpoint.keep=1")
     contenders = {
         "background": lambda steps: bench.launcher(*saving, f"train.steps={steps}"),

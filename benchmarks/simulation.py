@@ -1,4 +1,4 @@
-"""The launcher's own work on one of very many ranks, whose messages take no time: RANKS.
+"""The launcher's own work on one of very many ranks, whose collectives take no time: RANKS.
 
 Prints seconds for each figure, and the manifest's bytes, as JSON.
 """
@@ -56,13 +56,13 @@ class Timed(TinyMLP):
         return super().loss(model, batch)
 
 
-class Weighing(Timed):
+class Weighted(Timed):
     def weight(self, batch: list[Tensor]) -> float:
         return len(batch[0])
 
 
-class _Stepping(FakeWorld):
-    """The messages of a step go through torch, to a group that drops them."""
+class _NoOpWorld(FakeWorld):
+    """A step's collectives go through torch, to a process group that drops them."""
 
     sum, gather_table = World.sum, World.gather_table
 
@@ -76,15 +76,15 @@ class _NoEngine(Strategy):
 
 
 def step(recipe: type, ranks: int, folder: Path) -> float:
-    """With its share of the logging, which comes every tenth."""
+    """The seconds of one step, with its share of the logging of every tenth step."""
     overrides = ["recipe=digits", f"train.steps={_STEPS}", f"train.batch_size={_PER_RANK * ranks}"]
     job = resolve(Composer().compose(overrides), folder)
     job.config["recipe"] = {"_target_": f"__main__.{recipe.__name__}"}
     plan = unchecked_plan(job, folder)
     plan.run.create(Record())
-    everyone, strategy = _Stepping(0, ranks, torch.device("cpu")), _NoEngine(CPU(), Precision())
+    fake_world, strategy = _NoOpWorld(0, ranks, torch.device("cpu")), _NoEngine(CPU(), Precision())
     _ticks.clear()
-    Session(plan, strategy, everyone, Watchdog(plan.run, Place(""), None), lambda: False).fit()
+    Session(plan, strategy, fake_world, Watchdog(plan.run, Place(""), None), lambda: False).fit()
     return statistics.median((after - before) / 50 for before, after in pairwise(_ticks[::50]))
 
 
@@ -94,10 +94,10 @@ def _shards(rank: int) -> list[Shard]:
 
 
 def checkpoint(ranks: int, folder: Path) -> dict[str, float]:
-    """The ranks write one after another, and the first goes last, with the others' messages."""
+    """Time a save and a restore. The ranks write in turn, and rank 0 last, since it commits."""
     messages: list[bytes] = []
 
-    class InTurn(FakeWorld):
+    class SequentialWorld(FakeWorld):
         def collect(self, value: Any) -> list[Any]:
             messages.append(pickle.dumps(value))
             return [value] if self.rank else list(map(pickle.loads, messages))
@@ -105,7 +105,9 @@ def checkpoint(ranks: int, folder: Path) -> dict[str, float]:
     shapes = {shard.name: [ranks * _ELEMENTS] for shard in _shards(0)}
     saves = []
     for rank in reversed(range(ranks)):
-        store = Store(folder, InTurn(rank, ranks, torch.device("cpu")), Settings(), lambda: None)
+        store = Store(
+            folder, SequentialWorld(rank, ranks, torch.device("cpu")), Settings(), lambda: None
+        )
         state = TrainState({"weights": Collection(_shards(rank), shapes)}, {"evaluation": {}})
         saves.append(_seconds(partial(store.save, 1, state)))
 
@@ -137,7 +139,7 @@ def main(ranks: int) -> None:
         folder = Path(name)
         figures = {
             "a step": step(Timed, ranks, folder / "plain"),
-            "a step with weight()": step(Weighing, ranks, folder / "weighing"),
+            "a step with weight()": step(Weighted, ranks, folder / "weighing"),
             **checkpoint(ranks, folder / "checkpoints"),
         }
     print(json.dumps(figures))

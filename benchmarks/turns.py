@@ -27,7 +27,7 @@ class Stopwatch:
         self._block = int(os.environ.get(_BLOCK, 0))
         self._steps = -1
         self._began = time.perf_counter()
-        self._line: socket.socket | None = None
+        self._socket: socket.socket | None = None
 
     def tick(self) -> None:
         self._steps += 1
@@ -35,11 +35,11 @@ class Stopwatch:
             return
         self._synchronise()
         seconds = time.perf_counter() - self._began
-        if self._line is None:
-            self._line = socket.socket(socket.AF_UNIX)
-            self._line.connect(os.environ[_ADDRESS])
-        self._line.sendall(_SECONDS.pack(seconds / self._block))
-        if not self._line.recv(1):
+        if self._socket is None:
+            self._socket = socket.socket(socket.AF_UNIX)
+            self._socket.connect(os.environ[_ADDRESS])
+        self._socket.sendall(_SECONDS.pack(seconds / self._block))
+        if not self._socket.recv(1):
             self._block = 0
         self._began = time.perf_counter()
 
@@ -52,7 +52,7 @@ class _Contender:
         address.unlink(missing_ok=True)
         with socket.create_server(str(address), family=socket.AF_UNIX) as server:
             self.process = bench.start(command, **{_ADDRESS: str(address), _BLOCK: str(block)})
-            self._lines = [self._accept(server) for _ in range(ranks)]
+            self._sockets = [self._accept(server) for _ in range(ranks)]
         self._read()
 
     def _accept(self, server: socket.socket) -> socket.socket:
@@ -62,19 +62,19 @@ class _Contender:
         return server.accept()[0]
 
     def _read(self) -> float:
-        messages = [line.recv(_SECONDS.size) for line in self._lines]
+        messages = [each.recv(_SECONDS.size) for each in self._sockets]
         if not all(messages):
             raise RuntimeError(f"it ended during a block:\n{self.finish().output}")
         return float(max(_SECONDS.unpack(message)[0] for message in messages))
 
     def take_turn(self) -> float:
-        for line in self._lines:
-            line.sendall(b".")
+        for each in self._sockets:
+            each.sendall(b".")
         return self._read()
 
     def finish(self) -> Usage:
-        for line in self._lines:
-            line.close()
+        for each in self._sockets:
+            each.close()
         return self.process.finish()
 
 

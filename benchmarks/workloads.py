@@ -104,7 +104,7 @@ class Masked(SmallGPT):
 
 
 class Llama7B(Recipe):
-    """It is only ever estimated."""
+    """A 7 B Llama for `estimate`. It is never trained."""
 
     def model(self) -> nn.Module:
         from transformers import LlamaConfig, LlamaForCausalLM
