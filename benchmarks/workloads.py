@@ -20,6 +20,11 @@ def _synchronise() -> None:
         torch.cuda.synchronize()
 
 
+def adamw(model: nn.Module) -> torch.optim.AdamW:
+    """The launcher's default optimizer. Every contender gets it, so that only the loops differ."""
+    return torch.optim.AdamW(model.parameters(), LR, fused=True)
+
+
 class Workload(Recipe):
     batch_size: int  # as in its YAML file
 
@@ -99,7 +104,7 @@ class Masked(SmallGPT):
 
 
 class Llama7B(Recipe):
-    """It is only ever estimated."""
+    """A 7 B Llama for `estimate`. It is never trained."""
 
     def model(self) -> nn.Module:
         from transformers import LlamaConfig, LlamaForCausalLM
