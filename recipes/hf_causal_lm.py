@@ -40,7 +40,7 @@ class CausalLM(Recipe):
 
     `prepare` tokenises the data into the cache. The loss is the mean cross-entropy over the learnt
     tokens: all of a text, a pair's completion, or the assistant's turns. `export` writes what
-    `from_pretrained` loads. docs/fine-tuning.md describes each argument.
+    `from_pretrained` loads. docs/reference/config.md describes each argument.
     """
 
     def __init__(

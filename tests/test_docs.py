@@ -52,6 +52,8 @@ def project(cli, tmp_path):
     return cli
 
 
+@pytest.mark.slow
+@pytest.mark.matrix(but=["README", "tutorial", "callbacks", "architecture", "plugins"])
 @pytest.mark.parametrize("page", EXAMPLES, ids=page_id)
 def test_the_examples_run(project, page, tmp_path):
     text = page.read_text()
@@ -63,6 +65,7 @@ def test_the_examples_run(project, page, tmp_path):
         assert [row["step"] for row in run.rows if "weight_norm" in row] == [10, 20]
 
 
+@pytest.mark.slow
 def test_the_starter_runs_as_its_readme_says(project):
     project("init", ".").expect(0)
     follow(project, project.folder / "README.md")

@@ -41,7 +41,7 @@ def handling(at_once: Callable[[], None]) -> Iterator[list[int]]:
 
 @contextmanager
 def blocked() -> Iterator[None]:
-    """Block stop signals. A process started inside the block defers them until it calls `install_handlers`."""
+    """Block stop signals. A process started meanwhile defers them until `install_handlers`."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP)
     try:
         yield

@@ -40,7 +40,7 @@ _ALTERNATIVES = {
     "on_validation_model_eval": "Set the modes in on_validation_start()",
 }
 _PHASES_ADVICE = (
-    "Write a launcher.Recipe with a @phase for each optimizer: docs/research.md has a GAN."
+    "Write a launcher.Recipe with a @phase for each optimizer: see docs/guides/multiple-losses.md."
 )
 
 

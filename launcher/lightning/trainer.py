@@ -88,7 +88,7 @@ class TrainerView:
     def __getattr__(self, name: str) -> NoReturn:
         raise MissingTrainerAttribute(
             f"the module uses trainer.{name}, which the launcher lacks.\n"
-            "docs/lightning.md lists what self.trainer has."
+            "docs/guides/lightning.md lists what self.trainer has."
         )
 
     def __deepcopy__(self, memo: Any) -> "TrainerView":

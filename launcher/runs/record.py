@@ -27,7 +27,7 @@ class Headline:
 
 @dataclass(kw_only=True)
 class Record(Headline):
-    """The contents of run.json. docs/checkpoints.md says what each field means to a user."""
+    """The contents of run.json. docs/reference/formats.md says what each field means to a user."""
 
     format: int = FORMAT
     state: State = "queued"

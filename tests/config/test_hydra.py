@@ -98,6 +98,7 @@ def test_hydra_callbacks_run_in_the_command_process(cli):
 
 @pytest.mark.matrix(but=["mine.py"])
 @pytest.mark.parametrize("home", ["mine.py", "hydra_plugins/resolvers.py"])
+@pytest.mark.matrix
 def test_custom_resolver_works_in_settings_schedule_and_run_dir(cli, home):
     cli.write("mine.py", "from tests.recipes import Line\n")
     cli.write(home, TIMES + "from tests.recipes import Line\n" * (home == "mine.py"))

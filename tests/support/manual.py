@@ -24,8 +24,6 @@ def set_defaults(cli, recipe, **settings):
 
 def follow(cli, page):
     """Write each block that has a title to that file, and run each line of the `sh` blocks."""
-    if not page.exists():
-        page = DOCS / "guides" / page.name
     set_defaults(cli, "char_lm", width=16, layers=1, eval_characters=256, sample_characters=4)
     ran = 0
     for language, title, body in BLOCK.findall(page.read_text()):

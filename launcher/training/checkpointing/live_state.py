@@ -36,7 +36,7 @@ _IDENTITY = {
 
 
 class LiveState:
-    """The state of one rank's training. docs/checkpoints.md lists its collections and values."""
+    """Captures and restores one rank's training. docs/reference/formats.md lists what it holds."""
 
     def __init__(
         self,

@@ -166,7 +166,7 @@ def test_srun_in_the_users_own_batch_script_matches_a_local_run(cli, slurm):
 
 @pytest.mark.matrix
 def test_manuals_examples_run(cli, slurm):
-    follow(cli, ROOT / "docs" / "slurm.md")
+    follow(cli, ROOT / "docs" / "guides" / "slurm.md")
 
 
 @pytest.mark.matrix
