@@ -233,3 +233,14 @@ def test_batch_keeps_channels_last_and_cudnn_attention_and_hub_kernels_are_off(t
     (row, *_) = train(*arguments).rows
     assert (row["channels_last"], row["cudnn_attention"], row["hub_kernels"]) == (1, 0, 0)
     assert train(*arguments, "hardware.cudnn_attention=true").column("cudnn_attention") == [1]
+
+
+def master_devices(strategy):
+    return {shard.storage.device.type for shard in strategy.shards() if shard.size}
+
+
+@pytest.mark.matrix(but=["fsdp"])
+@only_on_gpus(ranks=[2], keep=lambda cell: cell.offload and cell.precision == "16")
+def test_offload_keeps_the_master_weights_on_the_host(train, cell, ranks):
+    run = train(*using(Hazard), *ARGUMENTS, *cell.overrides(), ranks=ranks, measure=master_devices)
+    assert run.measured[0][-1] == {"cpu"}

@@ -9,7 +9,7 @@ from launcher.recipes.gpt import GPT
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
-from launcher import Recipe, context
+from launcher import Recipe, after_step, context
 from tests import recipes, wide
 from tests.hazards import using
 from tests.hf import models
@@ -120,6 +120,19 @@ def test_untraceable_engine_falls_back_to_formulas(cli):
     assert memory["optimizer"] == pytest.approx(2 * count, rel=0.01)
     offloaded = estimate(cli, *using(Text), *zero, "hardware=cuda", "strategy.offload=true")
     assert "lower bound" in offloaded["notes"][0] and offloaded["memory"]["optimizer"] == 0
+
+
+class Clamping(Text):
+    @after_step
+    def clamp(self, model):
+        for parameter in model.parameters():
+            parameter.clamp_(-1, 1)
+
+
+@pytest.mark.cpu_only
+def test_weights_that_are_gathered_after_a_step_are_counted(cli):
+    found = estimate(cli, *using(Clamping), "strategy=fsdp", "hardware=cuda", "hardware.devices=8")
+    assert found["memory"]["after_step"] == 4 * found["parameters"] < found["peak_memory"]
 
 
 class Routed(recipes.Line):

@@ -1,6 +1,7 @@
 """recipe=lightning, against Lightning's own Trainer on one device."""
 
 import json
+import os
 import warnings
 from functools import cache
 
@@ -8,6 +9,7 @@ import lightning
 import pytest
 import torch
 
+from launcher import context
 from launcher.base.errors import Failure
 from tests.lightning import modules
 from tests.support.cells import engines, over
@@ -111,6 +113,18 @@ def test_resume_is_exact_between_epochs_and_within_one(train, name):
         resumed = train(*settings, start, ranks=2)
         assert_identical(resumed.weights, whole.weights)
         assert resumed.column("eval_loss")[-2:] == whole.column("eval_loss")[-2:]
+
+
+class Downloading(modules.Points):
+    def prepare_data(self):
+        (context.folder / f"prepared-{os.environ['RANK']}").touch()
+
+
+@pytest.mark.cpu_only
+def test_prepare_data_runs_once_on_each_node(train):
+    data = f"recipe.datamodule._target_={__name__}.Downloading"
+    run = train(*job("Template"), data, "train.epochs=1", ranks=4, nodes=2)
+    assert sorted(path.name for path in run.path.glob("prepared-*")) == ["prepared-0", "prepared-2"]
 
 
 class Annealing(modules.Template):

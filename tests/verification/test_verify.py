@@ -220,7 +220,7 @@ class Unrepeatable(recipes.Line):
 @pytest.mark.gpu_only
 def test_small_nondeterminism_passes_on_a_gpu(cli):
     result = cli("verify", *using(Unrepeatable), *ONE_WAY, "optimizer=sgd", "optimizer.lr=0.1")
-    assert "evaluating" in result.out and "MISS" not in result.out
+    assert "evaluating" in result.expect(0).out and "MISS" not in result.out
 
 
 @pytest.mark.cpu_only  # on a GPU, the same job may well give other bits each time
