@@ -6,7 +6,7 @@ launcher still runs the backward pass, the clipping and the optimizer step. This
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
@@ -46,8 +46,6 @@ class Runtime(NamedTuple):
     shards_weights: bool
     with_weights: Callable[[str, Callable[[], None]], None]
     """Calls a function on all ranks, seeded by its name, with whole weights that it may change."""
-    keeping_restored_state: Callable[[], AbstractContextManager[None]] = nullcontext
-    """Undoes the block's changes to the attributes that a checkpoint has restored."""
 
 
 class FrameworkRecipe(Recipe):

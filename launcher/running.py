@@ -13,6 +13,7 @@ Kind = Literal["text", "image"]
 
 STEP_COLUMNS = ("step", "loss", "lr", "grad_norm", "loss_scale", "skipped")
 """The names that the launcher itself logs for a step."""
+SPEED_COLUMNS = ("samples_per_s", "items_per_s", "data_wait", "peak_memory", "tflops", "mfu")
 
 
 @dataclass
@@ -78,10 +79,10 @@ class Context:
                 "context.log() is for callbacks and @after_step methods.\n"
                 "Return the value from loss() or score(), which makes it a mean over all ranks."
             )
-        if name in STEP_COLUMNS or name.startswith("eval_"):
+        if is_reserved(name):
             raise Failure(
                 f"context.log() cannot use the name {name}, which is kept for "
-                f"{'the launcher' if name in STEP_COLUMNS else 'evaluations'}.\nChoose another."
+                f"{'evaluations' if name.startswith('eval_') else 'the launcher'}.\nChoose another."
             )
         _requests("log").values[name] = float(value)
 
@@ -120,6 +121,11 @@ class Context:
 context = Context()
 
 
+def is_reserved(name: str) -> bool:
+    """Whether only the launcher, or an evaluation, may log a value under this name."""
+    return name in STEP_COLUMNS or name in SPEED_COLUMNS or name.startswith("eval_")
+
+
 def _requests(method: str) -> Requests:
     if bindings.process not in (None, os.getpid()):
         raise Failure(
@@ -139,6 +145,6 @@ def begin(
     vars(bindings).update(vars(Bindings(log_media=log_media)))
 
 
-def move_to(step: int, epoch: int) -> None:
+def set_position(step: int, epoch: int) -> None:
     """Set the position that users' code sees as `recipe.step`, `context.step` and `.epoch`."""
     bindings.recipe.step, context.epoch = step, epoch

@@ -7,6 +7,7 @@ is called its tree.
 import math
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,8 @@ def encode(value: Any, path: str, tensors: TensorTable) -> Any:
     if isinstance(value, dict):
         pairs = ([encode(x, f"{path}[{k!r}]", tensors) for x in (k, v)] for k, v in value.items())
         return {"dict": list(pairs)}
+    if isinstance(value, PurePath):
+        return {"path": encode(str(value), path, tensors)}
     if isinstance(value, torch.dtype):
         return {"dtype": str(value).removeprefix("torch.")}
     for name, kind_of in {**_SEQUENCES, "deque": deque}.items():
@@ -84,6 +87,8 @@ def decode(tree: Any, read: Callable[[str], Tensor], device: torch.device) -> An
         )
     if "redacted" in tree:
         return reveal(tree["redacted"])
+    if "path" in tree:
+        return Path(decode(tree["path"], read, device))
     if "float" in tree:
         return float(tree["float"])
     if "dtype" in tree:

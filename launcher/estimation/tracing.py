@@ -19,7 +19,7 @@ from launcher.model.buffers import BufferSnapshot
 from launcher.model.dropout import attention_without_dropout
 from launcher.optim.ema import MovingAverage
 from launcher.optim.phase import Phase
-from launcher.running import move_to
+from launcher.running import set_position
 from launcher.runs.plan import Plan
 from launcher.strategies import Strategy
 from launcher.training.accumulation import PassPlanner
@@ -58,7 +58,7 @@ def trace(
         runner.inspector.runs_full_checks = runner.needs_proof = False
         stack.enter_context(_labelling_gradients(strategy, tracker))
         callbacks = list(framework_callbacks(runner, phases).values())
-        move_to(0, 0)
+        set_position(0, 0)
         for callback in callbacks:
             callback.on_train_start()
         ema = None
@@ -70,7 +70,9 @@ def trace(
             phases=[replace(phase, every=1) for phase in phases],  # the worst case runs them all
             schedulers=[],
             ema=ema,
-            after_step=lambda: None,  # `formulas.with_after_step` counts its gathered weights
+            recipe_after_step=lambda: (
+                None
+            ),  # `formulas.with_after_step` counts its gathered weights
             planner=PassPlanner(runner, split_check=None),
             recovery=Recovery(runner),
             checks=_NoChecks(runner, phases),
@@ -98,7 +100,7 @@ def _run_step(step: TrainStep, callbacks: list[Callback], inputs: TraceInputs, p
     micro, total = inputs.workload.largest, passes * step.runner.world.data.size
     counts = {name: count * total for name, count in (micro.counts or {}).items()}
     micros = [micro._replace(offset=number * micro.samples) for number in range(passes)]
-    move_to(step.runner.step + 1, 0)
+    set_position(step.runner.step + 1, 0)
     for callback in callbacks:
         callback.on_step_start()
     step(micros, GlobalBatchInfo(micro.weight * total, micro.samples * total, counts, passes))

@@ -10,6 +10,7 @@ import sys
 import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from inspect import ismodule
 from typing import Any, NamedTuple
 
@@ -71,7 +72,7 @@ class RecipeState:
         self._ignored: set[str] = set()
         self._varying: dict[str, Attribute] = {}  # what has been seen to change
         self._first: dict[str, Any] = {}
-        self._initial = self._initial_sampled = Fingerprints()
+        self._initial = self._as_loaded = Fingerprints()
         self._unread: Fingerprints | None = None  # until the first step
 
     def start(self, data: Any) -> None:
@@ -79,7 +80,7 @@ class RecipeState:
         self._data = {"data": data}
         self._first = {place.path: place.value for place in self._attributes()}
         self._initial = self._unread = self.fingerprints(exact=True)
-        self._initial_sampled = self.fingerprints()
+        self._as_loaded = self.fingerprints()  # when the loader's workers last got their copies
 
     def fingerprints(self, *, exact: bool = False) -> Fingerprints:
         with without_torch_function():
@@ -118,7 +119,7 @@ class RecipeState:
         self._ignored.update(place.path for place in flags if place.key != "training")
 
     def changes_to_data(self) -> list[str]:
-        return [path for path in self.changed_since(self._initial_sampled) if path.startswith(DATA)]
+        return [path for path in self.changed_since(self._as_loaded) if path.startswith(DATA)]
 
     def changes(self, since: Fingerprints | None = None) -> tuple[dict[str, Change], list[str]]:
         """What has changed, by default since the start: what can be saved, and what cannot."""
@@ -162,6 +163,19 @@ class RecipeState:
                 place = Attribute(owner, path, holder, key, False)
             if place:
                 self._varying[path] = place
+        self._note_deliberate_changes()
+
+    @contextmanager
+    def changing_data(self) -> Iterator[None]:
+        """Around a callback's hook that may change the data, after which the loader restarts."""
+        is_before_first_step = self._unread is not None
+        self.ignore_changes_from_reading()
+        yield
+        self._unread = Fingerprints() if is_before_first_step else None
+        self._note_deliberate_changes()
+
+    def _note_deliberate_changes(self) -> None:
+        self._as_loaded = self.fingerprints()
         if self._unread is not None:
             self._unread = self.fingerprints(exact=True)
 

@@ -19,7 +19,7 @@ from launcher.lightning.optimization import Optimization
 from launcher.lightning.project import LightningProject
 from launcher.lightning.steps import ModuleSteps
 from launcher.model.weights import named_tensors
-from launcher.running import STEP_COLUMNS, context
+from launcher.running import context, is_reserved
 from launcher.runs.metrics import finite_or_none
 
 
@@ -63,19 +63,17 @@ class LightningCallback(Callback):
         return self._trainer.global_step - self._epoch_start
 
     def on_train_start(self) -> None:
-        assert self._runtime
         done = self._first_step = context.step
         rates, in_eval_mode = self._state.get("rates"), self._state.get("resting", [])
         self._replay_schedulers(done)
-        with self._runtime.keeping_restored_state():
-            for name in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
-                self._call(name, self._replaying if done else _directly)
-            if rates:
-                self._optimization.set_rates(rates)
-            for name, module in self._module.named_modules() if done else ():
-                module.training = name not in in_eval_mode
-            self._note_modes()
-            self.copy_settings()
+        for name in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
+            self._call(name, self._replaying if done else _directly)
+        if rates:
+            self._optimization.set_rates(rates)
+        for name, module in self._module.named_modules() if done else ():
+            module.training = name not in in_eval_mode
+        self._note_modes()
+        self.copy_settings()
         if done and self._steps.module_state.has_metrics:
             notice("the module's torchmetrics start anew, as they do when Lightning resumes.")
 
@@ -179,8 +177,7 @@ class LightningCallback(Callback):
             steps.training.reset()
         if self._epoch_start >= self._first_step:  # otherwise this process has seen only a part
             for name, value in results.items():
-                is_reserved = name in STEP_COLUMNS or name.startswith("eval_")
-                context.log(f"train_{name}" if is_reserved else name, value)
+                context.log(f"train_{name}" if is_reserved(name) else name, value)
 
     def _call(
         self, name: str, how: Callable[[Callable[[], Any]], None] | None = None, *arguments: Any

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 
+from launcher.base.errors import Failure
 from launcher.data.loader import load
 from launcher.data.sources import LocalBatch, Source
 from launcher.runs.plan import Plan
@@ -29,7 +30,7 @@ class BatchIterator(Iterator[LocalBatch]):
         self._workers, self._pin_memory = plan.train.workers, pin_memory
         # The search for a micro-batch size reads a stream again for each size that it tries.
         self._rechecks_data = plan.train.finds_micro_batch and plan.checkpoint.check_data
-        self._batches = self._load()
+        self._batches, self._is_reloaded = self._load(), False
         # A resume loads its first batch at once, so that changed data is refused early.
         is_resumed = 0 < state.step < state.last_step
         self._ahead = [next(self._batches)] if is_resumed else []
@@ -41,6 +42,8 @@ class BatchIterator(Iterator[LocalBatch]):
 
     def __next__(self) -> LocalBatch:
         began = time.perf_counter()
+        if self._is_reloaded:
+            self._check_size()
         batch = self._ahead.pop() if self._ahead else next(self._batches)
         self.seconds_waited += time.perf_counter() - began
         self._on_samples(batch.samples)
@@ -49,7 +52,7 @@ class BatchIterator(Iterator[LocalBatch]):
     def reload(self) -> None:
         """Discard what has been prefetched, since the data set or the split may have changed."""
         self.close()
-        self._batches, self._ahead = self._load(), []
+        self._batches, self._ahead, self._is_reloaded = self._load(), [], True
 
     def restart_at(self, epoch: int) -> None:
         """Move the run's cursor to the start of an epoch, and load from there."""
@@ -58,6 +61,16 @@ class BatchIterator(Iterator[LocalBatch]):
 
     def close(self) -> None:
         self._batches.close()
+
+    def _check_size(self) -> None:
+        """The order of an indexed data set, and the run's length, follow from its first size."""
+        source, self._is_reloaded = self.source, False
+        if source.size is not None and (size := len(source.data)) != source.size:
+            raise Failure(
+                f"the training data had {source.size} samples, and a callback has made that "
+                f"{size}.\nKeep its length, and change what its samples are; or use an "
+                "IterableDataset with train.steps."
+            )
 
     def _load(self) -> Generator[LocalBatch, None, None]:
         if self._rechecks_data and self.source.size is None:

@@ -8,8 +8,8 @@ others' reads until they have finished too.
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from enum import IntEnum
 from typing import Any
 
@@ -17,16 +17,14 @@ from torch import nn
 
 from launcher.base.errors import Failure
 from launcher.callback import overrides
-from launcher.distributed.world import World
 from launcher.framework import FRAMEWORK_CALLBACK
-from launcher.optim.phase import Phase
 from launcher.running import Requests, bindings
 from launcher.runs.metrics import Row
 from launcher.training.checkpointing.callback_state import CallbackState
 from launcher.training.full_weights import FullWeights
 from launcher.training.metrics.reporter import Reporter
-from launcher.training.runner import ModelRunner
 from launcher.training.state import TrainerState
+from launcher.training.step import TrainStep
 from launcher.training.sync import StopTraining
 
 _HOOKS = [
@@ -34,6 +32,7 @@ _HOOKS = [
     for what in ("train", "epoch", "step", "evaluation")
     for when in ("start", "end")
 ]
+_DATA_HOOKS = ("on_train_start", "on_epoch_start", "on_epoch_end")  # the loader restarts after them
 
 
 class _Position(IntEnum):
@@ -53,33 +52,29 @@ class CallbackList:
     """
 
     def __init__(
-        self,
-        saved: CallbackState,
-        runner: ModelRunner,
-        phases: Sequence[Phase],
-        state: TrainerState,
-        reporter: Reporter,
+        self, saved: CallbackState, train_step: TrainStep, state: TrainerState, reporter: Reporter
     ) -> None:
-        self._saved, self._phases, self._state, self._reporter = saved, phases, state, reporter
-        self._world: World = runner.world
-        callbacks = saved.callbacks
+        runner, callbacks = train_step.runner, saved.callbacks
+        self._saved, self._state, self._reporter = saved, state, reporter
+        self._phases, self._recovery = train_step.phases, train_step.recovery
+        self._world, self._recipe_state = runner.world, runner.inspector.state
         self._hooks = {
-            hook: [getattr(each, hook) for each in callbacks.values() if overrides(each, hook)]
+            hook: {n: getattr(each, hook) for n, each in callbacks.items() if overrides(each, hook)}
             for hook in _HOOKS
         }
         self._weights = FullWeights(runner) if callbacks else None
         # A framework's callback synchronises its ranks itself, which saves two collectives a step.
         self._syncs_steps = bool(callbacks.keys() - {FRAMEWORK_CALLBACK} or runner.hooks)
-        self._started_step = 0
-        self._is_in_epoch = True
+        self._epoch_has_steps = saved.is_restored  # and has not been ended yet
         self._stop: StopTraining | None = None
-        self.may_change_data = any(
-            self._hooks[hook] for hook in ("on_train_start", "on_epoch_start", "on_epoch_end")
-        )
+        self.may_change_data = any(self._hooks[hook] for hook in _DATA_HOOKS)
         bindings.process = os.getpid()
 
     def on_train_start(self) -> None:
+        # A resume repeats this hook, which must not reset what the checkpoint has restored.
+        keep_restored_state = self._recipe_state.snapshot()
         self._call("on_train_start")
+        keep_restored_state()
         if not self._saved.is_restored:
             self._call("on_epoch_start")
 
@@ -87,25 +82,24 @@ class CallbackList:
         self._call("on_train_end")
 
     def on_epoch_end(self) -> None:
-        if self._is_in_epoch:  # it has ended already if this very hook has stopped the run
-            self._is_in_epoch = False
+        if self._epoch_has_steps:
+            self._epoch_has_steps = False
             self._hold("on_epoch_end", "on_epoch_start")
             self._call("on_epoch_end")
 
     def on_epoch_start(self) -> None:
-        self._is_in_epoch = True
         self._call("on_epoch_start")
         self._saved.release("on_epoch_end")
 
     def on_step_start(self) -> None:
-        if self._hooks["on_step_start"] and self._started_step <= self._state.step:
-            self._started_step = self._state.step + 1  # a retry out of memory does not repeat it
-            self._hold("on_step_start")
+        if hooks := self._hooks["on_step_start"]:
+            if names := hooks.keys() - {FRAMEWORK_CALLBACK}:  # whose hook is safe to repeat
+                self._saved.hold("on_step_start", names, self._recipe_state.snapshot())
             self._call_in_step("on_step_start")
 
     def on_step_end(self) -> None:
         self._saved.release("on_step_start")
-        self._saved.has_seen_evaluation = False
+        self._saved.has_seen_evaluation, self._epoch_has_steps = False, True
         if self._hooks["on_step_end"] or bindings.requests or self._syncs_steps:
             metrics = _LazyMetrics(self._read_metrics)
             self._call_in_step("on_step_end", metrics)
@@ -113,15 +107,15 @@ class CallbackList:
 
     def on_evaluation_start(self) -> None:
         if not self._saved.has_seen_evaluation:
-            self._hold("on_evaluation_start")
+            self._hold("on_evaluation_start", "on_evaluation_end")
             self._call("on_evaluation_start")
 
     def on_evaluation_end(self, metrics: Row) -> None:
         if not self._saved.has_seen_evaluation:
-            self._saved.has_seen_evaluation = True
-            self._saved.release("on_evaluation_start")
             values = {name: math.nan if value is None else value for name, value in metrics.items()}
             self._call("on_evaluation_end", values)
+            self._saved.has_seen_evaluation = True
+            self._saved.release("on_evaluation_start")
 
     def exchange_requests(self) -> None:
         """Act on what any rank has asked through `context` outside a hook."""
@@ -129,12 +123,16 @@ class CallbackList:
         self._reporter.log_added_values()
 
     def _hold(self, *hooks: str) -> None:
-        if any(self._hooks[hook] for hook in hooks):
-            self._saved.hold(hooks[0])
+        """Have checkpoints ignore what these hooks change, until the last of them has run."""
+        if names := {name for hook in hooks for name in self._hooks[hook]}:
+            has_users = bool(names - {FRAMEWORK_CALLBACK})
+            restore = self._recipe_state.snapshot(everything=True) if has_users else lambda: None
+            self._saved.hold(hooks[0], names, restore)
 
     def _call(self, hook: str, *arguments: Any) -> None:
         if self._hooks[hook]:
-            self._call_and_wait(hook, arguments)
+            with self._recipe_state.changing_data() if hook in _DATA_HOOKS else nullcontext():
+                self._call_and_wait(hook, arguments)
             self._reporter.log_added_values()
 
     def _call_in_step(self, hook: str, *arguments: Any) -> None:
@@ -144,24 +142,35 @@ class CallbackList:
             self._call_each(hook, arguments)
 
     def _call_and_wait(self, hook: str, arguments: tuple[Any, ...]) -> None:
+        error: Exception | None = None
         try:
-            self._call_each(hook, arguments)
-        except StopTraining:  # all ranks have raised it
-            raise
-        except Exception as error:
-            self._wait_for_ranks(_Position.FAILED, error)
-        except SystemExit:
-            failure = Failure(f"{hook}() has called sys.exit().\nUse context.stop() to end a run.")
-            self._wait_for_ranks(_Position.FAILED, failure)
-        self._wait_for_ranks(_Position.FINISHED)
+            try:
+                self._call_each(hook, arguments)
+            except StopTraining:  # all ranks have raised it
+                raise
+            except Exception as caught:
+                error = caught
+            except SystemExit:
+                error = Failure(
+                    f"{hook}() has called sys.exit().\nUse context.stop() to end a run."
+                )
+            self._wait_for_ranks(_Position.FAILED if error else _Position.FINISHED, error)
+        finally:
+            self._recovery.disarm()
 
     def _call_each(self, hook: str, arguments: tuple[Any, ...]) -> None:
         bindings.is_between_updates, bindings.whole_model = True, self._whole_model
         try:
-            for method in self._hooks[hook]:
+            for name, method in self._hooks[hook].items():
+                if name != FRAMEWORK_CALLBACK:  # which comes first, and may write to the weights
+                    self._allow_emergency_save()
                 method(*arguments)
         finally:
             bindings.is_between_updates, bindings.whole_model = False, None
+
+    def _allow_emergency_save(self) -> None:
+        """So that a hook that hangs does not cost the completed steps."""
+        self._recovery.arm_between_steps(self._state.step + 1)
 
     def _read_metrics(self) -> Row:
         self._wait_for_ranks(_Position.READING_METRICS)
@@ -171,8 +180,10 @@ class CallbackList:
     def _whole_model(self) -> Iterator[nn.Module]:
         assert self._weights
         self._wait_for_ranks(_Position.ENTERING_WHOLE_MODEL)
+        self._recovery.disarm()  # the model is about to leave its training state
         with self._weights.for_reading(self._phases) as model:
             yield model
+        self._allow_emergency_save()
 
     def _wait_for_ranks(self, position: _Position, error: Exception | None = None) -> None:
         """Return once all ranks are at `position`, or once this rank may read the metrics."""

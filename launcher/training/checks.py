@@ -69,7 +69,7 @@ class StepChecks:
     def _check_workers_see_data(self) -> None:
         """Loader workers have copies of the data set, which a change in this process misses."""
         runner = self._runner
-        # A framework's hooks change the data between epochs, when the workers are started anew.
+        # A LightningModule's changes do not reach the workers under its own Trainer either.
         if not runner.settings.train.workers or isinstance(runner.recipe, FrameworkRecipe):
             return
         if changed := self._inspector.state.changes_to_data():

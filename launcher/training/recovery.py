@@ -21,7 +21,7 @@ from launcher.training.sync import GlobalBatchInfo
 class RecoveryPoint(NamedTuple):
     """The way back to the last completed step."""
 
-    buffers: BufferSnapshot | None  # None while the batch is loaded, when nothing has changed yet
+    buffers: BufferSnapshot | None  # None between steps, when the model's own are the right ones
     restore_recipe: Callable[[], None]
     stream: AbstractContextManager[Any]  # in which another thread can read the device
 
@@ -43,8 +43,8 @@ class Recovery:
     def is_armed(self) -> bool:
         return self._point is not None
 
-    def begin_loading(self, step: int) -> None:
-        """Arm it before a step's batch is loaded, since a rank may fail or hang in the data set."""
+    def arm_between_steps(self, step: int) -> None:
+        """Arm it for loading a batch or for a callback, in which a rank may fail or hang."""
         self.step = step
         self._point = RecoveryPoint(None, lambda: None, self._runner.hardware.side_context())
 

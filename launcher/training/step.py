@@ -36,20 +36,20 @@ class TrainStep:
     phases: Sequence[Phase]
     schedulers: Sequence[LRScheduler]
     ema: MovingAverage | None
-    after_step: Callable[[], None]  # the recipe's `@after_step` methods
+    recipe_after_step: Callable[[], None]  # the recipe's `@after_step` methods
     planner: PassPlanner
     recovery: Recovery
     checks: StepChecks
 
-    def __call__(self, micro_batches: list[MicroBatch], batch: GlobalBatchInfo) -> StepResult:
+    def __call__(self, micro_batches: list[MicroBatch], batch_info: GlobalBatchInfo) -> StepResult:
         due = [phase for phase in self.phases if self.runner.step % phase.every == 0]
         self.checks.before_step(due)
         buffers_before = self.recovery.begin_step()
-        result = StepResult({p.name: self._update(p, micro_batches, batch) for p in due})
-        self.recovery.disarm()
-        self.checks.after_updates(result, batch, buffers_before)
+        result = StepResult({p.name: self._update(p, micro_batches, batch_info) for p in due})
+        self.recovery.disarm()  # the step can no longer be undone, even if no update was made
+        self.checks.after_updates(result, batch_info, buffers_before)
         if not result.skipped:
-            self.after_step()
+            self.recipe_after_step()
             if self.ema:
                 self.ema.update()
             for scheduler in self.schedulers:
@@ -58,20 +58,22 @@ class TrainStep:
         return result
 
     def _update(
-        self, phase: Phase, micro_batches: list[MicroBatch], batch: GlobalBatchInfo
+        self, phase: Phase, micro_batches: list[MicroBatch], batch_info: GlobalBatchInfo
     ) -> UpdateResult:
         lr, loss_scale = phase.lr, phase.loss_scale
-        if not batch.weight:  # nothing to learn from, and no reason to lower the loss scale
+        if not batch_info.weight:  # nothing to learn from, and no reason to lower the loss scale
             return UpdateResult(MetricAccumulator(), math.nan, lr, loss_scale, skipped=True)
 
-        transaction = self.recovery.begin_update(phase, batch)
-        passes = self.planner.plan(phase, micro_batches, batch, transaction)
-        while True:  # once, unless a mean's denominator turns out to be uneven: see exact_means.py
-            metrics = passes.run(partial(self._accumulate, phase, batch))
+        transaction = self.recovery.begin_update(phase, batch_info)  # to roll the buffers back
+        accumulation = self.planner.plan(phase, micro_batches, batch_info, transaction)
+        # This runs once. It repeats only when `ignore_index` or class weights first give the
+        # micro-batches different numbers of targets, which exact_means.py must then count.
+        while True:
+            metrics = accumulation.run(partial(self._accumulate, phase, batch_info))
             # The strategy finds the global norm, and calls `_clip` and steps only if it is finite.
             # That takes the step's one all-reduce of ours, and its one wait for the device.
             scaled_norm = self.runner.step_optimizer(phase, partial(self._clip, phase))
-            if math.isfinite(scaled_norm) or not passes.prepare_retry():
+            if math.isfinite(scaled_norm) or not accumulation.prepare_retry():
                 break
 
         skipped = not math.isfinite(scaled_norm)
@@ -81,7 +83,7 @@ class TrainStep:
         return UpdateResult(metrics, scaled_norm / loss_scale, lr, loss_scale, skipped)
 
     def _accumulate(
-        self, phase: Phase, batch: GlobalBatchInfo, passes: Iterable[TrainingPass]
+        self, phase: Phase, batch_info: GlobalBatchInfo, passes: Iterable[TrainingPass]
     ) -> MetricAccumulator:
         """Add up the scaled gradient of the global batch's loss, sum(weight * loss) / sum(weight).
 
@@ -91,11 +93,11 @@ class TrainStep:
         runner, metrics = self.runner, MetricAccumulator()
         data_ranks = runner.world.data.size
         for each in passes:
-            factor = each.micro.weight / batch.weight * data_ranks * phase.loss_scale
+            factor = each.micro.weight / batch_info.weight * data_ranks * phase.loss_scale
             with runner.training_pass(each):
-                loss, means = runner.forward(each)
+                loss, loss_metrics = runner.forward(each)
                 runner.backward(loss if factor == 1 else loss * factor, each)
-            metrics.add(means, each.micro)
+            metrics.add(loss_metrics, each.micro)
         return metrics
 
     def _clip(self, phase: Phase, optimizer: Optimizer, scaled_norm: float) -> None:

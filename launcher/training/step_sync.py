@@ -45,7 +45,7 @@ class StepSync:
     def next_batch(self) -> tuple[LocalBatch, GlobalBatchInfo]:
         """Raises `StopTraining` on all ranks if any has had a signal or an error."""
         step = self._batches.step
-        self._recovery.begin_loading(step)
+        self._recovery.arm_between_steps(step)
         batch, error = next_batch(self._batches)
         try:
             batch_info = self._sync(batch, error)

@@ -18,7 +18,7 @@ class ControlFlags(NamedTuple):
 
     stop: bool = False  # it has had a signal
     error: Exception | None = None
-    save: bool = False  # by its clock, a checkpoint is overdue
+    save_is_overdue: bool = False  # by its clock and `checkpoint.every_minutes`
     compare: bool = False  # it has written to its weights or registered a buffer
     has_requests: bool = False  # its recipe has called `context.stop` or `context.save`
 
@@ -32,7 +32,7 @@ class GlobalBatchInfo(NamedTuple):
     passes: int  # how many forward passes each rank runs: the most micro-batches that any has
     source_rank: int = 0  # the first rank with that many, whose buffers the others take
     has_idle_rank: bool = False  # whether a rank has no micro-batch at all
-    save: bool = False  # these three are true if they are so in any rank's `ControlFlags`
+    save_is_overdue: bool = False  # these three are true if so in any rank's `ControlFlags`
     compare: bool = False
     has_requests: bool = False
 
@@ -71,7 +71,7 @@ def sync_batch(world: World, batch: LocalBatch, flags: ControlFlags) -> GlobalBa
     """
     weight, count = sum(micro.weight for micro in batch.micro_batches), len(batch.micro_batches)
     counts = _total(micro.counts for micro in batch.micro_batches)
-    shared = (flags.save, flags.compare, flags.has_requests)
+    shared = (flags.save_is_overdue, flags.compare, flags.has_requests)
     if world.size == 1 and not (flags.stop or flags.error):
         return GlobalBatchInfo(weight, batch.size, counts, count, 0, not count, *shared)
     raised = (flags.stop, flags.error is not None, bool(counts), *shared)
@@ -92,7 +92,7 @@ def sync_batch(world: World, batch: LocalBatch, flags: ControlFlags) -> GlobalBa
         passes=int(passes.max()),
         source_rank=int(passes.argmax()),
         has_idle_rank=not passes.all(),
-        save=save,
+        save_is_overdue=save,
         compare=compare,
         has_requests=has_requests,
     )

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from launcher.data.sources import LocalBatch
-from launcher.running import move_to
+from launcher.running import set_position
 from launcher.runs.metrics import Row
 from launcher.runs.settings import TrainSettings
 from launcher.training.batches import BatchIterator
@@ -61,18 +61,18 @@ class Trainer:
         batch, batch_info = self.sync.next_batch()
         if batch_info.has_requests:  # a rank's recipe has called `context.stop` or `context.save`
             self.callbacks.exchange_requests()
-        if batch_info.save or self.state.save_requested:
+        if batch_info.save_is_overdue or self.state.save_requested:
             self.checkpointer.save(asynchronous=True)
         if batch.epoch > self.state.epoch:  # only the next batch shows where a stream ends
             self._end_epoch()
             if self.callbacks.may_change_data and not self._is_done():
                 self._start_epoch(batch.epoch)
-                return
+                return  # the next iteration loads this batch again, with the hooks' changes
         if not self._is_done():
             self._step(batch, batch_info)
 
     def _step(self, batch: LocalBatch, batch_info: GlobalBatchInfo) -> None:
-        move_to(self.state.step + 1, batch.epoch)
+        set_position(self.state.step + 1, batch.epoch)
         self.callbacks.on_step_start()
         result = self.train_step(batch.micro_batches, batch_info)
         self.state.advance(batch, result.skipped)
@@ -80,31 +80,30 @@ class Trainer:
         self.callbacks.on_step_end()
         self.reporter.log_step()
         self.train_step.checks.check_progress(self.state, result, batch_info)
-        self.checkpointer.dry_run_once()
+        self.checkpointer.check_saving_works()
         if self._is_evaluation_due():
             self._evaluate()
         if self.checkpointer.is_due():
             self.checkpointer.save(asynchronous=not self._is_done())
 
     def _start(self) -> None:
-        move_to(self.state.step, self.state.epoch)
+        set_position(self.state.step, self.state.epoch)
         self.callbacks.on_train_start()
         if self.callbacks.may_change_data:
             self.batches.reload()
         # The last process may have ended between a checkpoint and the evaluation of its step.
-        if self.reporter.logged_evaluation or self._is_evaluation_due():
-            self._evaluate(known=self.reporter.logged_evaluation)
-        if self.checkpointer.is_best():
+        if self.reporter.evaluation_from_log or self._is_evaluation_due():
+            self._evaluate(known=self.reporter.evaluation_from_log)
+        if self.checkpointer.has_best_evaluation():
             self.checkpointer.save()
 
     def _start_epoch(self, epoch: int) -> None:
-        """The hooks may change the data set, so the epoch's first batch is loaded again."""
-        move_to(self.state.step, epoch)
+        set_position(self.state.step, epoch)
         self.callbacks.on_epoch_start()
         self.batches.restart_at(epoch)
 
     def _end_epoch(self) -> None:
-        move_to(self.state.step, self.state.epoch)
+        set_position(self.state.step, self.state.epoch)
         if self.evaluator and self.settings.eval_every == "epoch":
             self._evaluate(known=self.state.evaluation, ends_epoch=True)
             if self.checkpointer.is_due():
@@ -113,21 +112,24 @@ class Trainer:
             self.callbacks.on_epoch_end()
 
     def _finish(self) -> None:
-        move_to(self.state.step, self.state.epoch)
+        set_position(self.state.step, self.state.epoch)
+        self.reporter.log_step()  # if `context.stop` has made it the last one
         self.checkpointer.save()  # first, so that a crash in the evaluation costs no training
         if self.evaluator and not self.state.is_evaluated:
-            self._evaluate()
+            self._evaluate(is_final=True)
             self.checkpointer.save()  # adds the metrics to that checkpoint
         self.callbacks.on_epoch_end()
         self.callbacks.on_train_end()
 
-    def _evaluate(self, known: Row | None = None, ends_epoch: bool = False) -> None:
+    def _evaluate(
+        self, known: Row | None = None, *, ends_epoch: bool = False, is_final: bool = False
+    ) -> None:
         """`known` has the metrics, if an earlier process has already evaluated this step."""
         self.callbacks.on_evaluation_start()
         if not (metrics := known):
             assert self.evaluator
             with self.reporter.off_the_clock():
-                metrics = self.evaluator(is_saved=self._is_done())
+                metrics = self.evaluator(is_saved=is_final)
             self.reporter.log_results(metrics)
         self.monitor.update(metrics, ends_epoch)
         self.callbacks.on_evaluation_end(metrics)

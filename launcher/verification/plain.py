@@ -33,7 +33,7 @@ from launcher.model.objective import named_means
 from launcher.model.weights import named_tensors, take_initial_values
 from launcher.optim.assignment import Assignment, assign
 from launcher.precision import Float8Precision
-from launcher.running import bindings, context, move_to
+from launcher.running import bindings, context, set_position
 from launcher.runs.plan import Plan
 from launcher.training.exact_means import ClassLosses, Denominators
 from launcher.training.gather import GatherCache
@@ -140,18 +140,18 @@ class PlainTraining:
         optimizers = [self._sgd(phase, tuning.lr) for phase in self.phases]
         steps, callback = self.plan.train.steps or 0, self.callback
         bindings.recipe = self.recipe
-        move_to(0, 0)
+        set_position(0, 0)
         callback.on_train_start()
         batches, epoch = self.batches(steps), 0
         for step in range(1, steps + 1):
             if overrides(callback, "on_epoch_start") and batches[step - 1].epoch > epoch:
-                move_to(step - 1, epoch)
+                set_position(step - 1, epoch)
                 callback.on_epoch_end()
                 callback.on_epoch_start()
                 batches = self.batches(steps)  # the hooks may have changed the data set
             batch = batches[step - 1]
             epoch = batch.epoch
-            move_to(step, epoch)
+            set_position(step, epoch)
             callback.on_step_start()
             own = [
                 self._update(phase, optimizer, batch, tuning)

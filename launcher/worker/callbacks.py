@@ -7,7 +7,6 @@ from launcher.callback import Callback
 from launcher.data.seeding import derive, seed_host
 from launcher.framework import FRAMEWORK_CALLBACK, FrameworkRecipe, Runtime
 from launcher.optim.phase import Phase
-from launcher.training.checkpointing.recipe_state import keeping_restored_state
 from launcher.training.full_weights import FullWeights
 from launcher.training.runner import ModelRunner
 from launcher.training.sync import on_all_ranks
@@ -27,7 +26,6 @@ def framework_callbacks(runner: ModelRunner, phases: Sequence[Phase]) -> dict[st
         optimizers=[optimizer for phase in phases for optimizer in phase.optimizers],
         shards_weights="weights" in runner.strategy.capabilities.shards,
         with_weights=with_weights,
-        keeping_restored_state=partial(keeping_restored_state, runner),
     )
     return {FRAMEWORK_CALLBACK: runner.recipe.attach(runtime)}
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from launcher.base.errors import Refusal, some
 from launcher.base.notices import notice
 from launcher.distributed.world import World
-from launcher.running import context, move_to
+from launcher.running import context, set_position
 from launcher.runs.plan import Plan
 from launcher.runs.record import State
 from launcher.strategies import Strategy
@@ -29,7 +29,7 @@ def evaluate(
         raise Refusal("the recipe has no eval_data(), so there is nothing to evaluate on.")
     saved = origin.manifest if origin else {}
     state.step = state.updates = state.last_step = saved.get("step", 0)
-    move_to(state.step, saved.get("position", {}).get("epoch", 0))
+    set_position(state.step, saved.get("position", {}).get("epoch", 0))
     if "schedule" in saved:
         context.total_steps = saved["schedule"]["steps"]
     if changed := session.data_check.changed_files(saved):

@@ -2,7 +2,7 @@
 
 import gc
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -19,7 +19,6 @@ from launcher.runs.micro_batch_search import (
 from launcher.runs.plan import Plan
 from launcher.runs.restart import Restart
 from launcher.training.batches import BatchIterator
-from launcher.training.recovery import Recovery
 from launcher.training.state import TrainerState
 
 
@@ -44,13 +43,13 @@ class MicroBatchFinder:
             )
 
     @contextmanager
-    def around_step(self, batches: BatchIterator, recovery: Recovery) -> Iterator[None]:
+    def around_step(self, batches: BatchIterator, undo_step: Callable[[], bool]) -> Iterator[None]:
         """Retry a step that runs out of memory in smaller pieces, where this process can."""
         step = self._state.step
         try:
             yield
         except Exception as error:
-            if not (self._can_help(error) and recovery.undo_step()):
+            if not (self._can_help(error) and undo_step()):
                 raise
             traceback.clear_frames(error.__traceback__)  # they hold the activations
             self._lower()

@@ -13,7 +13,7 @@ from launcher.optim.ema import MovingAverage
 from launcher.optim.lr_scheduler import LRScheduler
 from launcher.optim.schedule_free import start_training_weights
 from launcher.recipe import defines
-from launcher.running import bindings, context, move_to
+from launcher.running import bindings, context, set_position
 from launcher.runs.interpolation import with_real_length
 from launcher.runs.plan import Plan
 from launcher.runs.record import State
@@ -134,7 +134,7 @@ class Session:
         callbacks = framework_callbacks(runner, self.phases)
         if not plan.entry:  # a job that only evaluates runs none of the user's
             callbacks |= configured_callbacks(runner)
-        self.callbacks = CallbackState(callbacks)
+        self.callbacks = CallbackState(callbacks, self.world.device)
         self.live = LiveState(plan, runner, self.phases, self.ema, self.callbacks, self.source.size)
         self.store = Store(plan.run.checkpoints, self.world, plan.settings, self.watchdog.heartbeat)
         self.restorer = Restorer(
@@ -211,14 +211,19 @@ class Session:
             return ControlFlags(
                 stop=self._should_stop(),
                 error=reporter.error or checkpointer.error,
-                save=checkpointer.is_overdue(),
+                save_is_overdue=checkpointer.is_overdue(),
                 has_requests=bool(bindings.requests),
             )
+
+        def undo_step() -> bool:
+            if is_undone := train_step.recovery.undo_step():
+                self.callbacks.roll_back()
+            return is_undone
 
         @contextmanager
         def searching_step() -> Iterator[None]:
             assert finder
-            with profiler.around_step(), finder.around_step(batches, train_step.recovery):
+            with profiler.around_step(), finder.around_step(batches, undo_step):
                 yield
 
         return Trainer(
@@ -229,7 +234,7 @@ class Session:
                 runner, batches, train_step.recovery, read_flags, self._is_followed_directly
             ),
             train_step=train_step,
-            callbacks=CallbackList(self.callbacks, runner, self.phases, state, reporter),
+            callbacks=CallbackList(self.callbacks, train_step, state, reporter),
             evaluator=self.evaluator,
             monitor=monitor,
             checkpointer=checkpointer,
@@ -251,7 +256,7 @@ class Session:
             phases=self.phases,
             schedulers=schedulers,
             ema=self.ema,
-            after_step=AfterStepHooks(runner),
+            recipe_after_step=AfterStepHooks(runner),
             planner=PassPlanner(runner, split_check),
             recovery=Recovery(runner),
             checks=StepChecks(runner, self.phases),
@@ -274,7 +279,7 @@ class Session:
     def _export(self) -> None:
         reader = export_weights(self.plan, self.store)
         if defines(self.recipe, "export"):
-            move_to(reader.manifest["step"], context.epoch)
+            set_position(reader.manifest["step"], context.epoch)
             self.watchdog.heartbeat()  # from here on, train.timeout applies
             with self.rank_zero_group(), self.watchdog.interruptible(self.stop_asked):
                 call_recipe_export(self.plan, self.recipe, self.runner.model, reader)

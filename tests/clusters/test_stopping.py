@@ -153,14 +153,14 @@ def test_sigkill_at_random_moments_loses_no_checkpoint(cli, kills, steps):
 
 
 class Misbehaving(Line):
-    """At step 2, rank 1 crashes in native code, or runs a collective of its own."""
+    """At step 3, rank 1 crashes in native code, or runs a collective of its own."""
 
     def __init__(self, how):
         super().__init__()
         self.how = how
 
     def loss(self, model, batch):
-        if self.step == 2 and torch.distributed.get_rank() == 1:
+        if self.step == 3 and torch.distributed.get_rank() == 1:
             one = torch.ones(1, device=batch[0].device)
             if self.how == "crash":
                 ctypes.string_at(0)

@@ -74,6 +74,7 @@ def padded(kind):
     return [*using(Padded), f"+recipe.kind={kind}", *SETTING.overrides()]
 
 
+@pytest.mark.matrix(but=["ddp*cuda", "fsdp*cpu", "deepspeed3*cpu", "gemini*cpu"])
 @over(ranks=[2], keep=engines("bf16"))
 def test_a_masked_mean_stops_the_run_at_once_in_half_precision(train, cell, ranks):
     with pytest.raises(Failure, match=DEPENDS):

@@ -97,7 +97,7 @@ def test_batch_norm_with_micro_batches_matches_plain_pytorch(train, cell, ranks)
     expected = plain_run(recipes.Normed, setting, size=36, poison=2)
     assert update_error(run.weights, expected.weights, expected.initial) < cell.tolerance
     assert run.weights["0.1.running_var"].dtype == torch.float32
-    assert run.weights["0.1.num_batches_tracked"] == 8 * 2  # rank 0's, over the updates
+    assert run.weights["0.1.num_batches_tracked"] == expected.weights["0.1.num_batches_tracked"]
 
 
 @pytest.mark.matrix(but=["fsdp*cpu", "deepspeed2*cpu", "gemini*cpu"])

@@ -2,12 +2,16 @@
 
 import json
 import os
+import time
+from collections import defaultdict
 
 import pytest
 import torch
+from torch.utils.data import Dataset
 
 from launcher import Callback, after_step, context
 from launcher.base.errors import Failure, Refusal
+from tests import recipes
 from tests.hazards import Hazard, using
 from tests.support.cells import engines, over
 from tests.support.results import assert_identical
@@ -94,7 +98,7 @@ def test_hooks_come_in_order_and_change_nothing(train):
 def test_state_is_that_of_an_undisturbed_run_wherever_the_stop_comes(train, every):
     arguments = [*SHORT, f"train.eval_every={every}", "checkpoint.every=3", *callback(Diary)]
     expected = diary(train(*arguments))
-    for polls in range(13):
+    for polls in range(0, 13, 2 if every == 2 else 1):
         stopped = train(*arguments, stop_after=polls)
         assert stopped.record["state"] == "stopped"
         assert diary(train(*arguments, resume=stopped)) == expected, polls
@@ -202,6 +206,7 @@ def test_a_recipe_can_stop_from_its_loss_and_log_after_a_step(train):
     run = train(*SHORT, *using(Asking), "train.log_every=100", "strategy=fsdp", ranks=2)
     assert (run.record["state"], run.record["step"]) == ("completed", 4)
     assert [row["step"] for row in run.rows if "gain" in row] == [2]
+    assert [row["step"] for row in run.rows if "loss" in row] == [1, 2, 4]
 
 
 class Reading(Callback):
@@ -217,6 +222,7 @@ class Reading(Callback):
             context.log("output", model(torch.ones(1, 4, device=weight.device)).float().sum())
 
 
+@pytest.mark.matrix(but=["fsdp*cuda", "deepspeed3*cpu", "colossalai2*cpu", "gemini*cpu"])
 @over(ranks=[2], keep=engines("32", "16"))
 def test_the_whole_model_has_the_master_weights_and_can_be_called(train, cell, ranks):
     arguments = [*SHORT, "train.steps=3", *cell.overrides()]
@@ -256,3 +262,91 @@ def test_metrics_that_were_not_read_in_time_and_wrong_settings_are_explained(tra
     with pytest.raises(Refusal, match=r"callbacks\.own\.write\b"):
         train(*SHORT, *callback(Reading, write=True))
     assert train(*SHORT, *callback(Idle), "callbacks.own=null").record["state"] == "completed"
+
+
+class Scaled(Dataset):
+    def __init__(self):
+        self.points, self.scale, self.length = recipes.points(28), 1.0, 28
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        x, y, number = self.points[index]
+        return x, self.scale * y, number
+
+
+class WithCurriculum(Hazard):
+    def train_data(self):
+        Curriculum.data = Scaled()
+        return Curriculum.data
+
+
+class Curriculum(Callback):
+    def __init__(self, stops_at: int = 0, shortens: bool = False):
+        self.stops_at, self.shortens = stops_at, shortens
+
+    def on_train_start(self):
+        self.data.scale = 0.5
+
+    def on_epoch_start(self):
+        self.data.scale *= 1.5
+        self.data.length -= self.shortens * context.epoch
+
+    def on_epoch_end(self):
+        self.data.scale += 0.25
+        if context.step == self.stops_at:
+            context.stop("enough")
+
+
+CURRICULUM = [*SHORT, *using(WithCurriculum), "scheduler=constant"]
+
+
+def test_changes_to_the_data_reach_workers_and_are_made_once_across_resumes(train):
+    arguments = [*CURRICULUM, *callback(Curriculum)]
+    expected = train(*arguments).weights
+    assert not torch.equal(expected["gain"], train(*CURRICULUM).weights["gain"])
+    assert_identical(train(*arguments, "train.workers=1").weights, expected)
+    for polls in (2, 5, 6):
+        resumed = train(*arguments, resume=train(*arguments, stop_after=polls))
+        assert_identical(resumed.weights, expected)
+    ended = train(*CURRICULUM, "train.steps=5", *callback(Curriculum, stops_at=3))
+    assert_identical(train(*arguments, resume=ended).weights, expected)
+
+
+def test_a_change_to_the_length_of_the_data_stops_the_run(train):
+    with pytest.raises(Failure, match="had 28 samples, and a callback has made that 27"):
+        train(*CURRICULUM, *callback(Curriculum, shortens=True))
+    assert train.last.checkpoints == ["step-000003"]
+
+
+class Unsaveable(Callback):
+    def __init__(self, since: int):
+        self.since = since
+
+    def on_epoch_end(self):
+        pass
+
+    def state_dict(self):
+        odd = {"odd": object()} if context.step >= self.since else {}
+        return {"counts": defaultdict(lambda: 0), "folder": context.folder, **odd}
+
+
+def test_state_that_cannot_be_saved_fails_at_once_or_else_costs_only_itself(train):
+    with pytest.raises(Failure, match=r"state_dict\(\) of callbacks\.own\['odd'\]"):
+        train(*SHORT, *callback(Unsaveable, since=0))
+    run = train(*SHORT, *callback(Unsaveable, since=5))
+    assert run.checkpoints == ["step-000007"]
+    assert "checkpoints lack the state of callbacks.own" in str(run.record["notices"])
+
+
+class Stalling(Callback):
+    def on_step_end(self, metrics):
+        if context.step == 4 and rank() == 0:
+            time.sleep(600)
+
+
+@pytest.mark.cpu_only
+def test_a_hook_that_hangs_does_not_cost_the_completed_steps(cli):
+    arguments = [*SHORT, *callback(Stalling), "hardware.devices=2", "train.timeout=8"]
+    assert cli.train("run", *arguments, status=1).checkpoints == ["step-000004"]

@@ -83,16 +83,20 @@ class Checkpointer:
 
     def is_due(self) -> bool:
         state = self._state
-        return self._settings.saves_at(state.step) or state.save_requested or self.is_best()
+        return (
+            self._settings.saves_at(state.step)
+            or state.save_requested
+            or self.has_best_evaluation()
+        )
 
-    def is_best(self) -> bool:
+    def has_best_evaluation(self) -> bool:
         """Whether this step's evaluation beats those of the checkpoints, and is to be kept."""
         evaluation, store = self._state.evaluation, self._store
         if not (evaluation and self._settings.keep_best):
             return False
         return store.cost(evaluation) < min(store.costs.values(), default=math.inf)
 
-    def dry_run_once(self) -> None:
+    def check_saving_works(self) -> None:
         """After the first update, when the optimizer has its state, see that a save would work."""
         if not self._has_had_dry_run and self._state.updates > self._updates_at_start:
             self._has_had_dry_run = True

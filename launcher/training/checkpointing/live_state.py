@@ -89,7 +89,8 @@ class LiveState:
             phase.name: {"loss_scale": phase.scaler and phase.scaler.state_dict(), **own.values}
             for phase, own in zip(self._phases, optimizers, strict=True)
         }
-        own_state, callbacks = recipe_state.capture(runner, world), self._callbacks.capture(world)
+        callbacks = self._callbacks.capture(world.rank, is_dry_run)
+        own_state = recipe_state.capture(runner, world)
         shapes, frozen = runner.layout.shapes, frozenset(runner.layout.frozen)
         collections = {
             "weights": Collection(strategy.shards(), shapes, strategy.replica(), frozen),
@@ -162,7 +163,7 @@ class LiveState:
             optimizers.restore(reader, own)
             if phase.scaler and own["loss_scale"]:
                 phase.scaler.load_state_dict(own["loss_scale"])
-        self._callbacks.restore(reader, self._runner.world)
+        self._callbacks.restore(reader)
         return TrainerState(
             cursor=saved["position"],
             step=saved["step"],

@@ -1,8 +1,7 @@
 """The recipe's own state in a checkpoint. Ranks that have the same as rank 0 store none."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -79,11 +78,3 @@ def _changes(runner: ModelRunner) -> dict[str, Change]:
     if isinstance(recipe := runner.recipe, FrameworkRecipe):
         return {path: c._replace(value=recipe.to_save(c.value)) for path, c in changes.items()}
     return changes
-
-
-@contextmanager
-def keeping_restored_state(runner: ModelRunner) -> Iterator[None]:
-    """Around a framework's hooks for the start of training, which a resume only repeats."""
-    undo = runner.inspector.state.snapshot()
-    yield
-    undo()

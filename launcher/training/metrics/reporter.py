@@ -50,12 +50,12 @@ class Reporter:
         self._window = _Window(time.perf_counter())
         self._samples, self._seconds = 0, 0.0
         self._names: dict[str, list[str]] = defaultdict(list)  # of each phase's means
-        self._result: StepResult | None = None  # between `add_step` and `log_step`
+        self._result: StepResult | None = None  # of the latest step, until its row is written
         self._metrics: Row | None = None  # of that step, once they have been reduced
         self._added: dict[str, float] = {}  # by `context.log`, for the next row
         self._writer = MetricsWriter(plan, state, media) if runner.world.rank == 0 else None
         logged = runner.world.broadcast(self._writer and self._writer.metrics.of_step) or {}
-        self.logged_evaluation = {k: v for k, v in logged.items() if k.startswith("eval_")}
+        self.evaluation_from_log = {k: v for k, v in logged.items() if k.startswith("eval_")}
 
     @property
     def error(self) -> OSError | None:
@@ -102,7 +102,7 @@ class Reporter:
         is_last = self._state.stop_reason is not None
         if is_due or is_last or self._added or any(u.skipped for u in result.updates.values()):
             self._write_step(self.step_metrics())
-        self._result = None
+            self._result = None
 
     def _write_step(self, metrics: Row) -> None:
         runner, window, added, self._added = self._runner, self._window, self._added, {}
