@@ -131,7 +131,7 @@ class Recording(Recipe):
         return torch.tensor([s["n"] if isinstance(s, dict) else s for s in samples])
 
     def loss(self, model, batch):
-        if model.training or not context.is_filler:
+        if torch.is_grad_enabled() or not context.is_filler:
             with (context.folder / f"seen-{os.environ['RANK']}").open("a") as file:
                 print(json.dumps([self.step, batch.tolist()]), file=file)
         return model(batch.float()[:, None] / 1000).square().mean()

@@ -29,7 +29,7 @@ def test_gaudi_bridge_is_initialised_and_stepped_in_order(cli, tmp_path):
             "PT_HPU_LAZY_MODE": "1",
         }
         # Nine steps of two backward passes and one update; two evaluation passes. Before
-        # that and before the first two steps, nine passes see whether the loss depends on the split.
+        # that and before the first two steps, nine passes look for a dependence on the split.
         assert [call["call"] for call in calls[3:]] == ["mark_step"] * (9 * 3 + 2 + 3 * 9)
 
 

@@ -7,7 +7,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import deepspeed
@@ -141,10 +141,10 @@ class Engine:
             self.zero.process_gradients = self._order
         self.leaf_modules = LeafModules(self._take_leaf_hooks(leaf_modules))
         self._kept_gathered: list[Any] = []
-        self._external_count = 0
         if self.stage == 3:
             self._keep_gathered_for_second_order(self.zero.parameter_offload)
             _gather_outside_inference_mode(self.zero.parameter_offload)
+            _invalidate_stale_traces(self.zero.parameter_offload)
             if self._device.type == "cuda":
                 self._keep_gradients_until_reduced()
             SavedViews(job.objective, self._gather_for_backward)
@@ -175,7 +175,6 @@ class Engine:
             yield
             return
         self.leaf_modules.begin_pass()
-        self._invalidate_stale_trace()
         if self._device.type == "cuda":
             # By itself, the all-gather stream does not wait for pending writes to the shards.
             written = torch.cuda.current_stream().record_event()
@@ -198,8 +197,6 @@ class Engine:
 
     def begin_backward(self, unused_names: set[str]) -> None:
         """Prepare for a backward pass that will give these parameters no gradient."""
-        if self.stage == 3:
-            self._invalidate_stale_trace()
         if self._order:
             self._order.begin(self._trainable, unused_names)
         elif self.stage == 1:  # the other stages make up for a missing gradient themselves
@@ -264,21 +261,6 @@ class Engine:
             stack = parameter_offload.FWD_MODULE_STACK
             del stack[stack.index(self.module.module) + 1 :]
 
-    def _invalidate_stale_trace(self) -> None:
-        """Drop stage 3's prefetch trace if a module has gained an external parameter since.
-
-        That is one which it uses without owning it. The engine would fail on the old trace.
-        """
-        external_count = sum(len(vars(m).get("_external_params", ())) for m in self._modules)
-        coordinator = self.zero._get_param_coordinator()
-        if external_count != self._external_count and not coordinator.is_invalid_trace():
-            coordinator._invalidate_trace()
-        self._external_count = external_count
-
-    @cached_property
-    def _modules(self) -> list[torch.nn.Module]:
-        return list(self.module.modules())
-
     def is_partitioned(self, tensor: torch.Tensor) -> bool:
         return getattr(tensor, "ds_status", None) is ZeroParamStatus.NOT_AVAILABLE
 
@@ -330,6 +312,25 @@ def _gather_outside_inference_mode(offload: Any) -> None:
 
     for name in ("pre_sub_module_forward_function", "post_sub_module_forward_function"):
         setattr(offload, name, partial(outside, getattr(offload, name)))
+
+
+def _invalidate_stale_traces(offload: Any) -> None:
+    """Drop stage 3's prefetch trace when a module has gained an external parameter.
+
+    That is one which it uses without owning it. The engine would fail on the old trace, even later
+    in the same pass.
+    """
+    counts: dict[torch.nn.Module, int] = {}
+
+    def checked(fetch: Callable[[torch.nn.Module], None], module: torch.nn.Module) -> None:
+        if (count := len(vars(module).get("_external_params", ()))) != counts.get(module, 0):
+            counts[module] = count
+            if not (coordinator := offload.get_param_coordinator()).is_invalid_trace():
+                coordinator._invalidate_trace()
+        fetch(module)
+
+    for name in ("pre_sub_module_forward_function", "pre_sub_module_backward_function"):
+        setattr(offload, name, partial(checked, getattr(offload, name)))
 
 
 def _offloads(config: dict[str, Any]) -> bool:
