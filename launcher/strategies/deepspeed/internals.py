@@ -141,6 +141,7 @@ class Engine:
             self.zero.process_gradients = self._order
         self.leaf_modules = LeafModules(self._take_leaf_hooks(leaf_modules))
         self._kept_gathered: list[Any] = []
+        self._has_evaluated = False  # in the latest pass
         if self.stage == 3:
             self._keep_gathered_for_second_order(self.zero.parameter_offload)
             _gather_outside_inference_mode(self.zero.parameter_offload)
@@ -169,12 +170,16 @@ class Engine:
         return [part for group in self.zero.averaged_gradients.values() for part in group]
 
     @contextmanager
-    def pass_context(self) -> Iterator[None]:
+    def pass_context(self, *, has_backward: bool) -> Iterator[None]:
         """Entered around a forward pass, and its backward pass if it has one."""
         if self.stage < 3:
             yield
             return
         self.leaf_modules.begin_pass()
+        # The trace of a forward pass alone would decide what a training pass keeps gathered.
+        if has_backward and self._has_evaluated:
+            _invalidate_trace(self.zero.parameter_offload)
+        self._has_evaluated = not has_backward
         if self._device.type == "cuda":
             # By itself, the all-gather stream does not wait for pending writes to the shards.
             written = torch.cuda.current_stream().record_event()
@@ -325,12 +330,16 @@ def _invalidate_stale_traces(offload: Any) -> None:
     def checked(fetch: Callable[[torch.nn.Module], None], module: torch.nn.Module) -> None:
         if (count := len(vars(module).get("_external_params", ()))) != counts.get(module, 0):
             counts[module] = count
-            if not (coordinator := offload.get_param_coordinator()).is_invalid_trace():
-                coordinator._invalidate_trace()
+            _invalidate_trace(offload)
         fetch(module)
 
     for name in ("pre_sub_module_forward_function", "pre_sub_module_backward_function"):
         setattr(offload, name, partial(checked, getattr(offload, name)))
+
+
+def _invalidate_trace(offload: Any) -> None:
+    if not (coordinator := offload.get_param_coordinator()).is_invalid_trace():
+        coordinator._invalidate_trace()
 
 
 def _offloads(config: dict[str, Any]) -> bool:

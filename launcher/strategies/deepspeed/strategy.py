@@ -111,10 +111,10 @@ class DeepSpeed(EngineStrategy):
         return self._engine.module, self._engine.optimizer
 
     def micro_batch_context(self, last: bool) -> AbstractContextManager[Any]:
-        return self._engine.pass_context()
+        return self._engine.pass_context(has_backward=True)
 
     def evaluate(self, call: Callable[[nn.Module], None]) -> None:
-        with self._engine.pass_context():
+        with self._engine.pass_context(has_backward=False):
             super().evaluate(call)
 
     def backward(self, loss: Tensor, last: bool) -> None:
