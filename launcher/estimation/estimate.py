@@ -96,8 +96,10 @@ class Estimator:
                 "Check strategy.tensor_plan with `verify`."
             )
         from_formula = [*PARTS, "flops_per_step"]
+        average = 4 * (plan.train.ema is not None)  # in bytes, since it is always in fp32
         if traced is None:
-            parts = zero_memory(counts, plan, strategy, ADAM_STATE, on_gpu)
+            state = ADAM_STATE + average / strategy.master_dtype.itemsize
+            parts = zero_memory(counts, plan, strategy, state, on_gpu)
             parts["activations"], flops = estimate_pass(
                 counts, workload.largest, strategy.precision.compute_dtype
             )
@@ -107,7 +109,6 @@ class Estimator:
                 "each matrix once. For other models the activations may be far off."
             )
         elif is_unsharded and strategy.capabilities.shards:
-            average = 4 * (plan.train.ema is not None)  # in bytes, since it is always in fp32
             bytes_per_parameter = traced.most["optimizer"] / counts.trainable - average
             state = (
                 bytes_per_parameter / strategy.working_dtype.itemsize

@@ -48,7 +48,7 @@ class MovingAverage:
     def update(self) -> None:
         averages = [shard.storage for shard in self._shards]
         masters = [shard.values for shard in self._masters()]
-        if self._strategy.master_dtype == torch.float32:
+        if all(master.dtype == torch.float32 for master in masters):
             foreach_lerp_(averages, masters, 1 - self._decay)
             return
         for average, master in zip(averages, masters, strict=True):  # one fp32 copy at a time
