@@ -89,7 +89,8 @@ class IndexedSource(SequenceSource):
         for start in range(offset, end, self.split.batch_size):
             if next(should_load):
                 checksum = self.checksum_of_samples() if may_differ and start == offset else None
-                yield self._load(epoch, start, order)._replace(checksum=checksum or 0)
+                batch = self._load(epoch, start, order)
+                yield batch._replace(checksum=checksum) if checksum else batch
 
     def _load(self, epoch: int, offset: int, order: Permutation | None) -> LocalBatch:
         size = min(self.split.batch_size, self.size - offset)

@@ -24,7 +24,7 @@ class CoalescedAllReduce:
     def __init__(self, world: World) -> None:
         self._world = world
         self._pending: list[tuple[GetNumbers, OnSums]] = []
-        self._veto: Tensor | None = None  # until it is sent
+        self._veto: Tensor | bool | None = None  # until it is sent
         self.is_vetoed = False  # whether the last `send` that carried a veto returned NaN
 
     def add(self, numbers: GetNumbers, on_sums: OnSums) -> None:
@@ -36,12 +36,12 @@ class CoalescedAllReduce:
         """Whether `veto_if` has been called since the last `send`."""
         return self._veto is not None
 
-    def veto_if(self, condition: Tensor) -> None:
+    def veto_if(self, condition: Tensor | bool) -> None:
         """Make the next `send` return NaN, which skips the update, if this is true on any rank.
 
-        `condition` stays on the device, so the host does not wait for it.
+        A tensor stays on the device, so the host does not wait for it.
         """
-        self._veto = torch.where(condition, torch.nan, 0.0)
+        self._veto = condition
 
     def send(self, scalar: Tensor | None = None, *, is_part: bool = False) -> float:
         """All-reduce whatever is queued, and return `scalar` as a float.
@@ -60,8 +60,8 @@ class CoalescedAllReduce:
             scalar if is_part or world.rank == 0 else None,
             [number for numbers, _ in pending for number in numbers],
         )
-        if veto is not None:
-            message[0] += veto
+        if veto is not None and veto is not False:
+            message[0] += math.nan if veto is True else torch.where(veto, torch.nan, 0.0)
         value, *sums = download(world.sum(message)).tolist()
         if veto is not None:
             self.is_vetoed = math.isnan(value)

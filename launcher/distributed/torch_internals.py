@@ -292,6 +292,9 @@ _OPTIMIZER_MODULE = importlib.import_module("torch.optim.optimizer")
 _FUSED_KERNELS = {torch.optim.Adam: torch._fused_adam_, torch.optim.AdamW: torch._fused_adamw_}
 
 
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+
+
 def step_optimizer(optimizer: torch.optim.Optimizer) -> None:
     """`optimizer.step()`, with a fast path for fused Adam and AdamW on the CPU.
 
@@ -303,7 +306,7 @@ def step_optimizer(optimizer: torch.optim.Optimizer) -> None:
         optimizer.step()
         return
     for group, (weights, gradients, means, squares, steps) in calls:
-        torch._foreach_add_(steps, 1)
+        torch._foreach_add_(steps, _ONE, alpha=1.0)  # a number would be wrapped for each tensor
         _FUSED_KERNELS[type(optimizer)](
             *(weights, gradients, means, squares, [], steps),
             lr=group["lr"],

@@ -106,12 +106,11 @@ class _Rescale(torch.autograd.Function):
         return (gradient * ctx.factor).to(gradient.dtype), None
 
 
-@torch.no_grad()
 def _denominator(scores: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> Tensor:
     if target.is_floating_point():  # probabilities, whose mean is over the positions
         return scores.new_full((), scores.numel() // scores.shape[1], dtype=torch.float32)
     counted = target != ignored
-    terms = counted if weight is None else weight[target.long() * counted] * counted
+    terms = counted if weight is None else weight.detach()[target.long() * counted] * counted
     return terms.sum(dtype=torch.float32)
 
 

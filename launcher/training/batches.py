@@ -46,7 +46,10 @@ class BatchIterator(Iterator[LocalBatch]):
             self._check_size()
         batch = self._ahead.pop() if self._ahead else next(self._batches)
         self.seconds_waited += time.perf_counter() - began
-        self._on_samples(batch.samples)
+        if batch.samples:
+            self._on_samples(batch.samples)
+        if not self.source.weighs:
+            return batch
         return batch._replace(micro_batches=[m for m in batch.micro_batches if m.weight])
 
     def reload(self) -> None:

@@ -34,8 +34,7 @@ class StepChecks:
     def after_updates(
         self, result: StepResult, batch: GlobalBatchInfo, buffers_before: BufferSnapshot
     ) -> None:
-        runner, inspector = self._runner, self._inspector
-        updated = [name for name, update in result.updates.items() if not update.skipped]
+        runner, inspector, updated = self._runner, self._inspector, result.updated
         for name in updated:
             self._updates[name] += 1
         is_last = runner.step == context.total_steps

@@ -11,9 +11,10 @@ the losses pay that need it:
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -88,8 +89,8 @@ class Denominators:
         self._known, self._data, self._weight = known, data, weight
         self._counted: dict[int, tuple[float, dict[Call, Tensor]]] = {}  # by micro-batch offset
         self._totals: dict[Call, float] | None = None
-        self._mismatches: list[Tensor] = []  # each is true if a denominator is not the assumed one
-        self._has_unexpected_call = False  # by a call that was not expected, or by the lack of one
+        self._mismatches: list[Tensor | bool] = []  # whether each denominator is not as assumed
+        self._has_unexpected_call = False  # or lacks one that was expected
 
     def counting(self, loss: Loss, micro: MicroBatch) -> Loss:
         """The loss as it is, with its denominators noted for `exchange`."""
@@ -172,7 +173,8 @@ class Denominators:
         else:
             assumed = self._known.per_weight[expected.pop(0)] * micro.weight
             if micro.weight:
-                self._mismatches.append((count - assumed).abs() > _ROUNDING * assumed)
+                found: Any = count.item() if count.is_cpu else count  # without waiting for a GPU
+                self._mismatches.append(abs(found - assumed) > _ROUNDING * assumed)
             return None
         if not micro.weight:
             return torch.zeros_like(count)
@@ -180,17 +182,11 @@ class Denominators:
         factor = (count / (total * (micro.weight / self._weight))).nan_to_num(1.0, 1.0)
         return factor.where((factor - 1).abs() > _ROUNDING, 1.0)
 
-    def mismatch(self) -> Tensor | None:
-        """Whether an assumption has failed on this rank, on its device. None on all ranks alike."""
+    def mismatch(self) -> Tensor | bool | None:
+        """Whether an assumption has failed on this rank. None on all ranks alike."""
         if self._totals is not None or not self._known.per_weight:
             return None
-        if self._has_unexpected_call or not self._mismatches:
-            return torch.full((), self._has_unexpected_call, device=self._data.device)
-        return (
-            self._mismatches[0]
-            if len(self._mismatches) == 1
-            else torch.stack(self._mismatches).any()
-        )
+        return self._has_unexpected_call or reduce(operator.or_, self._mismatches or [False])
 
     def has_failed(self) -> bool:
         """After a skipped update: whether that was for a wrong assumption. All ranks call it."""

@@ -15,12 +15,10 @@ class UpdateResult(NamedTuple):
     skipped: bool  # for a gradient that is not finite, or a batch of weight 0
 
 
-class StepResult(NamedTuple):
-    """The result of one step."""
+class StepResult:
+    """The result of one step. `updates` has those of the phases that were due, by name."""
 
-    updates: dict[str, UpdateResult]  # of the phases that were due, by name
-
-    @property
-    def skipped(self) -> bool:
-        """Whether an update was due, and none was made."""
-        return bool(self.updates) and all(update.skipped for update in self.updates.values())
+    def __init__(self, updates: dict[str, UpdateResult]) -> None:
+        self.updates = updates
+        self.updated = [name for name, update in updates.items() if not update.skipped]
+        self.skipped = bool(updates) and not self.updated

@@ -67,8 +67,8 @@ class StepSync:
                 raise error
             return local_batch_info(self._batches.source.split, samples)
         flags = flags or self._read_flags()
-        compare = self._runner.inspector.has_unsynced_changes
-        flags = flags._replace(error=error or flags.error, compare=compare)
+        if (compare := self._runner.inspector.has_unsynced_changes) or error:
+            flags = flags._replace(error=error or flags.error, compare=compare)
         return sync_batch(self._runner.world, batch, flags)
 
     def _send_flags_with_norm(self, next_cursor: Cursor) -> None:

@@ -69,8 +69,9 @@ def sync_batch(world: World, batch: LocalBatch, flags: ControlFlags) -> GlobalBa
 
     Raises `StopTraining` on all ranks if any has had a signal or an error.
     """
-    weight, count = sum(micro.weight for micro in batch.micro_batches), len(batch.micro_batches)
-    counts = _total(micro.counts for micro in batch.micro_batches)
+    micros = batch.micro_batches
+    weight, count = sum([micro.weight for micro in micros]), len(micros)
+    counts = _total([micro.counts for micro in micros])
     shared = (flags.save_is_overdue, flags.compare, flags.has_requests)
     if world.size == 1 and not (flags.stop or flags.error):
         return GlobalBatchInfo(weight, batch.size, counts, count, 0, not count, *shared)

@@ -100,7 +100,7 @@ class Reporter:
         step = self._state.step
         is_due = step % self._every == 0 or step in (1, self._state.last_step)
         is_last = self._state.stop_reason is not None
-        if is_due or is_last or self._added or any(u.skipped for u in result.updates.values()):
+        if is_due or is_last or self._added or len(result.updated) < len(result.updates):
             self._write_step(self.step_metrics())
             self._result = None
 
