@@ -16,7 +16,7 @@ def mlp(bench: Bench) -> None:
         return {"launcher": ours, **{name: bench.peer(name, "mlp", steps) for name in _PEERS}}
 
     seconds = time_steps(bench, commands, block=200, turns=10 * bench.rounds)
-    ratios = [Ratio("launcher", name, 0.75 if name == "plain" else 1) for name in _PEERS]
+    ratios = [Ratio("launcher", "plain"), *(Ratio("launcher", name, 1) for name in _PEERS[1:])]
     show("Step, tiny MLP", "ms", seconds, ratios)
 
 
