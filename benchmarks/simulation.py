@@ -8,11 +8,13 @@ import pickle
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
 
 from benchmarks.workloads import TinyMLP
+from launcher.base.libraries import importing
 from launcher.checkpoints import manifest
 from launcher.checkpoints.reader import Reader
 from launcher.checkpoints.store import Store
@@ -69,6 +72,9 @@ class _NoOpWorld(FakeWorld):
     def collect(self, value: Any) -> list[Any]:
         return [value]
 
+    def collect_distinct(self, value: Any) -> list[tuple[Any, list[int]]]:
+        return [(value, [0])]
+
 
 class _NoEngine(Strategy):
     def replica(self) -> tuple[int, int]:
@@ -89,27 +95,53 @@ def step(recipe: type, ranks: int, folder: Path) -> float:
 
 
 def _shards(rank: int) -> list[Shard]:
-    start = rank * _ELEMENTS
-    return [Shard(f"w{n}", start, _ELEMENTS, torch.zeros(_ELEMENTS)) for n in range(_TENSORS)]
+    start, values = rank * _ELEMENTS, torch.zeros(_ELEMENTS)
+    return [Shard(f"w{n}", start, _ELEMENTS, values) for n in range(_TENSORS)]
+
+
+class _ThreadWorld(World):
+    """A rank that is a thread. Its messages are pickled, as those of real ranks are."""
+
+    turn = threading.Lock()  # a thousand threads would spend their time on contending for the GIL
+
+    def __init__(self, rank: int, mailboxes: list[list[SimpleQueue[bytes]]]) -> None:
+        super().__init__(rank, len(mailboxes), torch.device("cpu"))
+        self._mailboxes = mailboxes  # each rank's to the first, and from it
+
+    def collect(self, value: Any) -> list[Any]:
+        self._mailboxes[self.rank][0].put(pickle.dumps(value))
+        return [value] if self.rank else [self._receive(box) for box, _ in self._mailboxes]
+
+    def broadcast(self, value: Any, source: int = 0) -> Any:
+        if self.rank == 0:
+            message = pickle.dumps(value)
+            for _, box in self._mailboxes:
+                box.put(message)
+        return self._receive(self._mailboxes[self.rank][1])
+
+    def _receive(self, box: SimpleQueue[bytes]) -> Any:
+        self.turn.release()
+        message = box.get()
+        self.turn.acquire()
+        return pickle.loads(message)
 
 
 def checkpoint(ranks: int, folder: Path) -> dict[str, float]:
-    """Time a save and a restore. The ranks write in turn, and rank 0 last, since it commits."""
-    messages: list[bytes] = []
-
-    class SequentialWorld(FakeWorld):
-        def collect(self, value: Any) -> list[Any]:
-            messages.append(pickle.dumps(value))
-            return [value] if self.rank else list(map(pickle.loads, messages))
-
+    """Time a save and a restore. Each rank saves in a thread, whose own CPU time counts."""
+    mailboxes = [[SimpleQueue[bytes](), SimpleQueue[bytes]()] for _ in range(ranks)]
     shapes = {shard.name: [ranks * _ELEMENTS] for shard in _shards(0)}
-    saves = []
-    for rank in reversed(range(ranks)):
-        store = Store(
-            folder, SequentialWorld(rank, ranks, torch.device("cpu")), Settings(), lambda: None
-        )
-        state = TrainState({"weights": Collection(_shards(rank), shapes)}, {"evaluation": {}})
-        saves.append(_seconds(partial(store.save, 1, state)))
+
+    def save(rank: int) -> float:
+        store = Store(folder, _ThreadWorld(rank, mailboxes), Settings(), lambda: None)
+        with _ThreadWorld.turn:
+            state = TrainState({"weights": Collection(_shards(rank), shapes)}, {"evaluation": {}})
+            began = time.thread_time()
+            store.save(1, state)
+            return time.thread_time() - began
+
+    # A collection would go through all ranks' objects, and count against whichever began it.
+    with importing(), ThreadPoolExecutor(ranks) as pool:
+        saves = list(pool.map(save, range(ranks)))
 
     def restore() -> None:
         reader = Reader(saved, manifest.read(saved))
@@ -118,8 +150,8 @@ def checkpoint(ranks: int, folder: Path) -> dict[str, float]:
 
     saved, shards = folder / manifest.folder_name(1), _shards(ranks - 1)
     return {
-        "save, on the first rank": saves[-1],
-        "save, on any other": statistics.median(saves[:-1]),
+        "save, on the first rank": saves[0],
+        "save, on any other": statistics.median(saves[1:]),
         "restore": _seconds(restore),
         "manifest": (saved / manifest.NAME).stat().st_size,
     }

@@ -55,8 +55,9 @@ def test_every_released_format_opens(cli, fixture):
     shutil.copytree(fixture, cli.folder / "run")
     assert json.loads(cli("status", "run", "--json").expect(0).out)[0]["state"] == "stopped"
     cli("report", "run").expect(0)
-    # Format 3 was written by seven ranks that split each block.
-    fewer = ["strategy.tensor_parallel=1", "hardware.devices=2"] * (fixture.name == "format-3")
+    # Format 3 was written by seven ranks that split each block, and format 5 by three.
+    fewer = ["strategy.tensor_parallel=1"] * (fixture.name == "format-3")
+    fewer += ["hardware.devices=2"] * (fixture.name in ("format-3", "format-5"))
     cli("resume", "run", *fewer).expect(0)
     run, expected = cli.run("run"), plain_run(recipes.Tangle, Setting("adamw"), poison=2)
     assert update_error(run.weights, expected.weights, expected.initial) < 5e-3

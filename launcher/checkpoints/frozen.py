@@ -15,6 +15,7 @@ from torch import Tensor
 from launcher.base.notices import notice
 from launcher.checkpoints import manifest
 from launcher.checkpoints.copying import link_or_copy
+from launcher.checkpoints.pieces import pieces_from
 from launcher.checkpoints.tensorfile import Entry, describe, write_tensors
 from launcher.distributed.shard import Order
 
@@ -58,7 +59,7 @@ def _gather_entries(
     """Fetch each tensor of `file`. `weights` may be a collective, so every rank must call it."""
     entries = {}
     for key, tensor in saved["tensors"].items():
-        piece = next((piece for piece in tensor["pieces"] if piece["file"] == file), None)
+        piece = next((piece for piece in pieces_from(tensor) if piece["file"] == file), None)
         whole = weights(key.partition("/")[2]) if piece else None
         if piece and keep_values and whole is not None and list(whole.shape) == tensor["shape"]:
             ordered = Order(*tensor["order"]).apply(whole) if "order" in tensor else whole

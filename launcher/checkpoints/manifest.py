@@ -17,7 +17,7 @@ from launcher.base.files import write_text
 from launcher.runs.migrations import evaluation_of_release_0_1
 
 # The newest format. A checkpoint declares the lowest one that it needs. Every release reads 1.
-FORMAT = 4
+FORMAT = 5
 NAME = "manifest.json"
 Manifest = dict[str, Any]
 

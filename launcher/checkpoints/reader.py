@@ -4,10 +4,8 @@ This is what lets a run resume under another strategy or world size.
 """
 
 import math
-from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from itertools import takewhile
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from torch import Tensor
 
 from launcher.base.errors import Refusal
 from launcher.checkpoints.manifest import Manifest
+from launcher.checkpoints.pieces import pieces_from
 from launcher.distributed.shard import Order, Shard
 
 # Memory-mapped pages count towards this process's memory, so files are closed after this much.
@@ -93,9 +92,8 @@ class Reader:
 
     def _read_stored(self, key: str, start: int, size: int) -> Iterator[Tensor]:
         """Like `parts`, but `start` and `size` count elements in their stored order."""
-        pieces, end = self.tensors[key]["pieces"], start + size
-        first = max(0, bisect_right(pieces, start, key=itemgetter("start")) - 1)
-        for piece in takewhile(lambda piece: piece["start"] < end, pieces[first:]):
+        pieces, end = pieces_from(self.tensors[key], start), start + size
+        for piece in takewhile(lambda piece: piece["start"] < end, pieces):
             low, high = max(start, piece["start"]), min(end, piece["start"] + piece["size"])
             if low < high:
                 whole = self._tensor(piece["file"], piece.get("key", key)).reshape(-1)

@@ -1,26 +1,28 @@
-"""Describe what one rank writes to a checkpoint, and merge the ranks' indexes for the manifest."""
+"""Describe what one rank writes to a checkpoint."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from launcher.base.errors import Failure
+from launcher.checkpoints.pieces import Piece, file_name
 from launcher.checkpoints.tensorfile import Entry
 from launcher.distributed.shard import Shard
 from launcher.distributed.state import TrainState
 
-TensorIndex = dict[str, dict[str, Any]]
-"""Maps each key to its tensor's shape and dtype, and to the file and offset of each piece."""
-
 
 @dataclass
 class PendingFile:
-    """One rank's safetensors file before it is written: the tensors, and their manifest index."""
+    """One rank's safetensors file before it is written: the tensors, and where each belongs."""
 
-    file: str
+    stem: str
+    rank: int
     entries: dict[str, Entry] = field(default_factory=dict)
-    index: TensorIndex = field(default_factory=dict)
+    pieces: dict[str, Piece] = field(default_factory=dict)
+
+    @property
+    def file(self) -> str:
+        return file_name(self.stem, self.rank)
 
     def add(self, key: str, shard: Shard, shape: Sequence[int]) -> None:
         is_whole, dtype = shard.size == math.prod(shape), shard.storage.dtype
@@ -28,12 +30,10 @@ class PendingFile:
             self.entries[key] = Entry(
                 dtype, shape if is_whole else [shard.size], lambda: [shard.values]
             )
-            self.index[key] = {
-                "shape": list(shape),
-                "dtype": str(dtype).removeprefix("torch."),
-                "pieces": [{"file": self.file, "start": shard.start, "size": shard.size}],
-                **({"order": list(shard.order)} if shard.order else {}),
-            }
+            name = str(dtype).removeprefix("torch.")
+            self.pieces[key] = Piece(
+                self.stem, shard.start, shard.size, tuple(shape), name, shard.order
+            )
 
 
 class Contents(NamedTuple):
@@ -48,29 +48,15 @@ class Contents(NamedTuple):
         return self.live.entries | self.frozen.entries
 
     @property
-    def tensors(self) -> TensorIndex:
-        return self.live.index | self.frozen.index
+    def pieces(self) -> dict[str, Piece]:
+        return self.live.pieces | self.frozen.pieces
 
 
 def contents_of(state: TrainState, rank: int) -> Contents:
     """List a rank's shards. The result refers to live tensors: nothing is gathered or copied."""
-    live, frozen = (PendingFile(f"{stem}-{rank:05d}.safetensors") for stem in ("rank", "frozen"))
+    live, frozen = PendingFile("rank", rank), PendingFile("frozen", rank)
     for prefix, collection in state.collections.items():
         for shard in collection.to_write():
             pending = frozen if shard.name in collection.frozen else live
             pending.add(f"{prefix}/{shard.name}", shard, collection.shapes[shard.name])
     return Contents(live, frozen, state.values)
-
-
-def merge(indexes: Iterable[TensorIndex]) -> TensorIndex:
-    """Merge all ranks' indexes, and check that the pieces cover each element exactly once."""
-    tensors: TensorIndex = {}
-    for index in indexes:
-        for key, entry in index.items():
-            tensors.setdefault(key, {**entry, "pieces": []})["pieces"] += entry["pieces"]
-    for key, entry in tensors.items():
-        entry["pieces"].sort(key=lambda piece: piece["start"])
-        ends = [0, *(piece["start"] + piece["size"] for piece in entry["pieces"])]
-        if ends != [*(piece["start"] for piece in entry["pieces"]), math.prod(entry["shape"])]:
-            raise Failure(f"the strategy's shards do not hold each element of {key} exactly once.")
-    return tensors

@@ -13,8 +13,9 @@ from launcher.base.files import sync_folder
 from launcher.base.notices import notice
 from launcher.checkpoints import manifest
 from launcher.checkpoints.frozen import are_frozen
+from launcher.checkpoints.pieces import PieceTable, format_of, merge, relative_table
 from launcher.checkpoints.reader import Reader
-from launcher.checkpoints.snapshot import Contents, PendingFile, TensorIndex, contents_of, merge
+from launcher.checkpoints.snapshot import Contents, PendingFile, contents_of
 from launcher.checkpoints.tensorfile import check_dtypes, describe, write_tensors
 from launcher.distributed.state import TrainState
 from launcher.distributed.world import World
@@ -24,9 +25,10 @@ from launcher.runs.settings import Settings
 class _WriteResult(NamedTuple):
     """What one rank reports to rank 0 after writing its files."""
 
+    step: int
+    position: int  # that its `PieceTable` is relative to
     files: dict[str, Any]  # the size and checksum, by file name
-    tensors: TensorIndex
-    problem: str | None = None
+    problem: str | None
 
 
 class Store:
@@ -110,14 +112,18 @@ class Store:
         """Write and commit a checkpoint. If any rank fails, all ranks raise."""
         final = self.folder / manifest.folder_name(step)
         draft = final.with_name(f".{final.name}.partial")
-        steps, parts = zip(
-            *self.world.collect((step, self._write_own_files(contents, draft))), strict=True
-        )
-        problem = None
-        if len(set(steps)) > 1:
+        position, table = relative_table(contents.pieces)
+        files, problem = {}, None
+        try:
+            files = self._write_own_files(contents, draft)
+        except Exception as error:  # raising here would leave the other ranks in a collective
+            problem = _describe_error(error)
+        parts = self.world.collect(_WriteResult(step, position, files, problem))
+        tables = self.world.collect_distinct(table)
+        if len(steps := {part.step for part in parts}) > 1:
             problem = f"the ranks are at different steps, from {min(steps)} to {max(steps)}"
         elif self.world.rank == 0:
-            problem = _commit(draft, final, parts, contents.values)
+            problem = _commit(draft, final, parts, tables, contents.values)
         if problem := self.world.broadcast(problem):
             raise Failure(
                 f"{final} could not be written: {problem}. The earlier checkpoints are whole.\n"
@@ -130,10 +136,12 @@ class Store:
         contents = contents_of(state, self.world.rank)
         check_dtypes(contents.entries)
         size = sum(entry.nbytes for entry in contents.entries.values())
-        indexes, sizes = zip(*self.world.collect((contents.tensors, size)), strict=True)
+        position, table = relative_table(contents.pieces)
+        positions, sizes = zip(*self.world.collect((position, size)), strict=True)
+        tables = self.world.collect_distinct(table)
         if self.world.rank:
             return
-        merge(indexes)
+        merge(tables, positions)
         try:
             json.dumps(state.values, allow_nan=False)
         except (TypeError, ValueError) as error:
@@ -153,18 +161,15 @@ class Store:
             if (amended := {**saved.manifest, **values}) != saved.manifest:
                 manifest.write(saved.folder, amended)
 
-    def _write_own_files(self, contents: Contents, draft: Path) -> _WriteResult:
+    def _write_own_files(self, contents: Contents, draft: Path) -> dict[str, Any]:
         live, frozen, _ = contents
-        try:
-            draft.mkdir(parents=True, exist_ok=True)
-            files = {live.file: write_tensors(draft / live.file, live.entries, self._heartbeat)}
-            if frozen.entries:
-                files[frozen.file] = self._link_frozen(frozen, draft) or write_tensors(
-                    draft / frozen.file, frozen.entries, self._heartbeat
-                )
-        except Exception as error:  # raising here would leave the other ranks in a collective
-            return _WriteResult({}, {}, _describe_error(error))
-        return _WriteResult(files, contents.tensors)
+        draft.mkdir(parents=True, exist_ok=True)
+        files = {live.file: write_tensors(draft / live.file, live.entries, self._heartbeat)}
+        if frozen.entries:
+            files[frozen.file] = self._link_frozen(frozen, draft) or write_tensors(
+                draft / frozen.file, frozen.entries, self._heartbeat
+            )
+        return files
 
     def _link_frozen(self, pending: PendingFile, draft: Path) -> dict[str, Any] | None:
         """Hard-link the latest checkpoint's file if it is identical, and return its checksum.
@@ -195,16 +200,19 @@ class Store:
 
 
 def _commit(
-    draft: Path, final: Path, parts: Sequence[_WriteResult], values: Mapping[str, Any]
+    draft: Path,
+    final: Path,
+    parts: Sequence[_WriteResult],
+    tables: Sequence[tuple[PieceTable, list[int]]],
+    values: Mapping[str, Any],
 ) -> str | None:
     """Write the draft's manifest and rename it to `final`. Return an error message on failure."""
     try:
         if problem := next((part.problem for part in parts if part.problem), None):
             return problem
         files = {name: file for part in parts for name, file in part.files.items()}
-        tensors = merge(part.tensors for part in parts)
-        has_order = any("order" in entry for entry in tensors.values())
-        version = max(values.get("format", 1), 3 * has_order)
+        tensors = merge(tables, [part.position for part in parts])
+        version = max(values.get("format", 1), format_of(tensors))
         manifest.write(draft, {**values, "format": version, "tensors": tensors, "files": files})
         sync_folder(draft)
         draft.rename(final)

@@ -412,9 +412,9 @@ def is_inferring_shapes(own_mode: Any) -> bool:
 
 def init_fake_process_group(rank: int, size: int) -> None:
     """Start a process group of any size in this process alone. Its collectives do nothing."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
+    import torch.testing._internal.distributed.fake_pg  # which registers the backend
 
-    torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
+    torch.distributed.init_process_group("fake", store=HashStore(), rank=rank, world_size=size)
 
 
 # Collectives

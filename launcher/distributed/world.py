@@ -1,5 +1,8 @@
 """`World`: the ranks of a run, and the collectives that the launcher and its plugins use."""
 
+import hashlib
+import pickle
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -147,6 +150,22 @@ class World:
         values: list[Any] | None = None if self.rank else [None] * self.size
         dist.gather_object(value, values, self.members[0], self.host.group)
         return values or [value]
+
+    def collect_distinct(self, value: T) -> list[tuple[T, list[int]]]:
+        """Like `collect`, for a large value that many ranks share: one copy of each is sent.
+
+        Rank 0 gets each distinct value with the ranks that have it. Any other gets only its own.
+        """
+        if self.size == 1:
+            return [(value, [0])]
+        holders = defaultdict(list)
+        for rank, digest in enumerate(self.collect(hashlib.sha256(pickle.dumps(value)).digest())):
+            holders[digest].append(rank)
+        senders = self.broadcast({ranks[0] for ranks in holders.values()})
+        sent: list[Any] = self.collect(value if self.rank in senders else None)
+        if self.rank:
+            return [(value, [self.rank])]
+        return [(sent[ranks[0]], ranks) for ranks in holders.values()]
 
     def broadcast(self, value: T, source: int = 0) -> T:
         """Return rank `source`'s picklable value on every rank."""

@@ -73,7 +73,7 @@ class OptimizerState:
             for kind, own in parts.items():
                 shards[kind] += Collection(own, shapes, stepper.replica()).to_write()
         collections = {f"{self._key}/{k}": Collection(shards[k], whole_shapes[k]) for k in shards}
-        everywhere = world.collect((dict(scalars), nested))
+        everywhere = [each for each, _ in world.collect_distinct((dict(scalars), nested))]
         numbers, changes = self._changes_to_groups([g for view in views for g in view.groups])
         values = {
             "optimizer_scalars": {name: s for rank, _ in everywhere for name, s in rank.items()},
