@@ -7,7 +7,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 from launcher.base.errors import Refusal, too_new
 from launcher.base.files import write_text
 from launcher.runs.migrations import evaluation_of_release_0_1
+from launcher.runs.settings import TrainSettings
 
 # The newest format. A checkpoint declares the lowest one that it needs. Every release reads 1.
 FORMAT = 5
@@ -39,6 +40,11 @@ def newest_first(parent: Path) -> list[Path]:
     return sorted(found, key=step_of, reverse=True)
 
 
+def newest_step(parent: Path) -> int:
+    """The step of the newest checkpoint, or 0 if there is none."""
+    return max(map(step_of, newest_first(parent)), default=0)
+
+
 def candidates(key: str, name: str) -> list[Path]:
     """Resolve the config value `key=name`, a checkpoint or a run, to checkpoints, newest first."""
     path = Path(name).expanduser().absolute()
@@ -52,6 +58,22 @@ def candidates(key: str, name: str) -> list[Path]:
     )
 
 
+def choose(run: Path, wants_best: bool, train: TrainSettings) -> Path:
+    """The best or the last of a run's checkpoints, for `evaluate`."""
+    if not (found := newest_first(run / "checkpoints")):
+        raise Refusal(
+            f"{run} has no checkpoint.\nWait for one, or give weights with --checkpoint PATH."
+        )
+    if not wants_best:
+        return found[0]
+    if (best := best_of(costs_in(found[0].parent, train.cost))) is None:
+        raise Refusal(
+            f"no checkpoint of {run} has a finite {train.monitor}, so none is the best.\n"
+            "Use --checkpoint last."
+        )
+    return found[0].with_name(folder_name(best))
+
+
 def evaluation_in(manifest: Mapping[str, Any]) -> dict[str, Any]:
     """Return the metrics of the evaluation at the checkpoint's step, or {} if there was none."""
     if "evaluation" in manifest:
@@ -61,11 +83,14 @@ def evaluation_in(manifest: Mapping[str, Any]) -> dict[str, Any]:
 
 def costs_in(parent: Path, cost: Callable[[Mapping[str, Any]], float]) -> dict[int, float]:
     """Map the step of each readable checkpoint to its monitored metric, where lower is better."""
-    costs = {}
+    return {step: cost(evaluation_in(manifest)) for step, manifest in readable_in(parent)}
+
+
+def readable_in(parent: Path) -> Iterator[tuple[int, Manifest]]:
+    """Yield the step and the manifest of each checkpoint that has a sound one, oldest first."""
     for folder in reversed(newest_first(parent)):
         with suppress(Damaged):
-            costs[step_of(folder)] = cost(evaluation_in(read(folder)))
-    return costs
+            yield step_of(folder), read(folder)
 
 
 def best_of(costs: Mapping[int, float]) -> int | None:

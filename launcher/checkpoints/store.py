@@ -46,6 +46,7 @@ class Store:
         self.folder = folder
         self.cost = settings.train.cost
         self.costs: dict[int, float] = {}  # each kept step's `train.cost`; inf if not evaluated
+        self.interim: set[int] = set()  # the steps that are kept only until a later one is saved
         self.world = world
         self._settings = settings.checkpoint
         self._heartbeat = heartbeat
@@ -55,8 +56,20 @@ class Store:
     def over(self, world: World) -> "Store":
         """Return a store for the same folder that communicates through another `World`."""
         store = copy.copy(self)
-        store.world, store.costs = world, dict(self.costs)
+        store.world, store.costs, store.interim = world, dict(self.costs), set(self.interim)
         return store
+
+    def claim(self, step: int) -> "Store | None":
+        """Return a store in which this rank saves a step alone. Only the first to ask gets one."""
+        store = self.over(World(0, 1, self.world.device))
+        try:
+            self._draft(step, store.world).mkdir(parents=True)
+        except FileExistsError:
+            return None
+        return None if (self.folder / manifest.folder_name(step)).exists() else store
+
+    def _draft(self, step: int, writers: World) -> Path:
+        return self.folder / f".{manifest.folder_name(step)}.by-{writers.size}.partial"
 
     def open_own(self) -> Reader | None:
         """Open the run's newest intact checkpoint. Return None if it has no checkpoint at all."""
@@ -91,15 +104,18 @@ class Store:
 
     def continue_from(self, step: int) -> None:
         """Prepare to train on from `step`: delete drafts, and rename later, damaged checkpoints."""
-        costs = {}
+        costs, interim = {}, set()
         if self.world.rank == 0:
             for draft in self.folder.glob(".step-*"):
                 shutil.rmtree(draft, ignore_errors=True)
             for path in manifest.newest_first(self.folder):
                 if manifest.step_of(path) > step:
                     _rename_as_damaged(path)
-            costs = manifest.costs_in(self.folder, self.cost)
-        self.costs = self.world.broadcast(costs)
+            for saved_step, saved in manifest.readable_in(self.folder):
+                costs[saved_step] = self.cost(manifest.evaluation_in(saved))
+                if saved.get("interim"):
+                    interim.add(saved_step)
+        self.costs, self.interim = self.world.broadcast((costs, interim))
 
     def open_step(self, step: int) -> Reader:
         folder = self.folder / manifest.folder_name(step)
@@ -110,8 +126,7 @@ class Store:
 
     def write(self, step: int, contents: Contents) -> None:
         """Write and commit a checkpoint. If any rank fails, all ranks raise."""
-        final = self.folder / manifest.folder_name(step)
-        draft = final.with_name(f".{final.name}.partial")
+        final, draft = self.folder / manifest.folder_name(step), self._draft(step, self.world)
         position, table = relative_table(contents.pieces)
         files, problem = {}, None
         try:
@@ -130,9 +145,14 @@ class Store:
                 f"Make room, then: python -m launcher resume {self.folder.parent}"
             )
         self.costs[step] = self.cost(manifest.evaluation_in(contents.values))
+        if contents.values.get("interim"):
+            self.interim.add(step)
 
-    def dry_run(self, state: TrainState) -> None:
-        """Run a save's checks without writing, so that an error shows early in the run."""
+    def dry_run(self, state: TrainState) -> int:
+        """Run a save's checks without writing, so that an error shows early in the run.
+
+        Returns the bytes that this rank would write.
+        """
         contents = contents_of(state, self.world.rank)
         check_dtypes(contents.entries)
         size = sum(entry.nbytes for entry in contents.entries.values())
@@ -140,7 +160,7 @@ class Store:
         positions, sizes = zip(*self.world.collect((position, size)), strict=True)
         tables = self.world.collect_distinct(table)
         if self.world.rank:
-            return
+            return size
         merge(tables, positions)
         try:
             json.dumps(state.values, allow_nan=False)
@@ -151,12 +171,17 @@ class Store:
                 f"warning: a checkpoint takes {sum(sizes) / 1e6:,.0f} MB, and the run's disk has "
                 f"{free / 1e6:,.0f} MB free. Make room before the first save."
             )
+        return size
 
     def amend_latest(self, values: Mapping[str, Any]) -> None:
-        """Add an evaluation's results to the checkpoint that was saved just before it."""
+        """Add an evaluation's results to the latest checkpoint, and make it a regular one."""
         step = max(self.costs)
         self.costs[step] = self.cost(manifest.evaluation_in(values))
-        if self.world.rank == 0 and (values["evaluation"] or values.get("stop_reason")):
+        if step in self.interim:
+            self.interim.remove(step)
+            values = {**values, "interim": False}
+        is_new = values["evaluation"] or values.keys() & {"stop_reason", "interim"}
+        if self.world.rank == 0 and is_new:
             saved = self.open_step(step)
             if (amended := {**saved.manifest, **values}) != saved.manifest:
                 manifest.write(saved.folder, amended)
@@ -193,7 +218,9 @@ class Store:
     def prune(self) -> None:
         """Remove the checkpoints that the settings do not keep."""
         best = manifest.best_of(self.costs) if self._settings.keep_best else None
-        surplus = set(sorted(self.costs)[: -self._settings.keep]) - {best}
+        regular = sorted(self.costs.keys() - self.interim)
+        surplus = {*regular[: -self._settings.keep], *self.interim} - {best, max(self.costs)}
+        self.interim -= surplus
         self.costs = {step: cost for step, cost in self.costs.items() if step not in surplus}
         for step in surplus if self.world.rank == 0 else ():
             _remove(self.folder / manifest.folder_name(step))

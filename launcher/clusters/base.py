@@ -30,6 +30,7 @@ class Cluster:
 
     runs_here = True  # whether jobs run on the machine where the command was typed
     wait = True  # whether `launch` returns only once the jobs have ended
+    is_elastic = False  # whether it can run a job on fewer nodes, down to `hardware.min_nodes`
 
     def check(self, plan: Plan) -> None:
         """Raise `Refusal` for invalid settings. This runs before torch is imported."""
@@ -44,6 +45,10 @@ class Cluster:
     def imposed(self) -> dict[str, Any]:
         """Config values, by dotted key, that this launch forces. A resume does not keep them."""
         return {}
+
+    def awaited_jobs(self, plan: Plan) -> list[str]:
+        """The ids of the cluster's own jobs that `cluster.after` stands for, if it has such ids."""
+        return []
 
     def hardware(self) -> str | None:
         """The option that `hardware=auto` means on the cluster, such as "cuda".

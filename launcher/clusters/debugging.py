@@ -34,6 +34,6 @@ class InProcess(Cluster):
         (plan,) = plans
         events.starting(plan)
         with signals.handling(lambda: None):  # restores the command's signal handlers afterwards
-            work(plan, Place(uuid.uuid4().hex), is_child=False)
+            work(plan, Place(uuid.uuid4().hex))
         display.show(plan.run, record := plan.run.load(), over=True)
         events.ended(plan, record)

@@ -19,7 +19,7 @@ from launcher.base.errors import Exit, Refusal
 from launcher.base.files import wait_for, write_json
 from launcher.clusters.base import Cluster, JobEvents
 from launcher.clusters.local import supervise
-from launcher.clusters.ranks import Ranks
+from launcher.clusters.supervisor import Supervisor
 from launcher.distributed.place import Place
 from launcher.reports.display import Display
 from launcher.runs.plan import Plan
@@ -79,16 +79,16 @@ class ExternalLaunch:
         if "folder" not in message:
             return Exit.OK  # any other status would have rank 0 killed before it has said why
         received = signals.install_handlers()
-        ranks = Ranks(load_plan(Path(message["folder"])), [self.place(message["attempt"])])
-        status = wait_forwarding_signals(ranks, received)
+        plan, place = load_plan(Path(message["folder"])), self.place(message["attempt"])
+        status = wait_forwarding_signals(Supervisor(plan, [place]), received)
         return Exit.OK if status == Exit.STOPPED else status
 
 
-def wait_forwarding_signals(ranks: Ranks, received: list[int]) -> Exit:
+def wait_forwarding_signals(supervisor: Supervisor, received: list[int]) -> Exit:
     """Wait for the ranks to end, and ask them to stop once a stop signal has been `received`."""
-    while (status := ranks.poll()) is None:
+    while (status := supervisor.poll()) is None:
         if received:
-            ranks.ask_to_stop()
+            supervisor.ask_to_stop()
         time.sleep(0.1)
     return status
 
@@ -153,6 +153,5 @@ class External(Cluster):
         attempt = uuid.uuid4().hex
         plan.run.update(job_id=os.environ.get("SLURM_JOB_ID"))
         self.launcher.broadcast({"folder": plan.folder, "attempt": attempt})
-        supervise(
-            plans, lambda plan, _: Ranks(plan, [self.launcher.place(attempt)]), 1, display, events
-        )
+        place = self.launcher.place(attempt)
+        supervise(plans, lambda plan, _: Supervisor(plan, [place]), 1, display, events)

@@ -10,11 +10,14 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
+from launcher.base.errors import Refusal
 from launcher.base.files import is_locked, locked
 from launcher.clusters.slurm import queue
 from launcher.runs.folder import RunFolder
+from launcher.runs.outputs import find
 from launcher.runs.reading import DamagedFile
 from launcher.runs.record import Observed, Record
 
@@ -111,6 +114,7 @@ def _explain_deaths(
         jobs = queues.get(cluster) or {}
         forgotten = [job_id for job_id in ids if job_id not in jobs]
         known[cluster] = jobs | (queue.in_history(forgotten, cluster) if forgotten else {})
+    reason_before = cache(_why_not_completed)
     for run, record in dead.items():
         job = known[record.slurm_cluster].get(str(record.job_id)) if record.is_submitted else None
         record.state, record.reason = "failed", None
@@ -119,8 +123,24 @@ def _explain_deaths(
         was_dropped = record.is_submitted and job is None and not (log is None or log.exists())
         if record.cancel_requested or was_dropped or (job and job.state == "CANCELLED"):
             record.state = "cancelled"
+            if record.after and not (record.attempt or record.cancel_requested):
+                record.reason = reason_before(record.after)
         elif record.is_submitted:
             ending = f"ended as {job.state}" if job else "has left the queue"
             record.error = f"SLURM job {record.job_id} {ending}, and the run recorded no result."
         else:
             record.error = "its launcher was killed before the run could record a result."
+
+
+def ended_before(after: str, record: Record) -> str:
+    """The reason for not starting a job, given the record of a run that it has waited for."""
+    cause = (record.error or record.reason or "").partition("\n")[0]
+    return f"cluster.after={after} is {record.state}" + f": {cause}" * bool(cause)
+
+
+def _why_not_completed(after: str) -> str:
+    with suppress(Refusal):
+        for record in observe(find(after)[1]):
+            if record.state != "completed" and not record.alive:
+                return ended_before(after, record)
+    return f"it was cancelled as it waited for cluster.after={after}"

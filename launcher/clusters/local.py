@@ -11,7 +11,7 @@ from launcher.base import signals
 from launcher.base.errors import Refusal, Unsupported
 from launcher.base.notices import notice
 from launcher.clusters.base import Cluster, JobEvents
-from launcher.clusters.ranks import Ranks
+from launcher.clusters.supervisor import Supervisor
 from launcher.distributed.place import Place
 from launcher.reports.display import Display
 from launcher.runs.plan import Plan
@@ -48,17 +48,17 @@ class Local(Cluster):
     def launch(self, plans: list[Plan], folder: Path, display: Display, events: JobEvents) -> None:
         slots, width = min(self.parallel, len(plans)), max(plan.devices for plan in plans)
 
-        def start(plan: Plan, slot: int) -> Ranks:
+        def start(plan: Plan, slot: int) -> Supervisor:
             attempt, size = uuid.uuid4().hex, plan.devices
             places = [Place(attempt, r, size, r, size, slot * width, slots) for r in range(size)]
-            return Ranks(plan, places)
+            return Supervisor(plan, places)
 
         supervise(plans, start, slots, display, events)
 
 
 def supervise(
     plans: list[Plan],
-    start: Callable[[Plan, int], Ranks],
+    start: Callable[[Plan, int], Supervisor],
     slots: int,
     display: Display,
     events: JobEvents,
@@ -68,12 +68,12 @@ def supervise(
     A stop signal is forwarded to the ranks, which save first. A second Ctrl-C kills them.
     """
     waiting = deque(plans)
-    running: dict[int, Ranks] = {}
+    running: dict[int, Supervisor] = {}
     shown, announced = 0.0, False
 
     def forward_stop() -> None:
-        for ranks in running.values():
-            ranks.ask_to_stop()
+        for job in running.values():
+            job.ask_to_stop()
 
     # The handler forwards a stop itself, since the loop may be stuck printing to a full pipe.
     with signals.handling(forward_stop) as received:
@@ -90,23 +90,23 @@ def supervise(
                     display.say("saving, then stopping; a second Ctrl-C ends at once")
                 time.sleep(_POLL_SECONDS)
                 is_time = time.monotonic() > shown + _SHOW_SECONDS
-                for slot, ranks in list(running.items()):
-                    if ranks.poll() is not None:
+                for slot, job in list(running.items()):
+                    if job.poll() is not None:
                         del running[slot]
                     elif not is_time:
                         continue
-                    shown, record = time.monotonic(), ranks.plan.run.load()
+                    shown, record = time.monotonic(), job.plan.run.load()
                     if record.cancel_requested:
-                        ranks.ask_to_stop()
-                    display.show(ranks.plan.run, record, over=slot not in running)
+                        job.ask_to_stop()
+                    display.show(job.plan.run, record, over=slot not in running)
                     if slot not in running:
-                        events.ended(ranks.plan, record)
+                        events.ended(job.plan, record)
         finally:
             events.was_asked_to_stop |= bool(received)
-            for ranks in running.values():
-                ranks.kill()
-                ranks.plan.run.end("stopped", reason="ended at once, without a last checkpoint")
-                display.show(ranks.plan.run, ranks.plan.run.load(), over=True)
+            for job in running.values():
+                job.kill()
+                job.plan.run.end("stopped", reason="ended at once, without a last checkpoint")
+                display.show(job.plan.run, job.plan.run.load(), over=True)
             for plan in waiting:
                 plan.run.end(
                     plan.resumed.state if plan.resumed else "stopped", reason="not started"

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from launcher.base.errors import some
+from launcher.distributed.faults import fault_kind
+from launcher.distributed.status import Fault
 from launcher.worker.watchdog import MISMATCH_ADVICE
 
 _MAX_STACKS, _MAX_FRAMES = 4, 10
@@ -23,28 +25,30 @@ _MISMATCH = re.compile(r"EnforceNotMet|preamble\.length|[Cc]ollective.{0,20}mism
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 
 
-def is_crash(status: int) -> bool:
-    return -status in _CRASHES
-
-
-def cause_of_death(rank: int, status: int, log: str) -> str:
+def cause_of_death(rank: int, status: int, log: str) -> Fault:
     if status >= 0:
-        return f"rank {rank} exited with status {status}."
+        return Fault("crashed", f"rank {rank} exited with status {status}.")
     death = f"rank {rank} was killed by {signal.Signals(-status).name}"
     if status == -signal.SIGKILL:
-        return (
+        return Fault(
+            "killed",
             f"{death}. That often means that it ran out of memory.\nThe system's own limit gives "
-            "no warning, so set a smaller train.micro_batch_size, or ask for more with cluster.mem."
+            "no warning, so set a smaller train.micro_batch_size, or ask for more with "
+            "cluster.mem.",
         )
     if status == -signal.SIGABRT and _MISMATCH.search(log):
-        return f"{death}: the ranks' collectives do not match.\n{MISMATCH_ADVICE}"
-    if is_crash(status):
-        return (
+        return Fault("error", f"{death}: the ranks' collectives do not match.\n{MISMATCH_ADVICE}")
+    # gloo and NCCL abort when one of their own threads meets an error.
+    if status == -signal.SIGABRT and (kind := fault_kind(RuntimeError(log))):
+        return Fault(kind, f"{death}, after a {kind} error.")
+    if -status in _CRASHES:
+        return Fault(
+            "crashed",
             f"{death}: native code has crashed, below the first line of its stack.\nLikely causes "
             "are an extension that was built for another torch, a weight that is used after its "
-            "engine has freed it (try strategy=ddp), and a full /dev/shm under train.workers."
+            "engine has freed it (try strategy=ddp), and a full /dev/shm under train.workers.",
         )
-    return f"{death}."
+    return Fault("killed", f"{death}.")
 
 
 def stacks(logs: Mapping[int, str]) -> str:

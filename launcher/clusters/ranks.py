@@ -1,137 +1,130 @@
-"""Fork a run's ranks on this machine, and kill them all when one fails."""
+"""Fork one attempt's ranks on this machine, watch them, and say how each has ended."""
 
 import atexit
 import json
 import os
 import signal
 import sys
-import time
 import traceback
-import uuid
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import NoReturn
 
 from launcher.base import signals
 from launcher.base.descriptors import unshare_files
 from launcher.base.errors import Exit
 from launcher.clusters import postmortem
+from launcher.clusters.diagnosis import RankReport
 from launcher.distributed.place import Place
+from launcher.distributed.status import Activity, Fault, RankStatus, Silence, node_name
+from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
-from launcher.runs.restart import is_asked
 from launcher.worker.main import leave, work
-from launcher.worker.watchdog import is_stall, timeout_message
+from launcher.worker.watchdog import timeout_message
 
-_TIME_TO_DUMP_STACKS = 0.5
-_RESTART_POLL_SECONDS = 2.0
 _LOG_BYTES = 1 << 16
+_FROZEN_MARGIN_SECONDS = 1.5  # so that a watchdog that still runs acts first
 # Attempts append to one log. This line separates them, so that old stacks are not reported.
 _NEW_ATTEMPT = "\n---- the run starts again ----\n"
 
 
+@dataclass
+class _Rank:
+    """One rank's process."""
+
+    number: int
+    pid: int
+    status: RankStatus
+    exit: int | None = None  # its exit status, or minus the signal that ended it
+    was_killed: bool = False  # by its supervisor
+    silence: Silence = field(default_factory=Silence)
+
+
 class Ranks:
-    """The processes of one run's ranks on this machine. Creating it starts them."""
+    """The processes of one attempt's ranks on this machine. Creating it starts them."""
 
     def __init__(self, plan: Plan, places: list[Place]) -> None:
-        self.plan = plan
-        self._is_stopping = False
-        self._may_restart, self._polled_at = plan.train.finds_micro_batch, 0.0
-        self._begin(places)
-
-    def _begin(self, places: list[Place]) -> None:
-        plan, self._places = self.plan, places
+        self._run = plan.run
         plan.run.log(0).parent.mkdir(exist_ok=True)  # copying a run may have left it out
-        self._pids = {place.rank: _start(plan, place) for place in places}
-        self._statuses: dict[int, int] = {}
+        self._ranks = [_start(plan, place) for place in places]
+        self.first = self._ranks[0].status
 
-    def signal(self, number: int) -> None:
-        for rank, pid in self._pids.items():
-            if rank not in self._statuses:
-                with suppress(ProcessLookupError):  # a signal handler may call this during `poll`
-                    os.kill(pid, number)
+    @property
+    def exits(self) -> list[int | None]:
+        return [rank.exit for rank in self._ranks]
+
+    @property
+    def _living(self) -> list[_Rank]:
+        return [rank for rank in self._ranks if rank.exit is None]
+
+    def poll(self) -> bool:
+        """Note the ranks that have ended or frozen. Returns whether any has done so by a fault."""
+        is_any_frozen = False
+        for rank in self._living:
+            status = rank.status
+            rank.exit, allowed = _reap(rank.pid, wait=False), status.allowed_silence
+            frozen_for = rank.silence.poll((status.ticks, status.heartbeats))
+            if rank.exit is None and frozen_for > allowed + _FROZEN_MARGIN_SECONDS:
+                status.report(Fault("hang", timeout_message(status)))
+                status.is_waiting = status.can_save_alone = False
+                is_any_frozen = True
+        return is_any_frozen or not set(self.exits) <= {None, Exit.OK, Exit.STOPPED}
 
     def ask_to_stop(self) -> None:
-        self._is_stopping = True
-        self.signal(signal.SIGUSR2)
+        for rank in self._ranks:
+            rank.status.is_stopping = True
 
-    def poll(self) -> Exit | None:
-        """How the ranks ended, once all have. When one fails, the others are killed."""
-        for rank, pid in self._pids.items():
-            if rank not in self._statuses and (status := _reap(pid, wait=False)) is not None:
-                self._statuses[rank] = status
-        failed = {r: s for r, s in self._statuses.items() if s not in (Exit.OK, Exit.STOPPED)}
-        if self._may_restart and self._is_asked_to_restart(bool(failed)):
-            self._restart()
-            return None
-        if failed:
-            return self._fail(failed)
-        if len(self._statuses) < len(self._pids):
-            return None
-        if 0 in self._pids:  # it records the end before it exits, unless the recipe exits for it
-            self.plan.run.end("failed", error="the ranks exited before the run was over.")
-        return Exit(max(self._statuses.values()))
+    def announce_loss(self) -> None:
+        """Tell the ranks not to wait for one another any more."""
+        for rank in self._ranks:
+            rank.status.has_lost_peer = True
 
-    def kill(self) -> None:
-        self.signal(signal.SIGKILL)
-        for rank, pid in self._pids.items():
-            if rank not in self._statuses:
-                self._statuses[rank] = _reap(pid, wait=True) or 0
+    def dump_stacks(self) -> bool:
+        """Have the living ranks write their stacks to their logs. False if there is none."""
+        watched = [rank for rank in self._living if rank.status.ticks]
+        for rank in watched:
+            os.kill(rank.pid, signals.DUMP_STACK)
+            os.kill(rank.pid, signal.SIGCONT)
+        return bool(watched)
 
-    def _is_asked_to_restart(self, has_failed: bool) -> bool:
-        """Whether a rank has asked, by a file, for a restart after running out of memory.
+    def kill(self, *, spare_savers: bool = False) -> None:
+        doomed = [r for r in self._living if not (spare_savers and r.status.can_save_alone)]
+        for rank in doomed:
+            os.kill(rank.pid, signal.SIGKILL)
+        for rank in doomed:
+            rank.exit = _reap(rank.pid, wait=True)
+            rank.was_killed = rank.exit == -signal.SIGKILL
 
-        It may be on another node, while the ranks here wait for it in a collective.
-        """
-        if not has_failed and time.monotonic() < self._polled_at + _RESTART_POLL_SECONDS:
-            return False
-        self._polled_at = time.monotonic()
-        return is_asked(self.plan.run, self._places[0].attempt, "restart")
+    def reports(self) -> list[RankReport]:
+        return list(map(self._report, self._ranks))
 
-    def _restart(self) -> None:
-        self.kill()
-        earlier = self._places[0].attempt
-        attempt = uuid.uuid5(uuid.NAMESPACE_OID, earlier).hex  # the same on all nodes
-        self._begin([replace(place, attempt=attempt) for place in self._places])
-        if self._is_stopping or is_asked(self.plan.run, earlier, "stop"):
-            self.ask_to_stop()
+    def _report(self, rank: _Rank) -> RankReport:
+        status, fault = rank.status, rank.status.fault
+        if rank.exit is not None and not (rank.was_killed or fault):
+            log = attempt_log(self._run, rank.number)
+            fault = postmortem.cause_of_death(rank.number, rank.exit, log)
+        return RankReport(
+            rank=rank.number,
+            node=node_name(),
+            fault=fault,
+            during=Activity(status.activity).name.lower(),
+            step=status.step,
+            stepped_at=status.stepped_at,
+            mean_step_seconds=status.step_seconds / max(1, status.steps_taken),
+            is_waiting=status.is_waiting,
+            is_stopping=status.is_stopping,
+        )
 
-    def _fail(self, failed: dict[int, int]) -> Exit:
-        run = self.plan.run
-        # A rank that was killed could record nothing, and the errors of others follow from that.
-        # An abort does not show the culprit: gloo and NCCL abort when they lose a peer.
-        silent = [r for r, status in failed.items() if status not in (*Exit, -signal.SIGABRT)]
-        rank = (silent or list(failed))[0]
-        log = self._log(rank)
-        error = postmortem.cause_of_death(rank, failed[rank], log)
-        if failed[rank] == Exit.FAILED and "\nTimeout (" in log:
-            error = timeout_message(self.plan.train.timeout)
-        try:
-            run.end("failed", error=error, failed_rank=rank)
-            with run.editing() as record:
-                if record.state == "failed" and (silent or is_stall(error)):
-                    record.error, record.failed_rank, record.traceback = error, rank, None
-            if postmortem.is_crash(failed[rank]) or is_stall(record.error or ""):
-                self._record_stacks(rank)
-        finally:
-            self.kill()
-        return Exit.REFUSED if failed[rank] == Exit.REFUSED else Exit.FAILED
 
-    def _record_stacks(self, first: int) -> None:
-        """Have the living ranks write their stacks to their logs, and collect those of all."""
-        self.signal(signals.DUMP_STACK)
-        self.signal(signal.SIGCONT)
-        time.sleep(_TIME_TO_DUMP_STACKS)
-        ranks = dict.fromkeys([first, *range(self.plan.world_size)])
-        self.plan.run.update(stacks=postmortem.stacks({rank: self._log(rank) for rank in ranks}))
-
-    def _log(self, rank: int) -> str:
-        """The end of what a rank has printed in this attempt."""
-        path = self.plan.run.log(rank)
-        with suppress(OSError), path.open("rb") as file:
-            file.seek(max(0, _size(path) - _LOG_BYTES))
-            return "\n" + file.read().decode(errors="replace").rpartition(_NEW_ATTEMPT)[2]
-        return ""
+def attempt_log(run: RunFolder, rank: int) -> str:
+    """The end of what a rank has printed in its latest attempt."""
+    path = run.log(rank)
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(max(0, _size(path) - _LOG_BYTES))
+        return "\n" + file.read().decode(errors="replace").rpartition(_NEW_ATTEMPT)[2]
+    return ""
 
 
 def _size(path: Path) -> int:
@@ -148,16 +141,20 @@ def _reap(pid: int, wait: bool) -> int | None:
     return os.waitstatus_to_exitcode(status)
 
 
-def _start(plan: Plan, place: Place) -> int:
+def _start(plan: Plan, place: Place) -> _Rank:
     sys.stdout.flush()
     sys.stderr.flush()
-    with signals.blocked():  # until the rank has installed its handlers
-        if not (pid := os.fork()):
-            _become_rank(plan, place)
-    return pid
+    # A write to a mapped file on a full disk would kill the rank, so this one is in memory.
+    is_linux = sys.platform == "linux"
+    with os.fdopen(os.memfd_create("rank"), "rb") if is_linux else TemporaryFile() as file:
+        status = RankStatus.shared(file.fileno())
+        with signals.blocked():  # until the rank has installed its handlers
+            if not (pid := os.fork()):
+                _become_rank(plan, place, status, file.fileno())
+    return _Rank(place.rank, pid, status)
 
 
-def _become_rank(plan: Plan, place: Place) -> NoReturn:
+def _become_rank(plan: Plan, place: Place, shared: RankStatus, descriptor: int) -> NoReturn:
     status: int = Exit.FAILED
     try:
         os.setpgid(0, 0)  # the terminal's Ctrl-C then goes only to the parent, which forwards it
@@ -172,11 +169,13 @@ def _become_rank(plan: Plan, place: Place) -> NoReturn:
         # Libraries read the environment as they load, which only a new interpreter does again.
         if "torch" in sys.modules and (plan.environment or not plan.forkable):
             arguments = ["-m", "launcher.worker.main", plan.folder, json.dumps(asdict(place))]
+            arguments.append(str(descriptor))
+            os.set_inheritable(descriptor, True)
             environment = {**os.environ, **plan.environment}
             os.execve(sys.executable, [sys.executable, "-u", *arguments], environment)
         unshare_files()  # such as a data file that the recipe's module opened as it was imported
         atexit._clear()  # noqa: SLF001 (those are the parent's)
-        status = work(plan, place)
+        status = work(plan, place, shared)
     except BaseException:
         traceback.print_exc()
     finally:

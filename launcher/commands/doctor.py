@@ -114,6 +114,7 @@ def _as_checkup(job: ResolvedJob, cluster: Cluster, layout: dict[str, int]) -> R
     job = with_sgd(job, TUNING)
     config, hardware = job.config, job.config["hardware"]
     hardware |= {key: max(count, hardware[key] or 1) for key, count in layout.items()}
+    hardware["min_nodes"] = None
     size = 8 * (hardware["devices"] or 1) * (hardware["nodes"] or 1) - 1  # uneven shares
     config["recipe"] = {"_target_": f"{_PACKAGE}.checkup.Checkup", "batch_size": size}
     config["callbacks"] = {}
@@ -129,7 +130,7 @@ def _as_checkup(job: ResolvedJob, cluster: Cluster, layout: dict[str, int]) -> R
         **{key: config["train"][key] for key in ("compile", "activation_checkpointing", "workers")},
     }
     job.choices.update(recipe="checkup", logger="none")
-    config["cluster"].update(wait=True, signal_seconds=None)
+    config["cluster"].update(wait=True, signal_seconds=None, max_restarts=0, after=None)
     if isinstance(cluster, Slurm):  # the warning of the time limit is to come early in the job
         seconds = min(cluster.seconds() or 60 * _MINUTES, 60 * _MINUTES)
         warning = {"signal_seconds": seconds - WARNING_AFTER, "max_requeues": 0}

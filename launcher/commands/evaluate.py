@@ -26,6 +26,7 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.outputs import claim, find, is_sweep
 from launcher.runs.plan import Plan
 from launcher.runs.settings import Settings, validated
+from launcher.runs.stored import load_plan
 
 _ENTRY = "launcher.worker.evaluate:evaluate"
 _KEYWORDS = ("best", "last")
@@ -71,11 +72,17 @@ def _evaluate(args: Namespace) -> Exit:
             )
             folder = stack.enter_context(claim(wanted, may_rename=not chosen))
             resumption, plans = Resumption(Composer(config_dir), overrides, "evaluate"), []
-            for run in [r for r in runs if manifest.newest_first(r.checkpoints)] or runs:
-                job = resumption.of(run)
-                weights = _weights(run, args.checkpoint, Settings.of(validated(job.config)))
-                own = folder / run.path.relative_to(source)
-                draft = _draft(job, own, _pinned(weights, run, own), args)
+            is_early = values.get("cluster.after") not in (None, "null")
+            for run in [
+                r for r in runs if is_early or manifest.newest_first(r.checkpoints)
+            ] or runs:
+                job, own = resumption.of(run), folder / run.path.relative_to(source)
+                if is_early and args.checkpoint in (None, *_KEYWORDS):  # its job chooses then
+                    weights, checkpoint = str(run.path), job.config["checkpoint"]
+                    checkpoint["export"] = args.checkpoint or checkpoint["export"]
+                else:
+                    weights = _weights(run, args.checkpoint, Settings.of(validated(job.config)))
+                draft = _draft(job, own, weights if is_early else _pinned(weights, run, own), args)
                 plans.append(draft if args.project else _with_run_snapshot(draft, run, weights))
             if first := plans[0].snapshot:
                 import_from(Path(first))
@@ -105,18 +112,8 @@ def _weights(run: RunFolder, asked: str | None, settings: Settings) -> str:
     """The path of the weights to evaluate."""
     if asked and asked not in _KEYWORDS:
         return asked
-    if not (found := manifest.newest_first(run.checkpoints)):
-        raise Refusal(
-            f"{run.path} has no checkpoint.\nWait for one, or give weights with --checkpoint PATH."
-        )
-    if (asked or settings.checkpoint.export) == "last":
-        return str(found[0])
-    if (best := manifest.best_of(manifest.costs_in(run.checkpoints, settings.train.cost))) is None:
-        raise Refusal(
-            f"no checkpoint of {run.path} has a finite {settings.train.monitor}, so none is the "
-            "best.\nUse --checkpoint last."
-        )
-    return str(run.checkpoints / manifest.folder_name(best))
+    export = asked or settings.checkpoint.export
+    return str(manifest.choose(run.path, export == "best", settings.train))
 
 
 def _pinned(weights: str, run: RunFolder, folder: Path) -> str:
@@ -131,7 +128,8 @@ def _with_run_snapshot(plan: Plan, run: RunFolder, weights: str) -> Plan:
     """The plan with the code that has trained the weights, where the run has kept that."""
     path = Path(weights)
     step = manifest.step_of(path) if path in manifest.newest_first(run.checkpoints) else None
-    if (snapshot := snapshot_of(run.path, run.load().code, step)) is None:
+    versions = run.load().code or [{"step": 0, **v} for v in [load_plan(run.path).code] if v]
+    if (snapshot := snapshot_of(run.path, versions, step)) is None:
         return plan
     notices = plan.notices
     if changed := changed_files(snapshot, Path.cwd()):

@@ -12,7 +12,7 @@ from typing import Any
 from launcher import pickled
 from launcher.base.errors import Exit, Refusal, Unsupported, labelled
 from launcher.base.streams import ignore_write_errors
-from launcher.clusters import liveness
+from launcher.clusters import awaiting, liveness
 from launcher.clusters.base import JobEvents
 from launcher.clusters.external import External, find_external_launch
 from launcher.clusters.selection import choose_cluster
@@ -116,7 +116,8 @@ def launch(
                 record_sweep(folder, [*earlier, *(plan.run.path for plan in plans)])
             outcome.report(folder=folder)
             display.say(f"folder: {shown_path(folder)}")
-            cluster.launch(plans, folder, display, events)
+            if plans := awaiting.wait_here(plans, display) if cluster.runs_here else plans:
+                cluster.launch(plans, folder, display, events)
     return cluster.wait
 
 
@@ -139,6 +140,7 @@ def _queue_all(plans: list[Plan], owner: Path) -> None:
 def _queue(plan: Plan, owner: Path) -> None:
     run = plan.run
     fields: dict[str, Any] = {"owner": liveness.owner_name(owner, run), "notices": plan.notices}
+    fields["after"] = plan.settings.cluster.after
     if plan.resumed is None:
         run.create(
             Record(**plan.headline(), overrides=plan.overrides, **fields, **git_state(plan.cwd))
@@ -155,7 +157,7 @@ def _queue(plan: Plan, owner: Path) -> None:
             raise Refusal(f"{run.path} has just been resumed by another command.")
         record.clear_error()
         record.reason = record.cancel_requested = record.compute_dtype = None
-        record.job_id = record.slurm_cluster = record.submission = None
+        record.job_id = record.slurm_cluster = record.submission = record.attempt = None
         record.pending_overrides = plan.resumed.overrides
         record.state, record.restarts = "queued", record.restarts + 1
         vars(record).update(fields)

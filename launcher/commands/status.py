@@ -32,6 +32,13 @@ def main(argv: list[str]) -> int:
         row.update(job=record.job_id, restarts=record.restarts, note=row.pop("note"))
     print(shown_path(folder) + ("" if is_sweep(folder) else f": {headline(records[0])}"))
     print(table.as_text(rows))
+    for row, record in zip(rows, records, strict=True):
+        name = f"job {row['run']}: " * is_sweep(folder)
+        if record.incidents:
+            print(f"\n{name}incidents\n{table.as_text(table.incident_rows(record))}")
+        is_notable = record.incidents or record.slow_ranks or not is_sweep(folder)
+        for line in table.health(record) if is_notable else ():
+            print(table.printable(name + line))
     if search := readable_search(folder):
         state = "is running" if search.is_running(folder) else "is not running"
         print(f"\nthe search {state}; {len(search.trials)} of {search.total or '?'} trials begun")

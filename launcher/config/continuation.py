@@ -1,8 +1,6 @@
 """`checkpoint.load`: a new run starts from that run's config, with its own overrides on top."""
 
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from omegaconf import DictConfig
 
@@ -12,20 +10,25 @@ from launcher.config.resolving import ResolvedJob, resolve
 from launcher.config.resumption import Resumption
 from launcher.runs.folder import RunFolder
 from launcher.runs.interpolation import written
+from launcher.runs.plan import leaves
 from launcher.runs.private import with_values_at
 from launcher.runs.reading import DamagedFile
 from launcher.runs.settings import Config, with_defaults
 from launcher.runs.stored import load_config
 from launcher.targets import escaped
 
-_NOT_COMPARED = ("checkpoint.load", "checkpoint.init_from", "debug", "dry_run")
+_NOT_COMPARED = ("checkpoint.load", "checkpoint.init_from", "cluster.after", "debug", "dry_run")
 
 
 def resolve_job(composer: Composer, config: DictConfig, folder: Path) -> ResolvedJob:
     """Resolve a new run's config. With `checkpoint.load`, start from the loaded run's config."""
     fresh = resolve(config, folder)
     load = (fresh.config.get("checkpoint") or {}).get("load")
-    if not isinstance(load, str) or not (path := Path(load).expanduser().absolute()).exists():
+    if not isinstance(load, str):
+        return fresh
+    path = Path(load).expanduser().absolute()
+    # With `cluster.after`, the run exists before its checkpoint does.
+    if not (path.exists() or run_containing(path).record.exists()):
         return fresh
     try:
         stored = load_config(run := run_containing(path))
@@ -69,7 +72,7 @@ def _of_experiment(composer: Composer, name: str) -> tuple[list[str], Config]:
     default, chosen = (written(composer.compose(each)) for each in ([], [f"experiment={name}"]))
     before, after = (each["hydra"]["runtime"]["choices"] for each in (default, chosen))
     groups = [f"{g}={after[g]}" for g in GROUPS if g != "experiment" and after[g] != before[g]]
-    base, values = dict(_leaves(written(composer.compose(groups)))), dict(_leaves(chosen))
+    base, values = dict(leaves(written(composer.compose(groups)))), dict(leaves(chosen))
     own = (key for key in values if not key.startswith("hydra."))
     return groups, {key: values[key] for key in own if key not in base or base[key] != values[key]}
 
@@ -77,7 +80,7 @@ def _of_experiment(composer: Composer, name: str) -> tuple[list[str], Config]:
 def _differences(load: str, stored: Config, job: ResolvedJob) -> str:
     """The notice that lists the settings in which the new run differs from the loaded one."""
     config = with_values_at(with_defaults(escaped(job.config)), job.private)
-    before, after = dict(_leaves(stored)), dict(_leaves(config))
+    before, after = dict(leaves(stored)), dict(leaves(config))
     changed = [
         f"{key}={after[key]}" + f" (was {before.get(key)})" * (key in before)
         for key in after
@@ -86,11 +89,3 @@ def _differences(load: str, stored: Config, job: ResolvedJob) -> str:
     return f"this goes on with the settings of {load}" + (
         f", apart from {', '.join(changed)}." if changed else "."
     )
-
-
-def _leaves(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, dict) and value:
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

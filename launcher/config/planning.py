@@ -5,12 +5,15 @@ torch.
 """
 
 import copy
+import os
 from dataclasses import replace
 from pathlib import Path
 
+from launcher.base.errors import Refusal
 from launcher.base.libraries import import_torch
 from launcher.base.notices import collecting, notice
 from launcher.checkpoints import manifest
+from launcher.clusters import awaiting
 from launcher.clusters.selection import choose_cluster
 from launcher.config.resolving import ResolvedJob
 from launcher.config.spellings import for_text_keys
@@ -57,13 +60,15 @@ def _is_text(config: Config, private: Private) -> bool:
 def draft_plan(job: ResolvedJob, folder: Path) -> Plan:
     """A plan after the checks that need no torch, which report a typing mistake at once."""
     plan = unchecked_plan(job, folder)
+    plan = _with_awaited_folder(plan)
     set_hydra_config(plan)
     with collecting(list(job.notices)) as notices:
         (cluster := choose_cluster(plan)).check(plan)
         plan.settings.logger.build(Logger).check()
     if implied := cluster.implied():
         plan = replace(plan.with_values(implied), asked=with_values(plan.asked, implied))
-    return replace(plan.with_values(_starting_point(plan) | cluster.imposed()), notices=notices)
+    plan = plan.with_values(_starting_point(plan) | cluster.imposed())
+    return replace(plan, notices=notices, awaited_jobs=cluster.awaited_jobs(plan))
 
 
 def checked_plan(draft: Plan) -> Plan:
@@ -77,9 +82,21 @@ def checked_plan(draft: Plan) -> Plan:
         plan = check_plugins(draft, choose_cluster(draft))
         for target in plan.settings.targets():
             for key in target.unused_keys():
-                if (target.key, key) != ("optimizer", "elementwise"):  # strategies read that one
-                    notice(f"{target.key}.{key} does not apply to {plan.choice(target.key)}.")
+                notice(f"{target.key}.{key} does not apply to {plan.choice(target.key)}.")
     return plan
+
+
+def _with_awaited_folder(plan: Plan) -> Plan:
+    """The plan with `cluster.after` as an absolute path, if that has completed or may yet."""
+    if (name := plan.settings.cluster.after) is None:
+        return plan
+    values = {"cluster.after": (after := os.path.normpath(Path(name).expanduser().absolute()))}
+    if obstacle := awaiting.obstacle(after, awaiting.unfinished_at_planning):
+        raise Refusal(
+            f"{obstacle}\nGive the folder of a run or a sweep that is queued, running or "
+            "completed. If it has ended early, resume it first."
+        )
+    return replace(plan.with_values(values), asked=with_values(plan.asked, values))
 
 
 def _starting_point(plan: Plan) -> dict[str, str]:
@@ -91,6 +108,6 @@ def _starting_point(plan: Plan) -> dict[str, str]:
         return {}
     key = "checkpoint.load" if load else "checkpoint.init_from"
     path = Path(name).expanduser().absolute()
-    if load or not path.is_file():
+    if (load or not path.is_file()) and not awaiting.is_result(plan, name):
         manifest.candidates(key, name)
     return {key: str(path)}

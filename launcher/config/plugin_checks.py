@@ -14,14 +14,16 @@ from launcher.base import descriptors
 from launcher.base.errors import Refusal, Unsupported
 from launcher.base.notices import notice
 from launcher.callback import Callback
+from launcher.clusters import awaiting
 from launcher.clusters.base import Cluster
+from launcher.config.elastic import smaller_sizes
 from launcher.framework import FrameworkRecipe, ModuleOptimizer, ModuleSchedule
 from launcher.hardware import Auto
 from launcher.optim.factory import first_argument, rejecting
 from launcher.optim.lr_scheduler import LRScheduler, check_schedule, follows_length
 from launcher.pickled import Pickled
 from launcher.recipe import Recipe, check_attributes, defines
-from launcher.runs.plan import Plan
+from launcher.runs.plan import Plan, leaves
 from launcher.runs.settings import OptimizerSettings, SchedulerSettings
 from launcher.strategies.assembly import assemble
 from launcher.targets import Target, parameters
@@ -49,7 +51,11 @@ def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
     }
     if plateau_of(settings) and not (settings.train.eval_every or plan.trial):
         raise Refusal(f"{plan.choice('scheduler')} counts evaluations.\nSet train.eval_every too.")
-    plan, strategy = assemble(plan)
+    draft, (plan, strategy) = plan, assemble(plan)
+    if cluster.is_elastic:
+        plan = replace(plan, smaller=smaller_sizes(draft, plan))
+    elif settings.hardware.min_nodes not in (None, plan.nodes):
+        notice("hardware.min_nodes applies only to jobs that the launcher submits to SLURM.")
     hardware = strategy.hardware
     strategy.capabilities.check_recipe(plan, recipe)
     if issubclass(recipe, FrameworkRecipe) and plan.data_ranks < plan.world_size:
@@ -79,7 +85,9 @@ def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
 
 
 def check_recipe(plan: Plan) -> type[Recipe]:
-    recipe = _check_recipe(json.dumps(plan.settings.recipe.node))
+    node = plan.settings.recipe.node
+    lacks_files = any(awaiting.is_result(plan, value) for _, value in leaves(dict(node)))
+    recipe = _check_recipe(json.dumps(node), calls_check=not lacks_files)
     _check_module_options(plan, recipe)
     return recipe
 
@@ -95,7 +103,7 @@ def _check_module_options(plan: Plan, recipe: type[Recipe]) -> None:
                 f"{target.key}=module takes the {target.key} of a LightningModule.\n"
                 f"Use recipe=lightning, or another {target.key}."
             )
-        for key in (key for key in target.unused_keys() if key != "elementwise"):
+        for key in target.unused_keys():
             raise Refusal(
                 f"{target.key}.{key} is set, and configure_optimizers() decides the {target.key}.\n"
                 f"Set the module's argument under recipe.module, or choose another {target.key}."
@@ -121,7 +129,7 @@ def _with_real_hardware(plan: Plan, cluster: Cluster) -> Plan:
 
 
 @lru_cache(maxsize=64)
-def _check_recipe(text: str) -> type[Recipe]:
+def _check_recipe(text: str, calls_check: bool) -> type[Recipe]:
     target = Target(key="recipe", node=json.loads(text))
     kind = target.subclass_of(Recipe)  # type: ignore[type-abstract]
     if kind is Pickled:
@@ -130,7 +138,7 @@ def _check_recipe(text: str) -> type[Recipe]:
         missing = ", ".join(f"{name}()" for name in sorted(kind.__abstractmethods__))
         raise Refusal(f"{target.path} lacks {missing}, which every recipe defines.")
     target.check()
-    if defines(kind, "check"):  # a constructor may be slow, so only then is the recipe built here
+    if calls_check and defines(kind, "check"):  # only then, since a constructor may be slow
         recipe = target.build(Recipe)  # type: ignore[type-abstract]
         check_attributes(recipe, ["check"])
         recipe.check()

@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 
 from launcher import pickled
 from launcher.base.errors import Refusal
+from launcher.checkpoints import manifest
 from launcher.config.compose import Composer
 from launcher.config.errors import readable_errors
 from launcher.config.hydra_internals import apply_overrides
@@ -44,7 +45,7 @@ class Resumption:
     """
 
     def __init__(self, composer: Composer, overrides: list[str], command: str = "resume") -> None:
-        self.overrides = overrides
+        self.overrides, self._is_resume = overrides, command == "resume"
         for key in map(key_of, overrides):
             if key in _FIXED or (key.startswith("hydra") and key != "hydra.verbose"):
                 raise Refusal(
@@ -72,11 +73,15 @@ class Resumption:
         config, choices = {**stored.config, "debug": False}, stored.choices
         moved = pickled.own_copy(config, run.path)  # the run may be elsewhere by now
         config = with_values(config, escaped(moved))
+        if not self._is_resume or manifest.newest_first(run.checkpoints):  # its wait is over
+            config["cluster"]["after"] = None
         for group, (choice, node) in copy.deepcopy(self._options).items():
             if (choice, node.get("_target_")) == (choices[group], config[group].get("_target_")):
                 continue
             if group in _KEEP_SHARED:
                 node |= {k: v for k in declared(SECTIONS[group]) if is_set(v := config[group][k])}
+            elif group == "cluster":
+                node["after"] = config[group]["after"]
             config[group], choices[group] = node, choice
         keys = [value.key_or_group for value in self._values]
         for key in {k.partition(".")[0] for k in keys} & (

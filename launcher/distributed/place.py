@@ -24,6 +24,8 @@ class Place:
     """The index of this run's first device: above 0 when the jobs of a sweep share a machine."""
     jobs_at_once: int = 1
     """How many jobs share this machine, and so its CPU cores."""
+    is_restart: bool = False
+    """Whether the ranks have been started again after a fault."""
 
     @property
     def device_index(self) -> int:

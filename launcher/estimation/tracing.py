@@ -70,9 +70,8 @@ def trace(
             phases=[replace(phase, every=1) for phase in phases],  # the worst case runs them all
             schedulers=[],
             ema=ema,
-            recipe_after_step=lambda: (
-                None
-            ),  # `formulas.with_after_step` counts its gathered weights
+            recipe_after_step=lambda: None,  # `formulas.with_after_step` counts its weights
+            reduce_metrics=lambda *_: None,
             planner=PassPlanner(runner, split_check=None),
             recovery=Recovery(runner),
             checks=_NoChecks(runner, phases),

@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -197,6 +198,17 @@ class Hardware:
 
         Each rank calls it after every backward pass, optimizer step and evaluation pass.
         """
+
+    def timestamp(self) -> Any:
+        """Mark the moment at which the work queued so far ends, for `seconds_between`.
+
+        Override both if the device is asynchronous. This one must not make the host wait.
+        """
+        return time.perf_counter()
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        """The time between two timestamps. It is asked for on some logged steps only."""
+        return float(end - start)
 
     def peak_flops(self, dtype: torch.dtype) -> float | None:
         """One device's peak FLOP/s in `dtype`, for the `mfu` metric. None if it is not known.

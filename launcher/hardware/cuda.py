@@ -105,6 +105,16 @@ class CUDA(Hardware):
             after.synchronize()
             yield
 
+    def timestamp(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds_between(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+        if not end.query():
+            end.synchronize()
+        return float(start.elapsed_time(end)) / 1000
+
     def peak_flops(self, dtype: torch.dtype) -> float | None:
         tflops = self.peak_tflops or known_tflops(torch.cuda.get_device_name(), dtype, self.tf32)
         return tflops and tflops * 1e12

@@ -175,7 +175,7 @@ class Buffers:
         ]
 
     def share(self, world: World, source: int) -> None:
-        """After an update: give every rank the buffers of rank `source`."""
+        """After an update's passes: give every rank the buffers of rank `source`."""
         self._source = source
         if world.size > 1:
             buffers = _persistent(self.slots).items()

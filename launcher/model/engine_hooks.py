@@ -3,8 +3,8 @@
 `training/full_weights.py` suspends them while user code calls the model on gathered weights.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import nn
@@ -15,12 +15,16 @@ from launcher.distributed.torch_internals import hook_tables
 class EngineHooks(list[tuple[dict[int, Any], int]]):
     """The hooks that an engine added, each as the module's hook dictionary and the key in it."""
 
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
+    def suspended(self) -> AbstractContextManager[None]:
         """Replace each hook with a no-op. Removing it would lose the order that engines rely on."""
+        return self.wrapped(lambda _: lambda *_, **__: None)
+
+    @contextmanager
+    def wrapped(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
+        """Temporarily replace each hook with what `wrap` makes of it."""
         kept = [(table, key, table[key]) for table, key in self if key in table]
-        for table, key, _ in kept:
-            table[key] = lambda *_, **__: None
+        for table, key, hook in kept:
+            table[key] = wrap(hook)
         try:
             yield
         finally:

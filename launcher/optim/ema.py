@@ -65,12 +65,12 @@ class MovingAverage:
         strategy.settle()
         backup.keep(self._shapes)
         copies = copies_by_name(strategy)
-        for name, shape in self._shapes.items():
-            whole = gather_full_tensor(averages[name], shape, strategy)
-            for shard in copies[name]:
-                shard.copy_from(whole)
         context.is_ema = True
         try:
+            for name, shape in self._shapes.items():
+                whole = gather_full_tensor(averages[name], shape, strategy)
+                for shard in copies[name]:
+                    shard.copy_from(whole)
             yield
         finally:
             context.is_ema = False

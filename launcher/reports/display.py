@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from launcher.base.errors import labelled
-from launcher.reports.table import cell, printable
+from launcher.reports.table import cell, health, printable
 from launcher.runs.folder import RunFolder
 from launcher.runs.record import Headline, Record
+from launcher.runs.record import now as timestamp
 
 _LINES_PER_RUN = 10
 _LONGEST_SILENCE = 60.0
@@ -48,6 +49,8 @@ class _RunDisplayState:
 
     introduced: bool = False
     reason: str | None = None
+    incidents: int | None = None
+    slow_ranks: set[int] = field(default_factory=set)
     step: int = 0
     evaluation: dict[str, Any] = field(default_factory=dict)
     printed_at: float = field(default_factory=time.monotonic)
@@ -67,6 +70,7 @@ class Display:
         self._notices: set[str] = set()
         self._on_terminal = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
         self._bars: Any = None
+        self._began = timestamp()
 
     def say(self, text: str, *, error: bool = False) -> None:
         if self._bars:
@@ -97,6 +101,7 @@ class Display:
         name = self._labels.get(run.path)
         prefix = f"[{name}] " if name else ""
         self.notices(record.notices)
+        self._incidents(record, seen, prefix)
         if record.state == "queued" and record.reason not in (None, seen.reason):
             seen.reason, seen.origin = record.reason, None
             self.say(f"{prefix}queued: {seen.reason}")
@@ -111,6 +116,22 @@ class Display:
             self._end(run, record, seen, prefix)
         elif seen.introduced and record.state == "running":
             self._progress(record, seen, prefix)
+
+    def _incidents(self, record: Record, seen: _RunDisplayState, prefix: str) -> None:
+        if seen.incidents is None:  # those from before this command are in `status`
+            seen.incidents = sum(each["time"] < self._began for each in record.incidents)
+        for each in record.incidents[seen.incidents :]:
+            if each["action"] == "restart":
+                seen.origin = None
+                self.say(
+                    f"{prefix}at step {each['step']}, {each['cause']}; restarting from step "
+                    f"{each['saved_step']}"
+                )
+        seen.incidents = len(record.incidents)
+        for slow, line in zip(record.slow_ranks, health(record), strict=False):
+            if slow["rank"] not in seen.slow_ranks and record.state == "running":
+                seen.slow_ranks.add(slow["rank"])
+                self.say(prefix + line)
 
     def _progress(self, record: Record, seen: _RunDisplayState, prefix: str) -> None:
         now, step, last = time.monotonic(), record.step, record.last_step or 1

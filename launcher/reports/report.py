@@ -57,7 +57,7 @@ def write_report(folder: Path, runs: list[RunFolder], records: Sequence[Record])
         f'<meta http-equiv="Content-Security-Policy" content="{_CONTENT_SECURITY_POLICY}">'
         f"<title>{title}</title><style>{(assets / 'report.css').read_text('utf-8')}</style>\n"
         f"<h1>{title}</h1><p>{escape(about)}</p>\n{_table(rows, drawn, best)}\n"
-        '<main id="charts"></main>\n'
+        f'<main id="charts"></main>\n{_incidents(rows, records)}'
         + f'<h2>Texts and images</h2><div class="grid">{shown}</div>\n'
         * bool(shown)
         + f'<script id="data" type="application/json">{as_text}</script>\n'
@@ -127,3 +127,20 @@ def _table(rows: list[table.Row], drawn: list[int], best: int | None) -> str:
             + "".join(f"<td>{escape(table.cell(row.get(name)))}</td>" for name in names)
         )
     return '<div class="table"><table>' + "\n".join(lines) + "</table></div>"
+
+
+def _incidents(runs: list[table.Row], records: Sequence[Record]) -> str:
+    """What has interrupted or slowed each run, and how much of its time went into kept steps."""
+    parts = []
+    for run, record in zip(runs, records, strict=True):
+        if len(runs) > 1 and not (record.incidents or record.slow_ranks):
+            continue
+        name = f"Job {run['run']}: " * (len(runs) > 1)
+        parts += [f"<p>{escape(name + line)}.</p>" for line in table.health(record)]
+        if rows := table.incident_rows(record):
+            names = table.columns(rows)
+            head = "".join(f"<th>{name}</th>" for name in names)
+            cells = ("".join(f"<td>{escape(table.cell(r[n]))}</td>" for n in names) for r in rows)
+            body = "".join(f"<tr>{each}" for each in cells)
+            parts.append(f'<div class="table"><table><thead><tr>{head}</thead>{body}</table></div>')
+    return "<h2>Incidents and time</h2>" + "\n".join(parts) + "\n" if parts else ""

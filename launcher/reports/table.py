@@ -49,10 +49,29 @@ def summary(folder: Path, runs: list[RunFolder], records: Sequence[Record]) -> l
                 "skipped": record.skipped,
                 "samples_per_s": record.samples_per_s,
                 "peak_memory_mb": memory and round(memory / 1e6),
+                "incidents": len(record.incidents) or None,
                 "note": note(record),
             }
         )
     return rows
+
+
+def incident_rows(record: Record) -> list[Row]:
+    names = ("step", "during", "cause", "node", "action", "lost_steps", "lost_seconds", "time")
+    return [{name: each.get(name) for name in names} for each in record.incidents]
+
+
+def health(record: Record) -> list[str]:
+    """Sentences on how the run has used its hardware."""
+    lines = [
+        f"rank {each['rank']} on {each['node']} is steadily slower than the others, by "
+        f"{each['seconds']:.3g} s in loading a batch and its forward passes"
+        for each in record.slow_ranks
+    ]
+    if (goodput := record.goodput) is not None:
+        share = f"{goodput:.0%} of the allocation's {record.allocated_seconds:,.0f} s"
+        lines.append(f"{share} went into steps that the run keeps")
+    return lines
 
 
 def note(record: Record) -> str:

@@ -38,29 +38,34 @@ class MetricsFile:
     def __init__(self, path: Path, step: int) -> None:
         """Open the file to continue after `step`. Drop later rows, as those steps will rerun."""
         self._file = path.open("ab+")
-        self.last_row: Row | None = None
-        self.of_step: Row = {}  # the existing rows of `step`, merged
+        self._last: Row = {}  # the rows of the last step in the file, merged
         keep = 0
         for end, line in _backwards(self._file):
             if (row := _parse(line)) and row["step"] <= step:
-                if self.last_row is None:
-                    keep, self.last_row = end, row
-                if row["step"] < step:
+                if row["step"] < self._last.get("step", 0):
                     break
-                self.of_step = row | self.of_step
+                keep, self._last = keep or end, row | self._last
         self._step = step
         self._file.truncate(keep)
+
+    @property
+    def of_step(self) -> Row:
+        """The rows that the step to continue after had before any `append`, merged."""
+        return self._last if self._last.get("step") == self._step else {}
 
     def append(self, row: Row) -> None:
         self._file.write(json.dumps(row).encode() + b"\n")
         self._file.flush()
 
     def catch_up(self, rows: list[Row]) -> None:
-        """Append rows that a full disk kept from being written, unless a resume already has."""
-        for row in rows[rows.index(self.last_row) + 1 :] if self.last_row in rows else rows:
-            self.append(row)
-            self.last_row = row
-            self.of_step |= row if row["step"] == self._step else {}
+        """Append those of a checkpoint's rows that a full disk or a lost rank has kept from it."""
+        for row in rows:
+            last_step = self._last.get("step", -1)
+            if row["step"] > last_step:
+                self._last = {}
+            if row["step"] >= last_step and row.keys() - self._last.keys():
+                self.append(row)
+                self._last |= row
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())

@@ -13,6 +13,10 @@ from launcher.base.files import read_bytes, write_json
 from launcher.runs.plan import Plan
 
 
+class Restart(Exception):
+    """Raised when this rank is out of memory, to restart all ranks with a smaller micro-batch."""
+
+
 class MicroBatchSearch(NamedTuple):
     """A bisection for the fewest micro-batches in which a rank's `share` of a batch fits in memory.
 

@@ -1,6 +1,7 @@
 """`Plan`: one job as plain data, which is all that a rank needs to start, locally or on SLURM."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +11,8 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.private import Private
 from launcher.runs.record import State
 from launcher.runs.settings import CheckpointSettings, Config, Settings, TrainSettings
+
+_MAX_RESTARTS = 3  # unless cluster.max_restarts is set
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,9 @@ class Plan:
     snapshot: str | None = None  # the code snapshot to run from, which a sweep's jobs share
     code: dict[str, Any] | None = None  # the `CodeVersion` that the record gets once it trains
     private: list[Private] = field(default_factory=list)  # the values from the environment
+    # For each smaller number of nodes that an elastic job may take, the values that then differ.
+    smaller: dict[str, dict[str, Any]] = field(default_factory=dict)
+    awaited_jobs: list[str] = field(default_factory=list)  # SLURM's ids for `cluster.after`
     entry: str | None = None  # `module:function` that the ranks run in place of training
     trial: Trial | None = None
     resumed: Resumed | None = None
@@ -94,6 +100,21 @@ class Plan:
         """The data-parallel size. The ranks of a tensor-parallel group share their samples."""
         return max(1, self.world_size // (self.settings.strategy.tensor_parallel or 1))
 
+    @property
+    def node_counts(self) -> list[int]:
+        """The numbers of nodes that the job can run on, largest first."""
+        return sorted({self.nodes, *map(int, self.smaller)}, reverse=True)
+
+    @property
+    def max_restarts(self) -> int:
+        """How many restarts in a row may bring no new step. A fault is a finding of `verify`."""
+        asked = self.settings.cluster.max_restarts
+        return 0 if self.trial else _MAX_RESTARTS if asked is None else asked
+
+    def on_nodes(self, count: int) -> "Plan":
+        """The plan for one of the `node_counts`."""
+        return self.with_values(self.smaller[str(count)]) if str(count) in self.smaller else self
+
     def choice(self, group: str) -> str:
         """The option as a user types it, such as `strategy=ddp`."""
         return f"{group}={self.choices[group]}"
@@ -129,3 +150,12 @@ def with_values(config: Config, values: dict[str, Any]) -> Config:
             node = node[int(parent) if isinstance(node, list) else parent]
         node[int(name) if isinstance(node, list) else name] = value
     return config
+
+
+def leaves(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value of `config` that is no section, with its dotted key."""
+    for key, value in config.items():
+        if isinstance(value, dict) and value:
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

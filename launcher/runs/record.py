@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, fields
 from datetime import datetime, timezone
 from typing import Any, Literal, TypeVar
 
+from launcher.runs.incidents import Incident
+
 FORMAT = 1
 State = Literal["queued", "running", "stopped", "completed", "failed", "cancelled", "unknown"]
 R = TypeVar("R", bound="Record")
@@ -68,6 +70,14 @@ class Record(Headline):
     attempt: str | None = None
     restarts: int = 0
     cancel_requested: bool | None = None
+    after: str | None = None  # the folder of `cluster.after`
+
+    incidents: list[Incident] = field(default_factory=list)
+    nodes: list[str] = field(default_factory=list)  # of the latest attempt, in the ranks' order
+    slow_ranks: list[dict[str, Any]] = field(default_factory=list)
+    allocated_seconds: float = 0.0  # for which its ranks have existed, in all attempts
+    step_seconds: float = 0.0  # of those, what the steps that it keeps have taken
+    save_seconds: float | None = None  # what its latest save has cost
 
     parameters: int | None = None
     compute_dtype: str | None = None
@@ -83,11 +93,11 @@ class Record(Headline):
     @classmethod
     def from_json(cls: type[R], values: dict[str, Any]) -> R:
         known = {item.name for item in fields(cls)} - {"others"}
-        others = {name: value for name, value in values.items() if name not in known}
+        others = {name: value for name, value in values.items() if name not in {*known, "goodput"}}
         return cls(**{name: values[name] for name in known & values.keys()}, others=others)
 
     def as_json(self) -> dict[str, Any]:
-        values = {"format": self.format, **vars(self)}
+        values = {"format": self.format, **vars(self), "goodput": self.goodput}
         return {**values.pop("others"), **values}
 
     @property
@@ -102,6 +112,13 @@ class Record(Headline):
     @property
     def skipped(self) -> int:
         return self.step - self.updates
+
+    @property
+    def goodput(self) -> float | None:
+        """The share of the allocation's time that has gone into steps which the run keeps."""
+        if not self.step_seconds:
+            return None
+        return round(min(1.0, self.step_seconds / self.allocated_seconds), 4)
 
     @property
     def evaluation(self) -> dict[str, Any]:

@@ -65,6 +65,10 @@ class TrainSettings:
         """Whether `eval_every` is a number of steps, and asks for an evaluation after this one."""
         return isinstance(self.eval_every, int) and step % self.eval_every == 0
 
+    def logs_at(self, step: int, last_step: int) -> bool:
+        """Whether a step gets a row of metrics, whatever happens in it."""
+        return step % self.log_every == 0 or step in (1, last_step)
+
     @property
     def profiled_steps(self) -> range:
         ends = [self.profile] if isinstance(self.profile, int) else self.profile
@@ -96,7 +100,7 @@ class CheckpointSettings:
     """The `checkpoint.*` keys."""
 
     every: Count | None = None
-    every_minutes: Positive | None = 30
+    every_minutes: Positive | Literal["auto"] | None = "auto"
     keep: Count = 2
     keep_best: bool = True
     load: str | None = None
@@ -140,8 +144,11 @@ class StrategySettings(Target):
 class HardwareSettings(Target):
     """The chosen hardware, and the `hardware.*` keys that all share."""
 
+    read_by_launcher = ("min_nodes",)
+
     devices: Count | None = 1
     nodes: Count | None = 1
+    min_nodes: Count | None = None
     threads: Count | None = None
     tf32: bool | None = None
     cudnn_attention: bool | None = None
@@ -152,6 +159,8 @@ class HardwareSettings(Target):
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings(Target):
     """The chosen optimizer, and the `optimizer.*` keys that all share."""
+
+    read_by_launcher = ("elementwise",)
 
     lr: NonNegative | None = 1e-3
     elementwise: bool | None = None
@@ -206,8 +215,12 @@ class SlurmSettings(SbatchOptions):
 class ClusterSettings(Target, SlurmSettings):
     """The chosen cluster, and the `cluster.*` keys that all share."""
 
+    read_by_launcher = ("max_restarts", "after")
+
     wait: bool | None = None
     parallel: Count | None = None
+    max_restarts: Natural | None = None
+    after: str | None = None
 
 
 @dataclass(frozen=True)
@@ -326,6 +339,11 @@ def _check_together(settings: Settings) -> None:
         raise Refusal(
             "checkpoint.load and checkpoint.init_from are both set.\n"
             "Keep load to continue that run, or init_from to take only its weights."
+        )
+    if (fewest := settings.hardware.min_nodes or 1) > (nodes := settings.hardware.nodes or 1):
+        raise Refusal(
+            f"hardware.min_nodes={fewest} is more than hardware.nodes={nodes}.\n"
+            "Give the most nodes that the job may take as hardware.nodes."
         )
     if not train.monitor.startswith("eval_"):
         raise Refusal(

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from launcher.base.errors import Refusal
 from launcher.targets.introspection import locate, parameters
@@ -19,6 +19,8 @@ class Target:
     The fields that a subclass adds are the keys that every option of its group shares. The target
     gets a shared key only if the key is set and the target has a parameter of that name.
     """
+
+    read_by_launcher: ClassVar[tuple[str, ...]] = ()  # shared keys that apply to any target
 
     key: str = ""  # the node's dotted path in the config
     node: Node = field(default_factory=dict)
@@ -46,7 +48,7 @@ class Target:
 
     def unused_keys(self) -> list[str]:
         """The shared keys that are set although the target does not take them."""
-        taken = parameters(self.locate())[0]
+        taken = {*parameters(self.locate())[0], *self.read_by_launcher}
         return [
             key for key in self.shared_keys() if key not in taken and is_set(self.node.get(key))
         ]

@@ -142,10 +142,12 @@ class CallbackList:
             self._call_each(hook, arguments)
 
     def _call_and_wait(self, hook: str, arguments: tuple[Any, ...]) -> None:
+        """If another rank is lost in the wait, `Recovery` stays armed, so that this one saves."""
         error: Exception | None = None
         try:
             try:
                 self._call_each(hook, arguments)
+                self._recovery.arm_between_steps(self._state.step + 1)
             except StopTraining:  # all ranks have raised it
                 raise
             except Exception as caught:
@@ -155,8 +157,10 @@ class CallbackList:
                     f"{hook}() has called sys.exit().\nUse context.stop() to end a run."
                 )
             self._wait_for_ranks(_Position.FAILED if error else _Position.FINISHED, error)
-        finally:
+        except StopTraining:
             self._recovery.disarm()
+            raise
+        self._recovery.disarm()
 
     def _call_each(self, hook: str, arguments: tuple[Any, ...]) -> None:
         bindings.is_between_updates, bindings.whole_model = True, self._whole_model
@@ -170,7 +174,7 @@ class CallbackList:
 
     def _allow_emergency_save(self) -> None:
         """So that a hook that hangs does not cost the completed steps."""
-        self._recovery.arm_between_steps(self._state.step + 1)
+        self._recovery.arm_between_steps(self._state.step + 1, is_in_hook=True)
 
     def _read_metrics(self) -> Row:
         self._wait_for_ranks(_Position.READING_METRICS)

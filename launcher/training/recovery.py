@@ -24,6 +24,7 @@ class RecoveryPoint(NamedTuple):
     buffers: BufferSnapshot | None  # None between steps, when the model's own are the right ones
     restore_recipe: Callable[[], None]
     stream: AbstractContextManager[Any]  # in which another thread can read the device
+    is_in_hook: bool = False  # whether a callback may be halfway through changing its state
 
 
 class Recovery:
@@ -43,10 +44,11 @@ class Recovery:
     def is_armed(self) -> bool:
         return self._point is not None
 
-    def arm_between_steps(self, step: int) -> None:
+    def arm_between_steps(self, step: int, *, is_in_hook: bool = False) -> None:
         """Arm it for loading a batch or for a callback, in which a rank may fail or hang."""
         self.step = step
-        self._point = RecoveryPoint(None, lambda: None, self._runner.hardware.side_context())
+        stream = self._runner.hardware.side_context()
+        self._point = RecoveryPoint(None, lambda: None, stream, is_in_hook)
 
     def begin_step(self) -> BufferSnapshot:
         """Arm it before a step's first pass. Returns the snapshot of the buffers."""
@@ -126,13 +128,15 @@ class UpdateTransaction:
         if isinstance(runner.recipe, FrameworkRecipe):
             runner.recipe.forget_passes()
 
-    def finish(self, skipped: bool) -> None:
-        """Restore the buffers after a skipped update. Otherwise, broadcast them to all ranks."""
+    def share_buffers(self) -> None:
+        """After the passes, give all ranks the same buffers."""
         runner = self._runner
-        self._on_finish()
-        if skipped:
-            runner.buffers.restore(self._buffers)
-            return
         if runner.chained_batch_norms:
             chain_running_statistics(runner.chained_batch_norms, self._buffers, runner.world.data)
         runner.buffers.share(runner.world.data, self._batch.source_rank)
+
+    def finish(self, skipped: bool) -> None:
+        """A skipped update leaves the buffers as they were before it."""
+        self._on_finish()
+        if skipped:
+            self._runner.buffers.restore(self._buffers)

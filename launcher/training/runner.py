@@ -34,6 +34,7 @@ from launcher.training.exact_means import Loss
 from launcher.training.gather import GatherCache, GatherCacheMiss
 from launcher.training.loss_terms import check_sum, weighted_sum
 from launcher.training.metrics.flops import FlopsCounter
+from launcher.training.metrics.stopwatch import ForwardStopwatch, is_timed
 from launcher.training.sync import GlobalBatchInfo
 
 
@@ -90,6 +91,9 @@ class ModelRunner:
         self.needs_proof = self.strategy.needs_proof
         self.peak_flops = self.hardware.peak_flops(self.strategy.precision.compute_dtype)
         self.flops = FlopsCounter(self._counts_flops)
+        # Compiled code would be compiled again for other hooks.
+        hooks = EngineHooks() if self.settings.train.compile else self.engine_hooks
+        self.stopwatch = ForwardStopwatch(self.hardware, hooks)
 
     @property
     def step(self) -> int:
@@ -123,7 +127,8 @@ class ModelRunner:
         def call(model: nn.Module) -> Tensor:
             loss = partial(self.inspector.forward, each.loss, model, batch)
             try:
-                result = each.gather_cache.call(loss, micro, micro.weight / each.batch.weight)
+                with self._timing(micro):
+                    result = each.gather_cache.call(loss, micro, micro.weight / each.batch.weight)
             except GatherCacheMiss:  # the engine must still finish its forward pass
                 return torch.zeros(())
             means.update(self.means_of(result, micro, name))
@@ -197,6 +202,12 @@ class ModelRunner:
         if may_repeat or phase.name:
             return self.copy_to_device(micro.batch)
         return self.hardware.to_device(micro.batch)
+
+    def _timing(self, micro: MicroBatch) -> AbstractContextManager[None]:
+        is_compared = self.world.size > 1 and is_timed(self.step, self.settings.train.log_every)
+        if is_compared and not self.inspector.runs_full_checks:
+            return self.stopwatch.running(self.step, micro.weight)
+        return nullcontext()
 
     def _counts_flops(self) -> bool:
         """Counting is slow, so it joins the full checks, and only where the peak is known."""

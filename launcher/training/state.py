@@ -43,8 +43,8 @@ class TrainerState:
     save_requested: bool = False  # by `context.save`
     data_fingerprint: DataFingerprint | None = None  # by which a resume recognises the data
     data: dict[str, Any] = field(default_factory=dict)  # the same for files and held-out data
-    metrics: Row = field(default_factory=dict)  # the last value of each, on rank 0
-    unlogged: list[Row] = field(default_factory=list)  # rows that a full disk has kept from the log
+    metrics: Row = field(default_factory=dict)  # the last value of each
+    unlogged: list[Row] = field(default_factory=list)  # rows that may not have reached the log
 
     @property
     def epoch(self) -> int:

@@ -37,6 +37,7 @@ class TrainStep:
     schedulers: Sequence[LRScheduler]
     ema: MovingAverage | None
     recipe_after_step: Callable[[], None]  # the recipe's `@after_step` methods
+    reduce_metrics: Callable[[Phase, MetricAccumulator], None]  # if the step is to be logged
     planner: PassPlanner
     recovery: Recovery
     checks: StepChecks
@@ -70,6 +71,9 @@ class TrainStep:
         # micro-batches different numbers of targets, which exact_means.py must then count.
         while True:
             metrics = accumulation.run(partial(self._accumulate, phase, batch_info))
+            # These two communicate now, so that a rank can finish the step if it loses the others.
+            transaction.share_buffers()
+            self.reduce_metrics(phase, metrics)
             # The strategy finds the global norm, and calls `_clip` and steps only if it is finite.
             # That takes the step's one all-reduce of ours, and its one wait for the device.
             scaled_norm = self.runner.step_optimizer(phase, partial(self._clip, phase))

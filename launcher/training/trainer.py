@@ -5,12 +5,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from launcher.data.sources import LocalBatch
+from launcher.distributed.status import Activity
 from launcher.running import set_position
 from launcher.runs.metrics import Row
 from launcher.runs.settings import TrainSettings
 from launcher.training.batches import BatchIterator
 from launcher.training.callbacks import CallbackList
 from launcher.training.checkpointing.checkpointer import Checkpointer
+from launcher.training.clock import StepClock
 from launcher.training.evaluation.evaluator import Evaluator
 from launcher.training.evaluation.monitor import Monitor
 from launcher.training.metrics.reporter import Reporter
@@ -25,8 +27,8 @@ class Trainer:
     """Takes a run from its `state` to its end. Every rank runs it, and takes the same branches.
 
     A signal, or an error between steps on any one rank, raises `StopTraining` on all ranks, which
-    then save. An error inside a step leaves the other ranks stuck in a collective, so it passes
-    through `fit` to the `EmergencyCheckpoint` around it, which saves the last completed step.
+    then save. An error inside a step, or the loss of another rank, passes through `fit` to the
+    `EmergencyCheckpoint` around it, which saves the last completed step.
     """
 
     settings: TrainSettings
@@ -39,6 +41,7 @@ class Trainer:
     monitor: Monitor
     checkpointer: Checkpointer
     reporter: Reporter
+    clock: StepClock
     around_step: Callable[[], AbstractContextManager[None]]  # profiles, and retries out of memory
 
     def fit(self) -> bool:
@@ -58,11 +61,12 @@ class Trainer:
         return True
 
     def _iterate(self) -> None:
-        batch, batch_info = self.sync.next_batch()
+        with self.clock:
+            batch, batch_info = self.sync.next_batch()
         if batch_info.has_requests:  # a rank's recipe has called `context.stop` or `context.save`
             self.callbacks.exchange_requests()
         if batch_info.save_is_overdue or self.state.save_requested:
-            self.checkpointer.save(asynchronous=True)
+            self.checkpointer.save(asynchronous=True, by_clock=not self.state.save_requested)
         if batch.epoch > self.state.epoch:  # only the next batch shows where a stream ends
             self._end_epoch()
             if self.callbacks.may_change_data and not self._is_done():
@@ -74,8 +78,10 @@ class Trainer:
     def _step(self, batch: LocalBatch, batch_info: GlobalBatchInfo) -> None:
         set_position(self.state.step + 1, batch.epoch)
         self.callbacks.on_step_start()
-        result = self.train_step(batch.micro_batches, batch_info)
+        with self.clock:
+            result = self.train_step(batch.micro_batches, batch_info)
         self.state.advance(batch, result.skipped)
+        self.clock.finish_step()
         self.reporter.add_step(result, batch_info)
         self.callbacks.on_step_end()
         self.reporter.log_step()
@@ -128,7 +134,7 @@ class Trainer:
         self.callbacks.on_evaluation_start()
         if not (metrics := known):
             assert self.evaluator
-            with self.reporter.off_the_clock():
+            with self.clock.during(Activity.EVALUATING), self.reporter.off_the_clock():
                 metrics = self.evaluator(is_saved=is_final)
             self.reporter.log_results(metrics)
         self.monitor.update(metrics, ends_epoch)

@@ -2,15 +2,20 @@
 
 import shutil
 from collections.abc import Callable
+from pathlib import Path
 
 from launcher.base.errors import Refusal, some
 from launcher.base.notices import notice
+from launcher.checkpoints import manifest
+from launcher.distributed.status import Activity, node_name
 from launcher.distributed.world import World
 from launcher.running import context, set_position
+from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
 from launcher.runs.record import State
 from launcher.strategies import Strategy
 from launcher.training.checkpointing import recipe_state
+from launcher.training.metrics.reducer import MetricReducer
 from launcher.training.metrics.reporter import Reporter
 from launcher.training.sync import StopTraining
 from launcher.worker.recording import record_start
@@ -23,6 +28,14 @@ def evaluate(
 ) -> State:
     """Evaluate the weights of `checkpoint.init_from`, as of the step at which they were saved."""
     plan = plan.with_values({"train.drop_last": False})
+    source = Path(plan.checkpoint.init_from or plan.folder)
+    if (
+        plan.settings.cluster.after
+        and source != plan.run.path
+        and RunFolder(source).record.exists()
+    ):
+        chosen = manifest.choose(source, plan.checkpoint.export == "best", plan.train)
+        plan = plan.with_values({"checkpoint.init_from": str(chosen)})
     session = Session(plan, strategy, world, watchdog, stop_asked)
     evaluator, origin, state = session.evaluator, session.restorer.origin, session.state
     if evaluator is None:
@@ -42,9 +55,12 @@ def evaluate(
     else:
         evaluator.ema = None
 
+    nodes = world.gather(node_name())[:: plan.devices]
     if world.rank == 0:
-        record_start(plan, session.runner, state)
-    with Reporter(plan, session.runner, state, session.media) as reporter:
+        record_start(plan, session.runner, state, nodes)
+    watchdog.status.activity = Activity.EVALUATING
+    reducer = MetricReducer(session.runner, stragglers=None, is_early=False)
+    with Reporter(plan, session.runner, state, session.media, reducer) as reporter:
         try:
             reporter.log_results(evaluator(is_saved=True))
         except StopTraining as stop:

@@ -1,4 +1,4 @@
-"""The entry point of a rank: `python -m launcher.worker.main FOLDER PLACE`.
+"""The entry point of a rank: `python -m launcher.worker.main FOLDER PLACE STATUS`.
 
 It imports torch only once stop signals are safe and the plan's environment is set.
 """
@@ -10,9 +10,10 @@ import json
 import os
 import pkgutil
 import sys
+import time
 import traceback
-from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -24,54 +25,96 @@ from launcher.base.memory import is_out_of_memory
 from launcher.base.notices import collecting, notice
 from launcher.base.secrets import hide_secret_variables, redact
 from launcher.base.streams import ignore_write_errors
+from launcher.distributed.faults import fault_kind
 from launcher.distributed.place import Place
-from launcher.runs.micro_batch_search import memory_advice
+from launcher.distributed.status import Fault, RankStatus
+from launcher.runs.micro_batch_search import Restart, memory_advice
 from launcher.runs.plan import Plan
 from launcher.runs.record import State
-from launcher.runs.restart import Restart, ask, is_asked
 from launcher.runs.stored import load_plan
 from launcher.worker.watchdog import Watchdog
 
+_SECONDS_TO_LEARN_OF_LOSS = 0.1
+_TEARDOWN_SECONDS = 20.0
 
-def work(plan: Plan, place: Place, *, is_child: bool = True) -> Exit:
-    """Run one rank in this process, and record how the run ended."""
-    if is_child:
+
+class _UnfitMachine(Refusal):
+    """This node lacks a device that the run needs."""
+
+
+def work(plan: Plan, place: Place, status: RankStatus | None = None) -> Exit:
+    """Run one rank in this process, and record how the run ended.
+
+    A rank that has a supervisor shares a `status` with it, and leaves it any fault that a restart
+    may cure.
+    """
+    if status:
         signals.die_with_parent()
     ignore_write_errors()
     faulthandler.enable(sys.stderr)
     faulthandler.register(signals.DUMP_STACK, sys.stderr)
     os.environ.update(plan.environment)
     hide_secret_variables()
+    own_plan = _for_place(plan, place)
+    watchdog = Watchdog(plan.run, place, plan.train.timeout, status)
+    signals.install_handlers(lambda: setattr(watchdog.status, "is_stopping", True))
     # An error is recorded before anything is let go, which would make other ranks fail too.
     held = ExitStack()
-    may_restart = plan.train.finds_micro_batch
-    received = signals.install_handlers(
-        lambda: ask(plan.run, place.attempt, "stop") if may_restart else None
-    )
     try:
-        state = _run(plan, place, held, lambda: bool(received))
+        state = _run(own_plan, place, held, watchdog)
     except BaseException as error:
-        if isinstance(error, Restart):
-            ask(plan.run, place.attempt, "restart")
-        if is_asked(plan.run, place.attempt, "restart"):  # any other error follows from that
+        if status and (kind := _kind_of_fault(error, plan, place, status)):
+            message, trace = _describe(error, plan)
+            print(trace or message, file=sys.stderr, flush=True)
+            status.report(Fault(kind, message, trace))
             return Exit.FAILED
-        if place.rank and received and plan.run.load().state in ("stopped", "cancelled"):
+        has_stopped = watchdog.status.is_stopping and place.rank
+        if has_stopped and plan.run.load().state in ("stopped", "cancelled"):
             return Exit.STOPPED  # rank 0 has been stopped in work of its own
-        return _record_error(plan, place, error, prints=is_child)
-    held.close()
+        return _record_error(plan, place, error, prints=bool(status))
+    # The run is recorded as ended, so a process group that hangs as it closes is not waited for.
+    with watchdog.with_timeout(_TEARDOWN_SECONDS * bool(status)):
+        held.close()
     return Exit.OK if state == "completed" else Exit.STOPPED
 
 
-def _run(plan: Plan, place: Place, held: ExitStack, stop_asked: Callable[[], bool]) -> State:
+def _for_place(plan: Plan, place: Place) -> Plan:
+    """The plan for the nodes that the job has got. A restart runs the code that was started."""
+    if place.is_restart and plan.code and not (plan.snapshot or plan.from_snapshot):
+        plan = replace(plan, snapshot=os.path.normpath(plan.run.path / plan.code["snapshot"]))
+    return plan.on_nodes(place.size // plan.devices)
+
+
+def _kind_of_fault(
+    error: BaseException, plan: Plan, place: Place, status: RankStatus
+) -> str | None:
+    """None for an error of the run's own."""
+    if isinstance(error, Restart):
+        return "micro-batch"
+    if kind := fault_kind(error):
+        return kind
+    if is_out_of_memory(error) and place.size < plan.world_size:
+        return "memory"
+    if isinstance(error, _UnfitMachine) and place.is_restart:
+        return "device"  # which was there before the restart
+    if place.size > 1:  # an engine may raise anything when it loses a rank
+        time.sleep(_SECONDS_TO_LEARN_OF_LOSS)
+    return "collective" if status.has_lost_peer else None
+
+
+def _run(plan: Plan, place: Place, held: ExitStack, watchdog: Watchdog) -> State:
+    def stop_asked() -> bool:
+        return watchdog.status.is_stopping
+
     held.enter_context(collecting(plan.notices))
+    held.enter_context(watchdog.watching())
     if place.rank == 0:
-        if not held.enter_context(plan.run.training()):
-            notice("this file system has no locks, so nothing keeps a second run out of it.")
+        with watchdog.paused():
+            if not held.enter_context(plan.run.training()):
+                notice("this file system has no locks, so nothing keeps a second run out of it.")
         with plan.run.editing() as record:
             if record.is_active:
                 record.state = "running"
-    watchdog = Watchdog(plan.run, place, plan.train.timeout)
-    held.enter_context(watchdog.watching())
 
     with watchdog.paused():
         import_torch()
@@ -85,7 +128,10 @@ def _run(plan: Plan, place: Place, held: ExitStack, stop_asked: Callable[[], boo
     start_logging(plan)
     plan, strategy = assemble(plan)
     hardware = strategy.hardware
-    hardware.check_machine(strategy.precision.compute_dtype)
+    try:
+        hardware.check_machine(strategy.precision.compute_dtype)
+    except Refusal as error:
+        raise _UnfitMachine(*error.args) from error
     held.enter_context(hardware.activate(place))
     with watchdog.paused():
         strategy.import_engine()
@@ -103,17 +149,21 @@ def _run(plan: Plan, place: Place, held: ExitStack, stop_asked: Callable[[], boo
     return state
 
 
-def _record_error(plan: Plan, place: Place, error: BaseException, prints: bool) -> Exit:
+def _describe(error: BaseException, plan: Plan) -> tuple[str, str | None]:
+    """An error's message, and its traceback if the message does not explain it."""
     message = str(error) if isinstance(error, Refusal | Failure) else None
     trace = None if message else "".join(traceback.format_exception(error))
-    refused = isinstance(error, Refusal)
     if trouble := describe_disk_error(error, plan.run.path):
         print(trace, file=sys.stderr)
         message, trace = trouble, None
     message = message or f"{type(error).__name__}: {error}"
     if is_out_of_memory(error):
         message, trace = f"{message}\n{memory_advice(plan)}", f"{trace}{memory_advice(plan)}\n"
-    message, trace = redact(message), trace and redact(trace)
+    return redact(message), trace and redact(trace)
+
+
+def _record_error(plan: Plan, place: Place, error: BaseException, prints: bool) -> Exit:
+    (message, trace), refused = _describe(error, plan), isinstance(error, Refusal)
     try:
         plan.fail(refused=refused, error=message, traceback=trace, failed_rank=place.rank)
     finally:
@@ -135,4 +185,6 @@ def leave(status: int) -> NoReturn:
 
 
 if __name__ == "__main__":
-    leave(work(load_plan(Path(sys.argv[1])), Place(**json.loads(sys.argv[2]))))
+    folder, place, descriptor = sys.argv[1:]
+    shared = RankStatus.shared(int(descriptor))
+    leave(work(load_plan(Path(folder)), Place(**json.loads(place)), shared))

@@ -12,12 +12,12 @@ from launcher.data.sources import Source
 from launcher.distributed.world import World
 from launcher.runs.micro_batch_search import (
     MicroBatchSearch,
+    Restart,
     forget_search,
     load_search,
     save_search,
 )
 from launcher.runs.plan import Plan
-from launcher.runs.restart import Restart
 from launcher.training.batches import BatchIterator
 from launcher.training.state import TrainerState
 

@@ -14,14 +14,14 @@ from launcher.training.state import TrainerState
 _LIBRARIES = ("torch", "hydra-core", "safetensors", "submitit", "deepspeed", "colossalai")
 
 
-def record_start(plan: Plan, runner: ModelRunner, state: TrainerState) -> None:
+def record_start(plan: Plan, runner: ModelRunner, state: TrainerState, nodes: list[str]) -> None:
     libraries = {name: installed_version(name) for name in _LIBRARIES}
     with plan.run.editing() as record:
         vars(record).update(plan.headline())
         record.overrides, record.pending_overrides = plan.overrides, None
         if plan.code:
             record.code = _history(record, {"step": state.step, **plan.code})
-        record.started = now()
+        record.started, record.nodes, record.slow_ranks = now(), nodes, []
         record.monitor, record.monitor_mode = plan.train.monitor, plan.train.direction
         record.first_step, record.last_step = state.step, state.last_step
         record.master_dtype = str(runner.strategy.master_dtype).removeprefix("torch.")

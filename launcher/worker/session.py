@@ -1,11 +1,13 @@
 """One rank's job from start to end: build the parts, restore a checkpoint, fit, export."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 
 from launcher.checkpoints.store import Store
 from launcher.data.files import named_files, recording_reads
 from launcher.distributed.rank_zero import RankZeroGroup
+from launcher.distributed.status import Activity, node_name
 from launcher.distributed.world import World
 from launcher.framework import FrameworkRecipe, ModuleSchedule
 from launcher.hardware.heap import release_freed_memory
@@ -16,7 +18,7 @@ from launcher.recipe import defines
 from launcher.running import bindings, context, set_position
 from launcher.runs.interpolation import with_real_length
 from launcher.runs.plan import Plan
-from launcher.runs.record import State
+from launcher.runs.record import Record, State
 from launcher.runs.stored import save_config
 from launcher.strategies import Strategy
 from launcher.training.accumulation import PassPlanner
@@ -26,8 +28,10 @@ from launcher.training.checkpointing.callback_state import CallbackState
 from launcher.training.checkpointing.checkpointer import Checkpointer
 from launcher.training.checkpointing.data_check import DataCheck
 from launcher.training.checkpointing.emergency import EmergencyCheckpoint
+from launcher.training.checkpointing.interval import SaveInterval
 from launcher.training.checkpointing.live_state import LiveState
 from launcher.training.checks import StepChecks
+from launcher.training.clock import StepClock
 from launcher.training.evaluation.evaluator import Evaluator
 from launcher.training.evaluation.monitor import (
     Monitor,
@@ -38,7 +42,9 @@ from launcher.training.evaluation.monitor import (
 from launcher.training.full_weights import AfterStepHooks
 from launcher.training.metrics.media import MediaLog
 from launcher.training.metrics.profiling import Profiler
+from launcher.training.metrics.reducer import MetricReducer
 from launcher.training.metrics.reporter import Reporter
+from launcher.training.metrics.stragglers import StragglerDetector
 from launcher.training.recovery import Recovery
 from launcher.training.split_check import SplitCheck
 from launcher.training.step import TrainStep
@@ -149,6 +155,7 @@ class Session:
     def run(self) -> State:
         """Fit, then export if the fit has finished. Returns the state in which the run ends."""
         finished = self.fit()
+        self.watchdog.status.activity = Activity.EXPORTING
         peak = max(self.world.gather(self.strategy.hardware.peak_memory()))
         self.strategy.teardown()
         with self.watchdog.paused():
@@ -167,10 +174,11 @@ class Session:
         context.total_steps, context.epoch = state.last_step, state.epoch
         with ExitStack() as stack:
             trainer = self._build_trainer(stack)
+            recovery, status = trainer.train_step.recovery, self.watchdog.status
             emergency = EmergencyCheckpoint(
-                self.runner, trainer.train_step.recovery, trainer.checkpointer
+                self.runner, recovery, trainer.checkpointer, self.live, status
             )
-            self.watchdog.before_exit = emergency.save_with_peers
+            self.watchdog.before_exit = partial(emergency.save, is_fault=True)
             stack.callback(setattr, self.watchdog, "before_exit", None)
             with finder.restarting() if finder else nullcontext(), emergency.guarding():
                 finished = trainer.fit()
@@ -187,7 +195,9 @@ class Session:
         plan, runner, state = self.plan, self.runner, self.state
         pin_memory, finder = runner.hardware.pins_memory, self.micro_batch_finder
         split_check = SplitCheck(runner, self.source)
-        train_step = self._build_train_step(split_check)
+        nodes = self.world.gather(node_name())
+        reducer = self._build_reducer(nodes, lambda: batches.seconds_waited)
+        train_step = self._build_train_step(split_check, reducer)
         # `verify` asks whether evaluating changes anything, and a plateau is meant to.
         plateau = None if plan.trial else plateau_of(plan.settings)
         monitor = Monitor(
@@ -201,11 +211,20 @@ class Session:
         stack.callback(batches.close)
         if self.world.rank == 0:
             save_config(plan)  # only now, so that a resume that is refused changes nothing
-            record_start(plan, runner, state)
-        reporter = Reporter(plan, runner, state, self.media, lambda: batches.seconds_waited)
+            record_start(plan, runner, state, nodes[:: plan.devices])
+        reporter = Reporter(
+            plan, runner, state, self.media, reducer, lambda: batches.seconds_waited
+        )
         stack.enter_context(reporter)
         profiler = stack.enter_context(closing(Profiler(plan, self.world, state, reporter)))
-        checkpointer = Checkpointer(plan, self.store, self.live, state, reporter, pin_memory)
+        record = self.world.broadcast(plan.run.load() if self.world.rank == 0 else Record())
+        clock = StepClock(state, self.watchdog.status, self._patient_steps(record))
+        # A save averages ranks that drift apart, so its timing would change their training.
+        has_interim = not (plan.trial or self.strategy.capabilities.lets_ranks_drift)
+        interval = SaveInterval(plan, record, has_interim)
+        checkpointer = Checkpointer(
+            plan, self.store, self.live, state, reporter, clock, interval, pin_memory
+        )
 
         def read_flags() -> ControlFlags:
             return ControlFlags(
@@ -239,10 +258,25 @@ class Session:
             monitor=monitor,
             checkpointer=checkpointer,
             reporter=reporter,
+            clock=clock,
             around_step=searching_step if finder else profiler.around_step,
         )
 
-    def _build_train_step(self, split_check: SplitCheck) -> TrainStep:
+    def _build_reducer(
+        self, nodes: list[str], seconds_waited: Callable[[], float]
+    ) -> MetricReducer:
+        stragglers = None
+        if self.world.data.size > 1:
+            stragglers = StragglerDetector(self.runner, self.state.step, nodes, seconds_waited)
+        return MetricReducer(self.runner, stragglers, is_early=self.live.is_replicated)
+
+    def _patient_steps(self, record: Record) -> Container[int]:
+        """A step that was suspected of hanging may just be slow. Without restarts, any may be."""
+        if not self.plan.max_restarts:
+            return range(self.state.last_step + 1)
+        return {each["step"] for each in record.incidents if each["kind"] == "hang"}
+
+    def _build_train_step(self, split_check: SplitCheck, reducer: MetricReducer) -> TrainStep:
         runner, state = self.runner, self.state
         target = with_real_length(self.plan, state.last_step).settings.scheduler
         schedulers = [
@@ -257,6 +291,7 @@ class Session:
             schedulers=schedulers,
             ema=self.ema,
             recipe_after_step=AfterStepHooks(runner),
+            reduce_metrics=reducer.before_optimizer,
             planner=PassPlanner(runner, split_check),
             recovery=Recovery(runner),
             checks=StepChecks(runner, self.phases),
@@ -280,7 +315,10 @@ class Session:
         reader = export_weights(self.plan, self.store)
         if defines(self.recipe, "export"):
             set_position(reader.manifest["step"], context.epoch)
-            self.watchdog.heartbeat()  # from here on, train.timeout applies
-            with self.rank_zero_group(), self.watchdog.interruptible(self.stop_asked):
+            with (
+                self.watchdog.with_timeout(self.plan.train.timeout or 0),
+                self.watchdog.interruptible(self.stop_asked),
+                self.rank_zero_group(),
+            ):
                 call_recipe_export(self.plan, self.recipe, self.runner.model, reader)
             self.plan.run.update(notices=list(self.plan.notices))

@@ -41,7 +41,7 @@ def test_error_shown_is_that_of_the_rank_that_raised(cli, strategy):
 
 
 def test_killed_rank_ends_the_others_and_their_workers(cli):
-    command = start_held(cli, "train.workers=1")
+    command = start_held(cli, "train.workers=1", "cluster.max_restarts=0")
     processes = command.descendants()
     assert len(processes) == 4
     max(command.children(), key=lambda child: child.pid).kill()
@@ -96,6 +96,7 @@ def test_second_ctrl_c_ends_at_once(cli):
 @pytest.mark.parametrize("event", ["freeze", "spin"])
 def test_hung_rank_times_out_and_every_stack_is_logged(cli, event):
     arguments = [f"+recipe.event={event}", "+recipe.rank=1", "train.timeout=4"]
+    arguments.append("cluster.max_restarts=0")
     run = cli.train("run", *TWO, *arguments, status=1)
     assert "train.timeout=4" in run.record["error"]
     assert "in backward" in run.log(0) and "in loss" in run.log(1)

@@ -86,6 +86,7 @@ def run_with_fault(cli, engine, fault, every, background):
     expected = cli.train("calm", *arguments)
     arguments += [f"checkpoint.every={every}", f"checkpoint.background={background}"]
     arguments += ["train.timeout=8"] * ("hang" in fault)
+    arguments += ["cluster.max_restarts=0"]
     status = 75 if "SIGTERM" in fault else 1
     run = cli.train("run", *arguments, status=status, FAULT=fault)
     saved = run.checkpoints

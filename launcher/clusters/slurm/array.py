@@ -14,9 +14,8 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from launcher.base.errors import Failure, Refusal
 from launcher.base.files import write_json
-from launcher.clusters.slurm import queue, site
+from launcher.clusters.slurm import queue, script, site
 from launcher.clusters.slurm.request import Request
-from launcher.clusters.slurm.task import REQUEUE_FOR_TASKS
 from launcher.runs.code import TASK_SCRIPT
 from launcher.runs.plan import Plan
 
@@ -43,7 +42,6 @@ class _Executor(submitit.SlurmExecutor):
     without an answer could not run.
     """
 
-    after_srun = ""
     script_id = ""  # part of the path of the script that was last submitted
     answer = ""
     is_private = False  # whether the script has values from the environment
@@ -58,7 +56,7 @@ class _Executor(submitit.SlurmExecutor):
         self.script_id = uid
         if self.is_private and uid:  # submitit has opened this file, which is still empty
             (self.folder / f".submission_file_{uid}.sh").chmod(0o600)
-        return super()._make_submission_file_text(command, uid) + self.after_srun
+        return super()._make_submission_file_text(command, uid)
 
     def _get_job_id_from_submission_command(self, string: Any) -> str:  # type: ignore[override]
         self.answer = str(string)
@@ -111,8 +109,8 @@ class Array:
             return array_id, given[1] if given else None
         if not _NO_ANSWER.search(message):
             self._listing.unlink()
-            for script in self.folder.glob(f".*{executor.script_id}*"):
-                script.unlink()
+            for path in self.folder.glob(f".*{executor.script_id}*"):
+                path.unlink()
             kind = OverSubmitLimit if _OVER_LIMIT.search(message) else Refusal
             raise kind(f"sbatch refused the job:\n{message}")
         for pause in (0, *_RETRY_DELAYS):
@@ -130,8 +128,19 @@ class Array:
         return self.folder / f"{self.name}.json"
 
     def _command(self) -> str:
+        plan, request = self.plans[0], self.request
         arguments = ["-u", str(self.import_paths[0] / TASK_SCRIPT), str(self._listing)]
-        return f"{self.request.command()} {shlex.join(arguments)}"
+        job = "%A_%a" if len(self.plans) > 1 else "%j"
+        srun = [
+            *("srun", "--unbuffered", "--output", str(self.folder / f"{job}_%t_log.out")),
+            "--open-mode=append",
+            "--kill-on-bad-exit=1",  # or a job whose task has died can stay RUNNING
+            "--no-kill",  # so that losing a node gives the other tasks SIGTERM, and not SIGKILL
+            f"--cpus-per-task={request.cpus(plan)}",  # srun does not always inherit it
+            *request.srun_arguments(),
+        ]
+        command = f"{request.command()} {shlex.join(arguments)}"
+        return script.commands(srun, command, plan.node_counts, plan.devices, request.exclude or "")
 
     def _executor(self) -> _Executor:
         plan, request, paths = self.plans[0], self.request, self.import_paths
@@ -150,15 +159,10 @@ class Array:
                 f"export SUBMITIT_FOLDER={shlex.quote(str(self.folder))}",
                 "export SLURM_EXPORT_ENV=ALL",  # or --export=NONE would keep those from the tasks
             ],
-            "srun_args": [
-                "--kill-on-bad-exit=1",  # or a job whose rank has died can stay RUNNING
-                f"--cpus-per-task={request.cpus(plan)}",  # srun does not always inherit it
-                *request.srun_arguments(),
-            ],
+            "use_srun": False,  # the script calls it in a loop
         }
         executor.update_parameters(**parameters)
         executor.is_private = any(path[0] == "cluster" for path, _ in plan.private)
-        executor.after_srun = REQUEUE_FOR_TASKS
         if len(self.plans) > 1:
             executor.parameters["map_count"] = len(self.plans)
         return executor

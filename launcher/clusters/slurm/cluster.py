@@ -9,12 +9,13 @@ from typing import Any
 
 from launcher.base.errors import Failure, Postponed, Refusal, some
 from launcher.base.notices import notice
-from launcher.clusters import liveness
+from launcher.clusters import awaiting, liveness
 from launcher.clusters.base import Cluster, JobEvents
 from launcher.clusters.slurm import site
 from launcher.clusters.slurm.request import Request
 from launcher.reports.display import Display, command_for
 from launcher.runs.plan import Plan
+from launcher.runs.search import is_search
 
 _RETRY_SECONDS = 60
 _MAX_POLL_SECONDS = 30.0  # a whole site shares the controller
@@ -24,6 +25,7 @@ class Slurm(Request, Cluster):
     """Submits jobs to SLURM, and with `wait` follows them to their end."""
 
     runs_here = False
+    is_elastic = True
 
     def __init__(self, wait: bool = False, **request: Any) -> None:
         self._from_variables = site.from_variables(request)
@@ -48,6 +50,16 @@ class Slurm(Request, Cluster):
             )
         if ignored := site.ignored_variables():
             notice(f"{some(ignored)} is not passed on to sbatch: the launcher sets that itself.")
+
+    def awaited_jobs(self, plan: Plan) -> list[str]:
+        after = plan.settings.cluster.after
+        records = awaiting.unfinished_at_planning(after) if after else []
+        if records and (is_search(Path(str(after))) or not all(r.is_submitted for r in records)):
+            raise Refusal(
+                f"cluster.after={after} has work that is not in SLURM's queue, so no job can "
+                "depend on it.\nWait until it has completed."
+            )
+        return [str(record.job_id) for record in records]
 
     def hardware(self) -> str:
         if self.gpu_type or self.mem_per_gpu:

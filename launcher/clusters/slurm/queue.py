@@ -98,6 +98,14 @@ def details(job_id: str) -> dict[str, str]:
     return dict(reversed(found))  # the first of each: the comment, further down, is the user's text
 
 
+def down_nodes(nodes: list[str]) -> list[str]:
+    """Those of the nodes that have failed. Empty if SLURM cannot be asked."""
+    if not nodes:
+        return []
+    found = ask("sinfo", "--all", "-h", "-N", "-t", "down,fail", "-n", ",".join(nodes), "-o", "%N")
+    return [node for node in nodes if node in found.stdout.split()]
+
+
 def requeue(job_id: str) -> None:
     _run_checked("scontrol", "requeue", job_id)
 

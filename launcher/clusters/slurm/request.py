@@ -105,6 +105,12 @@ class Request(SlurmSettings):
             "requeue": True,
             "clusters": self.clusters(),
         }
+        if plan.smaller:  # with a count of tasks, SLURM would always take the fewest nodes
+            options |= {
+                "nodes": f"{plan.node_counts[-1]}-{plan.nodes}",
+                "mincpus": options.pop("ntasks_per_node") * options.pop("cpus_per_task"),
+                "no_kill": True,  # the job outlives a node
+            }
         if plan.resource == "gpu":
             options["gpus_per_node"] = ":".join(filter(None, [self.gpu_type, str(plan.devices)]))
         elif self.gpu_type or self.mem_per_gpu:
@@ -119,6 +125,10 @@ class Request(SlurmSettings):
         if "gpu" in str(self._extra().get("gres")) and plan.resource in (None, "gpu"):
             raise _contradiction("cluster.extra.gres")
         options |= self._extra()
+        if plan.awaited_jobs:
+            others = [options["dependency"]] if options.get("dependency") else []
+            options["dependency"] = ",".join([f"afterok:{':'.join(plan.awaited_jobs)}", *others])
+            options["kill_on_invalid_dep"] = "yes"
         # A task has one GPU, and sbatch takes only one of this and cpus_per_task.
         options.pop("cpus_per_gpu", None)
         # sbatch takes a backslash as an escape even between quotes.

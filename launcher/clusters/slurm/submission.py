@@ -33,7 +33,7 @@ class Submission:
         self._project = ProjectCode(Path(self._plans[0].cwd)) if needs_snapshot else None
         alike = defaultdict(list)
         for plan, request in jobs:
-            key = repr((request, request.options(plan), plan.cwd, plan.snapshot))
+            key = repr((request, request.options(plan), plan.cwd, plan.snapshot, plan.node_counts))
             alike[key].append((plan, request))
         self.pending: list[Array] = []
         for group in alike.values():

@@ -1,4 +1,4 @@
-"""What each task of a submitted job runs: one rank, and on rank 0 the decision to requeue.
+"""What each task of a submitted job runs: one rank's supervisor, and on rank 0 the job's course.
 
 A script in the job's snapshot calls `main`, with a file that lists its array's run folders.
 """
@@ -13,55 +13,56 @@ from pathlib import Path
 from typing import NoReturn
 
 from launcher.base import signals
-from launcher.base.errors import Exit, Failure, labelled
-from launcher.base.files import read_bytes, write_text
+from launcher.base.errors import Exit, Failure, labelled, some
+from launcher.base.files import read_bytes
+from launcher.clusters import awaiting
+from launcher.clusters.board import Board
+from launcher.clusters.diagnosis import Diagnosis, diagnose
 from launcher.clusters.external import wait_forwarding_signals
-from launcher.clusters.ranks import Ranks
+from launcher.clusters.ledger import add_incident
 from launcher.clusters.slurm import queue
-from launcher.clusters.slurm.request import MAX_REQUEUES
+from launcher.clusters.slurm.allocation import SlurmAllocation, why_not_requeue
+from launcher.clusters.slurm.script import Notes
+from launcher.clusters.supervisor import Supervisor, why_not_restart
 from launcher.distributed.place import Place
+from launcher.distributed.status import Fault
+from launcher.runs.incidents import Action, fruitless
 from launcher.runs.plan import Plan
 from launcher.runs.record import Record
 from launcher.runs.stored import load_plan
 
 _TIMEOUT_SECONDS = 60
+_SIGNALLED = "it was sent a signal to stop"
 ENDED_BY_WARNING = (
     "the warning of the time limit has ended the job, which so cannot be requeued. A wrapper in "
     "cluster.container or cluster.python must `exec` Python."
 )
-REQUEUE_FOR_TASKS = """status=$?
-
-# Where the tasks have no scontrol, as in a container, they leave the requeue to this script.
-job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
-note=$SUBMITIT_FOLDER/$job.stopped
-if why=$(cat "$note" 2>/dev/null) && rm "$note"; then
-    if [ "$why" = warned ] || scontrol show job "$job" | grep -q ' PreemptTime=[0-9]'; then
-        scontrol requeue "$job"
-    fi
-fi
-exit $status
-"""
 
 
 def run_task(folder: str, listing: Path | None = None) -> NoReturn:
     """Run this task's rank of the run in `folder`. Jobs that release 0.1 queued call this."""
     received = signals.install_handlers()
     task = _Task(load_plan(Path(folder)), listing)
-    plan = task.plan
+    plan, is_first = task.plan, task.place.rank == 0
     if not task.begin():
         sys.exit(Exit.OK if plan.run.load().state == "completed" else Exit.FAILED)
-    status = wait_forwarding_signals(Ranks(plan, [task.place]), received)
+    if is_first:
+        task.notes.ask("again")  # which stands if this process is killed
+    supervisor = Supervisor(plan, [task.place], task.allocation, task.place.is_restart)
+    status = wait_forwarding_signals(supervisor, received)
     if status == Exit.STOPPED:
-        if task.place.rank:
+        if not is_first:
             sys.exit(Exit.OK)  # any other status would have rank 0 killed before it requeues
-        task.after_stop(warned=signal.SIGUSR2 in received)
-    elif status != Exit.OK:
-        print(labelled("error", plan.run.load().error), file=sys.stderr)
+        task.after_stop(signal.SIGUSR2 in received, supervisor.fault_while_stopping)
+    elif is_first:
+        task.notes.ask(None)
+    if status in (Exit.FAILED, Exit.REFUSED) and (error := plan.run.load().error):
+        print(labelled("error", error), file=sys.stderr)
     sys.exit(status)
 
 
 class _Task:
-    """One task of one attempt of a SLURM job."""
+    """One task of one `srun` of a SLURM job. Each `srun` is an attempt in the run's record."""
 
     def __init__(self, plan: Plan, listing: Path | None) -> None:
         self.listing = listing
@@ -71,17 +72,41 @@ class _Task:
         self.job_id = (
             f"{array}_{get('SLURM_ARRAY_TASK_ID')}" if array else os.environ["SLURM_JOB_ID"]
         )
-        self.restarts = int(get("SLURM_RESTART_COUNT", 0))
+        self.requeues = int(get("SLURM_RESTART_COUNT", 0))
         # Once a resumed job has been requeued, a refusal no longer undoes the resume.
         self.plan = replace(
-            plan, from_snapshot=True, resumed=None if self.restarts else plan.resumed
+            plan, from_snapshot=True, resumed=None if self.requeues else plan.resumed
         )
-        cap = plan.settings.cluster.max_requeues
-        self.cap = MAX_REQUEUES if cap is None else cap
         rank, size, local_rank = (
             int(os.environ[f"SLURM_{name}"]) for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID")
         )
-        self.place = Place(f"{self.job_id}.{self.restarts}", rank, size, local_rank, plan.devices)
+        self._allocation_id = f"{self.job_id}.{self.requeues}."
+        attempt = self._allocation_id + get("SLURM_STEP_ID", "0")
+        self.place = Place(attempt, rank, size, local_rank, plan.devices)
+        folder = listing.parent if listing else plan.run.private
+        self.notes = Notes(folder, self.job_id, plan.node_counts[-1])
+        self.allocation = SlurmAllocation(plan, self.notes, size // plan.devices)
+
+    def begin(self) -> bool:
+        """Record the new attempt, on rank 0 or if that is late. False if the job must not run."""
+        record = self._wait_for_rank_zero()
+        is_open = record.attempt == self.place.attempt or _is_over(record)
+        if not self.place.rank or (self._is_current_submission(record) and not is_open):
+            record = self._open_attempt()
+        if not self._is_current_submission(record):
+            print("the run has been planned again since this job was submitted.")
+            return False
+        if _is_over(record):
+            self.plan.run.end("cancelled")
+        elif self.place.size not in (count * self.plan.devices for count in self.plan.node_counts):
+            self.plan.run.end(
+                "failed",
+                error=f"srun started {self.place.size} tasks, but hardware.nodes and "
+                f"hardware.devices make {self.plan.world_size}.\nCheck cluster.srun_args.",
+            )
+        else:
+            return record.is_active
+        return False
 
     def _wait_for_rank_zero(self) -> Record:
         """Poll the record until rank 0 has begun this attempt.
@@ -107,66 +132,119 @@ class _Task:
             if self._is_current_submission(record):
                 record.job_id, record.owner = self.job_id, None  # sbatch may never have told it
                 if record.attempt != self.place.attempt and not _is_over(record):
-                    record.attempt, record.state, record.reason = self.place.attempt, "queued", None
-                    record.clear_error()
-                    record.restarts += bool(self.restarts)
+                    self._take_over(record)
+                    record.attempt = self.place.attempt
         return record
 
-    def begin(self) -> bool:
-        """Record the new attempt, on rank 0 or if that is late. False if the job must not run."""
-        record = self._wait_for_rank_zero()
-        is_open = record.attempt == self.place.attempt or _is_over(record)
-        if not self.place.rank or (self._is_current_submission(record) and not is_open):
-            record = self._open_attempt()
-        if not self._is_current_submission(record):
-            print("the run has been planned again since this job was submitted.")
-            return False
-        if _is_over(record):
-            self.plan.run.end("cancelled")
-        elif self.restarts > self.cap:
-            self.plan.run.end("failed", error=self._cap_message())
-        elif self.place.size != self.plan.world_size:
-            self.plan.run.end(
-                "failed",
-                error=f"srun started {self.place.size} tasks, but hardware.nodes and "
-                f"hardware.devices make {self.plan.world_size}.\nCheck cluster.srun_args.",
-            )
-        else:
-            return True
-        return False
+    def _take_over(self, record: Record) -> None:
+        """Make the record that of this attempt, unless the run may not go on."""
+        previous = record.attempt or ""
+        action: Action = "restart" if previous.startswith(self._allocation_id) else "requeue"
+        if action == "restart" and record.state == "failed":
+            return
+        if not previous and record.after and (obstacle := awaiting.obstacle(record.after)):
+            record.state, record.reason = "cancelled", obstacle
+            return
+        if previous:
+            if not (record.state == "queued" and record.reason):  # as rank 0 leaves it
+                add_incident(self.plan.run, record, self._unrecorded_fault(record, action))
+            last = record.incidents[-1] if record.incidents else None
+            if last and (obstacle := self._obstacle(record, action)) is not None:
+                last["action"], record.state = "end", "failed"
+                record.error = f"{last['cause']}.\n{obstacle}".strip()
+                return
+            if last:
+                last["action"], record.step = action, last["saved_step"]
+            record.restarts += 1
+            self.place = replace(self.place, is_restart=True)
+        record.state, record.reason = "queued", None
+        record.clear_error()
 
-    def after_stop(self, warned: bool) -> None:
-        """The run has saved. Requeue it, unless it was a person who stopped it."""
-        run, job = self.plan.run, queue.details(self.job_id)
+    def _obstacle(self, record: Record, action: Action) -> str | None:
+        history = record.incidents
+        if action == "requeue":
+            return why_not_requeue(self.plan, history)
+        if history[-1]["kind"] == "node" or history[-1]["action"] == "restart":  # on other nodes
+            return None if fruitless(history, action) < self.plan.max_restarts else ""
+        return why_not_restart(self.plan, history)
+
+    def _unrecorded_fault(self, record: Record, action: Action) -> Diagnosis:
+        """What has ended the previous attempt, whose first task could not tell."""
+        reports = board.reports() if (board := Board.undecided(self.plan.run)) else []
+        if board:
+            board.decide("end")
+        if lost := _lost_nodes(record):
+            return replace(lost, reports=reports)
+        if action == "restart":
+            return Diagnosis(Fault("killed", "a task was killed."), reports)
+        if reports and (found := diagnose(reports, record.world_size, record.nodes)).nodes:
+            return found
+        return Diagnosis(Fault("interruption", record.reason or "SLURM has requeued it"), reports)
+
+    def after_stop(self, warned: bool, fault: Diagnosis | None) -> None:
+        """The run has stopped. Have it go on, unless it was a person who stopped it."""
+        run, record = self.plan.run, self.plan.run.load()
+        if record.state != "stopped":
+            if not record.is_active:  # otherwise the supervisor has asked for other nodes
+                self.notes.ask(None)
+            return
+        self.notes.ask(None)
+        job = queue.details(self.job_id)  # empty in a container, which has no scontrol
         preempted = job.get("PreemptTime", "None") != "None"
         out_of_time = job.get("Reason") == "TimeLimit"
-        still_running = job.get("JobState", "RUNNING") == "RUNNING"
-        if run.load().state != "stopped":
-            return
-        if not job and self.listing and self.restarts < self.cap:
-            self._leave_to_script(self.listing, warned)
-        elif int(job.get("Restarts", 0)) > self.restarts:
-            run.update(state="queued", reason="SLURM has requeued it")
-        elif not (still_running or preempted or out_of_time):
+        is_requeued = int(job.get("Restarts", 0)) > self.requeues
+        is_running = job.get("JobState", "RUNNING") == "RUNNING" and not is_requeued
+        reports = fault.reports if fault else ()
+        if (lost := _lost_nodes(record)) and job.get("JobState") != "CANCELLED":
+            goes_on = is_running and not warned and self.allocation.can_spare(len(lost.nodes))
+            self._go_on(replace(lost, reports=reports), "restart" if goes_on else "requeue")
+            self.notes.ask(
+                "requeue" if is_running and not goes_on else "again" if goes_on else None
+            )
+        elif is_requeued:
+            self._go_on(Diagnosis(Fault("interruption", "SLURM has requeued it"), reports))
+        elif not (is_running or preempted or out_of_time):
             run.update(**{"reason": ENDED_BY_WARNING} if warned else {"state": "cancelled"})
-        elif not (warned or preempted or out_of_time):
-            run.update(reason="it was sent a signal to stop")
-        elif self.restarts >= self.cap:
-            run.update(reason=self._cap_message())
+        elif warned or preempted or out_of_time:
+            cause = "preempted" if preempted else "time limit"
+            # The script can also update the request, but it does not outlive the job.
+            by_script = not job or (is_running and bool(self.plan.smaller or self.notes.excluded))
+            self._requeue(Diagnosis(Fault("interruption", cause), reports), by_script)
+        elif fault:  # srun has sent the signal, because another task was killed
+            killed = replace(fault, fault=Fault("killed", "a task was killed."))
+            self._go_on(killed if fault.fault.kind == "node" else fault, "end")
+            self.notes.ask("again")
         else:
-            # Recorded first, since the requeue may kill this process.
-            run.update(state="queued", reason="preempted" if preempted else "time limit")
+            run.update(reason=_SIGNALLED)
+            self.notes.ask("stopped")
+
+    def _go_on(self, diagnosis: Diagnosis, action: Action = "requeue") -> None:
+        """Record an incident for the next attempt, which checks and sets its action."""
+        with self.plan.run.editing() as record:
+            add_incident(self.plan.run, record, diagnosis)["action"] = action
+            record.state, record.reason = "queued", diagnosis.summary
+
+    def _requeue(self, diagnosis: Diagnosis, by_script: bool) -> None:
+        run = self.plan.run
+        self._go_on(diagnosis)  # first, since the requeue may kill this process
+        problem = why_not_requeue(self.plan, run.load().incidents)
+        if not problem and by_script:
+            self.notes.ask("requeue")
+        elif not problem:
             try:
                 queue.requeue(self.job_id)
             except Failure as error:
-                run.update(state="stopped", reason=str(error))
+                problem = str(error)
+        if problem:
+            with run.editing() as record:
+                record.state, record.reason = "stopped", problem
+                record.incidents[-1]["action"] = "end"
 
-    def _leave_to_script(self, listing: Path, warned: bool) -> None:
-        self.plan.run.update(reason="time limit" if warned else "it was sent a signal to stop")
-        write_text(listing.with_name(f"{self.job_id}.stopped"), "warned" if warned else "signalled")
 
-    def _cap_message(self) -> str:
-        return f"it has used its cluster.max_requeues={self.cap}; `resume` submits it again."
+def _lost_nodes(record: Record) -> Diagnosis | None:
+    """The failure of those of an attempt's nodes that SLURM has marked as down."""
+    down = queue.down_nodes(record.nodes)
+    return Diagnosis(Fault("node", f"node {some(down)} has failed."), nodes=down) if down else None
 
 
 def _is_over(record: Record) -> bool:

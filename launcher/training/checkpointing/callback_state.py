@@ -49,6 +49,10 @@ class CallbackState:
         self._stateful = [name for name, each in callbacks.items() if overrides(each, "state_dict")]
         self._held: _Held | None = None
 
+    @property
+    def have_state(self) -> bool:
+        return bool(self._stateful)
+
     def hold(self, hook: str, names: Collection[str], restore_recipe: Callable[[], None]) -> None:
         """Until `release`, checkpoints get these callbacks' state, and the recipe's, as of now."""
         if self._held is None:

@@ -13,11 +13,16 @@ from launcher.base.notices import notice
 from launcher.checkpoints.snapshot import Contents, contents_of
 from launcher.checkpoints.staging import Staging
 from launcher.checkpoints.store import Store
+from launcher.distributed.state import TrainState
+from launcher.distributed.status import Activity
 from launcher.distributed.store_world import StoreWorld
 from launcher.distributed.world import World
 from launcher.model.buffers import BufferSnapshot
+from launcher.running import bindings
 from launcher.runs.plan import Plan
+from launcher.training.checkpointing.interval import SaveInterval
 from launcher.training.checkpointing.live_state import LiveState, results
+from launcher.training.clock import StepClock
 from launcher.training.metrics.reporter import Reporter
 from launcher.training.state import TrainerState
 
@@ -29,9 +34,12 @@ class _Background(threading.Thread):
 
     error: Exception | None = None
 
-    def __init__(self, store: Store, step: int, updates: int, save: Callable[[], None]) -> None:
+    def __init__(
+        self, store: Store, state: TrainerState, is_interim: bool, save: Callable[[], None]
+    ) -> None:
         super().__init__(name="checkpoint", daemon=True)
-        self.store, self.step, self.updates, self._save = store, step, updates, save
+        self.store, self.step, self.updates = store, state.step, state.updates
+        self.is_interim, self._save = is_interim, save
 
     def run(self) -> None:
         try:
@@ -54,32 +62,38 @@ class Checkpointer:
         live: LiveState,
         state: TrainerState,
         reporter: Reporter,
+        clock: StepClock,
+        interval: SaveInterval,
         pin_memory: bool,
     ) -> None:
         self._store, self._live, self._state, self._reporter = store, live, state, reporter
+        self._clock, self._interval = clock, interval
         self._settings = plan.checkpoint
         self._run = plan.run
         self._updates_saved = self._updates_at_start = state.updates
-        self._saved_at = time.monotonic()
         self._has_had_dry_run = False
         self._ranks_here = plan.devices * (plan.settings.cluster.parallel or 1)
         self._steps_on_host = store.world.device.type == "cpu" or bool(
             plan.settings.strategy.offload
         )
         self._staging = Staging(pin_memory)
-        self._peers = StoreWorld(store.world, store.world.broadcast(f"saves/{uuid.uuid4()}"))
+        name = store.world.broadcast(f"saves/{uuid.uuid4()}")
+        self._peers = StoreWorld(store.world, name, lambda: clock.status.has_lost_peer)
         self._background: _Background | None = None
         self._error: Exception | None = None
 
     @property
     def error(self) -> Exception | None:
         """Why a background save has failed. The run is to try once more, and then fail with it."""
-        return self._background.error if self._background else self._error
+        if background := self._background:
+            return None if background.is_interim else background.error
+        return self._error
 
     def is_overdue(self) -> bool:
-        """By this rank's clock. Clocks differ, so the ranks must synchronise before they act."""
-        minutes = self._settings.every_minutes
-        return minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
+        """By rank 0's clock, so the ranks must synchronise before they act."""
+        if self._store.world.rank or not self._interval.is_due():
+            return False
+        return not (self._background and self._background.is_alive())
 
     def is_due(self) -> bool:
         state = self._state
@@ -100,17 +114,23 @@ class Checkpointer:
         """After the first update, when the optimizer has its state, see that a save would work."""
         if not self._has_had_dry_run and self._state.updates > self._updates_at_start:
             self._has_had_dry_run = True
-            self._store.dry_run(self._live.capture(self._state, is_dry_run=True))
+            captured = self._live.capture(self._state, is_dry_run=True)
+            self._interval.assume_size(self._store.dry_run(captured))
 
     def has_unsaved_steps(self) -> bool:
         """It waits for a background save, which may yet fail."""
         self._wait()
         return self._state.updates > self._updates_saved
 
-    def save(self, *, asynchronous: bool = False) -> None:
+    def save(self, *, asynchronous: bool = False, by_clock: bool = False) -> None:
         """Save this step. If it has a checkpoint already, add the evaluation's results to that."""
-        with self._reporter.off_the_clock():
-            self._save(asynchronous, after_failure=False)
+        with self._clock.during(Activity.SAVING), self._reporter.off_the_clock():
+            self._wait()
+            interval = self._interval
+            is_interim = by_clock and self._store.world.broadcast(not interval.is_regular_due())
+            if not is_interim or interval.has_interim:  # which a failed one has just turned off
+                self._save(asynchronous, after_failure=False, is_interim=is_interim)
+            interval.note_save(is_interim)
         if self._error:
             raise self._error
 
@@ -119,43 +139,71 @@ class Checkpointer:
         if not is_failure:
             self.save()
         elif self.has_unsaved_steps():
-            self._save(asynchronous=False, after_failure=True)
+            self._save(asynchronous=False, after_failure=True, is_interim=False)
 
-    def save_in_step(self, world: World, buffers: BufferSnapshot) -> None:
+    def save_in_step(self, world: World, buffers: BufferSnapshot, is_fault: bool) -> None:
         """Save the steps before an unfinished one, given the buffers from before it."""
-        self._reporter.sync()
-        captured = self._live.capture_in_step(self._state, world, buffers)
-        self._write(self._store.over(world), contents_of(captured, world.rank))
+        self._reporter.log_alone({})
+        self._save_after_error(self._store.over(world), buffers, is_fault)
 
-    def _save(self, asynchronous: bool, after_failure: bool) -> None:
+    def save_alone(self, buffers: BufferSnapshot) -> None:
+        """The same without the other ranks, unless one of them is doing so."""
+        requests = bindings.requests
+        if requests.stop_reason or not self._reporter.log_alone(requests.values):
+            return
+        self._state.save_requested |= requests.save
+        if store := self._store.claim(self._state.step):
+            self._state.unlogged = list(self._reporter.recent_rows)
+            self._save_after_error(store, buffers, is_fault=True)
+
+    def _save_after_error(self, store: Store, buffers: BufferSnapshot, is_fault: bool) -> None:
+        self._reporter.sync()
+        captured = self._live.capture_in_step(self._state, store.world, buffers)
+        self._write(store, _contents(captured, store, is_fault and not self.is_due()))
+
+    def _save(self, asynchronous: bool, after_failure: bool, is_interim: bool) -> None:
+        began = time.perf_counter()
         self._reporter.sync()  # a checkpoint must never be ahead of the metrics
-        self._wait()
         store, state, is_sound = self._store, self._state, not (after_failure or self._error)
         state.save_requested = False
-        if state.step in store.costs:
-            store.amend_latest(results(state))
-        else:
-            contents = contents_of(self._live.capture(state), store.world.rank)
+        if state.step not in store.costs:
+            contents = _contents(self._live.capture(state), store, is_interim)
             if is_sound and asynchronous and self._has_room_for(contents):
-                self._begin(self._staging.copy(contents))
-            else:
+                contents = self._staging.copy(contents)
+                self._begin(contents, is_interim, pause=time.perf_counter() - began)
+                return
+            try:
                 self._write(store, contents)
-                if isinstance(self._error, Failure):
-                    self._error.args = (f"{self._error}\nStep {state.step} has since been saved.",)
-        if is_sound and not self._background:
+            except Failure as failure:  # which all ranks raise
+                if not is_interim:
+                    raise
+                self._give_up_interim(failure)
+                return
+            self._interval.note_cost(time.perf_counter() - began)
+            if isinstance(self._error, Failure):
+                self._error.args = (f"{self._error}\nStep {state.step} has since been saved.",)
+        elif not is_interim:
+            store.amend_latest(results(state))
+        if is_sound:
             store.prune()
-        self._saved_at = time.monotonic()
+            store.world.all(True)  # or the time that rank 0 takes would look like a slow step
+
+    def _give_up_interim(self, failure: Exception) -> None:
+        """Nobody has asked for these checkpoints, so a disk without room for them ends no run."""
+        self._interval.has_interim = False
+        cause = str(failure).partition("\n")[0]
+        notice(f"warning: {cause} From now on the run saves only each half hour.")
 
     def _write(self, store: Store, contents: Contents) -> None:
         step, updates = self._state.step, self._state.updates
         store.write(step, contents)
         self._updates_saved = updates
-        self._record(saved_step=step, step=step, updates=updates)
+        self._record(store, saved_step=step, step=step, updates=updates)
 
-    def _record(self, **fields: int) -> None:
-        if self._store.world.rank == 0:
+    def _record(self, store: Store, **fields: int) -> None:
+        if store.world.rank == 0:
             with suppress(OSError):  # the checkpoint is what counts
-                self._run.update(**fields)
+                self._run.update(save_seconds=self._interval.cost, **fields)
 
     def _has_room_for(self, contents: Contents) -> bool:
         """Whether all ranks are to copy their contents, and have the memory for it."""
@@ -169,14 +217,16 @@ class Checkpointer:
         notice("the host has no room for a copy of a checkpoint, so training waits for each save.")
         return False
 
-    def _begin(self, contents: Contents) -> None:
+    def _begin(self, contents: Contents, is_interim: bool, pause: float) -> None:
         store, step = self._store.over(self._peers), self._state.step
 
         def save() -> None:
             store.write(step, contents)
+            # The thread's own time counts too, since it may take a core or the GIL from the loop.
+            self._interval.note_cost(pause + time.thread_time())
             failure = None
             try:
-                self._record(saved_step=step)
+                self._record(store, saved_step=step)
                 store.prune()
             except Exception as error:  # on rank 0 alone, and all must come to the same end
                 failure = Failure(f"step {step} is saved, but the older ones remain: {error}.")
@@ -185,13 +235,25 @@ class Checkpointer:
 
         # The next evaluation is compared with this one, whether or not it is on disk by then.
         self._store.costs[step] = store.cost(self._state.evaluation)
-        self._background = _Background(store, step, self._state.updates, save)
+        self._background = _Background(store, self._state, is_interim, save)
         self._background.start()
 
     def _wait(self) -> None:
         if background := self._background:
             background.join()
-            self._store.costs, self._error = background.store.costs, background.error
+            self._store.costs, self._store.interim = (
+                background.store.costs,
+                background.store.interim,
+            )
+            if background.is_interim and isinstance(background.error, Failure):
+                self._give_up_interim(background.error)
+            else:
+                self._error = background.error
             if background.step in background.store.costs:
                 self._updates_saved = background.updates
             self._background = None
+
+
+def _contents(state: TrainState, store: Store, is_interim: bool) -> Contents:
+    contents = contents_of(state, store.world.rank)
+    return contents._replace(values={**state.values, "interim": True}) if is_interim else contents

@@ -68,3 +68,7 @@ class DataCheck:
             }
             state.data["held_out_witnesses"] = {n: w for n, w in data_fingerprints.items() if w}
             state.data_fingerprint = source.data_fingerprint() or state.data_fingerprint
+        # Any rank may have to save alone.
+        state.data, state.data_fingerprint = self.world.broadcast(
+            (state.data, state.data_fingerprint)
+        )

@@ -1,6 +1,7 @@
 """Between a live training and its `TrainState`: capture it for a save, restore it from one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -53,6 +54,7 @@ class LiveState:
         self._callbacks = callbacks
         self._optimizers = [OptimizerState(runner, phase) for phase in phases]
         self._written_by = plan.headline()
+        self._is_recipe_alike = False  # on all ranks, as of the latest capture
         self._identity = {
             "seed": plan.settings.seed,
             "shuffle": plan.train.shuffle,
@@ -61,6 +63,19 @@ class LiveState:
             "phase_names": [phase.name for phase in phases if phase.name],
             "frozen": sorted(runner.layout.frozen),
         }
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether every rank holds all the weights, and all the optimizers' state."""
+        strategy, size = self._runner.strategy, self._runner.world.size
+        replicas = [each.replica()[1] for phase in self._phases for each in phase.steppers]
+        is_whole = {strategy.replica()[1], *replicas} == {size}
+        return size > 1 and is_whole and not strategy.capabilities.lets_ranks_drift
+
+    def is_all_here(self) -> bool:
+        """Whether this rank has all that a checkpoint needs, so that it can save one alone."""
+        has_callbacks = self._runner.world.rank == 0 or not self._callbacks.have_state
+        return self.is_replicated and self._is_recipe_alike and has_callbacks
 
     def capture(self, state: TrainerState, *, is_dry_run: bool = False) -> TrainState:
         """All ranks must call it. The result refers to live tensors."""
@@ -73,7 +88,10 @@ class LiveState:
     def capture_in_step(
         self, state: TrainerState, world: World, buffers: BufferSnapshot
     ) -> TrainState:
-        """The same in the middle of a step, with the buffers from before it, and no collective."""
+        """The same in the middle of a step, with the buffers from before it, and no collective.
+
+        If `world` is this rank alone, it gets the whole state, for which see `is_all_here`.
+        """
         return self._capture(state, world, self._runner.buffers.persistent_in(buffers), False)
 
     def _capture(
@@ -90,7 +108,7 @@ class LiveState:
             for phase, own in zip(self._phases, optimizers, strict=True)
         }
         callbacks = self._callbacks.capture(world.rank, is_dry_run)
-        own_state = recipe_state.capture(runner, world)
+        own_state, self._is_recipe_alike = recipe_state.capture(runner, world)
         shapes, frozen = runner.layout.shapes, frozenset(runner.layout.frozen)
         collections = {
             "weights": Collection(strategy.shards(), shapes, strategy.replica(), frozen),
@@ -101,6 +119,8 @@ class LiveState:
             **callbacks.collections,
             **({} if is_dry_run else self._averaged()),
         }
+        if world.size == 1:
+            collections = {key: replace(each, replica=(0, 1)) for key, each in collections.items()}
         values = {
             "step": state.step,
             "updates": state.updates,

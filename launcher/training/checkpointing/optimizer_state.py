@@ -57,6 +57,7 @@ class OptimizerState:
         for stepper, view in zip(self._phase.steppers, views, strict=True):
             parts: dict[str, list[Shard]] = defaultdict(list)
             single = _single_numbers(view)
+            replica = stepper.replica() if world.size > 1 else (0, 1)
             for shard in stepper.shards():
                 others = {}
                 for kind, value in view.state.get(shard.optimizer_key, {}).items():
@@ -68,10 +69,10 @@ class OptimizerState:
                         whole_shapes[kind][shard.name] = shape
                     else:
                         others[kind] = value
-                if others and stepper.replica()[0] == 0:
+                if others and replica[0] == 0:
                     nested[shard.name] = self._encode(others, stepper, table)
             for kind, own in parts.items():
-                shards[kind] += Collection(own, shapes, stepper.replica()).to_write()
+                shards[kind] += Collection(own, shapes, replica).to_write()
         collections = {f"{self._key}/{k}": Collection(shards[k], whole_shapes[k]) for k in shards}
         everywhere = [each for each, _ in world.collect_distinct((dict(scalars), nested))]
         numbers, changes = self._changes_to_groups([g for view in views for g in view.groups])

@@ -21,17 +21,17 @@ from launcher.training.runner import ModelRunner
 KEY = "recipe_state"
 
 
-def capture(runner: ModelRunner, world: World) -> TrainState:
-    """All ranks must call it."""
+def capture(runner: ModelRunner, world: World) -> tuple[TrainState, bool]:
+    """Also returns whether all ranks have the same state. All must call it."""
     table = trees.TensorTable()
     own = _encoded(_changes(runner), table)
     marks = world.gather(sample_checksum([json.dumps(own), *table.values()]) if own else None)
     if all(mark is None for mark in marks):
-        return TrainState({}, {})
+        return TrainState({}, {}), True
     stores = world.rank == 0 or marks[world.rank] != marks[0]
     everyone = world.collect(own if stores else None)
     tensors = {f"{world.rank}/{key}": tensor for key, tensor in table.items() if stores}
-    return TrainState({KEY: Collection.whole(tensors)}, {KEY: everyone})
+    return TrainState({KEY: Collection.whole(tensors)}, {KEY: everyone}), len(set(marks)) == 1
 
 
 def restore(runner: ModelRunner, reader: Reader, *, with_data: bool = True) -> None:

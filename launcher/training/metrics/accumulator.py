@@ -1,6 +1,7 @@
 """Weighted means over micro-batches and ranks."""
 
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 from torch import Tensor
 
@@ -11,6 +12,14 @@ from launcher.distributed.world import World
 _MOST_PENDING = 1024
 
 
+class Rider(Protocol):
+    """Numbers that are summed in the same all-reduce as the means."""
+
+    def numbers(self) -> list[float]: ...
+
+    def on_sums(self, sums: list[float]) -> None: ...
+
+
 class MetricAccumulator:
     """Running means of named values.
 
@@ -18,6 +27,7 @@ class MetricAccumulator:
     """
 
     def __init__(self) -> None:
+        self.reduced: dict[str, float] | None = None  # for a caller to keep what `across` gave
         self._pending: list[tuple[str, Tensor, float]] = []
         self._terms: set[str] = set()  # the means whose sum is the loss, if `weight` names them
         self._sums: dict[str, tuple[float, float]] = {}
@@ -40,7 +50,9 @@ class MetricAccumulator:
             self._sums[name] = (total + value * weight, weights + weight)
         self._pending.clear()
 
-    def across(self, world: World, names: list[str] | None = None) -> dict[str, float]:
+    def across(
+        self, world: World, names: list[str] | None = None, rider: Rider | None = None
+    ) -> dict[str, float]:
         """The means over every rank. All ranks must call it.
 
         `names` has those that earlier calls have met, and gets any new ones. While there are none,
@@ -52,7 +64,7 @@ class MetricAccumulator:
         if world.size == 1:
             rows = {name: self._row(name) for name in self._sums}
         else:
-            while (rows := self._summed(world, names)) is None:
+            while (rows := self._summed(world, names, rider)) is None:
                 met = (name for own in world.gather(list(self._sums)) for name in own)
                 names[:] = dict.fromkeys([*names, *met])
         means = {name: total / weight for name, (total, weight, _) in rows.items() if weight}
@@ -64,8 +76,13 @@ class MetricAccumulator:
         """A mean's weighted sum, its weight, and whether it is a term of the loss."""
         return (*self._sums.get(name, (0.0, 0.0)), name in self._terms)
 
-    def _summed(self, world: World, names: list[str]) -> dict[str, Sequence[float]] | None:
+    def _summed(
+        self, world: World, names: list[str], rider: Rider | None
+    ) -> dict[str, Sequence[float]] | None:
         """The rows of all ranks added up, or None if a rank has a mean that `names` lacks."""
         numbers = [number for name in names for number in self._row(name)]
-        has_new, *sums = world.sum_numbers([bool(self._sums.keys() - names), *numbers])
+        extra = rider.numbers() if rider else []
+        has_new, *sums = world.sum_numbers([bool(self._sums.keys() - names), *numbers, *extra])
+        if rider and not has_new:
+            rider.on_sums(sums[len(numbers) :])
         return None if has_new else {n: sums[3 * k : 3 * k + 3] for k, n in enumerate(names)}

@@ -1,21 +1,24 @@
 """Turn steps and evaluations into rows of metrics."""
 
 import time
-from collections import defaultdict
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from launcher.running import STEP_COLUMNS
-from launcher.runs.metrics import Row
+from launcher.runs.metrics import Row, finite_or_none
 from launcher.runs.plan import Plan
 from launcher.training.metrics.media import MediaLog
+from launcher.training.metrics.reducer import MetricReducer
 from launcher.training.metrics.writer import MetricsWriter
 from launcher.training.results import StepResult, UpdateResult
 from launcher.training.runner import ModelRunner
 from launcher.training.state import TrainerState
 from launcher.training.sync import GlobalBatchInfo
+
+_RECENT_ROWS = 1000
 
 
 @dataclass
@@ -32,8 +35,9 @@ class _Window:
 class Reporter:
     """Makes a metrics row of each logged step and each evaluation.
 
-    Every rank has one, since a row's means are over all ranks. Only rank 0 writes.
-    `seconds_waited` gives the time that has been spent waiting for data so far.
+    Every rank has one, since a row's means are over all ranks. Only rank 0 writes, but all keep
+    the `recent_rows`, in case it is lost before it has. `seconds_waited` gives the time that has
+    been spent waiting for data so far.
     """
 
     def __init__(
@@ -42,14 +46,15 @@ class Reporter:
         runner: ModelRunner,
         state: TrainerState,
         media: MediaLog,
+        reducer: MetricReducer,
         seconds_waited: Callable[[], float] = float,
     ) -> None:
         self._runner, self._state, self._seconds_waited = runner, state, seconds_waited
         self.has_failed = False  # on another rank, so that this one has no error to raise
-        self._every = plan.train.log_every
+        self.recent_rows: deque[Row] = deque(maxlen=_RECENT_ROWS)
+        self._settings, self._reducer = plan.train, reducer
         self._window = _Window(time.perf_counter())
         self._samples, self._seconds = 0, 0.0
-        self._names: dict[str, list[str]] = defaultdict(list)  # of each phase's means
         self._result: StepResult | None = None  # of the latest step, until its row is written
         self._metrics: Row | None = None  # of that step, once they have been reduced
         self._added: dict[str, float] = {}  # by `context.log`, for the next row
@@ -87,29 +92,37 @@ class Reporter:
         """The latest step's values over the global batch. All ranks must make the first call."""
         assert self._result
         if self._metrics is None:
-            data = self._runner.world.data
             updates = self._result.updates.items()
-            means = {name: each.metrics.across(data, self._names[name]) for name, each in updates}
+            means = {name: self._reducer.means(name, each.metrics) for name, each in updates}
             self._metrics = _step_row(self._state.step, self._result, means)
         return self._metrics
 
     def log_step(self) -> None:
         """Write the latest step's row, if one is due. All ranks must call it."""
-        if (result := self._result) is None:
-            return
-        step = self._state.step
-        is_due = step % self._every == 0 or step in (1, self._state.last_step)
-        is_last = self._state.stop_reason is not None
-        if is_due or is_last or self._added or len(result.updated) < len(result.updates):
+        if self._is_row_due():
             self._write_step(self.step_metrics())
             self._result = None
+
+    def log_alone(self, values: dict[str, float]) -> bool:
+        """Write what is due, with these values. False if that would take the other ranks."""
+        self.add_values(values)
+        if self._result and self._is_row_due():
+            if any(each.metrics.reduced is None for each in self._result.updates.values()):
+                return False
+            self.log_step()
+        return True
+
+    def _is_row_due(self) -> bool:
+        if (result := self._result) is None:
+            return False
+        state = self._state
+        is_due = self._settings.logs_at(state.step, state.last_step) or state.stop_reason
+        return bool(is_due or self._added or len(result.updated) < len(result.updates))
 
     def _write_step(self, metrics: Row) -> None:
         runner, window, added, self._added = self._runner, self._window, self._added, {}
         now, waited = time.perf_counter(), self._seconds_waited()
         seconds, self._window = now - window.began, _Window(now, waited)
-        if self._writer is None:
-            return
         self._samples += window.samples
         self._seconds += seconds
         row = {name: metrics[name] for name in metrics if name in STEP_COLUMNS} | {
@@ -129,12 +142,18 @@ class Reporter:
         }
         if dtype := runner.compute_dtype:
             fields["compute_dtype"] = str(dtype).removeprefix("torch.")
-        self._writer.write(row, fields)
+        self._write(row, fields | {"slow_ranks": self._reducer.slow_ranks})
+
+    def _write(self, row: Row, fields: dict[str, Any]) -> None:
+        self.recent_rows.append(row := finite_or_none(row))
+        self._state.metrics = {**self._state.metrics, **row}
+        if self._writer:
+            self._writer.write(row, fields)
 
     def log_results(self, metrics: dict[str, float]) -> None:
         """Write a further row for the current step, such as that of an evaluation."""
-        if self._writer and metrics:
-            self._writer.write({"step": self._state.step, **metrics}, {})
+        if metrics:
+            self._write({"step": self._state.step, **metrics}, {})
 
     def log_added_values(self) -> None:
         """Write a row of what `context.log` was given after the step's own row."""

@@ -9,7 +9,7 @@ from typing import Any
 from launcher.base.notices import notice
 from launcher.loggers import Logger
 from launcher.reports.table import cell
-from launcher.runs.metrics import MetricsFile, Row, finite_or_none
+from launcher.runs.metrics import MetricsFile, Row
 from launcher.runs.plan import Plan
 from launcher.runs.stored import redacted
 from launcher.training.metrics.media import MediaLog
@@ -42,7 +42,6 @@ class MetricsWriter:
         self._thread.start()
 
     def write(self, row: Row, fields: dict[str, Any]) -> None:
-        row = finite_or_none(row)
         try:
             if not self.error:
                 self.metrics.append(row)
@@ -51,7 +50,6 @@ class MetricsWriter:
         if self.error:
             self._state.unlogged.append(row)
         print(", ".join(f"{name} {cell(row[name])}" for name in row if name not in _NOT_PRINTED))
-        self._state.metrics = {**self._state.metrics, **row}
         self._fields = {**self._fields, **fields}
         self._tell_logger(lambda logger: logger.log(row))
 

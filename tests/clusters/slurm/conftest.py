@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+from contextlib import contextmanager
 
 import pytest
 
@@ -84,6 +85,25 @@ class Slurm:
 
     def status(self, name):
         return json.loads(self.cli("status", name, "--json").expect(0).out)
+
+    def occupy(self, node):
+        """Returns the id of a job that holds the whole node."""
+        options = ["--parsable", "--exclusive", "-w", node, "-o", "/dev/null"]
+        job_id = self("sbatch", *options, "--wrap", "sleep 600").strip()
+        wait_until(lambda: self.job(job_id)["JobState"] == "RUNNING")
+        return job_id
+
+    def preempt_all(self):
+        self("sbatch", "-p", "urgent", "-N2", "--exclusive", "-o", "/dev/null", "--wrap", "true")
+
+    @contextmanager
+    def node_down(self, node):
+        self("scontrol", "update", f"nodename={node}", "state=down", "reason=test")
+        try:
+            yield
+        finally:
+            self("scontrol", "update", f"nodename={node}", "state=resume")
+            wait_until(lambda: "*" not in self("sinfo", "-h", "-n", node, "-o", "%t"))
 
     def wait(self):
         wait_until(lambda: time.sleep(0.3) or not self("squeue", "-h"), "an empty queue")

@@ -45,7 +45,7 @@ def test_preempted_job_resumes_exactly_with_or_without_grace_time(cli, slurm):
     runs = [start(cli, slurm, name, f"cluster.partition={name}") for name in ("main", "grace")]
     runs.append(start(cli, slurm, "boxed", "cluster.partition=grace", *CONTAINER))
     wait_until(lambda: all(run.step() >= 3 for run in runs))
-    slurm("sbatch", "-p", "urgent", "-N", "2", "--exclusive", "-o", "/dev/null", "--wrap", "true")
+    slurm.preempt_all()
     assert_finish_as_if_uninterrupted(cli, slurm, runs, ranks=1)
 
 
@@ -53,11 +53,8 @@ def test_preempted_job_resumes_exactly_with_or_without_grace_time(cli, slurm):
 def test_job_resumes_exactly_after_a_node_failure(cli, slurm):
     run = start(cli, slurm, "run", "hardware.nodes=2", "checkpoint.every=2")
     wait_until(lambda: run.step() >= 5)
-    slurm("scontrol", "update", "nodename=127.0.0.2", "state=down", "reason=test")
-    try:
+    with slurm.node_down("127.0.0.2"):
         wait_until(lambda: slurm.status("run")[0]["state"] == "queued")
-    finally:
-        slurm("scontrol", "update", "nodename=127.0.0.2", "state=resume")
     assert_finish_as_if_uninterrupted(cli, slurm, [run], ranks=2)
 
 

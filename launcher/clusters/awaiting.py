@@ -1,0 +1,97 @@
+"""`cluster.after`: the state of the run or the sweep that a job waits for."""
+
+import os
+import time
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from launcher.base import signals
+from launcher.base.errors import Refusal
+from launcher.clusters import liveness
+from launcher.reports.display import Display, shown_path
+from launcher.runs.outputs import find
+from launcher.runs.plan import Plan
+from launcher.runs.record import Observed
+from launcher.runs.search import readable_search
+
+_NOT_STARTED = "not started"
+_MAX_POLL_SECONDS = 30.0  # a whole site shares SLURM's controller
+
+
+def unfinished(after: str) -> list[Observed]:
+    """The records of the runs in that folder which have not completed."""
+    return [each for each in liveness.observe(find(after)[1]) if each.state != "completed"]
+
+
+def _is_pending(after: str) -> bool:
+    """Whether something still works on that folder."""
+    search = readable_search(Path(after))
+    return bool(search and search.is_running(Path(after))) or any(
+        each.alive for each in unfinished(after)
+    )
+
+
+def obstacle(after: str, look: Callable[[str], list[Observed]] = unfinished) -> str | None:
+    """Why a job can never start after that folder, or None if it can, now or later."""
+    try:
+        ended = [each for each in look(after) if not each.alive]
+    except Refusal as error:
+        return f"cluster.after: {str(error).partition(chr(10))[0]}"
+    return liveness.ended_before(after, ended[0]) if ended else None
+
+
+def wait_here(plans: list[Plan], display: Display) -> list[Plan]:
+    """Wait for each plan's `cluster.after`. Returns those that may start, and ends the others."""
+    for after in dict.fromkeys(filter(None, (plan.settings.cluster.after for plan in plans))):
+        waiting = [plan for plan in plans if plan.settings.cluster.after == after]
+        if reason := _wait(after, waiting, display):
+            plans = [plan for plan in plans if plan.settings.cluster.after != after]
+            for plan in waiting:
+                plan.run.end("stopped" if reason == _NOT_STARTED else "cancelled", reason=reason)
+                display.show(plan.run, plan.run.load(), over=True)
+    return plans
+
+
+def _wait(after: str, plans: list[Plan], display: Display) -> str | None:
+    """Returns why the plans are not to start."""
+    began = time.monotonic()
+    with signals.handling(lambda: None) as received:
+        while not (reason := obstacle(after)) and _is_pending(after):
+            if plans[0].run.load().reason is None:
+                display.say(f"waiting for {shown_path(Path(after))}")
+                for plan in plans:
+                    plan.run.update(reason=f"it waits for {after}")
+            look_at = time.monotonic() + min(
+                _MAX_POLL_SECONDS, 0.3 + (time.monotonic() - began) / 60
+            )
+            while time.monotonic() < look_at:
+                time.sleep(0.1)
+                if received or not any(plan.run.load().is_active for plan in plans):
+                    return _NOT_STARTED
+    for plan in plans:
+        plan.run.update(reason=None)
+    return reason or obstacle(after)
+
+
+def is_result(plan: Plan, value: object) -> bool:
+    """Whether a config value is a path that a run which this job waits for has yet to fill."""
+    if not ((after := plan.settings.cluster.after) and isinstance(value, str)):
+        return False
+    path = Path(os.path.abspath(os.path.expanduser(value)))  # noqa: PTH100, PTH111 (of any text)
+    return any(map(path.is_relative_to, _awaited_folders(after)))
+
+
+@cache
+def unfinished_at_planning(after: str) -> list[Observed]:
+    """`unfinished` as one command sees it, so that a sweep does not ask SLURM once for each job."""
+    return unfinished(after)
+
+
+def _awaited_folders(after: str | None) -> list[str]:
+    """That folder, the one that it waits for in turn, and so on."""
+    folders: list[str] = []
+    while after and after not in folders and (records := unfinished_at_planning(after)):
+        folders.append(after)
+        after = records[0].after
+    return folders
