@@ -77,7 +77,7 @@ class Striking:
         elif torch.is_grad_enabled():
             strike("forward", self.step)
             if self.step >= (self.slow_from or float("inf")) and Path("hold").exists():
-                time.sleep(0.2)
+                time.sleep(0.4)
         means = super().loss(model, batch)
         if means["loss"].requires_grad:
             means["loss"].register_hook(lambda _: strike("backward", self.step))

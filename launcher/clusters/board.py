@@ -25,10 +25,13 @@ class Board:
         self._reports: dict[Path, list[RankReport]] = {}
 
     @classmethod
-    def undecided(cls, run: RunFolder) -> "Board | None":
-        """The board of an attempt whose leader was lost, if there is one."""
-        boards = (cls(run, folder.name) for folder in (run.private / "faults").glob("*"))
-        return next((board for board in boards if board.decision() is None), None)
+    def clear(cls, run: RunFolder) -> list[RankReport]:
+        """Remove all boards. Returns the reports of a fault that no leader has dealt with."""
+        parent = run.private / "faults"
+        boards = [cls(run, folder.name) for folder in parent.glob("*")]
+        reports = next((b.reports() for b in boards if b.decision() in (None, "stop")), [])
+        shutil.rmtree(parent, ignore_errors=True)
+        return reports
 
     def is_raised(self) -> bool:
         with suppress(OSError):

@@ -23,7 +23,7 @@ OUTSIDE = "is used outside the call of its own module .at .*hazards.py"
 # For each recipe, the engines that must raise, and the message. All others match plain PyTorch.
 EXPECTED_ERRORS = {
     hazards.Clamped: dict.fromkeys(["deepspeed3", GEMINI], "writes to gain"),
-    hazards.Teacher: {"deepspeed3": OUTSIDE, GEMINI: "writes to teacher"},
+    hazards.Teacher: dict.fromkeys(["deepspeed3", GEMINI], "writes to teacher"),
     hazards.Assigned: dict.fromkeys(["deepspeed3", GEMINI], "writes to gain"),
     hazards.WrittenInBlock: dict.fromkeys(SHARD_WEIGHTS, r"blocks\.0\.weight"),
     hazards.WrittenInBackward: dict.fromkeys(SHARD_WEIGHTS, "writes to teacher"),
@@ -100,8 +100,7 @@ def test_write_to_a_half_precision_working_copy_raises(train, cell, ranks):
     if cell.engine == "ddp":
         assert_matches_plain(train(*arguments, ranks=ranks), hazards.Teacher, cell.tolerance)
     else:
-        message = EXPECTED_ERRORS[hazards.Teacher].get(cell.engine, "writes to teacher")
-        with pytest.raises(Failure, match=message):
+        with pytest.raises(Failure, match="writes to teacher"):
             train(*arguments, ranks=ranks)
 
 

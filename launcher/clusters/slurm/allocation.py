@@ -6,7 +6,7 @@ from contextlib import suppress
 from launcher.base.errors import Failure
 from launcher.clusters.slurm import site
 from launcher.clusters.slurm.request import MAX_REQUEUES
-from launcher.clusters.slurm.script import NODES_LEFT, Notes
+from launcher.clusters.slurm.script import NODES, Notes
 from launcher.clusters.supervisor import Allocation
 from launcher.runs.incidents import Action, Incident, fruitless
 from launcher.runs.plan import Plan
@@ -26,10 +26,16 @@ class SlurmAllocation(Allocation):
 
     def __init__(self, plan: Plan, notes: Notes, count: int) -> None:
         self._plan, self._notes, self._count = plan, notes, count
+        self._usable = os.environ.get(NODES, "").split()
 
     def can_spare(self, count: int) -> bool:
         """Whether the job can lose so many nodes, and go on with the rest."""
-        return int(os.environ.get(NODES_LEFT, self._count)) - count >= self._notes.fewest
+        return (len(self._usable) or self._count) - count >= self._notes.fewest
+
+    def lost(self, nodes: list[str]) -> list[str]:
+        """Those of an earlier attempt's nodes that have since dropped out of this allocation."""
+        known = {*self._usable, *self._notes.excluded}
+        return [node for node in nodes if self._usable and node not in known]
 
     def leave_out(self, nodes: list[str], history: list[Incident]) -> Action | None:
         notes = self._notes

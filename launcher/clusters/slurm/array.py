@@ -62,6 +62,9 @@ class _Executor(submitit.SlurmExecutor):
         self.answer = str(string)
         return super()._get_job_id_from_submission_command(string)
 
+    def _num_tasks(self) -> int:
+        return 1  # submitit would take a range of nodes for a number
+
     @classmethod
     def affinity(cls) -> int:
         return 1  # so that a script can be shown where SLURM is not installed

@@ -12,10 +12,10 @@ from typing import Literal
 from launcher.base.files import read_bytes, write_text
 
 Next = Literal["again", "requeue", "stopped"]
-NODES_LEFT = "LAUNCHER_NODES_LEFT"  # in a task's environment: how many the job could use
+NODES = "LAUNCHER_NODES"  # in an elastic job's tasks: those that it still has, and may use
 
 _FUNCTIONS = """\
-set +e
+set +eu
 job=${{SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}}${{SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}}
 notes=$SUBMITIT_FOLDER/$job
 
@@ -27,8 +27,14 @@ read_notes() {{
 }}
 
 update_request() {{
-    [ -z "$excluded" ] || scontrol update JobId="$job" ExcNodeList={exclude}"$excluded"
-{resize}}}
+    changes=({resize})
+    [ -z "$excluded" ] || changes+=(ExcNodeList={exclude}"$excluded")
+    ((${{#changes[@]}})) || return 0
+    # SLURM refuses it for some seconds after a requeue, with exit status 0.
+    while scontrol update JobId="$job" "${{changes[@]}}" 2>&1 | grep -q 'try again'; do
+        sleep 0.5
+    done
+}}
 
 requeue() {{
     trap '' TERM
@@ -41,10 +47,6 @@ train() {{
 }}
 """
 
-_RESIZE = """\
-    scontrol update JobId="$job" NumNodes="$fewest-{most}"
-"""
-
 _FIXED = """
 while true; do
     train
@@ -52,36 +54,61 @@ while true; do
 """
 
 _ELASTIC = """
-# With --no-kill, SLURM ends the job without a requeue if it loses the node that this script is on.
+# With --no-kill, SLURM ends the job without a requeue if it loses the node of this script.
+# So this runs on another. It leaves that node out, which would refuse the same job's script.
 guard() {{
     trap '' USR2
-    trap 'ending=1' TERM
-    until [ -n "$(sinfo -h -N -n "$2" -t down,fail)" ]; do
-        [ -z "${{ending:-}}" ] || exit 0
-        sleep 30 & wait $!
+    trap 'ending=1; trap "" TERM' TERM  # a second signal must not end sinfo
+    until was_ending=${{ending:-}}; is_host_down; do
+        [ -z "$was_ending" ] || exit 0
+        [ -n "${{ending:-}}" ] || {{ sleep 30 & wait $!; }}
     done
-    trap '' TERM
-    scontrol requeue "$1" && scontrol update JobId="$1" NumNodes="$3"
+    read_notes
+    excluded=${{excluded:+$excluded,}}$host
+    others=$(sinfo -h -N -p "$SLURM_JOB_PARTITION" -o %N | usable | sort -u | wc -l)
+    ((others < fewest)) || echo "$fewest $excluded" >"$notes.nodes"
+    read_notes
+    requeue
 }}
 
-trap 'read_notes; update_request 2>/dev/null; exit 143' TERM  # SLURM itself may be requeueing it
+is_host_down() {{
+    [ -n "$(sinfo -h -N -n "$host" -t down,fail)" ]
+}}
+
+usable() {{
+    grep -vxF "${{excluded//,/$'\\n'}}"
+}}
+
+host=$SLURMD_NODENAME
+guarding=$(declare -f guard is_host_down usable read_notes requeue update_request)
+guarding+=$'\\n'$(declare -p job notes host)
+
+# SLURM itself may be requeueing the job, which after a lost node would ask for fewer.
+terminated() {{
+    read_notes
+    scontrol show job "$job" | grep -q " Restarts=${{SLURM_RESTART_COUNT:-0}} " || update_request
+    exit 143
+}}
+trap terminated TERM
+
 while true; do
     read_notes
     allocated=$(squeue -h -j "$job" -o %N)
-    nodes=($(scontrol show hostnames "${{allocated:-$SLURM_JOB_NODELIST}}" |
-        grep -vxF "${{excluded//,/$'\\n'}}"))
+    nodes=($(scontrol show hostnames "${{allocated:-$SLURM_JOB_NODELIST}}" | usable))
     for count in {counts} 0; do ((count > ${{#nodes[@]}})) || break; done
     ((count >= fewest)) || requeue
-    export {nodes_left}=${{#nodes[@]}}
-    if spare=$(printf '%s\\n' "${{nodes[@]}}" | grep -m1 -vxF "$SLURMD_NODENAME"); then
+    export {variable}="${{nodes[*]}}"
+    if spare=$(printf '%s\\n' "${{nodes[@]}}" | grep -m1 -vxF "$host"); then
+        # With %t, its output does not pass through this node, whose loss would then end it.
         srun --overlap --nodes=1 --ntasks=1 --cpus-per-task=1 --gres=none --nodelist="$spare" \\
-            --job-name=guard bash -c "$(declare -f guard); guard \\"\\$@\\"" guard \\
-            "$job" "$SLURMD_NODENAME" "$fewest-{most}" &
+            --job-name=guard --output="$notes.guard-%t.out" bash -c "$guarding; guard" &
+        # srun has a child whose one job is to kill the step if srun is killed.
+        (guard=$!; until pkill -KILL -P $guard; do kill -0 $guard && sleep 0.2 || break; done) &
     fi
     train --nodes="$count" --ntasks=$((count * {devices})) --ntasks-per-node={devices} \\
         --nodelist="$(IFS=,; echo "${{nodes[*]:0:count}}")"
     status=$?
-    kill $(jobs -p) 2>/dev/null
+    if is_host_down; then wait; else kill $(jobs -p) 2>/dev/null; fi
     has_lost_node=$([ "$(squeue -h -j "$job" -o %N)" = "$allocated" ] || echo yes)
 """
 
@@ -103,13 +130,11 @@ def commands(srun: list[str], command: str, counts: list[int], devices: int, exc
     functions = _FUNCTIONS.format(
         fewest=counts[-1],
         exclude=shlex.quote(f"{exclude},") if exclude else "",
-        resize=_RESIZE.format(most=most) * is_elastic,
+        resize=f'NumNodes="$fewest-{most}"' * is_elastic,
         srun=shlex.join(srun),
         command=command,
     )
-    loop = _ELASTIC.format(
-        counts=" ".join(map(str, counts)), most=most, devices=devices, nodes_left=NODES_LEFT
-    )
+    loop = _ELASTIC.format(counts=" ".join(map(str, counts)), devices=devices, variable=NODES)
     return functions + (loop if is_elastic else _FIXED) + _AFTER_TRAINING
 
 

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -17,7 +18,7 @@ from launcher.base.errors import Exit, Failure, labelled, some
 from launcher.base.files import read_bytes
 from launcher.clusters import awaiting
 from launcher.clusters.board import Board
-from launcher.clusters.diagnosis import Diagnosis, diagnose
+from launcher.clusters.diagnosis import Diagnosis, RankReport, diagnose
 from launcher.clusters.external import wait_forwarding_signals
 from launcher.clusters.ledger import add_incident
 from launcher.clusters.slurm import queue
@@ -32,7 +33,7 @@ from launcher.runs.record import Record
 from launcher.runs.stored import load_plan
 
 _TIMEOUT_SECONDS = 60
-_SIGNALLED = "it was sent a signal to stop"
+_REQUEUED = "SLURM has requeued it"
 ENDED_BY_WARNING = (
     "the warning of the time limit has ended the job, which so cannot be requeued. A wrapper in "
     "cluster.container or cluster.python must `exec` Python."
@@ -145,9 +146,10 @@ class _Task:
         if not previous and record.after and (obstacle := awaiting.obstacle(record.after)):
             record.state, record.reason = "cancelled", obstacle
             return
+        reports = Board.clear(self.plan.run)
         if previous:
             if not (record.state == "queued" and record.reason):  # as rank 0 leaves it
-                add_incident(self.plan.run, record, self._unrecorded_fault(record, action))
+                add_incident(self.plan.run, record, self._unrecorded_fault(record, action, reports))
             last = record.incidents[-1] if record.incidents else None
             if last and (obstacle := self._obstacle(record, action)) is not None:
                 last["action"], record.state = "end", "failed"
@@ -168,18 +170,20 @@ class _Task:
             return None if fruitless(history, action) < self.plan.max_restarts else ""
         return why_not_restart(self.plan, history)
 
-    def _unrecorded_fault(self, record: Record, action: Action) -> Diagnosis:
+    def _unrecorded_fault(
+        self, record: Record, action: Action, reports: list[RankReport]
+    ) -> Diagnosis:
         """What has ended the previous attempt, whose first task could not tell."""
-        reports = board.reports() if (board := Board.undecided(self.plan.run)) else []
-        if board:
-            board.decide("end")
-        if lost := _lost_nodes(record):
-            return replace(lost, reports=reports)
-        if action == "restart":
-            return Diagnosis(Fault("killed", "a task was killed."), reports)
-        if reports and (found := diagnose(reports, record.world_size, record.nodes)).nodes:
+        dropped = self.allocation.lost(record.nodes) if action == "restart" else []
+        if lost := dropped or queue.down_nodes(record.nodes):
+            return _node_failure(lost, reports)
+        found = diagnose(reports, record.world_size, record.nodes) if reports else None
+        if found and found.fault.kind != "node" and action == "restart":
             return found
-        return Diagnosis(Fault("interruption", record.reason or "SLURM has requeued it"), reports)
+        if action == "restart":
+            nodes = found.nodes if found else []
+            return Diagnosis(Fault("killed", "a task was killed."), reports, nodes=nodes)
+        return found if found and found.nodes else _interruption(_REQUEUED, reports)
 
     def after_stop(self, warned: bool, fault: Diagnosis | None) -> None:
         """The run has stopped. Have it go on, unless it was a person who stopped it."""
@@ -195,27 +199,25 @@ class _Task:
         is_requeued = int(job.get("Restarts", 0)) > self.requeues
         is_running = job.get("JobState", "RUNNING") == "RUNNING" and not is_requeued
         reports = fault.reports if fault else ()
-        if (lost := _lost_nodes(record)) and job.get("JobState") != "CANCELLED":
-            goes_on = is_running and not warned and self.allocation.can_spare(len(lost.nodes))
-            self._go_on(replace(lost, reports=reports), "restart" if goes_on else "requeue")
+        if (lost := queue.down_nodes(record.nodes)) and job.get("JobState") != "CANCELLED":
+            goes_on = is_running and not warned and self.allocation.can_spare(len(lost))
+            self._go_on(_node_failure(lost, reports), "restart" if goes_on else "requeue")
             self.notes.ask(
                 "requeue" if is_running and not goes_on else "again" if goes_on else None
             )
         elif is_requeued:
-            self._go_on(Diagnosis(Fault("interruption", "SLURM has requeued it"), reports))
+            self._go_on(_interruption(_REQUEUED, reports))
         elif not (is_running or preempted or out_of_time):
             run.update(**{"reason": ENDED_BY_WARNING} if warned else {"state": "cancelled"})
         elif warned or preempted or out_of_time:
             cause = "preempted" if preempted else "time limit"
             # The script can also update the request, but it does not outlive the job.
             by_script = not job or (is_running and bool(self.plan.smaller or self.notes.excluded))
-            self._requeue(Diagnosis(Fault("interruption", cause), reports), by_script)
+            self._requeue(_interruption(cause, reports), by_script)
         elif fault:  # srun has sent the signal, because another task was killed
-            killed = replace(fault, fault=Fault("killed", "a task was killed."))
-            self._go_on(killed if fault.fault.kind == "node" else fault, "end")
             self.notes.ask("again")
         else:
-            run.update(reason=_SIGNALLED)
+            run.update(reason="it was sent a signal to stop")
             self.notes.ask("stopped")
 
     def _go_on(self, diagnosis: Diagnosis, action: Action = "requeue") -> None:
@@ -241,10 +243,12 @@ class _Task:
                 record.incidents[-1]["action"] = "end"
 
 
-def _lost_nodes(record: Record) -> Diagnosis | None:
-    """The failure of those of an attempt's nodes that SLURM has marked as down."""
-    down = queue.down_nodes(record.nodes)
-    return Diagnosis(Fault("node", f"node {some(down)} has failed."), nodes=down) if down else None
+def _node_failure(nodes: list[str], reports: Sequence[RankReport]) -> Diagnosis:
+    return Diagnosis(Fault("node", f"node {some(nodes)} has failed."), reports, nodes=nodes)
+
+
+def _interruption(cause: str, reports: Sequence[RankReport]) -> Diagnosis:
+    return Diagnosis(Fault("interruption", cause), reports)
 
 
 def _is_over(record: Record) -> bool:

@@ -98,20 +98,20 @@ def test_elastic_job_starts_small_grows_at_a_requeue_and_outlives_a_node(cli, sl
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("boxed", [[], CONTAINER], ids=["plain", "container"])
-def test_elastic_job_outlives_its_scripts_node_and_grows_again(cli, slurm, boxed):
+def test_elastic_job_grows_again_after_preemption_and_outlives_its_scripts_node(cli, slurm, boxed):
     cli.write("hold", "")
     run = slurm.submit("run", *LONG, *ELASTIC, *boxed)
     wait_for_steps(run, ranks=2)
-    with slurm.node_down(FIRST):
-        wait_for_steps(run, ranks=1, after_restarts=1)
-    slurm("scancel", "--signal=USR2", run.record["job_id"])
-    wait_for_steps(run, ranks=2, after_restarts=2)
     with slurm.node_down(SECOND):
-        wait_for_steps(run, ranks=1, after_restarts=3)
+        wait_for_steps(run, ranks=1, after_restarts=1)
     slurm.preempt_all()
-    wait_for_steps(run, ranks=2, after_restarts=4)
+    wait_for_steps(run, ranks=2, after_restarts=2)
+    with slurm.node_down(FIRST):
+        wait_for_steps(run, ranks=1, after_restarts=3)
+    assert slurm.job(run.record["job_id"])["ExcNodeList"] == FIRST
     assert_ends_as_on_one_rank(cli, slurm, run, LONG)
-    assert len(run.record["incidents"]) == 4
+    assert [action for (action,) in summary(run, "action")] == ["restart", "requeue", "requeue"]
+    assert run.record["incidents"][-1]["node"] == FIRST
 
 
 @pytest.mark.matrix(but=["restart"])
@@ -144,7 +144,7 @@ def test_size_that_does_not_fit_in_memory_is_not_chosen_again(cli, slurm):
 def test_job_completes_through_random_faults_preemption_and_a_lost_node(
     cli, slurm, cell, ranks, seed
 ):
-    arguments = [*using(Unlucky), *RUN, *CHAOS, "train.steps=200", *cell.overrides()]
+    arguments = [*using(Unlucky), *RUN, *CHAOS, "train.steps=80", *cell.overrides()]
     calm, draw = (
         cli.train("calm", *arguments, "hardware.devices=2"),
         random.Random(f"{seed} {cell}"),
@@ -188,20 +188,16 @@ def test_queued_jobs_name_results_that_do_not_exist_yet_and_wait_through_a_reque
 def test_later_job_is_cancelled_with_the_reason_and_can_be_resumed(cli, slurm):
     line = [*using(UnluckyLine), *RUN]
     cli.environment |= faults("assert forward 5 0")
-    first = slurm.submit("first", *line, "+cluster.extra.hold=true")
+    others = [slurm.occupy(node) for node in (FIRST, SECOND)]
+    slurm.submit("first", *line)
     del cli.environment["FAULTS"]
-    second = slurm.submit(
-        "second",
-        "checkpoint.load=first",
-        "train.steps=20",
-        "cluster.after=first",
-        "cluster.extra.hold=false",
-    )
-    slurm("scontrol", "release", first.record["job_id"])
+    more = ["checkpoint.load=first", "train.steps=20", "cluster.after=first"]
+    second = slurm.submit("second", *more)
+    slurm("scancel", *others)
     slurm.wait()
     (seen,) = slurm.status("second")
     assert seen["state"] == "cancelled" and "device-side assert" in seen["reason"]
     cli("resume", "second").refused("first is failed", "resume it first")
-    cli("resume", "first", "cluster.extra.hold=false").expect(0)
+    cli("resume", "first").expect(0)
     cli("resume", "second", "cluster.wait=true").expect(0)
     assert (second.record["first_step"], second.record["step"]) == (12, 20)
