@@ -4,7 +4,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import fine_tuning, large, memory, scale, sharding, starting, steps, submitting
+from benchmarks import (
+    fine_tuning,
+    large,
+    memory,
+    restarting,
+    scale,
+    sharding,
+    starting,
+    steps,
+    submitting,
+)
 from benchmarks.bench import Bench
 from launcher.base.errors import Exit, labelled, suggest
 
@@ -19,6 +29,9 @@ BENCHMARKS = {
     "two_ranks": large.two_ranks,
     "estimates": large.estimates,
     "many_ranks": large.many_ranks,
+    "restart": restarting.restart,
+    "kills": restarting.kills,
+    "month": restarting.month,
     "sweep": starting.sweep,
     "questions": starting.questions,
     "first_step": starting.first_step,

@@ -1,6 +1,9 @@
 """What is trained. The peers take their model, data and loss from these same recipes."""
 
+import os
+import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -71,6 +74,16 @@ class SmallGPT(Workload):
     def train_data(self) -> Dataset[tuple[Tensor, ...]]:
         tokens = torch.randint(_VOCABULARY, (_SAMPLES, self.context + 1))
         return TensorDataset(tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
+
+
+class TracedGPT(SmallGPT):
+    """The second rank writes down when each step begins, for the benchmarks of restarts."""
+
+    def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
+        if os.environ["RANK"] == "1" and torch.is_grad_enabled():
+            with Path(os.environ["BENCH_TRACE"]).open("a") as trace:
+                trace.write(f"{time.time()} {self.step} {os.getpid()}\n")
+        return super().loss(model, batch)
 
 
 class LargeGPT(SmallGPT):

@@ -30,8 +30,8 @@ from tests.zoo import REFUSED, ZOO
 
 REFERENCE = DOCS / "reference"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
-# tests/clusters/slurm follows the first, and the second's command runs the tests.
-ELSEWHERE = ("slurm.md", "simulated-gpus.md")
+# tests/clusters/slurm follows the first two, and the third's command runs the tests.
+ELSEWHERE = ("slurm.md", "restarts.md", "simulated-gpus.md")
 EXAMPLES = [page for page in PAGES if page.name not in ELSEWHERE and "```sh" in page.read_text()]
 PUBLIC_MODULES = (
     *("strategies", "precision", "hardware", "loggers", "plugins", "values", "schedules"),

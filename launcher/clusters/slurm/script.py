@@ -29,11 +29,7 @@ read_notes() {{
 update_request() {{
     changes=({resize})
     [ -z "$excluded" ] || changes+=(ExcNodeList={exclude}"$excluded")
-    ((${{#changes[@]}})) || return 0
-    # SLURM refuses it for some seconds after a requeue, with exit status 0.
-    while scontrol update JobId="$job" "${{changes[@]}}" 2>&1 | grep -q 'try again'; do
-        sleep 0.5
-    done
+    ((${{#changes[@]}} == 0)) || scontrol update JobId="$job" "${{changes[@]}}"
 }}
 
 requeue() {{
@@ -55,7 +51,7 @@ while true; do
 
 _ELASTIC = """
 # With --no-kill, SLURM ends the job without a requeue if it loses the node of this script.
-# So this runs on another. It leaves that node out, which would refuse the same job's script.
+# So this runs on another. SLURM takes no update then, so the node is left out at later requeues.
 guard() {{
     trap '' USR2
     trap 'ending=1; trap "" TERM' TERM  # a second signal must not end sinfo
@@ -67,8 +63,7 @@ guard() {{
     excluded=${{excluded:+$excluded,}}$host
     others=$(sinfo -h -N -p "$SLURM_JOB_PARTITION" -o %N | usable | sort -u | wc -l)
     ((others < fewest)) || echo "$fewest $excluded" >"$notes.nodes"
-    read_notes
-    requeue
+    scontrol requeue "$job"
 }}
 
 is_host_down() {{
@@ -80,7 +75,7 @@ usable() {{
 }}
 
 host=$SLURMD_NODENAME
-guarding=$(declare -f guard is_host_down usable read_notes requeue update_request)
+guarding=$(declare -f guard is_host_down usable read_notes)
 guarding+=$'\\n'$(declare -p job notes host)
 
 # SLURM itself may be requeueing the job, which after a lost node would ask for fewer.

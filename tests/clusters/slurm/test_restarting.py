@@ -17,6 +17,7 @@ from tests.faults import Unlucky, UnluckyLine, faults
 from tests.hazards import using
 from tests.support.cells import engines, over
 from tests.support.command import wait_until
+from tests.support.manual import DOCS, follow
 from tests.support.results import update_error
 from tests.worker.test_micro_batch_finder import MemoryLimited
 
@@ -108,10 +109,12 @@ def test_elastic_job_grows_again_after_preemption_and_outlives_its_scripts_node(
     wait_for_steps(run, ranks=2, after_restarts=2)
     with slurm.node_down(FIRST):
         wait_for_steps(run, ranks=1, after_restarts=3)
+    slurm("scancel", "--signal=USR2", run.record["job_id"])
+    wait_for_steps(run, ranks=1, after_restarts=4)
     assert slurm.job(run.record["job_id"])["ExcNodeList"] == FIRST
     assert_ends_as_on_one_rank(cli, slurm, run, LONG)
-    assert [action for (action,) in summary(run, "action")] == ["restart", "requeue", "requeue"]
-    assert run.record["incidents"][-1]["node"] == FIRST
+    expected = [(SECOND, "restart"), (None, "requeue"), (FIRST, "requeue"), (None, "requeue")]
+    assert summary(run, "node", "action") == expected
 
 
 @pytest.mark.matrix(but=["restart"])
@@ -201,3 +204,10 @@ def test_later_job_is_cancelled_with_the_reason_and_can_be_resumed(cli, slurm):
     cli("resume", "first").expect(0)
     cli("resume", "second", "cluster.wait=true").expect(0)
     assert (second.record["first_step"], second.record["step"]) == (12, 20)
+
+
+@pytest.mark.matrix
+@pytest.mark.cpu_only
+def test_the_guides_examples_run(cli, slurm):
+    follow(cli, DOCS / "guides" / "restarts.md")
+    assert cli.run("outputs/tuned/evaluations/1").record["state"] == "completed"
