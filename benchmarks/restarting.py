@@ -75,7 +75,12 @@ def restart(bench: Bench) -> None:
             "torchrun": partial(seconds_to_next_step, by_hand, 1),
         }
         seconds = interleave(bench.rounds, contenders)
-        show("From a killed rank to the next step", "s", seconds, [Ratio(*contenders, 0.5)])
+        show(
+            "From a killed rank to the next step",
+            "s",
+            seconds,
+            [Ratio("launcher", "torchrun", 0.5)],
+        )
 
 
 def kills(bench: Bench) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from benchmarks.workloads import TracedGPT, adamw
 
@@ -13,8 +14,9 @@ from benchmarks.workloads import TracedGPT, adamw
 def main(hardware: str, checkpoint: Path) -> None:
     device = torch.device(hardware, int(os.environ["LOCAL_RANK"]) if hardware == "cuda" else 0)
     # With the agent's store, a restarted group would find the first one's addresses.
-    store, rank, size = next(dist.rendezvous("env://"))
-    own_keys = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    store, rank, size = next(rendezvous("env://"))
+    attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+    own_keys = dist.PrefixStore(attempt, store)  # type: ignore[attr-defined]
     backend = "nccl" if hardware == "cuda" else "gloo"
     dist.init_process_group(backend, store=own_keys, rank=rank, world_size=size)
     recipe, first = TracedGPT(), 1
