@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -34,10 +35,10 @@ class _WriteResult(NamedTuple):
 class Store:
     """Writes, opens and prunes the checkpoints of one run, for `Checkpointer` and for a resume.
 
-    Its methods are collectives: every rank has a store, and all call it together. Each rank writes
-    its files to a hidden draft folder. Rank 0 then adds the manifest and renames the folder, so a
-    checkpoint is either complete or absent. `heartbeat` is called during long reads and writes, to
-    show the watchdog that the rank is alive.
+    Every rank has a store, and all open, write and prune together. Each rank writes its files to a
+    hidden draft folder. Rank 0 then adds the manifest and renames the folder, so a checkpoint is
+    either complete or absent. `heartbeat` is called during long reads and writes, to show the
+    watchdog that the rank is alive.
     """
 
     def __init__(
@@ -66,7 +67,18 @@ class Store:
             self._draft(step, store.world).mkdir(parents=True)
         except FileExistsError:
             return None
-        return None if (self.folder / manifest.folder_name(step)).exists() else store
+        return None if self.has(step) else store
+
+    def has(self, step: int) -> bool:
+        return (self.folder / manifest.folder_name(step)).exists()
+
+    def age_of_regular(self) -> float | None:
+        """The seconds since the newest checkpoint that is not an interim one was saved."""
+        if regular := self.costs.keys() - self.interim:
+            with suppress(OSError):
+                folder = self.folder / manifest.folder_name(max(regular))
+                return time.time() - folder.stat().st_mtime
+        return None
 
     def _draft(self, step: int, writers: World) -> Path:
         return self.folder / f".{manifest.folder_name(step)}.by-{writers.size}.partial"

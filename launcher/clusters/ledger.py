@@ -32,15 +32,17 @@ class Ledger:
         has_recovered = self._is_recovering and has_started
         if not (at_once or has_recovered or moment > self._updated_at + _UPDATE_SECONDS):
             return
-        seconds, self._updated_at = moment - self._updated_at, moment
-        stepped, self._counted = first.step_seconds - self._counted, first.step_seconds
-        with suppress(OSError), self._run.editing() as record:
+        seconds, total = moment - self._updated_at, first.step_seconds
+        stepped = total - self._counted
+        # A frozen rank may hold the lock, and its supervisor must go on watching it.
+        with suppress(OSError), self._run.editing(patience=10 if at_once else 0) as record:
             record.allocated_seconds = round(record.allocated_seconds + seconds, 3)
             record.step_seconds = round(record.step_seconds + stepped, 3)
             if self._is_recovering and record.incidents:
                 last = record.incidents[-1]
                 last["lost_seconds"] = round(last["lost_seconds"] + seconds - stepped, 3)
-        self._is_recovering &= not has_started
+            self._updated_at, self._counted = moment, total
+            self._is_recovering &= not has_started
 
 
 def add_incident(run: RunFolder, record: Record, diagnosis: Diagnosis) -> Incident:

@@ -195,13 +195,13 @@ class Supervisor:
             incident, history = add_incident(self.plan.run, record, diagnosis), record.incidents
             move = self._move(diagnosis, history) if self.plan.max_restarts else None
             obstacle = None if move else why_not_restart(self.plan, history)
-            if obstacle is None:
+            if not obstacle:
                 incident["action"], record.step = move or "restart", incident["saved_step"]
             if move:
                 record.state, record.reason = "queued", diagnosis.summary
-            elif obstacle is None:
+            elif not obstacle:
                 record.restarts += 1
-        if obstacle is not None:
+        if obstacle:
             return self._fail(diagnosis, obstacle)
         return "move" if move else self._restart(is_recovering=True)
 
@@ -245,12 +245,14 @@ class Supervisor:
             self._ledger.update(self._ranks.first, at_once=at_once)
 
 
-def why_not_restart(plan: Plan, history: list[Incident]) -> str | None:
-    """Why the last incident ends the run, or None if it may restart. No restarts need no words."""
+def why_not_restart(plan: Plan, history: list[Incident], *, has_moved: bool = False) -> str | None:
+    """Why the last incident ends the run, or None if it may restart."""
     last = history[-1]
-    if not plan.max_restarts or last["kind"] in ("memory", "node"):
-        return ""
-    if incidents.has_returned(history):
+    if not plan.max_restarts:
+        return "With cluster.max_restarts=0, the run is not restarted."
+    if last["kind"] in ("memory", "node") and not has_moved:
+        return "The run cannot get other nodes, so it is not restarted."
+    if incidents.has_returned(history) and not has_moved:
         return f"That has happened twice at step {last['step']}, so the run is not restarted again."
     if incidents.fruitless(history, "restart") >= plan.max_restarts:
         return f"The last cluster.max_restarts={plan.max_restarts} restarts brought no new step."

@@ -79,10 +79,10 @@ class RunFolder:
         return Record.from_json(self.read())
 
     @contextmanager
-    def editing(self) -> Iterator[Record]:
+    def editing(self, patience: float = 60) -> Iterator[Record]:
         """Yield the record under a lock against threads and processes, and then write it back."""
         self.private.mkdir(exist_ok=True)
-        with _thread_lock, locked(self.private / "record.lock", patience=60):
+        with _thread_lock, locked(self.private / "record.lock", patience):
             record = self.load()
             yield record
             self._write(record)

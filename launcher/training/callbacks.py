@@ -147,7 +147,9 @@ class CallbackList:
         try:
             try:
                 self._call_each(hook, arguments)
-                self._recovery.arm_between_steps(self._state.step + 1)
+                # Rank 0 may have more to do in a hook, and a resume repeats only a step's first.
+                is_done = self._world.rank == 0 or hook == "on_step_start"
+                self._recovery.arm_between_steps(self._state.step + 1, allows_saving_alone=is_done)
             except StopTraining:  # all ranks have raised it
                 raise
             except Exception as caught:
@@ -174,7 +176,7 @@ class CallbackList:
 
     def _allow_emergency_save(self) -> None:
         """So that a hook that hangs does not cost the completed steps."""
-        self._recovery.arm_between_steps(self._state.step + 1, is_in_hook=True)
+        self._recovery.arm_between_steps(self._state.step + 1, allows_saving_alone=False)
 
     def _read_metrics(self) -> Row:
         self._wait_for_ranks(_Position.READING_METRICS)

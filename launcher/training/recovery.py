@@ -24,7 +24,7 @@ class RecoveryPoint(NamedTuple):
     buffers: BufferSnapshot | None  # None between steps, when the model's own are the right ones
     restore_recipe: Callable[[], None]
     stream: AbstractContextManager[Any]  # in which another thread can read the device
-    is_in_hook: bool = False  # whether a callback may be halfway through changing its state
+    allows_saving_alone: bool = True  # false if that could leave a callback's hook half done
 
 
 class Recovery:
@@ -44,11 +44,11 @@ class Recovery:
     def is_armed(self) -> bool:
         return self._point is not None
 
-    def arm_between_steps(self, step: int, *, is_in_hook: bool = False) -> None:
+    def arm_between_steps(self, step: int, *, allows_saving_alone: bool = True) -> None:
         """Arm it for loading a batch or for a callback, in which a rank may fail or hang."""
         self.step = step
         stream = self._runner.hardware.side_context()
-        self._point = RecoveryPoint(None, lambda: None, stream, is_in_hook)
+        self._point = RecoveryPoint(None, lambda: None, stream, allows_saving_alone)
 
     def begin_step(self) -> BufferSnapshot:
         """Arm it before a step's first pass. Returns the snapshot of the buffers."""

@@ -55,6 +55,8 @@ class Restorer:
             reader = store.open_newest(manifest.candidates("checkpoint.load", settings.load))
         if reader:
             state = self.live.restore(reader)
+            if is_loaded:  # those rows are the other run's
+                state.unlogged = []
             self.data_check.agree_on_generators(reader.manifest)
             source = source.resumed_at(state.cursor)
         elif settings.init_from:

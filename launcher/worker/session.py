@@ -221,7 +221,7 @@ class Session:
         clock = StepClock(state, self.watchdog.status, self._patient_steps(record))
         # A save averages ranks that drift apart, so its timing would change their training.
         has_interim = not (plan.trial or self.strategy.capabilities.lets_ranks_drift)
-        interval = SaveInterval(plan, record, has_interim)
+        interval = SaveInterval(plan, record, has_interim, self.store.age_of_regular())
         checkpointer = Checkpointer(
             plan, self.store, self.live, state, reporter, clock, interval, pin_memory
         )
@@ -274,7 +274,9 @@ class Session:
         """A step that was suspected of hanging may just be slow. Without restarts, any may be."""
         if not self.plan.max_restarts:
             return range(self.state.last_step + 1)
-        return {each["step"] for each in record.incidents if each["kind"] == "hang"}
+        # While one rank is slow after a step, the others wait in the next.
+        hung = (each["step"] for each in record.incidents if each["kind"] == "hang")
+        return {step + later for step in hung for later in (0, 1)}
 
     def _build_train_step(self, split_check: SplitCheck, reducer: MetricReducer) -> TrainStep:
         runner, state = self.runner, self.state

@@ -4,7 +4,8 @@ import signal
 
 import pytest
 
-from launcher.base.errors import Refusal
+from launcher.base.errors import Refusal, Unsupported
+from launcher.strategies import DDP
 from tests.faults import UnluckyLine
 from tests.hazards import using
 from tests.support.command import wait_until
@@ -38,12 +39,11 @@ def test_local_runs_wait_for_an_earlier_one_or_are_cancelled_with_it(cli):
     cli("cluster.after=none_such").refused("none_such does not exist")
 
 
-def test_sizes_that_a_strategy_cannot_use_are_left_out():
-    split = [*DRY, "strategy=fsdp", "strategy.tensor_parallel=2", "hardware.min_nodes=1"]
-    plan = plan_for(*split, "hardware.nodes=6")
-    assert plan.node_counts == [6, 4, 2] and "will not run on 1, 3, 5" in plan.notices[-1]
+def test_range_without_a_usable_size_is_refused():
+    fixed = [*DRY, "strategy=deepspeed", "hardware.nodes=4", "train.micro_batch_size=8"]
+    fixed.append("strategy.config={gradient_accumulation_steps:1}")
     with pytest.raises(Refusal, match="offers no size"):
-        plan_for(*split, "hardware.nodes=2")
+        plan_for(*fixed, "hardware.min_nodes=2")
     with pytest.raises(Refusal, match="is more than"):
         plan_for(*DRY, "hardware.min_nodes=2")
 
@@ -54,3 +54,15 @@ def test_each_size_has_its_own_engine_config_and_the_same_batch():
         sized = plan.on_nodes(count)
         share = sized.settings.strategy.config["train_micro_batch_size_per_gpu"]
         assert (sized.world_size, sized.train.batch_size, share) == (count, 32, -(-32 // count))
+
+
+class EvenOnly(DDP):
+    def check(self, plan):
+        if plan.world_size % 2:
+            raise Unsupported("it pairs its ranks.")
+
+
+def test_sizes_that_a_strategy_cannot_use_are_left_out():
+    strategy = f"strategy._target_={__name__}.EvenOnly"
+    plan = plan_for(*DRY, strategy, "hardware.nodes=6", "hardware.min_nodes=1")
+    assert plan.node_counts == [6, 4, 2] and "will not run on 1, 3, 5" in plan.notices[-1]

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from launcher import context
+from launcher.loggers import Logger
 from tests import recipes
 from tests.faults import Unlucky, UnluckyLine, UnluckyNormed, faults
 from tests.hazards import using
@@ -74,7 +75,7 @@ def test_killed_rank_costs_no_step_under_ddp_and_is_reported_everywhere(cli):
         (Unlucky, "SIGKILL save 6 1", "checkpoint.every=6"),
         (Unlucky, "crash forward 6 2", "hardware.devices=3"),
         (Unlucky, "exit forward 6 0", "strategy=deepspeed strategy.stage=0"),
-        (Unlucky, "SIGKILL hook 6 0", "+callbacks.a._target_=tests.faults.Hooks"),
+        (Unlucky, "SIGKILL hook 6 1", "+callbacks.a._target_=tests.faults.Hooks"),
         (Unlucky, "SIGKILL hook 6 1", "+callbacks.a._target_=tests.faults.CountingHooks"),
         (Unlucky, "device forward 6 0", ""),
         (Unlucky, "network backward 6 1", "strategy=fsdp"),
@@ -89,32 +90,40 @@ def test_survivors_save_every_finished_step_wherever_the_fault_strikes(cli, reci
 
 
 class OwnTotals(Unlucky):
-    """Each rank adds up its own losses, which no other rank could save for it."""
+    """After a while, each rank adds up its own losses, which no other could save for it."""
 
     total = 0.0
 
     def loss(self, model, batch):
         means = super().loss(model, batch)
-        if model.training and not context.is_filler:
+        if model.training and not context.is_filler and self.step > 5:
             self.total += means["loss"].item()
         return {**means, "total": self.total}
 
 
 @pytest.mark.matrix(but=["OwnTotals"])
 @pytest.mark.parametrize(
-    ("recipe", "more"),
+    ("recipe", "more", "fault"),
     [
-        (OwnTotals, "seed=0"),
-        (Unlucky, "+callbacks.a._target_=tests.faults.CountingHooks"),
-        (Unlucky, "strategy=fsdp"),
+        (OwnTotals, "seed=0", "forward 7"),
+        (Unlucky, "+callbacks.a._target_=tests.faults.CountingHooks", "forward 7"),
+        (Unlucky, "+callbacks.a._target_=tests.faults.Hooks", "hook 6"),
+        (Unlucky, "strategy=fsdp", "forward 7"),
     ],
 )
-def test_survivor_that_lacks_part_of_the_state_saves_nothing(cli, recipe, more):
+def test_survivor_that_lacks_part_of_the_state_saves_nothing(cli, recipe, more, fault):
     arguments = [*using(recipe), *RUN, more, "checkpoint.every=4", "checkpoint.background=false"]
-    run = cli.train("run", *arguments, **faults("SIGKILL forward 7 0"))
+    run = cli.train("run", *arguments, **faults(f"SIGKILL {fault} 0"))
     assert_as_if_undisturbed(run, calm := cli.train("calm", *arguments))
     assert run.column("total") == calm.column("total")
     assert summary(run, "saved_step", "lost_steps") == [(4, 2)]
+
+
+def test_checkpoint_whose_background_save_is_lost_with_a_rank_is_made_again(cli):
+    arguments = [*UNLUCKY, "checkpoint.every=4", "checkpoint.keep=9", "checkpoint.background=true"]
+    run = cli.train("run", *arguments, **faults("hang save 4 1", "SIGKILL forward 7 1"))
+    assert run.checkpoints == ["step-000004", "step-000008", "step-000012"]
+    assert_as_if_undisturbed(run, cli.train("calm", *arguments))
 
 
 @pytest.mark.matrix(but=["SIGSTOP"])
@@ -140,13 +149,20 @@ class Dawdling(Unlucky):
         return super().loss(model, batch)
 
 
+class SlowLogger(Logger):
+    def log(self, row):
+        time.sleep(12 * (row["step"] == 8 and "loss" in row))
+
+
 @pytest.mark.matrix
 @pytest.mark.cpu_only
-@pytest.mark.parametrize(("where", "incidents"), [("evaluation", 0), ("step", 1)])
+@pytest.mark.parametrize(("where", "incidents"), [("evaluation", 0), ("step", 1), ("logger", 1)])
 def test_slow_evaluation_is_no_hang_and_a_slow_step_is_waited_for_the_second_time(
     cli, where, incidents
 ):
     arguments = [*using(Dawdling), *RUN, f"+recipe.where={where}", "train.eval_every=8"]
+    if where == "logger":
+        arguments += [f"logger._target_={__name__}.SlowLogger", "train.eval_every=null"]
     run = cli.train("run", *arguments, SHORTEST_TIMEOUT="3")
     assert (run.record["state"], len(run.record["incidents"])) == ("completed", incidents)
 

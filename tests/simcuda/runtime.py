@@ -84,6 +84,12 @@ class Event(torch.Event):
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False, external=False):
         return super().__new__(cls, "cuda", enable_timing=enable_timing)
 
+    def elapsed_time(self, end):
+        """The devices have no clock."""
+        if not (self.query() and end.query()):
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        return 1.0
+
 
 class Stream(torch.Stream):
     def __new__(cls, device=None, priority=0, **identity):

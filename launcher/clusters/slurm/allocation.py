@@ -1,10 +1,8 @@
 """Change the nodes of a running job, through its batch script."""
 
 import os
-from contextlib import suppress
 
-from launcher.base.errors import Failure
-from launcher.clusters.slurm import site
+from launcher.clusters.slurm import queue
 from launcher.clusters.slurm.request import MAX_REQUEUES
 from launcher.clusters.slurm.script import NODES, Notes
 from launcher.clusters.supervisor import Allocation
@@ -65,11 +63,7 @@ class SlurmAllocation(Allocation):
         return "requeue"
 
     def _partition_has(self, count: int) -> bool:
-        """Whether a request for so many nodes could be met. Without sinfo, that is assumed."""
-        if self._plan.settings.cluster.nodelist:
-            return False
-        with suppress(Failure):
-            nodes = site.nodes(os.environ.get("SLURM_JOB_PARTITION"), None)
-            needed = self._plan.devices if self._plan.resource == "gpu" else 0
-            return sum(each.number for each in nodes if each.gpus >= needed) >= count
-        return True
+        """Whether a request for so many nodes may be met. The script asks sbatch to be sure."""
+        settings = self._plan.settings.cluster
+        nodes = queue.nodes_of(os.environ.get("SLURM_JOB_PARTITION", ""), settings.exclude)
+        return not settings.nodelist and (nodes is None or len(nodes) >= count)

@@ -106,6 +106,13 @@ def down_nodes(nodes: list[str]) -> list[str]:
     return [node for node in nodes if node in found.stdout.split()]
 
 
+def nodes_of(partition: str, exclude: str | None) -> set[str] | None:
+    """A partition's nodes, apart from a list such as `n[1-4]`. None if SLURM cannot be asked."""
+    found = ask("sinfo", "--all", "-h", "-N", "-p", partition, "-o", "%N")
+    excluded = ask("scontrol", "show", "hostnames", exclude).stdout.split() if exclude else []
+    return None if found.returncode else set(found.stdout.split()).difference(excluded)
+
+
 def requeue(job_id: str) -> None:
     _run_checked("scontrol", "requeue", job_id)
 

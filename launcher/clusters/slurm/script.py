@@ -17,7 +17,7 @@ NODES = "LAUNCHER_NODES"  # in an elastic job's tasks: those that it still has, 
 _FUNCTIONS = """\
 set +eu
 job=${{SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}}${{SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}}
-notes=$SUBMITIT_FOLDER/$job
+notes=$SUBMITIT_FOLDER/$job has_trained= has_lost_node=
 
 # The tasks may ask for more nodes, and name some to leave out.
 read_notes() {{
@@ -28,7 +28,11 @@ read_notes() {{
 
 update_request() {{
     changes=({resize})
-    [ -z "$excluded" ] || changes+=(ExcNodeList={exclude}"$excluded")
+    # Nodes are left out only if that leaves enough, or SLURM would hold the job for ever.
+    trial=(--test-only --dependency= --nodes="$fewest" --exclude={exclude}"$excluded")
+    if [ -n "$excluded" ] && sbatch "${{trial[@]}}" "$0" &>/dev/null; then
+        changes+=(ExcNodeList={exclude}"$excluded")
+    fi
     ((${{#changes[@]}} == 0)) || scontrol update JobId="$job" "${{changes[@]}}"
 }}
 
@@ -60,9 +64,7 @@ guard() {{
         [ -n "${{ending:-}}" ] || {{ sleep 30 & wait $!; }}
     done
     read_notes
-    excluded=${{excluded:+$excluded,}}$host
-    others=$(sinfo -h -N -p "$SLURM_JOB_PARTITION" -o %N | usable | sort -u | wc -l)
-    ((others < fewest)) || echo "$fewest $excluded" >"$notes.nodes"
+    echo "$fewest ${{excluded:+$excluded,}}$host" >"$notes.nodes"
     scontrol requeue "$job"
 }}
 
@@ -70,12 +72,8 @@ is_host_down() {{
     [ -n "$(sinfo -h -N -n "$host" -t down,fail)" ]
 }}
 
-usable() {{
-    grep -vxF "${{excluded//,/$'\\n'}}"
-}}
-
 host=$SLURMD_NODENAME
-guarding=$(declare -f guard is_host_down usable read_notes)
+guarding=$(declare -f guard is_host_down read_notes)
 guarding+=$'\\n'$(declare -p job notes host)
 
 # SLURM itself may be requeueing the job, which after a lost node would ask for fewer.
@@ -89,22 +87,31 @@ trap terminated TERM
 while true; do
     read_notes
     allocated=$(squeue -h -j "$job" -o %N)
-    nodes=($(scontrol show hostnames "${{allocated:-$SLURM_JOB_NODELIST}}" | usable))
-    for count in {counts} 0; do ((count > ${{#nodes[@]}})) || break; done
-    ((count >= fewest)) || requeue
+    all=($(scontrol show hostnames "${{allocated:-$SLURM_JOB_NODELIST}}"))
+    nodes=($(printf '%s\\n' "${{all[@]}}" | grep -vxF "${{excluded//,/$'\\n'}}"))
+    if ((${{#nodes[@]}} < fewest)); then
+        # A new allocation is used as it is, so that each requeue follows an attempt, which counts.
+        [ -z "$has_trained" ] || requeue
+        nodes=("${{all[@]}}")
+    fi
+    for count in {counts}; do ((count > ${{#nodes[@]}})) || break; done
     export {variable}="${{nodes[*]}}"
     if spare=$(printf '%s\\n' "${{nodes[@]}}" | grep -m1 -vxF "$host"); then
         # With %t, its output does not pass through this node, whose loss would then end it.
         srun --overlap --nodes=1 --ntasks=1 --cpus-per-task=1 --gres=none --nodelist="$spare" \\
             --job-name=guard --output="$notes.guard-%t.out" bash -c "$guarding; guard" &
+        guard=$!
         # srun has a child whose one job is to kill the step if srun is killed.
-        (guard=$!; until pkill -KILL -P $guard; do kill -0 $guard && sleep 0.2 || break; done) &
+        (until pkill -KILL -P $guard; do kill -0 $guard && sleep 0.2 || break; done) &
     fi
     train --nodes="$count" --ntasks=$((count * {devices})) --ntasks-per-node={devices} \\
         --nodelist="$(IFS=,; echo "${{nodes[*]:0:count}}")"
     status=$?
-    if is_host_down; then wait; else kill $(jobs -p) 2>/dev/null; fi
-    has_lost_node=$([ "$(squeue -h -j "$job" -o %N)" = "$allocated" ] || echo yes)
+    if [ -n "$spare" ]; then
+        if is_host_down; then wait $guard; else kill $guard 2>/dev/null; fi
+    fi
+    has_trained=yes left=$(squeue -h -j "$job" -o %N)
+    [ -z "$left" ] || [ -z "$allocated" ] || [ "$left" = "$allocated" ] || has_lost_node=yes
 """
 
 _AFTER_TRAINING = """\
@@ -113,8 +120,9 @@ _AFTER_TRAINING = """\
     if [ "$next" = requeue ] || scontrol show job "$job" | grep -q ' PreemptTime=[0-9]'; then
         requeue
     fi
-    # 140 is a wrapper that the warning of the time limit has ended.
-    [ "$next" = again -a $status != 140 -o -n "${has_lost_node:-}" ] || exit $status
+    [ $status != 140 ] || exit $status  # the warning of the time limit has ended a wrapper
+    [ "$next" = again ] || [ -n "$has_lost_node" ] || exit $status
+    has_lost_node=
 done
 """
 

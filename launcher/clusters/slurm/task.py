@@ -27,7 +27,7 @@ from launcher.clusters.slurm.script import Notes
 from launcher.clusters.supervisor import Supervisor, why_not_restart
 from launcher.distributed.place import Place
 from launcher.distributed.status import Fault
-from launcher.runs.incidents import Action, fruitless
+from launcher.runs.incidents import Action
 from launcher.runs.plan import Plan
 from launcher.runs.record import Record
 from launcher.runs.stored import load_plan
@@ -106,6 +106,8 @@ class _Task:
                 f"hardware.devices make {self.plan.world_size}.\nCheck cluster.srun_args.",
             )
         else:
+            has_faulted = bool(record.incidents) and record.incidents[-1]["action"] != "end"
+            self.place = replace(self.place, is_restart=has_faulted and bool(record.restarts))
             return record.is_active
         return False
 
@@ -151,24 +153,22 @@ class _Task:
             if not (record.state == "queued" and record.reason):  # as rank 0 leaves it
                 add_incident(self.plan.run, record, self._unrecorded_fault(record, action, reports))
             last = record.incidents[-1] if record.incidents else None
-            if last and (obstacle := self._obstacle(record, action)) is not None:
+            if last and (obstacle := self._obstacle(record, action)):
                 last["action"], record.state = "end", "failed"
-                record.error = f"{last['cause']}.\n{obstacle}".strip()
+                record.error = f"{last['cause']}.\n{obstacle}"
                 return
             if last:
                 last["action"], record.step = action, last["saved_step"]
             record.restarts += 1
-            self.place = replace(self.place, is_restart=True)
-        record.state, record.reason = "queued", None
+        record.state, record.reason, record.nodes = "queued", None, []
         record.clear_error()
 
     def _obstacle(self, record: Record, action: Action) -> str | None:
         history = record.incidents
         if action == "requeue":
             return why_not_requeue(self.plan, history)
-        if history[-1]["kind"] == "node" or history[-1]["action"] == "restart":  # on other nodes
-            return None if fruitless(history, action) < self.plan.max_restarts else ""
-        return why_not_restart(self.plan, history)
+        has_moved = history[-1]["kind"] == "node" or history[-1]["action"] == "restart"
+        return why_not_restart(self.plan, history, has_moved=has_moved)
 
     def _unrecorded_fault(
         self, record: Record, action: Action, reports: list[RankReport]
@@ -202,9 +202,8 @@ class _Task:
         if (lost := queue.down_nodes(record.nodes)) and job.get("JobState") != "CANCELLED":
             goes_on = is_running and not warned and self.allocation.can_spare(len(lost))
             self._go_on(_node_failure(lost, reports), "restart" if goes_on else "requeue")
-            self.notes.ask(
-                "requeue" if is_running and not goes_on else "again" if goes_on else None
-            )
+            if is_running:  # otherwise SLURM or the guard is requeueing it
+                self.notes.ask("again" if goes_on else "requeue")
         elif is_requeued:
             self._go_on(_interruption(_REQUEUED, reports))
         elif not (is_running or preempted or out_of_time):

@@ -81,6 +81,7 @@ class Checkpointer:
         self._peers = StoreWorld(store.world, name, lambda: clock.status.has_lost_peer)
         self._background: _Background | None = None
         self._error: Exception | None = None
+        self._needed_step: int | None = None  # of the latest save, if the run's results need it
 
     @property
     def error(self) -> Exception | None:
@@ -93,7 +94,8 @@ class Checkpointer:
         """By rank 0's clock, so the ranks must synchronise before they act."""
         if self._store.world.rank or not self._interval.is_due():
             return False
-        return not (self._background and self._background.is_alive())
+        is_writing = self._background and self._background.is_alive()
+        return not is_writing or self._interval.is_regular_due()  # no interim one is waited for
 
     def is_due(self) -> bool:
         state = self._state
@@ -127,12 +129,19 @@ class Checkpointer:
         with self._clock.during(Activity.SAVING), self._reporter.off_the_clock():
             self._wait()
             interval = self._interval
+            self._needed_step = None if by_clock or self._is_transient() else self._state.step
             is_interim = by_clock and self._store.world.broadcast(not interval.is_regular_due())
             if not is_interim or interval.has_interim:  # which a failed one has just turned off
                 self._save(asynchronous, after_failure=False, is_interim=is_interim)
             interval.note_save(is_interim)
         if self._error:
             raise self._error
+
+    def _is_transient(self) -> bool:
+        """Whether this step's checkpoint will have been pruned by the end of the run."""
+        settings, state = self._settings, self._state
+        later = (state.last_step - state.step) // settings.every if settings.every else 0
+        return later >= settings.keep and not self.has_best_evaluation()
 
     def save_on_stop(self, is_failure: bool) -> None:
         """After a failure, all earlier checkpoints stay: the user may need to go back to one."""
@@ -148,7 +157,9 @@ class Checkpointer:
 
     def save_alone(self, buffers: BufferSnapshot) -> None:
         """The same without the other ranks, unless one of them is doing so."""
-        requests = bindings.requests
+        requests, needed = bindings.requests, self._needed_step
+        if needed is not None and needed < self._state.step and not self._store.has(needed):
+            return  # its save has ended with the lost rank, so the run must go back to it
         if requests.stop_reason or not self._reporter.log_alone(requests.values):
             return
         self._state.save_requested |= requests.save
@@ -159,7 +170,8 @@ class Checkpointer:
     def _save_after_error(self, store: Store, buffers: BufferSnapshot, is_fault: bool) -> None:
         self._reporter.sync()
         captured = self._live.capture_in_step(self._state, store.world, buffers)
-        self._write(store, _contents(captured, store, is_fault and not self.is_due()))
+        is_wanted = self.is_due() or self._needed_step == self._state.step
+        self._write(store, _contents(captured, store, is_fault and not is_wanted))
 
     def _save(self, asynchronous: bool, after_failure: bool, is_interim: bool) -> None:
         began = time.perf_counter()

@@ -106,10 +106,10 @@ class EmergencyCheckpoint:
     def _save(self, point: RecoveryPoint, is_fault: bool) -> None:
         # A loss that writes to the weights may have done so in the unfinished step.
         has_written = self.runner.inspector.has_seen_writes
-        can_save_alone = self.live.is_all_here() and not (has_written or point.is_in_hook)
+        may_go_alone = self.live.is_replicated and point.allows_saving_alone and not has_written
         peers = self._peers()
         try:
-            peers.join(_JOIN_SECONDS_AFTER_FAULT if is_fault and can_save_alone else _JOIN_SECONDS)
+            peers.join(_JOIN_SECONDS_AFTER_FAULT if is_fault and may_go_alone else _JOIN_SECONDS)
             writers, faults = zip(*peers.gather((has_written, is_fault)), strict=True)
             if not any(writers):
                 self.checkpointer.save_in_step(peers, self._rolled_back(point), any(faults))
@@ -117,8 +117,10 @@ class EmergencyCheckpoint:
         except RuntimeError as error:
             if fault_kind(error) != "collective":
                 raise
-            if can_save_alone:
-                self.checkpointer.save_alone(self._rolled_back(point))
+            if may_go_alone:
+                buffers = self._rolled_back(point)
+                if self.live.is_all_here():
+                    self.checkpointer.save_alone(buffers)
 
     def _rolled_back(self, point: RecoveryPoint) -> BufferSnapshot:
         """Restore the recipe's state, and return the buffers that go with it."""

@@ -29,10 +29,10 @@ class SaveInterval:
 
     Under `auto`, one save in each half hour is a regular checkpoint. The others are interim ones,
     which only bound what a fault can cost: the next save replaces each, so none pushes out a
-    checkpoint that the user has asked to keep.
+    checkpoint that the user has asked to keep. `age` is that of the newest regular one, in seconds.
     """
 
-    def __init__(self, plan: Plan, record: Record, has_interim: bool) -> None:
+    def __init__(self, plan: Plan, record: Record, has_interim: bool, age: float | None) -> None:
         self.cost = record.save_seconds
         self._minutes = plan.checkpoint.every_minutes
         self.has_interim = has_interim and self._minutes == "auto"
@@ -40,6 +40,8 @@ class SaveInterval:
         self._faults = sum(each["lost_steps"] > 0 for each in record.incidents)
         self._born_at = time.monotonic() - record.allocated_seconds
         self._saved_at = self._regular_at = time.monotonic()
+        if self.has_interim:  # or a run that keeps restarting would never make a regular one
+            self._regular_at -= record.allocated_seconds if age is None else age
         self._due_at = self._next()
 
     def assume_size(self, size: int) -> None:
@@ -63,9 +65,10 @@ class SaveInterval:
         return time.monotonic() > self._next_regular()
 
     def _next(self) -> float:
-        if not (self.has_interim and self.cost):
+        if not self.has_interim:
             return self._next_regular()
-        seconds = interim_seconds(self.cost, self._saved_at - self._born_at, self._faults)
+        elapsed = self._saved_at - self._born_at
+        seconds = interim_seconds(self.cost, elapsed, self._faults) if self.cost else math.inf
         return self._saved_at + min(seconds, self._regular_seconds())
 
     def _next_regular(self) -> float:

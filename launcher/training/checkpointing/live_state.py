@@ -54,7 +54,7 @@ class LiveState:
         self._callbacks = callbacks
         self._optimizers = [OptimizerState(runner, phase) for phase in phases]
         self._written_by = plan.headline()
-        self._is_recipe_alike = False  # on all ranks, as of the latest capture
+        self._recipe_checksums: set[recipe_state.Checksum] = set()  # as of the latest capture
         self._identity = {
             "seed": plan.settings.seed,
             "shuffle": plan.train.shuffle,
@@ -73,9 +73,14 @@ class LiveState:
         return size > 1 and is_whole and not strategy.capabilities.lets_ranks_drift
 
     def is_all_here(self) -> bool:
-        """Whether this rank has all that a checkpoint needs, so that it can save one alone."""
+        """Whether this rank has all that a checkpoint needs, so that it can save one alone.
+
+        The recipe's state must be what all ranks last had, since a change may differ between them.
+        """
         has_callbacks = self._runner.world.rank == 0 or not self._callbacks.have_state
-        return self.is_replicated and self._is_recipe_alike and has_callbacks
+        if not (self.is_replicated and has_callbacks):
+            return False
+        return self._recipe_checksums == {recipe_state.checksum(self._runner)}
 
     def capture(self, state: TrainerState, *, is_dry_run: bool = False) -> TrainState:
         """All ranks must call it. The result refers to live tensors."""
@@ -108,7 +113,7 @@ class LiveState:
             for phase, own in zip(self._phases, optimizers, strict=True)
         }
         callbacks = self._callbacks.capture(world.rank, is_dry_run)
-        own_state, self._is_recipe_alike = recipe_state.capture(runner, world)
+        own_state, self._recipe_checksums = recipe_state.capture(runner, world)
         shapes, frozen = runner.layout.shapes, frozenset(runner.layout.frozen)
         collections = {
             "weights": Collection(strategy.shards(), shapes, strategy.replica(), frozen),

@@ -19,19 +19,29 @@ from launcher.inspection.state import DATA, Change, Fingerprints
 from launcher.training.runner import ModelRunner
 
 KEY = "recipe_state"
+Checksum = int | None  # None for a recipe that is as it was built
 
 
-def capture(runner: ModelRunner, world: World) -> tuple[TrainState, bool]:
-    """Also returns whether all ranks have the same state. All must call it."""
+def capture(runner: ModelRunner, world: World) -> tuple[TrainState, set[Checksum]]:
+    """Also returns the checksums that the ranks' states have. All ranks must call it."""
     table = trees.TensorTable()
     own = _encoded(_changes(runner), table)
-    marks = world.gather(sample_checksum([json.dumps(own), *table.values()]) if own else None)
+    marks = world.gather(_checksum(own, table))
     if all(mark is None for mark in marks):
-        return TrainState({}, {}), True
+        return TrainState({}, {}), {None}
     stores = world.rank == 0 or marks[world.rank] != marks[0]
     everyone = world.collect(own if stores else None)
     tensors = {f"{world.rank}/{key}": tensor for key, tensor in table.items() if stores}
-    return TrainState({KEY: Collection.whole(tensors)}, {KEY: everyone}), len(set(marks)) == 1
+    return TrainState({KEY: Collection.whole(tensors)}, {KEY: everyone}), set(marks)
+
+
+def checksum(runner: ModelRunner) -> Checksum:
+    table = trees.TensorTable()
+    return _checksum(_encoded(_changes(runner), table), table)
+
+
+def _checksum(encoded: dict[str, Any], table: trees.TensorTable) -> Checksum:
+    return sample_checksum([json.dumps(encoded), *table.values()]) if encoded else None
 
 
 def restore(runner: ModelRunner, reader: Reader, *, with_data: bool = True) -> None:

@@ -130,6 +130,16 @@ def test_node_on_which_ranks_keep_dying_is_left_out(cli, slurm, nodes, action):
 
 
 @pytest.mark.matrix
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("boxed", [[], CONTAINER], ids=["plain", "container"])
+def test_bad_node_is_kept_if_the_request_allows_no_other(cli, slurm, boxed):
+    cli.environment |= faults(*(f"SIGKILL forward {step} 0" for step in (3, 6, 9)))
+    run = slurm.submit("run", *using(UnluckyLine), *RUN, f"cluster.exclude={SECOND}", *boxed)
+    slurm.wait()
+    assert (run.record["state"], len(run.record["incidents"])) == ("completed", 3)
+
+
+@pytest.mark.matrix
 def test_size_that_does_not_fit_in_memory_is_not_chosen_again(cli, slurm):
     other = slurm.occupy(SECOND)
     limited = [*using(MemoryLimited), *RUN, "+recipe.most=4"]
