@@ -8,7 +8,7 @@ others' reads until they have finished too.
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from enum import IntEnum
 from typing import Any
@@ -48,11 +48,17 @@ class CallbackList:
     """The trainer's view of all callbacks. Every rank calls each method at the same point.
 
     A hook that no callback overrides costs nothing. An error in a hook raises `StopTraining` on all
-    ranks, so that the completed steps are saved.
+    ranks, so that the completed steps are saved. `last_chances` has the steps at which a hang would
+    not be followed by a restart.
     """
 
     def __init__(
-        self, saved: CallbackState, train_step: TrainStep, state: TrainerState, reporter: Reporter
+        self,
+        saved: CallbackState,
+        train_step: TrainStep,
+        state: TrainerState,
+        reporter: Reporter,
+        last_chances: Container[int],
     ) -> None:
         runner, callbacks = train_step.runner, saved.callbacks
         self._saved, self._state, self._reporter = saved, state, reporter
@@ -67,6 +73,7 @@ class CallbackList:
         self._syncs_steps = bool(callbacks.keys() - {FRAMEWORK_CALLBACK} or runner.hooks)
         self._epoch_has_steps = saved.is_restored  # and has not been ended yet
         self._stop: StopTraining | None = None
+        self._hook, self._last_chances = "", last_chances
         self.may_change_data = any(self._hooks[hook] for hook in _DATA_HOOKS)
         bindings.process = os.getpid()
 
@@ -165,6 +172,7 @@ class CallbackList:
         self._recovery.disarm()
 
     def _call_each(self, hook: str, arguments: tuple[Any, ...]) -> None:
+        self._hook = hook
         bindings.is_between_updates, bindings.whole_model = True, self._whole_model
         try:
             for name, method in self._hooks[hook].items():
@@ -175,8 +183,12 @@ class CallbackList:
             bindings.is_between_updates, bindings.whole_model = False, None
 
     def _allow_emergency_save(self) -> None:
-        """So that a hook that hangs does not cost the completed steps."""
-        self._recovery.arm_between_steps(self._state.step + 1, allows_saving_alone=False)
+        """So that a hook that hangs does not cost the completed steps.
+
+        A restart from this step would skip the rest of `on_step_end`, so the first goes back.
+        """
+        if self._hook != "on_step_end" or self._state.step in self._last_chances:
+            self._recovery.arm_between_steps(self._state.step + 1, allows_saving_alone=False)
 
     def _read_metrics(self) -> Row:
         self._wait_for_ranks(_Position.READING_METRICS)

@@ -34,7 +34,7 @@ from launcher.training.exact_means import Loss
 from launcher.training.gather import GatherCache, GatherCacheMiss
 from launcher.training.loss_terms import check_sum, weighted_sum
 from launcher.training.metrics.flops import FlopsCounter
-from launcher.training.metrics.stopwatch import ForwardStopwatch, is_timed
+from launcher.training.metrics.stopwatch import ForwardStopwatch, is_sampled_step
 from launcher.training.sync import GlobalBatchInfo
 
 
@@ -203,11 +203,16 @@ class ModelRunner:
             return self.copy_to_device(micro.batch)
         return self.hardware.to_device(micro.batch)
 
+    @property
+    def is_timed(self) -> bool:
+        """Whether the ranks compare this step's times, which the full checks would distort."""
+        is_sampled = self.world.size > 1 and is_sampled_step(
+            self.step, self.settings.train.log_every
+        )
+        return is_sampled and not self.inspector.runs_full_checks
+
     def _timing(self, micro: MicroBatch) -> AbstractContextManager[None]:
-        is_compared = self.world.size > 1 and is_timed(self.step, self.settings.train.log_every)
-        if is_compared and not self.inspector.runs_full_checks:
-            return self.stopwatch.running(self.step, micro.weight)
-        return nullcontext()
+        return self.stopwatch.running(self.step, micro.weight) if self.is_timed else nullcontext()
 
     def _counts_flops(self) -> bool:
         """Counting is slow, so it joins the full checks, and only where the peak is known."""

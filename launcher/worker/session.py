@@ -218,7 +218,8 @@ class Session:
         stack.enter_context(reporter)
         profiler = stack.enter_context(closing(Profiler(plan, self.world, state, reporter)))
         record = self.world.broadcast(plan.run.load() if self.world.rank == 0 else Record())
-        clock = StepClock(state, self.watchdog.status, self._patient_steps(record))
+        patient_steps = self._patient_steps(record)
+        clock = StepClock(state, self.watchdog.status, patient_steps)
         # A save averages ranks that drift apart, so its timing would change their training.
         has_interim = not (plan.trial or self.strategy.capabilities.lets_ranks_drift)
         interval = SaveInterval(plan, record, has_interim, self.store.age_of_regular())
@@ -253,7 +254,7 @@ class Session:
                 runner, batches, train_step.recovery, read_flags, self._is_followed_directly
             ),
             train_step=train_step,
-            callbacks=CallbackList(self.callbacks, train_step, state, reporter),
+            callbacks=CallbackList(self.callbacks, train_step, state, reporter, patient_steps),
             evaluator=self.evaluator,
             monitor=monitor,
             checkpointer=checkpointer,

@@ -182,6 +182,7 @@ class Misbehaving(Line):
 )
 def test_segfault_or_collective_mismatch_shows_its_cause_and_every_stack(cli, how, cause):
     recipe = [f"recipe._target_={__name__}.Misbehaving", f"+recipe.how={how}"]
+    recipe.append("cluster.max_restarts=0")
     result = cli("recipe=line", *recipe, "hardware.devices=2", "hydra.run.dir=run").expect(1)
     assert cause in result.err and cause in cli("status", "run").out
     stacks = dict(re.findall(r"rank (\d), innermost call first:\n((?:  .*\n)+)", result.err))

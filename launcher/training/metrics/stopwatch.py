@@ -10,7 +10,7 @@ from launcher.model.engine_hooks import EngineHooks
 _EVERY = 5  # steps, or `train.log_every` if that is more
 
 
-def is_timed(step: int, log_every: int) -> bool:
+def is_sampled_step(step: int, log_every: int) -> bool:
     return step % log_every == 0 and step % _EVERY < log_every
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from launcher.training.metrics.stopwatch import is_timed
 from launcher.training.runner import ModelRunner
 
 _SLOWER = 1.25  # times the median
@@ -35,8 +34,7 @@ class StragglerDetector:
         self._excess: deque[np.ndarray] = deque(maxlen=_READINGS)  # each rank's, or 0
 
     def is_due(self) -> bool:
-        step = self._runner.step
-        return step > self._step and is_timed(step, self._runner.settings.train.log_every)
+        return self._runner.step > self._step and self._runner.is_timed
 
     def numbers(self) -> list[float]:
         """Each rank's seconds, and then each rank's weight. This rank fills in its own."""
