@@ -33,6 +33,10 @@ class Board:
         shutil.rmtree(parent, ignore_errors=True)
         return reports
 
+    def prepare(self) -> None:
+        with suppress(OSError):
+            self._folder.parent.mkdir(exist_ok=True)
+
     def is_raised(self) -> bool:
         with suppress(OSError):
             return self._folder in self._folder.parent.iterdir()

@@ -89,6 +89,8 @@ class Supervisor:
 
     def _start(self, places: list[Place]) -> None:
         self._places, self._board = places, Board(self.plan.run, places[0].attempt)
+        if not self._is_alone:
+            self._board.prepare()
         self._ranks = Ranks(self.plan, places)
         if self._is_stopping:
             self._ranks.ask_to_stop()
@@ -129,7 +131,7 @@ class Supervisor:
         record = self.plan.run.load()
         kinds = {each.fault.kind for each in ranks.reports() if each.fault}
         has_plain_cause = kinds & {"killed", "micro-batch"} or not record.is_active
-        if not has_plain_cause and ranks.dump_stacks():
+        if ("hang" in kinds or not has_plain_cause) and ranks.dump_stacks():
             deadline = time.monotonic() + _TIME_TO_DUMP_STACKS
             while time.monotonic() < deadline:
                 yield

@@ -343,7 +343,7 @@ def _check_together(settings: Settings) -> None:
     if (fewest := settings.hardware.min_nodes or 1) > (nodes := settings.hardware.nodes or 1):
         raise Refusal(
             f"hardware.min_nodes={fewest} is more than hardware.nodes={nodes}.\n"
-            "Give the most nodes that the job may take as hardware.nodes."
+            "Raise hardware.nodes to the most that it may take, or use hardware.min_nodes=null."
         )
     if not train.monitor.startswith("eval_"):
         raise Refusal(

@@ -57,7 +57,13 @@ def work(plan: Plan, place: Place, status: RankStatus | None = None) -> Exit:
     hide_secret_variables()
     own_plan = _for_place(plan, place)
     watchdog = Watchdog(plan.run, place, plan.train.timeout, status)
-    signals.install_handlers(lambda: setattr(watchdog.status, "is_stopping", True))
+    own_pid = os.getpid()
+
+    def note_stop() -> None:
+        if os.getpid() == own_pid:  # a forked child shares the status, and a pool terminates those
+            watchdog.status.is_stopping = True
+
+    signals.install_handlers(note_stop)
     # An error is recorded before anything is let go, which would make other ranks fail too.
     held = ExitStack()
     try:
@@ -75,6 +81,7 @@ def work(plan: Plan, place: Place, status: RankStatus | None = None) -> Exit:
     # The run is recorded as ended, so a process group that hangs as it closes is not waited for.
     with watchdog.with_timeout(_TEARDOWN_SECONDS * bool(status)):
         held.close()
+        gc.collect()  # also closes the files that a recipe has left open
     return Exit.OK if state == "completed" else Exit.STOPPED
 
 
@@ -176,7 +183,6 @@ def leave(status: int) -> NoReturn:
     """Exit without finalising Python, which can wait for ever on a rank that has died."""
     try:
         if status in (Exit.OK, Exit.STOPPED):
-            gc.collect()  # closes the files that a recipe has left open
             atexit._run_exitfuncs()  # noqa: SLF001
         sys.stdout.flush()
         sys.stderr.flush()

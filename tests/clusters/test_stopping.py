@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 import random
 import re
 import signal
@@ -187,3 +188,21 @@ def test_segfault_or_collective_mismatch_shows_its_cause_and_every_stack(cli, ho
     assert cause in result.err and cause in cli("status", "run").out
     stacks = dict(re.findall(r"rank (\d), innermost call first:\n((?:  .*\n)+)", result.err))
     assert "in backward" in stacks["0"] and "in loss" in stacks["1"]
+
+
+class WithHelper(Line):
+    """At step 3 it sends SIGTERM to a forked helper, as a pool of processes does when it closes."""
+
+    def loss(self, model, batch):
+        if self.step == 3 and not (pid := os.fork()):
+            signal.raise_signal(signal.SIGTERM)
+            os._exit(0)
+        elif self.step == 3:
+            os.waitpid(pid, 0)
+        return super().loss(model, batch)
+
+
+@pytest.mark.cpu_only
+def test_signal_to_a_ranks_own_child_does_not_stop_the_run(cli):
+    run = cli.train("run", "recipe=line", f"recipe._target_={__name__}.WithHelper", "train.steps=6")
+    assert run.record["step"] == 6
