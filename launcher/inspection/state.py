@@ -320,9 +320,17 @@ class _ClassAttributes(dict[str, Any]):
 def _tensor_fingerprint(tensor: Tensor) -> tuple[Any, ...]:
     """A small one is hashed whole. A large one is sampled, and known by its memory and version."""
     step = 1 + tensor.nbytes // _HASHED_BYTES
-    read = tensor.detach().reshape(-1)[::step].cpu().clone(memory_format=torch.contiguous_format)
+    read = _every(step, tensor.detach()).cpu().clone(memory_format=torch.contiguous_format)
     identity = step > 1 and (storage_id(tensor), tensor.is_inference() or version(tensor))
     return tensor.shape, zlib.crc32(read.view(torch.uint8).numpy().data), identity
+
+
+def _every(step: int, tensor: Tensor) -> Tensor:
+    """One element in `step`, flattened. Flattening a permuted data set first would copy it all."""
+    for dim in range(0 if tensor.is_contiguous() else tensor.ndim):
+        stride = max(1, min(step, tensor.shape[dim]))
+        tensor, step = tensor[(*[slice(None)] * dim, slice(None, None, stride))], -(-step // stride)
+    return tensor.reshape(-1)[::step]
 
 
 def _nothing() -> None:
