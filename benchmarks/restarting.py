@@ -128,9 +128,10 @@ def useful_share(
 
 def month(bench: Bench) -> None:
     """The costs are those of docs/benchmarks.md, and then far higher ones, as of a real cluster."""
+    save, start, hang = 3.2, 0.55, 60.0
     cases = {
-        "measured, ddp": (0.9, 3.2 + 2.0 + 60, True, None),
-        "measured, sharded": (0.9, 2.0 + 60, False, None),
+        "measured, ddp": (save, hang + save + start, True, None),
+        "measured, sharded": (save, hang + start, False, None),
         "a save of 10 s, a restart of 10 min, sharded": (10, 600, False, None),
         "the same, saving each half hour, resumed by hand after 4 h": (10, 4 * 3600, False, 1800),
     }

@@ -14,4 +14,4 @@ def test_tensor_that_is_not_contiguous_is_watched_without_a_copy():
     before = state.fingerprints()
     assert not state.changed_since(before)
     row += 1
-    assert list(state.changed_since(before)) == ["recipe.table"]
+    assert list(state.changed_since(before)) == ["self.table"]

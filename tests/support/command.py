@@ -18,7 +18,7 @@ from tests.support import gpus
 from tests.support.results import Run
 from tests.support.server import CONF, ROOT, start_process
 
-TIMEOUT = int(os.environ.get("TEST_PATIENCE", 300))  # seconds
+TIMEOUT = 300
 
 
 def wait_until(condition, what="the condition"):
