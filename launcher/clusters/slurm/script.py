@@ -98,7 +98,7 @@ while true; do
     export {variable}="${{nodes[*]}}"
     if spare=$(printf '%s\\n' "${{nodes[@]}}" | grep -m1 -vxF "$host"); then
         # With %t, its output does not pass through this node, whose loss would then end it.
-        srun --overlap --nodes=1 --ntasks=1 --cpus-per-task=1 --gres=none --nodelist="$spare" \\
+        srun --overlap --nodes=1 --ntasks=1 --cpus-per-task=1 --nodelist="$spare" \\
             --job-name=guard --output="$notes.guard-%t.out" bash -c "$guarding; guard" &
         guard=$!
         # srun has a child whose one job is to kill the step if srun is killed.
