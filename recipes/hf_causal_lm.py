@@ -94,6 +94,8 @@ class CausalLM(Recipe):
 
     def check(self) -> None:
         require("recipe=hf_causal_lm", "transformers", ">=4.56")
+        if self.packing:  # before that, transformers lets the examples of a row see one another
+            require("recipe.packing", "torch", ">=2.6")
         if self.lora.rank:
             require("recipe.lora", "peft", ">=0.18")
         elif self.lora != Lora():

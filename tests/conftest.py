@@ -60,6 +60,8 @@ def pytest_runtest_call(item):
     except Exception as error:
         if torch.__version__ < "2.8" and "strategy=fsdp needs torch>=2.8" in str(error):
             pytest.skip("it uses strategy=fsdp, which this torch cannot run")
+        if torch.__version__ < "2.6" and "recipe.packing needs torch>=2.6" in str(error):
+            pytest.skip("it uses recipe.packing, which this torch cannot run")
         raise
 
 
