@@ -126,6 +126,13 @@ def test_checkpoint_whose_background_save_is_lost_with_a_rank_is_made_again(cli)
     assert_as_if_undisturbed(run, cli.train("calm", *arguments))
 
 
+def test_lost_checkpoint_is_made_again_if_the_next_save_was_waiting_for_it(cli):
+    arguments = [*UNLUCKY, "train.steps=24", "checkpoint.every=6", "checkpoint.keep=9"]
+    arguments.append("checkpoint.background=true")
+    run = cli.train("run", *arguments, **faults("hang save 12 1", "SIGKILL optimizer 18 1"))
+    assert run.checkpoints == [f"step-{step:06d}" for step in (6, 12, 18, 24)]
+
+
 @pytest.mark.matrix(but=["SIGSTOP"])
 @pytest.mark.parametrize(("kind", "strategy"), [("hang", "fsdp"), ("SIGSTOP", "ddp")])
 def test_hang_is_found_long_before_the_timeout_and_costs_no_step(cli, kind, strategy):

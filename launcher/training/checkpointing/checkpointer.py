@@ -129,7 +129,9 @@ class Checkpointer:
         with self._clock.during(Activity.SAVING), self._reporter.off_the_clock():
             self._wait()
             interval = self._interval
-            self._needed_step = None if by_clock or self._is_transient() else self._state.step
+            if not self._error:  # or the previous save has failed, and its step is still needed
+                is_needed = not (by_clock or self._is_transient())
+                self._needed_step = self._state.step if is_needed else None
             is_interim = by_clock and self._store.world.broadcast(not interval.is_regular_due())
             if not is_interim or interval.has_interim:  # which a failed one has just turned off
                 self._save(asynchronous, after_failure=False, is_interim=is_interim)
