@@ -12,7 +12,7 @@ from benchmarks.bench import ROOT, Bench, Command, interleave, python
 from benchmarks.figures import Ratio, show
 from benchmarks.steps import gpt_block
 from benchmarks.turns import time_steps
-from launcher.runs.folder import RunFolder
+from launcher.records.folder import RunFolder
 
 SAVE_EVERY = 16
 _FIRST_TIMED = 3  # the step that the first turn takes

@@ -7,7 +7,7 @@ from functools import partial
 from benchmarks.bench import Bench, interleave, python
 from benchmarks.figures import Ratio, show
 from benchmarks.steps import ENGINES
-from launcher.runs.folder import RunFolder
+from launcher.records.folder import RunFolder
 
 _STEPS = 2  # the second is the first with the optimizer's state in memory
 _SHARDING_WEIGHTS = {

@@ -9,7 +9,7 @@ from benchmarks.bench import Bench, Usage, interleave
 from benchmarks.figures import Ratio, show
 from benchmarks.turns import until_first_step
 from launcher.checkpoints import manifest
-from launcher.runs.metrics import read_rows
+from launcher.records.metrics import read_rows
 
 _SMALL, _LARGE, _FAR, _BATCH = 10**4, 10**8, 10**6, 32
 _TEXT_BYTES = 10**9

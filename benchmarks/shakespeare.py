@@ -8,9 +8,9 @@ from pathlib import Path
 
 from benchmarks.bench import Bench
 from benchmarks.picture import Series, picture
+from launcher.records.folder import RunFolder
+from launcher.records.metrics import read_rows
 from launcher.reports.table import as_text
-from launcher.runs.folder import RunFolder
-from launcher.runs.metrics import read_rows
 
 _WAYS = (("ddp", "32"), ("colossalai", "16"), ("deepspeed", "bf16"), ("fsdp", "bf16"))
 

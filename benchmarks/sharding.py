@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from benchmarks.bench import Bench, Command, python
 from benchmarks.figures import Ratio, show
-from launcher.runs.folder import RunFolder
+from launcher.records.folder import RunFolder
 
 _STEPS = 3  # ZeRO-3 prefetches from its second step on
 # Our overrides for each engine, and the arguments that choose it by hand.

@@ -38,8 +38,8 @@ from launcher.distributed.world import World
 from launcher.estimation.fakes import FakeWorld
 from launcher.hardware import CPU
 from launcher.precision import Precision
-from launcher.runs.record import Record
-from launcher.runs.settings import Settings
+from launcher.records.record import Record
+from launcher.records.settings import Settings
 from launcher.strategies import Strategy
 from launcher.worker.session import Session
 from launcher.worker.watchdog import Watchdog

@@ -9,7 +9,7 @@ from functools import partial
 from benchmarks.bench import ROOT, Bench, interleave, python
 from benchmarks.figures import Ratio, show
 from launcher.config.source import SETTINGS
-from launcher.runs.settings import default_config
+from launcher.records.settings import default_config
 
 _JOBS = 1000
 _COMPOSE = f"""

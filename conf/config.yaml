@@ -1,5 +1,5 @@
 defaults:
-  - launcher_settings  # every key with its default, from launcher/runs/settings.py
+  - launcher_settings  # every key with its default, from launcher/records/settings.py
   - _self_
   - precision: "32"
   - strategy: ddp

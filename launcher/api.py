@@ -14,10 +14,10 @@ from launcher.base.errors import Exit, Failure, Refusal
 from launcher.clusters import liveness
 from launcher.commands.outcome import OUTCOME_FILE
 from launcher.recipe import Recipe
-from launcher.runs.metrics import Row, read_rows
-from launcher.runs.outputs import find, is_sweep
-from launcher.runs.record import Observed, State
-from launcher.runs.stored import load_plan
+from launcher.records.metrics import Row, read_rows
+from launcher.records.outputs import find, is_sweep
+from launcher.records.record import Observed, State
+from launcher.records.stored import load_plan
 
 if TYPE_CHECKING:
     from torch import nn

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from launcher.callback import Callback
 from launcher.distributed.world import World
 from launcher.recipe import Recipe
-from launcher.runs.plan import Plan
-from launcher.runs.settings import OptimizerSettings
+from launcher.records.plan import Plan
+from launcher.records.settings import OptimizerSettings
 from launcher.schedules import Schedule
 
 Metrics = dict[str, float]

@@ -8,8 +8,8 @@ from launcher.base.errors import suggest
 from launcher.base.libraries import require
 from launcher.distributed.place import Place
 from launcher.distributed.world import World
-from launcher.runs.plan import Plan
-from launcher.runs.settings import CheckpointSettings, TrainSettings
+from launcher.records.plan import Plan
+from launcher.records.settings import CheckpointSettings, TrainSettings
 from launcher.targets import Factory
 
 __all__ = [

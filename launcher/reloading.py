@@ -22,8 +22,8 @@ from launcher.distributed.world import World
 from launcher.model.building import build_model
 from launcher.model.weights import take_initial_values
 from launcher.recipe import Recipe
-from launcher.runs.code import PACKAGES, changed_files, import_paths, snapshot_of
-from launcher.runs.plan import Plan
+from launcher.records.code import PACKAGES, changed_files, import_paths, snapshot_of
+from launcher.records.plan import Plan
 from launcher.training.checkpointing.export import plain_model
 from launcher.worker.recipes import build_recipe, open_sources
 

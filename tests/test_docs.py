@@ -17,8 +17,8 @@ from launcher.base.errors import Exit, Refusal
 from launcher.checkpoints import manifest
 from launcher.commands import COMMANDS
 from launcher.config.compose import Composer
-from launcher.runs import migrations, record, search
-from launcher.runs.settings import PLUGIN_GROUPS, default_config
+from launcher.records import migrations, record, search
+from launcher.records.settings import PLUGIN_GROUPS, default_config
 from launcher.strategies.assembly import assemble
 from tests.hf import models
 from tests.support.cells import accepts, cells

@@ -14,8 +14,8 @@ from typing import Any
 
 from launcher.base.errors import Refusal, too_new
 from launcher.base.files import write_text
-from launcher.runs.migrations import evaluation_of_release_0_1
-from launcher.runs.settings import TrainSettings
+from launcher.records.migrations import evaluation_of_release_0_1
+from launcher.records.settings import TrainSettings
 
 # The newest format. A checkpoint declares the lowest one that it needs. Every release reads 1.
 FORMAT = 5

@@ -20,7 +20,7 @@ from launcher.checkpoints.snapshot import Contents, PendingFile, contents_of
 from launcher.checkpoints.tensorfile import check_dtypes, describe, write_tensors
 from launcher.distributed.state import TrainState
 from launcher.distributed.world import World
-from launcher.runs.settings import Settings
+from launcher.records.settings import Settings
 
 
 class _WriteResult(NamedTuple):

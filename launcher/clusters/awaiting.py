@@ -9,11 +9,11 @@ from pathlib import Path
 from launcher.base import signals
 from launcher.base.errors import Refusal
 from launcher.clusters import liveness
+from launcher.records.outputs import find
+from launcher.records.plan import Plan
+from launcher.records.record import Observed
+from launcher.records.search import readable_search
 from launcher.reports.display import Display, shown_path
-from launcher.runs.outputs import find
-from launcher.runs.plan import Plan
-from launcher.runs.record import Observed
-from launcher.runs.search import readable_search
 
 _NOT_STARTED = "not started"
 _MAX_POLL_SECONDS = 30.0  # a whole site shares SLURM's controller

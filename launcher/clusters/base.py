@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from launcher.records.plan import Plan
+from launcher.records.record import Record
 from launcher.reports.display import Display
-from launcher.runs.plan import Plan
-from launcher.runs.record import Record
 
 
 class JobEvents:

@@ -12,7 +12,7 @@ from pathlib import Path
 from launcher.base.files import read_bytes, write_json
 from launcher.clusters.diagnosis import RankReport
 from launcher.distributed.status import Fault
-from launcher.runs.folder import RunFolder
+from launcher.records.folder import RunFolder
 
 _DECISION, _BUSY = "decision.json", "busy"
 

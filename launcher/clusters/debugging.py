@@ -8,8 +8,8 @@ from launcher.base import signals
 from launcher.base.notices import notice
 from launcher.clusters.base import Cluster, JobEvents
 from launcher.distributed.place import Place
+from launcher.records.plan import Plan
 from launcher.reports.display import Display
-from launcher.runs.plan import Plan
 from launcher.worker.main import work
 
 # Another process, or a watchdog, would be in the way of someone who steps through the code.

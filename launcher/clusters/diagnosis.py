@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from launcher.base.errors import some
 from launcher.distributed.status import Fault
-from launcher.runs.incidents import KINDS
+from launcher.records.incidents import KINDS
 
 _PRIORITY = ("error", "micro-batch", *KINDS)
 

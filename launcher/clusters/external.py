@@ -21,9 +21,9 @@ from launcher.clusters.base import Cluster, JobEvents
 from launcher.clusters.local import supervise
 from launcher.clusters.supervisor import Supervisor
 from launcher.distributed.place import Place
+from launcher.records.plan import Plan
+from launcher.records.stored import load_plan
 from launcher.reports.display import Display
-from launcher.runs.plan import Plan
-from launcher.runs.stored import load_plan
 
 _TIMEOUT_SECONDS = 900
 _LAST_NUMBERED_STEP = 0xFFFFFFF0  # above it are the batch script and salloc's shell

@@ -6,9 +6,9 @@ from contextlib import suppress
 from launcher.checkpoints import manifest
 from launcher.clusters.diagnosis import Diagnosis
 from launcher.distributed.status import Activity, RankStatus
-from launcher.runs.folder import RunFolder
-from launcher.runs.incidents import Incident
-from launcher.runs.record import Record, now
+from launcher.records.folder import RunFolder
+from launcher.records.incidents import Incident
+from launcher.records.record import Record, now
 
 _UPDATE_SECONDS = 10.0
 

@@ -16,10 +16,10 @@ from pathlib import Path
 from launcher.base.errors import Refusal
 from launcher.base.files import is_locked, locked
 from launcher.clusters.slurm import queue
-from launcher.runs.folder import RunFolder
-from launcher.runs.outputs import find
-from launcher.runs.reading import DamagedFile
-from launcher.runs.record import Observed, Record
+from launcher.records.folder import RunFolder
+from launcher.records.outputs import find
+from launcher.records.reading import DamagedFile
+from launcher.records.record import Observed, Record
 
 _STALE_SECONDS = 600
 
@@ -97,7 +97,7 @@ def _read(run: RunFolder) -> Observed:
         return Observed.from_json(run.read())
     except DamagedFile as error:
         record = Observed(state="unknown", error=str(error), damaged=True)
-    from launcher.runs.stored import load_plan  # which would slow every `status` down
+    from launcher.records.stored import load_plan  # which would slow every `status` down
 
     with suppress(DamagedFile):
         plan = load_plan(run.path)

@@ -13,8 +13,8 @@ from launcher.base.notices import notice
 from launcher.clusters.base import Cluster, JobEvents
 from launcher.clusters.supervisor import Supervisor
 from launcher.distributed.place import Place
+from launcher.records.plan import Plan
 from launcher.reports.display import Display
-from launcher.runs.plan import Plan
 from launcher.values import Count
 
 _POLL_SECONDS = 0.02

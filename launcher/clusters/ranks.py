@@ -19,8 +19,8 @@ from launcher.clusters import postmortem
 from launcher.clusters.diagnosis import RankReport
 from launcher.distributed.place import Place
 from launcher.distributed.status import Activity, Fault, RankStatus, Silence, node_name
-from launcher.runs.folder import RunFolder
-from launcher.runs.plan import Plan
+from launcher.records.folder import RunFolder
+from launcher.records.plan import Plan
 from launcher.worker.main import leave, work
 from launcher.worker.watchdog import timeout_message
 

@@ -3,7 +3,7 @@
 from launcher.clusters.base import Cluster
 from launcher.clusters.debugging import InProcess
 from launcher.clusters.external import External, find_external_launch
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 
 
 def choose_cluster(plan: Plan) -> Cluster:

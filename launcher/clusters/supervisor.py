@@ -18,9 +18,9 @@ from launcher.clusters.ledger import Ledger, add_incident
 from launcher.clusters.ranks import Ranks, attempt_log
 from launcher.distributed.place import Place
 from launcher.distributed.status import Silence
-from launcher.runs import incidents
-from launcher.runs.incidents import Action, Incident
-from launcher.runs.plan import Plan
+from launcher.records import incidents
+from launcher.records.incidents import Action, Incident
+from launcher.records.plan import Plan
 
 T = TypeVar("T")
 Waiting = Generator[None, None, T]

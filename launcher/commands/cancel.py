@@ -7,11 +7,11 @@ from launcher.base.errors import Exit
 from launcher.clusters import liveness
 from launcher.clusters.slurm import queue
 from launcher.commands.arguments import parser_for
+from launcher.records.folder import RunFolder
+from launcher.records.outputs import find
+from launcher.records.record import Observed
+from launcher.records.search import cancel_mark, is_search, readable_search
 from launcher.reports.display import command_for, shown_path
-from launcher.runs.folder import RunFolder
-from launcher.runs.outputs import find
-from launcher.runs.record import Observed
-from launcher.runs.search import cancel_mark, is_search, readable_search
 
 _TIMEOUT_SECONDS = 60
 

@@ -22,13 +22,13 @@ from launcher.config.compose import Composer
 from launcher.config.overrides import expand, key_of
 from launcher.config.planning import checked_plan, draft_plan, unchecked_plan
 from launcher.config.resolving import ResolvedJob, resolve
+from launcher.records.folder import RunFolder
+from launcher.records.outputs import claim
+from launcher.records.plan import Plan, Trial
+from launcher.records.record import Headline, Record
+from launcher.records.stored import save_plan
 from launcher.reports import table
 from launcher.reports.display import Display, describe_failure, shown_path
-from launcher.runs.folder import RunFolder
-from launcher.runs.outputs import claim
-from launcher.runs.plan import Plan, Trial
-from launcher.runs.record import Headline, Record
-from launcher.runs.stored import save_plan
 from launcher.verification.doctor.findings import WARNING, CheckResult, read_findings
 
 _PACKAGE = "launcher.verification.doctor"

@@ -21,9 +21,9 @@ from launcher.config.compose import Composer
 from launcher.config.overrides import key_of
 from launcher.config.planning import unchecked_plan
 from launcher.config.resolving import resolve
+from launcher.records.entering import set_hydra_config
+from launcher.records.plan import Plan
 from launcher.reports import table
-from launcher.runs.entering import set_hydra_config
-from launcher.runs.plan import Plan
 
 if TYPE_CHECKING:
     from launcher.estimation.advice import Suggestion

@@ -21,12 +21,12 @@ from launcher.config.overrides import key_of
 from launcher.config.planning import draft_plan
 from launcher.config.resolving import ResolvedJob, resolve
 from launcher.config.resumption import Resumption
-from launcher.runs.code import changed_files, import_from, snapshot_of
-from launcher.runs.folder import RunFolder
-from launcher.runs.outputs import claim, find, is_sweep
-from launcher.runs.plan import Plan
-from launcher.runs.settings import Settings, validated
-from launcher.runs.stored import load_plan
+from launcher.records.code import changed_files, import_from, snapshot_of
+from launcher.records.folder import RunFolder
+from launcher.records.outputs import claim, find, is_sweep
+from launcher.records.plan import Plan
+from launcher.records.settings import Settings, validated
+from launcher.records.stored import load_plan
 
 _ENTRY = "launcher.worker.evaluate:evaluate"
 _KEYWORDS = ("best", "last")

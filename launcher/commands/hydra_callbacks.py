@@ -10,9 +10,9 @@ from launcher.base.errors import Failure
 from launcher.clusters.base import JobEvents
 from launcher.config import hydra_internals
 from launcher.config.errors import readable_errors
-from launcher.runs.entering import job_config, set_hydra_config
-from launcher.runs.plan import Plan
-from launcher.runs.record import Record
+from launcher.records.entering import job_config, set_hydra_config
+from launcher.records.plan import Plan
+from launcher.records.record import Record
 from launcher.targets import escaped
 
 

@@ -19,13 +19,13 @@ from launcher.clusters.selection import choose_cluster
 from launcher.commands import outcome
 from launcher.commands.snapshots import git_state, with_snapshots
 from launcher.config.planning import checked_plan
+from launcher.records.outputs import find, is_sweep, record_sweep
+from launcher.records.plan import Plan, with_values
+from launcher.records.reading import DamagedFile
+from launcher.records.record import Headline, Observed, Record
+from launcher.records.stored import redacted, save_config, save_plan
 from launcher.reports import table
 from launcher.reports.display import Display, command_for, shown_path
-from launcher.runs.outputs import find, is_sweep, record_sweep
-from launcher.runs.plan import Plan, with_values
-from launcher.runs.reading import DamagedFile
-from launcher.runs.record import Headline, Observed, Record
-from launcher.runs.stored import redacted, save_config, save_plan
 
 _WRITERS = 8
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from launcher.base.errors import Exit, Refusal
 from launcher.clusters import liveness
 from launcher.commands.arguments import parser_for
+from launcher.records.outputs import find
 from launcher.reports.display import shown_path
-from launcher.runs.outputs import find
 
 _PAUSE_SECONDS = 0.25
 _ASK_SECONDS = 3.0

@@ -9,7 +9,7 @@ from launcher.config.compose import Composer
 from launcher.config.overrides import expand
 from launcher.config.planning import unchecked_plan
 from launcher.config.resolving import resolve
-from launcher.runs.entering import set_hydra_config
+from launcher.records.entering import set_hydra_config
 
 
 def main(argv: list[str]) -> int:

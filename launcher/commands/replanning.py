@@ -14,13 +14,13 @@ from launcher.config.compose import Composer
 from launcher.config.overrides import key_of
 from launcher.config.planning import draft_plan
 from launcher.config.resumption import Resumption, merge_overrides
-from launcher.runs.code import read_index
-from launcher.runs.folder import RunFolder
-from launcher.runs.metrics import read_rows
-from launcher.runs.plan import Plan, Resumed
-from launcher.runs.record import Observed
-from launcher.runs.search import is_search
-from launcher.runs.stored import load_plan
+from launcher.records.code import read_index
+from launcher.records.folder import RunFolder
+from launcher.records.metrics import read_rows
+from launcher.records.plan import Plan, Resumed
+from launcher.records.record import Observed
+from launcher.records.search import is_search
+from launcher.records.stored import load_plan
 
 Job = tuple[RunFolder, Observed]
 _KEYS_THAT_REOPEN = ("train.steps", "train.epochs", "train.patience", "checkpoint.export")

@@ -3,9 +3,9 @@
 from launcher.base.errors import Exit
 from launcher.clusters import liveness
 from launcher.commands.arguments import parser_for
+from launcher.records.outputs import find, refuse_unreadable
 from launcher.reports.display import shown_path
 from launcher.reports.report import write_report
-from launcher.runs.outputs import find, refuse_unreadable
 
 
 def main(argv: list[str]) -> int:

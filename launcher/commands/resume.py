@@ -10,13 +10,13 @@ from launcher.commands.hydra_callbacks import HydraCallbacks
 from launcher.commands.launch import check_plans, launch, on_rank_zero, report_results
 from launcher.commands.replanning import enter_project, has_more_to_do, replan
 from launcher.config.compose import Composer
+from launcher.records.entering import job_config
+from launcher.records.outputs import find, is_sweep
+from launcher.records.plan import Plan
+from launcher.records.record import Observed
+from launcher.records.search import read_search
+from launcher.records.stored import load_plan
 from launcher.reports.display import command_for, shown_path
-from launcher.runs.entering import job_config
-from launcher.runs.outputs import find, is_sweep
-from launcher.runs.plan import Plan
-from launcher.runs.record import Observed
-from launcher.runs.search import read_search
-from launcher.runs.stored import load_plan
 
 
 def main(argv: list[str]) -> int:

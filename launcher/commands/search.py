@@ -33,15 +33,15 @@ from launcher.config.compose import Composer
 from launcher.config.overrides import key_of, normalise, parse
 from launcher.config.planning import checked_plan
 from launcher.config.resumption import merge_overrides
+from launcher.records.code import import_from
+from launcher.records.folder import RunFolder
+from launcher.records.outputs import is_sweep
+from launcher.records.plan import Plan
+from launcher.records.record import Observed
+from launcher.records.search import SearchRecord, cancel_mark, forget_search
+from launcher.records.stored import load_plan
 from launcher.reports import table
 from launcher.reports.display import Display, command_for, shown_path
-from launcher.runs.code import import_from
-from launcher.runs.folder import RunFolder
-from launcher.runs.outputs import is_sweep
-from launcher.runs.plan import Plan
-from launcher.runs.record import Observed
-from launcher.runs.search import SearchRecord, cancel_mark, forget_search
-from launcher.runs.stored import load_plan
 
 _CONFIG_DIR = Path("config-dir")  # in the snapshot
 _WAITING = "cluster.wait=true"

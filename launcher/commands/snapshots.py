@@ -13,9 +13,9 @@ from launcher.checkpoints import manifest
 from launcher.clusters.base import Cluster
 from launcher.clusters.snapshot import ProjectCode, next_snapshot
 from launcher.config.continuation import run_containing
-from launcher.runs.code import changed_files, snapshot_of
-from launcher.runs.plan import Plan
-from launcher.runs.reading import DamagedFile
+from launcher.records.code import changed_files, snapshot_of
+from launcher.records.plan import Plan
+from launcher.records.reading import DamagedFile
 
 
 def with_snapshots(plans: list[Plan], folder: Path, cluster: Cluster) -> list[Plan]:

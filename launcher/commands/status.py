@@ -5,10 +5,10 @@ import json
 from launcher.base.errors import Exit
 from launcher.clusters import liveness
 from launcher.commands.arguments import parser_for
+from launcher.records.outputs import find, is_sweep, refuse_unreadable
+from launcher.records.search import readable_search
 from launcher.reports import table
 from launcher.reports.display import describe_failure, headline, shown_path
-from launcher.runs.outputs import find, is_sweep, refuse_unreadable
-from launcher.runs.search import readable_search
 
 
 def main(argv: list[str]) -> int:

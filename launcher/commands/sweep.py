@@ -15,8 +15,8 @@ from launcher.config.errors import readable_errors
 from launcher.config.overrides import expand
 from launcher.config.planning import draft_plan
 from launcher.config.variants import SweepComposer
-from launcher.runs.interpolation import written
-from launcher.runs.plan import Plan
+from launcher.records.interpolation import written
+from launcher.records.plan import Plan
 from launcher.targets import escaped
 
 

@@ -13,8 +13,8 @@ from launcher.base.errors import Refusal
 from launcher.commands.hydra_callbacks import HydraCallbacks
 from launcher.commands.sweep import SweepJobs
 from launcher.config.overrides import check_job_count, normalise, parse
-from launcher.runs.interpolation import written
-from launcher.runs.settings import TrainSettings, annotation_of
+from launcher.records.interpolation import written
+from launcher.records.settings import TrainSettings, annotation_of
 from launcher.targets import convert, escaped
 
 TrialResult = float | Exception  # a trial's `train.monitor`, or why it has none

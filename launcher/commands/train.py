@@ -15,7 +15,7 @@ from launcher.config.continuation import resolve_job
 from launcher.config.errors import readable_errors
 from launcher.config.hydra_internals import get_args_parser
 from launcher.config.planning import draft_plan
-from launcher.runs.outputs import claim
+from launcher.records.outputs import claim
 
 
 def main(argv: list[str]) -> int:

@@ -26,11 +26,11 @@ from launcher.config.compose import Composer
 from launcher.config.overrides import expand, key_of
 from launcher.config.planning import PRECISION_ALIASES
 from launcher.config.resolving import ResolvedJob, resolve
+from launcher.records.outputs import claim
+from launcher.records.plan import Plan, Trial
+from launcher.records.settings import validated
 from launcher.reports import table
 from launcher.reports.display import shown_path
-from launcher.runs.outputs import claim
-from launcher.runs.plan import Plan, Trial
-from launcher.runs.settings import validated
 
 if TYPE_CHECKING:
     from launcher.verification.checks import Finding

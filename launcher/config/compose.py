@@ -23,8 +23,8 @@ from launcher.config.hydra_internals import (
 )
 from launcher.config.overrides import normalise
 from launcher.config.source import PACKAGED, SCHEME, YamlSource
-from launcher.runs import code
-from launcher.runs.interpolation import import_resolvers, written
+from launcher.records import code
+from launcher.records.interpolation import import_resolvers, written
 
 
 class _Loader(ConfigLoaderImpl):

@@ -8,13 +8,13 @@ from launcher.config.compose import Composer
 from launcher.config.overrides import GROUPS, key_of
 from launcher.config.resolving import ResolvedJob, resolve
 from launcher.config.resumption import Resumption
-from launcher.runs.folder import RunFolder
-from launcher.runs.interpolation import written
-from launcher.runs.plan import leaves
-from launcher.runs.private import with_values_at
-from launcher.runs.reading import DamagedFile
-from launcher.runs.settings import Config, with_defaults
-from launcher.runs.stored import load_config
+from launcher.records.folder import RunFolder
+from launcher.records.interpolation import written
+from launcher.records.plan import leaves
+from launcher.records.private import with_values_at
+from launcher.records.reading import DamagedFile
+from launcher.records.settings import Config, with_defaults
+from launcher.records.stored import load_config
 from launcher.targets import escaped
 
 _NOT_COMPARED = ("checkpoint.load", "checkpoint.init_from", "cluster.after", "debug", "dry_run")

@@ -4,7 +4,7 @@ from typing import Any
 
 from launcher.base.errors import Refusal, some
 from launcher.base.notices import collecting, notice
-from launcher.runs.plan import Plan, leaves
+from launcher.records.plan import Plan, leaves
 from launcher.strategies.assembly import assemble
 
 

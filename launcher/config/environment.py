@@ -9,8 +9,8 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 
-from launcher.runs.interpolation import written
-from launcher.runs.private import ENVIRONMENT, Keys, Private
+from launcher.records.interpolation import written
+from launcher.records.private import ENVIRONMENT, Keys, Private
 
 
 def from_environment(config: DictConfig) -> list[Private]:

@@ -12,7 +12,7 @@ from hydra.errors import HydraException
 from launcher.base import limits
 from launcher.base.errors import Refusal
 from launcher.config.hydra_internals import split_sweep, sweep_of, with_choices
-from launcher.runs.settings import PLUGIN_GROUPS, annotation_of
+from launcher.records.settings import PLUGIN_GROUPS, annotation_of
 
 GROUPS = (*PLUGIN_GROUPS, "experiment")
 

@@ -18,10 +18,10 @@ from launcher.clusters.selection import choose_cluster
 from launcher.config.resolving import ResolvedJob
 from launcher.config.spellings import for_text_keys
 from launcher.loggers import Logger
-from launcher.runs.entering import set_hydra_config
-from launcher.runs.plan import Plan, with_values
-from launcher.runs.private import Private, value_at
-from launcher.runs.settings import Config, validated
+from launcher.records.entering import set_hydra_config
+from launcher.records.plan import Plan, with_values
+from launcher.records.private import Private, value_at
+from launcher.records.settings import Config, validated
 
 PRECISION_ALIASES = {
     "32-true": "32",

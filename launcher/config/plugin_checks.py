@@ -23,8 +23,8 @@ from launcher.optim.factory import first_argument, rejecting
 from launcher.optim.lr_scheduler import LRScheduler, check_schedule, follows_length
 from launcher.pickled import Pickled
 from launcher.recipe import Recipe, check_attributes, defines
-from launcher.runs.plan import Plan, leaves
-from launcher.runs.settings import OptimizerSettings, SchedulerSettings
+from launcher.records.plan import Plan, leaves
+from launcher.records.settings import OptimizerSettings, SchedulerSettings
 from launcher.strategies.assembly import assemble
 from launcher.targets import Target, parameters
 from launcher.training.evaluation.monitor import plateau_of

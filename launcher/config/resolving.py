@@ -14,9 +14,9 @@ from launcher.config import spellings
 from launcher.config.environment import from_environment
 from launcher.config.errors import readable_errors
 from launcher.config.overrides import GROUPS
-from launcher.runs.interpolation import assuming_length, plain, resolve_for_length, written
-from launcher.runs.private import Private, hide_values
-from launcher.runs.settings import PLUGIN_GROUPS, Config, Settings, declared, unknown_key
+from launcher.records.interpolation import assuming_length, plain, resolve_for_length, written
+from launcher.records.private import Private, hide_values
+from launcher.records.settings import PLUGIN_GROUPS, Config, Settings, declared, unknown_key
 from launcher.targets import convert, escaped
 
 _ANY_LENGTH = 1000  # for the checks of a run that has no train.steps

@@ -14,13 +14,13 @@ from launcher.config.errors import readable_errors
 from launcher.config.hydra_internals import apply_overrides
 from launcher.config.overrides import GROUPS, key_of, normalise, parse
 from launcher.config.resolving import ResolvedJob, is_interpolated, resolve
-from launcher.runs.entering import with_hydra_node
-from launcher.runs.folder import RunFolder
-from launcher.runs.interpolation import import_resolvers, written
-from launcher.runs.plan import with_values
-from launcher.runs.private import hide_values, value_at
-from launcher.runs.settings import SECTIONS, Config, Settings, declared
-from launcher.runs.stored import load_config, load_plan
+from launcher.records.entering import with_hydra_node
+from launcher.records.folder import RunFolder
+from launcher.records.interpolation import import_resolvers, written
+from launcher.records.plan import with_values
+from launcher.records.private import hide_values, value_at
+from launcher.records.settings import SECTIONS, Config, Settings, declared
+from launcher.records.stored import load_config, load_plan
 from launcher.targets import escaped, is_set
 
 # A new option of these groups keeps the shared keys, such as hardware.devices and optimizer.lr.

@@ -13,7 +13,7 @@ from launcher.base.errors import Refusal
 from launcher.base.limits import check_size, too_deep
 from launcher.config import spellings
 from launcher.config.hydra_internals import FileSource, get_yaml_loader
-from launcher.runs.settings import default_config
+from launcher.records.settings import default_config
 from launcher.text import read_config
 
 SCHEME = "launcher"

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from launcher.base.libraries import import_torch
-from launcher.runs.settings import Config, annotation_of
+from launcher.records.settings import Config, annotation_of
 from launcher.targets import locate, parameters
 from launcher.targets.conversion import is_text
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from launcher.base.errors import Refusal
 from launcher.estimation.estimate import Estimate, Estimator
-from launcher.runs.micro_batch_search import MicroBatchSearch
-from launcher.runs.plan import Plan
+from launcher.records.micro_batch_search import MicroBatchSearch
+from launcher.records.plan import Plan
 
 _MAX_DOUBLINGS = 8
 

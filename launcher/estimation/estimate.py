@@ -22,7 +22,7 @@ from launcher.estimation.formulas import (
 from launcher.estimation.inputs import TraceInputs, Workload
 from launcher.estimation.tracing import MemoryTrace, trace
 from launcher.hardware import CPU
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.strategies import Strategy
 from launcher.strategies.assembly import assemble
 from launcher.strategies.fsdp import FSDP

@@ -11,7 +11,7 @@ from launcher.estimation.inputs import TraceInputs
 from launcher.estimation.tracker import MemoryTracker
 from launcher.model.building import build_model
 from launcher.optim.assignment import marked_hooks
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.strategies import Strategy
 from launcher.strategies.footprint import Footprint, ModelSizes
 

@@ -16,7 +16,7 @@ from launcher.data.sources import MicroBatch, Source
 from launcher.distributed.torch_internals import swap_in_place
 from launcher.distributed.world import World
 from launcher.recipe import Recipe
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.worker.recipes import begin_recipe, open_sources
 
 _STEPS_READ = 16

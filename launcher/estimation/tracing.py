@@ -19,8 +19,8 @@ from launcher.model.buffers import BufferSnapshot
 from launcher.model.dropout import attention_without_dropout
 from launcher.optim.ema import MovingAverage
 from launcher.optim.phase import Phase
+from launcher.records.plan import Plan
 from launcher.running import set_position
-from launcher.runs.plan import Plan
 from launcher.strategies import Strategy
 from launcher.training.accumulation import PassPlanner
 from launcher.training.checks import StepChecks

@@ -14,7 +14,7 @@ from launcher.base.errors import Refusal
 from launcher.base.memory import peak_host_memory
 from launcher.base.nested import map_tensors
 from launcher.distributed.place import Place
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.values import Count, Positive
 
 _HOST = torch.device("cpu")

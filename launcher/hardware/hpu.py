@@ -11,7 +11,7 @@ from launcher.base.errors import Refusal, Unsupported
 from launcher.base.notices import notice
 from launcher.distributed.place import Place
 from launcher.hardware.base import Hardware
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 
 _CARDS_IN_A_NODE = 8
 

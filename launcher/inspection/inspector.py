@@ -35,7 +35,7 @@ from launcher.model.graph import zeros_for
 from launcher.model.modes import modes_of, return_to
 from launcher.precision.promotion import Promotion
 from launcher.recipe import Recipe
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.strategies import Strategy
 
 T = TypeVar("T")

@@ -19,8 +19,8 @@ from launcher.lightning.optimization import Optimization
 from launcher.lightning.project import LightningProject
 from launcher.lightning.steps import ModuleSteps
 from launcher.model.weights import named_tensors
+from launcher.records.metrics import finite_or_none
 from launcher.running import context, is_reserved
-from launcher.runs.metrics import finite_or_none
 
 
 class LightningCallback(Callback):

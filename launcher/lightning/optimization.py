@@ -24,8 +24,8 @@ from launcher.framework import ModuleOptimizer, ModuleSchedule
 from launcher.lightning.hooks import several_optimizers
 from launcher.lightning.internals import read_configuration
 from launcher.optim.schedule_free import is_averaging
-from launcher.runs.plan import Plan
-from launcher.runs.settings import OptimizerSettings
+from launcher.records.plan import Plan
+from launcher.records.settings import OptimizerSettings
 from launcher.targets import parameters
 
 # In a parameter group of the clone: the index of the module's matching group, as a string.

@@ -13,7 +13,7 @@ from launcher.base.errors import Refusal, Unsupported
 from launcher.lightning.hooks import check_hooks, manual_optimization, overrides
 from launcher.lightning.internals import package_of
 from launcher.lightning.trainer import TrainerView
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.targets import Target
 
 HeldOut = tuple[int | None, int, Any]

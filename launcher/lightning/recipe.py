@@ -19,8 +19,8 @@ from launcher.lightning.hooks import check_hooks, check_training_step, overrides
 from launcher.lightning.optimization import Optimization
 from launcher.lightning.project import HeldOut, LightningProject
 from launcher.lightning.steps import ModuleSteps
+from launcher.records.settings import OptimizerSettings
 from launcher.running import context
-from launcher.runs.settings import OptimizerSettings
 from launcher.targets import Target, locate
 
 

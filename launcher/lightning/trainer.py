@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 from launcher.base.errors import Failure
 from launcher.base.notices import notice
+from launcher.records.plan import Plan
 from launcher.running import context
-from launcher.runs.plan import Plan
 
 
 class MissingTrainerAttribute(Failure, AttributeError):

@@ -17,7 +17,7 @@ from launcher.marks import AFTER_STEP, PHASE, Mark, marked
 from launcher.model.blocks import inner_first
 from launcher.optimizers import Muon
 from launcher.recipe import Recipe
-from launcher.runs.settings import OptimizerSettings, Settings
+from launcher.records.settings import OptimizerSettings, Settings
 
 Group = dict[str, Any]
 """A parameter group as a torch optimizer takes it, with the parameters' names as its "params"."""

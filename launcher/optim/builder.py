@@ -12,7 +12,7 @@ from launcher.optim.factory import OptimizerFactory
 from launcher.optim.phase import Phase
 from launcher.optim.schedule_free import is_averaging
 from launcher.optim.steppers import FullTensorStepper, Stepper
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.strategies import Strategy
 from launcher.strategies.proxy_optimizer import ProxyOptimizer
 

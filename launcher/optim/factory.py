@@ -13,7 +13,7 @@ from launcher.base.errors import Refusal, Unsupported, some
 from launcher.base.notices import notice
 from launcher.distributed.torch_internals import has_own_state_dict
 from launcher.optim.assignment import Group
-from launcher.runs.settings import OptimizerSettings
+from launcher.records.settings import OptimizerSettings
 from launcher.targets import Target, convert, parameters
 from launcher.values import NonNegative
 

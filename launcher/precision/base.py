@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from launcher.precision.scaler import LossScaler
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 
 
 class Precision:

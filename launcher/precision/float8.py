@@ -12,7 +12,7 @@ from launcher.base.errors import Unsupported, some
 from launcher.base.libraries import require
 from launcher.base.notices import notice
 from launcher.precision.mixed import MixedPrecision
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 
 _MULTIPLE = 16  # fp8 kernels need both dimensions of a weight to be multiples of it
 _MIN_CAPABILITY = (8, 9)  # Ada and Hopper

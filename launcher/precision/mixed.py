@@ -11,7 +11,7 @@ from launcher.base.notices import notice
 from launcher.precision.base import Precision
 from launcher.precision.casting import cast_inputs_of, normalise_in_fp32
 from launcher.precision.scaler import LossScaler
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.targets import Factory
 from launcher.values import Count, Positive
 

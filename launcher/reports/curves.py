@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from launcher.runs.metrics import Row
+from launcher.records.metrics import Row
 
 Curve = dict[int, float]  # by step
 Chart = dict[str, Any]  # as report.js reads it

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from launcher.base.errors import labelled
+from launcher.records.folder import RunFolder
+from launcher.records.record import Headline, Record
+from launcher.records.record import now as timestamp
 from launcher.reports.table import cell, health, printable
-from launcher.runs.folder import RunFolder
-from launcher.runs.record import Headline, Record
-from launcher.runs.record import now as timestamp
 
 _LINES_PER_RUN = 10
 _LONGEST_SILENCE = 60.0

@@ -9,13 +9,13 @@ from importlib.resources import files
 from pathlib import Path
 
 from launcher.base.files import write_text
+from launcher.records import media
+from launcher.records.folder import RunFolder
+from launcher.records.metrics import read_rows
+from launcher.records.record import Record
 from launcher.reports import table
 from launcher.reports.curves import charts_of
 from launcher.reports.display import headline
-from launcher.runs import media
-from launcher.runs.folder import RunFolder
-from launcher.runs.metrics import read_rows
-from launcher.runs.record import Record
 
 _MAX_RUNS = 200  # that get curves
 _MAX_MEDIA = 60  # steps shown for each logged text or image, over all runs

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from launcher.runs.folder import RunFolder
-from launcher.runs.record import Record
+from launcher.records.folder import RunFolder
+from launcher.records.record import Record
 
 Row = dict[str, Any]
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from launcher.hardware import Hardware
 from launcher.precision import Precision
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.strategies.base import Strategy
 
 

@@ -58,7 +58,7 @@ from launcher.distributed.torch_internals import step_optimizer
 from launcher.distributed.world import World
 from launcher.hardware import Hardware
 from launcher.precision import Precision
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.strategies.capabilities import Capabilities
 from launcher.strategies.footprint import Footprint, ModelSizes
 from launcher.strategies.gradients import sum_of_squares

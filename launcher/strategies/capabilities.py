@@ -10,7 +10,7 @@ from launcher.base.errors import Unsupported
 from launcher.hardware import Hardware
 from launcher.marks import PHASE, marked
 from launcher.precision import Precision
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 
 Part = Literal["state", "gradients", "weights"]
 Feature = Literal["fp32", "half weights", "compile", "phases", "fp8"]

@@ -16,7 +16,7 @@ from launcher.base.errors import Failure, Refusal, some
 from launcher.base.notices import notice
 from launcher.distributed.torch_internals import GradBucket
 from launcher.model.graph import unused
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.strategies.base import Clip, Setup, Strategy
 from launcher.strategies.capabilities import Capabilities
 from launcher.strategies.gradients import sum_of_squares, unused_error

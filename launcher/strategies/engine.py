@@ -10,7 +10,7 @@ from launcher.base.notices import notice
 from launcher.distributed.shard import Shard, padded_slice
 from launcher.distributed.torch_internals import accumulation_hooks
 from launcher.precision import Precision
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.strategies.adaptation import keep_recurrent_weights_in_place, move_unregistered_state
 from launcher.strategies.base import Clip, Setup, Strategy
 from launcher.strategies.unused_parameters import UnusedParameterTracker

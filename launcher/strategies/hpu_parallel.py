@@ -2,7 +2,7 @@
 
 from launcher.base.errors import Unsupported
 from launcher.hardware import HPU
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.strategies.ddp import DDP
 
 

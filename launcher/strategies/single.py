@@ -1,7 +1,7 @@
 """`strategy=single`: plain PyTorch on one device."""
 
 from launcher.base.errors import Unsupported
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.strategies.base import Strategy
 from launcher.strategies.capabilities import Capabilities
 

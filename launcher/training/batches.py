@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from launcher.base.errors import Failure
 from launcher.data.loader import load
 from launcher.data.sources import LocalBatch, Source
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.training.state import TrainerState
 
 

@@ -18,8 +18,8 @@ from torch import nn
 from launcher.base.errors import Failure
 from launcher.callback import overrides
 from launcher.framework import FRAMEWORK_CALLBACK
+from launcher.records.metrics import Row
 from launcher.running import Requests, bindings
-from launcher.runs.metrics import Row
 from launcher.training.checkpointing.callback_state import CallbackState
 from launcher.training.full_weights import FullWeights
 from launcher.training.metrics.reporter import Reporter

@@ -25,8 +25,8 @@ from launcher.model.objective import named_means
 from launcher.optim.phase import Phase
 from launcher.optim.schedule_free import evaluation_weights
 from launcher.recipe import Recipe
+from launcher.records.settings import Settings
 from launcher.running import context
-from launcher.runs.settings import Settings
 from launcher.strategies import Strategy
 from launcher.strategies.base import Clip
 from launcher.strategies.full_tensors import copies_by_name

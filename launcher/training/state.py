@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from launcher.data.data_fingerprint import DataFingerprint
 from launcher.data.sources import Cursor, LocalBatch
-from launcher.runs.metrics import Row
+from launcher.records.metrics import Row
 from launcher.schedules import PlateauState
 
 

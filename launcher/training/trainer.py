@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from launcher.data.sources import LocalBatch
 from launcher.distributed.status import Activity
+from launcher.records.metrics import Row
+from launcher.records.settings import TrainSettings
 from launcher.running import set_position
-from launcher.runs.metrics import Row
-from launcher.runs.settings import TrainSettings
 from launcher.training.batches import BatchIterator
 from launcher.training.callbacks import CallbackList
 from launcher.training.checkpointing.checkpointer import Checkpointer

@@ -10,7 +10,7 @@ import torch
 
 from launcher.base.errors import Refusal, Unsupported, some
 from launcher.config.resolving import ResolvedJob
-from launcher.runs.plan import Plan, Resumed, Trial
+from launcher.records.plan import Plan, Resumed, Trial
 from launcher.verification.batches import BatchSplit
 from launcher.verification.judgement import TOO_COARSE, DtypePair, TrainingResult, Verdict
 from launcher.verification.reference import Reference

@@ -33,8 +33,8 @@ from launcher.model.objective import named_means
 from launcher.model.weights import named_tensors, take_initial_values
 from launcher.optim.assignment import Assignment, assign
 from launcher.precision import Float8Precision
+from launcher.records.plan import Plan
 from launcher.running import bindings, context, set_position
-from launcher.runs.plan import Plan
 from launcher.training.exact_means import ClassLosses, Denominators
 from launcher.training.gather import GatherCache
 from launcher.verification.batches import (

@@ -11,8 +11,8 @@ from torch import nn
 
 from launcher.base.errors import Failure, some
 from launcher.distributed.place import Place
-from launcher.runs.entering import enter
-from launcher.runs.plan import Plan
+from launcher.records.entering import enter
+from launcher.records.plan import Plan
 from launcher.strategies.assembly import assemble
 from launcher.verification.batches import UNDIVIDED, BatchSplit, collate_is_random
 from launcher.verification.judgement import FP32, Baseline, DtypePair, TrainingResult, Tuning

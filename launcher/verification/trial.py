@@ -9,8 +9,8 @@ from launcher.checkpoints import manifest
 from launcher.checkpoints.reader import Reader
 from launcher.config.planning import checked_plan, draft_plan
 from launcher.config.resolving import ResolvedJob
-from launcher.runs.metrics import read_rows
-from launcher.runs.plan import Plan, Trial
+from launcher.records.metrics import read_rows
+from launcher.records.plan import Plan, Trial
 from launcher.verification.judgement import TrainingResult, Tuning
 
 UNTUNED = Tuning(lr=1.0, clip_norm=1.0, scale=1.0)

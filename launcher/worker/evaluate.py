@@ -9,10 +9,10 @@ from launcher.base.notices import notice
 from launcher.checkpoints import manifest
 from launcher.distributed.status import Activity, node_name
 from launcher.distributed.world import World
+from launcher.records.folder import RunFolder
+from launcher.records.plan import Plan
+from launcher.records.record import State
 from launcher.running import context, set_position
-from launcher.runs.folder import RunFolder
-from launcher.runs.plan import Plan
-from launcher.runs.record import State
 from launcher.strategies import Strategy
 from launcher.training.checkpointing import recipe_state
 from launcher.training.metrics.reducer import MetricReducer

@@ -10,7 +10,7 @@ from launcher.data.seeding import derive, seed_host
 from launcher.distributed.world import World
 from launcher.inspection.holders import holds_any
 from launcher.recipe import Recipe
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.training.checkpointing.export import plain_model, write_weights
 from launcher.weights import WeightFiles, is_from_files
 from launcher.worker.recipes import build_recipe, open_sources

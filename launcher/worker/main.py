@@ -28,10 +28,10 @@ from launcher.base.streams import ignore_write_errors
 from launcher.distributed.faults import fault_kind
 from launcher.distributed.place import Place
 from launcher.distributed.status import Fault, RankStatus
-from launcher.runs.micro_batch_search import Restart, memory_advice
-from launcher.runs.plan import Plan
-from launcher.runs.record import State
-from launcher.runs.stored import load_plan
+from launcher.records.micro_batch_search import Restart, memory_advice
+from launcher.records.plan import Plan
+from launcher.records.record import State
+from launcher.records.stored import load_plan
 from launcher.worker.watchdog import Watchdog
 
 _SECONDS_TO_LEARN_OF_LOSS = 0.1
@@ -127,7 +127,7 @@ def _run(plan: Plan, place: Place, held: ExitStack, watchdog: Watchdog) -> State
         import_torch()
         from launcher.distributed.rendezvous import process_group
         from launcher.distributed.world import World
-        from launcher.runs.entering import enter, start_logging
+        from launcher.records.entering import enter, start_logging
         from launcher.strategies.assembly import assemble
         from launcher.worker.session import Session
 

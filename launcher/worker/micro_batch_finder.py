@@ -10,14 +10,14 @@ from launcher.base.memory import is_out_of_memory
 from launcher.base.notices import notice
 from launcher.data.sources import Source
 from launcher.distributed.world import World
-from launcher.runs.micro_batch_search import (
+from launcher.records.micro_batch_search import (
     MicroBatchSearch,
     Restart,
     forget_search,
     load_search,
     save_search,
 )
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.training.batches import BatchIterator
 from launcher.training.state import TrainerState
 

@@ -28,7 +28,7 @@ from launcher.optim.builder import OptimizerBuilder
 from launcher.optim.phase import Phase
 from launcher.precision.promotion import Promotion
 from launcher.recipe import Recipe
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.strategies import Setup, Strategy
 from launcher.training.runner import ModelRunner, ParameterLayout
 

@@ -19,8 +19,8 @@ from launcher.data.sources import Source
 from launcher.distributed.world import World
 from launcher.framework import FrameworkRecipe
 from launcher.recipe import Recipe, check_attributes
+from launcher.records.plan import Plan
 from launcher.running import Kind
-from launcher.runs.plan import Plan
 
 
 def begin_recipe(plan: Plan, log: Callable[[Kind, str, Any], None] = lambda *_: None) -> Recipe:

@@ -6,8 +6,8 @@ from typing import Any
 
 from launcher.base.libraries import installed_version
 from launcher.base.shipped import VERSION
-from launcher.runs.plan import Plan
-from launcher.runs.record import Record, now
+from launcher.records.plan import Plan
+from launcher.records.record import Record, now
 from launcher.training.runner import ModelRunner
 from launcher.training.state import TrainerState
 

@@ -15,7 +15,7 @@ from launcher.checkpoints.store import Store
 from launcher.data.sources import Source
 from launcher.optim.ema import MovingAverage
 from launcher.optim.lr_scheduler import follows_length
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.strategies.full_tensors import by_name, gather_full_tensor
 from launcher.training.checkpointing import recipe_state
 from launcher.training.checkpointing.data_check import DataCheck

@@ -15,11 +15,11 @@ from launcher.optim.ema import MovingAverage
 from launcher.optim.lr_scheduler import LRScheduler
 from launcher.optim.schedule_free import start_training_weights
 from launcher.recipe import defines
+from launcher.records.interpolation import with_real_length
+from launcher.records.plan import Plan
+from launcher.records.record import Record, State
+from launcher.records.stored import save_config
 from launcher.running import bindings, context, set_position
-from launcher.runs.interpolation import with_real_length
-from launcher.runs.plan import Plan
-from launcher.runs.record import Record, State
-from launcher.runs.stored import save_config
 from launcher.strategies import Strategy
 from launcher.training.accumulation import PassPlanner
 from launcher.training.batches import BatchIterator

@@ -14,7 +14,7 @@ from launcher.base.errors import Exit
 from launcher.base.files import write_json
 from launcher.distributed.place import Place
 from launcher.distributed.status import Fault, RankStatus, Silence
-from launcher.runs.folder import RunFolder
+from launcher.records.folder import RunFolder
 
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 2.0  # for the main thread to notice that another rank is lost

@@ -11,7 +11,7 @@ import pytest
 
 from launcher.base import limits
 from launcher.clusters.snapshot import ProjectCode
-from launcher.runs.code import import_paths
+from launcher.records.code import import_paths
 
 pytestmark = pytest.mark.slow
 

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.data.order import Permutation, Split
-from launcher.runs.settings import TrainSettings
+from launcher.records.settings import TrainSettings
 from tests.support.ranks import plan_for
 
 counts = st.integers(1, 40)

@@ -5,7 +5,7 @@ import torch
 
 from launcher.base.notices import collecting
 from launcher.optim.factory import OptimizerFactory
-from launcher.runs.settings import OptimizerSettings
+from launcher.records.settings import OptimizerSettings
 
 
 class ThirdParty(torch.optim.SGD):

@@ -1,6 +1,6 @@
+from launcher.records.folder import RunFolder
+from launcher.records.record import Record
 from launcher.reports.display import Display
-from launcher.runs.folder import RunFolder
-from launcher.runs.record import Record
 
 
 def test_printed_line_says_which_step_its_loss_is_from(tmp_path, capsys):

@@ -18,8 +18,8 @@ from launcher.config.overrides import GROUPS, key_of, parse
 from launcher.config.planning import checked_plan, draft_plan
 from launcher.config.resolving import resolve
 from launcher.distributed.place import Place
-from launcher.runs.record import Record
-from launcher.runs.stored import load_plan, save_plan
+from launcher.records.record import Record
+from launcher.records.stored import load_plan, save_plan
 from tests.support import gpus
 from tests.support.results import Run
 from tests.support.server import CONF, gaudi_double, start_process

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.runs.metrics import MetricsFile, read_rows
+from launcher.records.metrics import MetricsFile, read_rows
 from launcher.training.checkpointing.interval import interim_seconds
 from launcher.training.metrics.stragglers import excess_seconds
 

@@ -6,8 +6,8 @@ from launcher.clusters.slurm import queue
 from launcher.clusters.slurm.request import MAX_REQUEUES
 from launcher.clusters.slurm.script import NODES, Notes
 from launcher.clusters.supervisor import Allocation
-from launcher.runs.incidents import Action, Incident, fruitless
-from launcher.runs.plan import Plan
+from launcher.records.incidents import Action, Incident, fruitless
+from launcher.records.plan import Plan
 
 
 def why_not_requeue(plan: Plan, history: list[Incident]) -> str | None:

@@ -16,8 +16,8 @@ from launcher.base.errors import Failure, Refusal
 from launcher.base.files import write_json
 from launcher.clusters.slurm import queue, script, site
 from launcher.clusters.slurm.request import Request
-from launcher.runs.code import TASK_SCRIPT
-from launcher.runs.plan import Plan
+from launcher.records.code import TASK_SCRIPT
+from launcher.records.plan import Plan
 
 _NO_ANSWER = re.compile(
     r"(?i)socket timed out|unable to contact|zero bytes|make sense of sbatch"

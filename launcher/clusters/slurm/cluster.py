@@ -13,9 +13,9 @@ from launcher.clusters import awaiting, liveness
 from launcher.clusters.base import Cluster, JobEvents
 from launcher.clusters.slurm import site
 from launcher.clusters.slurm.request import Request
+from launcher.records.plan import Plan
+from launcher.records.search import is_search
 from launcher.reports.display import Display, command_for
-from launcher.runs.plan import Plan
-from launcher.runs.search import is_search
 
 _RETRY_SECONDS = 60
 _MAX_POLL_SECONDS = 30.0  # a whole site shares the controller

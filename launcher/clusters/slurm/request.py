@@ -8,8 +8,8 @@ from typing import Any
 from launcher.base.errors import Failure, Refusal, Unsupported
 from launcher.base.notices import notice
 from launcher.clusters.slurm import site
-from launcher.runs.plan import Plan
-from launcher.runs.settings import Lines, SbatchOptions, SlurmSettings, declared
+from launcher.records.plan import Plan
+from launcher.records.settings import Lines, SbatchOptions, SlurmSettings, declared
 
 MAX_REQUEUES = 20  # unless cluster.max_requeues is set
 

@@ -13,10 +13,10 @@ from launcher.clusters.slurm import queue, site
 from launcher.clusters.slurm.array import Array, NoAnswer, OverSubmitLimit
 from launcher.clusters.slurm.request import Request
 from launcher.clusters.snapshot import ProjectCode, next_snapshot, renew_launcher
+from launcher.records.code import import_paths
+from launcher.records.plan import Plan
+from launcher.records.stored import save_plan
 from launcher.reports.display import Display, command_for
-from launcher.runs.code import import_paths
-from launcher.runs.plan import Plan
-from launcher.runs.stored import save_plan
 
 _THROTTLED_IN_PARTS = (
     "the submit limit divides the sweep, and cluster.array_throttle holds for each part alone."

@@ -27,10 +27,10 @@ from launcher.clusters.slurm.script import Notes
 from launcher.clusters.supervisor import Supervisor, why_not_restart
 from launcher.distributed.place import Place
 from launcher.distributed.status import Fault
-from launcher.runs.incidents import Action
-from launcher.runs.plan import Plan
-from launcher.runs.record import Record
-from launcher.runs.stored import load_plan
+from launcher.records.incidents import Action
+from launcher.records.plan import Plan
+from launcher.records.record import Record
+from launcher.records.stored import load_plan
 
 _TIMEOUT_SECONDS = 60
 _REQUEUED = "SLURM has requeued it"

@@ -10,7 +10,7 @@ from launcher.base import limits
 from launcher.base.shipped import FOLDERS, PACKAGE, SHIPPED, VERSION
 from launcher.clusters.snapshot.contents import SnapshotContents, TooLarge, is_in_environment
 from launcher.clusters.snapshot.editables import Editable, find_editables
-from launcher.runs import code
+from launcher.records import code
 
 _UNFINISHED = shutil.ignore_patterns("*.pyc.*")  # that another process is writing just now
 

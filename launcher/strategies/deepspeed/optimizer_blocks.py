@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.targets import locate, parameters
 
 _NO_EQUIVALENT = "has no equivalent here: remove the block, and use {}=custom"

@@ -12,7 +12,7 @@ import torch
 from launcher.base.errors import Refusal, Unsupported
 from launcher.base.notices import notice
 from launcher.precision import Precision
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.strategies.deepspeed.optimizer_blocks import optimizer_overrides, scheduler_overrides
 from launcher.targets import convert
 from launcher.values import Count, Natural, NonNegative, Positive

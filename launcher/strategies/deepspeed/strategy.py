@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from launcher.base.libraries import require
 from launcher.base.notices import notice
 from launcher.distributed.shard import Shard
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.strategies.base import Clip, Setup, Strategy
 from launcher.strategies.capabilities import ZERO_STAGES, Capabilities, Feature, untraceable_hooks
 from launcher.strategies.deepspeed import buffers

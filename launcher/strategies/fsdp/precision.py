@@ -8,7 +8,7 @@ from torch import Tensor
 from launcher.base.errors import Unsupported
 from launcher.base.notices import notice
 from launcher.precision import Precision
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.strategies.engine import EnginePrecision
 
 DType = Literal["float32", "float16", "bfloat16"]

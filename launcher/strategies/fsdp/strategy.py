@@ -25,7 +25,7 @@ from launcher.distributed.torch_internals import (
 )
 from launcher.distributed.world import World
 from launcher.model.blocks import separable
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.strategies.base import Clip, Setup
 from launcher.strategies.capabilities import ZERO_STAGES, Capabilities
 from launcher.strategies.engine import (

@@ -12,7 +12,7 @@ from launcher.checkpoints import trees
 from launcher.checkpoints.reader import Reader
 from launcher.distributed import state as stored
 from launcher.framework import FRAMEWORK_CALLBACK
-from launcher.runs.migrations import framework_state_in
+from launcher.records.migrations import framework_state_in
 
 KEY = "callbacks"
 

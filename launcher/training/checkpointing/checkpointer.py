@@ -18,8 +18,8 @@ from launcher.distributed.status import Activity
 from launcher.distributed.store_world import StoreWorld
 from launcher.distributed.world import World
 from launcher.model.buffers import BufferSnapshot
+from launcher.records.plan import Plan
 from launcher.running import bindings
-from launcher.runs.plan import Plan
 from launcher.training.checkpointing.interval import SaveInterval
 from launcher.training.checkpointing.live_state import LiveState, results
 from launcher.training.clock import StepClock

@@ -3,8 +3,8 @@
 import math
 import time
 
-from launcher.runs.plan import Plan
-from launcher.runs.record import Record
+from launcher.records.plan import Plan
+from launcher.records.record import Record
 
 _CALM_SHARE, _LARGEST_SHARE = 0.01, 0.1  # of the time that saves may take
 _SHORTEST_CALM_SECONDS = 30.0

@@ -16,8 +16,8 @@ from launcher.model.buffers import BufferSnapshot
 from launcher.optim import ema
 from launcher.optim.phase import Phase
 from launcher.optim.schedule_free import averaging, evaluation_weights
-from launcher.runs.metrics import finite_or_none
-from launcher.runs.plan import Plan
+from launcher.records.metrics import finite_or_none
+from launcher.records.plan import Plan
 from launcher.training.checkpointing import recipe_state
 from launcher.training.checkpointing.callback_state import CallbackState
 from launcher.training.checkpointing.loading import load_weights

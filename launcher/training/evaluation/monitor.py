@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from launcher.base.errors import Failure, Refusal, suggest
 from launcher.base.notices import notice
 from launcher.optim.lr_scheduler import LRScheduler
-from launcher.runs.metrics import Row
-from launcher.runs.plan import Plan
-from launcher.runs.settings import Settings, TrainSettings
+from launcher.records.metrics import Row
+from launcher.records.plan import Plan
+from launcher.records.settings import Settings, TrainSettings
 from launcher.schedules import Plateau, PlateauState
 from launcher.training.state import EarlyStoppingState, TrainerState
 from launcher.training.sync import StopTraining

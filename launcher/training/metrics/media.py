@@ -12,8 +12,8 @@ import torch
 from launcher.base.errors import Failure
 from launcher.base.files import write_bytes
 from launcher.base.notices import notice
+from launcher.records import media
 from launcher.running import Kind, context
-from launcher.runs import media
 
 _CHANNELS = (1, 3, 4)
 

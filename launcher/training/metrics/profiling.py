@@ -9,7 +9,7 @@ import torch
 from launcher.base.files import write_text
 from launcher.base.notices import notice
 from launcher.distributed.world import World
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 from launcher.training.metrics.reporter import Reporter
 from launcher.training.state import TrainerState
 

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.records.metrics import Row, finite_or_none
+from launcher.records.plan import Plan
 from launcher.running import STEP_COLUMNS
-from launcher.runs.metrics import Row, finite_or_none
-from launcher.runs.plan import Plan
 from launcher.training.metrics.media import MediaLog
 from launcher.training.metrics.reducer import MetricReducer
 from launcher.training.metrics.writer import MetricsWriter

@@ -8,10 +8,10 @@ from typing import Any
 
 from launcher.base.notices import notice
 from launcher.loggers import Logger
+from launcher.records.metrics import MetricsFile, Row
+from launcher.records.plan import Plan
+from launcher.records.stored import redacted
 from launcher.reports.table import cell
-from launcher.runs.metrics import MetricsFile, Row
-from launcher.runs.plan import Plan
-from launcher.runs.stored import redacted
 from launcher.training.metrics.media import MediaLog
 from launcher.training.state import TrainerState
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from launcher.base.errors import Unsupported
 from launcher.clusters.slurm import queue
 from launcher.distributed.world import World
+from launcher.records.plan import Plan
+from launcher.records.record import State
+from launcher.records.stored import load_plan
 from launcher.reports import table
-from launcher.runs.plan import Plan
-from launcher.runs.record import State
-from launcher.runs.stored import load_plan
 from launcher.strategies import Strategy
 from launcher.strategies.assembly import assemble
 from launcher.verification.doctor import machine

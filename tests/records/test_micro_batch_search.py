@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.runs.micro_batch_search import MicroBatchSearch
+from launcher.records.micro_batch_search import MicroBatchSearch
 
 
 @given(st.integers(1, 300), st.integers(0, 320))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from launcher.base.errors import labelled, too_new
 from launcher.base.files import is_locked, write_json
-from launcher.runs.migrations import migrated_search
-from launcher.runs.reading import DamagedFile, read_stored
+from launcher.records.migrations import migrated_search
+from launcher.records.reading import DamagedFile, read_stored
 
 FORMAT = 2
 

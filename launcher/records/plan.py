@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from launcher.runs.folder import RunFolder
-from launcher.runs.private import Private
-from launcher.runs.record import State
-from launcher.runs.settings import CheckpointSettings, Config, Settings, TrainSettings
+from launcher.records.folder import RunFolder
+from launcher.records.private import Private
+from launcher.records.record import State
+from launcher.records.settings import CheckpointSettings, Config, Settings, TrainSettings
 
 _MAX_RESTARTS = 3  # unless cluster.max_restarts is set
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from datetime import datetime, timezone
 from typing import Any, Literal, TypeVar
 
-from launcher.runs.incidents import Incident
+from launcher.records.incidents import Incident
 
 FORMAT = 1
 State = Literal["queued", "running", "stopped", "completed", "failed", "cancelled", "unknown"]

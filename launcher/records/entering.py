@@ -12,10 +12,10 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import configure_log
 from omegaconf import DictConfig, OmegaConf
 
-from launcher.runs.code import import_from
-from launcher.runs.interpolation import import_resolvers
-from launcher.runs.plan import Plan
-from launcher.runs.settings import Config
+from launcher.records.code import import_from
+from launcher.records.interpolation import import_resolvers
+from launcher.records.plan import Plan
+from launcher.records.settings import Config
 from launcher.targets import escaped
 
 _LOG_FORMAT = "[%(asctime)s][%(name)s][%(levelname)s] - %(message)s"

@@ -15,8 +15,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from launcher.base.errors import Refusal
 from launcher.base.libraries import import_torch
-from launcher.runs.plan import Plan, with_values
-from launcher.runs.settings import Config, validated
+from launcher.records.plan import Plan, with_values
+from launcher.records.settings import Config, validated
 from launcher.targets import escaped, locate
 
 _RESOLVER = re.compile(r"(?<!\\)\$\{\s*([\w.]+):")

@@ -10,12 +10,12 @@ from typing import Any
 import yaml
 
 from launcher.base.files import write_json, write_private_json, write_text
-from launcher.runs.folder import RunFolder
-from launcher.runs.migrations import FORMAT, migrated_config, migrated_plan
-from launcher.runs.plan import Plan, Resumed, Trial, with_values
-from launcher.runs.private import ENVIRONMENT, Private, hide_values, value_at, with_values_at
-from launcher.runs.reading import read_stored
-from launcher.runs.settings import PLUGIN_GROUPS, Config, with_defaults
+from launcher.records.folder import RunFolder
+from launcher.records.migrations import FORMAT, migrated_config, migrated_plan
+from launcher.records.plan import Plan, Resumed, Trial, with_values
+from launcher.records.private import ENVIRONMENT, Private, hide_values, value_at, with_values_at
+from launcher.records.reading import read_stored
+from launcher.records.settings import PLUGIN_GROUPS, Config, with_defaults
 from launcher.targets import escaped
 
 

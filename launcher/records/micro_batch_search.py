@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from launcher.base.files import read_bytes, write_json
-from launcher.runs.plan import Plan
+from launcher.records.plan import Plan
 
 
 class Restart(Exception):

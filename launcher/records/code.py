@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from launcher.base.files import write_json
 from launcher.base.shipped import adopt_shipped_folders
-from launcher.runs.reading import read_stored
+from launcher.records.reading import read_stored
 
 PACKAGES, PROJECT = Path("packages"), Path("project")  # the launcher's copy is in `packages`
 # A SLURM task's entry script, next to the launcher. `python -m` would try the live project first.

@@ -10,8 +10,8 @@ from typing import Any
 
 from launcher.base.errors import Refusal, too_new
 from launcher.base.files import locked, read_bytes, write_json
-from launcher.runs.reading import DamagedFile, read_stored
-from launcher.runs.record import FORMAT, Record, State, now
+from launcher.records.reading import DamagedFile, read_stored
+from launcher.records.record import FORMAT, Record, State, now
 
 _RESERVE_BYTES = 64 << 10
 _thread_lock = threading.RLock()  # a POSIX file lock excludes other processes, but not threads

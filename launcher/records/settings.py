@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, Literal
 
 from launcher.base.errors import Refusal, suggest
-from launcher.runs.direction import direction_of
+from launcher.records.direction import direction_of
 from launcher.targets import Target, convert
 from launcher.values import Count, Fraction, Natural, NonNegative, Positive
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.runs.metrics import MetricsFile, read_rows
+from launcher.records.metrics import MetricsFile, read_rows
 
 
 @pytest.fixture(scope="module")

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from launcher import Refusal
-from launcher.runs import settings
-from launcher.runs.record import Record
-from launcher.runs.stored import load_config, load_plan, save_config, save_plan
+from launcher.records import settings
+from launcher.records.record import Record
+from launcher.records.stored import load_config, load_plan, save_config, save_plan
 from launcher.strategies.assembly import assemble
 from tests.support.ranks import plan_for
 from tests.support.server import RELEASED

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from launcher.base.errors import Refusal
 from launcher.base.files import write_json
-from launcher.runs.folder import RunFolder
-from launcher.runs.reading import read_stored
-from launcher.runs.record import FORMAT, Observed
+from launcher.records.folder import RunFolder
+from launcher.records.reading import read_stored
+from launcher.records.record import FORMAT, Observed
 
 _SWEEP = "sweep.json"
 _RESULTS = ("run.json", _SWEEP, "metrics.jsonl", "checkpoints", "model.safetensors")

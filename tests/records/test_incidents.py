@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.runs.incidents import fruitless, has_returned, is_on_bad_node
+from launcher.records.incidents import fruitless, has_returned, is_on_bad_node
 
 
 def incident(step, saved=0, kind="killed", node="a", action="restart", minute=0):

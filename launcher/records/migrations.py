@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.base.errors import too_new
-from launcher.runs.plan import with_values
+from launcher.records.plan import with_values
 from launcher.targets import escaped
 
 FORMAT = 3  # of a stored plan and of a stored config. Format 1 carried no number.
