@@ -58,7 +58,7 @@ bench: .venv/bench-installed
 # Of timm, the tests use only the schedulers, which do not need its torchvision.
 .venv/installed: .venv/run-installed
 	.venv/bin/python $(PIP) -c constraints.txt \
-		-e '.[deepspeed,digits,fp8,hf,lightning,optuna,tensorboard,wandb,test,zoo,lint]'
+		-e '.[deepspeed,digits,fp8,hf,lightning,mlflow,optuna,tensorboard,wandb,test,zoo,lint]'
 	.venv/bin/python $(PIP) -c constraints.txt --no-deps timm
 	touch $@
 
@@ -70,7 +70,7 @@ bench: .venv/bench-installed
 	test -d .venv-floor || $(PYTHON) -m venv .venv-floor
 	.venv-floor/bin/python $(PIP) uv
 	.venv-floor/bin/uv pip install -q --compile-bytecode -p .venv-floor --resolution lowest-direct \
-		'pyarrow>=15' -e '.[hf,lightning,optuna,wandb]'
+		'pyarrow>=15' -e '.[hf,lightning,mlflow,optuna,wandb]'
 	.venv-floor/bin/uv pip install -q --compile-bytecode -p .venv-floor einops -e '.[tensorboard,test]'
 	.venv-floor/bin/uv pip install -q --compile-bytecode -p .venv-floor --no-deps colossalai==0.5.0
 	touch $@

@@ -10,7 +10,6 @@ defaults:
   - logger: none
   - recipe: char_lm
   - experiment: null
-  - override hydra/launcher: cluster
   - override hydra/help: launcher
   - override hydra/job_logging: rank
 

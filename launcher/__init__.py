@@ -15,7 +15,7 @@ from launcher.running import context
 from launcher.streams import Streams
 
 if TYPE_CHECKING:
-    from launcher.api import Run, run
+    from launcher.api import Run, run, runs
 
 __all__ = [
     "Callback",
@@ -30,6 +30,7 @@ __all__ = [
     "notice",
     "phase",
     "run",
+    "runs",
 ]
 __version__ = VERSION
 
@@ -37,7 +38,7 @@ adopt_shipped_folders()
 
 
 def __getattr__(name: str) -> Any:
-    """`run` and `Run` import much that a quick command should not wait for."""
-    if name in ("Run", "run"):
+    """`run`, `runs` and `Run` import much that a quick command should not wait for."""
+    if name in ("Run", "run", "runs"):
         return getattr(importlib.import_module("launcher.api"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The Python API: `launcher.run` starts a run from a script or notebook, and `Run` reads one."""
+"""The Python API: `launcher.run` starts a run, `Run` reads one, and `launcher.runs` finds many."""
 
 import json
 import os
@@ -11,16 +11,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from launcher.base.errors import Exit, Failure, Refusal
+from launcher.base.libraries import require
 from launcher.clusters import liveness
 from launcher.commands.outcome import OUTCOME_FILE
 from launcher.recipe import Recipe
+from launcher.records.folder import RunFolder
+from launcher.records.index import settings_in
 from launcher.records.metrics import Row, read_rows
 from launcher.records.outputs import find, is_sweep
 from launcher.records.record import Observed, State
-from launcher.records.stored import load_plan
+from launcher.records.stored import load_config, load_plan
+from launcher.records.study import Study
+from launcher.targets import escaped, unescaped
 
 if TYPE_CHECKING:
+    import pandas
+    from omegaconf import DictConfig
     from torch import nn
+
+_FIRST_COLUMNS = ("folder", "state", "step")
 
 
 class Run:
@@ -42,13 +51,23 @@ class Run:
 
     @property
     def state(self) -> State:
-        """`queued`, `running`, `stopped`, `completed`, `failed` or `cancelled`."""
+        """`queued`, `running`, `stopped`, `completed`, `pruned`, `failed` or `cancelled`."""
         return self._record().state
 
     @property
     def error(self) -> str | None:
         """The error message, if the run has failed."""
         return self._record().error
+
+    @property
+    def config(self) -> "DictConfig":
+        """The run's settings, read-only. A value from the environment shows as its expression."""
+        from omegaconf import OmegaConf
+
+        stored = load_config(self._run, with_private=False).config
+        config: DictConfig = OmegaConf.create(escaped(unescaped(stored)))
+        OmegaConf.set_readonly(config, True)
+        return config
 
     @property
     def metrics(self) -> Row:
@@ -79,6 +98,37 @@ class Run:
         record = self._run.load()
         step = record.exported_step if record.state == "completed" else None
         return reloaded_model(load_plan(self.folder), step, ema=weights == "ema")
+
+
+class Runs(list[Run]):
+    """The list that `launcher.runs` gives."""
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """A row for each run: its folder, state and step, every setting, and every metric.
+
+        Settings have their dotted keys. Evaluation metrics are those of the exported weights.
+        """
+        require("to_pandas()", "pandas")
+        import pandas
+
+        folders = [run.folder for run in self]
+        runs = list(map(RunFolder, folders))
+        study = Study(Path(os.path.commonpath(folders or [Path("/")])), runs, folders)
+        rows = []
+        for run, settings, record in zip(
+            runs, settings_in(study), liveness.observe(runs), strict=True
+        ):
+            own = {"folder": str(run.path), "state": record.state, "step": record.step}
+            own |= record.metrics | record.results
+            rows.append({f"{k} (setting)" if k in own else k: v for k, v in settings.items()} | own)
+        table = pandas.DataFrame(rows, columns=None if rows else list(_FIRST_COLUMNS))
+        return table[[*_FIRST_COLUMNS, *(name for name in table if name not in _FIRST_COLUMNS)]]
+
+
+def runs(*folders: str | os.PathLike[str]) -> Runs:
+    """Every run in or below these folders, or below outputs/, in the order of their paths."""
+    study = Study.under([os.fspath(each) for each in folders]) if folders else Study.in_outputs()
+    return Runs(Run(each.path) for each in study.runs)
 
 
 def run(*arguments: str | Recipe) -> Run:

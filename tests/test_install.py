@@ -17,7 +17,7 @@ def test_wheel_is_complete_and_does_not_shadow_the_users_packages(cli, tmp_path)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
     packages = {path.name for path in site.iterdir() if not path.name.endswith(".dist-info")}
-    assert packages == {"launcher", "hydra_plugins"}
+    assert packages == {"launcher"}
 
     cli.write("recipes/__init__.py", "raise SystemExit('the user has a package of this name')")
     installed = {"PYTHONPATH": str(site)}

@@ -16,6 +16,7 @@ from typing import IO, Any
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _LOCAL_LOCKS = {"localflock", "nolock", "local_lock=all", "local_lock=posix"}  # Lustre's, NFS's
 _STALE_READS = 20
+_held: set[tuple[int, str]] = set()  # by process, since a forked child inherits no lock
 _DISK_FIXES = {
     **dict.fromkeys(
         (errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
@@ -126,11 +127,21 @@ def locked(path: Path, patience: float) -> Iterator[bool]:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"{path} is locked by another process")
             time.sleep(0.005)
-        yield taken is not None and _has_shared_locks(path.parent)
+        _held.add(own := _identity(path))
+        try:
+            yield taken is not None and _has_shared_locks(path.parent)
+        finally:
+            _held.discard(own)
+
+
+def _identity(path: Path) -> tuple[int, str]:
+    return os.getpid(), os.path.realpath(path)
 
 
 def is_locked(path: Path) -> bool | None:
-    """Whether another process holds the lock; None where locks do not exist."""
+    """Whether any process holds the lock; None where locks do not exist."""
+    if _held and _identity(path) in _held:  # closing the file again would release it
+        return True
     try:
         with path.open() as file:
             taken = _try_lock(file, fcntl.LOCK_SH)

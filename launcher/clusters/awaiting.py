@@ -9,7 +9,6 @@ from pathlib import Path
 from launcher.base import signals
 from launcher.base.errors import Refusal
 from launcher.clusters import liveness
-from launcher.records.outputs import find
 from launcher.records.plan import Plan
 from launcher.records.record import Observed
 from launcher.records.search import readable_search
@@ -19,26 +18,20 @@ _NOT_STARTED = "not started"
 _MAX_POLL_SECONDS = 30.0  # a whole site shares SLURM's controller
 
 
-def unfinished(after: str) -> list[Observed]:
-    """The records of the runs in that folder which have not completed."""
-    return [each for each in liveness.observe(find(after)[1]) if each.state != "completed"]
-
-
-def _is_pending(after: str) -> bool:
-    """Whether something still works on that folder."""
-    search = readable_search(Path(after))
-    return bool(search and search.is_running(Path(after))) or any(
-        each.alive for each in unfinished(after)
-    )
-
-
-def obstacle(after: str, look: Callable[[str], list[Observed]] = unfinished) -> str | None:
+def obstacle(after: str, look: Callable[[str], list[Observed]] = liveness.unfinished) -> str | None:
     """Why a job can never start after that folder, or None if it can, now or later."""
     try:
-        ended = [each for each in look(after) if not each.alive]
+        return liveness.obstacle_among(after, look(after))
     except Refusal as error:
         return f"cluster.after: {str(error).partition(chr(10))[0]}"
-    return liveness.ended_before(after, ended[0]) if ended else None
+
+
+def _look_at(after: str) -> tuple[str | None, bool]:
+    """The `obstacle`, and whether something still works on that folder. It asks SLURM once."""
+    look, search = cache(liveness.unfinished), readable_search(Path(after))
+    is_searching = bool(search and search.is_running(Path(after)))
+    reason = obstacle(after, look)
+    return reason, not reason and (is_searching or bool(look(after)))
 
 
 def wait_here(plans: list[Plan], display: Display) -> list[Plan]:
@@ -57,7 +50,8 @@ def _wait(after: str, plans: list[Plan], display: Display) -> str | None:
     """Returns why the plans are not to start."""
     began = time.monotonic()
     with signals.handling(lambda: None) as received:
-        while not (reason := obstacle(after)) and _is_pending(after):
+        reason, is_pending = _look_at(after)
+        while is_pending:
             if plans[0].run.load().reason is None:
                 display.say(f"waiting for {shown_path(Path(after))}")
                 for plan in plans:
@@ -69,9 +63,10 @@ def _wait(after: str, plans: list[Plan], display: Display) -> str | None:
                 time.sleep(0.1)
                 if received or not any(plan.run.load().is_active for plan in plans):
                     return _NOT_STARTED
+            reason, is_pending = _look_at(after)
     for plan in plans:
         plan.run.update(reason=None)
-    return reason or obstacle(after)
+    return reason
 
 
 def is_result(plan: Plan, value: object) -> bool:
@@ -84,8 +79,8 @@ def is_result(plan: Plan, value: object) -> bool:
 
 @cache
 def unfinished_at_planning(after: str) -> list[Observed]:
-    """`unfinished` as one command sees it, so that a sweep does not ask SLURM once for each job."""
-    return unfinished(after)
+    """As one command sees it, so that a sweep does not ask SLURM once for each job."""
+    return liveness.unfinished(after)
 
 
 def _awaited_folders(after: str | None) -> list[str]:

@@ -12,12 +12,20 @@ class JobEvents:
     """Hooks that a cluster calls as its jobs start and end. The base class does nothing."""
 
     was_asked_to_stop = False  # by a signal to the command, even if its jobs then completed
+    at_once: int | None = None  # if there are `more_jobs`, the most that are to run side by side
+
+    def more_jobs(self) -> list[Plan]:
+        """Further jobs, recorded as queued. A cluster that waits asks whenever it has room."""
+        return []
 
     def starting(self, plan: Plan) -> None:
         """The job is about to be started or submitted."""
 
     def ended(self, plan: Plan, record: Record) -> None:
         """The job has ended while the command was waiting for it."""
+
+    def dropped(self, plan: Plan) -> None:
+        """The job was ended from outside before its turn came, so it was never started."""
 
 
 class Cluster:
@@ -47,7 +55,7 @@ class Cluster:
         return {}
 
     def awaited_jobs(self, plan: Plan) -> list[str]:
-        """The ids of the cluster's own jobs that `cluster.after` stands for, if it has such ids."""
+        """The cluster's own dependencies that `cluster.after` stands for, if it has such."""
         return []
 
     def hardware(self) -> str | None:
@@ -72,7 +80,7 @@ class Cluster:
         """Start the jobs, whose runs are already recorded as queued.
 
         `folder` is the sweep's, or the only run's. Call `events.starting` before each job. If
-        `wait` is true, show progress on `display`, call `events.ended` after each job, and return
-        once all have ended.
+        `wait` is true, show progress on `display`, call `events.ended` after each job, start
+        what `events.more_jobs` gives, and return once all have ended.
         """
         raise NotImplementedError

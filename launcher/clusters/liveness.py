@@ -17,7 +17,7 @@ from launcher.base.errors import Refusal
 from launcher.base.files import is_locked, locked
 from launcher.clusters.slurm import queue
 from launcher.records.folder import RunFolder
-from launcher.records.outputs import find
+from launcher.records.outputs import find, is_sweep
 from launcher.records.reading import DamagedFile
 from launcher.records.record import Observed, Record
 
@@ -53,14 +53,14 @@ def is_owned(run: RunFolder, record: Record) -> bool:
 def observe(runs: list[RunFolder]) -> list[Observed]:
     """The runs' records, corrected where they are out of date. Nothing is written."""
     records = list(map(_read, runs))
-    unfinished = [record for record in records if record.state != "completed"]
+    unfinished = [record for record in records if not record.is_finished]
     queues = {cluster: queue.in_queue(ids, cluster) for cluster, ids in job_ids(unfinished).items()}
     for position, (run, record) in enumerate(zip(runs, records, strict=True)):
-        if record.state == "completed":
+        if record.is_finished:
             continue
         jobs = queues[record.slurm_cluster] if record.is_submitted else {}
         job = jobs.get(str(record.job_id)) if jobs else None
-        is_in_queue = bool(job and job.is_active)
+        is_in_queue = bool(job and job.is_active) and not record.has_left_pack
         if (record.is_active or is_in_queue) and (original := run.original()):
             record.job_id, record.error = None, None
             record.state, record.reason = "stopped", f"it is a copy of {original}"
@@ -124,7 +124,8 @@ def _explain_deaths(
         if record.cancel_requested or was_dropped or (job and job.state == "CANCELLED"):
             record.state = "cancelled"
             if record.after and not (record.attempt or record.cancel_requested):
-                record.reason = reason_before(record.after)
+                cancelled = f"it was cancelled as it waited for cluster.after={record.after}"
+                record.reason = reason_before(record.after) or cancelled
         elif record.is_submitted:
             ending = f"ended as {job.state}" if job else "has left the queue"
             record.error = f"SLURM job {record.job_id} {ending}, and the run recorded no result."
@@ -132,15 +133,22 @@ def _explain_deaths(
             record.error = "its launcher was killed before the run could record a result."
 
 
-def ended_before(after: str, record: Record) -> str:
-    """The reason for not starting a job, given the record of a run that it has waited for."""
-    cause = (record.error or record.reason or "").partition("\n")[0]
-    return f"cluster.after={after} is {record.state}" + f": {cause}" * bool(cause)
+def unfinished(after: str) -> list[Observed]:
+    """The records in that folder which have not completed. A search may have pruned trials."""
+    folder, runs = find(after)
+    done = ("completed", "pruned") if is_sweep(folder) else ("completed",)
+    return [record for record in observe(runs) if record.state not in done]
+
+
+def obstacle_among(after: str, records: list[Observed]) -> str | None:
+    """Why a job can never start after that folder, given its `unfinished` records."""
+    if not (ended := next((record for record in records if not record.alive), None)):
+        return None
+    cause = (ended.error or ended.reason or "").partition("\n")[0]
+    return f"cluster.after={after} is {ended.state}" + f": {cause}" * bool(cause)
 
 
 def _why_not_completed(after: str) -> str:
     with suppress(Refusal):
-        for record in observe(find(after)[1]):
-            if record.state != "completed" and not record.alive:
-                return ended_before(after, record)
-    return f"it was cancelled as it waited for cluster.after={after}"
+        return obstacle_among(after, unfinished(after)) or ""
+    return ""

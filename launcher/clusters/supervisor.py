@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Literal, TypeVar
 
 from launcher.base.errors import Exit
-from launcher.clusters import postmortem
+from launcher.clusters import late_logging, postmortem
 from launcher.clusters.board import Board
 from launcher.clusters.diagnosis import Diagnosis, RankReport, diagnose
 from launcher.clusters.ledger import Ledger, add_incident
@@ -28,6 +28,7 @@ Waiting = Generator[None, None, T]
 
 Decision = Literal["restart", "move", "stop", "end"]
 _EXITS = {"move": Exit.STOPPED, "stop": Exit.STOPPED, "end": Exit.FAILED}
+_FINAL = ("failed", "completed", "pruned")
 
 _BOARD_POLL_SECONDS = 2.0  # while all is well
 _TIME_TO_DUMP_STACKS = 0.5
@@ -88,7 +89,7 @@ class Supervisor:
         self._ranks.kill()
 
     def _start(self, places: list[Place]) -> None:
-        self._places, self._board = places, Board(self.plan.run, places[0].attempt)
+        self.places, self._board = places, Board(self.plan.run, places[0].attempt)
         if not self._is_alone:
             self._board.prepare()
         self._ranks = Ranks(self.plan, places)
@@ -96,13 +97,21 @@ class Supervisor:
             self._ranks.ask_to_stop()
 
     def _supervise(self) -> Waiting[Exit]:
+        status = yield from self._run_attempts()
+        if self._is_leader:
+            yield from late_logging.tell_loggers(self.plan)
+        elif status == Exit.FAILED:  # srun and torchrun then end the leader too
+            yield from late_logging.wait_for_leader(self.plan.run)
+        return status
+
+    def _run_attempts(self) -> Waiting[Exit]:
         while (yield from self._watch()):
             yield from self._wind_down()
             self._account(at_once=True)
             if (decision := (yield from self._agree())) != "restart":
                 return self._exit_after(decision)
-            attempt = uuid.uuid5(uuid.NAMESPACE_OID, self._places[0].attempt).hex  # alike on all
-            self._start([replace(each, attempt=attempt, is_restart=True) for each in self._places])
+            attempt = uuid.uuid5(uuid.NAMESPACE_OID, self.places[0].attempt).hex  # alike on all
+            self._start([replace(each, attempt=attempt, is_restart=True) for each in self.places])
         self._account(at_once=True)
         if self._is_leader:  # rank 0 records the end before it exits, unless the recipe exits
             self.plan.run.end("failed", error="the ranks exited before the run was over.")
@@ -147,7 +156,7 @@ class Supervisor:
             yield
 
     def _agree(self) -> Waiting[str]:
-        reports, board, size = self._ranks.reports(), self._board, self._places[0].size
+        reports, board, size = self._ranks.reports(), self._board, self.places[0].size
         self._is_stopping |= any(each.is_stopping for each in reports)
         if self._is_alone:
             return self._decide(reports)
@@ -162,7 +171,7 @@ class Supervisor:
     def _wait_for(self, is_done: Callable[[], bool], patience: int) -> Waiting[None]:
         """Wait while the run is active and the board changes, and so many periods longer."""
         silence, began = Silence(), time.monotonic()
-        while not is_done() and self.plan.run.load().state not in ("failed", "completed"):
+        while not is_done() and self.plan.run.load().state not in _FINAL:
             period = _PATIENCE_WHEN_STOPPING if self._is_stopping else PATIENCE_SECONDS
             if silence.poll(self._board.activity()) > patience * period:
                 return
@@ -174,7 +183,7 @@ class Supervisor:
 
     def _decide(self, reports: list[RankReport]) -> Decision:
         run, record = self.plan.run, self.plan.run.load()
-        size = self._places[0].size
+        size = self.places[0].size
         nodes = record.nodes if len(record.nodes) * self.plan.devices == size else []
         diagnosis = diagnose(reports, size, nodes)
         if not record.is_active:
@@ -229,7 +238,7 @@ class Supervisor:
         trace = fault.traceback and f"{fault.traceback}{obstacle}"
         stacks = None
         if fault.kind in ("error", "crashed", "hang"):
-            ranks = dict.fromkeys([rank, *range(self._places[0].size)])
+            ranks = dict.fromkeys([rank, *range(self.places[0].size)])
             stacks = postmortem.stacks({each: attempt_log(self.plan.run, each) for each in ranks})
         self.plan.run.end("failed", error=error, traceback=trace, failed_rank=rank, stacks=stacks)
         return "end"
@@ -238,8 +247,8 @@ class Supervisor:
         record = self.plan.run.load()
         if record.refused:
             return Exit.REFUSED
-        if decision == "end" and record.state in ("completed", "stopped", "cancelled"):
-            return Exit.OK if record.state == "completed" else Exit.STOPPED
+        if decision == "end" and (record.is_finished or record.state in ("stopped", "cancelled")):
+            return Exit.OK if record.is_finished else Exit.STOPPED
         return _EXITS[decision]
 
     def _account(self, *, at_once: bool = False) -> None:

@@ -1,23 +1,25 @@
 """The command line. Each command is a module, imported only when it is used."""
 
 import importlib
-import os
-import signal
 import sys
 
 from launcher.base import descriptors
-from launcher.base.errors import Exit, Failure, Postponed, Refusal, labelled, suggest
-from launcher.base.files import describe_disk_error
+from launcher.base.errors import Exit, Refusal, suggest
 from launcher.base.libraries import importing
 from launcher.base.shipped import VERSION
 from launcher.commands import outcome
+from launcher.commands.exits import exit_status_of
 
 COMMANDS = (
+    "runs",
     "status",
     "logs",
     "cancel",
     "resume",
+    "extend",
+    "rerun",
     "evaluate",
+    "diff",
     "report",
     "verify",
     "estimate",
@@ -28,28 +30,9 @@ COMMANDS = (
 
 
 def main(argv: list[str] | None = None) -> int:
-    """Run a command and return its exit status. Expected errors are printed without a traceback."""
-    arguments = sys.argv[1:] if argv is None else argv
+    """Run a command and return its exit status."""
     outcome.attach()
-    try:
-        return _dispatch(arguments)
-    except (Refusal, Failure) as error:
-        outcome.report(error=error)
-        print(labelled("error", error), file=sys.stderr)
-        return Exit.REFUSED if isinstance(error, Refusal) else Exit.FAILED
-    except Postponed as error:
-        print(error)
-        return Exit.STOPPED
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    except BrokenPipeError:  # as in `logs | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
-    except OSError as error:
-        if not (message := describe_disk_error(error)):
-            raise
-        print(labelled("error", message), file=sys.stderr)
-        return Exit.FAILED
+    return exit_status_of(lambda: _dispatch(sys.argv[1:] if argv is None else argv))
 
 
 def _dispatch(arguments: list[str]) -> int:

@@ -11,6 +11,11 @@ def parser_for(command: str, description: str | None, *, folder: bool = False) -
     return parser
 
 
+def add_folders(parser: ArgumentParser) -> None:
+    text = "runs, sweeps, or folders above them; by default, the latest run or sweep"
+    parser.add_argument("dirs", nargs="*", metavar="dir", help=text)
+
+
 def add_overrides(parser: ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", help="key=value, as for training")
     parser.add_argument("--config-dir", "-cd", help="another folder of config groups")

@@ -1,6 +1,7 @@
 """Stop a run, a sweep or a search. Running jobs save first, so `resume` can continue them."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from launcher.base.errors import Exit
@@ -9,6 +10,7 @@ from launcher.clusters.slurm import queue
 from launcher.commands.arguments import parser_for
 from launcher.records.folder import RunFolder
 from launcher.records.outputs import find
+from launcher.records.reading import DamagedFile
 from launcher.records.record import Observed
 from launcher.records.search import cancel_mark, is_search, readable_search
 from launcher.reports.display import command_for, shown_path
@@ -51,11 +53,25 @@ def main(argv: list[str]) -> int:
 
 
 def _ask_to_end(alive: list[tuple[RunFolder, Observed]]) -> None:
-    for cluster, ids in liveness.job_ids(seen for _, seen in alive).items():
-        queue.cancel(ids, cluster)
+    ending = {run.path.resolve() for run, _ in alive}
+    unneeded = (seen for run, seen in alive if not _is_pack_needed(run, seen, ending))
+    for cluster, ids in liveness.job_ids(unneeded).items():
+        queue.cancel(sorted(set(ids)), cluster)
     # A launcher on any machine sees this in the record, and passes it on to its ranks.
     for run, seen in reversed(alive):  # the waiting jobs first, so that none starts in a freed slot
         with run.editing() as record:
             record.cancel_requested = True
-            if seen.state != "running" and record.state not in ("running", "completed"):
+            if seen.state != "running" and not (record.state == "running" or record.is_finished):
                 record.state, record.reason = "cancelled", None
+            if record.pack and seen.state == "queued" and not record.is_finished:
+                record.state, record.submission = "cancelled", None  # its pack goes on without it
+
+
+def _is_pack_needed(run: RunFolder, record: Observed, ending: set[Path]) -> bool:
+    """Whether the run's SLURM job has another run, which is to go on."""
+    for path in {(run.path / name).resolve() for name in record.pack} - ending:
+        with suppress(DamagedFile):
+            other = RunFolder(path).load()
+            if other.submission == record.submission and not other.is_finished:
+                return True
+    return False

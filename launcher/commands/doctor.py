@@ -15,7 +15,7 @@ from launcher.clusters import liveness
 from launcher.clusters.base import Cluster, JobEvents
 from launcher.clusters.slurm import queue, site
 from launcher.clusters.slurm.cluster import Slurm
-from launcher.clusters.slurm.task import ENDED_BY_WARNING
+from launcher.clusters.slurm.stopping import ENDED_BY_WARNING
 from launcher.commands.arguments import add_overrides, parser_for
 from launcher.commands.launch import launch, on_rank_zero
 from launcher.config.compose import Composer

@@ -72,23 +72,26 @@ def _evaluate(args: Namespace) -> Exit:
             )
             folder = stack.enter_context(claim(wanted, may_rename=not chosen))
             resumption, plans = Resumption(Composer(config_dir), overrides, "evaluate"), []
-            is_early = values.get("cluster.after") not in (None, "null")
-            for run in [
-                r for r in runs if is_early or manifest.newest_first(r.checkpoints)
-            ] or runs:
+            name = values.get("cluster.after", "null")
+            after = None if name == "null" else Path(name).expanduser().resolve()
+            for run in [r for r in runs if after or manifest.newest_first(r.checkpoints)] or runs:
                 job, own = resumption.of(run), folder / run.path.relative_to(source)
-                if is_early and args.checkpoint in (None, *_KEYWORDS):  # its job chooses then
+                has_weights = bool(manifest.newest_first(run.checkpoints))
+                is_awaited = after and (run.path.resolve().is_relative_to(after) or not has_weights)
+                if is_awaited and args.checkpoint in (None, *_KEYWORDS):  # its job chooses then
                     weights, checkpoint = str(run.path), job.config["checkpoint"]
                     checkpoint["export"] = args.checkpoint or checkpoint["export"]
                 else:
                     weights = _weights(run, args.checkpoint, Settings.of(validated(job.config)))
-                draft = _draft(job, own, weights if is_early else _pinned(weights, run, own), args)
+                draft = _draft(
+                    job, own, weights if is_awaited else _pinned(weights, run, own), args
+                )
                 plans.append(draft if args.project else _with_run_snapshot(draft, run, weights))
             if first := plans[0].snapshot:
                 import_from(Path(first))
                 plans = [replace(plan, forkable=plan.snapshot == first) for plan in plans]
         plans = check_plans(plans, folder)
-        if not launch(plans, folder, JobEvents(), earlier=[] if is_several else None):
+        if not launch(plans, folder, JobEvents()):
             return Exit.OK
         status = report_results(folder)
     if args.json and status == Exit.OK:

@@ -45,7 +45,7 @@ class HydraCallbacks(JobEvents):
         if not self.hydra.callbacks:
             return
         set_hydra_config(plan)
-        config, completed = job_config(plan), record.state == "completed"
+        config, completed = job_config(plan), record.is_finished
         self._last = JobReturn(
             overrides=plan.overrides,
             cfg=OmegaConf.create(escaped(plan.asked)),

@@ -19,11 +19,12 @@ from launcher.clusters.selection import choose_cluster
 from launcher.commands import outcome
 from launcher.commands.snapshots import git_state, with_snapshots
 from launcher.config.planning import checked_plan
-from launcher.records.outputs import find, is_sweep, record_sweep
+from launcher.records.outputs import add_to_sweep, is_sweep
 from launcher.records.plan import Plan, with_values
 from launcher.records.reading import DamagedFile
 from launcher.records.record import Headline, Observed, Record
 from launcher.records.stored import redacted, save_config, save_plan
+from launcher.records.study import Study
 from launcher.reports import table
 from launcher.reports.display import Display, command_for, shown_path
 
@@ -87,12 +88,12 @@ def launch(
     folder: Path,
     events: JobEvents,
     *,
-    earlier: list[Path] | None = None,
+    grid: list[list[str]] | None = None,
     display: Display | None = None,
 ) -> bool:
     """Start checked plans. Returns whether they have also ended.
 
-    `earlier` lists the jobs that a new sweep has so far; a resumed one keeps its list.
+    `folder` is the only run's, or the sweep's. A sweep keeps its `grid` for `extend`.
     """
     cluster, names = choose_cluster(plans[0]), labels(plans, folder)
     with closing(display or Display(names)) as display:
@@ -107,18 +108,30 @@ def launch(
             )
             return False
         with liveness.ownership(folder) as owner:
-            plans = list(map(_with_own_recipe, plans))
-            if not plans[0].trial:
-                plans = with_snapshots(plans, folder, cluster)
-                display.notices([notice for plan in plans for notice in plan.notices])
-            _queue_all(plans, owner)
-            if earlier is not None:
-                record_sweep(folder, [*earlier, *(plan.run.path for plan in plans)])
+            plans = enqueue(plans, folder, owner, display, grid)
             outcome.report(folder=folder)
             display.say(f"folder: {shown_path(folder)}")
             if plans := awaiting.wait_here(plans, display) if cluster.runs_here else plans:
                 cluster.launch(plans, folder, display, events)
     return cluster.wait
+
+
+def enqueue(
+    plans: list[Plan],
+    folder: Path,
+    owner: Path,
+    display: Display,
+    grid: list[list[str]] | None = None,
+) -> list[Plan]:
+    """Record checked plans as queued, for the command that holds the lock `owner`."""
+    plans = list(map(_with_own_recipe, plans))
+    if not plans[0].trial:
+        plans = with_snapshots(plans, folder, choose_cluster(plans[0]))
+        display.notices([notice for plan in plans for notice in plan.notices])
+    _queue_all(plans, owner)
+    if new := [plan.run.path for plan in plans if plan.run.path != folder and not plan.resumed]:
+        add_to_sweep(folder, new, grid)
+    return plans
 
 
 def _with_own_recipe(plan: Plan) -> Plan:
@@ -142,6 +155,7 @@ def _queue(plan: Plan, owner: Path) -> None:
     fields: dict[str, Any] = {"owner": liveness.owner_name(owner, run), "notices": plan.notices}
     fields["after"] = plan.settings.cluster.after
     if plan.resumed is None:
+        fields["rerun_of"] = plan.rerun_of
         run.create(
             Record(**plan.headline(), overrides=plan.overrides, **fields, **git_state(plan.cwd))
         )
@@ -158,22 +172,31 @@ def _queue(plan: Plan, owner: Path) -> None:
         record.clear_error()
         record.reason = record.cancel_requested = record.compute_dtype = None
         record.job_id = record.slurm_cluster = record.submission = record.attempt = None
-        record.pending_overrides = plan.resumed.overrides
+        record.pending_overrides, record.pack = plan.resumed.overrides, []
         record.state, record.restarts = "queued", record.restarts + 1
         vars(record).update(fields)
         save_plan(plan)
 
 
-def report_results(folder: Path) -> Exit:
-    """Print where the results are, after a table if it is a sweep. Returns the exit status."""
-    _, runs = find(str(folder))
-    records = liveness.observe(runs)
+def report_results(folder: Path, judged: list[Path] | None = None) -> Exit:
+    """Print where the results are, after a table if it is a sweep.
+
+    Returns the exit status, which is that of the `judged` runs, or of all.
+    """
+    study = Study.of(str(folder))
+    runs, records = study.runs, liveness.observe(study.runs)
     if is_sweep(folder):
+        from launcher.reports.comparison import Comparison
         from launcher.reports.report import write_report
 
-        print("\n" + table.as_text(table.summary(folder, runs, records)) + "\n")
-        print(f"report: {shown_path(write_report(folder, runs, records))}")
-    status = exit_status(records)
+        comparison = Comparison(study, records)
+        print("\n" + table.as_text(comparison.run_rows) + "\n")
+        if comparison.over:
+            print(f"mean ± standard deviation over seeds:\n{table.as_text(comparison.group_rows)}")
+            print(table.printable(f"{comparison.verdict()}\n".lstrip()))
+        print(f"report: {shown_path(write_report(comparison, folder)[0])}")
+    own = set(judged or (run.path for run in runs))
+    status = exit_status([each for run, each in zip(runs, records, strict=True) if run.path in own])
     for run, record in zip(runs, records, strict=True):
         if record.refused and record.state != "failed":  # a refused resume, now reported
             run.update(error=None, refused=False, failed_rank=None)
@@ -189,4 +212,4 @@ def exit_status(records: list[Observed]) -> Exit:
         return Exit.REFUSED
     if any(record.state == "failed" or record.refused for record in records):
         return Exit.FAILED
-    return Exit.OK if all(record.state == "completed" for record in records) else Exit.STOPPED
+    return Exit.OK if all(record.is_finished for record in records) else Exit.STOPPED

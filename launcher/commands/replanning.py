@@ -32,7 +32,7 @@ def has_more_to_do(record: Observed, overrides: list[str]) -> bool:
     return record.state != "completed" or not keys.isdisjoint(_KEYS_THAT_REOPEN)
 
 
-def enter_project(run: RunFolder, chosen: str | None) -> None:
+def enter_project(run: RunFolder, chosen: str | None, *, offers_choice: bool = True) -> None:
     """Change to the run's project folder, for its relative paths, modules and conf/."""
     here, started_in = Path.cwd(), Path(load_plan(run.path).cwd)
     if chosen and not Path(chosen).is_dir():
@@ -43,8 +43,8 @@ def enter_project(run: RunFolder, chosen: str | None) -> None:
     if project != started_in:
         print(labelled("notice", f"the run began in {started_in}, and goes on in {project}."))
     elif not here.is_relative_to(project):
-        advice = "For those of another folder, add --project DIR."
-        print(labelled("notice", f"the code and relative paths are those of {project}. {advice}"))
+        advice = " For those of another folder, add --project DIR." * offers_choice
+        print(labelled("notice", f"the code and relative paths are those of {project}.{advice}"))
     os.chdir(project)
     if project != here:  # Python has put the folder of the command first
         sys.path[:] = [str(project), *(p for p in sys.path if p not in ("", str(here)))]
@@ -66,7 +66,9 @@ def _project_around(run: RunFolder, started_in: Path) -> Path | None:
     return None
 
 
-def replan(jobs: list[Job], composer: Composer, overrides: list[str]) -> list[Plan]:
+def replan(
+    jobs: list[Job], composer: Composer, overrides: list[str], *, keeps_rerun_code: bool = True
+) -> list[Plan]:
     """Draft plans that continue the jobs, with the overrides of resumes that never started."""
     resumption = cache(lambda *overrides: Resumption(composer, list(overrides)))
     drafts = []
@@ -81,7 +83,7 @@ def replan(jobs: list[Job], composer: Composer, overrides: list[str]) -> list[Pl
         state = "stopped" if record.damaged else record.state
         resumed = Resumed(state, record.restarts, pending, merged)
         notices += draft.notices
-        if snapshot := _snapshot_to_keep(run, record):
+        if snapshot := _snapshot_to_keep(run, record, keeps_rerun_code):
             if read_index(snapshot).launcher:
                 renew_launcher(snapshot)
             draft = replace(draft, snapshot=str(snapshot))
@@ -89,13 +91,14 @@ def replan(jobs: list[Job], composer: Composer, overrides: list[str]) -> list[Pl
     return drafts
 
 
-def _snapshot_to_keep(run: RunFolder, record: Observed) -> Path | None:
-    """A search's trials, and the jobs that a sweep has yet to submit, run its first code."""
+def _snapshot_to_keep(run: RunFolder, record: Observed, keeps_rerun_code: bool) -> Path | None:
+    """A rerun, a search's trials, and jobs that a sweep has yet to submit keep their first code."""
     if not (snapshot := load_plan(run.path).snapshot):
         return None
     kept = Path(os.path.normpath(run.path / os.path.relpath(snapshot, run.planned_in())))
     is_unsubmitted = record.state == "stopped" and not (record.job_id or record.started)
-    return kept if kept.is_dir() and (is_unsubmitted or is_search(kept.parents[1])) else None
+    is_kept = is_unsubmitted or is_search(kept.parents[1]) or (record.rerun_of and keeps_rerun_code)
+    return kept if is_kept and kept.is_dir() else None
 
 
 def _check_checkpoints(run: RunFolder, record: Observed) -> None:

@@ -10,6 +10,7 @@ from launcher.commands.hydra_callbacks import HydraCallbacks
 from launcher.commands.launch import check_plans, launch, on_rank_zero, report_results
 from launcher.commands.replanning import enter_project, has_more_to_do, replan
 from launcher.config.compose import Composer
+from launcher.records.code import import_from
 from launcher.records.entering import job_config
 from launcher.records.outputs import find, is_sweep
 from launcher.records.plan import Plan
@@ -30,7 +31,7 @@ def main(argv: list[str]) -> int:
 
 def _resume(
     name: str | None, overrides: list[str], config_dir: str | None, project: str | None
-) -> Exit:
+) -> int:
     folder, runs = find(name)
     if search := read_search(folder):
         from launcher.commands.search import resume_search
@@ -56,8 +57,12 @@ def _resume(
     if load_plan(chosen[0][0].path).entry:
         raise Refusal(f"{shown_path(folder)} is not a training.\nRun its command again.")
     enter_project(chosen[0][0], project)
-    plans = check_plans(replan(chosen, Composer(config_dir), overrides), folder)
-    plans = list(map(_from_its_snapshot, plans))
+    drafts = replan(chosen, Composer(config_dir), overrides, keeps_rerun_code=not project)
+    if len(snapshots := {draft.snapshot for draft in drafts}) == 1 and (
+        snapshot := snapshots.pop()
+    ):
+        import_from(Path(snapshot))  # today's code may no longer have what the jobs name
+    plans = list(map(_from_its_snapshot, check_plans(drafts, folder)))
     callbacks = HydraCallbacks(job_config(plans[0]))
     with callbacks.around(multirun=is_sweep(folder)):
         return report_results(folder) if launch(plans, folder, callbacks) else Exit.OK
@@ -76,8 +81,8 @@ def _refuse_unused(folder: Path, records: list[Observed], overrides: list[str]) 
 
 
 def _from_its_snapshot(plan: Plan) -> Plan:
-    """This command has imported today's code, so such a job's ranks cannot be forked from it."""
+    """This command may have imported today's code, so such a job's ranks cannot be forked from it."""
     if not plan.snapshot:
         return plan
-    note = "this goes on with the code as it was when the sweep began, so that its jobs compare."
+    note = "this goes on with the code that it began with, so that it compares with the others."
     return replace(plan, forkable=False, notices=[*plan.notices, note])

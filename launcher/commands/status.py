@@ -1,47 +1,50 @@
-"""Show the state, progress and latest metrics of a run or a sweep."""
+"""Show the state, progress and latest metrics of runs and sweeps."""
 
 import json
 
 from launcher.base.errors import Exit
 from launcher.clusters import liveness
-from launcher.commands.arguments import parser_for
-from launcher.records.outputs import find, is_sweep, refuse_unreadable
+from launcher.commands.arguments import add_folders, parser_for
+from launcher.records.outputs import refuse_unreadable
 from launcher.records.search import readable_search
+from launcher.records.study import Study
 from launcher.reports import table
+from launcher.reports.columns import varied_settings
 from launcher.reports.display import describe_failure, headline, shown_path
 
 
 def main(argv: list[str]) -> int:
-    parser = parser_for("status", __doc__, folder=True)
+    parser = parser_for("status", __doc__)
+    add_folders(parser)
     parser.add_argument("--json", action="store_true", help="print a list of the runs' records")
-    args = parser.parse_args(argv)
-    folder, runs = find(args.dir)
+    args = parser.parse_intermixed_args(argv)
+    study = Study.named(args.dirs)
+    runs, is_one = study.runs, study.is_one_run
     records = liveness.observe(runs)
     refuse_unreadable(records)
     if args.json:
-        print(
-            json.dumps(
-                [{"folder": str(r.path), **x.as_json()} for r, x in zip(runs, records, strict=True)]
-            )
-        )
+        pairs = zip(runs, records, strict=True)
+        print(json.dumps([{"folder": str(run.path), **each.as_json()} for run, each in pairs]))
         return Exit.OK
 
-    rows = table.summary(folder, runs, records)
+    rows = table.summary(study.names, varied_settings(study, records), records)
     for row, record in zip(rows, records, strict=True):
         row["step"] = f"{record.step}/{record.last_step or '?'}"
         row.update(job=record.job_id, restarts=record.restarts, note=row.pop("note"))
-    print(shown_path(folder) + ("" if is_sweep(folder) else f": {headline(records[0])}"))
+    print(shown_path(study.folder) + (f": {headline(records[0])}" if is_one else ""))
     print(table.as_text(rows))
     for row, record in zip(rows, records, strict=True):
-        name = f"job {row['run']}: " * is_sweep(folder)
+        name = "" if is_one else f"job {row['run']}: "
         if record.incidents:
             print(f"\n{name}incidents\n{table.as_text(table.incident_rows(record))}")
-        is_notable = record.incidents or record.slow_ranks or not is_sweep(folder)
-        for line in table.health(record) if is_notable else ():
+        for line in table.health(record) if record.incidents or record.slow_ranks or is_one else ():
             print(table.printable(name + line))
-    if search := readable_search(folder):
-        state = "is running" if search.is_running(folder) else "is not running"
-        print(f"\nthe search {state}; {len(search.trials)} of {search.total or '?'} trials begun")
-    if not is_sweep(folder) and records[0].error:
+    for folder in dict.fromkeys(study.launches):
+        if search := readable_search(folder):
+            name = "" if study.is_one_launch else f" in {shown_path(folder)}"
+            state = "is running" if search.is_running(folder) else "is not running"
+            count = f"{len(search.trials)} of {search.total or '?'} trials begun"
+            print(f"\nthe search{name} {state}; {count}")
+    if is_one and records[0].error:
         print("\n" + table.printable(describe_failure(runs[0], records[0])))
     return Exit.OK

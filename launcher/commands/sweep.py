@@ -12,8 +12,9 @@ from launcher.commands.launch import check_plans, launch, report_results
 from launcher.config.compose import Composer
 from launcher.config.continuation import resolve_job
 from launcher.config.errors import readable_errors
-from launcher.config.overrides import expand
+from launcher.config.overrides import cells_of, grid_of
 from launcher.config.planning import draft_plan
+from launcher.config.resolving import ResolvedJob
 from launcher.config.variants import SweepComposer
 from launcher.records.interpolation import written
 from launcher.records.plan import Plan
@@ -22,12 +23,16 @@ from launcher.targets import escaped
 
 def sweep(composer: Composer, config: DictConfig, folder: Path) -> Exit:
     jobs, callbacks = SweepJobs(composer, config, folder), HydraCallbacks(config)
-    with readable_errors():
-        listed = [f"{key}={value}" for key, value in (config.hydra.sweeper.params or {}).items()]
-    grid = expand([*listed, *jobs.typed], composer.loader)
-    plans = check_plans([jobs.draft(number, job) for number, job in enumerate(grid)], folder)
+    grid = grid_of(jobs.swept(), composer.loader)
+    plans = check_plans([jobs.draft(n, cell) for n, cell in enumerate(cells_of(grid))], folder)
     with callbacks.around(multirun=True):
-        return report_results(folder) if launch(plans, folder, callbacks, earlier=[]) else Exit.OK
+        return report_results(folder) if launch(plans, folder, callbacks, grid=grid) else Exit.OK
+
+
+def job_number(plan: Plan) -> int:
+    """A job's `hydra.job.num`. Release 0.1 kept it only as the name of the job's folder."""
+    name = plan.run.path.name
+    return int(plan.hydra["job"].get("num", name if name.isdigit() else 0))
 
 
 class SweepJobs:
@@ -38,12 +43,21 @@ class SweepJobs:
         self.config = config
         self.folder = folder
         typed = written(config.hydra.overrides)
-        self.typed: list[str] = typed["task"]
+        self._typed: list[str] = typed["task"]
         self._for_hydra: list[str] = typed["hydra"]
         self._variants = SweepComposer(composer)
         self._numbers: dict[Path, int] = {}
 
+    def swept(self) -> list[str]:
+        """The overrides of `hydra.sweeper.params`, and then those of the command line."""
+        with readable_errors():
+            params = self.config.hydra.sweeper.get("params") or {}
+            return [*(f"{key}={value}" for key, value in params.items()), *self._typed]
+
     def draft(self, number: int, overrides: Sequence[str]) -> Plan:
+        return draft_plan(*self.resolve(number, overrides))
+
+    def resolve(self, number: int, overrides: Sequence[str]) -> tuple[ResolvedJob, Path]:
         config = self._variants.compose([*self._for_hydra, *overrides])
         with readable_errors():
             OmegaConf.copy_cache(self.config, config)  # one ${now:...} for the whole sweep
@@ -59,4 +73,4 @@ class SweepJobs:
                 "Each job needs its own, inside the sweep's: include ${hydra.job.num} in it."
             )
         folder = self.folder / folder.relative_to(self.folder.resolve())
-        return draft_plan(resolve_job(self.composer, config, folder), folder)
+        return resolve_job(self.composer, config, folder), folder

@@ -53,7 +53,7 @@ def _show_information(composer: Composer, parser: ArgumentParser, args: Namespac
     return True
 
 
-def _train(composer: Composer, overrides: list[str], multirun: bool) -> Exit:
+def _train(composer: Composer, overrides: list[str], multirun: bool) -> int:
     multirun = multirun or "hydra.mode=MULTIRUN" in overrides
     config = None if multirun else composer.compose(overrides)
     if config is None or config.hydra.mode == RunMode.MULTIRUN:

@@ -24,11 +24,10 @@ from launcher.commands.arguments import add_overrides, parser_for
 from launcher.commands.launch import launch
 from launcher.config.compose import Composer
 from launcher.config.overrides import expand, key_of
-from launcher.config.planning import PRECISION_ALIASES
 from launcher.config.resolving import ResolvedJob, resolve
 from launcher.records.outputs import claim
 from launcher.records.plan import Plan, Trial
-from launcher.records.settings import validated
+from launcher.records.settings import PRECISION_ALIASES, validated
 from launcher.reports import table
 from launcher.reports.display import shown_path
 

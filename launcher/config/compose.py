@@ -12,7 +12,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from launcher.base.errors import Refusal
-from launcher.base.shipped import SHIPPED
+from launcher.base.shipped import SHIPPED, VERSION
 from launcher.config import spellings
 from launcher.config.errors import readable_errors
 from launcher.config.hydra_internals import (
@@ -28,7 +28,7 @@ from launcher.records.interpolation import import_resolvers, written
 
 
 class _Loader(ConfigLoaderImpl):
-    """Hydra's loader, with normalised overrides and readable errors. Sweepers use it too."""
+    """Hydra's loader, with normalised overrides and readable errors."""
 
     def load_configuration(
         self,
@@ -61,7 +61,8 @@ class _Loader(ConfigLoaderImpl):
 class Composer:
     """Composes configs, searching `--config-dir`, then `./conf`, then the shipped options.
 
-    With a `snapshot` of the code, its copies of the last two are searched instead.
+    With a `snapshot` of the code, its copies of the last two are searched instead, and this
+    process imports the user's modules from it.
     """
 
     def __init__(
@@ -74,12 +75,15 @@ class Composer:
         self.config_name = config_name or "config"
         if str(Path.cwd()) not in sys.path:
             sys.path.insert(0, str(Path.cwd()))
+        if snapshot:
+            code.import_from(snapshot)
         if config_dir and not Path(config_dir).is_dir():
             raise Refusal(f"--config-dir {config_dir} is not a folder.")
 
         hydra_version.setbase("1.3")
         SourcesRegistry.instance().register(YamlSource)
-        shipped = (code.shipped_in(snapshot) if snapshot else SHIPPED) / "conf"
+        has_launcher = snapshot and code.read_index(snapshot).launcher == VERSION
+        shipped = (code.shipped_in(snapshot) if snapshot and has_launcher else SHIPPED) / "conf"
         is_checkout = Path.cwd() == SHIPPED  # whose conf/ is the shipped one
         own = (snapshot / code.PROJECT if snapshot and not is_checkout else Path()) / "conf"
         search_path = create_config_search_path(f"{SCHEME}://{shipped}")
@@ -99,7 +103,7 @@ class Composer:
                 "hydra.job.chdir is not supported: a job works in the folder that it was started "
                 "from.\nIts own folder is HydraConfig.get().runtime.output_dir."
             )
-        if not config.hydra.launcher["_target_"].endswith(".ClusterLauncher"):
+        if not config.hydra.launcher["_target_"].endswith(".BasicLauncher"):
             raise Refusal("hydra/launcher cannot be changed.\nUse cluster=local or cluster=slurm.")
         return config
 

@@ -34,9 +34,7 @@ def readable_errors() -> Iterator[None]:
         if not (group and error.options):
             raise Refusal(str(error).partition("\n\nConfig search path")[0]) from None
         fix = suggest(option, error.options, f"{group}=")
-        if (group, option) == ("hydra/sweeper", "optuna"):
-            fix = "Run: pip install 'hydra-optuna-sweeper>=1.3,<1.4'"
-        elif group == "recipe" and not nearest(option, error.options):
+        if group == "recipe" and not nearest(option, error.options):
             fix += f" For your own, write conf/recipe/{option}.yaml here."
         raise Refusal(f"{group}={option} is not an option.\n{fix}") from None
     except MissingMandatoryValue as error:

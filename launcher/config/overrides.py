@@ -1,5 +1,6 @@
 """Parse command-line overrides, quoting what Hydra's grammar rejects, and expand sweeps."""
 
+import itertools
 import math
 import re
 from functools import lru_cache
@@ -15,6 +16,8 @@ from launcher.config.hydra_internals import split_sweep, sweep_of, with_choices
 from launcher.records.settings import PLUGIN_GROUPS, annotation_of
 
 GROUPS = (*PLUGIN_GROUPS, "experiment")
+Grid = list[list[str]]
+"""For each key of a sweep, an override for each of its values. An empty one leaves the default."""
 
 _STRUCTURED = re.compile(r"""[\[{'"]|(choice|range|interval|glob|tag|sort|shuffle|int|float)\(""")
 
@@ -34,6 +37,9 @@ def normalise(override: str, sweeping: bool = False) -> str:
         key = name  # the groups are all there already, so a + would only be an error
         if (name, value) == ("logger", "null"):
             return "logger=none"
+        if name == "logger" and (names := listed_loggers(value)) is not None:
+            option = logger_option(names)
+            return f"logger={_quoted(option) if listed_loggers(option) else option}"
     if re.search(rf"[\[{{(]{{{limits.CONFIG_DEPTH}}}", re.sub(r"[^\[\]{}()]", "", value)):
         raise limits.too_deep(f"the value of {name}")
     # SLURM's own lists have commas and brackets, and its names may look like numbers.
@@ -51,6 +57,18 @@ def normalise(override: str, sweeping: bool = False) -> str:
         is_text = (name in GROUPS or is_for_slurm) and type(parsed.value()) in (int, float)
         is_text |= is_for_slurm and isinstance(parsed.value(), list)
     return f"{key}={_quoted(value) if is_text else value}"
+
+
+def listed_loggers(option: str) -> list[str] | None:
+    """The names in an option of `logger` such as `[tensorboard,mlflow]`. None for any other."""
+    match = re.fullmatch(r"\[([\w\s,-]*)\]", option)
+    return re.findall(r"[\w-]+", match[1]) if match else None
+
+
+def logger_option(names: list[str]) -> str:
+    """The one option that stands for a list. Hydra would merge a list's files into one node."""
+    names = [name for name in dict.fromkeys(names) if name != "none"]
+    return f"[{','.join(names)}]" if names[1:] else names[0] if names else "none"
 
 
 def _quoted(text: str) -> str:
@@ -74,10 +92,19 @@ def key_of(override: str) -> str:
 
 
 def expand(overrides: list[str], loader: ConfigLoader) -> list[list[str]]:
-    """The overrides of each job of a grid. The size is checked before the grid is generated."""
+    """The overrides of each job of a grid."""
+    return cells_of(grid_of(overrides, loader))
+
+
+def grid_of(overrides: list[str], loader: ConfigLoader) -> Grid:
+    """The size is checked before any values are generated."""
     parsed = [parse(normalise(override, sweeping=True), loader) for override in overrides]
     check_job_count(math.prod(map(_count_values, parsed)))
-    return split_sweep(list(map(_with_typed_numbers, parsed)))
+    return [[job[0] for job in split_sweep([_with_typed_numbers(each)])] for each in parsed]
+
+
+def cells_of(grid: Grid) -> list[list[str]]:
+    return [list(filter(None, cell)) for cell in itertools.product(*grid)]
 
 
 def _with_typed_numbers(override: Override) -> Override:

@@ -21,15 +21,7 @@ from launcher.loggers import Logger
 from launcher.records.entering import set_hydra_config
 from launcher.records.plan import Plan, with_values
 from launcher.records.private import Private, value_at
-from launcher.records.settings import Config, validated
-
-PRECISION_ALIASES = {
-    "32-true": "32",
-    "fp32": "32",
-    "16-mixed": "16",
-    "fp16": "16",
-    "bf16-mixed": "bf16",
-}
+from launcher.records.settings import PRECISION_ALIASES, Config, validated
 
 
 def unchecked_plan(job: ResolvedJob, folder: Path) -> Plan:

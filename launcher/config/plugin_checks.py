@@ -80,7 +80,8 @@ def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
     plan = replace(plan, forkable=forkable, resource=hardware.resource)
     if cluster.runs_here:
         hardware.check_machine(strategy.precision.compute_dtype)
-    cluster.check_resources(plan, hardware.count() if cluster.runs_here else None)
+        plan = replace(plan, devices_here=hardware.count())
+    cluster.check_resources(plan, plan.devices_here)
     return plan
 
 

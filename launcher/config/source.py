@@ -13,12 +13,14 @@ from launcher.base.errors import Refusal
 from launcher.base.limits import check_size, too_deep
 from launcher.config import spellings
 from launcher.config.hydra_internals import FileSource, get_yaml_loader
+from launcher.config.overrides import listed_loggers, logger_option
 from launcher.records.settings import default_config
 from launcher.text import read_config
 
 SCHEME = "launcher"
 PACKAGED = "main"
 SETTINGS = "launcher_settings"  # a config with no file: every declared key, with its default
+_SEVERAL = "launcher.loggers.Several"
 
 
 class YamlSource(FileSource):
@@ -31,6 +33,8 @@ class YamlSource(FileSource):
     def is_config(self, config_path: str) -> bool:
         if self.file_name(config_path) == self.file_name(SETTINGS):
             return self.provider == PACKAGED
+        if _loggers_in(config_path):
+            return self.provider == PACKAGED
         # A config.yaml of the user's belongs to some other program.
         is_primary = self.file_name(config_path) == "config.yaml"
         return super().is_config(config_path) and (self.provider == PACKAGED or not is_primary)
@@ -39,6 +43,10 @@ class YamlSource(FileSource):
         if self.file_name(config_path) == self.file_name(SETTINGS):
             config = OmegaConf.create(default_config())
             return ConfigResult(self.provider, self.full_path(), config, {"package": "_global_"})
+        if names := _loggers_in(config_path):
+            members = [{f"/logger@{name}": name} for name in names]
+            config = OmegaConf.create({"defaults": [*members, "_self_"], "_target_": _SEVERAL})
+            return ConfigResult(self.provider, self.full_path(), config, {"package": None})
         path = Path(self.path, self.file_name(config_path))
         text, content, numbers = _read(path, path.stat().st_mtime_ns)
         spellings.in_files.update(numbers)
@@ -50,6 +58,12 @@ class YamlSource(FileSource):
         except OmegaConfBaseException as error:
             raise Refusal(f"{path}: {error}") from None
         return ConfigResult(self.provider, self.full_path(), config, header)
+
+
+def _loggers_in(config_path: str) -> list[str] | None:
+    """The members of a config such as `logger/[tensorboard,mlflow]`, which has no file."""
+    group, _, option = config_path.removesuffix(".yaml").partition("/")
+    return listed_loggers(option) if group == "logger" else None
 
 
 class _Loader(get_yaml_loader()):  # type: ignore[misc]
@@ -94,5 +108,10 @@ def _read(path: Path, modified: int) -> tuple[str, dict[str, Any], spellings.Spe
 
 def _options_as_text(entry: Any) -> Any:
     if isinstance(entry, dict):
-        return {group: _options_as_text(option) for group, option in entry.items()}
+        return {
+            group: logger_option(list(map(str, option)))
+            if isinstance(option, list) and str(group).split()[-1].lstrip("/") == "logger"
+            else _options_as_text(option)
+            for group, option in entry.items()
+        }
     return str(entry) if type(entry) is int else entry

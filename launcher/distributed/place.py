@@ -26,6 +26,8 @@ class Place:
     """How many jobs share this machine, and so its CPU cores."""
     is_restart: bool = False
     """Whether the ranks have been started again after a fault."""
+    jobs_on_device: int = 1
+    """How many jobs share this rank's device, and so its memory, under `cluster.pack`."""
 
     @property
     def device_index(self) -> int:

@@ -234,8 +234,8 @@ def _export(variables: dict[str, str | None]) -> None:
 
 
 def _default_threads(place: Place) -> int:
-    for name in ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK"):
+    for name, jobs in (("OMP_NUM_THREADS", 1), ("SLURM_CPUS_PER_TASK", place.jobs_at_once)):
         if os.environ.get(name, "").isdigit():
-            return max(1, int(os.environ[name]))
+            return max(1, int(os.environ[name]) // jobs)
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return max(1, cores // (place.local_size * place.jobs_at_once))

@@ -23,6 +23,7 @@ _PEAKS = {
     r"\bL40S\b": (91.6, 183, 362),
     r"\bV100-SXM": (15.7, 15.7, 125),
 }
+_CONTEXT_BYTES = 1 << 30  # for what a process holds outside torch's allocator: kernels, and NCCL
 
 
 def known_tflops(gpu: str, dtype: torch.dtype, tf32: bool) -> float | None:
@@ -76,6 +77,8 @@ class CUDA(Hardware):
     def setup(self, place: Place) -> None:
         self.device = torch.device("cuda", _cuda_index(place))
         torch.cuda.set_device(self.device)
+        if place.jobs_on_device > 1:
+            self._limit_memory(place.jobs_on_device)
         if _has_one_gpu_per_task() and place.local_size > 1:
             notice(
                 "each task sees only its own GPU. If NCCL fails with 'invalid device ordinal', ask "
@@ -86,6 +89,12 @@ class CUDA(Hardware):
         torch.backends.cudnn.allow_tf32 = self.tf32
         # On an H100 torch prefers it, and it takes up to a second to plan for each new shape.
         torch.backends.cuda.enable_cudnn_sdp(self.cudnn_attention)
+
+    def _limit_memory(self, jobs: int) -> None:
+        """A job that needs more than its share then runs out of memory itself, and no other."""
+        total = torch.cuda.get_device_properties(self.device).total_memory
+        share = max(total / jobs - _CONTEXT_BYTES, total / jobs / 2)
+        torch.cuda.set_per_process_memory_fraction(share / total, self.device)
 
     def seed(self, seed: int) -> None:
         torch.cuda.manual_seed(seed)

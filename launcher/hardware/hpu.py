@@ -35,6 +35,11 @@ class HPU(Hardware):
         return int(_bridge("hpu").device_count())
 
     def check(self, plan: Plan) -> None:
+        if plan.pack > 1:
+            raise Unsupported(
+                f"hardware=hpu cannot run cluster.pack={plan.pack}: a Gaudi serves one process.\n"
+                "Leave cluster.pack out."
+            )
         if self.lazy and plan.train.compile:
             raise Unsupported(
                 "hardware.lazy=true cannot run train.compile=true: Gaudi compiles in eager mode.\n"

@@ -32,8 +32,12 @@ class Logger:
     def log_file(self, name: str, path: Path, step: int) -> None:
         """Record a .txt or .png file, written by `context.log_text` or `context.log_image`."""
 
-    def fail(self) -> None:
-        """Mark the run as failed. It is called just before `close`, if there has been an error."""
+    def end(self, state: str) -> None:
+        """Note how the run has ended. It is called just before `close`.
+
+        `state` is `completed`, `pruned`, `stopped`, `cancelled` or `failed`. If rank 0 could not
+        say so, as after a kill, another process builds the logger, and calls `open` first.
+        """
 
     def close(self) -> None:
-        """Flush and finish. It is called last, whether the run has completed, stopped or failed."""
+        """Flush and finish. It is called last, however the run has ended."""

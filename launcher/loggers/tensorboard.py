@@ -19,8 +19,10 @@ class TensorBoard(Logger):
 
         # Purging hides the steps that were logged after the checkpoint, and now run again.
         self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+        self._step = step
 
     def log(self, row: dict[str, Any]) -> None:
+        self._step = row["step"]
         for name, value in row.items():
             if name != "step" and value is not None:
                 self._writer.add_scalar(name, float(value), row["step"])
@@ -34,6 +36,9 @@ class TensorBoard(Logger):
             return
         with Image.open(path) as image:
             self._writer.add_image(name, np.array(image.convert("RGB")), step, dataformats="HWC")
+
+    def end(self, state: str) -> None:
+        self._writer.add_text("launcher_state", state, self._step)
 
     def close(self) -> None:
         self._writer.close()

@@ -96,8 +96,9 @@ class WandB(Logger):
             value = wandb.Image(str(path))
         self._reconnecting(lambda: self._run.log({name: value, "step": step}))
 
-    def fail(self) -> None:
-        self._exit_code = 1
+    def end(self, state: str) -> None:
+        self._exit_code = int(state == "failed")
+        self._reconnecting(lambda: self._run.summary.update({"launcher_state": state}))
 
     def close(self) -> None:
         self._reconnecting(lambda: self._run.finish(exit_code=self._exit_code))

@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 from launcher.base.files import write_json
-from launcher.base.shipped import adopt_shipped_folders
+from launcher.base.shipped import PACKAGE, SHIPPED, adopt_shipped_folders
+from launcher.records.folder import RunFolder
 from launcher.records.reading import read_stored
+from launcher.records.stored import load_plan
 
 PACKAGES, PROJECT = Path("packages"), Path("project")  # the launcher's copy is in `packages`
 # A SLURM task's entry script, next to the launcher. `python -m` would try the live project first.
@@ -62,17 +64,38 @@ def snapshot_of(run: Path, versions: Sequence[Mapping[str, Any]], step: int | No
     return snapshot if snapshot and (snapshot / _INDEX).is_file() else None
 
 
+def last_snapshot(run: RunFolder) -> Path | None:
+    """The snapshot that has last trained a run, or that it was to run, if it still exists."""
+    record = run.load()
+    planned = [] if record.code else [load_plan(run.path).code]
+    versions = record.code or [{"step": 0, **each} for each in planned if each]
+    if not versions and record.slurm_logs:  # release 0.2 kept one for each submission only
+        taken = (run.path / record.slurm_logs).parent.glob(".launcher/code-*")
+        in_order = sorted(taken, key=lambda path: (len(path.name), path.name))
+        versions = [{"step": 0, "snapshot": path.absolute()} for path in in_order]
+    return snapshot_of(run.path, versions, step=None)
+
+
+def copied_files(snapshot: Path) -> dict[str, Path]:
+    """The snapshot's copies of the user's files, by their paths as seen from the project."""
+    origins = {str(PROJECT): "", **read_index(snapshot).origins}
+    return {
+        str(Path(origin, copy.relative_to(snapshot / place))): copy
+        for place, origin in origins.items()
+        for folder, _, names in os.walk(snapshot / place)
+        for copy in (Path(folder, name) for name in names if not name.endswith(".pyc"))
+        if not copy.is_symlink()
+    }
+
+
 def changed_files(snapshot: Path, project: Path) -> list[str]:
     """List the snapshot's files whose live versions differ or are gone, Python files first."""
-    changed = []
-    origins: dict[str, Path | str] = {str(PROJECT): project, **read_index(snapshot).origins}
-    for path_in_snapshot, origin in origins.items():
-        for folder, _, names in os.walk(snapshot / path_in_snapshot):
-            for copy in (Path(folder, name) for name in names if not name.endswith(".pyc")):
-                live = Path(origin, copy.relative_to(snapshot / path_in_snapshot))
-                if not (copy.is_symlink() or (live.is_file() and filecmp.cmp(copy, live))):
-                    changed.append(live.relative_to(project) if origin == project else live)
-    return [str(path) for path in sorted(changed, key=lambda path: (path.suffix != ".py", path))]
+    changed = [
+        name
+        for name, copy in copied_files(snapshot).items()
+        if not ((project / name).is_file() and filecmp.cmp(copy, project / name))
+    ]
+    return sorted(changed, key=lambda name: (not name.endswith(".py"), Path(name)))
 
 
 def import_paths(snapshot: Path, roots: list[Path] | None = None) -> list[Path]:
@@ -94,6 +117,8 @@ def import_from(snapshot: Path, project: Path | None = None) -> None:
     sys.path[:] = [*paths, *(path for path in sys.path if path not in paths)]
     if shipped_in(snapshot).is_dir():
         adopt_shipped_folders(shipped_in(snapshot))
+    elif (snapshot / PROJECT / "launcher").resolve() == PACKAGE != SHIPPED:  # of a checkout
+        adopt_shipped_folders(snapshot / PROJECT)
     for name, module in list(sys.modules.items()) if project else ():
         search_path = getattr(module, "__dict__", {}).get("__path__")
         if isinstance(search_path, list) and name.partition(".")[0] != "launcher":

@@ -23,11 +23,24 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.record = path / "run.json"
-        self.metrics = path / "metrics.jsonl"
-        self.checkpoints = path / "checkpoints"
-        self.private = path / ".launcher"
-        self.pinned_checkpoints = self.private / "checkpoints"  # those that an evaluation reads
         self._last_seen: dict[str, Any] | None = None
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def private(self) -> Path:
+        return self.path / ".launcher"
+
+    @property
+    def pinned_checkpoints(self) -> Path:
+        """Those that an evaluation reads."""
+        return self.private / "checkpoints"
 
     def log(self, rank: int) -> Path:
         return self.path / "logs" / f"rank-{rank}.log"

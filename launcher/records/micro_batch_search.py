@@ -91,6 +91,7 @@ def memory_advice(plan: Plan) -> str:
     is_fsdp = plan.choices["strategy"] == "fsdp"
     may_have_copied = plan.checkpoint.background is not False and plan.run.checkpoints.exists()
     applies = {
+        f"a cluster.pack below {plan.pack}, which divides the memory": plan.pack > 1,
         "train.micro_batch_size=auto": not plan.train.finds_micro_batch,
         "train.activation_checkpointing=true": not plan.train.activation_checkpointing,
         "checkpoint.background=false": plan.choices["hardware"] == "cpu" and may_have_copied,

@@ -4,6 +4,7 @@ The readers of those files call it. A key that a later release adds needs no mig
 default as the file is read.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -42,10 +43,16 @@ def migrated_config(path: Path, config: dict[str, Any], version: int) -> dict[st
 
 def migrated_search(values: dict[str, Any], version: int) -> dict[str, Any]:
     """Upgrade a search.json. The remaining trials must stay comparable with the finished ones."""
-    if version != 1:
-        return values
-    old = [f"{key}={str(value).lower()}" for key, value in _ARITHMETIC_OF_FORMAT_2.items()]
-    return values | {"later": [*old, *values["later"]]}
+    if version < 2:
+        old = [f"{key}={str(value).lower()}" for key, value in _ARITHMETIC_OF_FORMAT_2.items()]
+        values = values | {"later": [*old, *values["later"]]}
+    if version < 3:  # Hydra's plugin ran it, which had more keys and one more sampler
+        for name in ("overrides", "later"):
+            forced = (re.sub(r"^\+*(?=hydra\.sweeper\.)", "++", each) for each in values[name])
+            values[name] = [each.replace("/sampler=motpe", "/sampler=tpe") for each in forced]
+        del values["judged"]
+        values["averages_seeds"] = False
+    return values
 
 
 def evaluation_of_release_0_1(manifest: Mapping[str, Any]) -> dict[str, Any]:

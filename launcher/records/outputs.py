@@ -2,18 +2,27 @@
 
 import itertools
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from launcher.base.errors import Refusal
-from launcher.base.files import write_json
+from launcher.base.files import locked, write_json
 from launcher.records.folder import RunFolder
 from launcher.records.reading import read_stored
 from launcher.records.record import FORMAT, Observed
 
 _SWEEP = "sweep.json"
 _RESULTS = ("run.json", _SWEEP, "metrics.jsonl", "checkpoints", "model.safetensors")
+
+
+class Sweep(NamedTuple):
+    """The contents of sweep.json."""
+
+    jobs: list[str]  # their folders, relative to the sweep's
+    grid: list[list[str]] | None = None  # for each key, an override for each of its values
 
 
 @contextmanager
@@ -55,26 +64,41 @@ def _try_claim(folder: Path) -> bool:
     return True
 
 
-def record_sweep(folder: Path, jobs: list[Path]) -> None:
-    names = [str(job.relative_to(folder)) for job in jobs]
-    write_json(folder / _SWEEP, {"format": FORMAT, "jobs": names})
+def add_to_sweep(folder: Path, jobs: list[Path], grid: list[list[str]] | None = None) -> None:
+    """List more jobs in a sweep's folder, where another command may be doing the same."""
+    with locked(folder / ".launcher" / "sweep.lock", patience=60):
+        before = read_sweep(folder) if is_sweep(folder) else Sweep([])
+        names = dict.fromkeys([*before.jobs, *(str(job.relative_to(folder)) for job in jobs)])
+        sweep = Sweep(list(names), grid or before.grid)
+        write_json(folder / _SWEEP, {"format": FORMAT, **sweep._asdict()})
+
+
+def read_sweep(folder: Path) -> Sweep:
+    def parse(contents: bytes) -> Sweep:
+        values = json.loads(contents)
+        return Sweep(list(map(os.fspath, values["jobs"])), values.get("grid"))
+
+    fix = f"Restore it, or give the folder of one job, such as {folder / '0'}"
+    return read_stored(folder / _SWEEP, parse, fix)
 
 
 def is_sweep(folder: Path) -> bool:
-    return (folder / _SWEEP).is_file()
+    return os.path.isfile(f"{folder}/{_SWEEP}")  # noqa: PTH113 (for thousands of folders)
+
+
+def is_run(folder: Path) -> bool:
+    names = ("run.json", ".launcher/plan.json")
+    return any(os.path.isfile(f"{folder}/{name}") for name in names)  # noqa: PTH113
 
 
 def find(name: str | None) -> tuple[Path, list[RunFolder]]:
     """The folder called `name`, or the latest under outputs/, and the runs in it."""
     folder = Path(name).expanduser().absolute() if name else _latest()
     if is_sweep(folder):
-        fix = f"Restore it, or give the folder of one job, such as {folder / '0'}"
-        jobs = read_stored(
-            folder / _SWEEP, lambda text: [folder / job for job in json.loads(text)["jobs"]], fix
-        )
-        if kept := [RunFolder(job) for job in jobs if _is_run(job)]:
+        jobs = (folder / job for job in read_sweep(folder).jobs)
+        if kept := [RunFolder(job) for job in jobs if is_run(job)]:
             return folder, kept
-    if _is_run(folder):
+    if is_run(folder):
         return folder, [RunFolder(folder)]
     problem = "holds no run or sweep" if folder.is_dir() else "does not exist"
     raise Refusal(f"{folder} {problem}.\nGive the folder that was printed when the run started.")
@@ -100,11 +124,7 @@ def _latest() -> Path:
 
 
 def _holds_results(folder: Path) -> bool:
-    return is_sweep(folder) or _is_run(folder)
-
-
-def _is_run(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in ("run.json", ".launcher/plan.json"))
+    return is_sweep(folder) or is_run(folder)
 
 
 def _started(folder: Path) -> tuple[float, str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from launcher.records.folder import RunFolder
 from launcher.records.private import Private
@@ -34,6 +34,17 @@ class Trial:
     eval_batches: int = 4  # the most that an evaluation takes
 
 
+@dataclass(frozen=True)
+class Pruning:
+    """How a job of a search takes part in `hydra.sweeper.pruner`."""
+
+    rule: Literal["asha", "median"]
+    reduction_factor: int
+    min_evaluations: int
+    search: str  # the search's folder, relative to the run's
+    leader: str | None = None  # likewise the job of its trial's first seed, if that is another
+
+
 @dataclass
 class Plan:
     """Everything that a job needs in order to run. `settings` is the typed view of its config.
@@ -56,15 +67,21 @@ class Plan:
     files: dict[str, Any] = field(default_factory=dict)  # JSON for the run's folder, by file name
     forkable: bool = True  # whether a rank may be forked from the command
     resource: str | None = None  # what SLURM calls the devices
+    devices_here: int | None = None  # how many this machine has, if the job runs on it
     from_snapshot: bool = False  # whether the user's modules come from a copy, and not from `cwd`
     snapshot: str | None = None  # the code snapshot to run from, which a sweep's jobs share
     code: dict[str, Any] | None = None  # the `CodeVersion` that the record gets once it trains
     private: list[Private] = field(default_factory=list)  # the values from the environment
     # For each smaller number of nodes that an elastic job may take, the values that then differ.
     smaller: dict[str, dict[str, Any]] = field(default_factory=dict)
-    awaited_jobs: list[str] = field(default_factory=list)  # SLURM's ids for `cluster.after`
+    awaited_jobs: list[str] = field(default_factory=list)  # `cluster.after`, as in afterok:ID
     entry: str | None = None  # `module:function` that the ranks run in place of training
     trial: Trial | None = None
+    pruning: Pruning | None = None
+    rerun_of: str | None = None  # the folder of the run that it repeats
+    # From the record of an earlier run that this one is to compare with.
+    expected_data: dict[str, str] = field(default_factory=dict)
+    expected_modules: dict[str, str] = field(default_factory=dict)
     resumed: Resumed | None = None
 
     @cached_property
@@ -110,6 +127,10 @@ class Plan:
         """How many restarts in a row may bring no new step. A fault is a finding of `verify`."""
         asked = self.settings.cluster.max_restarts
         return 0 if self.trial else _MAX_RESTARTS if asked is None else asked
+
+    @property
+    def pack(self) -> int:
+        return self.settings.cluster.pack or 1
 
     def on_nodes(self, count: int) -> "Plan":
         """The plan for one of the `node_counts`."""

@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass, field, fields
 from datetime import datetime, timezone
+from functools import cache
 from typing import Any, Literal, TypeVar
 
 from launcher.records.incidents import Incident
+from launcher.records.roles import decides_training
 
 FORMAT = 1
-State = Literal["queued", "running", "stopped", "completed", "failed", "cancelled", "unknown"]
+State = Literal[
+    "queued", "running", "stopped", "completed", "pruned", "failed", "cancelled", "unknown"
+]
 R = TypeVar("R", bound="Record")
 
 
@@ -36,6 +40,8 @@ class Record(Headline):
     reason: str | None = None  # why it waits, or why it stopped
     overrides: list[str] = field(default_factory=list)
     pending_overrides: list[str] | None = None  # a resume's, until it has begun to train
+    resumes: list[dict[str, Any]] = field(default_factory=list)  # each `step` and its `overrides`
+    rerun_of: str | None = None  # the folder of the run whose config and code it repeats
     notices: list[str] = field(default_factory=list)
     created: str = field(default_factory=now)
     started: str | None = None
@@ -67,6 +73,7 @@ class Record(Headline):
     job_id: str | None = None
     slurm_cluster: str | None = None  # where the job is, if `--clusters` has sent it elsewhere
     slurm_logs: str | None = None
+    pack: list[str] = field(default_factory=list)  # the other runs in its SLURM job, relative to it
     attempt: str | None = None
     restarts: int = 0
     cancel_requested: bool | None = None
@@ -87,14 +94,17 @@ class Record(Headline):
     git_commit: str | None = None
     git_dirty: bool | None = None
     code: list[dict[str, Any]] = field(default_factory=list)  # each `CodeVersion` that has trained
+    modules: dict[str, str] = field(default_factory=dict)  # a digest of each of the project's
+    data_files: dict[str, str] | None = None  # as a checkpoint's manifest has them
 
     others: dict[str, Any] = field(default_factory=dict)  # unknown keys, kept on a rewrite
 
     @classmethod
     def from_json(cls: type[R], values: dict[str, Any]) -> R:
-        known = {item.name for item in fields(cls)} - {"others"}
-        others = {name: value for name, value in values.items() if name not in {*known, "goodput"}}
-        return cls(**{name: values[name] for name in known & values.keys()}, others=others)
+        known = dict(values)
+        others = {name: known.pop(name) for name in values.keys() - _stored_fields()}
+        others.pop("goodput", None)
+        return cls(**known, others=others)
 
     def as_json(self) -> dict[str, Any]:
         values = {"format": self.format, **vars(self), "goodput": self.goodput}
@@ -103,6 +113,16 @@ class Record(Headline):
     @property
     def is_active(self) -> bool:
         return self.state in ("queued", "running")
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether it has ended as it was meant to, so that nothing will start it again unasked."""
+        return self.state in ("completed", "pruned")
+
+    @property
+    def has_left_pack(self) -> bool:
+        """Whether it has ended for good in a SLURM job that may go on for its other runs."""
+        return bool(self.pack) and not self.submission
 
     @property
     def is_submitted(self) -> bool:
@@ -133,8 +153,27 @@ class Record(Headline):
         """The evaluation of the exported weights; until there are some, the latest one."""
         return self.exported_metrics if self.exports_earlier_step else self.evaluation
 
+    @property
+    def outcome(self) -> dict[str, Any]:
+        """What tables compare runs by: the last training loss, and the `results`."""
+        return {"loss": self.metrics.get("loss"), **self.results}
+
+    def late_changes(self) -> dict[int, list[str]]:
+        """By step, the overrides with which resumes have changed the training after its start."""
+        changes: dict[int, list[str]] = {}
+        for resume in self.resumes:
+            for override in resume["overrides"]:
+                if decides_training(override.partition("=")[0].lstrip("+~")):
+                    changes.setdefault(resume["step"], []).append(override)
+        return changes
+
     def clear_error(self) -> None:
         self.error = self.traceback = self.stacks = self.failed_rank = self.refused = None
+
+
+@cache
+def _stored_fields() -> frozenset[str]:
+    return frozenset(item.name for item in fields(Record)) - {"others"}
 
 
 @dataclass(kw_only=True)

@@ -10,7 +10,7 @@ from launcher.base.files import is_locked, write_json
 from launcher.records.migrations import migrated_search
 from launcher.records.reading import DamagedFile, read_stored
 
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass
@@ -23,9 +23,11 @@ class SearchRecord:
     snapshot: str | None  # relative to the search's folder
     later: list[str] = field(default_factory=list)  # the overrides of resumes
     trials: list[list[str]] = field(default_factory=list)  # what the sweeper has proposed
-    judged: int = 0  # how many trials' results the sweeper has been given
+    averages_seeds: bool = True  # whether a list of seeds is for every trial, and is not searched
     total: int | None = None  # how many trials the sweeper will propose, if known
     owner: str | None = None  # the lock file of the command that runs the search
+    is_detached: bool = False  # whether that has left the terminal, and prints to a log
+    exit_status: int | None = None  # of that command, once it has ended in good order
 
     def save(self, folder: Path) -> None:
         write_json(_record(folder), {"format": FORMAT, **asdict(self)})
@@ -59,10 +61,6 @@ def readable_search(folder: Path) -> SearchRecord | None:
     except DamagedFile as error:
         print(labelled("warning", error), file=sys.stderr)
         return None
-
-
-def forget_search(folder: Path) -> None:
-    _record(folder).unlink(missing_ok=True)
 
 
 def cancel_mark(folder: Path) -> Path:

@@ -20,6 +20,14 @@ _hints = cache(typing.get_type_hints)
 Config = dict[str, Any]
 Lines = list[str] | str | None
 
+PRECISION_ALIASES = {
+    "32-true": "32",
+    "fp32": "32",
+    "16-mixed": "16",
+    "fp16": "16",
+    "bf16-mixed": "bf16",
+}
+
 
 @dataclass(frozen=True)
 class TrainSettings:
@@ -215,10 +223,11 @@ class SlurmSettings(SbatchOptions):
 class ClusterSettings(Target, SlurmSettings):
     """The chosen cluster, and the `cluster.*` keys that all share."""
 
-    read_by_launcher = ("max_restarts", "after")
+    read_by_launcher = ("max_restarts", "after", "pack")
 
     wait: bool | None = None
     parallel: Count | None = None
+    pack: Count | None = None
     max_restarts: Natural | None = None
     after: str | None = None
 

@@ -12,7 +12,7 @@ import yaml
 from launcher.base.files import write_json, write_private_json, write_text
 from launcher.records.folder import RunFolder
 from launcher.records.migrations import FORMAT, migrated_config, migrated_plan
-from launcher.records.plan import Plan, Resumed, Trial, with_values
+from launcher.records.plan import Plan, Pruning, Resumed, Trial, with_values
 from launcher.records.private import ENVIRONMENT, Private, hide_values, value_at, with_values_at
 from launcher.records.reading import read_stored
 from launcher.records.settings import PLUGIN_GROUPS, Config, with_defaults
@@ -64,7 +64,9 @@ def load_plan(folder: Path) -> Plan:
         values["private"] = [Private(*each) for each in values.get("private", [])]
         resumed = values["resumed"] and Resumed(**values["resumed"])
         trial = values.get("trial") and Trial(**values["trial"])
-        return Plan(**{**values, "folder": str(folder), "resumed": resumed, "trial": trial})
+        pruning = values.get("pruning") and Pruning(**values["pruning"])
+        parts = {"resumed": resumed, "trial": trial, "pruning": pruning}
+        return Plan(**{**values, "folder": str(folder), **parts})
 
     plan = read_stored(path, parse, _recovery_advice(folder))
     hide_values({**plan.asked, "hydra": plan.hydra}, plan.private)
@@ -99,18 +101,21 @@ def save_config(plan: Plan) -> None:
         write_json(plan.run.path / name, value)
 
 
-def load_config(run: RunFolder) -> StoredConfig:
+def load_config(run: RunFolder, *, with_private: bool = True) -> StoredConfig:
+    """Without `with_private`, values from the environment stay the expressions that gave them."""
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
     def read(name: str, take: Callable[[Any], Any]) -> Any:
         path = _yaml(run, name)
         return read_stored(
-            path, lambda text: take(yaml.safe_load(text)), _recovery_advice(run.path)
+            path, lambda text: take(yaml.load(text, loader)), _recovery_advice(run.path)
         )
 
     is_numbered = _yaml(run, "format").exists()
     version = read("format", lambda values: int(values["format"])) if is_numbered else 1
     config = migrated_config(_yaml(run, "config"), read("config", _check_complete), version)
     # Other users cannot read this file, so the expressions resolve in their own environment.
-    path = _readable(_private_values(run))
+    path = with_private and _readable(_private_values(run))
     own = read_stored(path, json.loads, _recovery_advice(run.path)) if path else []
     return StoredConfig(
         with_defaults(with_values_at(config, ((keys, value) for keys, _, value in own))),

@@ -1,4 +1,4 @@
-"""Turn metrics into the charts of report.html: one for each metric, with a curve for each run."""
+"""Turn metrics into the charts of report.html, with a curve for each run or group of seeds."""
 
 import math
 from collections import defaultdict
@@ -24,18 +24,24 @@ _NOTES = {
     "peak_memory": "bytes on rank 0",
 }
 _POINTS_PER_CHART, _MIN_POINTS, _MAX_POINTS = 12_000, 100, 1000
+LOG_AXIS_RATIO = 30  # of the largest value to the smallest, from which an axis is logarithmic
 
 
-def charts_of(runs: Iterable[Iterable[Row]], count: int) -> list[Chart]:
-    """Build the charts of `count` runs. Each is downsampled as it is read, to bound the memory."""
+def charts_of(groups: Iterable[Iterable[Iterable[Row]]], count: int) -> list[Chart]:
+    """Build the charts of `count` groups, each of which gives the rows of its runs.
+
+    A group is downsampled as soon as it is read, to bound the memory.
+    """
     most = min(_MAX_POINTS, max(_MIN_POINTS, _POINTS_PER_CHART // count))
     lines: dict[tuple[str, str], list[Any]] = defaultdict(list)
     crosses: dict[str, list[Any]] = defaultdict(list)
     first: dict[str, Curve] = {}
-    for run, rows in enumerate(runs):
-        curves, skipped = _curves(rows)
+    for run, members in enumerate(groups):
+        read = [each for each in map(_curves, members) if each[0]]
+        curves, spreads = _averaged([curves for curves, _ in read])
+        skipped = read[0][1] if len(read) == 1 else {}
         for name, curve in curves.items():
-            lines[_section(name), name].append(_line(run, curve, most))
+            lines[_section(name), name].append(_line(run, curve, most, spreads.get(name)))
             # Runs are not expected to agree in speed, loss scale or learning rate.
             is_comparable = _section(name) != SPEED and not name.endswith(("loss_scale", "lr"))
             if is_comparable and (other := first.get(name)):
@@ -78,9 +84,25 @@ def _curves(rows: Iterable[Row]) -> tuple[dict[str, Curve], dict[str, Curve]]:
     return curves, skipped
 
 
-def _line(run: int, curve: Curve, most: int) -> dict[str, Any]:
+def _averaged(runs: list[dict[str, Curve]]) -> tuple[dict[str, Curve], dict[str, Curve]]:
+    """Each metric's mean and standard deviation, at the steps that all the runs have logged."""
+    if len(runs) < 2:
+        return runs[0] if runs else {}, {}
+    means: dict[str, Curve] = defaultdict(dict)
+    spreads: dict[str, Curve] = defaultdict(dict)
+    for name, curve in runs[0].items():
+        for step in set(curve).intersection(*(run.get(name, ()) for run in runs)):
+            values = [run[name][step] for run in runs]
+            means[name][step] = mean = sum(values) / len(values)
+            deviation = math.hypot(*(value - mean for value in values))
+            spreads[name][step] = deviation / math.sqrt(len(values) - 1)
+    return means, spreads
+
+
+def _line(run: int, curve: Curve, most: int, spread: Curve | None = None) -> dict[str, Any]:
     steps = thin(curve, most)
-    return {"run": run, "x": steps, "y": [float(f"{curve[step]:.7g}") for step in steps]}
+    line = {"run": run, "x": steps, "y": [float(f"{curve[step]:.7g}") for step in steps]}
+    return line | ({"spread": [float(f"{spread[step]:.4g}") for step in steps]} if spread else {})
 
 
 def thin(curve: Curve, most: int) -> list[int]:
@@ -97,5 +119,5 @@ def thin(curve: Curve, most: int) -> list[int]:
 
 def _needs_log_axis(name: str, lines: Sequence[dict[str, Any]]) -> bool:
     values = [value for line in lines for value in line["y"]]
-    spans_much = min(values) > 0 and max(values) >= 30 * min(values)
+    spans_much = min(values) > 0 and max(values) >= LOG_AXIS_RATIO * min(values)
     return spans_much and name.endswith(("loss", "grad_norm", "loss_scale"))

@@ -1,16 +1,16 @@
-"""The summary table, as text or CSV: one row for each run, with its settings and results."""
+"""Tables as text or CSV, and the summary: one row for each run, with its settings and results."""
 
 import csv
 import io
+import json
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from launcher.records.folder import RunFolder
 from launcher.records.record import Record
 
 Row = dict[str, Any]
+_OWN_COLUMNS = ("run", "state", "step", "loss", "n", "note", "skipped", "incidents", "job")
 
 
 def varied(overrides: list[list[str]]) -> list[dict[str, str]]:
@@ -31,19 +31,36 @@ def label(values: dict[str, str]) -> str:
     return " ".join(f"{key}={value}" for key, value in values.items())
 
 
-def summary(folder: Path, runs: list[RunFolder], records: Sequence[Record]) -> list[Row]:
+def as_typed(value: Any) -> str:
+    """A config value as one would write it in an override."""
+    if isinstance(value, list):
+        return f"[{','.join(map(as_typed, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{as_typed(item)}" for key, item in value.items()) + "}"
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
+
+
+def setting_cells(values: dict[str, str]) -> Row:
+    """A user's own top-level key must not take the place of one of the table's columns."""
+    return {
+        f"{key} (setting)" if key in _OWN_COLUMNS or key.startswith("eval_") else key: value
+        for key, value in values.items()
+    }
+
+
+def summary(
+    names: list[str], settings: list[dict[str, str]], records: Sequence[Record]
+) -> list[Row]:
     rows = []
-    settings = varied([record.overrides for record in records])
-    for run, values, record in zip(runs, settings, records, strict=True):
-        metrics, memory = record.metrics, record.peak_memory
-        memory = memory or metrics.get("peak_memory")
+    for name, values, record in zip(names, settings, records, strict=True):
+        memory = record.peak_memory or record.metrics.get("peak_memory")
         rows.append(
             {
-                "run": folder.name if run.path == folder else str(run.path.relative_to(folder)),
-                **values,
+                "run": name,
+                **setting_cells(values),
                 "state": record.state,
                 "step": record.step,
-                "loss": metrics.get("loss"),
+                "loss": record.metrics.get("loss"),
                 "exported_step": record.exported_step if record.exports_earlier_step else None,
                 **record.results,
                 "skipped": record.skipped,
@@ -98,9 +115,21 @@ def cell(value: Any) -> str:
     return "" if value is None else str(value)
 
 
+def with_spread(mean: float | None, std: float | None) -> str:
+    """As in `2.123 ± 0.004`, with as many decimals in the second as in the first."""
+    text = cell(mean)
+    if mean is None or std is None:
+        return text
+    decimals = len(text.partition(".")[2])
+    return f"{text} ± {std:.1e}" if "e" in text else f"{text} ± {std:.{decimals}f}"
+
+
 def as_text(rows: list[Row]) -> str:
     names = columns(rows)
-    lines = [names, *([printable(cell(row.get(name))) for name in names] for row in rows)]
+    lines = [
+        list(map(one_line, names)),
+        *([one_line(cell(row.get(name))) for name in names] for row in rows),
+    ]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
@@ -110,8 +139,14 @@ def printable(text: str) -> str:
     return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
-def as_csv(rows: list[Row]) -> str:
-    names, output = columns(rows), io.StringIO()
+def one_line(text: str) -> str:
+    """Like `printable`, for a table's cell, which line breaks and tabs would tear apart."""
+    return text if text.isprintable() else printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def as_csv(rows: list[Row], *, keeps_empty: bool = False) -> str:
+    """With `keeps_empty`, the columns are the first row's, whether they have any value or not."""
+    names, output = list(rows[0]) if keeps_empty else columns(rows), io.StringIO()
     table: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
     csv.writer(output).writerows([_escape_formula(value) for value in line] for line in table)
     return output.getvalue()

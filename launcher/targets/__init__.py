@@ -3,6 +3,6 @@
 from launcher.targets.conversion import convert
 from launcher.targets.introspection import locate, parameters
 from launcher.targets.target import Target
-from launcher.targets.translation import Factory, escaped, is_set
+from launcher.targets.translation import Factory, escaped, is_set, unescaped
 
-__all__ = ["Factory", "Target", "convert", "escaped", "is_set", "locate", "parameters"]
+__all__ = ["Factory", "Target", "convert", "escaped", "is_set", "locate", "parameters", "unescaped"]

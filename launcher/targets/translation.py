@@ -42,6 +42,15 @@ def escaped(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
+def unescaped(value: Any) -> Any:
+    """Undo `escaped`. An interpolation that was never escaped stays as it is written."""
+    if isinstance(value, dict):
+        return {key: unescaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [unescaped(item) for item in value]
+    return re.sub(r"(\\*)\1\\\$\{", r"\1${", value) if isinstance(value, str) else value
+
+
 def translate(
     key: str, node: Node, given: Collection[str] | None = (), mode: str | None = None
 ) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from launcher.training.checkpointing.checkpointer import Checkpointer
 from launcher.training.clock import StepClock
 from launcher.training.evaluation.evaluator import Evaluator
 from launcher.training.evaluation.monitor import Monitor
+from launcher.training.evaluation.pruner import Pruner
 from launcher.training.metrics.reporter import Reporter
 from launcher.training.state import TrainerState
 from launcher.training.step import TrainStep
@@ -39,6 +40,7 @@ class Trainer:
     callbacks: CallbackList
     evaluator: Evaluator | None  # None if the recipe has no held-out data
     monitor: Monitor
+    pruner: Pruner | None  # in a search that ends poor trials early
     checkpointer: Checkpointer
     reporter: Reporter
     clock: StepClock
@@ -139,6 +141,8 @@ class Trainer:
             self.reporter.log_results(metrics)
         self.monitor.update(metrics, ends_epoch)
         self.callbacks.on_evaluation_end(metrics)
+        if self.pruner and not self._is_done():
+            self.pruner.stop_if_poor(metrics)
 
     def _is_evaluation_due(self) -> bool:
         """The evaluation of the last step is left to `_finish`."""

@@ -60,12 +60,15 @@ def evaluate(
         record_start(plan, session.runner, state, nodes)
     watchdog.status.activity = Activity.EVALUATING
     reducer = MetricReducer(session.runner, stragglers=None, is_early=False)
-    with Reporter(plan, session.runner, state, session.media, reducer) as reporter:
+    with session.loggers as loggers:
         try:
-            reporter.log_results(evaluator(is_saved=True))
+            with Reporter(plan, session.runner, state, session.media, loggers, reducer) as reporter:
+                reporter.log_results(evaluator(is_saved=True))
         except StopTraining as stop:
             stop.raise_own_error()
+            loggers.finish("failed" if stop.is_failure else "stopped")
             return "stopped"
+        loggers.finish("completed")
     strategy.teardown()
     session.rank_zero_group.close()
     world.barrier()

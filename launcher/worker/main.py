@@ -82,7 +82,7 @@ def work(plan: Plan, place: Place, status: RankStatus | None = None) -> Exit:
     with watchdog.with_timeout(_TEARDOWN_SECONDS * bool(status)):
         held.close()
         gc.collect()  # also closes the files that a recipe has left open
-    return Exit.OK if state == "completed" else Exit.STOPPED
+    return Exit.STOPPED if state == "stopped" else Exit.OK
 
 
 def _for_place(plan: Plan, place: Place) -> Plan:

@@ -69,6 +69,8 @@ class Restorer:
         with self.watchdog.paused():  # large files take long to compare
             if reader and settings.check_data:
                 self.data_check.compare(source, reader.manifest)
+            elif settings.check_data and plan.expected_data:
+                self.data_check.compare_with_earlier_run(plan.expected_data)
             if not plan.entry:
                 self.data_check.remember(source, state)
             if reader and is_loaded and settings.keep_best and runner.world.rank == 0:

@@ -11,6 +11,7 @@ from launcher.distributed.status import Activity, node_name
 from launcher.distributed.world import World
 from launcher.framework import FrameworkRecipe, ModuleSchedule
 from launcher.hardware.heap import release_freed_memory
+from launcher.loggers.lifecycle import RunLoggers
 from launcher.optim.ema import MovingAverage
 from launcher.optim.lr_scheduler import LRScheduler
 from launcher.optim.schedule_free import start_training_weights
@@ -39,6 +40,7 @@ from launcher.training.evaluation.monitor import (
     refuse_without_evaluation,
     settings_using_monitor,
 )
+from launcher.training.evaluation.pruner import Pruner
 from launcher.training.full_weights import AfterStepHooks
 from launcher.training.metrics.media import MediaLog
 from launcher.training.metrics.profiling import Profiler
@@ -56,7 +58,7 @@ from launcher.worker.export import call_recipe_export, export_weights
 from launcher.worker.micro_batch_finder import MicroBatchFinder
 from launcher.worker.preparation import prepare_runner
 from launcher.worker.recipes import adopt_generators, begin_recipe, check_same_data, open_sources
-from launcher.worker.recording import record_start
+from launcher.worker.recording import record_end, record_start
 from launcher.worker.restoring import Restorer
 from launcher.worker.watchdog import Watchdog
 
@@ -84,7 +86,7 @@ class Session:
 
     def _build_recipe(self) -> None:
         plan, world, watchdog = self.plan, self.world, self.watchdog
-        self.media = MediaLog(plan.run.path)
+        self.media, self.loggers = MediaLog(plan.run.path), RunLoggers(plan)
         self.recipe = begin_recipe(plan, self.media if world.rank == 0 else lambda *_: None)
         runs_alone = any(defines(self.recipe, name) for name in ("prepare", "score", "export"))
         self.rank_zero_group = RankZeroGroup(world, runs_alone)
@@ -153,22 +155,24 @@ class Session:
             self.micro_batch_finder = MicroBatchFinder(plan, self.world, sources, self.state)
 
     def run(self) -> State:
-        """Fit, then export if the fit has finished. Returns the state in which the run ends."""
-        finished = self.fit()
-        self.watchdog.status.activity = Activity.EXPORTING
-        peak = max(self.world.gather(self.strategy.hardware.peak_memory()))
-        self.strategy.teardown()
-        with self.watchdog.paused():
-            if self.world.rank == 0:
-                self.plan.run.update(peak_memory=peak)
-                if finished and not self.plan.trial:
-                    self._export()
-            self.world.barrier()
+        """Fit, then export if the fit has completed. Returns the state in which the run ends."""
+        with self.loggers:
+            ending = self.fit()
+            self.watchdog.status.activity = Activity.EXPORTING
+            peak = max(self.world.gather(self.strategy.hardware.peak_memory()))
+            self.strategy.teardown()
+            with self.watchdog.paused():
+                if self.world.rank == 0:
+                    record_end(self.plan, peak)
+                    if ending == "completed" and not self.plan.trial:
+                        self._export()
+                    self.loggers.finish(ending)
+                self.world.barrier()
         self.rank_zero_group.close()
-        return "completed" if finished else "stopped"
+        return ending
 
-    def fit(self) -> bool:
-        """Train to the last step and return True, or until a stop is asked for."""
+    def fit(self) -> State:
+        """Train to the last step, or until the run is pruned or asked to stop."""
         state, finder = self.state, self.micro_batch_finder
         self.restorer.set_length(state, self.source)
         context.total_steps, context.epoch = state.last_step, state.epoch
@@ -184,11 +188,13 @@ class Session:
                 finished = trainer.fit()
             if finished and trainer.reporter.error:
                 raise trainer.reporter.error
-        if finished and state.step < state.last_step and self.world.rank == 0:
-            self.plan.run.update(
-                reason=trainer.monitor.stop_reason or f"ended early: {state.stop_reason}"
-            )
-        return finished
+        if trainer.reporter.has_failed:  # the supervisor is about to end this rank
+            self.loggers.finish("failed")
+        is_pruned = trainer.pruner is not None and trainer.pruner.reason is not None
+        if (is_pruned or (finished and state.step < state.last_step)) and self.world.rank == 0:
+            reason = (trainer.pruner and trainer.pruner.reason) or trainer.monitor.stop_reason
+            self.plan.run.update(reason=reason or f"ended early: {state.stop_reason}")
+        return "completed" if finished else "pruned" if is_pruned else "stopped"
 
     def _build_trainer(self, stack: ExitStack) -> Trainer:
         """What has to be closed afterwards is entered on `stack`."""
@@ -213,7 +219,7 @@ class Session:
             save_config(plan)  # only now, so that a resume that is refused changes nothing
             record_start(plan, runner, state, nodes[:: plan.devices])
         reporter = Reporter(
-            plan, runner, state, self.media, reducer, lambda: batches.seconds_waited
+            plan, runner, state, self.media, self.loggers, reducer, lambda: batches.seconds_waited
         )
         stack.enter_context(reporter)
         profiler = stack.enter_context(closing(Profiler(plan, self.world, state, reporter)))
@@ -257,6 +263,7 @@ class Session:
             callbacks=CallbackList(self.callbacks, train_step, state, reporter, patient_steps),
             evaluator=self.evaluator,
             monitor=monitor,
+            pruner=Pruner(plan, self.world, state) if plan.pruning else None,
             checkpointer=checkpointer,
             reporter=reporter,
             clock=clock,

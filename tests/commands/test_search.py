@@ -1,14 +1,22 @@
 """A search is one experiment, which can be cancelled and resumed."""
 
+import itertools
 import json
+import shutil
 import signal
+import statistics
 import time
 
+import optuna
 import pytest
+import yaml
 
+from launcher import context
 from tests.commands.test_sweep import LINE, states
 from tests.recipes import Line
+from tests.reports.test_report import drawn
 from tests.support.command import wait_until
+from tests.support.results import assert_identical
 
 pytestmark = pytest.mark.slow
 
@@ -139,3 +147,88 @@ def test_search_maximises_with_monitor_mode_max(cli):
     cli(*SEARCH, *upward, "hydra.sweeper.n_trials=2").expect(0)
     found = (cli.folder / "sweep/optimization_results.yaml").read_text()
     assert f"best_value: {max(loss for _, loss in trials(cli))}" in found
+
+
+def records(cli):
+    return json.loads(cli("status", "sweep", "--json").expect(0).out)
+
+
+class Held(Line):
+    """The first trial lasts until the fourth has begun."""
+
+    def prepare(self):
+        if context.folder.name == "0":
+            wait_until((context.folder.parent / "3").exists)
+
+
+def test_trial_starts_as_soon_as_any_has_ended_and_no_sooner(cli):
+    trials = [
+        "hydra.sweeper.n_trials=4",
+        "hydra.sweeper.n_jobs=2",
+        "optimizer.lr=interval(0.01,0.1)",
+    ]
+    cli(*SEARCH, f"recipe._target_={__name__}.Held", *trials).expect(0)
+    _, *others = records(cli)
+    assert all(a["ended"] <= b["created"] for a, b in itertools.pairwise(others))
+
+
+RATES = ["optimizer.lr=0.05,0.01,0.003,0.001,0.0003", "hydra/sweeper/sampler=grid"]
+EVALUATED = ["train.steps=12", "train.eval_every=3"]
+
+
+@pytest.mark.matrix(but=["asha"])
+@pytest.mark.parametrize("rule", ["asha", "median"])
+def test_pruned_trial_ends_at_an_evaluation_and_can_be_continued_exactly(cli, rule):
+    two_ranks = [*EVALUATED, "hardware.devices=2"]
+    storage = ["hydra.sweeper.storage=sqlite:///trials.db", "hydra.sweeper.study_name=mine"]
+    out = cli(*SEARCH, *RATES, *two_ranks, *storage, f"hydra.sweeper.pruner={rule}").expect(0).out
+    pruned = [record for record in records(cli) if record["state"] == "pruned"]
+    assert pruned and {record["step"] for record in pruned} == {3}
+    assert "optimizer.lr=0.05" in out.splitlines()[-1]
+    (chart,) = drawn(cli.folder / "sweep")["effects"]
+    assert (chart["name"], chart["logX"], len(chart["x"])) == ("optimizer.lr", True, 5)
+    assert sum(point["note"] == "1 pruned" for point in chart["points"]) == len(pruned)
+
+    cli("resume", "sweep").expect(0)
+    study = optuna.load_study(study_name="mine", storage=f"sqlite:///{cli.folder}/trials.db")
+    assert [trial.state.name[:6].lower() for trial in study.trials] == [s[:6] for s in states(cli)]
+    run = cli.run(pruned[0]["folder"])
+    assert run.record["state"] == "pruned" and not (run.path / "model.safetensors").exists()
+    cli("resume", run.path).expect(0)
+    assert_identical(run.weights, cli.train("whole", *pruned[0]["overrides"]).weights)
+
+
+@pytest.mark.cpu_only
+def test_trial_is_the_mean_over_its_seeds_which_are_pruned_together(cli):
+    search = [*SEARCH, *RATES, *EVALUATED, "recipe=stochastic", "seed=0,1"]
+    cli(*search, "hydra.sweeper.pruner=asha", "hydra.sweeper.n_trials=4").expect(0)
+    trials = list(zip(*[iter(records(cli))] * 2, strict=True))
+    endings = {tuple((job["state"], job["step"]) for job in trial) for trial in trials}
+    assert endings == {(("completed", 12),) * 2, (("pruned", 3), ("pruned", 0))}
+    means = [
+        statistics.mean(job["metrics"]["eval_loss"] for job in t) for t in trials if t[1]["step"]
+    ]
+    results = yaml.safe_load((cli.folder / "sweep/optimization_results.yaml").read_text())
+    assert results["best_value"] == pytest.approx(min(means))
+
+    before = records(cli)
+    shutil.rmtree(cli.folder / "sweep/1")
+    cli("resume", "sweep", "hydra.sweeper.n_trials=9").expect(0)
+    after = records(cli)
+    assert len({job["overrides"][0] for job in after}) == len(after) // 2 == 5
+    assert after[1]["metrics"]["eval_loss"] == before[1]["metrics"]["eval_loss"]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("override", "phrase"),
+    [
+        ("hydra.sweeper.pruner=asha", "Set train.eval_every"),
+        ("hydra.sweeper.pruner=hyperband", "median"),
+        ("optimizer.lr=tag(log,interval(0,1))", "keep it above 0"),
+        ("hydra/sweeper/sampler=grid", "no list of values"),
+    ],
+)
+def test_bad_search_is_refused_and_leaves_nothing(cli, override, phrase):
+    cli(*SEARCH, "optimizer.lr=interval(0,1)", override).refused(phrase)
+    assert not (cli.folder / "sweep").exists()

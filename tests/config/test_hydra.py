@@ -168,13 +168,6 @@ def test_resume_keeps_recipe_logging_and_the_original_env_set(cli):
 
 
 @pytest.mark.cpu_only
-def test_optuna_storage_is_refused(cli):
-    search = ["-m", *LINE, "hydra/sweeper=optuna", "optimizer.lr=interval(0,1)"]
-    cli(*search, "hydra.sweeper.storage=sqlite:///trials.db").refused("storage does not work")
-    assert not (cli.folder / "trials.db").exists()
-
-
-@pytest.mark.cpu_only
 def test_optuna_grid_includes_the_last_value_of_a_range(cli):
     grid = ["hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1"]
     cli("-m", *LINE, *grid, "seed=range(0,5,2)", "hydra.sweep.dir=search").expect(0)

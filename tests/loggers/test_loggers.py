@@ -78,3 +78,48 @@ def test_loggers_failure_does_not_end_training(train):
     run = train("recipe=line", *SHORT, f"logger._target_={__name__}.Broken")
     assert run.record["state"] == "completed" and len(run.column("loss")) == 8
     assert "the service is down" in run.record["notices"][0]
+
+
+class Noting(Logger):
+    def open(self, folder, config, step):
+        self.file = folder / "told.txt"
+
+    def end(self, state):
+        with self.file.open("a") as file:
+            print(state, file=file)
+
+
+class FailingExport(Line):
+    def export(self, model, folder):
+        raise ValueError("in the export")
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("overrides", "status", "told"),
+    [
+        (["recipe=line"], 0, "completed"),
+        (using(FailingExport), 1, "failed"),
+        (["recipe=eventful", "+recipe.event=SIGTERM"], 75, "stopped"),
+        (["recipe=eventful", "+recipe.event=SIGKILL"], 1, "failed"),
+        (
+            ["recipe=eventful", "+recipe.event=raise", "+recipe.rank=1", "hardware.devices=2"],
+            1,
+            "failed",
+        ),
+    ],
+)
+def test_each_logger_is_told_how_the_run_ended_although_another_has_failed(
+    cli, overrides, status, told
+):
+    for kind in (Broken, Noting):
+        cli.write(f"conf/logger/{kind.__name__}.yaml", f"_target_: {__name__}.{kind.__name__}")
+    cli.write("conf/experiment/both.yaml", "defaults:\n- override /logger: [Broken, Noting]")
+    run = cli.train("run", "experiment=both", *SHORT, *overrides, status=status)
+    assert set((run.path / "told.txt").read_text().split()) == {told}
+
+
+@pytest.mark.cpu_only
+def test_mistakes_in_a_list_of_loggers_are_refused(cli):
+    cli("logger=[tensorboard,wanb]").refused("Did you mean logger=wandb?")
+    cli("logger=[tensorboard,wandb]", "logger.project=x").refused("logger.wandb.project")

@@ -6,6 +6,7 @@ import shlex
 import time
 import uuid
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -72,17 +73,29 @@ class _Executor(submitit.SlurmExecutor):
 
 @dataclass
 class Array:
-    """The jobs that one sbatch call submits: they all have the same request."""
+    """The jobs that one sbatch call submits: they all have the same request.
 
-    plans: list[Plan]
+    Each task of the array runs one of the `packs`, which without `cluster.pack` are single jobs.
+    """
+
+    packs: list[list[Plan]]
     request: Request
     folder: Path  # for the script and what it prints
     import_paths: list[Path]
     name: str = field(default_factory=lambda: uuid.uuid4().hex[:12], init=False)
 
+    @property
+    def plans(self) -> list[Plan]:
+        return [plan for pack in self.packs for plan in pack]
+
     def halves(self) -> list["Array"]:
-        middle = len(self.plans) // 2
-        return [replace(self, plans=part) for part in (self.plans[:middle], self.plans[middle:])]
+        middle = len(self.packs) // 2
+        return [replace(self, packs=part) for part in (self.packs[:middle], self.packs[middle:])]
+
+    def still_queued(self) -> "Array":
+        """The array without the jobs that have been cancelled meanwhile."""
+        packs = ([p for p in pack if p.run.load().state == "queued"] for pack in self.packs)
+        return replace(self, packs=list(filter(None, packs)))
 
     def script(self) -> str:
         return self._executor().script(self._command())
@@ -90,14 +103,19 @@ class Array:
     def submit(self) -> None:
         """Submit it, and record each job's id in its run."""
         self.folder.mkdir(exist_ok=True)
-        write_json(self._listing, [plan.folder for plan in self.plans])
-        for plan in self.plans:  # first, so that a job can run although its id never reaches us
-            logs = os.path.relpath(self.folder, plan.folder)
-            plan.run.update(submission=self.name, slurm_logs=logs)
+        folders = [[plan.folder for plan in pack] for pack in self.packs]
+        write_json(self._listing, [each if each[1:] else each[0] for each in folders])
+        # First, so that a job can run although its id never reaches us.
+        for pack in self.packs:
+            for plan in pack:
+                relative = partial(os.path.relpath, start=plan.folder)
+                others = [relative(other.folder) for other in pack if other is not plan]
+                plan.run.update(submission=self.name, slurm_logs=relative(self.folder), pack=others)
         array_id, cluster = self._sbatch()
-        for index, plan in enumerate(self.plans):
-            job_id = f"{array_id}_{index}" if len(self.plans) > 1 else array_id
-            plan.run.update(job_id=job_id, slurm_cluster=cluster, owner=None)
+        for index, pack in enumerate(self.packs):
+            job_id = f"{array_id}_{index}" if len(self.packs) > 1 else array_id
+            for plan in pack:
+                plan.run.update(job_id=job_id, slurm_cluster=cluster, owner=None)
 
     def _sbatch(self) -> tuple[str, str | None]:
         """The array's id, and its cluster if that is not the one that we are on."""
@@ -130,16 +148,20 @@ class Array:
     def _listing(self) -> Path:
         return self.folder / f"{self.name}.json"
 
+    @property
+    def _pack_size(self) -> int:
+        return max(map(len, self.packs))
+
     def _command(self) -> str:
         plan, request = self.plans[0], self.request
         arguments = ["-u", str(self.import_paths[0] / TASK_SCRIPT), str(self._listing)]
-        job = "%A_%a" if len(self.plans) > 1 else "%j"
+        job = "%A_%a" if len(self.packs) > 1 else "%j"
         srun = [
             *("srun", "--unbuffered", "--output", str(self.folder / f"{job}_%t_log.out")),
             "--open-mode=append",
             "--kill-on-bad-exit=1",  # or a job whose task has died can stay RUNNING
             "--no-kill",  # so that losing a node gives the other tasks SIGTERM, and not SIGKILL
-            f"--cpus-per-task={request.cpus(plan)}",  # srun does not always inherit it
+            f"--cpus-per-task={request.cpus(plan, self._pack_size)}",  # srun may not inherit it
             *request.srun_arguments(),
         ]
         command = f"{request.command()} {shlex.join(arguments)}"
@@ -147,12 +169,12 @@ class Array:
 
     def _executor(self) -> _Executor:
         plan, request, paths = self.plans[0], self.request, self.import_paths
-        executor, options = _Executor(self.folder), request.options(plan)
+        executor, options = _Executor(self.folder), request.options(plan, self._pack_size)
         parameters: dict[str, Any] = {
             "nodes": options.pop("nodes"),
             **dict.fromkeys(("time", "wckey", "job_name")),  # or submitit adds its own defaults
             "additional_parameters": options,
-            "array_parallelism": request.array_throttle or len(self.plans),
+            "array_parallelism": request.array_throttle or len(self.packs),
             "stderr_to_stdout": True,
             "setup": [
                 f"cd {shlex.quote(plan.cwd)}",
@@ -166,6 +188,6 @@ class Array:
         }
         executor.update_parameters(**parameters)
         executor.is_private = any(path[0] == "cluster" for path, _ in plan.private)
-        if len(self.plans) > 1:
-            executor.parameters["map_count"] = len(self.plans)
+        if len(self.packs) > 1:
+            executor.parameters["map_count"] = len(self.packs)
         return executor

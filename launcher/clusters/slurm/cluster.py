@@ -2,22 +2,26 @@
 
 import shutil
 import time
-from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from launcher.base.errors import Failure, Postponed, Refusal, some
+from launcher.base.errors import Failure, Postponed, Refusal, Unsupported, some
 from launcher.base.notices import notice
 from launcher.clusters import awaiting, liveness
 from launcher.clusters.base import Cluster, JobEvents
 from launcher.clusters.slurm import site
 from launcher.clusters.slurm.request import Request
 from launcher.records.plan import Plan
+from launcher.records.reading import DamagedFile
 from launcher.records.search import is_search
 from launcher.reports.display import Display, command_for
 
+if TYPE_CHECKING:
+    from launcher.clusters.slurm.submission import Submission
+
 _RETRY_SECONDS = 60
+_READ_SECONDS, _READ_SECONDS_PER_JOB = 0.2, 0.01  # between looks at the records alone
 _MAX_POLL_SECONDS = 30.0  # a whole site shares the controller
 
 
@@ -43,6 +47,11 @@ class Slurm(Request, Cluster):
                 "and a colon would split PYTHONPATH.\n"
                 "Choose another hydra.run.dir or hydra.sweep.dir."
             )
+        if plan.pack > 1 and (plan.settings.hardware.min_nodes or plan.nodes) < plan.nodes:
+            raise Unsupported(
+                "cluster.pack cannot run with hardware.min_nodes: the jobs of a pack could need "
+                "different numbers of nodes.\nLeave one of the two out."
+            )
         if not plan.settings.dry_run and not shutil.which("sbatch"):
             raise Refusal(
                 f"{plan.choice('cluster')} needs SLURM's sbatch, which is not on this machine.\n"
@@ -59,7 +68,8 @@ class Slurm(Request, Cluster):
                 f"cluster.after={after} has work that is not in SLURM's queue, so no job can "
                 "depend on it.\nWait until it has completed."
             )
-        return [str(record.job_id) for record in records]
+        # A pack fails if any of its runs does, so the job itself then looks at those that it needs.
+        return sorted({f"after{'any' if each.pack else 'ok'}:{each.job_id}" for each in records})
 
     def hardware(self) -> str:
         if self.gpu_type or self.mem_per_gpu:
@@ -91,7 +101,9 @@ class Slurm(Request, Cluster):
     def launch(self, plans: list[Plan], folder: Path, display: Display, events: JobEvents) -> None:
         from launcher.clusters.slurm.submission import Submission
 
-        for plan in plans:
+        # A search that is resumed may find some of its jobs still in the queue.
+        earlier = [plan for plan in plans if events.at_once and plan.run.load().job_id]
+        for plan in (plans := [plan for plan in plans if plan not in earlier]):
             events.starting(plan)
         submission = Submission(_with_requests(plans), folder)
         submitted = submission.begin(display, may_wait=self.wait)
@@ -100,7 +112,7 @@ class Slurm(Request, Cluster):
             if self.wait:
                 if submission.pending:
                     display.say(f"{count} are over the site's submit limit, and wait here for room")
-                follow(submitted, folder, display, events, partial(submission.submit_more, display))
+                follow([*earlier, *submitted], folder, display, events, submission)
                 return
         finally:
             submission.defer_remaining()
@@ -123,28 +135,46 @@ def follow(
     folder: Path,
     display: Display,
     events: JobEvents,
-    submit_more: Callable[[], list[Plan] | None] = lambda: None,
+    submission: "Submission | None" = None,
 ) -> None:
     """Show submitted jobs until all have ended.
 
-    `submit_more` submits jobs that were over the site's limit, and returns None once none is left.
+    With a `submission`, it also submits the jobs that were over the site's limit, and those that
+    `events` adds. SLURM is asked ever more rarely, but a record that shows an end is seen at once.
     """
-    began = tried = time.monotonic()
-    has_more = True
+    began = asked = tried = time.monotonic()
+    ended: set[str] = set()  # the folders whose records have shown an end
     try:
-        while plans or has_more:
-            time.sleep(min(_MAX_POLL_SECONDS, 0.5 + (time.monotonic() - began) / 60))
-            seen = list(zip(plans, liveness.observe([plan.run for plan in plans]), strict=True))
-            for plan, record in seen:
-                display.show(plan.run, record, over=not record.alive)
-                if not record.alive:
-                    events.ended(plan, record)
-            plans = [plan for plan, record in seen if record.alive]
-            # There may be room once one of these jobs has ended, or one of the user's others.
-            is_time = time.monotonic() > tried + _RETRY_SECONDS
-            if has_more and (len(plans) < len(seen) or not plans or is_time):
-                more, tried = submit_more(), time.monotonic()
-                has_more, plans = more is not None, plans + (more or [])
+        while plans or (submission and submission.pending):
+            time.sleep(min(_MAX_POLL_SECONDS, _READ_SECONDS + _READ_SECONDS_PER_JOB * len(plans)))
+            now, count = time.monotonic(), len(plans)
+            before, ended = ended, {plan.folder for plan in plans if _shows_an_end(plan)}
+            is_time = now > asked + min(_MAX_POLL_SECONDS, 0.5 + (now - began) / 60)
+            if is_time or ended - before:
+                plans, asked = _still_alive(plans, display, events), now
+            if submission:
+                for plan in (new := events.more_jobs()):
+                    events.starting(plan)
+                submission.add(_with_requests(new))
+                # There may be room once one of these jobs has ended, or one of the user's others.
+                has_room = len(plans) < count or (is_time and not plans)
+                if new or has_room or now > tried + _RETRY_SECONDS:
+                    plans, tried = plans + submission.submit_more(display), now
     except KeyboardInterrupt:
         display.say(f"the jobs go on; to end them: {command_for('cancel', folder)}")
         raise
+
+
+def _shows_an_end(plan: Plan) -> bool:
+    with suppress(DamagedFile):
+        return not plan.run.load().is_active
+    return False
+
+
+def _still_alive(plans: list[Plan], display: Display, events: JobEvents) -> list[Plan]:
+    seen = list(zip(plans, liveness.observe([plan.run for plan in plans]), strict=True))
+    for plan, record in seen:
+        display.show(plan.run, record, over=not record.alive)
+        if not record.alive:
+            events.ended(plan, record)
+    return [plan for plan, record in seen if record.alive]

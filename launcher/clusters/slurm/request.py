@@ -3,6 +3,8 @@
 import re
 import shlex
 import sys
+from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 from launcher.base.errors import Failure, Refusal, Unsupported
@@ -93,14 +95,14 @@ class Request(SlurmSettings):
         limit = self.seconds()
         return self.signal_seconds or (min(max(limit // 10, 15), 300) if limit else 120)
 
-    def options(self, plan: Plan) -> dict[str, Any]:
-        """The job's sbatch options, by their long names with underscores."""
+    def options(self, plan: Plan, jobs: int = 1) -> dict[str, Any]:
+        """The sbatch options for a pack of so many such jobs, by their names with underscores."""
         options = {key: getattr(self, key) for key in _PLAIN}
         options |= {
             "job_name": self.job_name or plan.choices["recipe"],
             "nodes": plan.nodes,
             "ntasks_per_node": plan.devices,
-            "cpus_per_task": self.cpus(plan),
+            "cpus_per_task": self.cpus(plan, jobs),
             "signal": f"USR2@{self.warning_seconds()}",
             "requeue": True,
             "clusters": self.clusters(),
@@ -127,7 +129,9 @@ class Request(SlurmSettings):
         options |= self._extra()
         if plan.awaited_jobs:
             others = [options["dependency"]] if options.get("dependency") else []
-            options["dependency"] = ",".join([f"afterok:{':'.join(plan.awaited_jobs)}", *others])
+            by_kind = groupby(sorted(plan.awaited_jobs), key=lambda each: each.partition(":")[0])
+            own = [kind + "".join(e.removeprefix(kind) for e in each) for kind, each in by_kind]
+            options["dependency"] = ",".join([*own, *others])
             options["kill_on_invalid_dep"] = "yes"
         # A task has one GPU, and sbatch takes only one of this and cpus_per_task.
         options.pop("cpus_per_gpu", None)
@@ -143,12 +147,21 @@ class Request(SlurmSettings):
         given = self._extra().get("clusters")
         return str(given) if given else site.clusters_variable()
 
-    def cpus(self, plan: Plan) -> int:
+    def cpus(self, plan: Plan, jobs: int = 1) -> int:
         """The CPUs per task. Many sites grant memory per CPU, so a GPU gets its share of them."""
         needed = (plan.settings.hardware.threads or 1) + plan.train.workers
+        if jobs > 1 and not self.cpus_per_task:
+            needed = max(needed, self._within_a_node(needed * jobs, plan))
         if self.cpus_per_task or not plan.resource:
             return self.cpus_per_task or needed
         return self._extra().get("cpus_per_gpu") or max(needed, self._cpus_per_gpu())
+
+    def _within_a_node(self, cpus: int, plan: Plan) -> int:
+        """The jobs of a pack take turns on the CPUs, if no node has enough for all."""
+        with suppress(Failure):
+            if nodes := site.nodes(self.partition, self.clusters()):
+                return min(cpus, max(node.cpus for node in nodes) // plan.devices)
+        return cpus
 
     def _cpus_per_gpu(self) -> int:
         where = self.partition, self.clusters()

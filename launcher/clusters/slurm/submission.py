@@ -5,6 +5,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from launcher.base.errors import Failure, Refusal
 from launcher.base.files import describe_disk_error
@@ -18,6 +19,7 @@ from launcher.records.plan import Plan
 from launcher.records.stored import save_plan
 from launcher.reports.display import Display, command_for
 
+T = TypeVar("T")
 _THROTTLED_IN_PARTS = (
     "the submit limit divides the sweep, and cluster.array_throttle holds for each part alone."
 )
@@ -31,17 +33,21 @@ class Submission:
         self._snapshot = next_snapshot(folder)  # for the jobs that do not have one already
         needs_snapshot = not all(plan.snapshot for plan in self._plans)
         self._project = ProjectCode(Path(self._plans[0].cwd)) if needs_snapshot else None
+        self.pending: list[Array] = []
+        self.add(jobs)
+
+    def add(self, jobs: list[tuple[Plan, Request]]) -> None:
+        """After `begin`, the jobs must have their snapshot."""
         alike = defaultdict(list)
         for plan, request in jobs:
-            key = repr((request, request.options(plan), plan.cwd, plan.snapshot, plan.node_counts))
-            alike[key].append((plan, request))
-        self.pending: list[Array] = []
+            where = plan.cwd, plan.snapshot, plan.node_counts, plan.pack
+            alike[repr((request, request.options(plan, plan.pack), where))].append((plan, request))
         for group in alike.values():
             request, plans = group[0][1], [plan for plan, _ in group]
             limit, paths = site.array_limit(request.clusters()), self._import_paths(plans[0])
             self.pending += [
-                Array(plans[start : start + limit], request, folder / "slurm", paths)
-                for start in range(0, len(plans), limit)
+                Array(packs, request, self._folder / "slurm", paths)
+                for packs in _chunks(_chunks(plans, plans[0].pack), limit)
             ]
 
     def _import_paths(self, plan: Plan) -> list[Path]:
@@ -68,14 +74,10 @@ class Submission:
             raise
         return submitted
 
-    def submit_more(self, display: Display) -> list[Plan] | None:
-        """Submit the pending jobs that fit now. Returns None if none was pending."""
-        waiting = [  # not what has been cancelled meanwhile
-            replace(array, plans=[p for p in array.plans if p.run.load().state == "queued"])
-            for array in self.pending
-        ]
-        self.pending = [array for array in waiting if array.plans]
-        return self._submit(display)[0] if self.pending else None
+    def submit_more(self, display: Display) -> list[Plan]:
+        """Submit the pending jobs that fit now."""
+        self.pending = [array for array in map(Array.still_queued, self.pending) if array.packs]
+        return self._submit(display)[0]
 
     def defer_remaining(self, reason: str = "over the site's submit limit") -> None:
         """Record what is not submitted as stopped. `resume` runs it from the same snapshot."""
@@ -92,7 +94,7 @@ class Submission:
             try:
                 array.submit()
             except OverSubmitLimit as full:
-                if len(array.plans) == 1:
+                if len(array.packs) == 1:
                     return submitted, full
                 self.pending[:1] = array.halves()
                 if array.request.array_throttle:
@@ -122,3 +124,7 @@ class Submission:
         message = describe_disk_error(error) or str(error) or "the submission was interrupted."
         for plan in self._plans:
             plan.fail(refused=True, error=message, submission=None)
+
+
+def _chunks(items: list[T], size: int) -> list[list[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

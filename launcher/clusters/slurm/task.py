@@ -1,264 +1,178 @@
-"""What each task of a submitted job runs: one rank's supervisor, and on rank 0 the job's course.
+"""What each task of a submitted job runs: a supervisor for its rank of each of the job's runs.
 
-A script in the job's snapshot calls `main`, with a file that lists its array's run folders.
+A job has one run, or under `cluster.pack` several. The task of rank 0 also decides the job's
+course. A script in the job's snapshot calls `main`, with a file that lists its array's run folders.
 """
 
+import importlib
 import json
 import os
 import signal
 import sys
 import time
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
 from launcher.base import signals
-from launcher.base.errors import Exit, Failure, labelled, some
+from launcher.base.errors import Exit, Refusal, labelled
 from launcher.base.files import read_bytes
-from launcher.clusters import awaiting
-from launcher.clusters.board import Board
-from launcher.clusters.diagnosis import Diagnosis, RankReport, diagnose
-from launcher.clusters.external import wait_forwarding_signals
-from launcher.clusters.ledger import add_incident
-from launcher.clusters.slurm import queue
-from launcher.clusters.slurm.allocation import SlurmAllocation, why_not_requeue
+from launcher.base.libraries import import_torch, importing
+from launcher.clusters.slurm.attempt import Attempt, own_job_id
 from launcher.clusters.slurm.script import Notes
-from launcher.clusters.supervisor import Supervisor, why_not_restart
-from launcher.distributed.place import Place
-from launcher.distributed.status import Fault
-from launcher.records.incidents import Action
+from launcher.clusters.slurm.stopping import after_stop
+from launcher.clusters.supervisor import Supervisor
 from launcher.records.plan import Plan
-from launcher.records.record import Record
 from launcher.records.stored import load_plan
 
-_TIMEOUT_SECONDS = 60
-_REQUEUED = "SLURM has requeued it"
-ENDED_BY_WARNING = (
-    "the warning of the time limit has ended the job, which so cannot be requeued. A wrapper in "
-    "cluster.container or cluster.python must `exec` Python."
-)
+_POLL_SECONDS = 0.1
+_READ_SECONDS = 1.0  # between looks at the records of a pack
+_LINGER_SECONDS = 30.0  # for which the ranks of a pack's run may outlast its end
 
 
-def run_task(folder: str, listing: Path | None = None) -> NoReturn:
-    """Run this task's rank of the run in `folder`. Jobs that release 0.1 queued call this."""
-    received = signals.install_handlers()
-    task = _Task(load_plan(Path(folder)), listing)
-    plan, is_first = task.plan, task.place.rank == 0
-    if not task.begin():
-        sys.exit(Exit.OK if plan.run.load().state == "completed" else Exit.FAILED)
-    if is_first:
-        task.notes.ask("again")  # which stands if this process is killed
-    supervisor = Supervisor(plan, [task.place], task.allocation, task.place.is_restart)
-    status = wait_forwarding_signals(supervisor, received)
-    if status == Exit.STOPPED:
-        if not is_first:
-            sys.exit(Exit.OK)  # any other status would have rank 0 killed before it requeues
-        task.after_stop(signal.SIGUSR2 in received, supervisor.fault_while_stopping)
-    elif is_first:
-        task.notes.ask(None)
-    if status in (Exit.FAILED, Exit.REFUSED) and (error := plan.run.load().error):
-        print(labelled("error", error), file=sys.stderr)
-    sys.exit(status)
-
-
-class _Task:
-    """One task of one `srun` of a SLURM job. Each `srun` is an attempt in the run's record."""
-
-    def __init__(self, plan: Plan, listing: Path | None) -> None:
-        self.listing = listing
-        get = os.environ.get
-        # Not SLURM_JOB_ID for a task of an array: the last task's is that of the whole array.
-        array = get("SLURM_ARRAY_JOB_ID")
-        self.job_id = (
-            f"{array}_{get('SLURM_ARRAY_TASK_ID')}" if array else os.environ["SLURM_JOB_ID"]
-        )
-        self.requeues = int(get("SLURM_RESTART_COUNT", 0))
-        # Once a resumed job has been requeued, a refusal no longer undoes the resume.
-        self.plan = replace(
-            plan, from_snapshot=True, resumed=None if self.requeues else plan.resumed
-        )
-        rank, size, local_rank = (
-            int(os.environ[f"SLURM_{name}"]) for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID")
-        )
-        self._allocation_id = f"{self.job_id}.{self.requeues}."
-        attempt = self._allocation_id + get("SLURM_STEP_ID", "0")
-        self.place = Place(attempt, rank, size, local_rank, plan.devices)
-        folder = listing.parent if listing else plan.run.private
-        self.notes = Notes(folder, self.job_id, plan.node_counts[-1])
-        self.allocation = SlurmAllocation(plan, self.notes, size // plan.devices)
-
-    def begin(self) -> bool:
-        """Record the new attempt, on rank 0 or if that is late. False if the job must not run."""
-        record = self._wait_for_rank_zero()
-        is_open = record.attempt == self.place.attempt or _is_over(record)
-        if not self.place.rank or (self._is_current_submission(record) and not is_open):
-            record = self._open_attempt()
-        if not self._is_current_submission(record):
-            print("the run has been planned again since this job was submitted.")
-            return False
-        if _is_over(record):
-            self.plan.run.end("cancelled")
-        elif self.place.size not in (count * self.plan.devices for count in self.plan.node_counts):
-            self.plan.run.end(
-                "failed",
-                error=f"srun started {self.place.size} tasks, but hardware.nodes and "
-                f"hardware.devices make {self.plan.world_size}.\nCheck cluster.srun_args.",
-            )
-        else:
-            has_faulted = bool(record.incidents) and record.incidents[-1]["action"] != "end"
-            self.place = replace(self.place, is_restart=has_faulted and bool(record.restarts))
-            return record.is_active
-        return False
-
-    def _wait_for_rank_zero(self) -> Record:
-        """Poll the record until rank 0 has begun this attempt.
-
-        A thousand tasks would queue too long for the record's lock, so they only read it.
-        """
-        deadline, pause = time.monotonic() + _TIMEOUT_SECONDS * bool(self.place.rank), 0.02
-        while True:
-            record = self.plan.run.load()
-            is_known = record.attempt == self.place.attempt or not self._is_current_submission(
-                record
-            )
-            if is_known or _is_over(record) or time.monotonic() > deadline:
-                return record
-            time.sleep(pause := min(2.0, 1.5 * pause))
-
-    def _is_current_submission(self, record: Record) -> bool:
-        """False if the run has been submitted again since this job was."""
-        return not self.listing or record.submission == self.listing.stem
-
-    def _open_attempt(self) -> Record:
-        with self.plan.run.editing() as record:
-            if self._is_current_submission(record):
-                record.job_id, record.owner = self.job_id, None  # sbatch may never have told it
-                if record.attempt != self.place.attempt and not _is_over(record):
-                    self._take_over(record)
-                    record.attempt = self.place.attempt
-        return record
-
-    def _take_over(self, record: Record) -> None:
-        """Make the record that of this attempt, unless the run may not go on."""
-        previous = record.attempt or ""
-        action: Action = "restart" if previous.startswith(self._allocation_id) else "requeue"
-        if action == "restart" and record.state == "failed":
-            return
-        if not previous and record.after and (obstacle := awaiting.obstacle(record.after)):
-            record.state, record.reason = "cancelled", obstacle
-            return
-        reports = Board.clear(self.plan.run)
-        if previous:
-            if not (record.state == "queued" and record.reason):  # as rank 0 leaves it
-                add_incident(self.plan.run, record, self._unrecorded_fault(record, action, reports))
-            last = record.incidents[-1] if record.incidents else None
-            if last and (obstacle := self._obstacle(record, action)):
-                last["action"], record.state = "end", "failed"
-                record.error = f"{last['cause']}.\n{obstacle}"
-                return
-            if last:
-                last["action"], record.step = action, last["saved_step"]
-            record.restarts += 1
-        record.state, record.reason, record.nodes = "queued", None, []
-        record.clear_error()
-
-    def _obstacle(self, record: Record, action: Action) -> str | None:
-        history = record.incidents
-        if action == "requeue":
-            return why_not_requeue(self.plan, history)
-        has_moved = history[-1]["kind"] == "node" or history[-1]["action"] == "restart"
-        return why_not_restart(self.plan, history, has_moved=has_moved)
-
-    def _unrecorded_fault(
-        self, record: Record, action: Action, reports: list[RankReport]
-    ) -> Diagnosis:
-        """What has ended the previous attempt, whose first task could not tell."""
-        dropped = self.allocation.lost(record.nodes) if action == "restart" else []
-        if lost := dropped or queue.down_nodes(record.nodes):
-            return _node_failure(lost, reports)
-        found = diagnose(reports, record.world_size, record.nodes) if reports else None
-        if found and found.fault.kind != "node" and action == "restart":
-            return found
-        if action == "restart":
-            nodes = found.nodes if found else []
-            return Diagnosis(Fault("killed", "a task was killed."), reports, nodes=nodes)
-        return found if found and found.nodes else _interruption(_REQUEUED, reports)
-
-    def after_stop(self, warned: bool, fault: Diagnosis | None) -> None:
-        """The run has stopped. Have it go on, unless it was a person who stopped it."""
-        run, record = self.plan.run, self.plan.run.load()
-        if record.state != "stopped":
-            if not record.is_active:  # otherwise the supervisor has asked for other nodes
-                self.notes.ask(None)
-            return
-        self.notes.ask(None)
-        job = queue.details(self.job_id)  # empty in a container, which has no scontrol
-        preempted = job.get("PreemptTime", "None") != "None"
-        out_of_time = job.get("Reason") == "TimeLimit"
-        is_requeued = int(job.get("Restarts", 0)) > self.requeues
-        is_running = job.get("JobState", "RUNNING") == "RUNNING" and not is_requeued
-        reports = fault.reports if fault else ()
-        if (lost := queue.down_nodes(record.nodes)) and job.get("JobState") != "CANCELLED":
-            goes_on = is_running and not warned and self.allocation.can_spare(len(lost))
-            self._go_on(_node_failure(lost, reports), "restart" if goes_on else "requeue")
-            if is_running:  # otherwise SLURM or the guard is requeueing it
-                self.notes.ask("again" if goes_on else "requeue")
-        elif is_requeued:
-            self._go_on(_interruption(_REQUEUED, reports))
-        elif not (is_running or preempted or out_of_time):
-            run.update(**{"reason": ENDED_BY_WARNING} if warned else {"state": "cancelled"})
-        elif warned or preempted or out_of_time:
-            cause = "preempted" if preempted else "time limit"
-            # The script can also update the request, but it does not outlive the job.
-            by_script = not job or (is_running and bool(self.plan.smaller or self.notes.excluded))
-            self._requeue(_interruption(cause, reports), by_script)
-        elif fault:  # srun has sent the signal, because another task was killed
-            self.notes.ask("again")
-        else:
-            run.update(reason="it was sent a signal to stop")
-            self.notes.ask("stopped")
-
-    def _go_on(self, diagnosis: Diagnosis, action: Action = "requeue") -> None:
-        """Record an incident for the next attempt, which checks and sets its action."""
-        with self.plan.run.editing() as record:
-            add_incident(self.plan.run, record, diagnosis)["action"] = action
-            record.state, record.reason = "queued", diagnosis.summary
-
-    def _requeue(self, diagnosis: Diagnosis, by_script: bool) -> None:
-        run = self.plan.run
-        self._go_on(diagnosis)  # first, since the requeue may kill this process
-        problem = why_not_requeue(self.plan, run.load().incidents)
-        if not problem and by_script:
-            self.notes.ask("requeue")
-        elif not problem:
-            try:
-                queue.requeue(self.job_id)
-            except Failure as error:
-                problem = str(error)
-        if problem:
-            with run.editing() as record:
-                record.state, record.reason = "stopped", problem
-                record.incidents[-1]["action"] = "end"
-
-
-def _node_failure(nodes: list[str], reports: Sequence[RankReport]) -> Diagnosis:
-    return Diagnosis(Fault("node", f"node {some(nodes)} has failed."), reports, nodes=nodes)
-
-
-def _interruption(cause: str, reports: Sequence[RankReport]) -> Diagnosis:
-    return Diagnosis(Fault("interruption", cause), reports)
-
-
-def _is_over(record: Record) -> bool:
-    return record.state == "completed" or bool(record.cancel_requested)
+def run_task(folder: str) -> NoReturn:
+    """Jobs that release 0.1 queued call this."""
+    sys.exit(_Task([folder], None).run())
 
 
 def main() -> NoReturn:
     listing = Path(sys.argv[1])
-    folders = json.loads(read_bytes(listing))
+    entry = json.loads(read_bytes(listing))[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))]
     # A rank that is a new interpreter looks for modules in the working directory first.
     paths = filter(None, os.environ["PYTHONPATH"].split(os.pathsep))
     os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in paths)
     os.chdir(Path(sys.argv[0]).parent)
-    run_task(folders[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))], listing)
+    sys.exit(_Task(entry if isinstance(entry, list) else [entry], listing).run())
+
+
+class _Task:
+    """One task of one `srun`."""
+
+    def __init__(self, folders: list[str], listing: Path | None) -> None:
+        self._received = signals.install_handlers()
+        self._is_first, self._is_pack = os.environ["SLURM_PROCID"] == "0", len(folders) > 1
+        self._running: dict[Attempt, Supervisor] = {}
+        self._ended_at: dict[Attempt, float] = {}
+        self._exits: dict[Attempt, Exit] = {}
+        plans: list[Plan] = []
+        for folder in folders:
+            with self._sparing_others():
+                plans.append(load_plan(Path(folder)))
+        fewest = plans[0].node_counts[-1] if plans else 1
+        self._notes = Notes(
+            listing.parent if listing else plans[0].run.private, own_job_id(), fewest
+        )
+        self._attempts = [Attempt(plan, listing, self._notes) for plan in plans]
+
+    def run(self) -> Exit:
+        supervisors = self._start()
+        looked_at = time.monotonic()
+        while self._running:
+            is_time = self._is_pack and time.monotonic() > looked_at + _READ_SECONDS
+            looked_at = time.monotonic() if is_time else looked_at
+            for attempt in list(self._running):
+                with self._sparing_others(attempt):
+                    self._poll(attempt, reads_record=is_time)
+            time.sleep(_POLL_SECONDS * bool(self._running))
+        if self._is_first and supervisors:
+            self._decide_course(supervisors)
+        exits = set(self._exits.values())
+        # Any other status would have rank 0 killed before it requeues, or before a pack has ended.
+        if not self._is_first and (self._is_pack or Exit.STOPPED in exits):
+            return Exit.OK
+        return max(exits, default=Exit.FAILED)
+
+    def _start(self) -> dict[Attempt, Supervisor]:
+        begun = []
+        for attempt in self._attempts:
+            with self._sparing_others(attempt):
+                if attempt.begin():
+                    begun.append(attempt)
+                    continue
+                self._exits[attempt] = (
+                    Exit.OK if attempt.plan.run.load().is_finished else Exit.FAILED
+                )
+                if self._is_first and self._is_pack:
+                    attempt.leave_pack()
+        if self._is_first and begun:
+            self._notes.ask("again")  # which stands if this process is killed
+        if begun[1:] and all(each.plan.forkable and not each.plan.environment for each in begun):
+            import_torch()  # once for the whole pack, whose ranks are forked from this process
+            with importing():
+                importlib.import_module("launcher.worker.session")
+        for attempt in begun:
+            place = replace(attempt.place, jobs_at_once=len(begun), jobs_on_device=len(begun))
+            with self._sparing_others(attempt):
+                supervisor = Supervisor(attempt.plan, [place], attempt.allocation, place.is_restart)
+                self._running[attempt] = supervisor
+        return dict(self._running)
+
+    def _poll(self, attempt: Attempt, reads_record: bool) -> None:
+        supervisor, run = self._running[attempt], attempt.plan.run
+        if self._received:
+            supervisor.ask_to_stop()
+        if reads_record:
+            self._follow_record(attempt)
+        if (status := supervisor.poll()) is None:
+            return
+        del self._running[attempt]
+        self._exits[attempt], record = status, run.load()
+        if status in (Exit.FAILED, Exit.REFUSED) and record.error:
+            print(
+                labelled(f"error in {run.path}" if self._is_pack else "error", record.error),
+                file=sys.stderr,
+            )
+        # What a signal or a lost node has ended goes on if the job is requeued.
+        has_lost_node = bool(record.incidents) and record.incidents[-1]["kind"] == "node"
+        is_own_end = not (self._received or (has_lost_node and record.state == "failed"))
+        if self._is_first and self._is_pack and is_own_end and not record.is_active:
+            attempt.leave_pack()
+
+    def _follow_record(self, attempt: Attempt) -> None:
+        """SLURM can signal only the whole job, so one run of a pack is ended through its record."""
+        supervisor, record = self._running[attempt], attempt.plan.run.load()
+        if record.cancel_requested:
+            supervisor.ask_to_stop()
+        if record.is_active and attempt.is_current_submission(record):
+            return
+        ended_at = self._ended_at.setdefault(attempt, time.monotonic())
+        is_lingering = time.monotonic() > ended_at + _LINGER_SECONDS
+        if is_lingering or not attempt.is_current_submission(record):
+            supervisor.kill()
+            del self._running[attempt]
+            self._exits[attempt] = Exit.OK if record.is_finished else Exit.STOPPED
+            if self._is_first:
+                attempt.leave_pack()
+
+    def _decide_course(self, supervisors: dict[Attempt, Supervisor]) -> None:
+        """Tell the script or SLURM whether the job is to go on."""
+        stopped, is_moving = [], False
+        for attempt, supervisor in supervisors.items():
+            with self._sparing_others(attempt):
+                record = attempt.plan.run.load()
+                if self._exits[attempt] == Exit.STOPPED and attempt.is_current_submission(record):
+                    is_moving |= record.is_active  # its supervisor has asked for other nodes
+                    stopped += [(attempt, supervisor.fault_while_stopping)] * (
+                        record.state == "stopped"
+                    )
+        if not is_moving:
+            self._notes.ask(None)
+        if stopped:
+            after_stop(stopped, warned=signal.SIGUSR2 in self._received)
+
+    @contextmanager
+    def _sparing_others(self, attempt: Attempt | None = None) -> Iterator[None]:
+        """In a pack, a run whose folder has been deleted or damaged must not end the task."""
+        try:
+            yield
+        except (OSError, Refusal):
+            if not self._is_pack:
+                raise
+            traceback.print_exc()
+            if attempt:
+                self._exits[attempt] = Exit.FAILED
+                if supervisor := self._running.pop(attempt, None):
+                    supervisor.kill()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from launcher.base.errors import some
+from launcher.base.errors import Refusal, some
 from launcher.data.data_fingerprint import changed_data
 from launcher.data.files import Files, digest_of
 from launcher.data.generators import OwnGenerators
@@ -45,6 +45,14 @@ class DataCheck:
     def changed_files(self, saved: Mapping[str, Any]) -> list[str]:
         known = saved.get("data_files", {})
         return [name for name, now in self._digests.items() if known.get(name, now) != now]
+
+    def compare_with_earlier_run(self, data_files: Mapping[str, str]) -> None:
+        """For `rerun` and `extend`, whose results are set beside those of earlier runs."""
+        if changed := self.changed_files({"data_files": data_files}):
+            raise Refusal(
+                f"{some(changed)} has other contents than the earlier run had, so their results "
+                "would not compare.\nRestore the data, or add checkpoint.check_data=false."
+            )
 
     def compare(self, source: Source, saved: Mapping[str, Any]) -> None:
         """Refuse data that is not that of a checkpoint. A stream is compared as it is read."""

@@ -19,7 +19,7 @@ _CHANNELS = (1, 3, 4)
 
 
 class MediaLog:
-    """Writes each name once per step, and tells the logger while there is one."""
+    """Writes each name once per step, and tells the loggers while there are any."""
 
     def __init__(self, run: Path) -> None:
         self.on_written: Callable[[str, Path, int], None] | None = None

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.loggers.lifecycle import RunLoggers
 from launcher.records.metrics import Row, finite_or_none
 from launcher.records.plan import Plan
 from launcher.running import STEP_COLUMNS
@@ -46,6 +47,7 @@ class Reporter:
         runner: ModelRunner,
         state: TrainerState,
         media: MediaLog,
+        loggers: RunLoggers,
         reducer: MetricReducer,
         seconds_waited: Callable[[], float] = float,
     ) -> None:
@@ -58,7 +60,9 @@ class Reporter:
         self._result: StepResult | None = None  # of the latest step, until its row is written
         self._metrics: Row | None = None  # of that step, once they have been reduced
         self._added: dict[str, float] = {}  # by `context.log`, for the next row
-        self._writer = MetricsWriter(plan, state, media) if runner.world.rank == 0 else None
+        self._writer = (
+            MetricsWriter(plan, state, media, loggers) if runner.world.rank == 0 else None
+        )
         logged = runner.world.broadcast(self._writer and self._writer.metrics.of_step) or {}
         self.evaluation_from_log = {k: v for k, v in logged.items() if k.startswith("eval_")}
 
@@ -168,9 +172,9 @@ class Reporter:
     def __enter__(self) -> "Reporter":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, *_: object) -> None:
         if self._writer:
-            self._writer.close(has_failed=self.has_failed or kind is not None)
+            self._writer.close()
 
 
 def _step_row(step: int, result: StepResult, means: dict[str, dict[str, float]]) -> Row:

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import signal
 import sys
@@ -138,16 +139,34 @@ def test_gpu_request_reaches_slurm_and_is_checked_in_the_job(cli, gpu_slurm):
     assert run.record["state"] == "failed" and "no such device" in run.record["error"]
 
 
-def test_search_has_one_snapshot_and_resume_takes_over_its_running_trial(cli, slurm):
-    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "hydra.sweeper.n_jobs=1"]
-    search += ["optimizer.lr=interval(0.01,0.1)", "hydra.sweep.dir=sweep"]
-    command = cli.start("-m", *LINE, *search, "cluster=slurm")
+SEARCH = ["-m", *LINE, "hydra/sweeper=optuna", "optimizer.lr=interval(0.01,0.1)", "cluster=slurm"]
+SEARCH += ["hydra.sweeper.n_trials=2", "hydra.sweeper.n_jobs=1", "hydra.sweep.dir=sweep"]
+
+
+def test_search_outlives_its_terminal(cli, slurm):
+    command = cli.start(*SEARCH)
     wait_until(lambda: "submitted job" in command.printed())
-    command.signal(signal.SIGKILL)
+    assert not command.descendants()
+    os.killpg(command.pid, signal.SIGHUP)
     command.wait()
-    assert "best: job" in cli("resume", "sweep").expect(0).out
-    assert [(r["cluster"], r["restarts"]) for r in slurm.status("sweep")] == [("slurm", 0)] * 2
+    wait_until((cli.folder / "sweep/optimization_results.yaml").exists)
+    assert [record["state"] for record in slurm.status("sweep")] == ["completed"] * 2
     assert [path.name for path in cli.folder.glob("sweep/.launcher/code-*")] == ["code-1"]
+
+
+@pytest.mark.matrix
+def test_interrupted_search_leaves_its_trial_to_a_resume_that_need_not_wait(cli, slurm):
+    command = cli.start(*SEARCH, HELD[1])
+    wait_until(lambda: "submitted job" in command.printed())
+    command.signal(signal.SIGINT)
+    command.wait().expect(130)
+    wait_until(lambda: "is not running" in cli("status", "sweep").out)
+    cli("resume", "sweep", "cluster.wait=false", "cluster.extra.hold=false").expect(0)
+    following = cli.start("resume", "sweep")
+    wait_until(lambda: "following it" in following.printed())
+    slurm("scontrol", "release", cli.run("sweep/0").record["job_id"])
+    assert "best: job" in following.wait().expect(0).out
+    assert [(r["cluster"], r["restarts"]) for r in slurm.status("sweep")] == [("slurm", 0)] * 2
 
 
 def test_srun_in_the_users_own_batch_script_matches_a_local_run(cli, slurm):

@@ -1,0 +1,3 @@
+_target_: optuna.samplers.NSGAIISampler
+seed: null
+population_size: 50
