@@ -62,8 +62,11 @@ bench: .venv/bench-installed
 	.venv/bin/python $(PIP) -c constraints.txt --no-deps timm
 	touch $@
 
+# Hydra's own plugins, which the benchmarks compare with, need an old Optuna. So they go apart.
 .venv/bench-installed: .venv/installed
 	.venv/bin/python $(PIP) -c constraints.txt -e '.[bench]'
+	.venv/bin/python $(PIP) --no-deps --upgrade --target .venv/hydra-plugins \
+		hydra-optuna-sweeper==1.3.0 hydra-submitit-launcher==1.2.0 optuna==2.10.1 cmaes
 	touch $@
 
 .venv-floor/installed: pyproject.toml

@@ -13,6 +13,7 @@ from benchmarks import (
     sharding,
     starting,
     steps,
+    studies,
     submitting,
 )
 from benchmarks.bench import Bench
@@ -36,6 +37,10 @@ BENCHMARKS = {
     "questions": starting.questions,
     "first_step": starting.first_step,
     "slurm": submitting.thousand_jobs,
+    "pruning": studies.pruning,
+    "search": studies.mixed_search,
+    "pack": studies.packed_jobs,
+    "runs": studies.listing,
     "samples": scale.many_samples,
     "text": scale.large_text,
     "long_run": scale.long_run,

@@ -4,6 +4,7 @@ This process imports no torch, since a child's peak memory starts at its parent'
 """
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -80,6 +81,23 @@ class Bench:
             return True
         print("\nA benchmark of two ranks is left out: this machine has fewer than two GPUs.")
         return False
+
+    def on_sandbox(self, measure: Callable[["Bench"], None], gpus: int = 0) -> None:
+        """Call `measure` while a private SLURM cluster is up, with so many fake GPUs a node."""
+        if not shutil.which("slurmctld"):
+            print("\nA SLURM benchmark is left out: tools/slurm-sandbox --help names its packages.")
+            return
+        sandbox, site = str(ROOT / "tools" / "slurm-sandbox"), self.folder / ".slurm"
+        self.environment |= {
+            "SLURM_SANDBOX_ACCOUNTING": "0",
+            "SLURM_SANDBOX_GPUS": str(gpus),
+            "SLURM_CONF": str(site / "etc" / "slurm.conf"),
+        }
+        self.run([sandbox, "up", str(site)])
+        try:
+            measure(self)
+        finally:
+            subprocess.run([sandbox, "down", site], check=True, capture_output=True)
 
     def start(self, command: Command, **variables: str) -> Process:
         shared = {

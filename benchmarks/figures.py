@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from launcher.reports.table import Row, as_text
 
-_UNITS = {"s": 1.0, "ms": 1e-3, "MB": 1e6, "tokens/s": 1.0, "steps/s": 1.0}
+_UNITS = {"s": 1.0, "ms": 1e-3, "MB": 1e6, "tokens/s": 1.0, "steps/s": 1.0, "steps": 1.0}
 
 
 class Ratio(NamedTuple):

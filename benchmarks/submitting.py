@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 import sys
 from functools import partial
 
@@ -21,20 +20,7 @@ with hydra.initialize_config_dir(sys.argv[1], version_base="1.3"):
 
 
 def thousand_jobs(bench: Bench) -> None:
-    if not shutil.which("slurmctld"):
-        print("\nThe SLURM benchmark is left out: tools/slurm-sandbox --help names its packages.")
-        return
-    sandbox, site = str(ROOT / "tools" / "slurm-sandbox"), bench.folder / ".slurm"
-    bench.environment |= {
-        "SLURM_SANDBOX_ACCOUNTING": "0",
-        "SLURM_SANDBOX_GPUS": "2",
-        "SLURM_CONF": str(site / "etc" / "slurm.conf"),
-    }
-    bench.run([sandbox, "up", str(site)])
-    try:
-        _measure(bench)
-    finally:
-        subprocess.run([sandbox, "down", site], check=True, capture_output=True)
+    bench.on_sandbox(_measure, gpus=2)
 
 
 def _measure(bench: Bench) -> None:

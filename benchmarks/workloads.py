@@ -4,11 +4,12 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import Dataset, Subset, TensorDataset
 
 from benchmarks.turns import Stopwatch
 from launcher import Recipe
@@ -62,6 +63,20 @@ class TinyMLP(Workload):
 
     def train_data(self) -> Dataset[tuple[Tensor, ...]]:
         return TensorDataset(torch.randn(_SAMPLES, 32), torch.randint(10, (_SAMPLES,)))
+
+
+class WaitingMLP(TinyMLP):
+    """A trial of a chosen length, whose host is idle, as it mostly is beside a GPU."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self.seconds = seconds
+
+    def prepare(self) -> None:
+        time.sleep(self.seconds)
+
+    def eval_data(self) -> Any:
+        return Subset(self.train_data(), range(self.batch_size))
 
 
 class SmallGPT(Workload):

@@ -53,13 +53,18 @@ def project(cli, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.matrix(but=["README", "tutorial", "callbacks", "architecture", "plugins"])
+@pytest.mark.matrix(but=["README", "tutorial", "study", "callbacks", "architecture", "plugins"])
 @pytest.mark.parametrize("page", EXAMPLES, ids=page_id)
 def test_the_examples_run(project, page, tmp_path):
     text = page.read_text()
     if "\n  model: HuggingFaceTB" in text:
         text = re.sub(r"(?<=\n  model: ).*", str(models.save(tmp_path / "model")), text)
     follow(project, project.write("page.md", text))
+    if page.name == "study.md":
+        assert [
+            line.count("±") for line in (project.folder / "paper/table.md").read_text().splitlines()
+        ] == [0, 0, 2, 2, 2]
+        assert len(launcher.runs(project.folder / "outputs/rates")) == 9
     if page.name == "callbacks.md":
         run = project.run("outputs/target")
         assert [row["step"] for row in run.rows if "weight_norm" in row] == [10, 20]
@@ -158,6 +163,14 @@ def test_each_key_has_one_row_with_its_default(defaults):
             assert (row["Key"], option) not in documented, row
             documented[row["Key"], option] = yaml.safe_load(row["Default"])
     assert documented == defaults
+
+
+def test_each_key_of_a_search_has_a_row_with_its_default():
+    node = Composer().compose(["hydra/sweeper=optuna"]).hydra.sweeper
+    rows = table(REFERENCE / "config.md", "Key of a search")
+    assert {row["Key of a search"]: yaml.safe_load(row["Default"]) for row in rows} == {
+        f"hydra.sweeper.{key}": node[key] for key in node if key not in ("_target_", "sampler")
+    }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=page_id)

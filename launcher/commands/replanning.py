@@ -77,7 +77,9 @@ def replan(
         merged = merge_overrides(pending, overrides)
         with collecting([]) as notices:
             _check_checkpoints(run, record)
-            if kept := [override for override in merged if override not in overrides]:
+            if kept := [
+                override for override in merged if override in pending and override not in overrides
+            ]:
                 notice(f"an earlier resume never started, so this one keeps its {' '.join(kept)}")
         draft = draft_plan(resumption(*merged).of(run), run.path)
         state = "stopped" if record.damaged else record.state

@@ -81,8 +81,8 @@ def _refuse_unused(folder: Path, records: list[Observed], overrides: list[str]) 
 
 
 def _from_its_snapshot(plan: Plan) -> Plan:
-    """This command may have imported today's code, so such a job's ranks cannot be forked from it."""
+    """This command may have imported today's code, so such a job's ranks are not forked from it."""
     if not plan.snapshot:
         return plan
-    note = "this goes on with the code that it began with, so that it compares with the others."
+    note = "this goes on with the code that it began with, so that its result compares."
     return replace(plan, forkable=False, notices=[*plan.notices, note])

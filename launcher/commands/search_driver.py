@@ -94,7 +94,7 @@ class SearchDriver(JobEvents):
                     follow(running, folder, display, self)
                     plans = awaiting.wait_here(plans or self.more_jobs(), display)
                 else:
-                    plans = [*running, *plans, *self.more_jobs()]
+                    plans = [*running, *plans, *self._propose(beside=len(plans))]
                 if plans:
                     cluster.wait = True
                     cluster.launch(plans, folder, display, self)
@@ -107,13 +107,17 @@ class SearchDriver(JobEvents):
         return plans and enqueue(plans, self._folder, self._owner, self._display)
 
     def more_jobs(self) -> list[Plan]:
+        return self._propose(beside=0)
+
+    def _propose(self, beside: int) -> list[Plan]:
+        """The jobs of new trials, which are to be submitted `beside` so many others."""
         if cancel_mark(self._folder).exists():
             self._is_stopped = True
             if not self._cluster.runs_here:
                 raise _Halt
         plans: list[Plan] = []
         try:
-            while self._wants_trial(len(plans)):
+            while self._wants_trial(beside + len(plans)):
                 plans += self._trials.propose()
             if any(plan.settings.cluster.locate() is not self._cluster_class for plan in plans):
                 raise Refusal("a search cannot mix clusters.\nRun one search for each.")

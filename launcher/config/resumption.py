@@ -35,7 +35,9 @@ def merge_overrides(earlier: list[str], later: list[str]) -> list[str]:
     if "train.steps" in keys:
         keys.add("train.epochs")
     kept = [o for o in earlier if key_of(o) not in keys and key_of(o).split(".")[0] not in replaced]
-    return [*kept, *later]
+    # A key that an earlier override had added would be unknown without its `+`.
+    added = {key_of(o) for o in earlier if o.startswith("+")} - set(GROUPS)
+    return [*kept, *(f"++{o}" if o.partition("=")[0] in added else o for o in later)]
 
 
 class Resumption:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 import pytest
 import torch
@@ -34,16 +35,23 @@ class Sharing(Line):
         return super().loss(model, batch)
 
 
+def shrink_simulated_gpus():
+    if runtime := sys.modules.get("simcuda.runtime"):
+        runtime.MEMORY = 1 << 26
+
+
 @pytest.mark.gpu_only
 def test_jobs_share_gpus_and_only_the_one_that_exceeds_its_share_runs_out_of_memory(cli):
     sharing = [f"recipe._target_={__name__}.Sharing", "+recipe.share=0.1,0.6,0.2,0.11"]
     packed = ["cluster.parallel=2", "cluster.pack=2"]
-    result = cli("-m", *LINE, *sharing, *packed).expect(1)
+    result = cli("-m", *LINE, *sharing, *packed, prepare=shrink_simulated_gpus).expect(1)
     assert states(cli) == ["completed", "failed", "completed", "completed"]
     assert "cluster.pack below 2" in result.err
     logs = [cli.run(f"sweep/{job}").log() for job in range(4)]
     assert [re.search(r"device (\d)", log)[1] for log in logs] == list("0101")
-    cli("resume", "sweep").expect(0)  # alone, it has the whole device
+    cli("resume", "sweep", prepare=shrink_simulated_gpus).expect(
+        0
+    )  # alone, it has the whole device
 
 
 @pytest.mark.parametrize(

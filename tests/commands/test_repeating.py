@@ -97,8 +97,10 @@ def test_new_jobs_get_what_all_were_resumed_with_and_not_what_one_was(cli):
 @pytest.mark.cpu_only
 def test_sweep_of_a_release_is_extended_with_its_old_arithmetic(cli):
     shutil.copytree(RELEASED / "sweep", cli.folder / "sweep")
-    out = cli("extend", "sweep", "seed=1", "hardware.devices=1").text
-    assert "no copy of its code" in out and len(jobs(cli)) == 8, out
+    for job in (1, 2):  # whose events would interrupt their new seeds
+        shutil.rmtree(cli.folder / f"sweep/{job}")
+    out = cli("extend", "sweep", "seed=1").expect(0).out
+    assert "no copy of its code" in out and len(jobs(cli)) == 4
     assert "exact_means: false" in (cli.folder / "sweep/4/.hydra/config.yaml").read_text()
 
 
