@@ -50,7 +50,7 @@ def main(argv: list[str]) -> int:
         "Settings that decide the training": training + "".join(map(_resumes, (a, b))),
         "Settings that decide only the execution": execution,
         "Code": "\n".join(_code(a, b)),
-        "Data files": _data(a, b),
+        "Data files and starting weights": _data(a, b),
         "Versions": _versions(a, b),
         "Results": _results(a, b),
     }
@@ -66,7 +66,7 @@ def _table(heading: str, names: list[str], a: dict[str, Any], b: dict[str, Any])
 
 
 def _settings(a: _Side, b: _Side) -> tuple[str, str]:
-    both = [settings_of(side.run) for side in (a, b)]
+    both = settings_of([a.run, b.run])
     keys = differing_keys(both)
     # An option's name stands for its class.
     keys = [k for k in keys if not (k.endswith("._target_") and k.rpartition(".")[0] in keys)]

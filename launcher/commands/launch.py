@@ -95,12 +95,12 @@ def launch(
 
     `folder` is the only run's, or the sweep's. A sweep keeps its `grid` for `extend`.
     """
-    cluster, names = choose_cluster(plans[0]), labels(plans, folder)
-    with closing(display or Display(names)) as display:
+    cluster = choose_cluster(plans[0])
+    with closing(display or Display(labels(plans, folder))) as display:
         display.introduce([Headline(**plan.headline()) for plan in plans])
         display.notices([notice for plan in plans for notice in plan.notices])
         if plans[0].settings.dry_run:
-            for name in names.values():
+            for name in display.labels.values():
                 display.say(f"job {name}")
             display.say(
                 cluster.describe(list(map(redacted, plans)), folder)

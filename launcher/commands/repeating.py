@@ -4,8 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from launcher.base.errors import Refusal, some
+from launcher.commands.sweep import job_number
+from launcher.config.extension import grid_from_jobs
+from launcher.config.overrides import Grid
 from launcher.records.code import changed_files, last_snapshot
 from launcher.records.folder import RunFolder
+from launcher.records.outputs import read_sweep
 from launcher.records.packages import changed_versions, has_package_list, versions_here, versions_of
 from launcher.records.plan import Plan
 from launcher.records.private import value_at
@@ -24,8 +28,9 @@ class EarlierRun:
             raise Refusal(f"{shown_path(run.path)} is not a training.\nRun its command again.")
         self.snapshot = last_snapshot(run)
 
-    def pinned(self, plan: Plan) -> Plan:
-        """The plan with this run's code, and with the digests that its ranks are to find."""
+    def pinned(self, plan: Plan, code_of: "EarlierRun | None" = None) -> Plan:
+        """The plan with this run's code, or another's, and the digests that its ranks must find."""
+        code = code_of or self
 
         def is_same_file(name: str) -> bool:  # a key whose value is new names other data
             path: list[str | int] = [*name.split(".")]
@@ -33,11 +38,11 @@ class EarlierRun:
 
         return replace(
             plan,
-            snapshot=str(self.snapshot) if self.snapshot else None,
+            snapshot=str(code.snapshot) if code.snapshot else None,
             expected_data={
                 k: v for k, v in (self.record.data_files or {}).items() if is_same_file(k)
             },
-            expected_modules=self.record.modules,
+            expected_modules=code.record.modules,
         )
 
     def code_notices(self, whose: str) -> list[str]:
@@ -48,6 +53,16 @@ class EarlierRun:
         return [f"this uses the code of {whose}; {some(changed)} has changed since."] * bool(
             changed
         )
+
+    def resume_notices(self) -> list[str]:
+        changes = self.record.late_changes().items()
+        late = [f"{' '.join(overrides)} at step {step}" for step, overrides in changes]
+        late += [f"other code at step {version['step']}" for version in self.record.code[1:]]
+        text = (
+            f"warning: {shown_path(self.run.path)} was resumed with {', and '.join(late)}. "
+            "A new run has that from the start, so their results can differ."
+        )
+        return [text] * bool(late)
 
     def package_notices(self, plan: Plan) -> list[str]:
         cluster = plan.settings.cluster
@@ -61,3 +76,10 @@ class EarlierRun:
             for name in changed_versions(then, now, are_whole=has_package_list(self.run))
         ]
         return [f"these packages have changed: {some(changed, _MOST_PACKAGES)}."] * bool(changed)
+
+
+def grid_of_sweep(folder: Path, jobs: list[EarlierRun]) -> Grid | None:
+    """None if its jobs form no grid."""
+    stored = read_sweep(folder).grid
+    in_order = sorted(jobs, key=lambda job: job_number(job.plan))
+    return grid_from_jobs([job.record.overrides for job in in_order]) if stored is None else stored

@@ -30,7 +30,9 @@ def main(argv: list[str]) -> int:
     over = None if args.over is None else [k for k in args.over.split(",") if k not in ("", "none")]
     study = Study.named(args.dirs)
     folder = args.to.expanduser().absolute() if args.to else study.folder
-    if folder == folder.parent or folder.is_file():
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if folder == folder.parent or not folder.is_dir():
         raise Refusal(f"the report cannot go into {folder}.\nChoose a folder with --to DIR.")
     names = args.dirs or [str(study.folder)]  # the latest may be another by the next look
     if args.watch:
@@ -38,7 +40,6 @@ def main(argv: list[str]) -> int:
             _watch(names, over, folder)
         study = Study.named(names)
     comparison = Comparison(study, _observed(study), over)
-    folder.mkdir(parents=True, exist_ok=True)
     page, *tables = write_report(comparison, folder)
     if comparison.over:
         print(table.as_text(comparison.group_rows) + "\n")
@@ -63,7 +64,6 @@ def _watch(names: list[str], over: list[str] | None, folder: Path) -> None:
         pause = min(_MAX_PAUSE, _MIN_PAUSE + (time.monotonic() - began) / 60)
         pause = max(pause, _PAUSE_PER_SECOND_OF_WORK * work)
         if records != written:
-            folder.mkdir(parents=True, exist_ok=True)
             before = time.process_time()
             page, *_ = write_report(
                 Comparison(study, records, over), folder, reload_seconds=2 * pause

@@ -8,12 +8,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from launcher.base.errors import Exit
+from launcher.base.errors import Exit, Refusal, some
 from launcher.clusters.snapshot import next_snapshot
 from launcher.commands.arguments import add_overrides, parser_for, split_folder
 from launcher.commands.hydra_callbacks import HydraCallbacks
 from launcher.commands.launch import check_plans, launch, on_rank_zero, report_results
-from launcher.commands.repeating import EarlierRun
+from launcher.commands.repeating import EarlierRun, grid_of_sweep
 from launcher.commands.replanning import enter_project
 from launcher.config.compose import Composer
 from launcher.config.errors import readable_errors
@@ -24,7 +24,7 @@ from launcher.records.entering import job_config
 from launcher.records.outputs import claim, find, is_sweep
 from launcher.records.plan import Plan, leaves
 from launcher.reports.display import shown_path
-from launcher.reports.table import cell
+from launcher.reports.table import cell, varied
 from launcher.targets import escaped
 
 _FOLDER_KEYS = ("hydra.run.dir", "hydra.sweep.dir")
@@ -45,6 +45,16 @@ def _rerun(args: Namespace) -> Exit:
     composer = Composer(config_dir, snapshot=earlier[0].snapshot)
     chosen = [o.partition("=")[2] for o in args.overrides if key_of(o) in _FOLDER_KEYS]
     overrides = [each for each in args.overrides if key_of(each) not in _FOLDER_KEYS]
+    grid = grid_of_sweep(source, earlier) if is_sweep(source) else None
+    typed = varied([each.record.overrides for each in earlier])
+    swept = [
+        key for key in map(key_of, overrides) if key in typed[0] and all(t[key] for t in typed)
+    ]
+    if swept:
+        raise Refusal(
+            f"{some(swept)} is what the sweep varies, so one value would repeat the same job.\n"
+            "Rerun one of its jobs, or add the value with `extend`."
+        )
     with readable_errors():
         name = composer.compose([f"hydra.run.dir={each}" for each in chosen[-1:]]).hydra.run.dir
     wanted = (here if chosen else Path.cwd()) / Path(str(name)).expanduser()
@@ -62,7 +72,7 @@ def _rerun(args: Namespace) -> Exit:
             plans = _with_own_snapshots(plans, folder)
         callbacks = HydraCallbacks(job_config(plans[0]))
         with callbacks.around(multirun=is_sweep(source)):
-            if not launch(plans, folder, callbacks):
+            if not launch(plans, folder, callbacks, grid=grid):
                 return Exit.OK
             if not is_sweep(source):
                 _compare(earlier[0], plans[0])
@@ -91,17 +101,10 @@ def _notices(earlier: list[EarlierRun], drafts: list[Plan], source: Path) -> lis
     """All that may keep the new runs from giving the old results."""
     notices, seen = [], set()
     for each, draft in zip(earlier, drafts, strict=True):
-        record, name = each.record, shown_path(each.run.path)
-        if (version := (each.snapshot, str(record.versions))) not in seen:
+        if (version := (each.snapshot, str(each.record.versions))) not in seen:
             seen.add(version)
             notices += each.code_notices(shown_path(source)) + each.package_notices(draft)
-        late = [f"{' '.join(own)} at step {step}" for step, own in record.late_changes().items()]
-        late += [f"other code at step {version['step']}" for version in record.code[1:]]
-        if late:
-            notices.append(
-                f"warning: {name} was resumed with {', and '.join(late)}. This run has that from "
-                "the start, so its result can differ."
-            )
+        notices += each.resume_notices()
     return notices
 
 

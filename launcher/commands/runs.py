@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
@@ -125,9 +126,8 @@ class _Listing:
 
     def _direction(self, metric: str) -> str:
         """Whether a metric's lower or higher values are better. A setting is sorted upwards."""
-        for record in self.records:
-            if record.started and record.monitor == metric:
-                return record.monitor_mode
+        if modes := [r.monitor_mode for r in self.records if r.started and r.monitor == metric]:
+            return statistics.mode(modes)
         with suppress(Refusal):
             return direction_of(metric) if any(metric in r.metrics for r in self.records) else "min"
         return "min"

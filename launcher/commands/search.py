@@ -33,13 +33,13 @@ from launcher.records.record import Observed
 from launcher.records.search import SearchRecord, cancel_mark, is_search
 from launcher.records.stored import load_plan
 from launcher.reports.display import Display, command_for, shown_path
-from launcher.search.sweeper import OptunaSweeper, objective_of, seed_overrides
+from launcher.search.sweeper import OptunaSweeper, seed_overrides
 
 _CONFIG_DIR = Path("config-dir")  # in the snapshot
 
 
 def start_search(composer: Composer, typed: list[str], config: DictConfig, folder: Path) -> int:
-    OptunaSweeper.of(config, is_stored=False).check_direction(objective_of(config))
+    OptunaSweeper.of(config, is_stored=False)  # to refuse before the snapshot is taken
     config_dir = composer.config_dir and str(Path(composer.config_dir).absolute())
     record = SearchRecord([*typed, *seed_overrides(config)], composer.config_name, config_dir, None)
     snapshot = next_snapshot(folder)
@@ -105,15 +105,13 @@ class _Search:
         # The space must not have a resume's other overrides, which reach only unfinished trials.
         for_sweeper, for_trials = _split_overrides(record.later)
         config = composer.compose(merge_overrides(record.overrides, for_sweeper), RunMode.MULTIRUN)
-        if runs and config.train.monitor_mode is None:  # an earlier release had another default
-            config.train.monitor_mode = load_plan(runs[0].path).train.monitor_mode
         with collecting([]) as notices:
             sweeper = OptunaSweeper.of(config, is_stored=bool(runs))
         Display({}).notices(notices)
         from launcher.commands.trials import Trials  # only now is Optuna known to be there
 
         jobs = SweepJobs(composer, config, folder)
-        self.trials = Trials(record, jobs, sweeper, objective_of(config), runs)
+        self.trials = Trials(record, jobs, sweeper, runs)
         self.trials.later, self._callbacks = for_trials, HydraCallbacks(config)
 
     def first_trial(self) -> list[Plan]:

@@ -54,8 +54,7 @@ class SearchDriver(JobEvents):
         )
         # Unless told how much this machine takes, a trial's seeds do not run side by side.
         self.at_once = self._width * (trials.seeds if parallel or self._pack > 1 else 1)
-        self._labels: dict[Path, str] = {}
-        self._display = Display(self._labels)
+        self._display = Display({})
         self._on_probation: list[Plan] = []  # resumed with overrides that they may yet refuse
         self._error: Exception | None = None
         self._is_stopped = False
@@ -86,7 +85,9 @@ class SearchDriver(JobEvents):
         with self._callbacks.around(multirun=True):
             with closing(display), suppress(_Halt):
                 display.introduce([Headline(**plan.headline()) for plan in plans])
-                self._labels |= {plan.run.path: self._trials.label(plan) for plan in running}
+                self._display.labels |= {
+                    plan.run.path: self._trials.label(plan) for plan in running
+                }
                 self._on_probation = [p for p in plans if p.resumed and p.resumed.overrides]
                 plans = self._enqueue(plans)
                 display.say(f"folder: {shown_path(folder)}")
@@ -102,7 +103,7 @@ class SearchDriver(JobEvents):
 
     def _enqueue(self, plans: list[Plan]) -> list[Plan]:
         self._trials.record.save(self._folder)  # first, so that no folder lacks its trial
-        self._labels |= {plan.run.path: self._trials.label(plan) for plan in plans}
+        self._display.labels |= {plan.run.path: self._trials.label(plan) for plan in plans}
         plans = list(map(self._trials.as_trial, plans))
         return plans and enqueue(plans, self._folder, self._owner, self._display)
 
@@ -169,7 +170,7 @@ class SearchDriver(JobEvents):
     def _export(self) -> None:
         if self._trials.sweeper.storage:
             try:
-                self._trials.sampler.export(str(self._folder))
+                self._trials.sampler.export(str(self._folder), self._trials.objective.direction)
             except Exception as error:
                 cause = f"{type(error).__name__}: {error}".partition("\n")[0]
                 self._display.notices([f"warning: hydra.sweeper.storage lacks trials ({cause})."])
@@ -183,8 +184,7 @@ class SearchDriver(JobEvents):
         seen = trials.observe()
         results = {n: v for n in range(len(trials.record.trials)) if (v := trials.values(n, seen))}
         if results:
-            monitor = trials.objective.monitor
-            best = min(results, key=lambda n: trials.objective.cost({monitor: fmean(results[n])}))
+            best = min(results, key=lambda trial: trials.cost(results[trial]))
             self._announce(best, results[best])
         is_whole = trials.are_all_proposed and not trials.unfinished
         is_stopped = self._is_stopped or self.was_asked_to_stop or not is_whole

@@ -8,7 +8,7 @@ from pathlib import Path
 from launcher.base.errors import Failure, Refusal, Unsupported, labelled
 from launcher.clusters import liveness
 from launcher.commands.sweep import SweepJobs, job_number
-from launcher.config.planning import checked_plan
+from launcher.config.planning import checked_plan, draft_plan
 from launcher.config.resumption import merge_overrides
 from launcher.records.folder import RunFolder
 from launcher.records.plan import Plan, Pruning
@@ -33,19 +33,20 @@ class Trials:
         record: SearchRecord,
         jobs: SweepJobs,
         sweeper: OptunaSweeper,
-        objective: TrainSettings,
         runs: list[RunFolder],
     ) -> None:
-        self.record, self.sweeper, self.objective, self._jobs = record, sweeper, objective, jobs
+        self.record, self.sweeper, self._jobs = record, sweeper, jobs
         self.space = Space.of(
             jobs.swept(),
             jobs.composer.loader,
             is_grid=is_grid(sweeper),
             averages=record.averages_seeds,
         )
-        self.sampler = Sampler(sweeper, self.space, objective.direction)
+        self.sampler = Sampler(sweeper, self.space)
         self.seeds = len(self.space.seeds) or 1
         self.runs = {job_number(load_plan(run.path)): run for run in runs}  # by job
+        # The first job's, which `checkpoint.load` or a searched option may have chosen.
+        self._objective = load_plan(runs[0].path).train if runs else None
         self.unfinished: dict[int, set[int]] = {}  # the jobs of each trial that is under way
         self.later: list[str] = []  # the overrides of resumes, for every trial
         record.total = self.sampler.total
@@ -53,6 +54,12 @@ class Trials:
     @property
     def are_all_proposed(self) -> bool:
         return len(self.record.trials) >= self.sampler.total
+
+    @property
+    def objective(self) -> TrainSettings:
+        """It has `train.monitor` and its direction."""
+        assert self._objective
+        return self._objective
 
     def jobs_of(self, trial: int) -> range:
         return range(trial * self.seeds, (trial + 1) * self.seeds)
@@ -98,13 +105,31 @@ class Trials:
     def plan(self, job: int) -> Plan:
         trial, seed = divmod(job, self.seeds)
         own = [*self.record.trials[trial], *self.space.seeds[seed : seed + 1]]
-        plan = checked_plan(self._jobs.draft(job, merge_overrides(own, self.later)))
+        resolved, folder = self._jobs.resolve(job, merge_overrides(own, self.later))
+        if self._objective and resolved.config["train"]["monitor_mode"] is None:
+            # An earlier release had another default.
+            resolved.config["train"]["monitor_mode"] = self._objective.monitor_mode
+        plan = checked_plan(draft_plan(resolved, folder))
+        self._check_objective(plan.train)
         if self.sweeper.pruner and not plan.train.eval_every:
             raise Refusal(
                 f"hydra.sweeper.pruner={self.sweeper.pruner} ends trials at their evaluations, and "
                 "these have one only at the end.\nSet train.eval_every, as to a tenth of the run."
             )
         return plan
+
+    def _check_objective(self, train: TrainSettings) -> None:
+        if self._objective is None:
+            self.sweeper.check_direction(train)
+            self._objective = train
+        ours, theirs = (
+            f"the {each.direction} of {each.monitor}" for each in (self.objective, train)
+        )
+        if ours != theirs:
+            raise Refusal(
+                f"the search looks for {ours}, and this job would go by {theirs}.\n"
+                "Give all its trials one train.monitor, or start a new search."
+            )
 
     def as_trial(self, plan: Plan) -> Plan:
         """The plan with the search's code and its pruner."""
@@ -138,11 +163,12 @@ class Trials:
     def outcome(self, trial: int, seen: dict[int, Observed]) -> Outcome:
         first = self.jobs_of(trial)[0]
         if first in seen and seen[first].state == "pruned":
-            sign = 1 if self.objective.direction == "min" else -1
-            costs = published_costs(self.runs[first], self.objective)
-            return Outcome(pruned_after=[sign * cost for cost in costs])
+            return Outcome(pruned_after=published_costs(self.runs[first], self.objective))
         values = self.values(trial, seen)
-        return Outcome(statistics.fmean(values)) if values else Outcome()
+        return Outcome(self.cost(values)) if values else Outcome()
+
+    def cost(self, values: list[float]) -> float:
+        return self.objective.cost({self.objective.monitor: statistics.fmean(values)})
 
     def values(self, trial: int, seen: dict[int, Observed]) -> list[float]:
         """The objective of each seed's exported weights. Empty unless all have a finite one."""

@@ -14,14 +14,16 @@ from typing import Any
 from launcher.base.errors import Failure, Refusal
 from launcher.base.files import write_text
 from launcher.base.libraries import require
+from launcher.base.notices import notice
+from launcher.base.secrets import hide
 from launcher.loggers.base import Logger
-from launcher.records.metrics import read_rows
+from launcher.records.metrics import Row, read_rows
 from launcher.records.plan import leaves
 from launcher.records.roles import decides_training
 
 _FINISH_SECONDS = 30  # a requeue waits for this, with the time limit close
-_SEND_SECONDS = 1.0
-_BATCH = 1000  # the most metrics that the server takes in one request
+_SEND_SECONDS, _RETRY_SECONDS = 1.0, 10.0
+_BATCH = 900  # metrics in one request
 _STATUS = {"completed": "FINISHED", "pruned": "FINISHED", "failed": "FAILED"}  # or else KILLED
 _CLIENT_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -35,7 +37,7 @@ _CLIENT_DEFAULTS = {
 class MLflow(Logger):
     """Continues one MLflow run across resumes, in which each step appears once.
 
-    A thread sends the values in order, and keeps them while the server is down. What a killed
+    A thread makes all requests, in order, and keeps them while the server is down. What a killed
     process had not sent is taken from metrics.jsonl by the next.
     """
 
@@ -47,11 +49,14 @@ class MLflow(Logger):
         tags: dict[str, Any] | None = None,
     ) -> None:
         self._uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+        if login := re.search(r"//([^/]*:[^/]*@)", self._uri or ""):
+            hide(login[1], "USER:PASSWORD@")  # the client's errors quote the whole address
         self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "launcher"
         self._name, self._tags = name, {key: str(value) for key, value in (tags or {}).items()}
-        self._last_steps: dict[str, int] = {}  # of each metric, as far as it is sent or queued
-        self._metrics: deque[Any] = deque()
-        self._calls: deque[Callable[[], object]] = deque()  # to make once the metrics are sent
+        self._last_steps: dict[
+            str, int
+        ] = {}  # of each metric, as far as the server had it at the start
+        self._queue: deque[Callable[[], None] | tuple[Row, int]] = deque()  # or rows, with a time
         self._closing = threading.Event()
         self._error: Exception | None = None
 
@@ -69,17 +74,20 @@ class MLflow(Logger):
         from mlflow import MlflowClient
 
         self._client = MlflowClient(self._uri)
-        run = self._find_or_create_run(folder)
-        self._id = run.info.run_id
-        self._client.update_run(self._id, status="RUNNING")
-        has_changed = self._log_settings(run, config)
-        for metric in run.data.to_proto().metrics:
-            # With other settings, the steps that come again have other values.
-            self._last_steps[metric.key] = min(metric.step, step) if has_changed else metric.step
+        self._queue.append(partial(self._connect, folder, config, step))
         for row in read_rows(folder / "metrics.jsonl"):
             self.log(row)
         self._thread = threading.Thread(target=self._keep_sending, daemon=True)
         self._thread.start()
+
+    def _connect(self, folder: Path, config: dict[str, Any], step: int) -> None:
+        run = self._find_or_create_run(folder)
+        self._client.update_run(run.info.run_id, status="RUNNING")
+        self._id = run.info.run_id
+        has_changed = self._log_settings(run, config)
+        for metric in run.data.to_proto().metrics:
+            # With other settings, the steps that come again have other values.
+            self._last_steps[metric.key] = min(metric.step, step) if has_changed else metric.step
 
     def _find_or_create_run(self, folder: Path) -> Any:
         id_file, client = folder / "mlflow-id.txt", self._client
@@ -115,18 +123,11 @@ class MLflow(Logger):
         return any(decides_training(tag.key.removeprefix("resumed.")) for tag in changed)
 
     def log(self, row: dict[str, Any]) -> None:
-        from mlflow.entities import Metric
-
-        step, milliseconds = row["step"], int(1000 * time.time())
-        for name, value in row.items():
-            if name != "step" and step > self._last_steps.get(key := _key(name), -1):
-                self._last_steps[key] = step
-                number = math.nan if value is None else float(value)
-                self._metrics.append(Metric(key, number, milliseconds, step))
+        self._queue.append((row, int(1000 * time.time())))
 
     def log_file(self, name: str, path: Path, step: int) -> None:
         folder = f"media/{_key(name)}"
-        self._calls.append(partial(self._upload, path, folder))
+        self._queue.append(partial(self._upload, path, folder))
 
     def _upload(self, path: Path, folder: str) -> None:
         """A server may take metrics and no files, and must still be told how the run ends."""
@@ -136,38 +137,59 @@ class MLflow(Logger):
             print(f"MLflow did not take {path}: {type(error).__name__}")
 
     def end(self, state: str) -> None:
-        self._calls.append(partial(self._client.set_tag, self._id, "launcher.state", state))
-        self._calls.append(
-            partial(self._client.set_terminated, self._id, _STATUS.get(state, "KILLED"))
-        )
+        self._queue.append(partial(self._terminate, state))
+
+    def _terminate(self, state: str) -> None:
+        self._client.set_tag(self._id, "launcher.state", state)
+        self._client.set_terminated(self._id, _STATUS.get(state, "KILLED"))
 
     def close(self) -> None:
         self._closing.set()
         self._thread.join(_FINISH_SECONDS)
-        if self._metrics or self._calls:
+        if self._queue:
             raise Failure(f"the server has not taken everything: {self._error or 'it is too slow'}")
 
     def _keep_sending(self) -> None:
-        is_last = False
+        pause, is_last = 0.0, False
         while not is_last:
-            is_last = self._closing.wait(_SEND_SECONDS)
+            is_last, pause = self._closing.wait(pause), _SEND_SECONDS
             try:
-                self._send()
+                for _ in range(
+                    len(self._queue)
+                ):  # what comes meanwhile can wait for a fuller batch
+                    self._send_next()
             except Exception as error:
-                self._error = error
+                if self._error is None and not is_last:
+                    notice(
+                        f"warning: logger=mlflow will keep trying to reach its server ({error})."
+                    )
+                self._error, pause = error, _RETRY_SECONDS
 
-    def _send(self) -> None:
-        """An item leaves its queue only once the server has it."""
-        while self._metrics or self._calls:
-            if count := min(len(self._metrics), _BATCH):
-                self._client.log_batch(self._id, metrics=[self._metrics[n] for n in range(count)])
-                for _ in range(count):
-                    self._metrics.popleft()
-            else:
-                self._calls[0]()
-                self._calls.popleft()
-            if len(self._metrics) < _BATCH and not (self._calls or self._closing.is_set()):
-                return  # the rest can wait for more
+    def _send_next(self) -> None:
+        """Make the next call, or send the next rows. Each stays queued until it has arrived."""
+        from mlflow.entities import Metric
+
+        if self._queue and callable(call := self._queue[0]):
+            call()
+            self._queue.popleft()
+            return
+        metrics: list[Any] = []
+        count = 0
+        while (
+            count < len(self._queue)
+            and len(metrics) < _BATCH
+            and not callable(item := self._queue[count])
+        ):
+            (row, milliseconds), count = item, count + 1
+            metrics += [
+                Metric(key, math.nan if value is None else float(value), milliseconds, row["step"])
+                for name, value in row.items()
+                if name != "step" and row["step"] > self._last_steps.get(key := _key(name), -1)
+            ]
+        if metrics:
+            self._client.log_batch(self._id, metrics=metrics)
+        for _ in range(count):
+            self._queue.popleft()
 
 
 def _key(name: str) -> str:

@@ -18,6 +18,7 @@ from launcher.base.shipped import VERSION
 from launcher.cache import cache_root
 from launcher.records.folder import RunFolder
 from launcher.records.plan import leaves
+from launcher.records.private import value_at, with_values_at
 from launcher.records.stored import load_config
 from launcher.records.study import Study
 from launcher.targets import unescaped
@@ -26,26 +27,48 @@ FlatSettings = Mapping[str, Any]
 """Values by dotted key, and each group's option under the group's name. No secret is in it."""
 
 _FEWEST_CACHED = 50
+_SECRETS = ""  # the key of their digests, which only the owner's cache ever holds
 _OWN_FOLDER = "${hydra:runtime.output_dir}"
 
 
-def settings_of(run: RunFolder) -> dict[str, Any]:
-    stored, own = load_config(run, with_private=False), f"{run.path}/"
-    values = dict(leaves(unescaped(stored.config)))
+def settings_of(runs: Sequence[RunFolder]) -> list[FlatSettings]:
+    """Each run's settings. A config that cannot be read is refused."""
+    return _with_numbered_secrets(list(map(_read, runs)))
+
+
+def _read(run: RunFolder) -> dict[str, Any]:
+    stored, own = load_config(run), f"{run.path}/"
+    values = dict(leaves(unescaped(with_values_at(stored.config, stored.private))))
     for key, value in values.items():  # or two runs would differ merely by where they are
         if isinstance(value, str) and f"{value}/".startswith(own):
             values[key] = _OWN_FOLDER + value[len(own) - 1 :]
-    return {**stored.choices, **values}
+    digests = {
+        key: hashlib.sha256(repr(value_at(stored.config, [*key.split(".")])).encode()).hexdigest()
+        for key in values
+        if any(f"{'.'.join(map(str, path))}.".startswith(f"{key}.") for path, _ in stored.private)
+    }
+    return {**stored.choices, **values, _SECRETS: digests}
+
+
+def _with_numbered_secrets(runs: list[dict[str, Any]]) -> list[FlatSettings]:
+    """Where one `${oc.env:...}` has given the runs different values, put a number after it."""
+    digests = [run.pop(_SECRETS, {}) for run in runs]
+    for key in {key for each in digests for key in each}:
+        known = list(dict.fromkeys(each[key] for each in digests if key in each))
+        for run, own in zip(runs, digests, strict=True) if known[1:] else ():
+            if key in own:
+                run[key] = f"{run[key]} ({known.index(own[key]) + 1})"
+    return list(runs)
 
 
 def settings_in(study: Study) -> list[FlatSettings]:
     """Each run's settings. Those of a run whose config cannot be read are empty."""
     if len(study.runs) < _FEWEST_CACHED:
-        return list(map(_readable, study.runs))
+        return _with_numbered_secrets(list(map(_readable, study.runs)))
     index = _Index(study.folder)
     found = list(map(index.settings_of, study.names, study.runs))
     index.save()
-    return found
+    return _with_numbered_secrets(found)
 
 
 def differing_keys(runs: Sequence[FlatSettings]) -> list[str]:
@@ -60,7 +83,7 @@ def differing_keys(runs: Sequence[FlatSettings]) -> list[str]:
 
 def _readable(run: RunFolder) -> dict[str, Any]:
     with suppress(Refusal):
-        return settings_of(run)
+        return _read(run)
     return {}
 
 
@@ -77,7 +100,7 @@ class _Index:
             stored = json.loads(read_bytes(self._file))
             self._base, self._before = stored["base"], stored["runs"]
 
-    def settings_of(self, name: str, run: RunFolder) -> FlatSettings:
+    def settings_of(self, name: str, run: RunFolder) -> dict[str, Any]:
         stamp, entry = _stamp(run), self._before.get(name)
         if not entry or entry[0] != stamp:
             if not (own := _readable(run)):

@@ -69,7 +69,7 @@ def add_to_sweep(folder: Path, jobs: list[Path], grid: list[list[str]] | None = 
     with locked(folder / ".launcher" / "sweep.lock", patience=60):
         before = read_sweep(folder) if is_sweep(folder) else Sweep([])
         names = dict.fromkeys([*before.jobs, *(str(job.relative_to(folder)) for job in jobs)])
-        sweep = Sweep(list(names), grid or before.grid)
+        sweep = Sweep(list(names), before.grid if grid is None else grid)
         write_json(folder / _SWEEP, {"format": FORMAT, **sweep._asdict()})
 
 

@@ -16,7 +16,7 @@ _EXECUTION = frozenset(
 )
 # The contract's exceptions: these change the arithmetic on purpose.
 _APPROXIMATIONS = ("strategy.comm_", "strategy.model_averaging_period")
-_SPLIT = ("train.micro_batch_size", "hardware.devices", "hardware.nodes")
+SPLIT_KEYS = ("train.micro_batch_size", "hardware.devices", "hardware.nodes")
 
 
 def decides_training(key: str, *runs: Mapping[str, Any]) -> bool:
@@ -24,7 +24,7 @@ def decides_training(key: str, *runs: Mapping[str, Any]) -> bool:
 
     `runs` are the settings of the runs in question. A key that is not known here counts.
     """
-    if key.startswith(_APPROXIMATIONS) or (key in _SPLIT and any(map(_depends_on_split, runs))):
+    if key.startswith(_APPROXIMATIONS) or (key in SPLIT_KEYS and any(map(_depends_on_split, runs))):
         return True
     return key not in _EXECUTION and key.partition(".")[0] not in _EXECUTION
 

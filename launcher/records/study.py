@@ -28,6 +28,7 @@ class Study:
     def of(cls, name: str | None) -> "Study":
         """One run or one sweep, by default the latest."""
         folder, runs = find(name)
+        runs += _renamed_jobs(folder, runs) if is_sweep(folder) else []
         return cls(folder, runs, [folder] * len(runs))
 
     @classmethod
@@ -95,13 +96,20 @@ def _runs_under(folder: Path, real: str, seen: set[str]) -> Iterator[tuple[str, 
         except Refusal:  # they have all been deleted
             return
         else:
-            start = len(str(folder))
+            jobs, start = jobs + _renamed_jobs(folder, jobs), len(str(folder))
             yield from ((real + str(job.path)[start:], job, folder) for job in jobs)
             return
     for entry in _subfolders(folder):
         path = folder / entry.name
         inner = str(path.resolve()) if entry.is_symlink() else f"{real}/{entry.name}"
         yield from _runs_under(path, inner, seen)
+
+
+def _renamed_jobs(sweep: Path, listed: list[RunFolder]) -> list[RunFolder]:
+    """The runs in a sweep's folder that it does not list. A link to a job is not another."""
+    names = {job.path.name for job in listed}
+    others = (e for e in _subfolders(sweep) if e.name not in names and not e.is_symlink())
+    return [RunFolder(sweep / entry.name) for entry in others if is_run(sweep / entry.name)]
 
 
 def _subfolders(folder: Path) -> list[os.DirEntry[str]]:

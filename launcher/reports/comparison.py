@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+from launcher.records.index import FlatSettings, settings_in
 from launcher.records.record import Record
+from launcher.records.roles import SPLIT_KEYS, decides_training
 from launcher.records.study import Study
 from launcher.reports import table
 from launcher.reports.columns import varied_settings
@@ -23,15 +25,24 @@ class Comparison:
         self.study, self.records = study, records
         self.settings = settings = varied_settings(study, records)
         self.over = list(over if over is not None else ["seed"] * ("seed" in settings[0]))
-        self.groups: list[Group] = grouped(settings, records, self.over) if self.over else []
+        self.groups: list[Group] = (
+            grouped(settings, records, self.over, self._decides_training) if self.over else []
+        )
         if over is None and all(len(group.members) == 1 for group in self.groups):
             self.over = []
         if not self.over:
             self.groups = ungrouped(settings, records)
 
     @cached_property
+    def _configs(self) -> list[FlatSettings]:
+        return settings_in(self.study)
+
+    def _decides_training(self, key: str) -> bool:
+        return decides_training(key, *(self._configs if key in SPLIT_KEYS else ()))
+
+    @cached_property
     def ranking(self) -> Ranking:
-        return rank(self.groups)
+        return rank(self.groups, self._decides_training)
 
     @cached_property
     def run_rows(self) -> list[table.Row]:

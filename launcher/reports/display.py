@@ -65,7 +65,7 @@ class Display:
     """
 
     def __init__(self, labels: dict[Path, str]) -> None:
-        self._labels = labels  # empty for a run on its own
+        self.labels = labels  # empty for a run on its own
         self._seen: dict[Path, _RunDisplayState] = {}
         self._notices: set[str] = set()
         self._on_terminal = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
@@ -98,7 +98,7 @@ class Display:
 
     def _show(self, run: RunFolder, record: Record, over: bool) -> None:
         seen = self._seen.setdefault(run.path, _RunDisplayState())
-        name = self._labels.get(run.path)
+        name = self.labels.get(run.path)
         prefix = f"[{name}] " if name else ""
         self.notices(record.notices)
         self._incidents(record, seen, prefix)

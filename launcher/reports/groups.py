@@ -16,6 +16,8 @@ Settings = dict[str, str]
 _FINGERPRINTS: dict[str, Callable[[Record], Mapping[str, str]]] = {
     "code": lambda record: record.modules,
     "data": lambda record: record.data_files or {},
+    # The config has only the last values, and the steps before a resume may have had others.
+    "resumes": lambda record: {"": str(record.late_changes())} if record.started else {},
 }
 
 
@@ -66,7 +68,10 @@ def ungrouped(settings: list[Settings], records: Sequence[Record]) -> list[Group
 
 
 def grouped(
-    settings: list[Settings], records: Sequence[Record], over: Sequence[str]
+    settings: list[Settings],
+    records: Sequence[Record],
+    over: Sequence[str],
+    decides: Callable[[str], bool] = decides_training,
 ) -> list[Group]:
     """Group the runs that agree in all but the keys of `over`.
 
@@ -78,7 +83,7 @@ def grouped(
     for key in (key for key in over if key not in known):
         raise Refusal(f"these runs do not differ in {key}.\n{suggest(key, known, '--over ')}")
     others = [key for key in settings[0] if key not in over]
-    keys = [key for key in others if key == "precision" or decides_training(key)]
+    keys = [key for key in others if key == "precision" or decides(key)]
     for name, fingerprint in _FINGERPRINTS.items():
         if name not in (*over, *others):
             versions = _versions(list(map(fingerprint, records)))
@@ -117,7 +122,7 @@ def _merit(record: Record) -> tuple[bool, str]:
 
 
 def _versions(fingerprints: list[Mapping[str, str]]) -> list[str]:
-    """Number the versions of the code or the data. Two differ only by a file that both have."""
+    """Number the versions of the code, say. Two differ only by an entry that both have."""
     versions: list[dict[str, str]] = []
     numbers = []
     for own in fingerprints:

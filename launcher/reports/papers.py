@@ -21,6 +21,7 @@ _LATEX = str.maketrans(
         "±": r"$\pm$",
     }
 )
+_LONG_NUMBER = re.compile(r"-?\d+\.\d{11,}(e-?\d+)?")
 # An underscore inside a word is no emphasis. The last three begin links of GitHub's own.
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$!#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@")
 
@@ -46,8 +47,21 @@ def _cells(
     rows: list[Row], best: tuple[int, str] | None, escape: Callable[[str], str], bold: str
 ) -> list[list[str]]:
     names = columns(rows)
+    rows = _with_short_numbers(rows, names)
     lines = [[escape(one_line(name)) for name in names]]
     for number, row in enumerate(rows):
         texts = {name: escape(one_line(cell(row.get(name)))) for name in names}
         lines.append([bold % t if (number, name) == best else t for name, t in texts.items()])
     return lines
+
+
+def _with_short_numbers(rows: list[Row], names: list[str]) -> list[Row]:
+    """Cut a search's values of 17 digits to 4, in each column that they still tell apart."""
+    for name in names:
+        texts = {row[name] for row in rows if isinstance(row.get(name), str)}
+        short = {
+            text: f"{float(text):.4g}" if _LONG_NUMBER.fullmatch(text) else text for text in texts
+        }
+        if len(set(short.values())) == len(texts):
+            rows = [row | {name: short.get(row.get(name), row.get(name))} for row in rows]
+    return rows

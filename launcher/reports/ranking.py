@@ -2,6 +2,8 @@
 
 import math
 import statistics
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from launcher.records.roles import decides_training
@@ -25,10 +27,11 @@ class Ranking:
         return self.order[0] if self.metric and self.order[1:] and not self.doubt else None
 
 
-def rank(groups: list[Group]) -> Ranking:
+def rank(groups: list[Group], decides: Callable[[str], bool] = decides_training) -> Ranking:
     """Go by `train.monitor` of the exported weights, or else by the training loss."""
     started = (r for group in groups for r in group.members.values() if r.started)
-    monitor, mode = next(((r.monitor, r.monitor_mode) for r in started), ("", "min"))
+    objectives = Counter((record.monitor, record.monitor_mode) for record in started)
+    monitor, mode = max(objectives, key=objectives.__getitem__, default=("", "min"))
     for metric, sign in ((monitor, 1 if mode == "min" else -1), ("loss", 1)):
         costs = [math.inf if (v := latest_mean(g, metric)) is None else sign * v for g in groups]
         if min(costs) < math.inf:
@@ -36,7 +39,11 @@ def rank(groups: list[Group]) -> Ranking:
                 (c == math.inf, not g.is_complete, c) for c, g in zip(costs, groups, strict=True)
             ]
             order = sorted(range(len(groups)), key=keys.__getitem__)
-            return Ranking(metric, order, _doubt([(groups[n], costs[n]) for n in order], metric))
+            if len(objectives) > 1:
+                return Ranking(metric, order, "the runs differ in train.monitor or its direction")
+            return Ranking(
+                metric, order, _doubt([(groups[n], costs[n]) for n in order], metric, decides)
+            )
     return Ranking(None, list(range(len(groups))), None)
 
 
@@ -49,10 +56,14 @@ def latest_mean(group: Group, metric: str) -> float | None:
     return statistics.fmean(known) if known else None
 
 
-def _doubt(ranked: list[tuple[Group, float]], metric: str) -> str | None:
+def _doubt(
+    ranked: list[tuple[Group, float]], metric: str, decides: Callable[[str], bool]
+) -> str | None:
     (leader, best), *others = ranked
     if not leader.is_complete:
         return "it has not completed"
+    if any(record.is_active for group, _ in others for record in group.members.values()):
+        return "others have yet to end"
     # A group of one run is taken to vary as much as the typical other one.
     stds = [group.statistic(metric).std for group, _ in ranked]
     typical = statistics.median([std for std in stds if std is not None] or [0.0])
@@ -64,9 +75,9 @@ def _doubt(ranked: list[tuple[Group, float]], metric: str) -> str | None:
         if lead < 0:
             return "another setting is better in the seeds that have completed"
         if lead <= own + spread and own + spread:
-            return "its lead is within the spread over seeds"
+            return "its lead is within the spread"
         keys = (key for key, value in leader.settings.items() if rival.settings[key] != value)
-        least = _LEAST_LEAD if any(map(decides_training, keys)) else _LEAST_LEAD_BY_EXECUTION
+        least = _LEAST_LEAD if any(map(decides, keys)) else _LEAST_LEAD_BY_EXECUTION
         if lead <= least * max(abs(best), abs(cost)):
             return "its lead is no more than rounding"
     return None

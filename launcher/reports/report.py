@@ -26,8 +26,8 @@ def write_report(
         "table.md": as_markdown(rows, best),
     }
     for name, text in reversed(texts.items()):  # the page last, so that the others are as new
-        if text is None:
-            (folder / name).unlink(missing_ok=True)  # an earlier report's would now be out of date
-        else:
+        if text is not None:
             write_text(folder / name, text)
+        elif (folder / "report.html").exists():  # an earlier report's would now be out of date
+            (folder / name).unlink(missing_ok=True)
     return [folder / name for name, text in texts.items() if text is not None]

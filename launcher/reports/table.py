@@ -121,7 +121,11 @@ def with_spread(mean: float | None, std: float | None) -> str:
     if mean is None or std is None:
         return text
     decimals = len(text.partition(".")[2])
-    return f"{text} ± {std:.1e}" if "e" in text else f"{text} ± {std:.{decimals}f}"
+    return (
+        f"{text} ± {std:.1e}"
+        if "e" in text or 0 < std < 10**-decimals / 2
+        else f"{text} ± {std:.{decimals}f}"
+    )
 
 
 def as_text(rows: list[Row]) -> str:

@@ -15,7 +15,6 @@ from typing import Any
 
 import optuna
 from optuna.distributions import CategoricalDistribution
-from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from launcher.base.errors import Refusal
@@ -30,10 +29,10 @@ warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a trial has ended. With neither field, it has failed."""
+    """How a trial has ended, in costs, of which lower ones are better. With neither, it failed."""
 
-    value: float | None = None  # the objective, or its mean over the trial's seeds
-    pruned_after: list[float] | None = None  # the objective at each of its evaluations
+    cost: float | None = None  # the mean over its seeds
+    pruned_after: list[float] | None = None  # that of each of its evaluations
 
 
 def is_grid(sweeper: OptunaSweeper) -> bool:
@@ -47,10 +46,9 @@ def _kind(sweeper: OptunaSweeper) -> Any:
 class Sampler:
     """Trials are known by the search's own numbers, and may end in any order."""
 
-    def __init__(self, sweeper: OptunaSweeper, space: Space, direction: str) -> None:
+    def __init__(self, sweeper: OptunaSweeper, space: Space) -> None:
         self.total = sweeper.n_trials
         self._sweeper, self._space = sweeper, space
-        self._direction = StudyDirection.MINIMIZE if direction == "min" else StudyDirection.MAXIMIZE
         self._trials: dict[int, optuna.Trial] = {}
         self._cells: list[Point] | None = None  # what is left of a grid
         if is_grid(sweeper):  # Optuna's own goes by its trials' numbers, which a replay can shift
@@ -64,7 +62,7 @@ class Sampler:
             sampler = optuna.samplers.RandomSampler() if is_grid(sweeper) else sweeper.sampler()
         except (TypeError, ValueError) as error:
             raise Refusal(f"hydra.sweeper.sampler cannot be built: {error}") from None
-        self._study = optuna.create_study(sampler=sampler, direction=self._direction)
+        self._study = optuna.create_study(sampler=sampler)
 
     def ask(self, number: int) -> Point:
         if self._cells:
@@ -95,17 +93,17 @@ class Sampler:
             for count, value in enumerate(outcome.pruned_after, start=1):
                 trial.report(value, count)
             self._study.tell(trial, state=TrialState.PRUNED)
-        elif outcome.value is None:
+        elif outcome.cost is None:
             self._study.tell(trial, state=TrialState.FAIL)
         else:
-            self._study.tell(trial, outcome.value)
+            self._study.tell(trial, outcome.cost)
 
-    def export(self, name: str) -> None:
+    def export(self, name: str, direction: str) -> None:
         """Add the trials that have ended to `hydra.sweeper.storage`, for Optuna's own tools."""
         stored = optuna.create_study(
             storage=self._sweeper.storage,
             study_name=self._sweeper.study_name or name,
-            direction=self._direction,
+            direction="minimize" if direction == "min" else "maximize",
             load_if_exists=True,
         )
         known = {trial.user_attrs.get("trial") for trial in stored.get_trials(deepcopy=False)}
@@ -116,6 +114,9 @@ class Sampler:
             ).state.is_finished() and f"{name}:{number}" not in known:
                 copy = deepcopy(own)
                 copy.user_attrs["trial"] = f"{name}:{number}"
+                if direction == "max":
+                    copy.values = copy.values and [-cost for cost in copy.values]
+                    copy.intermediate_values = {n: -c for n, c in copy.intermediate_values.items()}
                 stored.add_trial(copy)
 
 

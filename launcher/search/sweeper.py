@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from annotated_types import Ge
 from omegaconf import DictConfig, OmegaConf
@@ -13,8 +13,8 @@ from launcher.base.notices import notice
 from launcher.config.errors import readable_errors
 from launcher.config.overrides import check_job_count
 from launcher.records.interpolation import plain
-from launcher.records.settings import TrainSettings, annotation_of, declared
-from launcher.targets import Factory, Target, convert
+from launcher.records.settings import TrainSettings, declared
+from launcher.targets import Factory, Target
 from launcher.values import Count
 
 
@@ -57,15 +57,6 @@ class OptunaSweeper:
                 f"objective is {objective.monitor}.\nUse hydra.sweeper.direction={wanted}, or say "
                 "what to search for with train.monitor and train.monitor_mode."
             )
-
-
-def objective_of(config: DictConfig) -> TrainSettings:
-    """The `train.monitor` and `train.monitor_mode` that a search goes by."""
-    given: dict[str, Any] = {
-        key: convert(f"train.{key}", config.train[key], annotation_of(f"train.{key}"))
-        for key in ("monitor", "monitor_mode")
-    }
-    return TrainSettings(**given)
 
 
 def seed_overrides(config: DictConfig) -> list[str]:

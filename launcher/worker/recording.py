@@ -5,6 +5,7 @@ import math
 import os
 import platform
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,16 +25,30 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__)  # noqa: PTH120
 _NOT_OF_PROJECT = ("launcher", "torch", "__main__", "__mp_main__")  # torch generates modules
 
 
-def record_start(plan: Plan, runner: ModelRunner, state: TrainerState, nodes: list[str]) -> None:
+def record_start(
+    plan: Plan,
+    runner: ModelRunner,
+    state: TrainerState,
+    nodes: list[str],
+    origin: Mapping[str, str] | None = None,
+) -> None:
+    """`origin` has the digest of the weights that the run starts from, which later jobs keep."""
     libraries = {name: installed_version(name) for name in _LIBRARIES}
     save_packages(plan.run)
     modules = _project_modules(plan)
     with plan.run.editing() as record:
         vars(record).update(plan.headline())
-        if record.pending_overrides and state.step:
-            record.resumes.append({"step": state.step, "overrides": record.pending_overrides})
+        latest = {each.partition("=")[0].lstrip("+"): each for each in record.overrides}
+        repeated = {each.lstrip("+") for each in latest.values()}  # as by a script that loops
+        changes = [
+            each for each in record.pending_overrides or () if each.lstrip("+") not in repeated
+        ]
+        if changes and state.step:
+            record.resumes.append({"step": state.step, "overrides": changes})
         record.overrides, record.pending_overrides = plan.overrides, None
-        record.modules, record.data_files = modules, state.data.get("data_files")
+        kept = {k: v for k, v in (record.data_files or {}).items() if k.startswith("checkpoint.")}
+        record.modules = modules
+        record.data_files = state.data.get("data_files", {}) | kept | dict(origin or {})
         if plan.code:
             record.code = _history(record, {"step": state.step, **plan.code})
         record.started, record.nodes, record.slow_ranks = now(), nodes, []

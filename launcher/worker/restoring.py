@@ -1,6 +1,6 @@
 """Give a newly built job its starting point: a checkpoint, `checkpoint.init_from`, or step 0."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from launcher.checkpoints.copying import inherit_best
 from launcher.checkpoints.frozen import rebuild_frozen
 from launcher.checkpoints.reader import Reader, read_plain_file
 from launcher.checkpoints.store import Store
+from launcher.data.files import digest_of
 from launcher.data.sources import Source
 from launcher.optim.ema import MovingAverage
 from launcher.optim.lr_scheduler import follows_length
@@ -38,6 +39,7 @@ class Restorer:
     data_check: DataCheck
     watchdog: Watchdog
     origin: Reader | None = None  # what `checkpoint.init_from` has given the weights
+    origin_digest: dict[str, str] = field(default_factory=dict)  # by its key, in a run's first job
 
     def restore(self, source: Source) -> tuple[TrainerState, Source]:
         """Returns where the run stands, and the source that can go on from there.
@@ -69,8 +71,10 @@ class Restorer:
         with self.watchdog.paused():  # large files take long to compare
             if reader and settings.check_data:
                 self.data_check.compare(source, reader.manifest)
-            elif settings.check_data and plan.expected_data:
-                self.data_check.compare_with_earlier_run(plan.expected_data)
+            if (is_loaded or reader is None) and not plan.entry:
+                self.origin_digest = self._digest_of_origin(reader or self.origin)
+                if settings.check_data and plan.expected_data:
+                    self.data_check.compare_with_earlier_run(plan.expected_data, self.origin_digest)
             if not plan.entry:
                 self.data_check.remember(source, state)
             if reader and is_loaded and settings.keep_best and runner.world.rank == 0:
@@ -122,6 +126,17 @@ class Restorer:
 
         is_done = rebuild_frozen(folder, saved, files, full_tensor, writes=runner.world.rank == 0)
         return runner.world.broadcast(is_done)
+
+    def _digest_of_origin(self, reader: Reader | None) -> dict[str, str]:
+        """The key names a folder, which may hold other weights when a run is repeated."""
+        settings, world = self.plan.checkpoint, self.runner.world
+        if reader is None:
+            return {}
+        key, digest = "checkpoint.load" if settings.load else "checkpoint.init_from", ""
+        if world.rank == 0:
+            is_file = (path := Path(settings.init_from or "")).is_file()
+            digest = digest_of([path if is_file else reader.folder / manifest.NAME])
+        return {key: world.broadcast(digest)}
 
     def _open_origin(self, name: str) -> Reader:
         if Path(name).is_file():

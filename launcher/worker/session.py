@@ -217,7 +217,7 @@ class Session:
         stack.callback(batches.close)
         if self.world.rank == 0:
             save_config(plan)  # only now, so that a resume that is refused changes nothing
-            record_start(plan, runner, state, nodes[:: plan.devices])
+            record_start(plan, runner, state, nodes[:: plan.devices], self.restorer.origin_digest)
         reporter = Reporter(
             plan, runner, state, self.media, self.loggers, reducer, lambda: batches.seconds_waited
         )

@@ -156,3 +156,14 @@ def test_watched_report_follows_a_run_to_its_end(cli):
     watching.wait().expect(0)
     assert drawn(cli.folder / "run")["reload"] is None
     assert "cancelled" in (cli.folder / "run/summary.csv").read_text()
+
+
+def test_values_from_the_environment_are_compared_and_never_shown(cli):
+    tagged = ["recipe=eventful", "+recipe.event=${oc.env:T}", "train.steps=1"]
+    cli("-m", *tagged, "seed=0,1", "hydra.sweep.dir=outputs/a", T="s3cr3t-one").expect(0)
+    cli.train("outputs/b", *tagged, "seed=2", T="s3cr3t-two")
+    (cli.folder / "outputs/a/1").rename(cli.folder / "outputs/a/best")
+    out = cli("report", "outputs").expect(0).out + cli("diff", "outputs/a/0", "outputs/b").out
+    assert "${oc.env:T} (1)  2 " in out and "${oc.env:T} (1)  ${oc.env:T} (2)" in out
+    assert "s3cr3t" not in out + (cli.folder / "outputs/report.html").read_text()
+    cli("report", "outputs", "--to", "outputs/b/run.json/x").refused("--to DIR")

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+import launcher
 from tests.support.results import assert_identical
 from tests.support.server import RELEASED
 
@@ -75,6 +76,8 @@ def test_extended_sweep_is_the_sweep_that_had_all_values_from_the_start(project)
     ).read_text()
     assert "has all those jobs" in cli("extend", "sweep", "seed=1").expect(0).out
 
+    out = cli("extend", "sweep", "recipe.offset=0", "dry_run=true").expect(0).out
+    assert "adding 4 jobs" in out, "today's default is a new value for a sweep that had another"
     cli("extend", "sweep", "train.stepz=1").refused("Did you mean train.steps?")
     cli("extend", "sweep/0", "seed=1").refused("not a sweep", "rerun")
     assert len(jobs(cli)) == 4
@@ -85,9 +88,11 @@ def test_extended_sweep_is_the_sweep_that_had_all_values_from_the_start(project)
 
 @pytest.mark.cpu_only
 def test_new_jobs_get_what_all_were_resumed_with_and_not_what_one_was(cli):
-    cli("-m", "recipe=line", "train.steps=2", "seed=0,1", "hydra.sweep.dir=sweep").expect(0)
+    cli("-m", "recipe=line", "train.epochs=2", "seed=0,1", "hydra.sweep.dir=sweep").expect(0)
     cli("resume", "sweep", "train.steps=3").expect(0)
-    cli("extend", "sweep", "seed=2").expect(0)
+    out = cli("extend", "sweep", "seed=2").expect(0).out
+    assert "was resumed with train.steps=3 at step 2" in out
+    assert (cli.folder / "sweep/groups.csv").read_text().startswith("resumes,n,")
     cli("resume", "sweep/0", "train.steps=5", "train.clip_norm=0.5").expect(0)
     cli("extend", "sweep", "seed=3").expect(0)
     assert [job["step"] for job in jobs(cli)] == [5, 3, 3, 3]
@@ -133,5 +138,29 @@ def test_rerun_of_a_sweep_is_a_sweep(project):
     project("-m", *SHORT, "seed=0,1", "hydra.sweep.dir=sweep").expect(0)
     move_on(project)
     project("rerun", "sweep", "hydra.sweep.dir=again").expect(0)
+    project("rerun", "sweep", "seed=7").refused("is what the sweep varies")
+    assert "adding 1 job" in project("extend", "again", "seed=2", "dry_run=true").out
     assert [job["rerun_of"][-7:] for job in jobs(project, "again")] == ["sweep/0", "sweep/1"]
     assert_identical(project.run("again/1").weights, project.run("sweep/1").weights)
+
+
+@pytest.mark.cpu_only
+def test_each_option_keeps_its_own_values_and_the_starting_weights_must_be_the_same(cli):
+    def write_options(size):
+        for name, own in (("p", 28), ("q", size)):
+            cli.write(f"more/recipe/{name}.yaml", f"_target_: tests.recipes.Line\nsize: {own}")
+
+    write_options(20)
+    cli.train("base", "recipe=line", "train.steps=1")
+    sweep = ["recipe=p,q", "train.steps=1", "checkpoint.init_from=base", "hydra.sweep.dir=sweep"]
+    cli("-m", "--config-dir", "more", *sweep).expect(0)
+    write_options(64)
+    cli("extend", "sweep", "seed=1").expect(0)
+    assert [run.config.recipe.size for run in launcher.runs(cli.folder / "sweep")] == [
+        28,
+        20,
+        28,
+        20,
+    ]
+    cli("resume", "base", "train.steps=2").expect(0)
+    cli("rerun", "sweep/0").refused("checkpoint.init_from has other contents")

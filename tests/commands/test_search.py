@@ -142,9 +142,11 @@ def test_resumed_search_matches_an_uninterrupted_one(cli, how):
     assert trials(cli)[:-1] == trials(cli, "whole")
 
 
-def test_search_maximises_with_monitor_mode_max(cli):
-    upward = ["train.monitor_mode=max", "optimizer.lr=interval(0.001,0.1)"]
+def test_search_goes_by_the_objective_that_its_trials_have(cli):
+    cli.train("base", "recipe=line", "train.steps=2", "train.monitor_mode=max")
+    upward = ["checkpoint.load=base", "optimizer.lr=interval(0.001,0.1)"]
     cli(*SEARCH, *upward, "hydra.sweeper.n_trials=2").expect(0)
+    cli("resume", "sweep", "train.monitor_mode=min").refused("looks for the max of eval_loss")
     found = (cli.folder / "sweep/optimization_results.yaml").read_text()
     assert f"best_value: {max(loss for _, loss in trials(cli))}" in found
 

@@ -113,16 +113,37 @@ def test_killed_run_is_marked_failed_and_its_resume_continues_it_in_both_loggers
     assert [event.step for event in events.Scalars("loss")] == list(range(1, 9))
 
 
+class Waking(Line):
+    """The server answers again only once this has trained."""
+
+    def export(self, model, folder):
+        (folder / "trained").touch()
+
+
+def test_training_does_not_wait_for_a_server_that_hangs(cli, server):
+    os.killpg(server.process.pid, signal.SIGSTOP)
+    try:
+        arguments = [*using(Waking), *SHORT, "logger=mlflow", "logger.experiment=slow"]
+        command = cli.start(*arguments, "hydra.run.dir=run", MLFLOW_TRACKING_URI=server.uri)
+        wait_until((cli.folder / "run/trained").exists)
+    finally:
+        os.killpg(server.process.pid, signal.SIGCONT)
+    command.wait().expect(0)
+    (run,) = server.runs("slow")
+    assert run["info"]["status"] == "FINISHED" and len(server.history(run, "loss")) == 8
+
+
 @pytest.mark.matrix
 def test_rows_that_a_server_has_missed_are_sent_by_the_next_resume(cli, server):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        down = f"logger.tracking_uri=http://127.0.0.1:{closed.getsockname()[1]}"
+        down = {"MLFLOW_TRACKING_URI": f"http://me:s3cr3t@127.0.0.1:{closed.getsockname()[1]}"}
         own = cli.train(
-            "run", "recipe=line", *SHORT, "logger=mlflow", "logger.experiment=late", down
+            "run", "recipe=line", *SHORT, "logger=mlflow", "logger.experiment=late", **down
         )
-    assert "logger=mlflow failed" in own.record["notices"][0]
-    cli("resume", "run", "train.steps=9", f"logger.tracking_uri={server.uri}").expect(0)
+    assert "logger=mlflow failed" in own.record["notices"][-1]
+    assert "s3cr3t" not in own.log() + str(own.record)
+    cli("resume", "run", "train.steps=9", MLFLOW_TRACKING_URI=server.uri).expect(0)
     (run,) = server.runs("late")
     assert server.history(run, "loss") == list(enumerate(own.column("loss"), start=1))
 

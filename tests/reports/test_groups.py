@@ -107,3 +107,13 @@ def test_band_is_the_spread_at_the_steps_that_all_seeds_have():
     ]
     ((line,),) = (chart["lines"] for chart in charts_of([runs], 1))
     assert (line["x"], line["y"], line["spread"]) == ([1, 2], [2, 4], [1.414, 2.828])
+
+
+@pytest.mark.parametrize(
+    "other", [{"state": "running"}, {"monitor_mode": "max"}, {"monitor": "eval_f1"}]
+)
+def test_nobody_wins_against_a_run_that_is_going_on_or_has_another_objective(other):
+    assert (
+        rank(ungrouped([{"a": "1"}, {"a": "2"}], [record(1.0), record(5.0, **other)])).winner
+        is None
+    )

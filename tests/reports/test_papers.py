@@ -33,3 +33,8 @@ def test_winner_is_bold_with_its_spread():
     rows = [{"lr": "0.1", "eval_loss": with_spread(2.12345, 0.0041)}]
     assert r"0.1 & \textbf{2.123 $\pm$ 0.004} \\" in as_latex(rows, (0, "eval_loss"))
     assert "| 0.1 | **2.123 ± 0.004** |" in as_markdown(rows, (0, "eval_loss"))
+
+
+def test_searched_values_are_shortened_and_a_small_spread_stays_visible():
+    rows = [{"lr": "0.044764680455073584", "loss": with_spread(11.63, 0.0012)}]
+    assert "| 0.04476 | 11.63 ± 1.2e-03 |" in as_markdown(rows, None)

@@ -41,7 +41,10 @@ class Submission:
         alike = defaultdict(list)
         for plan, request in jobs:
             where = plan.cwd, plan.snapshot, plan.node_counts, plan.pack
-            alike[repr((request, request.options(plan, plan.pack), where))].append((plan, request))
+            options = request.options(plan, plan.pack)
+            if plan.pack > 1:  # by default it is the recipe's, and several may share a pack
+                del options["job_name"]
+            alike[repr((request, options, where))].append((plan, request))
         for group in alike.values():
             request, plans = group[0][1], [plan for plan, _ in group]
             limit, paths = site.array_limit(request.clusters()), self._import_paths(plans[0])

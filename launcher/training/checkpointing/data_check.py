@@ -46,12 +46,13 @@ class DataCheck:
         known = saved.get("data_files", {})
         return [name for name, now in self._digests.items() if known.get(name, now) != now]
 
-    def compare_with_earlier_run(self, data_files: Mapping[str, str]) -> None:
-        """For `rerun` and `extend`, whose results are set beside those of earlier runs."""
-        if changed := self.changed_files({"data_files": data_files}):
+    def compare_with_earlier_run(self, known: Mapping[str, str], origin: Mapping[str, str]) -> None:
+        """For `rerun` and `extend`. `origin` has the digest of any starting weights."""
+        digests = {**self._digests, **origin}
+        if changed := [name for name, now in digests.items() if known.get(name, now) != now]:
             raise Refusal(
                 f"{some(changed)} has other contents than the earlier run had, so their results "
-                "would not compare.\nRestore the data, or add checkpoint.check_data=false."
+                "would not compare.\nRestore it, or add checkpoint.check_data=false."
             )
 
     def compare(self, source: Source, saved: Mapping[str, Any]) -> None:
