@@ -40,6 +40,8 @@ def show(
 def _spread(values: Sequence[float]) -> str:
     if len(values) == 1:
         return _number(values[0])
+    if not all(map(math.isfinite, values)):  # which have no quartiles
+        return f"{_number(statistics.median(values))} of {', '.join(map(_number, values))}"
     low, median, high = map(_number, statistics.quantiles(values, n=4, method="inclusive"))
     return f"{median} [{low}, {high}]"
 

@@ -40,7 +40,7 @@ class Pruning:
 
     rule: Literal["asha", "median"]
     reduction_factor: int
-    min_evaluations: int
+    min_evaluations: int | None  # None leaves it to `records.pruning.first_verdict`
     search: str  # the search's folder, relative to the run's
     leader: str | None = None  # likewise the job of its trial's first seed, if that is another
 

@@ -24,10 +24,21 @@ FEWEST_FOR_MEDIAN = 3  # other trials
 FOLLOWS_LEADER = "its trial's first seed was pruned"
 
 
-def why_pruned(pruning: Pruning, own: Costs, others: Iterable[Costs]) -> str | None:
-    """Why a trial is to end at its latest evaluation, or None. `others` is read only if needed."""
+def first_verdict(pruning: Pruning, steps_between: int, last_step: int) -> int:
+    """The first evaluation at which a trial is judged. By default it leaves room for two rungs.
+
+    Earlier ones would mostly tell which trial has the highest rate and the shortest warm-up.
+    """
+    two_rungs = pruning.reduction_factor**2
+    return pruning.min_evaluations or max(1, round(last_step / two_rungs / steps_between))
+
+
+def why_pruned(pruning: Pruning, rung: int, own: Costs, others: Iterable[Costs]) -> str | None:
+    """Why a trial is to end at its latest evaluation, or None. `others` is read only if needed.
+
+    `rung` is its `first_verdict`.
+    """
     count, factor = len(own), pruning.reduction_factor
-    rung = pruning.min_evaluations
     while pruning.rule == "asha" and rung < count:
         rung *= factor
     if count < rung:

@@ -27,7 +27,7 @@ class OptunaSweeper:
     n_jobs: Count | None = None
     pruner: Literal["asha", "median"] | None = None
     reduction_factor: Annotated[int, Ge(2)] = 3
-    min_evaluations: Count = 1
+    min_evaluations: Count | None = None
     direction: Literal["minimize", "maximize"] | None = None
     storage: str | None = None
     study_name: str | None = None

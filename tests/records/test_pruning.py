@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.records.plan import Pruning
-from launcher.records.pruning import FEWEST_FOR_MEDIAN, why_pruned
+from launcher.records.pruning import FEWEST_FOR_MEDIAN, first_verdict, why_pruned
 
 CURVES = st.lists(st.lists(st.integers(0, 20).map(float), min_size=9, max_size=9), max_size=12)
 
@@ -33,7 +33,11 @@ def by_optuna(study, curve):
 def assert_same_as(pruner, pruning, curves):
     study, earlier = optuna.create_study(pruner=pruner), []
     for curve in curves:
-        earlier.append(follow(curve, lambda costs: why_pruned(pruning, costs, earlier)))
+        earlier.append(
+            follow(
+                curve, lambda costs: why_pruned(pruning, pruning.min_evaluations, costs, earlier)
+            )
+        )
         assert earlier[-1] == by_optuna(study, curve)
 
 
@@ -51,5 +55,11 @@ def test_median_matches_optunas(curves, first):
 
 def test_diverged_trial_is_pruned_and_is_no_rival():
     asha = Pruning("asha", 2, 1, "..")
-    assert why_pruned(asha, [math.inf], []) == "is not finite"
-    assert why_pruned(asha, [2.0], [[1.0], [math.inf], [math.inf]]) == "is in place 2 of 2"
+    assert why_pruned(asha, 1, [math.inf], []) == "is not finite"
+    assert why_pruned(asha, 1, [2.0], [[1.0], [math.inf], [math.inf]]) == "is in place 2 of 2"
+
+
+def test_first_verdict_comes_at_a_ninth_of_the_run_unless_it_is_set():
+    default, chosen = Pruning("asha", 3, None, ".."), Pruning("asha", 3, 2, "..")
+    assert [first_verdict(default, every, 900) for every in (1, 10, 500)] == [100, 10, 1]
+    assert first_verdict(chosen, 10, 900) == 2

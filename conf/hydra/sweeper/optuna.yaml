@@ -7,7 +7,7 @@ n_trials: 20
 n_jobs: null
 pruner: null
 reduction_factor: 3
-min_evaluations: 1
+min_evaluations: null
 params: null
 direction: null
 storage: null

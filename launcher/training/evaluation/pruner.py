@@ -14,6 +14,7 @@ from launcher.records.plan import Plan
 from launcher.records.pruning import (
     FOLLOWS_LEADER,
     Costs,
+    first_verdict,
     publish_costs,
     published_costs,
     why_pruned,
@@ -53,7 +54,8 @@ class Pruner:
             if settings.monitor in metrics:
                 self._costs[self._state.step] = settings.cost(metrics)
                 publish_costs(self._run, settings, own := list(self._costs.values()))
-                if reason := why_pruned(self._pruning, own, self._others()):
+                first = first_verdict(self._pruning, min(self._costs), self._state.last_step)
+                if reason := why_pruned(self._pruning, first, own, self._others()):
                     return f"at evaluation {len(own)}, its {settings.monitor} {reason}"
         return None
 
