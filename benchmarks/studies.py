@@ -16,32 +16,40 @@ _SMALL_GPT = (
     *("recipe.layers=1", "recipe.width=32", "recipe.context=16", "recipe.eval_characters=2048"),
     *("recipe.sample_characters=1", "train.steps=270", "train.eval_every=10"),
 )
-_SPACE = (
+_RATES = (
     "optimizer.lr=tag(log,interval(1e-4,1e-1))",
     "optimizer.weight_decay=tag(log,interval(1e-3,1))",
-    "scheduler.warmup_steps=int(interval(0,50))",
 )
+_WARM_UPS = {"a fixed warm-up": "27", "a searched warm-up": "int(interval(0,50))"}
 _AT_ONCE, _JOBS, _PACK, _RUNS = 8, 24, 12, 10_000
 # They need an Optuna that the launcher cannot use, so `make bench` installs them apart.
 _HYDRA_PLUGINS = Path(sys.prefix, "hydra-plugins")
 
 
 def pruning(bench: Bench) -> None:
+    for name, steps in _WARM_UPS.items():
+        _prune(bench, name, [*_RATES, f"scheduler.warmup_steps={steps}"])
+        shutil.rmtree(bench.folder / "searches")
+
+
+def _prune(bench: Bench, title: str, space: Command) -> None:
     """Steps are counted and not timed, so the two searches of a seed run side by side."""
     steps: dict[str, list[float]] = {"ASHA, until close": [], "unpruned, until close": []}
     steps |= {"ASHA, in all": [], "unpruned, in all": []}
     for seed in range(_SEEDS):
         search = ["-m", "hydra/sweeper=optuna", f"hydra.sweeper.n_trials={_TRIALS}", *_SMALL_GPT]
-        search += [*_SPACE, f"hydra.sweeper.sampler.seed={seed}", f"seed={seed}"]
+        search += [*space, f"hydra.sweeper.sampler.seed={seed}", f"seed={seed}"]
         pruners = {"ASHA": "asha", "unpruned": "null"}
         for process in [
             bench.start(
-                bench.launcher(*search, f"hydra.sweeper.pruner={p}", f"hydra.sweep.dir={seed}/{n}")
+                bench.launcher(
+                    *search, f"hydra.sweeper.pruner={p}", f"hydra.sweep.dir=searches/{seed}/{n}"
+                )
             )
             for n, p in pruners.items()
         ]:
             process.finish()
-        trials = {name: _records(bench, f"{seed}/{name}") for name in pruners}
+        trials = {name: _records(bench, f"searches/{seed}/{name}") for name in pruners}
         best = {name: min(map(_final_loss, each)) for name, each in trials.items()}
         print(
             f"seed {seed}: "
@@ -50,12 +58,14 @@ def pruning(bench: Bench) -> None:
         for name, each in trials.items():
             steps[f"{name}, until close"].append(_steps_until(each, _CLOSE * best["unpruned"]))
             steps[f"{name}, in all"].append(sum(trial["step"] for trial in each))
+    for name, values in steps.items():
+        print(f"{name}, by seed: {', '.join(f'{value:.0f}' for value in values)}")
     ratios = [
         Ratio("ASHA, until close", "unpruned, in all", 0.35),
         Ratio("ASHA, until close", "unpruned, until close"),
         Ratio("ASHA, in all", "unpruned, in all"),
     ]
-    show(f"Steps until {_TRIALS} trials are within 1% of the unpruned best", "steps", steps, ratios)
+    show(f"Steps to come within 1% of the unpruned best, with {title}", "steps", steps, ratios)
 
 
 def _records(bench: Bench, folder: str) -> list[dict[str, Any]]:

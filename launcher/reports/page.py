@@ -12,6 +12,7 @@ from launcher.records import media
 from launcher.records.folder import RunFolder
 from launcher.records.metrics import read_rows
 from launcher.records.record import Record
+from launcher.records.search import is_search
 from launcher.reports import table
 from launcher.reports.comparison import Comparison
 from launcher.reports.curves import charts_of
@@ -37,7 +38,9 @@ def as_html(comparison: Comparison, reload_seconds: float | None) -> str:
         "runs": [{"label": labels[n], "rank": order.index(n)} for n in drawn],
         "best": None if best is None else drawn.index(best),
         "charts": charts_of(rows, len(drawn)),
-        "effects": effect_charts(comparison) if len(groups) > 2 else [],
+        "effects": effect_charts(comparison)
+        if groups[2:] or is_search(comparison.study.folder)
+        else [],
         "reload": reload_seconds,
     }
     limit = max(1, _MAX_MEDIA // len(drawn))

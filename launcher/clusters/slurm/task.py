@@ -144,7 +144,7 @@ class _Task:
             supervisor.kill()
             del self._running[attempt]
             self._exits[attempt] = Exit.OK if record.is_finished else Exit.STOPPED
-            if self._is_first:
+            if self._is_first and not self._received:
                 attempt.leave_pack()
 
     def _decide_course(self, supervisors: dict[Attempt, Supervisor]) -> None:
