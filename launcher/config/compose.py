@@ -6,6 +6,7 @@ from typing import Any
 
 from hydra import version as hydra_version
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.object_type import ObjectType
 from hydra.types import RunMode
@@ -91,6 +92,9 @@ class Composer:
             if folder and Path(folder).is_dir() and Path(folder).resolve() != SHIPPED / "conf":
                 path = f"{SCHEME}://{Path(folder).absolute()}"
                 search_path.prepend(provider, path, SearchPathQuery(provider=PACKAGED))
+        # If Hydra's own Optuna plugin is installed, its schemas would be applied to our options.
+        for name in ("optuna.yaml", "sampler"):
+            ConfigStore.instance().repo["hydra"]["sweeper"].pop(name, None)
         self.loader = _Loader(search_path)
         self.hydra = Hydra("launcher", self.loader)
         GlobalHydra.instance().clear()

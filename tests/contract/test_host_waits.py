@@ -16,6 +16,7 @@ pytestmark = pytest.mark.gpu_only(simulated=True)
 
 FIRST, LAST = 11, 13  # the first ten steps run the full checks, and so wait more
 STEPS = [f"train.steps={LAST}", f"train.log_every={LAST}", "train.batch_size=4"]
+STEPS += ["checkpoint.every_minutes=null"]  # on a busy machine, a save would fall into those steps
 # The engines' own waits, which docs/reference/guarantees.md lists, by the module that they are in.
 ZERO3_THROTTLE = ("deepspeed.runtime.zero.partitioned_param_coor", "deepspeed.runtime.zero.stage3")
 OFFLOADING = ("deepspeed.", "colossalai.zero.", "torch.distributed.fsdp.")

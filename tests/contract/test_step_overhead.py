@@ -67,6 +67,7 @@ def test_step_makes_one_device_read_and_the_expected_collectives(train, cell, ra
         "train.steps=15",
         "train.batch_size=4",
         "train.log_every=15",
+        "checkpoint.every_minutes=null",  # on a busy machine, a save would be counted too
         ranks=ranks,
     )
     # With a custom `weight`, the ranks have to exchange their totals.
