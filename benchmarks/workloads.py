@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.data import Dataset, Subset, TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
 from benchmarks.turns import Stopwatch
 from launcher import Recipe
@@ -76,7 +76,9 @@ class WaitingMLP(TinyMLP):
         time.sleep(self.seconds)
 
     def eval_data(self) -> Any:
-        return Subset(self.train_data(), range(self.batch_size))
+        generator = torch.Generator().manual_seed(1)
+        inputs = torch.randn(self.batch_size, 32, generator=generator)
+        return TensorDataset(inputs, torch.randint(10, (self.batch_size,), generator=generator))
 
 
 class SmallGPT(Workload):

@@ -1,5 +1,6 @@
 """List every run under some folders, filtered by its settings, state or age, and sorted."""
 
+import gc
 import json
 import math
 import statistics
@@ -37,6 +38,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--sort", help="a metric, with the best first, or a setting")
     parser.add_argument("--json", action="store_true", help="print a list of the runs' records")
     args = parser.parse_intermixed_args(argv)
+    gc.disable()  # it would take a quarter of the time, and nothing here becomes garbage
     terms = {term: None if Path(term).is_dir() else Condition.parse(term) for term in args.terms}
     conditions = [_normalised(each) for each in terms.values() if each]
     folders = [term for term, condition in terms.items() if not condition]

@@ -101,10 +101,10 @@ class Record(Headline):
 
     @classmethod
     def from_json(cls: type[R], values: dict[str, Any]) -> R:
-        known = dict(values)
-        others = {name: known.pop(name) for name in values.keys() - _stored_fields()}
-        others.pop("goodput", None)
-        return cls(**known, others=others)
+        # The class's own strings for the names, which a call matches much faster.
+        known = {name: values[name] for name in _stored_fields() if name in values}
+        unknown = values.keys() - known.keys() - {"goodput"}
+        return cls(**known, others={name: values[name] for name in unknown})
 
     def as_json(self) -> dict[str, Any]:
         values = {"format": self.format, **vars(self), "goodput": self.goodput}
@@ -172,8 +172,8 @@ class Record(Headline):
 
 
 @cache
-def _stored_fields() -> frozenset[str]:
-    return frozenset(item.name for item in fields(Record)) - {"others"}
+def _stored_fields() -> list[str]:
+    return [item.name for item in fields(Record) if item.name != "others"]
 
 
 @dataclass(kw_only=True)

@@ -31,6 +31,10 @@ from launcher.records.stored import load_plan
 _POLL_SECONDS = 0.1
 _READ_SECONDS = 1.0  # between looks at the records of a pack
 _LINGER_SECONDS = 30.0  # for which the ranks of a pack's run may outlast its end
+_IMPORTED_BY_RANKS = (
+    *("launcher.worker.session", "launcher.records.entering", "launcher.distributed.rendezvous"),
+    *("hydra.utils", "pydantic.type_adapter"),
+)
 
 
 def run_task(folder: str) -> NoReturn:
@@ -102,7 +106,8 @@ class _Task:
         if begun[1:] and all(each.plan.forkable and not each.plan.environment for each in begun):
             import_torch()  # once for the whole pack, whose ranks are forked from this process
             with importing():
-                importlib.import_module("launcher.worker.session")
+                for name in _IMPORTED_BY_RANKS:
+                    importlib.import_module(name)
         for attempt in begun:
             place = replace(attempt.place, jobs_at_once=len(begun), jobs_on_device=len(begun))
             with self._sparing_others(attempt):
