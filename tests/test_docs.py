@@ -71,6 +71,7 @@ def test_the_examples_run(project, page, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_the_starter_runs_as_its_readme_says(project):
     project("init", ".").expect(0)
     follow(project, project.folder / "README.md")

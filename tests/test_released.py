@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 RESULTS = json.loads((RELEASED / "results.json").read_text())
 
 
+@pytest.mark.matrix(but=["hooked"])
 @pytest.mark.parametrize("strategy", RESULTS)
 def test_project_written_for_a_release_reproduces_its_results(cli, strategy):
     shutil.copytree(RELEASED / "project", cli.folder, dirs_exist_ok=True)

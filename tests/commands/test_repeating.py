@@ -86,6 +86,7 @@ def test_extended_sweep_is_the_sweep_that_had_all_values_from_the_start(project)
     assert "recipe.data has other contents" in jobs(cli)[-1]["error"]
 
 
+@pytest.mark.matrix
 @pytest.mark.cpu_only
 def test_new_jobs_get_what_all_were_resumed_with_and_not_what_one_was(cli):
     cli("-m", "recipe=line", "train.epochs=2", "seed=0,1", "hydra.sweep.dir=sweep").expect(0)

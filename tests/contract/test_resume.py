@@ -63,7 +63,7 @@ def test_torch_scheduler_resumes(train):
     assert resumed.column("lr") == pytest.approx([1e-3 / 2**step for step in range(9)])
 
 
-@pytest.mark.matrix(but=["cpu-deepspeed3*adamw", "cpu-colossalai2*adamw"])
+@pytest.mark.matrix(but=["cpu-colossalai2*adamw"])
 @pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 @pytest.mark.parametrize("writer", EACH, ids=str)

@@ -67,7 +67,7 @@ def test_compile_matches_plain_pytorch(train):
     ("kind", "lora"),
     [
         ("llama", False),
-        ("qwen3", False),
+        pytest.param("qwen3", False, marks=pytest.mark.matrix),
         pytest.param("phi3", False, marks=pytest.mark.matrix),
         ("llama", True),
     ],

@@ -241,7 +241,7 @@ def test_a_model_that_is_loaded_whole_has_its_constants_in_fp32(tmp_path):
     assert torch.equal(embedding(torch.arange(4)), expected.get_input_embeddings()(torch.arange(4)))
 
 
-@pytest.mark.matrix(but=["ddp-32-x2-cpu-False", "deepspeed3-32-x2-cpu-True"])
+@pytest.mark.matrix(but=["ddp-32-x2-cpu"])
 @pytest.mark.parametrize("tied", [False, True])
 @over(ranks=[2], keep=engines("32", "16"))
 def test_added_tokens_train_under_lora(train, tmp_path, cell, ranks, tied):
@@ -269,7 +269,7 @@ class Preferring(CausalLM):
         return own - 0.5 * reference
 
 
-@pytest.mark.matrix(but=["-cpu"])
+@pytest.mark.matrix(but=["fsdp*cpu"])
 @over(ranks=[2], keep=lambda cell: engines("32")(cell) and cell.engine in ("fsdp", "deepspeed3"))
 def test_disable_adapter_matches_one_rank_when_sharded(train, llama, cell, ranks):
     job = tuning(llama, "recipe.lora.rank=2", using(Preferring)[1])

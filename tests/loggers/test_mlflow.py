@@ -120,6 +120,7 @@ class Waking(Line):
         (folder / "trained").touch()
 
 
+@pytest.mark.matrix
 def test_training_does_not_wait_for_a_server_that_hangs(cli, server):
     os.killpg(server.process.pid, signal.SIGSTOP)
     try:

@@ -32,6 +32,7 @@ def custom(cli, scheduler, **top):
     return [*LINE, "experiment=mine"]
 
 
+@pytest.mark.matrix(but=["total_steps"])
 @pytest.mark.parametrize("length", ["${total_steps:}", "${train.steps}", "${length}"])
 def test_scheduler_length_follows_the_runs_length(cli, length):
     node = {"_target_": f"{TORCH}.OneCycleLR", "max_lr": 0.1, "total_steps": length}

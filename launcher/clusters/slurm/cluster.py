@@ -140,7 +140,7 @@ def follow(
     """Show submitted jobs until all have ended.
 
     With a `submission`, it also submits the jobs that were over the site's limit, and those that
-    `events` adds. SLURM is asked ever more rarely, but a record that shows an end is seen at once.
+    `events` adds. SLURM is asked ever more rarely, but a search sees a trial's end at once.
     """
     began = asked = tried = time.monotonic()
     ended: set[str] = set()  # the folders whose records have shown an end
@@ -148,7 +148,8 @@ def follow(
         while plans or (submission and submission.pending):
             time.sleep(min(_MAX_POLL_SECONDS, _READ_SECONDS + _READ_SECONDS_PER_JOB * len(plans)))
             now, count = time.monotonic(), len(plans)
-            before, ended = ended, {plan.folder for plan in plans if _shows_an_end(plan)}
+            watched = plans if events.at_once else []  # only a search has a next job to start
+            before, ended = ended, {plan.folder for plan in watched if _shows_an_end(plan)}
             is_time = now > asked + min(_MAX_POLL_SECONDS, 0.5 + (now - began) / 60)
             if is_time or ended - before:
                 plans, asked = _still_alive(plans, display, events), now

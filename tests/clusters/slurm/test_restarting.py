@@ -56,7 +56,6 @@ def assert_ends_as_on_one_rank(cli, slurm, run, arguments):
     assert_no_process_is_left(cli)
 
 
-@pytest.mark.gpu_too
 def test_ranks_restart_inside_the_allocation_and_so_do_killed_tasks(cli, slurm):
     arguments = [*using(Unlucky), *RUN]
     cli.environment |= faults("SIGKILL forward 4 0", "task forward 8 1")
@@ -117,7 +116,7 @@ def test_elastic_job_grows_again_after_preemption_and_outlives_its_scripts_node(
     assert summary(run, "node", "action") == expected
 
 
-@pytest.mark.matrix(but=["restart"])
+@pytest.mark.matrix
 @pytest.mark.parametrize(("nodes", "action"), [(ELASTIC, "restart"), ([], "requeue")])
 def test_node_on_which_ranks_keep_dying_is_left_out(cli, slurm, nodes, action):
     cli.write("hold", "")
@@ -179,6 +178,7 @@ def test_job_completes_through_random_faults_preemption_and_a_lost_node(
     assert_no_process_is_left(cli)
 
 
+@pytest.mark.matrix
 def test_queued_jobs_name_results_that_do_not_exist_yet_and_wait_through_a_requeue(cli, slurm):
     cli.write("hold", "")
     first = slurm.submit("first", *LONG, "train.eval_every=100")

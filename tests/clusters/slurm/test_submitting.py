@@ -212,6 +212,7 @@ def test_job_files_that_hold_a_secret_are_readable_only_by_the_owner(cli, slurm)
     run = cli.train(
         "run", *LINE, "cluster=slurm", "cluster.wait=true", setup, MY_TOKEN="s3cr3t-value"
     )
+    slurm.wait()  # its task may still be writing the record
     files = [path for path in run.path.rglob("*") if path.is_file() and path.suffix != ".pyc"]
     holders = [path for path in files if b"s3cr3t-value" in path.read_bytes()]
     assert any(path.suffix == ".sh" for path in holders)

@@ -31,7 +31,7 @@ class Uniform(wide.Gpt):
         return batch[0].numel()
 
 
-@pytest.mark.matrix(but=["deepspeed3*cpu"])
+@pytest.mark.matrix(but=["ddp*cpu"])
 @over(ranks=[2], keep=engines("32", "16"))
 def test_profile_and_flop_count_are_correct_and_leave_the_weights_unchanged(train, cell, ranks):
     arguments = [*GPT, *using(Uniform), *cell.overrides(), "train.activation_checkpointing=true"]
