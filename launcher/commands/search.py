@@ -36,6 +36,7 @@ from launcher.reports.display import Display, command_for, shown_path
 from launcher.search.sweeper import OptunaSweeper, seed_overrides
 
 _CONFIG_DIR = Path("config-dir")  # in the snapshot
+_WAIT = "cluster.wait"
 
 
 def start_search(composer: Composer, typed: list[str], config: DictConfig, folder: Path) -> int:
@@ -181,7 +182,9 @@ class _Search:
         follower = SearchFollower(folder)
         detach(folder, lambda ready: exit_status_of(partial(driver.run, plans, running, ready)))
         print(f"the search outlives this terminal; to end it: {command_for('cancel', folder)}")
-        waits = first.settings.cluster.wait is not False
+        # A job that was still in the queue has not been planned with a resume's overrides.
+        asked = [each.partition("=")[2] for each in self.trials.later if key_of(each) == _WAIT]
+        waits = asked[-1].lower() != "false" if asked else first.settings.cluster.wait is not False
         return follower.follow(lambda: not waits and _is_submitted(first))
 
 
