@@ -10,19 +10,25 @@ from launcher.base.shipped import VERSION, adopt_shipped_folders
 from launcher.callback import Callback
 from launcher.gathering import gather
 from launcher.marks import after_step, phase
+from launcher.means import Mean
+from launcher.mixture import Mixture
 from launcher.recipe import Recipe
 from launcher.running import context
 from launcher.streams import Streams
 
 if TYPE_CHECKING:
     from launcher.api import Run, run, runs
+    from launcher.data.token_shards import TokenShards
 
 __all__ = [
     "Callback",
+    "Mean",
+    "Mixture",
     "Recipe",
     "Refusal",
     "Run",
     "Streams",
+    "TokenShards",
     "Unsupported",
     "after_step",
     "context",
@@ -38,7 +44,9 @@ adopt_shipped_folders()
 
 
 def __getattr__(name: str) -> Any:
-    """`run`, `runs` and `Run` import much that a quick command should not wait for."""
+    """These names import much that a quick command should not wait for."""
     if name in ("Run", "run", "runs"):
         return getattr(importlib.import_module("launcher.api"), name)
+    if name == "TokenShards":
+        return importlib.import_module("launcher.data.token_shards").TokenShards
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,12 +7,14 @@ import site
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from launcher.base.errors import Exit, Failure, Refusal
 from launcher.base.libraries import require
 from launcher.clusters import liveness
+from launcher.commands.export import chosen_checkpoints
 from launcher.commands.outcome import OUTCOME_FILE
 from launcher.recipe import Recipe
 from launcher.records.folder import RunFolder
@@ -83,21 +85,26 @@ class Run:
         """The rows of metrics.jsonl, as `pandas.DataFrame` takes them."""
         return list(read_rows(self._run.metrics))
 
-    def model(self, weights: Literal["model", "ema"] = "model") -> "nn.Module":
-        """Return the unwrapped model with the exported weights, on the CPU and in evaluation mode.
+    def model(
+        self,
+        weights: Literal["model", "ema"] = "model",
+        checkpoint: int | str | os.PathLike[str] | Sequence[int | str] | None = None,
+    ) -> "nn.Module":
+        """Return the unwrapped model, on the CPU and in evaluation mode.
 
-        Until the run has completed, the weights are those of its latest checkpoint.
+        `checkpoint` is a step, "best", "last" or a path, or a list of those to average. By default
+        the weights are the exported ones or, until the run has completed, the latest.
         """
         from launcher.reloading import reloaded_model
 
         if weights not in ("model", "ema"):
             raise Refusal(
                 f'Run.model takes "model" or "ema", and was given {weights!r}.\n'
-                "checkpoint.export decides whether those are the last or the best."
+                f"For other weights than the exported ones, use model(checkpoint={weights!r})."
             )
-        record = self._run.load()
-        step = record.exported_step if record.state == "completed" else None
-        return reloaded_model(load_plan(self.folder), step, ema=weights == "ema")
+        names = [checkpoint] if isinstance(checkpoint, int | str | os.PathLike) else checkpoint
+        plan = load_plan(self.folder)
+        return reloaded_model(plan, chosen_checkpoints(plan, names), ema=weights == "ema")
 
 
 class Runs(list[Run]):

@@ -7,16 +7,20 @@ launcher still runs the backward pass, the clipping and the optimizer step. This
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
 from launcher.callback import Callback
+from launcher.checkpoints.reader import Reader
+from launcher.data.sources import Source
 from launcher.distributed.world import World
 from launcher.recipe import Recipe
 from launcher.records.plan import Plan
 from launcher.records.settings import OptimizerSettings
 from launcher.schedules import Schedule
+from launcher.targets import Target
 
 Metrics = dict[str, float]
 
@@ -48,11 +52,33 @@ class Runtime(NamedTuple):
     """Calls a function on all ranks, seeded by its name, with whole weights that it may change."""
 
 
+def is_launchers(callback: Target) -> bool:
+    """Whether an entry of `callbacks` is a `Callback`. Any other is left to a `FrameworkRecipe`."""
+    return isinstance(kind := callback.locate(), type) and issubclass(kind, Callback)
+
+
 class FrameworkRecipe(Recipe):
     """A recipe that stands for another framework's module. All ranks call each method together."""
 
     plan: Plan  # set as soon as it is built
     evaluates_alone = True  # whether rank 0 evaluates all batches, and the other ranks none
+    max_steps: int | None = None  # a limit on top of `train.epochs`
+
+    @abstractmethod
+    def check_callback(self, target: Target) -> None:
+        """Refuse an entry of `callbacks` that is no `Callback`, unless the recipe is to run it."""
+
+    @abstractmethod
+    def late_settings(self) -> dict[str, Any]:
+        """The values, by their dotted keys, that follow from the data once it has been opened."""
+
+    @abstractmethod
+    def open_checkpoint(self, path: Path, source: Source) -> Reader:
+        """Present one of the framework's own files as a checkpoint that the run can go on from."""
+
+    @abstractmethod
+    def test_data(self) -> Any:
+        """What the exported weights are to be scored on, if anything. Evaluations then test."""
 
     @abstractmethod
     def prepare_other_node(self) -> None:

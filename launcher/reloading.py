@@ -1,10 +1,10 @@
-"""Rebuild a run's trained model in the caller's process, for `Run.model`."""
+"""Rebuild a run's trained model in the caller's process, for `Run.model` and `export`."""
 
 import filecmp
 import os
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -13,44 +13,82 @@ import numpy as np
 import torch
 from torch import nn
 
-from launcher import pickled
+from launcher import pickled, running
 from launcher.base.errors import Refusal
 from launcher.checkpoints import manifest
+from launcher.checkpoints.averaging import MeanReader
 from launcher.checkpoints.frozen import are_frozen, rebuild_frozen
 from launcher.checkpoints.reader import Reader
+from launcher.data.seeding import derive, seed_host
 from launcher.distributed.world import World
+from launcher.inspection.state import DATA, RecipeState
 from launcher.model.building import build_model
 from launcher.model.weights import take_initial_values
-from launcher.recipe import Recipe
+from launcher.recipe import Recipe, defines
 from launcher.records.code import PACKAGES, changed_files, import_paths, snapshot_of
 from launcher.records.plan import Plan
-from launcher.training.checkpointing.export import plain_model
+from launcher.training.checkpointing import recipe_state
+from launcher.training.checkpointing.export import plain_model, write_results
+from launcher.weights import WeightFiles, is_from_files
 from launcher.worker.recipes import build_recipe, open_sources
 
+_CPU = torch.device("cpu")
 
-def reloaded_model(plan: Plan, step: int | None, *, ema: bool) -> nn.Module:
-    """Return the unwrapped model with a checkpoint's weights. `step=None` means the latest."""
-    found = manifest.newest_first(plan.run.checkpoints)
-    folder = next((path for path in found if step in (None, manifest.step_of(path))), None)
-    if folder is None:
-        raise Refusal(f"{plan.run.path} has no checkpoint to take the weights from.")
+
+def reloaded_model(plan: Plan, checkpoints: Sequence[Path], *, ema: bool) -> nn.Module:
+    """Return the unwrapped model with a checkpoint's weights, or with the mean of several."""
+    with _opened(plan, checkpoints) as (recipe, reader):
+        if ema and not reader.keys("ema"):
+            raise Refusal(f"{plan.run.path} has no average of its weights.\nTrain with train.ema.")
+        model = plain_model(recipe, plan.settings.seed, reader, ema)
+        _restore_attributes(recipe, model, reader, only="model")  # the rest may be the caller's
+        return model
+
+
+def export(plan: Plan, checkpoints: Sequence[Path], folder: Path) -> None:
+    """Write into `folder` what a run that ended with these weights would have left."""
+    seed = plan.settings.seed
+    running.begin(plan.run.path, plan.run.load().last_step)
+    with _opened(plan, checkpoints) as (recipe, reader):
+        write_results(reader, folder)
+        if not defines(recipe, "export"):
+            return
+        needs_model = not is_from_files(recipe.export)
+        model = plain_model(recipe, seed, reader) if needs_model else nn.Module()
+        _restore_attributes(recipe, model, reader)
+        running.bindings.recipe = recipe
+        running.set_position(reader.manifest["step"], reader.manifest["position"]["epoch"])
+        seed_host(derive(seed, "export"))
+        recipe.export(model if needs_model else WeightFiles(folder), folder)
+
+
+@contextmanager
+def _opened(plan: Plan, checkpoints: Sequence[Path]) -> Iterator[tuple[Recipe, Reader]]:
+    """The run's recipe, from the code that trained the last checkpoint, and the weights."""
     try:
-        reader = Reader(folder, manifest.read(folder))
+        readers = [Reader(folder, manifest.read(folder)) for folder in checkpoints]
     except manifest.Damaged as error:
         raise Refusal(f"{error}.\nRestore it.") from None
-    if ema and not reader.keys("ema"):
-        raise Refusal(f"{plan.run.path} has no average of its weights.\nTrain with train.ema.")
-
+    reader = MeanReader(readers) if readers[1:] else readers[0]
     plan, project = plan.with_values(pickled.own_copy(plan.config, plan.run.path)), Path(plan.cwd)
-    snapshot = snapshot_of(plan.run.path, plan.run.load().code, manifest.step_of(folder))
+    snapshot = snapshot_of(plan.run.path, plan.run.load().code, reader.manifest["step"])
     if snapshot is None:
         _check_not_shadowed(plan.settings.recipe.path, plan.cwd)
     with _inside_project(project), _importing_from(snapshot, project):
         recipe = build_recipe(plan)
         recipe.prepare()
-        open_sources(plan, recipe, World(0, 1, torch.device("cpu")))  # the model may depend on it
-        _check_intact(reader, recipe, plan.settings.seed)
-        return plain_model(recipe, plan.settings.seed, reader, ema)
+        open_sources(plan, recipe, World(0, 1, _CPU))  # the model may depend on it
+        for each in readers:
+            _check_intact(each, recipe, plan.settings.seed)
+        yield recipe, reader
+
+
+def _restore_attributes(recipe: Recipe, model: nn.Module, reader: Reader, only: str = "") -> None:
+    """Give them the values that training had left, where their paths begin with `only`."""
+    saved = recipe_state.saved_in(reader, 0, _CPU).items()
+    changes = {p: each for p, each in saved if p.startswith(only) and not p.startswith(DATA)}
+    RecipeState(recipe, model).apply(changes)
+    model.eval()
 
 
 def _check_intact(reader: Reader, recipe: Recipe, seed: int) -> None:

@@ -3,7 +3,10 @@ recipe:
   _target_: launcher.recipes.hf_causal_lm.CausalLM
   model: distilbert/distilgpt2
   data: null  # null trains on the documentation that ships inside Python
-  revisions: ${hub_revisions:${.model},${.data},${.eval_data}}
+  sources: {}  # in place of data: NAME: {data: FILES, weight: 0.5}
+  token_dtype: null
+  from_scratch: false
+  revisions: ${hub_revisions:${.model},${.data},${.eval_data},${.sources}}
   context: 128
   held_out: 0.1
   held_out_by_file: true
@@ -21,6 +24,7 @@ recipe:
     input: null
     output: null
     system: null
+    input_ids: null
   chat_template: null
   long: refuse
   packing: false

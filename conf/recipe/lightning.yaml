@@ -14,6 +14,20 @@ recipe:
   ignore: []
   weight: null
   split_validation: false
+  test: false
+  trainer:
+    max_steps: null
+    min_epochs: null
+    min_steps: null
+    accumulate_grad_batches: 1
+    limit_train_batches: null
+    limit_val_batches: null
+    limit_test_batches: null
+    limit_predict_batches: null
+    overfit_batches: null
+    check_val_every_n_epoch: 1
+    val_check_interval: null
+    detect_anomaly: false
 
 # The defaults of Lightning's Trainer.
 train:

@@ -53,7 +53,7 @@ def map_members(
         return result
     if isinstance(item, Mapping):
         return {key: function(member) for key, member in item.items()}
-    if names := _attributes(item):
+    if names := member_names(item):
         result = copy.copy(item)
         for name in names:
             object.__setattr__(result, name, function(getattr(item, name)))  # frozen ones too
@@ -68,7 +68,10 @@ def members_of(item: Any) -> list[Any] | None:
     return None if is_other else members
 
 
-def _attributes(item: Any) -> list[str]:
+def member_names(item: Any) -> list[str]:
+    """Those of a named tuple, a namespace or a dataclass. Anything else has none."""
+    if isinstance(item, tuple):
+        return list(getattr(item, "_fields", ()))
     if isinstance(item, SimpleNamespace):
         return list(vars(item))
     if dataclasses.is_dataclass(item) and not isinstance(item, type):

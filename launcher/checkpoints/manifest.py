@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from launcher.base.errors import Refusal, too_new
+from launcher.base.errors import Refusal, some, too_new
 from launcher.base.files import write_text
 from launcher.records.migrations import evaluation_of_release_0_1
 from launcher.records.settings import TrainSettings
@@ -59,7 +59,7 @@ def candidates(key: str, name: str) -> list[Path]:
 
 
 def choose(run: Path, wants_best: bool, train: TrainSettings) -> Path:
-    """The best or the last of a run's checkpoints, for `evaluate`."""
+    """The best or the last of a run's checkpoints."""
     if not (found := newest_first(run / "checkpoints")):
         raise Refusal(
             f"{run} has no checkpoint.\nWait for one, or give weights with --checkpoint PATH."
@@ -72,6 +72,21 @@ def choose(run: Path, wants_best: bool, train: TrainSettings) -> Path:
             "Use --checkpoint last."
         )
     return found[0].with_name(folder_name(best))
+
+
+def named(run: Path, name: str | int, train: TrainSettings) -> Path:
+    """The checkpoint that a user means by a step, `best`, `last` or a path."""
+    if (name := str(name).strip()) in ("best", "last"):
+        return choose(run, name == "best", train)
+    if not name.isdigit():
+        return candidates("--checkpoint", name)[0]
+    kept = {step_of(path): path for path in reversed(newest_first(run / "checkpoints"))}
+    if int(name) not in kept:
+        steps = f"It has those of {some(map(str, kept), 30)}." if kept else "It has none."
+        raise Refusal(
+            f"{run} has no checkpoint of step {name}.\n{steps} checkpoint.keep_every keeps more."
+        )
+    return kept[int(name)]
 
 
 def evaluation_in(manifest: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,10 +108,13 @@ def readable_in(parent: Path) -> Iterator[tuple[int, Manifest]]:
             yield step_of(folder), read(folder)
 
 
+def best_first(costs: Mapping[int, float]) -> list[int]:
+    """Order the steps that have a finite cost, lowest first. A tie goes to the earliest step."""
+    return sorted((s for s in sorted(costs) if math.isfinite(costs[s])), key=costs.__getitem__)
+
+
 def best_of(costs: Mapping[int, float]) -> int | None:
-    """Return the step with the lowest finite cost. A tie goes to the earliest step."""
-    best = min(sorted(costs), key=costs.__getitem__, default=None)
-    return None if best is None or math.isinf(costs[best]) else best
+    return next(iter(best_first(costs)), None)
 
 
 def write(folder: Path, manifest: Manifest) -> None:

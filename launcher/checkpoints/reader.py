@@ -20,7 +20,6 @@ from launcher.distributed.shard import Order, Shard
 
 # Memory-mapped pages count towards this process's memory, so files are closed after this much.
 _MAX_MAPPED_BYTES = 32 << 20
-_PICKLE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".pkl")
 
 
 class Reader:
@@ -108,9 +107,11 @@ class Reader:
         """Map each name in the model's `state_dict` to the checkpoint key that holds its value.
 
         For a schedule-free optimizer these are the averaged weights, unless `to_train_on` is set.
-        With `ema`, they are the moving average that `train.ema` keeps.
+        With `ema`, or under `train.ema_only`, they are the moving average that `train.ema` keeps.
         """
-        averaged = [] if to_train_on else self.keys("ema" if ema else "averaged")
+        is_ema = ema or self.manifest.get("ema_only")
+        collections = () if to_train_on else ("ema", "ema_buffers") if is_ema else ("averaged",)
+        averaged = [key for collection in collections for key in self.keys(collection)]
         keys = {
             k.partition("/")[2]: k
             for k in (*self.keys("weights"), *self.keys("buffers"), *averaged)
@@ -134,12 +135,6 @@ def _rows_around(start: int, size: int, length: int) -> tuple[range, int]:
 
 def read_plain_file(path: Path, heartbeat: Callable[[], None]) -> Reader:
     """Open one safetensors file of weights, such as model.safetensors, as a checkpoint."""
-    if path.suffix.lower() in _PICKLE_SUFFIXES:
-        raise Refusal(
-            f"{path} is a file of torch.save, such as Lightning writes, and only safetensors files "
-            "are read.\nConvert it: load it with torch.load, load its state_dict into the model, "
-            "and call safetensors.torch.save_model."
-        )
     try:
         file = safe_open(path, "pt")
     except SafetensorError as error:

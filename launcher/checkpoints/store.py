@@ -48,6 +48,7 @@ class Store:
         self.cost = settings.train.cost
         self.costs: dict[int, float] = {}  # each kept step's `train.cost`; inf if not evaluated
         self.interim: set[int] = set()  # the steps that are kept only until a later one is saved
+        self.milestones: set[int] = set()  # those that are kept for good
         self.world = world
         self._settings = settings.checkpoint
         self._heartbeat = heartbeat
@@ -57,8 +58,14 @@ class Store:
     def over(self, world: World) -> "Store":
         """Return a store for the same folder that communicates through another `World`."""
         store = copy.copy(self)
-        store.world, store.costs, store.interim = world, dict(self.costs), set(self.interim)
+        store.world = world
+        store.take_over(self)
         return store
+
+    def take_over(self, other: "Store") -> None:
+        """Copy what another store knows of the checkpoints in the folder."""
+        self.costs, self.interim = dict(other.costs), set(other.interim)
+        self.milestones = set(other.milestones)
 
     def claim(self, step: int) -> "Store | None":
         """Return a store in which this rank saves a step alone. Only the first to ask gets one."""
@@ -116,7 +123,7 @@ class Store:
 
     def continue_from(self, step: int) -> None:
         """Prepare to train on from `step`: delete drafts, and rename later, damaged checkpoints."""
-        costs, interim = {}, set()
+        costs, interim, milestones = {}, set(), set()
         if self.world.rank == 0:
             for draft in self.folder.glob(".step-*"):
                 shutil.rmtree(draft, ignore_errors=True)
@@ -127,7 +134,10 @@ class Store:
                 costs[saved_step] = self.cost(manifest.evaluation_in(saved))
                 if saved.get("interim"):
                     interim.add(saved_step)
-        self.costs, self.interim = self.world.broadcast((costs, interim))
+                if saved.get("milestone") or self._settings.is_milestone(saved_step):
+                    milestones.add(saved_step)
+        known = self.world.broadcast((costs, interim, milestones))
+        self.costs, self.interim, self.milestones = known
 
     def open_step(self, step: int) -> Reader:
         folder = self.folder / manifest.folder_name(step)
@@ -140,6 +150,7 @@ class Store:
         """Write and commit a checkpoint. If any rank fails, all ranks raise."""
         final, draft = self.folder / manifest.folder_name(step), self._draft(step, self.world)
         position, table = relative_table(contents.pieces)
+        values = self._marked(step, contents.values)
         files, problem = {}, None
         try:
             files = self._write_own_files(contents, draft)
@@ -150,15 +161,23 @@ class Store:
         if len(steps := {part.step for part in parts}) > 1:
             problem = f"the ranks are at different steps, from {min(steps)} to {max(steps)}"
         elif self.world.rank == 0:
-            problem = _commit(draft, final, parts, tables, contents.values)
+            problem = _commit(draft, final, parts, tables, values)
         if problem := self.world.broadcast(problem):
             raise Failure(
                 f"{final} could not be written: {problem}. The earlier checkpoints are whole.\n"
                 f"Make room, then: python -m launcher resume {self.folder.parent}"
             )
-        self.costs[step] = self.cost(manifest.evaluation_in(contents.values))
-        if contents.values.get("interim"):
+        self.costs[step] = self.cost(manifest.evaluation_in(values))
+        if values.get("interim"):
             self.interim.add(step)
+        if values.get("milestone"):
+            self.milestones.add(step)
+
+    def _marked(self, step: int, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A milestone says so itself, so that a resume with other settings keeps it too."""
+        if values.get("milestone") or self._settings.is_milestone(step):
+            return {**values, "milestone": True, "interim": False}
+        return values
 
     def dry_run(self, state: TrainState) -> int:
         """Run a save's checks without writing, so that an error shows early in the run.
@@ -187,7 +206,9 @@ class Store:
 
     def amend_latest(self, values: Mapping[str, Any]) -> None:
         """Add an evaluation's results to the latest checkpoint, and make it a regular one."""
-        step = max(self.costs)
+        values = self._marked(step := max(self.costs), values)
+        if values.get("milestone"):
+            self.milestones.add(step)
         self.costs[step] = self.cost(manifest.evaluation_in(values))
         if step in self.interim:
             self.interim.remove(step)
@@ -229,9 +250,10 @@ class Store:
 
     def prune(self) -> None:
         """Remove the checkpoints that the settings do not keep."""
-        best = manifest.best_of(self.costs) if self._settings.keep_best else None
+        best = manifest.best_first(self.costs)[: self._settings.keep_best]
         regular = sorted(self.costs.keys() - self.interim)
-        surplus = {*regular[: -self._settings.keep], *self.interim} - {best, max(self.costs)}
+        surplus = {*regular[: -self._settings.keep], *self.interim}
+        surplus -= {*best, *self.milestones, max(self.costs)}
         self.interim -= surplus
         self.costs = {step: cost for step, cost in self.costs.items() if step not in surplus}
         for step in surplus if self.world.rank == 0 else ():

@@ -19,6 +19,8 @@ COMMANDS = (
     "extend",
     "rerun",
     "evaluate",
+    "predict",
+    "export",
     "diff",
     "report",
     "verify",

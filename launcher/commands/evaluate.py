@@ -3,7 +3,7 @@
 import itertools
 import json
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +25,7 @@ from launcher.records.code import changed_files, import_from, snapshot_of
 from launcher.records.folder import RunFolder
 from launcher.records.outputs import claim, find, is_sweep
 from launcher.records.plan import Plan
-from launcher.records.settings import Settings, validated
+from launcher.records.settings import CheckpointSettings, Settings, validated
 from launcher.records.stored import load_plan
 
 _ENTRY = "launcher.worker.evaluate:evaluate"
@@ -34,44 +34,60 @@ _KEYWORDS = ("best", "last")
 
 def main(argv: list[str]) -> int:
     parser = parser_for("evaluate", __doc__, folder=True)
+    parser.add_argument("--json", action="store_true", help="wait, and print only the metrics")
+    parser.set_defaults(command="evaluate", to=None)
+    args = parse_arguments(parser, argv)
+    return on_rank_zero(lambda: evaluate(args))
+
+
+def parse_arguments(parser: ArgumentParser, argv: list[str]) -> Namespace:
+    """Add the arguments that `evaluate` and `predict` share, and parse them all."""
     add_overrides(parser)
     parser.add_argument(
         "--checkpoint",
-        help="best, last, or the path of a checkpoint or of a .safetensors file; by default, as "
-        "checkpoint.export says",
+        help="a step, best, last, or the path of a checkpoint or of a file of weights; by default, "
+        "as checkpoint.export says",
     )
-    parser.add_argument("--json", action="store_true", help="wait, and print only the metrics")
     parser.add_argument("--project", help="a folder whose code to use in place of the run's copy")
     args = split_folder(parser.parse_intermixed_args(argv))
-    if args.checkpoint not in (None, *_KEYWORDS):
+    if args.checkpoint and not _is_of_run(args.checkpoint):
         args.checkpoint = str(Path(args.checkpoint).expanduser().absolute())
-    return on_rank_zero(lambda: _evaluate(args))
+    return args
 
 
-def _evaluate(args: Namespace) -> Exit:
+def _is_of_run(checkpoint: str | None) -> bool:
+    """Whether it names one of a run's own, and is no path."""
+    return checkpoint in _KEYWORDS or str(checkpoint).isdigit()
+
+
+def evaluate(args: Namespace) -> Exit:
+    """With `args.to`, the job writes its predictions to that file, and computes no metrics."""
     values = {key_of(override): override.partition("=")[2] for override in args.overrides}
     chosen = Path(values["hydra.run.dir"]).absolute() if "hydra.run.dir" in values else None
     overrides = [override for override in args.overrides if key_of(override) != "hydra.run.dir"]
     config_dir = args.config_dir and str(Path(args.config_dir).absolute())
+    kind = "predictions" if args.to else "evaluations"
     with ExitStack() as stack:
         if args.json:
             stack.enter_context(redirect_stdout(sys.stderr))
         if not args.dir and values.keys() & {"recipe", "experiment"}:  # a model that had no run
-            if args.checkpoint in _KEYWORDS:
+            if _is_of_run(args.checkpoint):
                 raise Refusal(f"--checkpoint {args.checkpoint} needs a run.\nGive its folder.")
             config = Composer(config_dir).compose(overrides)
-            wanted, is_several = chosen or _next_free_folder(Path("outputs/evaluations")), False
+            wanted, is_several = chosen or _next_free_folder(Path("outputs", kind)), False
             folder = stack.enter_context(claim(wanted, may_rename=not chosen))
             plans = [_draft(resolve(config, folder), folder, args.checkpoint, args)]
         else:
             source, runs = find(args.dir or _run_containing(args.checkpoint))
+            if args.to and is_sweep(source):
+                raise Refusal(f"{source} is a sweep.\nGive one of its jobs, such as {runs[0].path}")
             enter_project(runs[0], args.project)
             wanted, is_several = (
-                chosen or _next_free_folder(source / "evaluations"),
+                chosen or _next_free_folder(source / kind),
                 is_sweep(source),
             )
             folder = stack.enter_context(claim(wanted, may_rename=not chosen))
-            resumption, plans = Resumption(Composer(config_dir), overrides, "evaluate"), []
+            resumption, plans = Resumption(Composer(config_dir), overrides, args.command), []
             name = values.get("cluster.after", "null")
             after = None if name == "null" else Path(name).expanduser().resolve()
             for run in [r for r in runs if after or manifest.newest_first(r.checkpoints)] or runs:
@@ -102,7 +118,7 @@ def _evaluate(args: Namespace) -> Exit:
 
 def _run_containing(checkpoint: str | None) -> str | None:
     """The run that a checkpoint lies in, if it does."""
-    path = Path(checkpoint) if checkpoint and checkpoint not in _KEYWORDS else None
+    path = Path(checkpoint) if checkpoint and not _is_of_run(checkpoint) else None
     around = [path, *path.parents[:2]] if path else []
     return next((str(folder) for folder in around if RunFolder(folder).record.is_file()), None)
 
@@ -113,10 +129,9 @@ def _next_free_folder(parent: Path) -> Path:
 
 def _weights(run: RunFolder, asked: str | None, settings: Settings) -> str:
     """The path of the weights to evaluate."""
-    if asked and asked not in _KEYWORDS:
+    if asked and not _is_of_run(asked):
         return asked
-    export = asked or settings.checkpoint.export
-    return str(manifest.choose(run.path, export == "best", settings.train))
+    return str(manifest.named(run.path, asked or settings.checkpoint.export, settings.train))
 
 
 def _pinned(weights: str, run: RunFolder, folder: Path) -> str:
@@ -147,13 +162,13 @@ def _draft(job: ResolvedJob, folder: Path, weights: str | None, args: Namespace)
     """The evaluation's plan. Without `weights`, it uses those that training would start from."""
     config, given_keys = job.config, set(map(key_of, args.overrides))
     checkpoint = config["checkpoint"]
-    checkpoint.update(load=None, init_from=weights or checkpoint["load"] or checkpoint["init_from"])
-    if (
-        weights and "checkpoint.strict" not in given_keys
-    ):  # it was for those that the run began from
-        checkpoint["strict"] = True
+    origin = weights or checkpoint["load"] or checkpoint["init_from"]
+    checkpoint.update(load=None, new_data=False, init_from=origin)
+    for key in ("strict", "strip_prefix", "add_prefix") if weights else ():
+        if f"checkpoint.{key}" not in given_keys:  # it was for those that the run began from
+            checkpoint[key] = getattr(CheckpointSettings, key)
     if "logger" not in given_keys:
         config["logger"], job.choices["logger"] = {"_target_": "launcher.loggers.Logger"}, "none"
     if args.json:
         config["cluster"]["wait"] = True
-    return replace(draft_plan(job, folder), entry=_ENTRY)
+    return replace(draft_plan(job, folder), entry=_ENTRY, predictions=args.to)

@@ -1,6 +1,7 @@
 """Compose configs with Hydra."""
 
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from launcher.config.hydra_internals import (
     SourcesRegistry,
     create_config_search_path,
 )
+from launcher.config.lightning.tree import LightningTree
 from launcher.config.overrides import normalise
 from launcher.config.source import PACKAGED, SCHEME, YamlSource
 from launcher.records import code
@@ -31,6 +33,9 @@ from launcher.records.interpolation import import_resolvers, written
 class _Loader(ConfigLoaderImpl):
     """Hydra's loader, with normalised overrides and readable errors."""
 
+    # A Lightning project's tree, and a loader of the launcher's config that does not search it.
+    lightning: tuple[LightningTree, "_Loader"] | None = None
+
     def load_configuration(
         self,
         config_name: str | None,
@@ -39,6 +44,11 @@ class _Loader(ConfigLoaderImpl):
         *args: Any,
         **kwargs: Any,
     ) -> DictConfig:
+        if self.lightning and self.lightning[0].is_used(overrides):
+            tree, own = self.lightning
+            return tree.compose(
+                overrides, run_mode, lambda ours: own.load_configuration("config", ours, run_mode)
+            )
         overrides = [normalise(override, run_mode == RunMode.MULTIRUN) for override in overrides]
         spellings.in_files.clear()
         with readable_errors():
@@ -57,6 +67,16 @@ class _Loader(ConfigLoaderImpl):
             return super().get_group_options(group_name, results_filter, config_name, overrides)
         # Hydra would copy its whole repository first, a hundred times over for one --help.
         return self.repository.get_group_options(group_name, results_filter)
+
+
+def _loader(shipped: Path, folders: Mapping[str, str | Path | None]) -> _Loader:
+    """`folders` are searched first, in their order. Their keys are what Hydra calls providers."""
+    search_path = create_config_search_path(f"{SCHEME}://{shipped}")
+    for provider, folder in folders.items():
+        if folder and Path(folder).is_dir() and Path(folder).resolve() != SHIPPED / "conf":
+            path = f"{SCHEME}://{Path(folder).absolute()}"
+            search_path.prepend(provider, path, SearchPathQuery(provider=PACKAGED))
+    return _Loader(search_path)
 
 
 class Composer:
@@ -87,15 +107,14 @@ class Composer:
         shipped = (code.shipped_in(snapshot) if snapshot and has_launcher else SHIPPED) / "conf"
         is_checkout = Path.cwd() == SHIPPED  # whose conf/ is the shipped one
         own = (snapshot / code.PROJECT if snapshot and not is_checkout else Path()) / "conf"
-        search_path = create_config_search_path(f"{SCHEME}://{shipped}")
-        for provider, folder in (("command-line", config_dir), ("working-directory", own)):
-            if folder and Path(folder).is_dir() and Path(folder).resolve() != SHIPPED / "conf":
-                path = f"{SCHEME}://{Path(folder).absolute()}"
-                search_path.prepend(provider, path, SearchPathQuery(provider=PACKAGED))
         # If Hydra's own Optuna plugin is installed, its schemas would be applied to our options.
         for name in ("optuna.yaml", "sampler"):
             ConfigStore.instance().repo["hydra"]["sweeper"].pop(name, None)
-        self.loader = _Loader(search_path)
+        self.loader = _loader(shipped, {"command-line": config_dir, "working-directory": own})
+        if tree := LightningTree.find(config_dir, self.config_name):
+            is_same = Path(str(config_dir)).resolve() == own.resolve()
+            others = {} if is_same else {"working-directory": own}
+            self.loader.lightning = tree, _loader(shipped, others)
         self.hydra = Hydra("launcher", self.loader)
         GlobalHydra.instance().clear()
         GlobalHydra.instance().initialize(self.hydra)
@@ -110,6 +129,10 @@ class Composer:
         if not config.hydra.launcher["_target_"].endswith(".BasicLauncher"):
             raise Refusal("hydra/launcher cannot be changed.\nUse cluster=local or cluster=slurm.")
         return config
+
+    def uses_lightning_tree(self, overrides: Sequence[str]) -> bool:
+        """Whether these overrides are for a project laid out as lightning-hydra-template."""
+        return bool(self.loader.lightning and self.loader.lightning[0].is_used(list(overrides)))
 
     def options(self, group: str) -> list[str]:
         return self.loader.get_group_options(group)

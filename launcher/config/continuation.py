@@ -13,20 +13,23 @@ from launcher.records.interpolation import written
 from launcher.records.plan import leaves
 from launcher.records.private import with_values_at
 from launcher.records.reading import DamagedFile
-from launcher.records.settings import Config, with_defaults
+from launcher.records.settings import LOADING_KEYS, Config, with_defaults
 from launcher.records.stored import load_config
 from launcher.targets import escaped
 
-_NOT_COMPARED = ("checkpoint.load", "checkpoint.init_from", "cluster.after", "debug", "dry_run")
+_ORIGINS = ("checkpoint.load", "checkpoint.init_from")
+_NOT_COMPARED = (*(f"checkpoint.{k}" for k in LOADING_KEYS), "cluster.after", "debug", "dry_run")
 
 
 def resolve_job(composer: Composer, config: DictConfig, folder: Path) -> ResolvedJob:
     """Resolve a new run's config. With `checkpoint.load`, start from the loaded run's config."""
     fresh = resolve(config, folder)
     load = (fresh.config.get("checkpoint") or {}).get("load")
-    if not isinstance(load, str):
+    # A Lightning project's own files decide its settings, as they do with a `ckpt_path`.
+    if not isinstance(load, str) or composer.uses_lightning_tree(fresh.overrides):
         return fresh
-    path = Path(load).expanduser().absolute()
+    if (path := Path(load).expanduser().absolute()).is_file():  # which has no config
+        return fresh
     # With `cluster.after`, the run exists before its checkpoint does.
     if not (path.exists() or run_containing(path).record.exists()):
         return fresh
@@ -39,10 +42,10 @@ def resolve_job(composer: Composer, config: DictConfig, folder: Path) -> Resolve
         )
         return fresh
 
-    typed = [
-        each for each in fresh.overrides if key_of(each) not in ("experiment", *_NOT_COMPARED[:2])
-    ]
-    base_values = {"checkpoint.load": escaped(load), "checkpoint.init_from": None, "dry_run": False}
+    typed = [each for each in fresh.overrides if key_of(each) not in ("experiment", *_ORIGINS)]
+    own = fresh.config["checkpoint"]
+    base_values = escaped({f"checkpoint.{key}": own.get(key) for key in LOADING_KEYS})
+    base_values["dry_run"] = False
     # The run's own experiment is in its config already, under the overrides that it had.
     experiment, is_typed = (
         fresh.choices.get("experiment"),
@@ -55,7 +58,6 @@ def resolve_job(composer: Composer, config: DictConfig, folder: Path) -> Resolve
     job = Resumption(composer, typed, "checkpoint.load").continuing(
         run, folder, fresh.hydra, base_values
     )
-    job.config["checkpoint"]["init_from"] = fresh.config["checkpoint"].get("init_from")
     job.notices.append(_differences(load, with_values_at(stored.config, stored.private), job))
     return job
 

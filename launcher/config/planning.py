@@ -100,6 +100,6 @@ def _starting_point(plan: Plan) -> dict[str, str]:
         return {}
     key = "checkpoint.load" if load else "checkpoint.init_from"
     path = Path(name).expanduser().absolute()
-    if (load or not path.is_file()) and not awaiting.is_result(plan, name):
+    if not path.is_file() and not awaiting.is_result(plan, name):
         manifest.candidates(key, name)
     return {key: str(path)}

@@ -17,7 +17,7 @@ from launcher.callback import Callback
 from launcher.clusters import awaiting
 from launcher.clusters.base import Cluster
 from launcher.config.elastic import smaller_sizes
-from launcher.framework import FrameworkRecipe, ModuleOptimizer, ModuleSchedule
+from launcher.framework import FrameworkRecipe, ModuleOptimizer, ModuleSchedule, is_launchers
 from launcher.hardware import Auto
 from launcher.optim.factory import first_argument, rejecting
 from launcher.optim.lr_scheduler import LRScheduler, check_schedule, follows_length
@@ -38,7 +38,10 @@ def check_plugins(plan: Plan, cluster: Cluster) -> Plan:
     settings = plan.settings
     recipe = check_recipe(plan)
     for target in settings.callback_targets().values():
-        target.subclass_of(Callback)
+        if issubclass(recipe, FrameworkRecipe) and not is_launchers(target):
+            settings.recipe.build(FrameworkRecipe).check_callback(target)  # type: ignore[type-abstract]
+        else:
+            target.subclass_of(Callback)
         target.check()
     # A scheduler's arguments may have to fit the real groups, or the real length.
     is_final = not defines(recipe, "parameter_groups") and not plan.deferred

@@ -13,7 +13,9 @@ from launcher.base.errors import Refusal
 from launcher.config import spellings
 from launcher.config.environment import from_environment
 from launcher.config.errors import readable_errors
-from launcher.config.overrides import GROUPS
+from launcher.config.lightning.callbacks import translate_callbacks
+from launcher.config.lightning.tree import NOTICES
+from launcher.config.overrides import GROUPS, key_of
 from launcher.records.interpolation import assuming_length, plain, resolve_for_length, written
 from launcher.records.private import Private, hide_values
 from launcher.records.settings import PLUGIN_GROUPS, Config, Settings, declared, unknown_key
@@ -63,13 +65,19 @@ def resolve(
         values, deferred = _values(config, job, own)
         environment = {name: str(value) for name, value in config.hydra.job.env_set.items()}
         private = from_environment(config)
+    overrides, notices = hydra["overrides"]["task"], hydra["runtime"]["choices"].pop(NOTICES, [])
+    if hydra["runtime"]["choices"].get("recipe") == "lightning":
+        translated = translate_callbacks(values, set(map(key_of, overrides)))
+        gone = [["callbacks", name] for name in translated]
+        private = [each for each in private if list(each.path[:2]) not in gone]
+        notices += translated.values()
     hide_values({**values, "hydra": {"job": {"env_set": environment}}}, private)
     # These two must not be resolved again, at another time or in another shell.
     hydra["run"]["dir"], hydra["job"]["env_set"] = escaped(str(folder)), escaped(environment)
-    overrides = hydra["overrides"]["task"]
     choices = _choices(hydra["runtime"]["choices"], values)
     numbers = spellings.of_job(job, values, overrides[stored_overrides:])
-    return ResolvedJob(values, choices, overrides, environment, hydra, deferred, numbers, private)
+    parts = (values, choices, overrides, environment, hydra, deferred, numbers, private, notices)
+    return ResolvedJob(*parts)
 
 
 def is_interpolated(key: str, config: object) -> bool:

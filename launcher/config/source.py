@@ -35,9 +35,25 @@ class YamlSource(FileSource):
             return self.provider == PACKAGED
         if _loggers_in(config_path):
             return self.provider == PACKAGED
+        if (
+            config_path.startswith("logger/")
+            and self._is_lightnings
+            and super().is_config(config_path)
+        ):
+            return "_target_" in read_yaml(Path(self.path, self.file_name(config_path)))
         # A config.yaml of the user's belongs to some other program.
         is_primary = self.file_name(config_path) == "config.yaml"
         return super().is_config(config_path) and (self.provider == PACKAGED or not is_primary)
+
+    def is_group(self, config_path: str) -> bool:
+        return super().is_group(config_path) and not (
+            config_path == "debug" and self._is_lightnings
+        )
+
+    @property
+    def _is_lightnings(self) -> bool:
+        """Whether it is a Lightning project's folder, whose `logger` and `debug` are not ours."""
+        return Path(self.path, "trainer").is_dir()
 
     def load_config(self, config_path: str) -> ConfigResult:
         if self.file_name(config_path) == self.file_name(SETTINGS):
@@ -80,6 +96,10 @@ class _Loader(get_yaml_loader()):  # type: ignore[misc]
 
 for _kind in ("int", "float"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_number)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    return _read(path, path.stat().st_mtime_ns)[1]
 
 
 @cache

@@ -29,6 +29,8 @@ class SweepComposer:
         self._cache: dict[tuple[str | None, ...], tuple[DictConfig, spellings.Spellings]] = {}
 
     def compose(self, lines: Sequence[str]) -> DictConfig:
+        if self._composer.uses_lightning_tree(lines):  # whose keys are not those of the result
+            return self._composer.compose(list(lines))
         overrides = list(map(self._parse, lines))
         plain = [each for each in overrides if self._only_sets_a_value(each, overrides)]
         kind = tuple(o.get_key_element() if o in plain else o.input_line for o in overrides)

@@ -85,7 +85,17 @@ def changed_data(found: str, is_training: bool = True) -> Refusal:
     return Refusal(
         f"the {kind} data has changed since the checkpoint: {found}.\nPut the data, its "
         "vocabulary and the recipe's settings back. If the change is meant, add "
-        "checkpoint.check_data=false, or start a new run with checkpoint.init_from."
+        "checkpoint.check_data=false, or read the data from its start in a new run, with "
+        "checkpoint.load and checkpoint.new_data=true."
+    )
+
+
+def lost_place(found: str) -> Refusal:
+    """For a change after which a checkpoint's cursor has no meaning."""
+    return Refusal(
+        f"at the checkpoint the training data {found}, so the run's place in it is lost.\nPut the "
+        "data back, or read it from its start in a new run, with checkpoint.load and "
+        "checkpoint.new_data=true."
     )
 
 

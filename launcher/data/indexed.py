@@ -44,14 +44,14 @@ class IndexedSource(SequenceSource):
         self._check_length(fingerprint)
         if fingerprint["epoch"] is not None:
             self._set_epoch(fingerprint["epoch"])
-        read = partial(self._seeded_samples, fingerprint["places"], fingerprint["epoch"] or 0)
+        read = partial(self.seeded_samples, fingerprint["places"], fingerprint["epoch"] or 0)
         with self._at_step(fingerprint["step"]):
             check_fingerprint(fingerprint, read(), read, self.is_training)
 
     def data_fingerprint(self) -> DataFingerprint:
         with self._at_step(1):
             read = read_evenly_spaced(
-                self._sample_keys(), lambda index, at: self._seeded_samples([index], 0, at)
+                self._sample_keys(), lambda index, at: self.seeded_samples([index], 0, at)
             )
             return self._make_fingerprint(None, list(read), digests_of(read.values()))
 
@@ -124,11 +124,12 @@ class IndexedSource(SequenceSource):
             if host_state() == before:
                 return batch
             self._is_random, self._kept_samples = True, kept
-        samples = self._seeded_samples(indices, epoch, offset)
+        samples = self.seeded_samples(indices, epoch, offset)
         seed_host(derive(self.seed, "collate", epoch, offset))
         return self._collate(samples)
 
-    def _seeded_samples(self, indices: list[int], epoch: int, offset: int = 0) -> list[Any]:
+    def seeded_samples(self, indices: list[int], epoch: int, offset: int = 0) -> list[Any]:
+        """Load samples, each under its own seed. `offset` is the first one's in the epoch."""
         samples = []
         for position, index in enumerate(indices, offset):
             seed_host(derive(self.seed, epoch, position if self._may_repeat else index))

@@ -8,14 +8,17 @@ all-gather their readers' progress after each batch.
 
 import itertools
 import os
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import closing
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from launcher.base.errors import Failure, Refusal
 from launcher.base.notices import notice
 from launcher.data.checksums import sample_checksum
+from launcher.data.data_fingerprint import lost_place
 from launcher.data.generators import OwnGenerators
 from launcher.data.hugging_face import first_samples
 from launcher.data.order import Permutation, Split
@@ -56,17 +59,7 @@ class MultiStreamSource(Source):
                 f"the batch size has no large divisor up to the {len(self._parts)} parts, so only "
                 f"{self._reader_count} are read at once, and several ranks read each."
             )
-        if world.size > 1:
-            self._check_same_parts()
-
-    def _check_same_parts(self) -> None:
-        seed_host(self.seed)
-        identities = [first_samples(self._parts[0]), list(map(_identity, self._parts))]
-        if len(set(self._world.gather(sample_checksum(identities)))) > 1:
-            raise Refusal(
-                "the recipe gives each rank other parts, or the same in another order.\nGive all "
-                "of them, sorted, and give any shuffle a seed: the launcher does the splitting."
-            )
+        check_same_parts(self._parts, seed, world)
 
     def start_of_epoch(self, epoch: int) -> Cursor:
         readers = [list(ReaderPosition())] * self._reader_count
@@ -75,12 +68,10 @@ class MultiStreamSource(Source):
     def resumed_at(self, cursor: Cursor) -> Source:
         if "lanes" not in cursor and self.single_stream:
             self.single_stream.train(self.drops_last)
-            return self.single_stream
+            return self.single_stream.resumed_at(cursor)
         if cursor.get("parts") != len(self._parts):
-            raise Refusal(
-                f"the training data had {cursor.get('parts', 'no')} parts at the checkpoint, and "
-                f"has {len(self._parts)}, so the run's place in it is lost.\nPut the data back, or "
-                "start a new run with checkpoint.init_from."
+            raise lost_place(
+                f"had {cursor.get('parts', 'no')} parts, and now has {len(self._parts)}"
             )
         if len(cursor["lanes"]) != self._reader_count:
             raise Refusal(
@@ -99,11 +90,7 @@ class MultiStreamSource(Source):
         return min(asked, 1)
 
     def _assign_parts(self, epoch: int) -> list[list[int]]:
-        """Return, for each reader, the numbers of the parts that it reads in this epoch."""
-        count = len(self._parts)
-        shuffled = Permutation(count, derive(self.seed, epoch))[0:count].tolist()
-        order = shuffled if self._shuffle else list(range(count))
-        return [order[reader :: self._reader_count] for reader in range(self._reader_count)]
+        return assign_parts(len(self._parts), self._reader_count, self.seed, epoch, self._shuffle)
 
     def steps_left(self, cursor: Cursor, epochs: int) -> int:
         """Counting may read the data, so later epochs are counted only if the first two differ."""
@@ -226,6 +213,25 @@ class MultiStreamSource(Source):
         ]
         after = {**before, "offset": before["offset"] + size, "lanes": readers}
         return LocalBatch(compacted, size, before["offset"], after, samples=local.samples)
+
+
+def assign_parts(count: int, readers: int, seed: int, epoch: int, shuffle: bool) -> list[list[int]]:
+    """Return, for each reader, the numbers of the parts that it reads in an epoch."""
+    order = Permutation(count, derive(seed, epoch))[0:count] if shuffle else np.arange(count)
+    return [order[reader::readers].tolist() for reader in range(readers)]
+
+
+def check_same_parts(parts: Sequence[Any], seed: int, world: World) -> None:
+    """All ranks must call it."""
+    if world.size == 1:
+        return
+    seed_host(seed)
+    identities = [first_samples(parts[0]), list(map(_identity, parts))]
+    if len(set(world.gather(sample_checksum(identities)))) > 1:
+        raise Refusal(
+            "the recipe gives each rank other parts, or the same in another order.\nGive all "
+            "of them, sorted, and give any shuffle a seed: the launcher does the splitting."
+        )
 
 
 def _identity(part: Any) -> list[Any]:

@@ -12,11 +12,14 @@ from launcher.data.from_dataloader import DataLoaderSource
 from launcher.data.hugging_face import as_streams
 from launcher.data.indexed import IndexedSource
 from launcher.data.iterable import IterableSource
+from launcher.data.mixed import MixtureSource
+from launcher.data.mixture_members import IndexedMember, Member, StreamMember
 from launcher.data.multi_stream import MultiStreamSource
 from launcher.data.order import Split
 from launcher.data.seeding import derive
 from launcher.data.sources import Source
 from launcher.distributed.world import World
+from launcher.mixture import Mixture
 from launcher.recipe import Recipe
 from launcher.streams import Streams
 
@@ -28,6 +31,17 @@ def open_source(
     if isinstance(data, DataLoader):
         return _from_loader(recipe, method, data, split, seed)
     seed = derive(seed, method)
+    if isinstance(data, Mixture):
+        if method != "train_data":
+            raise Refusal(
+                f"the recipe's {method}() gave a Mixture, which has no end.\n"
+                "Give its sources as a dictionary, so that each is evaluated by itself."
+            )
+        members = [
+            _member(recipe, name, each, split, derive(seed, name), shuffle, world)
+            for name, each in data.sources.items()
+        ]
+        return MixtureSource(recipe, data, members, split, seed)
     if isinstance(data, Streams) and method == "train_data":
         return MultiStreamSource(recipe, data, split, seed, shuffle, world)
     if isinstance(data, IterableDataset | Streams):  # `score` needs held-out parts in their order
@@ -39,6 +53,24 @@ def open_source(
         return single_stream
     _check_indexed(method, data)
     return IndexedSource(recipe, data, split, seed, shuffle)
+
+
+def _member(
+    recipe: Recipe, name: str, data: Any, split: Split, seed: int, shuffle: bool, world: World
+) -> Member:
+    if isinstance(data, IterableDataset):
+        data = as_streams(data) or Streams([data])
+    if isinstance(data, Streams):
+        return StreamMember(name, data, split.batch_size, seed, shuffle, world.processes)
+    if not (isinstance(data, Sized) and hasattr(data, "__getitem__")) or isinstance(data, str):
+        raise Refusal(
+            f"the Mixture's source {name} is a {type(data).__name__}.\nGive a Dataset with __len__ "
+            "and __getitem__, an IterableDataset or a launcher.Streams."
+        )
+    if len(data) == 0:
+        raise Refusal(f"the Mixture's source {name} is empty.\nLeave it out.")
+    (source := IndexedSource(recipe, data, split, seed, shuffle)).train(drops_last=False)
+    return IndexedMember(name, source)
 
 
 def _check_indexed(method: str, data: Any) -> None:

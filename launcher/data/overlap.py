@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from launcher.base.nested import members_of
 from launcher.data.checksums import bytes_of, sample_checksum
 from launcher.data.seeding import derive, seed_host
+from launcher.mixture import Mixture
 
 _TRAINING_SAMPLES, _HELD_OUT_SAMPLES, _MOST_BYTES = 4096, 256, 16 << 20
 _DEVIATIONS = 4  # by which two counts of repeats must differ not to do so by chance
@@ -37,7 +38,8 @@ class Overlap:
     """
 
     def __init__(self, training: Any) -> None:
-        self._training = _columns([training], "train_data", _TRAINING_SAMPLES)
+        sets = training.sources.values() if isinstance(training, Mixture) else [training]
+        self._training = _columns(sets, "train_data", _TRAINING_SAMPLES)
 
     def of(self, sets: Iterable[Any]) -> "Repeats":
         own, training = _columns(sets, "eval_data", _HELD_OUT_SAMPLES), self._training

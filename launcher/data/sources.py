@@ -15,7 +15,7 @@ from launcher.base.errors import Failure, Refusal
 from launcher.base.nested import map_tensors
 from launcher.data.as_worker import WorkerEmulation
 from launcher.data.checksums import Digest
-from launcher.data.data_fingerprint import DataFingerprint, changed_data
+from launcher.data.data_fingerprint import DataFingerprint, changed_data, lost_place
 from launcher.data.generators import OwnGenerators
 from launcher.data.order import Split
 from launcher.data.seeding import derive, seed_host
@@ -104,12 +104,17 @@ class Source(ABC):
 
     def resumed_at(self, cursor: Cursor) -> "Source":
         """Return the source that resumes from a checkpoint's cursor, or refuse if none can."""
-        if "lanes" in cursor:
-            raise Refusal(
-                "the training data was a Streams at the checkpoint, so the run's place in it is "
-                "lost.\nPut the data back, or start a new run with checkpoint.init_from."
-            )
+        if "lanes" in cursor or "sources" in cursor:
+            raise lost_place(f"was a {'Streams' if 'lanes' in cursor else 'Mixture'}")
         return self
+
+    def parts(self) -> list["Source"]:
+        """The data sets that it reads, each of which must be the same on all ranks."""
+        return [self]
+
+    def metrics(self, cursor: Cursor) -> dict[str, float]:
+        """What is logged of the data that a run has read up to `cursor`."""
+        return {}
 
     def load_batches(self, load: Load, start: Cursor, epochs: int | None) -> Iterator[LocalBatch]:
         """Drive `load` from the rank's own process, where a subclass may run collectives."""
@@ -217,6 +222,10 @@ class Source(ABC):
     def _set_epoch(self, epoch: int) -> None:
         if self.is_training:
             context.epoch = epoch
+        self.tell_epoch(epoch)
+
+    def tell_epoch(self, epoch: int) -> None:
+        """Call the training data's `set_epoch`, if it has one."""
         for part in self._set_epoch_targets():
             seed_host(derive(self.seed, "set_epoch", epoch))
             part.set_epoch(epoch)

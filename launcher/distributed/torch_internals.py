@@ -188,6 +188,12 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ]
 
 
+def argument_of(operator: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """What an operator of the dispatcher is given under a name, or None."""
+    names = (each.name for each in operator._schema.arguments)
+    return {**dict(zip(names, args, strict=False)), **kwargs}.get(name)
+
+
 LOSS_KERNELS: dict[str, Any] = vars(torch._C._nn)
 """Where `cross_entropy` and `nll_loss` look their kernels up, on each call."""
 
@@ -471,3 +477,13 @@ def cpu_has_amx() -> bool:
 def temporary_kernels(namespace: str) -> AbstractContextManager[torch.library.Library]:
     """A library whose kernels are unregistered as the context ends."""
     return torch.library._scoped_library(namespace, "IMPL")
+
+
+TENSOR_BUILDERS: dict[tuple[str, str], Callable[..., Any]] = {
+    **{
+        ("torch._utils", name): getattr(torch._utils, name)
+        for name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
+    },
+    ("torch", "Size"): torch.Size,
+}
+"""The functions that a file of `torch.save` names to build its tensors, by module and name."""

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from launcher.base.nested import map_tensors
 from launcher.distributed.place import Place
 from launcher.distributed.torch_internals import all_gather_into
 
@@ -70,6 +71,11 @@ class World:
         """The global rank of each of this world's ranks."""
         return dist.get_process_group_ranks(self.group) if self.group else range(self.size)
 
+    @property
+    def processes(self) -> "World":
+        """The ranks that really run, and so can share work. Under `estimate`, there is only one."""
+        return self
+
     def with_data_groups(self, groups: list[list[int]]) -> "World":
         """A copy of this world whose `data` is the one of `groups` that has this rank.
 
@@ -121,6 +127,15 @@ class World:
         result = tensor.new_empty(sum(received))
         dist.all_to_all_single(result, tensor, received, sent, self.group)
         return result
+
+    def exchange(self, values: Sequence[T]) -> list[T]:
+        """Send the picklable `values[r]` to each rank r, and return what each rank has sent."""
+        host, parts, ones = self.host, list(map(_pickled, values)), [1] * self.size
+        sent = list(map(len, parts))
+        sizes = host.all_to_all(torch.tensor(sent, device=host.device), ones, ones).tolist()
+        data = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8).to(host.device)
+        received = host.all_to_all(data, sent, sizes).cpu().split(sizes)
+        return [pickle.loads(part.numpy().tobytes()) for part in received]
 
     def gather_numbers(self, numbers: Sequence[float]) -> list[Sequence[float]]:
         """All-gather equally many numbers from each rank, rounded to fp32, without pickling."""
@@ -191,6 +206,11 @@ class World:
             for tensor, piece in zip(tensors, message.split(list(map(len, pieces))), strict=True):
                 # Cloning aligns the bytes for their dtype.
                 tensor.detach().copy_(_from_bytes(piece.clone(), like=tensor))
+
+
+def _pickled(value: Any) -> bytes:
+    """Tensors are cloned, since pickling a view would store its whole base."""
+    return pickle.dumps(map_tensors(Tensor.clone, value))
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

@@ -51,13 +51,14 @@ def largest_that_fits(
 
 
 def _candidate_overrides(plan: Plan) -> Iterator[list[str]]:
-    recompute = (
-        [] if plan.train.activation_checkpointing else ["train.activation_checkpointing=true"]
-    )
+    setting = plan.train.activation_checkpointing
+    recompute = [] if setting == 1 else ["train.activation_checkpointing=true"]
     shard = [] if plan.choices["strategy"] == "fsdp" else ["strategy=fsdp"]
     yield []
     if shard and plan.world_size > 1:
         yield shard
+    if not setting:
+        yield ["train.activation_checkpointing=selective"]
     if recompute:
         yield recompute
     if shard and recompute and plan.world_size > 1:

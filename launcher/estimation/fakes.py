@@ -20,6 +20,10 @@ T = TypeVar("T")
 class FakeWorld(World):
     """Rank 0 of a world with no other processes. Collectives act as if all ranks sent the same."""
 
+    @property
+    def processes(self) -> World:
+        return World(0, 1, self.device)
+
     def with_data_groups(self, groups: list[list[int]]) -> World:
         return replace(self, _data=FakeWorld(0, len(groups[0]), self.device))
 

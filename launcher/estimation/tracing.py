@@ -63,7 +63,8 @@ def trace(
             callback.on_train_start()
         ema = None
         if plan.train.ema is not None:
-            ema = MovingAverage(strategy, runner.layout.trainable_shapes(), plan.train.ema)
+            shapes = runner.layout.trainable_shapes()
+            ema = MovingAverage(strategy, shapes, runner.buffers, plan.train)
             ema.start(None)
         step = TrainStep(
             runner=runner,
@@ -87,7 +88,8 @@ def trace(
         per_item = sum(runner.flops.per_item([phase.name]) / phase.every for phase in phases)
 
         states = [list(each.state.values()) for phase in phases for each in phase.optimizers]
-        averages = [shard.storage for shard in ema.collection().shards] if ema else []
+        collections = ema.collections(0).values() if ema else ()
+        averages = [shard.storage for each in collections for shard in each.shards]
         tracker.label([*flat_tensors(states), *averages], "optimizer")
         tracker.label([*strategy.parameters.values(), *runner.model.buffers()], "weights")
         flops = per_item * inputs.workload.largest.weight

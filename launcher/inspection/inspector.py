@@ -227,17 +227,16 @@ class Inspector:
 
         return watched
 
-    def whole_means(self, means: dict[str, Tensor], terms: Collection[str]) -> dict[str, Tensor]:
-        """The recipe's means, of which one that it computed from shards is summed over them."""
+    def make_whole(self, means: dict[str, Tensor], terms: Collection[str]) -> None:
+        """Sum each of the recipe's means that it has computed from shards over those."""
         if any(is_dtensor(means[name]) for name in terms if name in means):
             raise Failure(
                 "the loss has a term, such as a penalty, that reads a block's weights outside the "
                 f"call of that block.\n{self.explain.whole_weights}"
             )
-        return {
-            name: mean.detach().full_tensor() if is_dtensor(mean) else mean  # type: ignore[attr-defined]
-            for name, mean in means.items()
-        }
+        for name, mean in means.items():
+            if is_dtensor(mean):
+                means[name] = mean.detach().full_tensor()  # type: ignore[attr-defined]
 
     def before_step(self, step: int, phases: Iterable[str]) -> None:
         """Decide whether a step has the full checks, given the phases that are due in it."""

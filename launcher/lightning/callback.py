@@ -1,30 +1,34 @@
-"""Follow the run through its steps and epochs, calling the module's hooks and schedulers."""
+"""Follow the run through its steps and epochs, calling the project's hooks and schedulers."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
-from torch import nn
-from torch.nn.modules.module import register_module_forward_pre_hook
+import torch
+from torch import Tensor
 
-from launcher.base.errors import Failure, some
+from launcher.base.errors import some
 from launcher.base.notices import notice
 from launcher.callback import Callback
+from launcher.distributed.transfers import read_scalars
 from launcher.framework import Runtime
-from launcher.inspection.writes import checksum
-from launcher.lightning.hooks import overrides
 from launcher.lightning.logs import with_plain_names
 from launcher.lightning.optimization import Optimization
 from launcher.lightning.project import LightningProject
 from launcher.lightning.steps import ModuleSteps
-from launcher.model.weights import named_tensors
+from launcher.lightning.training_hooks import Around, TrainingHooks
+from launcher.lightning.whole_batch import BATCH, OUTPUTS, Unavailable, whole_arguments
 from launcher.records.metrics import finite_or_none
 from launcher.running import context, is_reserved
 
+_NO_BATCH = Unavailable("on_train_batch_start() uses its batch, which may yet be split")
+_STEPS_TO_SETTLE = 2  # in which a callback may still take hold of a part of the model
+
 
 class LightningCallback(Callback):
-    """Calls a LightningModule's training hooks and steps its schedulers, as a Trainer would.
+    """Calls a project's training hooks and steps its schedulers, as a Trainer would.
 
     A scheduler's state may hold any object, so it is not saved. The callback's state has the step
     at which each epoch ended, with the metrics that schedulers saw, and a resume replays those.
@@ -39,16 +43,27 @@ class LightningCallback(Callback):
         self._runtime: Runtime | None = None
         self._first_step = 0  # the steps that were done before this process began
         self._has_epoch_ended = False
+        self._of_hooks: dict[str, Tensor] = {}  # what this step's hooks have logged
 
     def attach(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._steps.place(runtime.data)
+        self._hooks = TrainingHooks(self._project, self._optimization, self._steps, runtime)
+        used = (hook.used_arguments for hook in self._hooks.of("on_train_batch_end"))
+        self._steps.kept_arguments = frozenset().union(*used) & {OUTPUTS, BATCH}
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state
+        trainer, callbacks = self._trainer, self._project.callbacks
+        logged = {n: v for n, v in trainer.callback_metrics.items() if isinstance(v, Tensor)}
+        values = dict(zip(logged, read_scalars(list(logged.values())), strict=True))
+        own = {"callbacks": callbacks.states(), "should_stop": bool(trainer.should_stop)}
+        return {**self._state, **own, "callback_metrics": values}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._state = state
+        self._state, self._trainer.should_stop = state, state.get("should_stop", False)
+        self._project.callbacks.load_states(copy.deepcopy(state.get("callbacks", {})))
+        logged = state.get("callback_metrics", {}).items()
+        self._trainer.callback_metrics.update({name: torch.tensor(v) for name, v in logged})
 
     @property
     def _epoch_start(self) -> int:
@@ -66,49 +81,71 @@ class LightningCallback(Callback):
         done = self._first_step = context.step
         rates, in_eval_mode = self._state.get("rates"), self._state.get("resting", [])
         self._replay_schedulers(done)
+        # Lightning's own checkpoint comes before the start of the epoch that is to follow it.
+        is_imported = bool(done and "imported" in self._state and "resting" not in self._state)
         for name in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
-            self._call(name, self._replaying if done else _directly)
+            is_new_epoch = name == "on_train_epoch_start" and is_imported and not self.batch_index
+            is_repeat = done and not is_new_epoch
+            self._call(name, around=self._hooks.replaying if is_repeat else None)
+            if is_repeat:  # which must not count twice
+                self._project.callbacks.load_states(copy.deepcopy(self._state.get("callbacks", {})))
         if rates:
             self._optimization.set_rates(rates)
-        for name, module in self._module.named_modules() if done else ():
+        for name, module in self._module.named_modules() if done and not is_imported else ():
             module.training = name not in in_eval_mode
         self._note_modes()
         self.copy_settings()
+        self._hooks.look_again()
         if done and self._steps.module_state.has_metrics:
             notice("the module's torchmetrics start anew, as they do when Lightning resumes.")
 
     def _replay_schedulers(self, done: int) -> None:
         epochs, self._state["epochs"] = self._state["epochs"], []
+        imported = self._state.get("imported", {"step": None})
         for end, watched in [*epochs, (done, None)]:
             while self._trainer.global_step < end:
+                if self._trainer.global_step == imported["step"]:
+                    self._optimization.take_over(imported)
                 self._count_step()
             if watched is not None:
                 self._optimization.advance("epoch", self._trainer.current_epoch + 1)
                 self._count_epoch(watched)
+        if done == imported["step"]:
+            self._optimization.take_over(imported)
 
     def on_step_start(self) -> None:
-        self._call(
-            "on_train_batch_start", _not_skipping, _UnavailableArgument("batch"), self.batch_index
-        )
+        self._trainer.batch_index, self._of_hooks = self.batch_index, {}
+        self._call_for_batch("on_train_batch_start", _NO_BATCH, self.batch_index)
         self.copy_settings()
         self._steps.begin_step()
 
     def on_step_end(self, metrics: Mapping[str, Any]) -> None:
-        index = self.batch_index
+        index, steps, trainer = self.batch_index, self._steps, self._trainer
         self._state.pop("evaluation", None)
-        self._steps.end_step()
+        steps.end_step()
         self._count_step()
-        self._call(
-            "on_train_batch_end",
-            _directly,
-            _UnavailableArgument("outputs"),
-            _UnavailableArgument("batch"),
-            index,
-        )
+        outputs = batch = None
+        if steps.kept_arguments:
+            assert self._runtime
+            outputs, batch = whole_arguments(steps.parts, self._runtime.data)
+        self._call_for_batch("on_train_batch_end", outputs, batch, index)
         self.copy_settings()
+        if self._of_hooks and self._project.logs_step():
+            self._log(self._of_hooks)
+        if trainer.global_step - self._first_step <= _STEPS_TO_SETTLE:
+            self._hooks.look_again()
+        self._stop_if_asked()
+
+    def _call_for_batch(self, name: str, *arguments: Any) -> None:
+        if self._hooks.of(name):
+            self._steps.training.of_hooks = self._of_hooks
+            self._call(name, *arguments)
+            self._steps.training.of_hooks = None
+            self._trainer.callback_metrics.update(self._of_hooks)
 
     def on_evaluation_end(self, metrics: Mapping[str, float]) -> None:
         self._state["evaluation"] = dict(metrics)
+        self._stop_if_asked()
 
     def on_epoch_end(self) -> None:
         self._has_epoch_ended = True
@@ -118,17 +155,33 @@ class LightningCallback(Callback):
     def on_epoch_start(self) -> None:
         if not self._has_epoch_ended:  # `on_train_start` has begun the first one
             return
-        if not self._has_taken_steps:
-            self._close_epoch()
+        if not self._has_taken_steps and self._close_epoch():
+            return
         self._count_epoch(finite_or_none(self._monitored_metrics()))
+        self._trainer.batch_index = 0
         self._call("on_train_epoch_start")
+        self._hooks.look_again()
         self.copy_settings()
 
     def on_train_end(self) -> None:
         if self._has_taken_steps:
             for name in ("on_train_end", "on_fit_end"):
-                self._call(name, partial(self._read_only, name, is_over=True))
-            self._project.call_both("teardown", "fit")
+                self._call(name, around=partial(self._hooks.read_only, name, True))
+            self._project.tear_down("fit")
+
+    def _stop_if_asked(self, *, ends_epoch: bool = False) -> bool:
+        """Rank 0 decides, as the one device would: only it has seen the validation."""
+        trainer = self._trainer
+        if not (trainer.should_stop and trainer.is_global_zero and trainer.may_stop(ends_epoch)):
+            return False
+        reasons = (getattr(each, "stopping_reason_message", None) for each in trainer.callbacks)
+        context.stop(next(filter(None, reasons), "trainer.should_stop was set"))
+        trainer.should_stop = False  # so that a resume with more steps can go on
+        return True
+
+    def _log(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            context.log(f"train_{name}" if is_reserved(name) else name, value)
 
     @contextmanager
     def evaluating_alone(self) -> Iterator[None]:
@@ -167,99 +220,20 @@ class LightningCallback(Callback):
         self._trainer.current_epoch = len(self._state["epochs"])
         self._optimization.advance("epoch", self._trainer.current_epoch, watched)
 
-    def _close_epoch(self) -> None:
-        """Call `on_train_epoch_end`, and log what the module has reduced over the epoch."""
+    def _close_epoch(self) -> bool:
+        """Call `on_train_epoch_end`, and log the epoch's values. Returns whether the run stops."""
         hook, steps = "on_train_epoch_end", self._steps
         self._optimization.advance("epoch", self._trainer.current_epoch + 1)
         with steps.module_state.joined_metrics():
             with steps.closing(steps.training, hook) as results:
-                self._call(hook, partial(self._read_only, hook))
+                guard = partial(self._hooks.read_only, hook, self._has_taken_steps)
+                self._call(hook, around=guard)
             steps.training.reset()
         if self._epoch_start >= self._first_step:  # otherwise this process has seen only a part
-            for name, value in results.items():
-                context.log(f"train_{name}" if is_reserved(name) else name, value)
+            self._log(results)
+        assert self._runtime
+        return self._runtime.data.broadcast(self._stop_if_asked(ends_epoch=True))
 
-    def _call(
-        self, name: str, how: Callable[[Callable[[], Any]], None] | None = None, *arguments: Any
-    ) -> None:
-        if not overrides(type(self._module), name):
-            return
-        runtime, hook = self._runtime, partial(getattr(self._module, name), *arguments)
-        assert runtime
-
-        def call() -> None:
-            refusing = partial(_refuse_call, name, set(self._module.modules()))
-            with (
-                register_module_forward_pre_hook(refusing)
-                if runtime.shards_weights
-                else nullcontext()
-            ):
-                (how or _directly)(hook)
-            self._optimization.check_same_parameters()
-
-        with self._steps.module_state.joined_metrics():
-            runtime.with_weights(name, call)
-        self._note_modes()
-
-    def _replaying(self, hook: Callable[[], Any]) -> None:
-        """On a resume, a hook sets its attributes again. The checkpoint has the rest."""
-        tensors = named_tensors(self._module).values()
-        kept = [(tensor, tensor.to("cpu", copy=True), tensor.requires_grad) for tensor in tensors]
-        hook()
-        for tensor, values, learns in kept:
-            tensor.copy_(values).requires_grad_(learns)
-
-    def _read_only(self, name: str, hook: Callable[[], Any], is_over: bool = False) -> None:
-        """For a hook that runs after the last checkpoint has been written."""
-        before = {key: checksum(tensor) for key, tensor in named_tensors(self._module).items()}
-        try:
-            hook()
-        except Exception as error:
-            if self._trainer.global_step != self._first_step:
-                raise
-            notice(
-                f"warning: the resume has left {name}() no step of its epoch to look at, and it "
-                f"has failed with {error!r}. What it does after that line has not been done."
-            )
-        now = named_tensors(self._module)
-        if written := [key for key in before if checksum(now[key]) != before[key]]:
-            found = f"{name}() writes to {some(written)}, after the checkpoint that is exported"
-            if not is_over:
-                raise Failure(
-                    f"{found}.\nDo that in on_train_epoch_start() or on_train_batch_end()."
-                )
-            notice(f"warning: {found}, so the results lack that.")
-
-
-def _refuse_call(hook: str, own: set[nn.Module], module: nn.Module, arguments: Any) -> None:
-    if module in own and next(module.parameters(), None) is not None:
-        raise Failure(
-            f"{hook}() calls the model, whose weights this strategy gathers only in a step.\n"
-            "Call it in on_validation_epoch_end(), or use a strategy that keeps the weights whole."
-        )
-
-
-def _directly(hook: Callable[[], Any]) -> None:
-    hook()
-
-
-def _not_skipping(hook: Callable[[], Any]) -> None:
-    if hook() == -1:
-        raise Failure(
-            "on_train_batch_start() gives -1 to end the epoch.\nShorten the data instead."
-        )
-
-
-class _UnavailableArgument:
-    """Stands for an argument of which each rank has only parts."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise Failure(
-            f"on_train_batch_start() or on_train_batch_end() uses its {self._name}, and runs once "
-            "for a batch that may be split.\nDo that in training_step()."
-        )
-
-    __getattr__ = __getitem__ = __iter__ = __len__ = __float__ = _refuse
+    def _call(self, name: str, *arguments: Any, around: Around | None = None) -> None:
+        if self._hooks.call(name, *arguments, around=around):
+            self._note_modes()

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import TypeVar
 
 from launcher.data.loader import load
@@ -11,8 +12,9 @@ from launcher.framework import FrameworkRecipe, Metrics
 from launcher.optim.phase import Phase
 from launcher.running import context
 from launcher.training.checkpointing.recipe_state import share_changes
-from launcher.training.evaluation.evaluator import Evaluator
-from launcher.training.evaluation.inference import Inference
+from launcher.training.evaluation.evaluator import Evaluator, Write
+from launcher.training.evaluation.inference import Inference, Prediction
+from launcher.training.evaluation.predictions import on_host
 from launcher.training.full_weights import FullWeights
 from launcher.training.sync import StopTraining, on_all_ranks
 
@@ -27,13 +29,26 @@ class LightningEvaluator(Evaluator):
         self._recipe = self.runner.recipe
         self._inference = Inference(self.runner, False, True, self.most_batches)
         self._weights = FullWeights(self.runner)
+        self._write: Write | None = None
+
+    def predict(self, write: Write) -> None:
+        self._write = write
+        self._of_set(self.sets[""], is_saved=True, phases=[])
+
+    def _write_batches(self, predictions: list[Prediction]) -> None:
+        """Each has an item for each of its batches: see `Lightning.predict`."""
+        for batch in (batch for each in predictions for batch in each.value):
+            if self._write and batch["value"] is not None:
+                name = "" if batch["loader"] is None else str(batch["loader"])
+                self._write(name, [Prediction(0, batch["samples"], batch["value"])])
 
     def _of_set(self, source: Source, is_saved: bool, phases: Sequence[Phase]) -> Metrics:
         with self.runner.evaluation_mode(phases, is_saved=is_saved):
             if self._recipe.evaluates_alone and self.runner.world.size > 1:
                 return self._on_rank_zero(source)
             self._as_pass(self._recipe.before_evaluation)
-            self._inference(source, self.should_stop)
+            take = partial(self._collect, self._write_batches) if self._write else None
+            self._inference(source, self.should_stop, take)
             return self._as_pass(self._recipe.after_evaluation)
 
     def _on_rank_zero(self, source: Source) -> Metrics:
@@ -76,7 +91,8 @@ class LightningEvaluator(Evaluator):
                 for micro in batch.micro_batches:
                     given = runner.copy_to_device(micro.batch)
                     with runner.local_inference("evaluation", batch.offset):
-                        self._recipe.predict(runner.model, given)
+                        value = self._recipe.predict(runner.model, given)
+                    self._write_batches([Prediction(batch.offset, micro.samples, on_host(value))])
                 yield True
         with runner.local_inference("evaluation", -1):
             metrics.update(self._recipe.after_evaluation())

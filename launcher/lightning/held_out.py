@@ -13,11 +13,13 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from launcher.data.as_worker import WorkerEmulation
 from launcher.lightning.project import HeldOut
 
+Limits = Sequence[int | None]
 
-def batches_as_dataset(loaders: Sequence[Any], limit: int | None) -> Dataset[HeldOut]:
-    """Return a data set of the loaders' batches, or of only the first `limit` of them."""
+
+def batches_as_dataset(loaders: Sequence[Any], limits: Limits) -> Dataset[HeldOut]:
+    """Return a data set of the loaders' batches: of each, all or as many as its limit says."""
     kind = _IndexedBatches if all(map(_is_indexed, loaders)) else _StreamedBatches
-    return kind(loaders, limit)
+    return kind(loaders, limits)
 
 
 def _is_indexed(loader: Any) -> bool:
@@ -25,21 +27,20 @@ def _is_indexed(loader: Any) -> bool:
     return is_plain and not isinstance(loader.dataset, IterableDataset)
 
 
-def _numbered(loaders: Sequence[Any], limit: int | None) -> Iterator[HeldOut]:
-    batches = (
+def _numbered(loaders: Sequence[Any], limits: Limits) -> Iterator[HeldOut]:
+    return (
         (number if len(loaders) > 1 else None, index, batch)
         for number, loader in enumerate(loaders)
-        for index, batch in enumerate(loader)
+        for index, batch in enumerate(islice(loader, limits[number]))
     )
-    return islice(batches, limit)
 
 
 class _IndexedBatches(Dataset[HeldOut]):
     """Random access to the batches of map-style loaders, so a rank loads only its own."""
 
-    def __init__(self, loaders: Sequence[Any], limit: int | None) -> None:
+    def __init__(self, loaders: Sequence[Any], limits: Limits) -> None:
         self._loaders = loaders
-        self._batches = list(_numbered([loader.batch_sampler for loader in loaders], limit))
+        self._batches = list(_numbered([loader.batch_sampler for loader in loaders], limits))
         self._workers = [
             WorkerEmulation(each.dataset, number, each.worker_init_fn)
             if each.num_workers
@@ -62,8 +63,8 @@ class _IndexedBatches(Dataset[HeldOut]):
 class _StreamedBatches(IterableDataset[HeldOut]):
     """The batches of loaders that can only be iterated, so every rank reads them all."""
 
-    def __init__(self, loaders: Sequence[Any], limit: int | None) -> None:
-        self._loaders, self._limit = loaders, limit
+    def __init__(self, loaders: Sequence[Any], limits: Limits) -> None:
+        self._loaders, self._limits = loaders, limits
 
     def __iter__(self) -> Iterator[HeldOut]:
-        return _numbered(self._loaders, self._limit)
+        return _numbered(self._loaders, self._limits)

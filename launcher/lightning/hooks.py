@@ -34,7 +34,6 @@ _ALTERNATIVES = {
     "on_before_zero_grad": "Use on_train_batch_end()",
     "optimizer_step": "Use a scheduler for a warm-up, and on_train_batch_end() for what follows",
     "configure_gradient_clipping": "Use train.clip_norm or train.clip_value",
-    "configure_callbacks": "Use the checkpoint.* keys, train.patience and train.ema",
     "configure_sharded_model": "Use configure_model()",
     "transfer_batch_to_device": "Give the batch a to(device) method",
     "on_validation_model_eval": "Set the modes in on_validation_start()",

@@ -22,6 +22,17 @@ def package_of(kind: type, base: str) -> tuple[str, type] | None:
     return None
 
 
+def lightning_names(kind: type) -> list[str]:
+    """The names of Lightning's own classes among a class and its bases, the nearest first."""
+    packages = ("lightning.", "pytorch_lightning.")
+    return [each.__name__ for each in kind.__mro__ if each.__module__.startswith(packages)]
+
+
+def set_rank(package: str, rank: int) -> None:
+    """`rank_zero_only` reads the rank as it is imported, which may have been before a fork."""
+    importlib.import_module(f"{package}.utilities.rank_zero").rank_zero_only.rank = rank
+
+
 def read_configuration(package: str, configured: Any) -> tuple[list[Any], list[Any]]:
     """Parse the result of `configure_optimizers` into optimizers and `LRSchedulerConfig`s."""
     reading = importlib.import_module(f"{package}.core.optimizer")

@@ -71,6 +71,7 @@ class Logs:
         self._order: dict[str, None] = {}
         self._batch: list[Any] = []  # holds the current pass's batch, and is empty outside one
         self._suffix = ""
+        self.of_hooks: dict[str, Tensor] | None = None  # for the step's row, in a batch's hooks
 
     @contextmanager
     def in_pass(self, batch: Any, loader: int | None = None) -> Iterator[None]:
@@ -98,16 +99,17 @@ class Logs:
     ) -> None:
         """`LightningModule.log`, with its defaults. It always acts as with `sync_dist=True`."""
         is_step = self._is_training and bool(self._batch)
-        on_step = is_step if on_step is None else on_step
-        on_epoch = not is_step if on_epoch is None else on_epoch
+        has_row = is_step or self.of_hooks is not None
+        on_step = has_row if on_step is None else on_step
+        on_epoch = not has_row if on_epoch is None else on_epoch
         step_name, epoch_name = (
             name + ending * (on_step and on_epoch) + self._suffix * add_dataloader_idx
             for ending in ("_step", "_epoch")
         )
-        on_step, on_epoch = on_step and is_step, on_epoch or not is_step  # only steps have rows
+        on_step, on_epoch = on_step and has_row, on_epoch or not has_row
         self._order[epoch_name] = None
         kind = _reduction_name(name, reduce_fx)
-        if on_step and (kind != "mean" or is_metric(value)):
+        if on_step and is_step and (kind != "mean" or is_metric(value)):
             self.non_mean_names.add(step_name)
         if is_metric(value):
             self._metrics[epoch_name] = value, on_epoch
@@ -121,18 +123,19 @@ class Logs:
                 step_name if on_step else None, epoch_name if on_epoch else None, whole
             )
             self.of_pass |= {step_name: number} if on_step else {}
-            weight = (
-                self._current_batch_size() if whole else batch_size or self._current_batch_size()
-            )
+            weight = self.current_batch_size() if whole else batch_size or self.current_batch_size()
             _add(self.of_step, name, _RunningValue.of(kind, number, weight))
-        elif self._batch or self.world.rank == 0:  # all ranks run a hook, so count it once
+            return
+        if on_step and self.of_hooks is not None:
+            self.of_hooks[step_name] = number
+        if on_epoch and (self._batch or self.world.rank == 0):  # all ranks run a hook
             _add(
                 self.of_epoch,
                 epoch_name,
-                _RunningValue.of(kind, number, batch_size or self._current_batch_size()),
+                _RunningValue.of(kind, number, batch_size or self.current_batch_size()),
             )
 
-    def _current_batch_size(self) -> float:
+    def current_batch_size(self) -> float:
         with suppress(Exception):  # a batch of strings has no size that Lightning could find
             return float(self._size_of(*self._batch)) if self._batch else 1.0
         return 1.0

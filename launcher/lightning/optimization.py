@@ -32,7 +32,7 @@ from launcher.targets import parameters
 _GROUP_INDEX_KEY = "group_of_module"
 _SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
 _NOT_COPIED = ("params", "param_names", "lr_scale", "optimizer", *_SCHEDULER_KEYS)
-_OFTEN_SCHEDULED = ("lr", "betas", "momentum", "weight_decay")
+OFTEN_SCHEDULED = ("lr", "betas", "momentum", "weight_decay")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,13 +155,24 @@ class Optimization:
     def rates(self) -> list[dict[str, Any]]:
         """Each group's learning rate, momentum and weight decay, after a round trip via JSON."""
         groups = self.optimizer.param_groups
-        rates = [{key: group[key] for key in _OFTEN_SCHEDULED if key in group} for group in groups]
+        rates = [{key: group[key] for key in OFTEN_SCHEDULED if key in group} for group in groups]
         plain: list[dict[str, Any]] = json.loads(json.dumps(rates, default=float))
         return plain
 
     def set_rates(self, rates: Sequence[Mapping[str, Any]]) -> None:
         for group, own in zip(self.optimizer.param_groups, rates, strict=True):
             group.update({k: tuple(v) if isinstance(v, list) else v for k, v in own.items()})
+
+    def take_over(self, imported: Mapping[str, Any]) -> None:
+        """Go on with the rates of Lightning's checkpoint, and with the state of its plateaus.
+
+        Other schedulers have been replayed up to its step, for the length that the run has now.
+        """
+        self.set_rates(imported["rates"])
+        self._scheduled_rates = self.rates
+        for config, state in zip(self.schedulers, imported["plateaus"], strict=False):
+            if config.reduce_on_plateau:
+                vars(config.scheduler).update(state)
 
     def follow_rank_zero(self, world: World) -> None:
         """Broadcast rates and scheduler state after hooks that ran only on rank 0."""
@@ -197,7 +208,7 @@ class Optimization:
                 self._scheduled_rates = self.rates
                 continue
             for key, value in own.items():
-                is_live = key in _OFTEN_SCHEDULED or value is not built.get(key)
+                is_live = key in OFTEN_SCHEDULED or value is not built.get(key)
                 if is_live and key not in _NOT_COPIED:
                     group[key] = value.item() if isinstance(value, Tensor) else value
 

@@ -2,21 +2,30 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from launcher.base.attributes import is_library
 from launcher.base.errors import Refusal, Unsupported
 from launcher.base.libraries import installed_version, require
+from launcher.base.notices import notice
 from launcher.callback import Callback
+from launcher.checkpoints.reader import Reader
+from launcher.data.sources import Source
 from launcher.framework import FrameworkRecipe, Metrics, Runtime
 from launcher.lightning.callback import LightningCallback
+from launcher.lightning.callbacks import runs_callback
 from launcher.lightning.evaluator import LightningEvaluator
 from launcher.lightning.held_out import batches_as_dataset
 from launcher.lightning.hooks import check_hooks, check_training_step, overrides
+from launcher.lightning.importing import ImportedCheckpoint
+from launcher.lightning.limits import batch_count
 from launcher.lightning.optimization import Optimization
+from launcher.lightning.options import TrainerOptions
 from launcher.lightning.project import HeldOut, LightningProject
 from launcher.lightning.steps import ModuleSteps
 from launcher.records.settings import OptimizerSettings
@@ -40,6 +49,8 @@ class Lightning(FrameworkRecipe):
         ignore: list[str] | None = None,
         weight: str | None = None,
         split_validation: bool = False,
+        test: bool = False,
+        trainer: dict[str, Any] | None = None,
     ) -> None:
         target = _target("recipe.module", module)
         if target is None:
@@ -48,7 +59,11 @@ class Lightning(FrameworkRecipe):
                 "and its arguments as in +recipe.module.lr=0.01."
             )
         self._targets = target, _target("recipe.datamodule", datamodule or {})
-        self._stage, self._ignored = evaluate, ignore or []
+        self._stage = evaluate
+        self._ignored, self._tests = ignore or [], test
+        node = {"_target_": f"{TrainerOptions.__module__}.TrainerOptions", **(trainer or {})}
+        self._options = Target(key="recipe.trainer", node=node).build(TrainerOptions)
+        self.max_steps = self._options.max_steps
         self.evaluates_alone = not split_validation
         self._built: LightningProject | None = None
         self._has_built_model = False
@@ -68,10 +83,18 @@ class Lightning(FrameworkRecipe):
         if isinstance(kind := self._targets[0].locate(), type):
             check_training_step(kind)
 
+    def check_callback(self, target: Target) -> None:
+        runs_callback(target.key, target.locate(), self._ignored)
+
     @property
     def _project(self) -> LightningProject:
         if self._built is None:
-            project = self._built = LightningProject(*self._targets, self.plan, self._ignored)
+            project = self._built = LightningProject(
+                *self._targets, self.plan, self._options, self._ignored
+            )
+            # Here, `RecipeState` finds what the user's own change in themselves, and saves it.
+            named = project.callbacks.by_name.items()
+            self.callbacks = {n: c for n, c in named if not is_library(type(c).__module__)}
             if project.datamodule and "state_dict" not in self._ignored:
                 _check_stateless(project.datamodule)
         return self._built
@@ -90,17 +113,43 @@ class Lightning(FrameworkRecipe):
         return self._set_up().train_loader
 
     def eval_data(self) -> Any:
-        project, trial, is_test = self._set_up(), self.plan.trial, self._stage == "test"
-        if not overrides(type(project.module), f"{self._stage}_step"):
+        project = self._set_up()
+        kind = "val" if self._stage == "validation" else "test"
+        if self.plan.predictions:
+            has_own = kind == "val" and project.data_hook("predict_dataloader")
+            return self._held_out("predict" if has_own else kind)
+        has_step = overrides(type(project.module), f"{self._stage}_step")
+        return self._held_out(kind) if has_step else None
+
+    def test_data(self) -> Any:
+        if not self._tests:
             return None
-        if is_test and project.datamodule:
-            project.datamodule.setup("test")
-        hook = "test_dataloader" if is_test else "val_dataloader"
-        if not (loaders := project.held_out_loaders(hook)):
+        has_step = overrides(type(self._project.module), "test_step")
+        if not has_step or (data := self._held_out("test")) is None:
+            notice("warning: recipe.test=true needs a test_step() and a test_dataloader().")
             return None
-        batches = batches_as_dataset(loaders, trial.eval_batches if trial else None)
+        self._steps.stage = "test"
+        return data
+
+    def _held_out(self, kind: str) -> Any:
+        """The batches of the loaders of `kind`, which is "val", "test" or "predict"."""
+        project, trial, limit = self._project, self.plan.trial, self._options.limit(kind)
+        if kind != "val":
+            project.set_up_for(kind)
+        if limit == 0 or not (loaders := project.held_out_loaders(f"{kind}_dataloader")):
+            return None
+        key = f"recipe.trainer.limit_{kind}_batches"
+        limits = [batch_count(key, limit, loader) for loader in loaders]
+        if trial:
+            limits = [min(each or trial.eval_batches, trial.eval_batches) for each in limits]
         at_once = 1 if self.evaluates_alone else self.plan.world_size
-        return DataLoader(batches, at_once, collate_fn=list)
+        return DataLoader(batches_as_dataset(loaders, limits), at_once, collate_fn=list)
+
+    def late_settings(self) -> dict[str, Any]:
+        if self.plan.train.eval_every != "epoch" or self._options == TrainerOptions():
+            return {}
+        interval = self._options.evaluation_interval(self._project.trainer.num_training_batches)
+        return {"train.eval_every": interval or "epoch"}
 
     def model(self) -> nn.Module:
         if self._has_built_model:
@@ -111,7 +160,13 @@ class Lightning(FrameworkRecipe):
         project.trainer.optimizers = [optimization.optimizer]
         project.trainer.lr_scheduler_configs = optimization.schedulers
         vars(module)["optimizers"] = optimization.module_optimizer
-        self._steps = ModuleSteps(project, self._stage)
+        stage = "predict" if self.plan.predictions else self._stage
+        self._steps = ModuleSteps(project, stage, vars(self).get("weight"))
+        self._steps.shows_averages = self.plan.train.ema_only
+        names = {parameter: name for name, parameter in module.named_parameters()}
+        groups = optimization.optimizer.param_groups
+        self._optimized = [[names.get(each, "") for each in group["params"]] for group in groups]
+        torch.set_anomaly_enabled(self._options.detect_anomaly or torch.is_anomaly_enabled())
         self._callback = LightningCallback(project, optimization, self._steps)
         return module
 
@@ -126,10 +181,18 @@ class Lightning(FrameworkRecipe):
         self._callback.copy_settings()  # a manual warm-up sets the rate in `training_step`
         return means
 
-    def predict(self, model: nn.Module, batch: list[HeldOut]) -> Tensor:
+    def predict(self, model: nn.Module, batch: list[HeldOut]) -> list[dict[str, Any]]:
+        """An item for each of the loaders' batches. Only `predict_step`'s results are wanted."""
+        results = []
         for held_out in batch:
-            self._steps.evaluate(held_out)
-        return torch.zeros(len(batch))  # a placeholder: the results went through `self.log`
+            output, samples = self._steps.evaluate(held_out)
+            value = output if self._steps.stage == "predict" else None
+            results.append({"loader": held_out[0], "samples": samples, "value": value})
+        return results
+
+    def open_checkpoint(self, path: Path, source: Source) -> Reader:
+        parts = self._project, self._optimization, self._optimized
+        return ImportedCheckpoint(path, self.plan, *parts).reader(source)
 
     def attach(self, runtime: Runtime) -> Callback:
         self._callback.attach(runtime)

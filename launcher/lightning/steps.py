@@ -19,6 +19,7 @@ from launcher.lightning.internals import set_device
 from launcher.lightning.logs import Logs, with_plain_names
 from launcher.lightning.module_state import ModuleState
 from launcher.lightning.project import HeldOut, LightningProject
+from launcher.lightning.whole_batch import BATCH, OUTPUTS, Part, detached
 from launcher.running import context
 
 _WHOLE_LOSS = re.compile(
@@ -29,14 +30,19 @@ _WHOLE_LOSS = re.compile(
 class ModuleSteps:
     """Runs the module's steps for the recipe's `loss` and `predict`, with `self.log` redirected.
 
-    `stage` is "validation" or "test": whose step and hooks an evaluation calls.
+    `stage` is "validation", "test" or "predict": whose step and hooks an evaluation calls.
     """
 
-    def __init__(self, project: LightningProject, stage: str) -> None:
+    def __init__(
+        self, project: LightningProject, stage: str, weigh: Callable[[Any], Any] | None
+    ) -> None:
         self._project, self._module, self._trainer = project, project.module, project.trainer
-        self._stage = stage
+        self.stage, self._weigh = stage, weigh
+        self.kept_arguments: frozenset[int] = frozenset()  # that `on_train_batch_end` uses
+        self.parts: list[Part] = []  # of the current step, if it uses any
+        self.shows_averages = False  # whether `callback_metrics` has the metrics of `train.ema`
         self.module_state = ModuleState(project.module)
-        self.training = Logs(project.package, True, project.train_loader.batch_size)
+        self.training = Logs(project.package, True, project.batch_size)
         self._held_out = Logs(project.package, False, None)
         self._logs = self.training
         vars(self._module)["log"] = self._log
@@ -67,6 +73,8 @@ class ModuleSteps:
             trainer.is_in_training_step, trainer.batch_index = True, index
             output = _call(self._module.training_step, batch, index)
             trainer.is_in_training_step = False
+            if self.kept_arguments and not context.is_filler:
+                self._keep_part(output, batch)
         if (loss := output.get("loss") if isinstance(output, Mapping) else output) is None:
             raise Failure(
                 "training_step() gave no loss, and ranks cannot skip a batch by themselves.\n"
@@ -80,7 +88,14 @@ class ModuleSteps:
         logged = {f"train_{n}" if n == "loss" else n: value for n, value in logs.of_pass.items()}
         return {"loss": loss, **logged}
 
+    def _keep_part(self, output: Any, batch: Any) -> None:
+        samples, kept = int(self.training.current_batch_size()), self.kept_arguments
+        weight = self._weigh(map_tensors(Tensor.cpu, batch)) if self._weigh else samples
+        outputs = detached(output) if OUTPUTS in kept else None
+        self.parts.append(Part(outputs, batch if BATCH in kept else None, samples, float(weight)))
+
     def begin_step(self) -> None:
+        self.parts = []
         if self._trainer.is_split:
             self.forget_step = self._snapshot(self.training)
 
@@ -103,13 +118,14 @@ class ModuleSteps:
 
     def begin_evaluation(self) -> None:
         self._logs, self._last = self._held_out, None
-        self._set_stage(self._stage)
+        self._trainer.enter(self.stage)
         with self._joined_metrics():
             self._hook("on_{}_start")
             self._hook("on_{}_epoch_start")
         self._counters = self.module_state.counters() if self._world.size > 1 else {}
 
-    def evaluate(self, held_out: HeldOut) -> None:
+    def evaluate(self, held_out: HeldOut) -> tuple[Any, int]:
+        """Returns what the step has returned, and the number of its samples."""
         loader, index, batch = held_out
         batch, logs = self._transformed(batch, loader or 0), self._held_out
         if self._world.size > 1 and not context.is_filler:
@@ -120,23 +136,24 @@ class ModuleSteps:
         several = () if loader is None else (loader,)
         with self._accounted(logs, (loader or 0) << 32 | index), logs.in_pass(batch, loader):
             self._hook("on_{}_batch_start", batch, index, *several)
-            output = _call(getattr(self._module, f"{self._stage}_step"), batch, index, *several)
+            output = _call(getattr(self._module, f"{self.stage}_step"), batch, index, *several)
             self._hook("on_{}_batch_end", output, batch, index, *several)
+            return output, int(logs.current_batch_size()) if self.stage == "predict" else 0
 
     def end_evaluation(self) -> dict[str, float]:
         now = self.module_state.counters() if self._counters else {}
         if own := [name for name in now if now[name] != self._counters.get(name, now[name])]:
             notice(
-                f"warning: {self._stage}_step() changes self.{own[0]}, of which each rank has its "
+                f"warning: {self.stage}_step() changes self.{own[0]}, of which each rank has its "
                 "own, so what is computed from it is wrong. Use recipe.split_validation=false."
             )
         with self._joined_metrics():
-            with self.closing(self._held_out, f"on_{self._stage}_epoch_end") as results:
+            with self.closing(self._held_out, f"on_{self.stage}_epoch_end") as results:
                 self._hook("on_{}_epoch_end")
             self._hook("on_{}_end")
             self._held_out.reset()
         self._logs = self.training
-        self._set_stage("training")
+        self._trainer.enter("training")
         losses = [name for name in results if _WHOLE_LOSS.fullmatch(name.lower())]
         others = [name for name in results if "loss" in name.lower()]
         chosen = losses or others * (len(others) == 1)
@@ -148,17 +165,23 @@ class ModuleSteps:
         results: dict[str, float] = {}
         if self._world.size > 1:
             self.module_state.join_lists()
-        if overrides(type(self._module), hook):  # which may read `callback_metrics`
-            self._publish(logs.results())
+        if overrides(type(self._module), hook) or self._project.callbacks.hooks(hook):
+            self.publish(logs.results())  # which the hook may read
         yield results
         results.update(logs.results())
-        self._publish(results)
+        self.publish(results)
+
+    def publish_hook_values(self) -> None:
+        """Between the hooks of an epoch's end. Only rank 0 has these, and it decides on a stop."""
+        self.publish({name: each.result().item() for name, each in self.training.of_epoch.items()})
 
     def _joined_metrics(self) -> AbstractContextManager[None]:
         return self.module_state.joined_metrics() if self._world.size > 1 else nullcontext()
 
-    def _publish(self, results: Mapping[str, float]) -> None:
-        for name, value in () if context.is_ema else with_plain_names(results).items():
+    def publish(self, results: Mapping[str, float]) -> None:
+        """Put values into `trainer.callback_metrics`."""
+        is_shown = self.shows_averages or not context.is_ema
+        for name, value in with_plain_names(results).items() if is_shown else ():
             self._trainer.callback_metrics[name] = torch.tensor(value)
 
     @contextmanager
@@ -173,10 +196,12 @@ class ModuleSteps:
 
     def _snapshot(self, logs: Logs) -> Callable[[], None]:
         undo_state, kept = self.module_state.snapshot(), (dict(logs.of_step), dict(logs.of_epoch))
+        parts = len(self.parts)
 
         def undo() -> None:
             undo_state()
             logs.of_step, logs.of_epoch = map(dict, kept)
+            del self.parts[parts:]
 
         return undo
 
@@ -185,13 +210,9 @@ class ModuleSteps:
             batch = transform(batch, loader)
         return batch
 
-    def _set_stage(self, stage: str) -> None:
-        trainer = self._trainer
-        trainer.training, trainer.validating = stage == "training", stage == "validation"
-        trainer.testing = stage == "test"
-
     def _hook(self, pattern: str, *arguments: Any) -> None:
-        getattr(self._module, pattern.format(self._stage))(*arguments)
+        self._project.callbacks.call(name := pattern.format(self.stage), *arguments)
+        getattr(self._module, name)(*arguments)
 
 
 def _call(step: Callable[..., Any], *arguments: Any) -> Any:

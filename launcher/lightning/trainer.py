@@ -1,11 +1,14 @@
 """The stand-in for Lightning's Trainer that a module finds as `self.trainer`."""
 
+import importlib
+import math
 import os
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any, NoReturn
 
 from launcher.base.errors import Failure
 from launcher.base.notices import notice
+from launcher.lightning.options import TrainerOptions
 from launcher.records.plan import Plan
 from launcher.running import context
 
@@ -25,32 +28,62 @@ class TrainerView:
     global_rank = local_rank = node_rank = (
         0  # the first two get real values after the loaders exist
     )
-    sanity_checking = predicting = fast_dev_run = False
+    sanity_checking = fast_dev_run = False
     progress_bar_callback = None
 
-    def __init__(self, plan: Plan, load_training_data: Callable[[], Any]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        options: TrainerOptions,
+        package: str,
+        load_training_data: Callable[[], Any],
+    ) -> None:
         self._train, self._load = plan.train, load_training_data
         self.is_split = plan.world_size > 1 or plan.train.micro_batch_size is not None
         self.is_global_zero = os.environ.get("RANK", "0") == "0"
         self.max_epochs = plan.train.epochs or -1
-        self.max_steps = -1 if plan.train.epochs else plan.train.steps
+        limits = filter(None, [options.max_steps, not plan.train.epochs and plan.train.steps])
+        self.max_steps = min(limits, default=-1)
+        self.min_epochs, self.min_steps = options.min_epochs, options.min_steps
+        self.val_check_interval = options.val_check_interval or 1.0
+        self.check_val_every_n_epoch = options.check_val_every_n_epoch
+        if isinstance(plan.train.eval_every, int):
+            self.val_check_interval, self.check_val_every_n_epoch = plan.train.eval_every, None
+        self.log_every_n_steps = plan.train.log_every
         self.global_step = self.current_epoch = 0
-        self.training, self.validating, self.testing = True, False, False
+        self.should_stop = False
+        self._states = importlib.import_module(f"{package}.trainer.states")
+        self.state = self._states.TrainerState(self._states.TrainerStatus.RUNNING)
+        self.enter("training")
+        self.callbacks: list[Any] = []
         self.datamodule: Any = None
         self.model: Any = None
         self.lightning_module: Any = None
-        self.val_dataloaders: Any = None
+        self.val_dataloaders = self.test_dataloaders = self.predict_dataloaders = None
         self.optimizers: list[Any] = []
         self.lr_scheduler_configs: list[Any] = []
         self.callback_metrics: dict[str, Any] = {}
         self.logged_metrics = self.callback_metrics
         self.default_root_dir = self.log_dir = str(context.folder)
-        self.logger = _NullLogger("self.logger")
-        vars(self.logger).update(log_dir=self.log_dir, save_dir=self.log_dir, name="", version=0)
-        self.loggers: list[Any] = []
+        self.logger = _RunLogger(self)
+        self.loggers = [self.logger]
         self.strategy = _SingleDeviceStrategy(self)
         self.is_in_training_step = False
         self.batch_index = 0
+
+    def enter(self, stage: str) -> None:
+        """Say which loop is running: "training", "validation", "test" or "predict"."""
+        self.training, self.validating, self.testing, self.predicting = (
+            stage == each for each in ("training", "validation", "test", "predict")
+        )
+        name = {"training": "train", "validation": "validate"}.get(stage, stage)
+        self.state.stage = self._states.RunningStage(name)
+        self.state.fn = self._states.TrainerFn("fit" if name in ("train", "validate") else name)
+
+    def may_stop(self, ends_epoch: bool) -> bool:
+        """Whether `should_stop` is to be honoured by now, as `min_epochs` and `min_steps` say."""
+        epochs = self.current_epoch + ends_epoch
+        return epochs >= (self.min_epochs or 0) and self.global_step >= (self.min_steps or 0)
 
     @property
     def train_dataloader(self) -> Any:
@@ -70,24 +103,16 @@ class TrainerView:
 
     @property
     def estimated_stepping_batches(self) -> int:
-        if self.max_steps != -1:
-            return self.max_steps or 0
-        if (count := self.num_training_batches) == float("inf"):
+        by_epochs = self.num_training_batches * self.max_epochs if self.max_epochs > 0 else math.inf
+        if (
+            steps := min(by_epochs, self.max_steps if self.max_steps > 0 else math.inf)
+        ) == math.inf:
             raise Failure("the training data has no length to count steps by.\nUse train.steps.")
-        return int(count) * self.max_epochs
-
-    @property
-    def should_stop(self) -> bool:
-        return False
-
-    @should_stop.setter
-    def should_stop(self, value: bool) -> None:
-        if value:
-            raise Failure("the module sets trainer.should_stop.\nUse train.patience to end early.")
+        return int(steps)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise MissingTrainerAttribute(
-            f"the module uses trainer.{name}, which the launcher lacks.\n"
+            f"a hook uses trainer.{name}, which the launcher lacks.\n"
             "docs/guides/lightning.md lists what self.trainer has."
         )
 
@@ -119,10 +144,11 @@ class _SingleDeviceStrategy:
         return tensor
 
     reduce = all_gather
+    reduce_boolean_decision = broadcast
 
 
 class _NullLogger:
-    """`self.logger`. It accepts any call, also on `experiment`, and says that it does nothing."""
+    """Accepts any call, also on its attributes, and says that it does nothing."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -140,3 +166,21 @@ class _NullLogger:
             f"{self._name}() does nothing here. Use self.log, or log_text and log_image of "
             "launcher.context, which reach the report and the run's logger."
         )
+
+
+class _RunLogger(_NullLogger):
+    """`self.logger`, of which only `log_metrics` does anything: what `self.log_dict` does."""
+
+    name, version = "", 0
+
+    def __init__(self, trainer: TrainerView) -> None:
+        super().__init__("self.logger")
+        self._trainer = trainer
+        self.log_dir = self.save_dir = trainer.log_dir
+
+    def __bool__(self) -> bool:
+        return True
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        for name, value in metrics.items():
+            self._trainer.lightning_module.log(name, value)

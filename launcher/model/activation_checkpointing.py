@@ -7,54 +7,70 @@ given, update a buffer that it reads, or draw from Python's or NumPy's generator
 import copy
 import random
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeGuard
+from typing import Any, Literal, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from launcher.base.errors import Refusal
 from launcher.base.nested import flat_tensors
 from launcher.distributed.torch_internals import buffer_slots, is_dtensor, parameter_slots
+from launcher.model.kept_products import KeptProducts, compiled_contexts
 
 ContextFactory = Callable[[], AbstractContextManager[Any]]
 
 
-def checkpoint_activations(blocks: list[nn.Module], context: ContextFactory) -> None:
-    """Make each block recompute its activations in the backward pass, inside `context`."""
+def checkpoint_activations(
+    blocks: list[nn.Module], setting: int | Literal["selective"], context: ContextFactory
+) -> None:
+    """Make blocks recompute their activations in the backward pass, inside `context`.
+
+    With a number N, every Nth block does. With "selective", all do, but keep their matrix products.
+    """
     if not blocks:
         raise Refusal(
-            "train.activation_checkpointing=true needs blocks, and none was found in the model.\n"
+            "train.activation_checkpointing needs blocks, and none was found in the model.\n"
             "Keep its layers in an nn.ModuleList, or name them in the recipe's blocks()."
         )
-    for block in blocks:
+    every, is_selective = (1, True) if isinstance(setting, str) else (setting, False)
+    if every > len(blocks):
+        raise Refusal(
+            f"train.activation_checkpointing={every} takes one block in {every}, and the model has "
+            f"only {len(blocks)}.\nUse a lower number, or true for all of them."
+        )
+    for block in blocks[every - 1 :: every]:
         # Replacing `forward` keeps the parameters' names, which a wrapping module would change.
-        block.forward = partial(_checkpointed, block, block.forward, context)
+        block.forward = partial(_checkpointed, block, block.forward, context, is_selective)
 
 
 def _checkpointed(
     block: nn.Module,
     forward: Callable[..., Any],
     context: ContextFactory,
+    is_selective: bool,
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
     if torch.compiler.is_compiling():  # compiled code recomputes from its graph alone
-        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+        contexts = compiled_contexts if is_selective else noop_context_fn
+        return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     given, state, is_first = _copy_containers((args, kwargs), {}), _BlockState(block), True
+    products = KeptProducts() if is_selective else None
 
     def run(*inputs: Tensor) -> Any:
         nonlocal is_first
         if is_first:
             is_first = False
-            return forward(*args, **kwargs)
-        with state.restored(), context():
+            with products.recording() if products else nullcontext():
+                return forward(*args, **kwargs)
+        with state.restored(), context(), products.replaying() if products else nullcontext():
             old_args, old_kwargs = _copy_containers(given, {})
             return forward(*old_args, **old_kwargs)
 

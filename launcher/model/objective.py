@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from launcher.base.errors import Failure
+from launcher.means import Mean
 
 
 class Objective(nn.Module):
@@ -29,36 +30,51 @@ class Objective(nn.Module):
             return call(self.model)
 
 
-def named_means(
-    result: Any, counted: Collection[str] = (), method: str = "loss"
-) -> dict[str, Tensor]:
+class NamedMeans(dict[str, Tensor]):
+    """What a loss has returned, as scalar tensors. `counts` has that of each `Mean` among them."""
+
+    def __init__(self) -> None:
+        self.counts: dict[str, Tensor] = {}
+
+
+def named_means(result: Any, counted: Collection[str] = (), method: str = "loss") -> NamedMeans:
     """Validate what a loss method returned, and convert it to a dictionary of scalar tensors.
 
     It must include "loss", or else the terms in `counted`, for which the recipe's `weight` gave
     counts.
     """
-    means = dict(result) if isinstance(result, Mapping) else {"loss": result}
+    given = dict(result) if isinstance(result, Mapping) else {"loss": result}
     # A phase need not use every count.
     is_enough = any if method != "loss" else all
-    if not is_enough(name in means for name in counted or ["loss"]):
+    if not is_enough(name in given for name in counted or ["loss"]):
         wanted = f"weight() counts {list(counted)}" if counted else 'one of them must be "loss"'
-        raise Failure(f"the recipe's {method}() gave {list(means)}: {wanted}.")
-    if means.get("loss", 0) is None:
+        raise Failure(f"the recipe's {method}() gave {list(given)}: {wanted}.")
+    if given.get("loss", 0) is None:
         raise Failure(
             f"the recipe's {method}() gave None.\n"
             "To leave a batch out, have the recipe's weight() give 0 for it."
         )
-    for name, value in means.items():
-        if isinstance(value, int | float) and name != "loss":
-            means[name] = torch.tensor(float(value))
-        elif not isinstance(value, Tensor) or value.numel() != 1:
-            got = (
-                f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-            )
-            raise Failure(
-                f"the recipe's {method}() gave {got} for {name}.\n"
-                "It must be a tensor of one number: the mean over the batch."
-            )
-        elif value.ndim:
-            means[name] = value.reshape(())
+    means = NamedMeans()
+    for name, value in given.items():
+        if isinstance(value, Mean):
+            if name == "loss" or name in counted:
+                raise Failure(
+                    f"the recipe's {method}() gave a Mean for {name}, and a Mean is not trained "
+                    "on.\nGive a tensor, and count its items in the recipe's weight()."
+                )
+            means.counts[name] = _scalar(value.count, f"the count of {name}", method).detach()
+            value = value.value
+        means[name] = _scalar(value, name, method)
     return means
+
+
+def _scalar(value: Any, name: str, method: str) -> Tensor:
+    if isinstance(value, int | float) and name != "loss":
+        return torch.tensor(float(value))
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        got = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        raise Failure(
+            f"the recipe's {method}() gave {got} for {name}.\n"
+            "It must be a tensor of one number: the mean over the batch."
+        )
+    return value.reshape(()) if value.ndim else value

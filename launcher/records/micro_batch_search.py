@@ -93,7 +93,7 @@ def memory_advice(plan: Plan) -> str:
     applies = {
         f"a cluster.pack below {plan.pack}, which divides the memory": plan.pack > 1,
         "train.micro_batch_size=auto": not plan.train.finds_micro_batch,
-        "train.activation_checkpointing=true": not plan.train.activation_checkpointing,
+        "train.activation_checkpointing=true": plan.train.activation_checkpointing != 1,
         "checkpoint.background=false": plan.choices["hardware"] == "cpu" and may_have_copied,
         "precision=bf16": plan.choices["precision"] == "32",
         "more ranks" if is_fsdp else "strategy=fsdp on more ranks": True,

@@ -76,6 +76,7 @@ class Plan:
     smaller: dict[str, dict[str, Any]] = field(default_factory=dict)
     awaited_jobs: list[str] = field(default_factory=list)  # `cluster.after`, as in afterok:ID
     entry: str | None = None  # `module:function` that the ranks run in place of training
+    predictions: str | None = None  # the file that `predict` writes
     trial: Trial | None = None
     pruning: Pruning | None = None
     rerun_of: str | None = None  # the folder of the run that it repeats

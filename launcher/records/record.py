@@ -150,8 +150,9 @@ class Record(Headline):
 
     @property
     def results(self) -> dict[str, Any]:
-        """The evaluation of the exported weights; until there are some, the latest one."""
-        return self.exported_metrics if self.exports_earlier_step else self.evaluation
+        """The evaluation of the exported weights, or else the latest, with the monitor first."""
+        results = self.exported_metrics if self.exports_earlier_step else self.evaluation
+        return {name: results[name] for name in (self.monitor, *results) if name in results}
 
     @property
     def outcome(self) -> dict[str, Any]:

@@ -46,14 +46,18 @@ class TrainSettings:
     exact_means: bool = True
     allow_split_dependence: bool = False
     log_every: Count = 10
+    log_norms: bool = False
     eval_every: Count | Literal["epoch"] | None = None
     monitor: str = "eval_loss"
     monitor_mode: Literal["min", "max"] | None = None
     patience: Count | None = None
     ema: Fraction | None = None
+    ema_start: Natural = 0
+    ema_buffers: bool = False
+    ema_only: bool = False
     workers: Natural = 0
     compile: bool = False
-    activation_checkpointing: bool = False
+    activation_checkpointing: bool | Count | Literal["selective"] = False
     timeout: Positive | None = 1800
     profile: list[Count] | Count | None = None
 
@@ -110,16 +114,33 @@ class CheckpointSettings:
     every: Count | None = None
     every_minutes: Positive | Literal["auto"] | None = "auto"
     keep: Count = 2
-    keep_best: bool = True
+    keep_best: bool | Count = True
+    keep_every: Count | Literal["epoch"] | None = None
     load: str | None = None
+    new_data: bool = False
     init_from: str | None = None
+    strip_prefix: str | None = None
+    add_prefix: str | None = None
     check_data: bool = True
     export: Literal["last", "best"] = "last"
     strict: bool = True
     background: bool | None = None
 
     def saves_at(self, step: int) -> bool:
-        return self.every is not None and step % self.every == 0
+        return (self.every is not None and step % self.every == 0) or self.is_milestone(step)
+
+    def is_milestone(self, step: int) -> bool:
+        """Whether `keep_every` is a number of steps, and keeps this one's checkpoint for good."""
+        return isinstance(self.keep_every, int) and step > 0 and step % self.keep_every == 0
+
+
+LOADING_KEYS = ("load", "new_data", "init_from", "strip_prefix", "add_prefix")
+"""The `checkpoint.*` keys that say what a run starts from, which no other run takes over."""
+
+
+def without_origin() -> Config:
+    """The defaults of the `LOADING_KEYS`."""
+    return {key: getattr(CheckpointSettings, key) for key in LOADING_KEYS}
 
 
 # The fields of a `Target` exist in every option of its group, so that sweeps compose. Null leaves
@@ -348,6 +369,20 @@ def _check_together(settings: Settings) -> None:
         raise Refusal(
             "checkpoint.load and checkpoint.init_from are both set.\n"
             "Keep load to continue that run, or init_from to take only its weights."
+        )
+    if checkpoint.new_data and not checkpoint.load:
+        raise Refusal(
+            "checkpoint.new_data continues a run on other data.\nName it with checkpoint.load=DIR."
+        )
+    if (checkpoint.strip_prefix or checkpoint.add_prefix) and not checkpoint.init_from:
+        raise Refusal(
+            "checkpoint.strip_prefix and add_prefix rename the weights that a run starts from.\n"
+            "Name those with checkpoint.init_from=PATH."
+        )
+    if train.ema is None and (train.ema_start or train.ema_buffers or train.ema_only):
+        raise Refusal(
+            "train.ema_start, ema_buffers and ema_only describe the average of train.ema.\n"
+            "Give its decay, as in train.ema=0.999, or leave them out."
         )
     if (fewest := settings.hardware.min_nodes or 1) > (nodes := settings.hardware.nodes or 1):
         raise Refusal(

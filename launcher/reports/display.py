@@ -145,8 +145,9 @@ class Display:
         loss, logged = cell(record.metrics.get("loss")) or "-", record.logged_step or step
         # A plain line stays in the log, so it must say if the loss is from an earlier step.
         when = "" if self._on_terminal or logged == step else f" at step {logged}"
-        text = f"step {step}/{last}, loss {loss}{when}{left}"
         evaluation = record.evaluation
+        watched = _format_metrics({record.monitor: evaluation.get(record.monitor)})
+        text = f"step {step}/{last}, loss {loss}{when}{watched and f', {watched}'}{left}"
         if evaluation != seen.evaluation and step < last:
             seen.evaluation = evaluation
             self.say(prefix + _format_metrics(evaluation))

@@ -7,12 +7,13 @@ the losses pay that need it:
 - While each `d` is in proportion to its share, the factor is 1. That is assumed, and checked on the
   device. A step in which it fails is vetoed, and run again.
 - From then on, ranks that have one pass each add up their `d` in the middle of it.
-- Where a rank has several, each first runs without gradients, to count.
+- Where a rank has several, each first runs without gradients, to count. So it does where the loss
+  returns a `Mean`, which has a count of its own and so takes its value from that unscaled pass.
 """
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from launcher.base.nested import map_tensors
 from launcher.data.sources import MicroBatch
 from launcher.distributed.transfers import read_scalars
 from launcher.distributed.world import World
+from launcher.means import Mean
 from launcher.model.class_losses import Call, Site, intercepting
 
 Loss = Callable[[nn.Module, Any], Any]
@@ -37,6 +39,7 @@ class Counted(NamedTuple):
 
     weight: float
     counts: dict[Call, float]
+    has_own_counts: bool  # whether the loss has returned a `Mean`
 
 
 @dataclass
@@ -48,6 +51,7 @@ class ClassLosses:
     per_sample: dict[Site, bool] = field(default_factory=dict)  # whether it is in a loop over those
     are_uneven: bool = False  # whether a denominator has been out of proportion
     are_regular: bool = True  # whether every pass makes the same calls
+    has_own_counts: bool = False  # whether it has returned a `Mean`
     has_failed: bool = False  # whether a step has had to be run again
 
     def covers(self, call: Call) -> bool:
@@ -62,6 +66,7 @@ class ClassLosses:
     def learn(self, parts: Sequence[Counted]) -> None:
         """Take note of the micro-batches of one batch."""
         self.find_loops(parts)
+        self.has_own_counts |= any(part.has_own_counts for part in parts)
         for call in filter(self.covers, dict.fromkeys(c for part in parts for c in part.counts)):
             ratio = parts[0].counts.get(call, 0.0) / parts[0].weight
             self.are_uneven |= not math.isclose(self.per_weight.setdefault(call, ratio), ratio)
@@ -88,6 +93,7 @@ class Denominators:
     def __init__(self, known: ClassLosses, data: World, weight: float) -> None:
         self._known, self._data, self._weight = known, data, weight
         self._counted: dict[int, tuple[float, dict[Call, Tensor]]] = {}  # by micro-batch offset
+        self._unscaled: dict[int, dict[str, Mean]] = {}  # likewise, from the passes that count
         self._totals: dict[Call, float] | None = None
         self._mismatches: list[Tensor | bool] = []  # whether each denominator is not as assumed
         self._has_unexpected_call = False  # or lacks one that was expected
@@ -100,14 +106,21 @@ class Denominators:
             if micro.weight:
                 self._counted[micro.offset] = micro.weight, counts
             with intercepting(lambda call, count, _: counts.__setitem__(call, count)):
-                return loss(model, batch)
+                result = loss(model, batch)
+            if micro.weight:
+                self._unscaled[micro.offset] = _own_means(result)
+            return result
 
         return counted
 
     def exchange(self) -> list[Counted]:
         """Add up what has been counted, and return its parts. All ranks must call it."""
         own = {
-            offset: Counted(weight, dict(zip(d, read_scalars(list(d.values())), strict=True)))
+            offset: Counted(
+                weight,
+                dict(zip(d, read_scalars(list(d.values())), strict=True)),
+                bool(self._unscaled.get(offset)),
+            )
             for offset, (weight, d) in self._counted.items()
         }
         everyone = {
@@ -129,8 +142,9 @@ class Denominators:
 
     def needs_counting(self, passes: int) -> bool:
         """Whether a round must count before the first pass can be rescaled."""
-        can_count_meanwhile = passes == 1 and self._known.are_regular
-        return self._known.are_uneven and self._totals is None and not can_count_meanwhile
+        known = self._known
+        can_count_meanwhile = passes == 1 and known.are_regular and not known.has_own_counts
+        return known.are_uneven and self._totals is None and not can_count_meanwhile
 
     def rescaling(self, loss: Loss, micro: MicroBatch) -> Loss:
         """The loss with its means rescaled. Before an `exchange`, all ranks must call it."""
@@ -142,6 +156,11 @@ class Denominators:
             for _ in expected if self._known.are_uneven else ():  # the other ranks wait for these
                 self._data.sum(torch.zeros((), device=self._data.device))
             self._has_unexpected_call |= bool(expected)
+            if self._totals is None:
+                is_rescaled = self._known.are_uneven and self._known.per_weight
+                self._has_unexpected_call |= bool(is_rescaled and _own_means(result))
+            elif unscaled := self._unscaled.get(micro.offset):
+                result = {**result, **unscaled}
             # No message may be due in this step, so a gradient that is not finite tells all ranks.
             return (
                 map_tensors(lambda mean: mean * math.nan, result)
@@ -191,6 +210,11 @@ class Denominators:
     def has_failed(self) -> bool:
         """After a skipped update: whether that was for a wrong assumption. All ranks call it."""
         return not self._data.all(not (self._has_unexpected_call or any(self._mismatches)))
+
+
+def _own_means(result: Any) -> dict[str, Mean]:
+    items = result.items() if isinstance(result, Mapping) else ()
+    return {name: value for name, value in items if isinstance(value, Mean)}
 
 
 def _uncounted() -> Failure:

@@ -22,3 +22,4 @@ class StepResult:
         self.updates = updates
         self.updated = [name for name, update in updates.items() if not update.skipped]
         self.skipped = bool(updates) and not self.updated
+        self.norms: dict[str, float] = {}  # under `train.log_norms`, if the step is logged

@@ -21,7 +21,7 @@ from launcher.model.batch_norm import global_statistics
 from launcher.model.buffers import Buffers
 from launcher.model.engine_hooks import EngineHooks
 from launcher.model.graph import observed_dtype
-from launcher.model.objective import named_means
+from launcher.model.objective import NamedMeans, named_means
 from launcher.optim.phase import Phase
 from launcher.optim.schedule_free import evaluation_weights
 from launcher.recipe import Recipe
@@ -46,6 +46,7 @@ class ParameterLayout:
     aliases: dict[str, str]  # for each further name of a tied tensor, its first name
     slots: list[tuple[str, nn.Module, str]]  # each parameter's name, its module, and its key there
     frozen: list[str]
+    blocks: list[str]  # the names of the recipe's blocks, inner ones first
 
     def trainable_shapes(self) -> dict[str, list[int]]:
         frozen = set(self.frozen)
@@ -118,20 +119,21 @@ class ModelRunner:
         if buffers:
             self.buffers.restore(buffers)
 
-    def forward(self, each: TrainingPass) -> tuple[Tensor, dict[str, Tensor]]:
+    def forward(self, each: TrainingPass) -> tuple[Tensor, NamedMeans]:
         """A micro-batch's loss in fp32, and the means that the recipe has returned."""
         micro, name = each.micro, each.phase.name or "loss"
         batch = self._begin_pass(each.phase, micro, each.gather_cache.may_repeat)
-        means: dict[str, Tensor] = {}
+        means = NamedMeans()
 
         def call(model: nn.Module) -> Tensor:
+            nonlocal means
             loss = partial(self.inspector.forward, each.loss, model, batch)
             try:
                 with self._timing(micro):
                     result = each.gather_cache.call(loss, micro, micro.weight / each.batch.weight)
             except GatherCacheMiss:  # the engine must still finish its forward pass
                 return torch.zeros(())
-            means.update(self.means_of(result, micro, name))
+            means = self.means_of(result, micro, name)
             if micro.counts:
                 return weighted_sum(means, micro.counts, each.batch.counts)
             return means["loss"]
@@ -313,11 +315,11 @@ class ModelRunner:
         own = map_tensors(lambda t: t.clone() if t.device.type == kind else t, batch)
         return self.hardware.to_device(own)
 
-    def means_of(self, result: Any, micro: MicroBatch, method: str) -> dict[str, Tensor]:
+    def means_of(self, result: Any, micro: MicroBatch, method: str) -> NamedMeans:
         """Check what the loss `method` has returned for a micro-batch, and name its means."""
         counts: Mapping[str, float] = micro.counts or {}
         means = named_means(result, counts, method)
-        means = self.inspector.whole_means(means, counts or ["loss"])
+        self.inspector.make_whole(means, counts or ["loss"])
         if counts and self.inspector.runs_full_checks:
             check_sum(means, counts)
         return means

@@ -27,7 +27,7 @@ from launcher.gathering import answering
 from launcher.inspection.writes import BeforeWrites
 from launcher.model.batch_norm import no_statistics
 from launcher.model.draws import DrawsByRow
-from launcher.model.objective import named_means
+from launcher.model.objective import NamedMeans, named_means
 from launcher.model.upcasting import UpcastMode
 from launcher.running import context
 from launcher.training.exact_means import ClassLosses, Counted, Denominators, Loss
@@ -170,9 +170,7 @@ class SplitTrial:
         self._collate_draws.append(host_state())
         return self.source.micro_batch(batch, rows)
 
-    def _run_pass(
-        self, loss: Loss, micro: MicroBatch, size: int, seed: int
-    ) -> dict[str, torch.Tensor]:
+    def _run_pass(self, loss: Loss, micro: MicroBatch, size: int, seed: int) -> NamedMeans:
         """All passes have one seed, so a draw that does not depend on the batch's size repeats."""
         runner = self.runner
         draws = DrawsByRow(range(micro.offset, size)[: micro.samples], size)

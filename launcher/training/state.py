@@ -36,11 +36,13 @@ class TrainerState:
     step: int = 0  # the steps that are completed
     updates: int = 0  # those that were not skipped, which the schedule counts
     last_step: int = 0  # the length of the run
+    items: float | None = 0.0  # the sum of the batches' weights; None if a checkpoint lacked it
     evaluation: Row = field(default_factory=dict)  # the metrics, if this step has been evaluated
     is_evaluated: bool = False  # whether this process has taken that evaluation into account
     early_stopping: EarlyStoppingState = field(default_factory=EarlyStoppingState)
     stop_reason: str | None = None  # from `context.stop`
     save_requested: bool = False  # by `context.save`
+    is_milestone: bool = False  # whether `checkpoint.keep_every` keeps this step
     data_fingerprint: DataFingerprint | None = None  # by which a resume recognises the data
     data: dict[str, Any] = field(default_factory=dict)  # the same for files and held-out data
     metrics: Row = field(default_factory=dict)  # the last value of each
@@ -50,9 +52,17 @@ class TrainerState:
     def epoch(self) -> int:
         return int(self.cursor["epoch"])
 
-    def advance(self, batch: LocalBatch, skipped: bool) -> None:
+    def advance(self, batch: LocalBatch, items: float, skipped: bool) -> None:
         self.step += 1
         self.updates += not skipped
+        self.items = None if self.items is None else self.items + items
         self.cursor = batch.cursor
         self.data_fingerprint = batch.data_fingerprint or self.data_fingerprint
-        self.evaluation, self.is_evaluated = {}, False
+        self.evaluation, self.is_evaluated, self.is_milestone = {}, False, False
+
+    def for_new_data(self, start: Cursor) -> "TrainerState":
+        """The same step at the start of other data, with which no earlier result compares."""
+        plateau = PlateauState(ratio=self.early_stopping.plateau.ratio)
+        early_stopping = EarlyStoppingState(self.early_stopping.watched, plateau=plateau)
+        counts = self.step, self.updates, self.last_step, self.items
+        return TrainerState(start, *counts, early_stopping=early_stopping)

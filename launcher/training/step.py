@@ -19,6 +19,7 @@ from launcher.optim.phase import Phase
 from launcher.training.accumulation import PassPlanner
 from launcher.training.checks import StepChecks
 from launcher.training.metrics.accumulator import MetricAccumulator
+from launcher.training.metrics.norms import BlockNorms
 from launcher.training.recovery import Recovery
 from launcher.training.results import StepResult, UpdateResult
 from launcher.training.runner import ModelRunner, TrainingPass
@@ -41,6 +42,7 @@ class TrainStep:
     planner: PassPlanner
     recovery: Recovery
     checks: StepChecks
+    norms: BlockNorms | None = None
 
     def __call__(self, micro_batches: list[MicroBatch], batch_info: GlobalBatchInfo) -> StepResult:
         due = [phase for phase in self.phases if self.runner.step % phase.every == 0]
@@ -52,9 +54,11 @@ class TrainStep:
         if not result.skipped:
             self.recipe_after_step()
             if self.ema:
-                self.ema.update()
+                self.ema.update(self.runner.step)
             for scheduler in self.schedulers:
                 scheduler.step()
+        if self.norms:
+            result.norms = self.norms.finish(due, result)
         self.checks.after_step()
         return result
 
@@ -108,6 +112,8 @@ class TrainStep:
         """Unscale and clip by one division, on the gradient shards that `optimizer` holds."""
         self.recovery.disarm()  # the weights are about to change
         self.checks.before_optimizer(phase, scaled_norm)
+        if self.norms:
+            self.norms.add_gradients(phase)
         settings, divisor = self.runner.settings.train, phase.loss_scale
         if settings.clip_norm is not None:  # as in torch's `clip_grad_norm_`
             divisor *= max(1.0, (scaled_norm / phase.loss_scale + 1e-6) / settings.clip_norm)

@@ -82,7 +82,7 @@ class Trainer:
         self.callbacks.on_step_start()
         with self.clock:
             result = self.train_step(batch.micro_batches, batch_info)
-        self.state.advance(batch, result.skipped)
+        self.state.advance(batch, batch_info.weight, result.skipped)
         self.clock.finish_step()
         self.reporter.add_step(result, batch_info)
         self.callbacks.on_step_end()
@@ -114,8 +114,8 @@ class Trainer:
         set_position(self.state.step, self.state.epoch)
         if self.evaluator and self.settings.eval_every == "epoch":
             self._evaluate(known=self.state.evaluation, ends_epoch=True)
-            if self.checkpointer.is_due():
-                self.checkpointer.save(asynchronous=True)
+        if self.checkpointer.is_due_after_epoch():
+            self.checkpointer.save(asynchronous=True)
         if not self._is_done():
             self.callbacks.on_epoch_end()
 

@@ -4,7 +4,7 @@ import torch
 
 from launcher.data.sources import Source
 from launcher.framework import FrameworkRecipe
-from launcher.model.objective import named_means
+from launcher.model.objective import NamedMeans, named_means
 from launcher.recipe import defines
 from launcher.running import context
 from launcher.training.evaluation.predictions import join, on_host
@@ -56,13 +56,14 @@ def _evaluate_set(training: PlainTraining, source: Source) -> dict[str, float]:
         size, when = batch.samples, ("evaluation",)
         call, _ = training.make_loss_caller(training.recipe.loss, batch, size, when, start)
         for micro in sorted(batch.micros, key=lambda micro: micro.offset):
-            counts, means = micro.counts or {}, {}
+            counts, means = micro.counts or {}, NamedMeans()
             if micro.weight and defines(training.recipe, "loss"):
                 with call(micro, 1.0) as result:
                     means = named_means(result, counts)
             terms.update(counts)
             for name, mean in means.items():
-                if weight := counts.get(name, micro.samples if counts else micro.weight):
+                usual = counts.get(name, micro.samples if counts else micro.weight)
+                if weight := float(means.counts.get(name, usual)):
                     total, weights = sums.get(name, (0.0, 0.0))
                     sums[name] = (total + mean.item() * weight, weights + weight)
             if defines(training.recipe, "score"):

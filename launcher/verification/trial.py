@@ -11,6 +11,7 @@ from launcher.config.planning import checked_plan, draft_plan
 from launcher.config.resolving import ResolvedJob
 from launcher.records.metrics import read_rows
 from launcher.records.plan import Plan, Trial
+from launcher.records.settings import without_origin
 from launcher.verification.judgement import TrainingResult, Tuning
 
 UNTUNED = Tuning(lr=1.0, clip_norm=1.0, scale=1.0)
@@ -44,7 +45,8 @@ def plan_trial(
     config["cluster"] = {"_target_": "launcher.clusters.Local"}
     job.choices.update(logger="none", cluster="local")
     config["train"].update(epochs=None, log_every=1, eval_every=eval_every, patience=None)
-    config["checkpoint"].update(every=None, load=None, init_from=None, export="last")
+    config["train"].update(ema_start=0, ema_buffers=False, ema_only=False)
+    config["checkpoint"].update(without_origin(), every=None, keep_every=None, export="last")
     config["train"].update(profile=None, allow_split_dependence=True)  # `verify` diagnoses it
     if config["train"]["micro_batch_size"] == "auto":  # the jobs must all split a batch alike
         config["train"]["micro_batch_size"] = None

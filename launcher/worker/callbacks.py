@@ -5,7 +5,7 @@ from functools import partial
 
 from launcher.callback import Callback
 from launcher.data.seeding import derive, seed_host
-from launcher.framework import FRAMEWORK_CALLBACK, FrameworkRecipe, Runtime
+from launcher.framework import FRAMEWORK_CALLBACK, FrameworkRecipe, Runtime, is_launchers
 from launcher.optim.phase import Phase
 from launcher.training.full_weights import FullWeights
 from launcher.training.runner import ModelRunner
@@ -31,9 +31,10 @@ def framework_callbacks(runner: ModelRunner, phases: Sequence[Phase]) -> dict[st
 
 
 def configured_callbacks(runner: ModelRunner) -> dict[str, Callback]:
-    """Those of the `callbacks` key, in its order."""
+    """Those of the `callbacks` key, in its order, apart from another framework's."""
     callbacks = {}
     for name, target in runner.settings.callback_targets().items():
-        seed_host(derive(runner.settings.seed, "callback", name))
-        callbacks[name] = target.build(Callback)
+        if is_launchers(target):
+            seed_host(derive(runner.settings.seed, "callback", name))
+            callbacks[name] = target.build(Callback)
     return callbacks

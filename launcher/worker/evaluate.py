@@ -1,7 +1,8 @@
-"""What each rank of the `evaluate` command's job does in place of training."""
+"""What each rank of an `evaluate` or `predict` command's job does in place of training."""
 
 import shutil
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 from launcher.base.errors import Refusal, some
@@ -15,9 +16,11 @@ from launcher.records.record import State
 from launcher.running import context, set_position
 from launcher.strategies import Strategy
 from launcher.training.checkpointing import recipe_state
+from launcher.training.evaluation.evaluator import Evaluator
+from launcher.training.evaluation.prediction_file import writing_predictions
 from launcher.training.metrics.reducer import MetricReducer
 from launcher.training.metrics.reporter import Reporter
-from launcher.training.sync import StopTraining
+from launcher.training.sync import StopTraining, on_all_ranks
 from launcher.worker.recording import record_start
 from launcher.worker.session import Session
 from launcher.worker.watchdog import Watchdog
@@ -48,7 +51,7 @@ def evaluate(
     if changed := session.data_check.changed_files(saved):
         notice(f"{some(changed)} has other contents than when these weights were trained.")
     if origin:
-        recipe_state.restore(session.runner, origin, with_data=False)
+        recipe_state.restore(session.runner.inspector.state, session.world, origin, False)
     evaluator.phases = []  # the weights are already those to evaluate
     if session.ema and origin and origin.keys("ema"):
         session.ema.start(origin)
@@ -63,10 +66,14 @@ def evaluate(
     with session.loggers as loggers:
         try:
             with Reporter(plan, session.runner, state, session.media, loggers, reducer) as reporter:
-                reporter.log_results(evaluator(is_saved=True))
+                if plan.predictions:
+                    _predict(evaluator, Path(plan.predictions))
+                else:
+                    reporter.log_results(evaluator(is_saved=True))
         except StopTraining as stop:
             stop.raise_own_error()
             loggers.finish("failed" if stop.is_failure else "stopped")
+            world.barrier()  # which a failed rank never reaches, so its error is what is recorded
             return "stopped"
         loggers.finish("completed")
     strategy.teardown()
@@ -75,3 +82,11 @@ def evaluate(
     if world.rank == 0:
         shutil.rmtree(plan.run.pinned_checkpoints, ignore_errors=True)
     return "completed"
+
+
+def _predict(evaluator: Evaluator, path: Path) -> None:
+    world = evaluator.runner.world
+    with ExitStack() as stack:
+        file = stack.enter_context(writing_predictions(path)) if world.rank == 0 else None
+        evaluator.predict(file.add if file else lambda *_: None)
+        on_all_ranks(world, file.flush if file else lambda: None)

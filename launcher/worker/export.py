@@ -10,23 +10,29 @@ from launcher.data.seeding import derive, seed_host
 from launcher.distributed.world import World
 from launcher.inspection.holders import holds_any
 from launcher.recipe import Recipe
+from launcher.records.metrics import Row
 from launcher.records.plan import Plan
-from launcher.training.checkpointing.export import plain_model, write_weights
+from launcher.training.checkpointing.export import plain_model, write_results
 from launcher.weights import WeightFiles, is_from_files
 from launcher.worker.recipes import build_recipe, open_sources
 
 
-def export_weights(plan: Plan, store: Store) -> Reader:
-    """Write model.safetensors, and ema.safetensors. Returns the checkpoint that they are from."""
+def exported_checkpoint(plan: Plan, store: Store) -> Reader:
+    """The last or the best, as `checkpoint.export` says."""
     wants_best = plan.checkpoint.export == "best"
     best = manifest.best_of(store.costs) if wants_best else None
     if best is None and wants_best:
         notice(f"no evaluation gave a finite {plan.train.monitor}, so the last weights are kept.")
-    reader = store.open_step(step := max(store.costs) if best is None else best)
-    write_weights(reader, plan.run.path)
-    if reader.keys("ema"):
-        write_weights(reader, plan.run.path, stem="ema")
-    metrics = manifest.evaluation_in(reader.manifest)
+    return store.open_step(max(store.costs) if best is None else best)
+
+
+def export_weights(plan: Plan, store: Store, tested: Row) -> Reader:
+    """Write model.safetensors, and ema.safetensors. Returns the checkpoint that they are from.
+
+    `tested` has the metrics of those weights on a test set.
+    """
+    write_results(reader := exported_checkpoint(plan, store), plan.run.path)
+    step, metrics = reader.manifest["step"], manifest.evaluation_in(reader.manifest) | tested
     plan.run.update(exported_step=step, exported_metrics=metrics, notices=list(plan.notices))
     return reader
 

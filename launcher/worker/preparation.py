@@ -55,12 +55,9 @@ def prepare_runner(
     optimizers = OptimizerBuilder(plan, assign(recipe, model, settings), strategy)
     hooks = marked_hooks(recipe, model)
     parameters = dict(model.named_parameters())
-    layout = ParameterLayout(
-        shapes={name: list(parameter.shape) for name, parameter in parameters.items()},
-        aliases=aliases,
-        slots=slots_of(model),
-        frozen=[name for name, parameter in parameters.items() if not parameter.requires_grad],
-    )
+    shapes = {name: list(parameter.shape) for name, parameter in parameters.items()}
+    frozen = [name for name, parameter in parameters.items() if not parameter.requires_grad]
+    slots = slots_of(model)
 
     # 3. Change the modules, so that the engine's hooks go around the changed ones.
     check_hooks = watching_hooks(plan, parameters, strategy)
@@ -75,10 +72,12 @@ def prepare_runner(
     }
     precision.convert_module(model, strategy.working_dtype)
     blocks = inner_first(model, recipe.blocks(model))
+    names = {module: name for name, module in model.named_modules()}
+    layout = ParameterLayout(shapes, aliases, slots, frozen, [names[block] for block in blocks])
     precision.convert_blocks(model, blocks, world.device)
     promotion = Promotion()
     if settings.train.activation_checkpointing:
-        checkpoint_activations(blocks, promotion.if_needed)
+        checkpoint_activations(blocks, settings.train.activation_checkpointing, promotion.if_needed)
 
     # torch's fused inference path for its own transformer layers ignores autocast and hooks.
     is_plain = (

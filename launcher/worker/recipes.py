@@ -49,18 +49,23 @@ def open_sources(plan: Plan, recipe: Recipe, data: World) -> tuple[Source, dict[
     training = recipe.train_data()
     source = open_source(recipe, "train_data", training, split, seed, settings.shuffle, data)
     source.train(settings.drop_last)
-    if source.workers(settings.workers) < settings.workers:
-        notice("an iterable data set is read in order, by one of the train.workers.")
-    is_framework = isinstance(recipe, FrameworkRecipe)
+    if (workers := source.workers(settings.workers)) < settings.workers:
+        notice(
+            "an iterable data set is read in order, by one of the train.workers."
+            if workers
+            else "ranks exchange the samples of a Mixture's streams, so it uses no train.workers."
+        )
+    sets = _held_out_sets(recipe, training, seed).items()
+    return source, {name: open_held_out(plan, recipe, each, data) for name, each in sets}
+
+
+def open_held_out(plan: Plan, recipe: Recipe, held_out: Any, data: World) -> Source:
+    split = Split(plan.train.batch_size, plan.train.fixed_micro_batch, data.rank, data.size)
     if isinstance(recipe, FrameworkRecipe) and recipe.evaluates_alone:
         split = replace(split, rank=0, ranks=1)
-    held_out = {
-        name: open_source(recipe, "eval_data", each, split, seed, False, data)
-        for name, each in _held_out_sets(recipe, training, seed).items()
-    }
-    for each in held_out.values():
-        each.weighs &= not is_framework  # whose held-out samples are whole batches
-    return source, held_out
+    source = open_source(recipe, "eval_data", held_out, split, plan.settings.seed, False, data)
+    source.weighs &= not isinstance(recipe, FrameworkRecipe)  # whose samples are whole batches
+    return source
 
 
 def _held_out_sets(recipe: Recipe, training: Any, seed: int) -> dict[str, Any]:

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from launcher.base.errors import Refusal
 from launcher.base.notices import notice
-from launcher.checkpoints import manifest
+from launcher.checkpoints import manifest, torch_file
 from launcher.checkpoints.copying import inherit_best
 from launcher.checkpoints.frozen import rebuild_frozen
 from launcher.checkpoints.reader import Reader, read_plain_file
 from launcher.checkpoints.store import Store
 from launcher.data.files import digest_of
 from launcher.data.sources import Source
+from launcher.framework import FrameworkRecipe
 from launcher.optim.ema import MovingAverage
 from launcher.optim.lr_scheduler import follows_length
 from launcher.records.plan import Plan
@@ -53,23 +54,27 @@ class Restorer:
         if record and reader is None:
             plan.run.check_not_lost(record)
         if is_loaded := reader is None and bool(settings.load):
-            assert settings.load
-            reader = store.open_newest(manifest.candidates("checkpoint.load", settings.load))
+            reader = self._open_loaded(source)
+        is_new_data = is_loaded and settings.new_data
+        is_imported = bool(reader and reader.manifest.get("is_imported"))
         if reader:
-            state = self.live.restore(reader)
+            state = self.live.restore(reader, new_data=is_new_data)
             if is_loaded:  # those rows are the other run's
                 state.unlogged = []
-            self.data_check.agree_on_generators(reader.manifest)
-            source = source.resumed_at(state.cursor)
+            if is_new_data:
+                state = state.for_new_data(source.start)
+            else:
+                self.data_check.agree_on_generators(reader.manifest)
+                source = source.resumed_at(state.cursor)
         elif settings.init_from:
-            self.origin = self._open_origin(settings.init_from)
-            load_weights(runner, self.origin, strict=settings.strict)
+            self.origin = self._load_origin(settings.init_from)
+        continues_data = reader is not None and not (is_new_data or is_imported)
         # A run that `context.stop` has completed goes on only if the user asks for more.
         has_overrides = bool(record and record.pending_overrides)
         if state.stop_reason and (is_loaded or runner.world.broadcast(has_overrides)):
             state.stop_reason = None
         with self.watchdog.paused():  # large files take long to compare
-            if reader and settings.check_data:
+            if reader and continues_data and settings.check_data:
                 self.data_check.compare(source, reader.manifest)
             if (is_loaded or reader is None) and not plan.entry:
                 self.origin_digest = self._digest_of_origin(reader or self.origin)
@@ -77,11 +82,12 @@ class Restorer:
                     self.data_check.compare_with_earlier_run(plan.expected_data, self.origin_digest)
             if not plan.entry:
                 self.data_check.remember(source, state)
-            if reader and is_loaded and settings.keep_best and runner.world.rank == 0:
+            inherits = is_loaded and continues_data and settings.keep_best
+            if reader and inherits and runner.world.rank == 0:
                 inherit_best(reader.folder, store.folder, store.cost)
         runner.inspector.state.start(source.data)
         if reader:
-            recipe_state.restore(runner, reader)
+            recipe_state.restore(runner.inspector.state, runner.world, reader, not is_new_data)
         if self.ema:
             self.ema.start(reader)
         store.continue_from(state.step)
@@ -93,6 +99,8 @@ class Restorer:
         if plan.train.epochs is not None:
             with self.watchdog.paused():  # a stream may have to be counted
                 last_step = state.step + source.steps_left(state.cursor, plan.train.epochs)
+        if isinstance(recipe := self.runner.recipe, FrameworkRecipe) and recipe.max_steps:
+            last_step = min(last_step, recipe.max_steps)
         state.last_step = last_step = self.runner.world.broadcast(last_step)
         if last_step < state.step:
             key = "train.steps" if plan.train.epochs is None else "train.epochs"
@@ -116,7 +124,7 @@ class Restorer:
         """Write damaged files of frozen weights anew, from the weights that the run began with."""
         runner, origin = self.runner, self.plan.checkpoint.init_from
         if origin and folder.parent == self.store.folder and Path(origin).exists():
-            load_weights(runner, self._open_origin(origin), strict=self.plan.checkpoint.strict)
+            self._load_origin(origin)
         masters, shapes = by_name(runner.strategy.shards()), runner.layout.shapes
 
         def full_tensor(name: str) -> Tensor | None:
@@ -134,11 +142,29 @@ class Restorer:
             return {}
         key, digest = "checkpoint.load" if settings.load else "checkpoint.init_from", ""
         if world.rank == 0:
-            is_file = (path := Path(settings.init_from or "")).is_file()
+            is_file = (path := Path(settings.load or settings.init_from or "")).is_file()
             digest = digest_of([path if is_file else reader.folder / manifest.NAME])
         return {key: world.broadcast(digest)}
 
-    def _open_origin(self, name: str) -> Reader:
-        if Path(name).is_file():
-            return read_plain_file(Path(name), self.watchdog.heartbeat)
-        return self.store.open_newest(manifest.candidates("checkpoint.init_from", name))
+    def _open_loaded(self, source: Source) -> Reader:
+        name, recipe = str(self.plan.checkpoint.load), self.runner.recipe
+        if not Path(name).is_file():
+            return self.store.open_newest(manifest.candidates("checkpoint.load", name))
+        if not (isinstance(recipe, FrameworkRecipe) and torch_file.is_named(name)):
+            raise Refusal(
+                f"checkpoint.load={name} is a file, and a run goes on only from a folder, or from "
+                "a .ckpt under recipe=lightning.\nTake its weights with checkpoint.init_from."
+            )
+        return recipe.open_checkpoint(Path(name), source)
+
+    def _load_origin(self, name: str) -> Reader:
+        """Give the model the weights of `checkpoint.init_from`."""
+        path, settings = Path(name), self.plan.checkpoint
+        if path.is_file():
+            read = torch_file.read_weights if torch_file.is_named(name) else read_plain_file
+            reader = read(path, self.watchdog.heartbeat)
+        else:
+            reader = self.store.open_newest(manifest.candidates("checkpoint.init_from", name))
+        prefixes = settings.strip_prefix, settings.add_prefix
+        load_weights(self.runner, reader, strict=settings.strict, prefixes=prefixes)
+        return reader

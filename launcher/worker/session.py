@@ -6,6 +6,7 @@ from functools import partial
 
 from launcher.checkpoints.store import Store
 from launcher.data.files import named_files, recording_reads
+from launcher.data.sources import Source
 from launcher.distributed.rank_zero import RankZeroGroup
 from launcher.distributed.status import Activity, node_name
 from launcher.distributed.world import World
@@ -17,6 +18,7 @@ from launcher.optim.lr_scheduler import LRScheduler
 from launcher.optim.schedule_free import start_training_weights
 from launcher.recipe import defines
 from launcher.records.interpolation import with_real_length
+from launcher.records.metrics import Row
 from launcher.records.plan import Plan
 from launcher.records.record import Record, State
 from launcher.records.stored import save_config
@@ -43,6 +45,7 @@ from launcher.training.evaluation.monitor import (
 from launcher.training.evaluation.pruner import Pruner
 from launcher.training.full_weights import AfterStepHooks
 from launcher.training.metrics.media import MediaLog
+from launcher.training.metrics.norms import BlockNorms
 from launcher.training.metrics.profiling import Profiler
 from launcher.training.metrics.reducer import MetricReducer
 from launcher.training.metrics.reporter import Reporter
@@ -51,7 +54,7 @@ from launcher.training.recovery import Recovery
 from launcher.training.split_check import SplitCheck
 from launcher.training.step import TrainStep
 from launcher.training.step_sync import StepSync
-from launcher.training.sync import ControlFlags
+from launcher.training.sync import ControlFlags, StopTraining
 from launcher.training.trainer import Trainer
 from launcher.worker.callbacks import configured_callbacks, framework_callbacks
 from launcher.worker.export import call_recipe_export, export_weights
@@ -60,6 +63,7 @@ from launcher.worker.preparation import prepare_runner
 from launcher.worker.recipes import adopt_generators, begin_recipe, check_same_data, open_sources
 from launcher.worker.recording import record_end, record_start
 from launcher.worker.restoring import Restorer
+from launcher.worker.testing import score_test_set
 from launcher.worker.watchdog import Watchdog
 
 
@@ -80,6 +84,7 @@ class Session:
     ) -> None:
         self.plan, self.strategy, self.world = plan, strategy, strategy.arrange(world)
         self.watchdog, self.stop_asked = watchdog, stop_asked
+        self.tested: Row = {}  # the exported weights' metrics on a test set
         self._build_recipe()
         self._build_data_and_model()
         self._restore()
@@ -105,7 +110,9 @@ class Session:
         plan, world, recipe = self.plan, self.world, self.recipe
         with recording_reads() as files:
             self.source, self.held_out = open_sources(plan, recipe, world.data)
-        if not self.held_out:
+        if isinstance(recipe, FrameworkRecipe):
+            self.plan = recipe.plan = plan = plan.with_values(recipe.late_settings())
+        if not (self.held_out or plan.entry):
             refuse_without_evaluation(plan)
         # A DataLoader has a batch size of its own, by which an engine must size its buffers.
         sized = plan.with_values({"train.batch_size": self.source.split.batch_size})
@@ -116,21 +123,24 @@ class Session:
         self.data_check = DataCheck(world, self.held_out, files, generators)
         self.data_check.agree_on_generators({})
         for source in sources:
-            check_same_data(source, "train_data" if source is self.source else "eval_data", world)
+            for part in source.parts():
+                check_same_data(part, "train_data" if source.is_training else "eval_data", world)
         release_freed_memory()  # that of the model as the recipe built it
         self.watchdog.heartbeat()
-        decay, shapes = plan.train.ema, self.runner.layout.trainable_shapes()
-        self.ema = None if decay is None else MovingAverage(self.strategy, shapes, decay)
-        self.evaluator = self._build_evaluator() if self.held_out else None
+        self.ema = None
+        if plan.train.ema is not None:
+            shapes = self.runner.layout.trainable_shapes()
+            self.ema = MovingAverage(self.strategy, shapes, self.runner.buffers, plan.train)
+        self.evaluator = self._build_evaluator(self.held_out) if self.held_out else None
 
-    def _build_evaluator(self) -> Evaluator:
+    def _build_evaluator(self, sets: dict[str, Source]) -> Evaluator:
         recipe, trial = self.recipe, self.plan.trial
         kind = recipe.evaluator_class() if isinstance(recipe, FrameworkRecipe) else Evaluator
         evaluator: Evaluator = kind(
             runner=self.runner,
             phases=self.phases,
             ema=self.ema,
-            sets=self.held_out,
+            sets=sets,
             rank_zero_group=self.rank_zero_group,
             should_stop=self._should_stop,
             most_batches=trial.eval_batches if trial else None,
@@ -186,6 +196,7 @@ class Session:
             stack.callback(setattr, self.watchdog, "before_exit", None)
             with finder.restarting() if finder else nullcontext(), emergency.guarding():
                 finished = trainer.fit()
+            finished = finished and self._test(trainer)
             if finished and trainer.reporter.error:
                 raise trainer.reporter.error
         if trainer.reporter.has_failed:  # the supervisor is about to end this rank
@@ -195,6 +206,20 @@ class Session:
             reason = (trainer.pruner and trainer.pruner.reason) or trainer.monitor.stop_reason
             self.plan.run.update(reason=reason or f"ended early: {state.stop_reason}")
         return "completed" if finished else "pruned" if is_pruned else "stopped"
+
+    def _test(self, trainer: Trainer) -> bool:
+        """Returns False if the run is asked to stop meanwhile. A resume then tests again."""
+        try:
+            with trainer.clock.during(Activity.EVALUATING):
+                self.tested = score_test_set(
+                    self.plan, self.runner, self.store, self._build_evaluator
+                )
+        except StopTraining as stop:
+            trainer.reporter.has_failed = stop.is_failure
+            stop.raise_own_error()
+            return False
+        trainer.reporter.log_results(self.tested)
+        return True
 
     def _build_trainer(self, stack: ExitStack) -> Trainer:
         """What has to be closed afterwards is entered on `stack`."""
@@ -218,9 +243,8 @@ class Session:
         if self.world.rank == 0:
             save_config(plan)  # only now, so that a resume that is refused changes nothing
             record_start(plan, runner, state, nodes[:: plan.devices], self.restorer.origin_digest)
-        reporter = Reporter(
-            plan, runner, state, self.media, self.loggers, reducer, lambda: batches.seconds_waited
-        )
+        of_data = (lambda: batches.seconds_waited, self.source.metrics)
+        reporter = Reporter(plan, runner, state, self.media, self.loggers, reducer, *of_data)
         stack.enter_context(reporter)
         profiler = stack.enter_context(closing(Profiler(plan, self.world, state, reporter)))
         record = self.world.broadcast(plan.run.load() if self.world.rank == 0 else Record())
@@ -305,6 +329,7 @@ class Session:
             planner=PassPlanner(runner, split_check),
             recovery=Recovery(runner),
             checks=StepChecks(runner, self.phases),
+            norms=BlockNorms(runner) if self.plan.train.log_norms else None,
         )
 
     def _should_stop(self) -> bool:
@@ -322,7 +347,7 @@ class Session:
         return not (settings.train.evaluates_at(step) or settings.checkpoint.saves_at(step))
 
     def _export(self) -> None:
-        reader = export_weights(self.plan, self.store)
+        reader = export_weights(self.plan, self.store, self.tested)
         if defines(self.recipe, "export"):
             set_position(reader.manifest["step"], context.epoch)
             with (

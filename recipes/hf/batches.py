@@ -1,7 +1,7 @@
 """Collate tokenised examples into a micro-batch, by padding or by packing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -27,6 +27,15 @@ def packed(samples: Sequence[Sample], context: int) -> Batch:
     runs = ([*(lengths[n] for n in row), width - sum(lengths[n] for n in row)] for row in rows)
     positions = [torch.cat([torch.arange(length) for length in row]) for row in runs]
     return {**batch, "positions": torch.stack(positions)}
+
+
+def with_sources(
+    arrange: Callable[[Sequence[Sample]], Batch], samples: Sequence[tuple[Sample, int]]
+) -> Batch:
+    """The batch that `arrange` makes, with the number of the source of each learnt token."""
+    batch = arrange([sample for sample, _ in samples])
+    numbers = arrange([(torch.full_like(ids, source), on) for (ids, on), source in samples])
+    return {**batch, "sources": numbers["targets"]}
 
 
 def pack(lengths: Sequence[int], context: int) -> list[list[int]]:

@@ -50,6 +50,7 @@ class TokenCacheWriter:
     data: Data
     parser: RecordParser
     encoder: Encoder
+    vocabulary: int
     context: int
     long: Long
 
@@ -88,6 +89,11 @@ class TokenCacheWriter:
         if isinstance(item, PlainText):
             return windows(encoder.stream(item.chunks), self.context)
         try:
+            if tokens := self.parser.tokens_in(item.columns, self.vocabulary):
+                ids, learnt = tokens
+                if learnt is None:
+                    return windows(ids, self.context)
+                return self._fitted(Example(ids, learnt), item.where)
             parsed = self.parser(item.columns, bool(encoder.tokenizer.chat_template))
             if isinstance(parsed, str):
                 return windows(encoder.text(parsed), self.context)
@@ -146,7 +152,10 @@ class Examples(Dataset[Sample]):
         for end, count in zip(itertools.accumulate(sizes), counts, strict=True):
             is_held_out[end - count : end] = len(self) > 1
         numbers: list[Any] = [np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)]
-        return Examples(self.folder, numbers[0]), Examples(self.folder, numbers[1])
+        return self.only(numbers[0]), self.only(numbers[1])
+
+    def only(self, numbers: Sequence[int]) -> "Examples":
+        return Examples(self.folder, numbers)
 
     def counts(self) -> str:
         """How many these examples are, with their tokens."""
@@ -171,13 +180,14 @@ class Examples(Dataset[Sample]):
                 f"were cut and {stats.dropped:,} dropped. The longest has {stats.longest:,} tokens."
             )
 
-    def shown(self, index: int, tokenizer: Any) -> str:
-        """An example as text, with what is learnt in double brackets."""
-        ids, learnt = self[index]
-        learnt[0], pieces, count = False, [], 0  # nothing predicts the first token
-        for is_learnt, run in itertools.groupby(learnt.tolist()):
-            # Decoded from the start, since some tokenizers drop the space before a first token.
-            before, count = tokenizer.decode(ids[:count]), count + len(list(run))
-            piece = tokenizer.decode(ids[:count])[len(before) :]
-            pieces.append(f"[[{piece}]]" if is_learnt else piece)
-        return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda c: repr(c[0])[1:-1], "".join(pieces))
+
+def shown(example: Sample, tokenizer: Any) -> str:
+    """An example as text, with what is learnt in double brackets."""
+    ids, learnt = example
+    learnt[0], pieces, count = False, [], 0  # nothing predicts the first token
+    for is_learnt, run in itertools.groupby(learnt.tolist()):
+        # Decoded from the start, since some tokenizers drop the space before a first token.
+        before, count = tokenizer.decode(ids[:count]), count + len(list(run))
+        piece = tokenizer.decode(ids[:count])[len(before) :]
+        pieces.append(f"[[{piece}]]" if is_learnt else piece)
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda c: repr(c[0])[1:-1], "".join(pieces))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from omegaconf import ListConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from launcher import Refusal
 from launcher.cache import cache_root, cached
@@ -23,13 +23,19 @@ _TIMEOUT_SECONDS = 5  # for looking up the latest commit
 
 def pin(model: Any, *data: Any) -> list[str]:
     """`${hub_revisions:...}`: `NAME@COMMIT` for each of these that is on the hub."""
-    names = [
-        str(name) for each in data for name in (each if isinstance(each, ListConfig) else [each])
-    ]
-    wanted = [("dataset", name) for name in names if is_on_hub(name)]
+    wanted = [("dataset", name) for name in _names(data) if is_on_hub(name)]
     is_path = str(model).startswith((".", "/", "~")) or Path(str(model)).exists()
     wanted += [] if is_path else [("model", str(model))]
     return [f"{name}@{commit}" for kind, name in wanted if (commit := _latest(kind, name))]
+
+
+def _names(value: Any) -> list[str]:
+    """The names in a key of data, or in `recipe.sources`."""
+    if isinstance(value, DictConfig):
+        return _names([each.get("data") for each in value.values() if isinstance(each, DictConfig)])
+    if isinstance(value, list | tuple | ListConfig):
+        return [name for each in value for name in _names(each)]
+    return [str(value)]
 
 
 OmegaConf.register_new_resolver("hub_revisions", pin, replace=True)
@@ -54,12 +60,13 @@ def _latest(kind: str, name: str) -> str | None:
     return note.read_text() if note.is_file() else None
 
 
-def fetch_model(name: str, revision: str | None) -> Path:
+def fetch_model(name: str, revision: str | None, with_weights: bool = True) -> Path:
     """The model's folder in the hub's cache. Once it is downloaded, no network is needed."""
     from huggingface_hub import list_repo_files, snapshot_download
 
     def download(marker: Path) -> None:
         files = list(filter(_is_needed, list_repo_files(name, revision=revision)))
+        files = [file for file in files if with_weights or not file.endswith(".safetensors")]
         snapshot_download(name, revision=revision, allow_patterns=files)
         (marker / "files.json").write_text(json.dumps(files))
 
@@ -69,15 +76,18 @@ def fetch_model(name: str, revision: str | None) -> Path:
             return Path(snapshot_download(name, revision=revision, **only))
         return None
 
+    def is_whole(folder: Path) -> bool:
+        return not with_weights or _has_all_weights(folder)
+
     try:
-        marker = cached("hf_download", [name, revision], download)
+        marker = cached("hf_download" if with_weights else "hf_config", [name, revision], download)
         files, folder = json.loads((marker / "files.json").read_text()), local()
         if not (folder and all((folder / file).exists() for file in files)):  # a cleared cache
             download(marker)
     except Exception as error:
-        if not ((folder := local()) and _has_all_weights(folder)):  # which another program fetched
+        if not ((folder := local()) and is_whole(folder)):  # which another program fetched
             raise _not_fetched(name, error) from None
-    if not ((folder := local()) and _has_all_weights(folder)):
+    if not ((folder := local()) and is_whole(folder)):
         raise Refusal(f"recipe.model={name} has no safetensors weights.\nUse a model that has.")
     return folder
 

@@ -11,11 +11,17 @@ from typing import Any, NamedTuple
 from launcher import Refusal
 from launcher.plugins import suggest
 
+from ..corpus import IGNORED
+
 Message = dict[str, Any]
 
 # The columns that each layout needs. Of several that a record has, the first counts.
 _LAYOUTS = (("prompt", "completion"), ("text",), ("messages",), ("instruction", "output"))
-_COLUMNS = ("text", "prompt", "completion", "messages", "instruction", "input", "output", "system")
+_COLUMNS = (
+    *("text", "prompt", "completion", "messages", "instruction", "input", "output", "system"),
+    "input_ids",
+)
+_TOKEN_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # which mark what is learnt
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     "human": "user",
@@ -72,8 +78,53 @@ class RecordParser:
     def is_header(self, names: Iterable[str]) -> bool:
         """Whether a row of a table has the names of all the columns of a layout."""
         plain = set(map(_normalised, names))
-        plain |= {"messages"} if "conversations" in plain else set()
+        return self.renamed.get("input_ids", "input_ids") in plain or self._has_layout(plain)
+
+    def _has_layout(self, names: set[str]) -> bool:
+        plain = names | ({"messages"} if "conversations" in names else set())
         return any(plain >= {self.renamed.get(c, c) for c in each} for each in self._layouts)
+
+    def tokens_in(
+        self, record: Mapping[str, Any], vocabulary: int
+    ) -> tuple[list[int], list[bool] | None] | None:
+        """The `input_ids` of a record that has only those to train on, or is told to use them.
+
+        With them comes which are learnt, or None if all are. Padding is taken out.
+        """
+        given = {_normalised(name): value for name, value in record.items() if value is not None}
+        if (name := self.renamed.get("input_ids", "input_ids")) not in given:
+            return None
+        if "input_ids" not in self.renamed and self._has_layout(set(given)):
+            self._warn(
+                "has text, which is trained on, and also input_ids. To use those, set "
+                "recipe.columns.input_ids=input_ids."
+            )
+            return None
+        self.unseen.pop("input_ids", None)
+        ids = _integers(given, name)
+        masks = {
+            n: _integers(given, n, len(ids))
+            for n in ("attention_mask", "labels", *_TOKEN_MASKS)
+            if n in given
+        }
+        if ids and not 0 <= min(ids) <= max(ids) < vocabulary:
+            raise BadRecord(
+                f"its {name} run from {min(ids)} to {max(ids)}, and the model has {vocabulary} "
+                "tokens.\nTokenise with the model's tokenizer."
+            )
+        kept = [
+            n for n, is_real in enumerate(masks.pop("attention_mask", [1] * len(ids))) if is_real
+        ]
+        if (labels := masks.pop("labels", None)) is not None:
+            if any(labels[n] not in (ids[n], IGNORED) for n in kept):
+                raise BadRecord(
+                    f"its labels are not its {name}, or {IGNORED}.\nLeave the shift to the loss."
+                )
+            masks["labels"] = [label != IGNORED for label in labels]
+        learnt = [all(mask[n] for mask in masks.values()) for n in kept]
+        if not all(learnt) and not any(learnt[1:]):
+            raise BadRecord("none of its tokens is to be learnt.\nRemove it.")
+        return [ids[n] for n in kept], None if all(learnt) else learnt
 
     def __call__(self, record: Mapping[str, Any], has_template: bool) -> str | Pair | Chat:
         given = {_normalised(name): value for name, value in record.items() if value is not None}
@@ -134,6 +185,17 @@ def _text(columns: Mapping[str, Any], name: str) -> str:
     if not isinstance(value := columns.get(name, ""), str):
         raise BadRecord(f"its {name} is {value!r:.60}, which is not text.\nSave it as a string.")
     return value
+
+
+def _integers(columns: Mapping[str, Any], name: str, length: int | None = None) -> list[int]:
+    values = _parsed(columns[name])
+    is_list = isinstance(values, list) and all(isinstance(each, int) for each in values)
+    if not is_list or length not in (None, len(values)):
+        wanted = (
+            "whole numbers" if length is None else f"{length} whole numbers, one for each token"
+        )
+        raise BadRecord(f"its {name} is {values!r:.60}.\nGive a list of {wanted}.")
+    return list(values)
 
 
 def _is_chat(value: Any) -> bool:

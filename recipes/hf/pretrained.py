@@ -9,7 +9,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -31,16 +31,24 @@ _KEYS = "pretrained_keys"  # on a module: the name in the files of each of its o
 class Pretrained:
     """A pretrained model's config, tokenizer and weights, each loaded on first use.
 
-    `name` is a folder that `save_pretrained` wrote, or a name on the hub.
+    `name` is a folder that `save_pretrained` wrote, or a name on the hub. With `from_scratch`, the
+    weights are drawn as transformers draws them, and the folder needs no more than its config.
     """
 
-    def __init__(self, name: str, chat_template: Path | None, revision: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        chat_template: Path | None,
+        revision: str | None = None,
+        from_scratch: bool = False,
+    ) -> None:
         self.name, self._chat_template, self.revision = name, chat_template, revision
+        self.from_scratch = from_scratch
 
     @cached_property
     def folder(self) -> Path:
         own = Path(self.name).expanduser()
-        return own if own.is_dir() else fetch_model(self.name, self.revision)
+        return own if own.is_dir() else fetch_model(self.name, self.revision, not self.from_scratch)
 
     @property
     def address(self) -> str:
@@ -55,12 +63,16 @@ class Pretrained:
         )
         return [*found, self._chat_template]
 
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(any(self.folder.glob(f"{stem}*")) for stem in ("tokenizer", "vocab", "spiece"))
+
     @cached_property
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        tokenizer = AutoTokenizer.from_pretrained(self.folder)
-        if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
+        tokenizer: Any = AutoTokenizer.from_pretrained(self.folder) if self.has_tokenizer else None
+        if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
             raise Refusal(
                 f"recipe.model={self.name} has no tokenizer.\n"
                 "Save the model's tokenizer in the same folder, with save_pretrained."
@@ -102,10 +114,20 @@ class Pretrained:
     @cached_property
     def added_tokens(self) -> int:
         """How many of the tokenizer's tokens the embedding has no row for."""
-        needed = max(self.tokenizer.get_vocab().values()) + 1
+        needed = max(self.tokenizer.get_vocab().values()) + 1 if self.has_tokenizer else 0
         return int(max(0, needed - self.config.get_text_config().vocab_size))
 
+    @property
+    def vocabulary(self) -> int:
+        return int(self.config.get_text_config().vocab_size + self.added_tokens)
+
     def check(self, context: int) -> None:
+        has_weights = any(self.folder.glob("*.safetensors")) or any(self.folder.glob("*.bin"))
+        if not (has_weights or self.from_scratch):
+            raise Refusal(
+                f"recipe.model={self.name} has no weights.\n"
+                "To train its architecture from new ones, add recipe.from_scratch=true."
+            )
         if not self.traits.is_causal:
             raise self._not_causal("a position sees the tokens after it, which are the answers")
         most = getattr(self.config.get_text_config(), "max_position_embeddings", None) or context
@@ -116,7 +138,7 @@ class Pretrained:
                 f"{self.name} encodes positions in another way once a row is long, so a short "
                 "example's loss depends on the others of its micro-batch."
             )
-        if self.added_tokens:
+        if self.added_tokens and not self.from_scratch:
             notice(
                 f"the tokenizer has {self.added_tokens} more tokens than the embedding has rows, "
                 "so the embedding is resized. Each new row starts as the mean of the others."
@@ -150,6 +172,8 @@ class Pretrained:
         if not self.is_direct:
             return self.whole()
         model = self.skeleton()
+        if self.from_scratch:
+            return model
         keys = self._keys(model)
         for prefix, module in model.named_modules():
             own = module.named_parameters(prefix, recurse=False, remove_duplicate=False)
@@ -161,10 +185,17 @@ class Pretrained:
 
     def fill(self, module: nn.Module) -> None:
         """Read a module's own parameters from the files, once they have been allocated."""
+        if self.from_scratch:
+            self._initialise(module)
         for name, key in vars(module).get(_KEYS, {}).items():
             weight = getattr(module, name)
             if weight.numel() and not weight.is_meta:  # or it is tied, and another block's
                 _copy_rows(self._files[key], weight)
+
+    @cached_property
+    def _initialise(self) -> Callable[[nn.Module], None]:
+        """The model's own rule for one module's weights, which has no public name."""
+        return partial(self.skeleton()._init_weights)  # noqa: SLF001
 
     def whole(self) -> Any:
         """The model as transformers loads it, in fp32 and with all its weights in memory."""
@@ -206,6 +237,8 @@ class Pretrained:
 
     def save_stops(self, folder: Path, tokens: list[str]) -> list[str]:
         """Have generation from an export also end at these tokens. Returns those that are new."""
+        if not tokens:
+            return []
         own = self.skeleton().generation_config
         known = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
         ids = dict(zip(tokens, self.tokenizer.convert_tokens_to_ids(tokens), strict=True))
@@ -215,6 +248,10 @@ class Pretrained:
             values = own.to_diff_dict() | {"_from_model_config": False}
             (folder / "generation_config.json").write_text(json.dumps(values, indent=2) + "\n")
         return new
+
+    def save_tokenizer(self, folder: Path) -> None:
+        if self.has_tokenizer:
+            self.tokenizer.save_pretrained(folder)
 
     def first_difference(self, read: Callable[[str], Tensor]) -> str | None:
         """The first weight in which the files differ from `read` by more than rounding."""
@@ -246,13 +283,14 @@ class Pretrained:
         import transformers
 
         files = sorted(path for path in self.folder.iterdir() if path.is_file())
-        folder = cached("hf_model", [transformers.__version__, *files], self._probe)
+        inputs = [transformers.__version__, *files, *["from scratch"] * self.from_scratch]
+        folder = cached("hf_model", inputs, self._probe)
         findings: dict[str, Any] = json.loads((folder / "findings.json").read_text())
         return findings
 
     def _probe(self, folder: Path) -> None:
         """Have transformers load a few layers, and see what they do and how they were stored."""
-        has_files = any(self.folder.glob("model.safetensors*"))
+        has_files = any(self.folder.glob("model.safetensors*")) and not self.from_scratch
         skeleton = self.skeleton(is_resized=False)
         keys = self._keys(skeleton) if has_files else {}
         with _quietly():
@@ -269,9 +307,10 @@ class Pretrained:
             if name in loaded and not torch.equal(loaded[name].float(), self._files[key].float())
         ]
         obstacle = unlike and f"transformers makes {unlike[0]} from other tensors of its files"
+        obstacle = obstacle if has_files else "it has no safetensors files"
         findings = {
             "behaviour": traits,
-            "obstacle": obstacle if has_files else "it has no safetensors files",
+            "obstacle": "" if self.from_scratch else obstacle,
             "missing": sorted(loading["missing_keys"]),
         }
         (folder / "findings.json").write_text(json.dumps(findings))
@@ -283,6 +322,9 @@ class Pretrained:
         if count:
             text = config.get_text_config()
             text.num_hidden_layers = min(count, text.num_hidden_layers)
+        if self.from_scratch:
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+            return model.eval(), {"missing_keys": []}
         model, loading = AutoModelForCausalLM.from_pretrained(
             self.folder, config=config, dtype=torch.float32, output_loading_info=True
         )

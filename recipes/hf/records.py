@@ -20,7 +20,8 @@ from .tables import IsHeader, begins_as_table, read_table
 
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 _UNREAD = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".arrow")
-_ENDINGS = (*_JSON, *_TABLES, *_UNREAD, ".parquet", ".gz", ".txt", ".md")
+_TOKENS = (".npy", ".bin")
+_ENDINGS = (*_JSON, *_TABLES, *_UNREAD, *_TOKENS, ".parquet", ".gz", ".txt", ".md")
 _JSON_START = re.compile(r'\s*\[?\s*\{\s*"[^"\n]*"\s*:')
 
 
@@ -55,6 +56,17 @@ class Data:
     @property
     def has_splits(self) -> bool:
         return any(isinstance(place, str) or place.is_dir() for place in self._places)
+
+    @property
+    def token_shards(self) -> list[Path]:
+        """Its files, if they hold tokens."""
+        found = [p for p in self._places if isinstance(p, Path) and p.suffix.lower() in _TOKENS]
+        if 0 < len(found) < len(self._places):
+            raise Refusal(
+                f"{self._key} has token shards, such as {found[0]}, and also other data.\n"
+                "Name only the shards, or give each kind an entry of recipe.sources."
+            )
+        return found
 
     @property
     def identity(self) -> list[object]:

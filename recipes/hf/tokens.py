@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from .chat import RenderedChat, Span, shared_length
@@ -23,15 +24,25 @@ class Example(NamedTuple):
 class Encoder:
     """Tokenises examples, adding start and end tokens only where the text lacks them."""
 
-    def __init__(self, tokenizer: Any, context: int = 0) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, load_tokenizer: Callable[[], Any], context: int = 0) -> None:
+        self._load_tokenizer = load_tokenizer  # which data that is all tokens does not need
         # Past this, a pair or a chat is too long whatever follows, and could exhaust the memory.
         self._max_characters = max(1 << 20, _LONGEST_TOKEN * context)
-        marked, (first, *_) = tokenizer("a")["input_ids"], self._ids("a") or [-1]
-        self._opening = marked[: marked.index(first)] if first in marked else []
-        self._stops = tuple(token for token in tokenizer.get_added_vocab() if token.strip())
         self.warnings: dict[str, None] = {}  # on the examples so far
         self.turn_ends: dict[str, None] = {}  # the tokens at which they teach the model to stop
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self._load_tokenizer()
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        marked, (first, *_) = self.tokenizer("a")["input_ids"], self._ids("a") or [-1]
+        return list(marked[: marked.index(first)]) if first in marked else []
+
+    @cached_property
+    def _stops(self) -> tuple[str, ...]:
+        return tuple(token for token in self.tokenizer.get_added_vocab() if token.strip())
 
     def pair(self, pair: Pair) -> Example:
         text = pair.prompt + pair.completion

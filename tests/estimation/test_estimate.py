@@ -61,6 +61,8 @@ def estimate(cli, *arguments):
         "train.batch_size=8 hardware.devices=2 train.micro_batch_size=2",
         "train.batch_size=8 hardware.devices=2 strategy=fsdp",
         "hardware.devices=2 strategy=fsdp precision=bf16 train.activation_checkpointing=true",
+        "train.batch_size=8 train.activation_checkpointing=selective",
+        "train.batch_size=8 train.activation_checkpointing=2",
     ],
 )
 @pytest.mark.cpu_only

@@ -83,7 +83,7 @@ def learnt_spans(example):
     ],
 )
 def test_a_pair_is_tokenised_as_one_text_with_each_special_token_once(prompt, completion, learnt):
-    example = tokens.Encoder(TOKENIZER).pair(Pair(prompt, completion))
+    example = tokens.Encoder(lambda: TOKENIZER).pair(Pair(prompt, completion))
     assert learnt_spans(example) == [learnt]
     assert (example.ids[0], example.ids.count(0), example.ids.count(1)) == (0, 1, 1)
 
@@ -97,7 +97,9 @@ def test_chunked_tokenisation_matches_the_whole_text(words, size):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tokens, "_PIECE", 17)
         patch.setattr(tokens, "_MARGIN", 16)
-        assert list(tokens.Encoder(TOKENIZER).stream(chunks)) == TOKENIZER(text)["input_ids"]
+        assert (
+            list(tokens.Encoder(lambda: TOKENIZER).stream(chunks)) == TOKENIZER(text)["input_ids"]
+        )
 
 
 TURNS = [("system", "s"), ("user", "yes"), ("assistant", "yes"), ("user", "q"), ("assistant", "no")]
@@ -140,7 +142,7 @@ TEMPLATES = {
 def test_only_the_assistants_turns_are_learnt(name):
     own = tokenizer()
     own.chat_template, expected = TEMPLATES[name]
-    example = tokens.Encoder(own).chat(Chat(MESSAGES))
+    example = tokens.Encoder(lambda: own).chat(Chat(MESSAGES))
     stop = [own.convert_tokens_to_ids("<|start|>")] * (name == "stops at the next turn")
     assert example.ids == own.apply_chat_template(MESSAGES, return_dict=True)["input_ids"] + stop
     assert learnt_spans(example) == expected
@@ -155,12 +157,12 @@ def test_loss_mask_matches_transformers_assistant_mask():
     theirs = TOKENIZER.apply_chat_template(
         MESSAGES, chat_template=marking, return_dict=True, return_assistant_tokens_mask=True
     )
-    ours = tokens.Encoder(TOKENIZER).chat(Chat(MESSAGES))
+    ours = tokens.Encoder(lambda: TOKENIZER).chat(Chat(MESSAGES))
     assert (ours.ids, ours.learnt) == (theirs["input_ids"], theirs["assistant_masks"])
 
 
 def test_a_tokenizer_without_offsets_marks_the_completion_too():
-    ids, learnt = tokens.Encoder(transformers.ByT5Tokenizer()).pair(Pair("ab", "é"))
+    ids, learnt = tokens.Encoder(transformers.ByT5Tokenizer).pair(Pair("ab", "é"))
     assert len(ids) == 5 and learnt == [False, False, True, True, True]
 
 

@@ -58,7 +58,7 @@ def shown(template, record):
     tokenizer = models.tokenizer()
     tokenizer.add_tokens(SPECIAL, special_tokens=True)
     tokenizer.chat_template = template
-    ids, learnt = tokens.Encoder(tokenizer).chat(RecordParser({})(record, True))
+    ids, learnt = tokens.Encoder(lambda: tokenizer).chat(RecordParser({})(record, True))
     pieces = zip(tokenizer.convert_ids_to_tokens(ids), learnt, strict=True)
     text = "".join(f"[{piece}]" if is_learnt else piece for piece, is_learnt in pieces)
     return text.replace("][", "").replace("▁", "").replace("\n", "")
@@ -207,7 +207,7 @@ def test_an_ambiguous_table_is_refused_with_the_cause(llama, tmp_path, name, tex
 
 
 def test_a_long_text_is_tokenised_in_pieces_with_the_same_tokens(monkeypatch):
-    encoder, text, longest = tokens.Encoder(models.tokenizer()), "a blue  sky. " * 12_000, []
+    encoder, text, longest = tokens.Encoder(models.tokenizer), "a blue  sky. " * 12_000, []
     whole, placed = encoder.pair(tokens.Pair("", text)).ids, encoder._with_offsets
     monkeypatch.setattr(
         encoder, "_with_offsets", lambda part: longest.append(len(part)) or placed(part)

@@ -14,7 +14,9 @@ template: |-
     python -m launcher extend [DIR] seed=0,1,2    add values to a sweep; only new jobs run
     python -m launcher rerun [DIR] [OVERRIDES]    a new run from that one's config and code
     python -m launcher diff A B
-    python -m launcher evaluate [DIR] [--checkpoint best|last|PATH] [--json] [OVERRIDES]
+    python -m launcher evaluate [DIR] [--checkpoint STEP|best|last|PATH] [--json] [OVERRIDES]
+    python -m launcher predict [DIR] --to FILE.jsonl [--checkpoint ...] [OVERRIDES]
+    python -m launcher export [DIR] --checkpoint STEP[,STEP...] --to FOLDER   several: their mean
     python -m launcher report [DIR...] [--over seed] [--watch]   write report.html and its tables
     python -m launcher verify [OVERRIDES]     does my recipe train the same under every strategy?
     python -m launcher estimate [--memory 80GB] [--json] [OVERRIDES]   will it fit? needs no GPU

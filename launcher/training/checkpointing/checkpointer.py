@@ -105,12 +105,18 @@ class Checkpointer:
             or self.has_best_evaluation()
         )
 
+    def is_due_after_epoch(self) -> bool:
+        """Call it at an epoch's end, after its evaluation."""
+        self._state.is_milestone |= self._settings.keep_every == "epoch"
+        return self._state.is_milestone or (bool(self._state.evaluation) and self.is_due())
+
     def has_best_evaluation(self) -> bool:
-        """Whether this step's evaluation beats those of the checkpoints, and is to be kept."""
-        evaluation, store = self._state.evaluation, self._store
-        if not (evaluation and self._settings.keep_best):
+        """Whether this step's evaluation is among the best, whose checkpoints are kept."""
+        evaluation, store, count = self._state.evaluation, self._store, self._settings.keep_best
+        if not (evaluation and count):
             return False
-        return store.cost(evaluation) < min(store.costs.values(), default=math.inf)
+        to_beat = sorted([*store.costs.values(), *[math.inf] * count])[count - 1]
+        return store.cost(evaluation) < to_beat
 
     def check_saving_works(self) -> None:
         """After the first update, when the optimizer has its state, see that a save would work."""
@@ -143,7 +149,8 @@ class Checkpointer:
         """Whether this step's checkpoint will have been pruned by the end of the run."""
         settings, state = self._settings, self._state
         later = (state.last_step - state.step) // settings.every if settings.every else 0
-        return later >= settings.keep and not self.has_best_evaluation()
+        is_kept = state.is_milestone or settings.is_milestone(state.step)
+        return later >= settings.keep and not (is_kept or self.has_best_evaluation())
 
     def save_on_stop(self, is_failure: bool) -> None:
         """After a failure, all earlier checkpoints stay: the user may need to go back to one."""
@@ -255,10 +262,7 @@ class Checkpointer:
     def _wait(self) -> None:
         if background := self._background:
             background.join()
-            self._store.costs, self._store.interim = (
-                background.store.costs,
-                background.store.interim,
-            )
+            self._store.take_over(background.store)
             if background.is_interim and isinstance(background.error, Failure):
                 self._give_up_interim(background.error)
             else:

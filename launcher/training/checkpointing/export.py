@@ -26,6 +26,13 @@ def write_weights(
     write_model(folder, entries, stem, file_bytes)
 
 
+def write_results(reader: Reader, folder: Path) -> None:
+    """The weights, and their moving average if there is one that has not taken their place."""
+    write_weights(reader, folder)
+    if reader.keys("ema") and not reader.manifest.get("ema_only"):
+        write_weights(reader, folder, stem="ema")
+
+
 @torch.no_grad()
 def plain_model(recipe: Recipe, seed: int, reader: Reader, ema: bool = False) -> torch.nn.Module:
     """A new model of the recipe's, in fp32 on the CPU, with a checkpoint's weights."""

@@ -34,6 +34,7 @@ _IDENTITY = {
     "optimizer": "the optimizer",
     "frozen": "the list of frozen parameters",
 }
+_OF_DATA = ("seed", "shuffle", "data_size")
 
 
 class LiveState:
@@ -119,7 +120,7 @@ class LiveState:
             "weights": Collection(strategy.shards(), shapes, strategy.replica(), frozen),
             "buffers": Collection.whole(buffers if world.rank == 0 else {}),
             **{key: each for own in optimizers for key, each in own.collections.items()},
-            **({ema.KEY: self._ema.collection()} if self._ema else {}),
+            **(self._ema.collections(world.rank) if self._ema else {}),
             **own_state.collections,
             **callbacks.collections,
             **({} if is_dry_run else self._averaged()),
@@ -129,6 +130,7 @@ class LiveState:
         values = {
             "step": state.step,
             "updates": state.updates,
+            "items": state.items,
             "position": state.cursor,
             "data_witness": state.data_fingerprint,
             **state.data,
@@ -155,6 +157,8 @@ class LiveState:
             values["format"] = 2
         if own_state.values or callbacks.values or state.data.get("generator_salts"):
             values["format"] = 4
+        if self._ema and (self._ema.replaces_weights or ema.BUFFERS_KEY in collections):
+            values |= {"format": 5, "ema_only": self._ema.replaces_weights}
         return TrainState(collections, values)
 
     def _averaged(self) -> dict[str, Collection]:
@@ -171,15 +175,21 @@ class LiveState:
         backup.restore()
         return {"averaged": Collection(shards, self._runner.layout.shapes, strategy.replica())}
 
-    def restore(self, reader: Reader) -> TrainerState:
-        """Go on from a checkpoint, or refuse if it is that of another training."""
-        saved = {"phase_names": [], **reader.manifest}
+    def restore(self, reader: Reader, *, new_data: bool = False) -> TrainerState:
+        """Go on from a checkpoint, or refuse if it is that of another training.
+
+        One that another framework has written does not say what it is of.
+        """
+        unknown = self._identity if reader.manifest.get("is_imported") else {"phase_names": []}
+        saved = {**unknown, **reader.manifest}
         for key, name in _IDENTITY.items():
-            if saved[key] != self._identity[key]:
+            if saved[key] != self._identity[key] and not (new_data and key in _OF_DATA):
                 raise Refusal(
                     f"{reader.folder} cannot be continued: {name} was {saved[key]}, and is now "
-                    f"{self._identity[key]}.\nChange it back, or take only the weights with "
-                    f"checkpoint.init_from={reader.folder}"
+                    f"{self._identity[key]}.\nChange it back, "
+                    + "read the data anew with checkpoint.load and checkpoint.new_data=true, "
+                    * (key in _OF_DATA)
+                    + f"or take only the weights with checkpoint.init_from={reader.folder}"
                 )
         load_weights(self._runner, reader, to_train_on=True)
         self._runner.freeze_temporarily(saved.get("paused", []))
@@ -194,6 +204,7 @@ class LiveState:
             step=saved["step"],
             updates=saved["updates"],
             last_step=saved["schedule"]["steps"],
+            items=saved.get("items"),
             evaluation=manifest.evaluation_in(saved),
             early_stopping=EarlyStoppingState.from_json(saved.get("trend")),
             data_fingerprint=saved.get("data_witness"),
@@ -212,4 +223,5 @@ def results(state: TrainerState) -> dict[str, Any]:
         "trend": state.early_stopping.as_json(),
         "metrics": state.metrics,
         **({"stop_reason": state.stop_reason} if state.stop_reason else {}),
+        **({"milestone": True} if state.is_milestone else {}),
     }

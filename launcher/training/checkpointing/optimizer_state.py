@@ -25,7 +25,7 @@ from launcher.training.runner import ModelRunner
 
 # State that is one number for a whole tensor. The names matter only for a parameter that is itself
 # one number, where the shape cannot tell.
-_SCALAR_STATE = ("step", "mu_product", "eta", "mu")
+SCALAR_STATE = ("step", "mu_product", "eta", "mu")
 # What the config and the scheduler set in a group, and set again on a resume.
 _SCHEDULED = ("params", "param_names", "betas", "lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
 
@@ -203,7 +203,7 @@ def _as_scalar(
 ) -> dict[str, Any] | None:
     if value is None or _is_number(value) or isinstance(value, str):
         return {"value": value, "dtype": None}
-    if (shard.storage.ndim or kind in _SCALAR_STATE) and _is_number(single.get(id(value))):
+    if (shard.storage.ndim or kind in SCALAR_STATE) and _is_number(single.get(id(value))):
         return {"value": single[id(value)], "dtype": str(value.dtype).removeprefix("torch.")}
     return None
 

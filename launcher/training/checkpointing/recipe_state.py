@@ -15,7 +15,7 @@ from launcher.data.checksums import sample_checksum
 from launcher.distributed.state import Collection, TrainState
 from launcher.distributed.world import World
 from launcher.framework import FrameworkRecipe
-from launcher.inspection.state import DATA, Change, Fingerprints
+from launcher.inspection.state import DATA, Change, Fingerprints, RecipeState
 from launcher.training.runner import ModelRunner
 
 KEY = "recipe_state"
@@ -44,17 +44,20 @@ def _checksum(encoded: dict[str, Any], table: trees.TensorTable) -> Checksum:
     return sample_checksum([json.dumps(encoded), *table.values()]) if encoded else None
 
 
-def restore(runner: ModelRunner, reader: Reader, *, with_data: bool = True) -> None:
+def restore(state: RecipeState, world: World, reader: Reader, with_data: bool) -> None:
     """On another number of ranks than has saved it, all get that of rank 0."""
-    everyone, world = reader.manifest.get(KEY, [{}]), runner.world
+    everyone = reader.manifest.get(KEY, [{}])
     has_own = len(everyone) == world.size and everyone[world.rank] is not None
-    rank = world.rank if has_own else 0
     if len(everyone) != world.size and any(each is not None for each in everyone[1:]):
         notice(f"each rank had its own {some(everyone[0])}, and all go on with that of rank 0.")
+    changes = saved_in(reader, world.rank if has_own else 0, world.device)
+    state.apply({p: each for p, each in changes.items() if with_data or not p.startswith(DATA)})
 
-    saved = {p: each for p, each in everyone[rank].items() if with_data or not p.startswith(DATA)}
-    changes = _decoded(saved, lambda key: reader.read(f"{KEY}/{rank}/{key}"), world.device)
-    runner.inspector.state.apply(changes)
+
+def saved_in(reader: Reader, rank: int, device: torch.device) -> dict[str, Change]:
+    """One rank's changed attributes, by their paths."""
+    saved = reader.manifest.get(KEY, [{}])[rank]
+    return _decoded(saved, lambda key: reader.read(f"{KEY}/{rank}/{key}"), device)
 
 
 def share_changes(runner: ModelRunner, before: Fingerprints) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 from launcher.base.errors import Failure, Refusal
 from launcher.data.sources import Source
@@ -15,9 +16,11 @@ from launcher.running import context
 from launcher.training.evaluation.inference import Inference, Prediction
 from launcher.training.evaluation.predictions import join
 from launcher.training.runner import ModelRunner
-from launcher.training.sync import StopTraining
+from launcher.training.sync import StopTraining, on_all_ranks
 
 Metrics = dict[str, float]
+Write = Callable[[str, list[Prediction]], None]
+"""Is given, on rank 0, the name of a held-out set and the next of its predictions."""
 
 
 @dataclass
@@ -51,16 +54,38 @@ class Evaluator:
 
     def __call__(self, *, is_saved: bool) -> Metrics:
         """The metrics, equal on all ranks. Any rank's signal or error raises `StopTraining`."""
-        named = self._of_weights(is_saved, self.phases)
+        is_replaced = self.ema is not None and self.ema.replaces_weights
+        named = [] if is_replaced else self._of_weights(is_saved, self.phases)
         if self.ema:
             with self.ema.swapped_in():
                 averaged = self._of_weights(is_saved, phases=[])
-            named += [(f"ema_{name}", value) for name, value in averaged]
+            named += [(name if is_replaced else f"ema_{name}", value) for name, value in averaged]
         names = [name for name, _ in named]
         if twice := [name for name in names if names.count(name) > 1]:
             failure = Failure(f"two metrics are called eval_{twice[0]}.\nRename one, or its set.")
             raise StopTraining(failure, is_failure=True)
         return {f"eval_{name}": value for name, value in named}
+
+    def predict(self, write: Write) -> None:
+        """Run the recipe's `predict` on all held-out samples, for the command of that name."""
+        if not defines(recipe := self.runner.recipe, "predict"):
+            raise Refusal(
+                f"{type(recipe).__name__} has no predict(model, batch).\nGive it one that returns "
+                "tensors or lists with an item for each sample, such as a dictionary of those."
+            )
+        inference = Inference(self.runner, False, True, None)
+        for name, source in self.sets.items():
+            context.eval_set = name or None
+            with self.runner.evaluation_mode(self.phases, is_saved=True):
+                inference(source, self.should_stop, partial(self._collect, partial(write, name)))
+
+    def _collect(self, write: Callable[[list[Prediction]], None], local: list[Prediction]) -> None:
+        """Bring one batch's predictions to rank 0, and write them there in their order."""
+        world = self.runner.world
+        parts = sorted(
+            (p for own in world.data.collect(local) for p in own), key=lambda p: p.offset
+        )
+        on_all_ranks(world, lambda: write(parts) if world.rank == 0 else None)
 
     def _of_weights(self, is_saved: bool, phases: Sequence[Phase]) -> list[tuple[str, float]]:
         named: list[tuple[str, float]] = []

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from launcher.base.errors import Failure
 from launcher.base.notices import collecting, notice
@@ -14,6 +14,7 @@ from launcher.data.loader import load
 from launcher.data.sources import LocalBatch, MicroBatch, Source
 from launcher.distributed.collective_order import CollectiveMismatch
 from launcher.gathering import answering
+from launcher.model.objective import NamedMeans
 from launcher.running import context
 from launcher.training.evaluation.predictions import Ambiguous, join, on_host
 from launcher.training.exact_means import Denominators, Loss
@@ -56,8 +57,12 @@ class Inference:
         return not self._tried
 
     def __call__(
-        self, source: Source, should_stop: Callable[[], bool]
+        self,
+        source: Source,
+        should_stop: Callable[[], bool],
+        take: Callable[[list[Prediction]], None] | None = None,
     ) -> tuple[MetricAccumulator, list[Prediction]]:
+        """All ranks call `take` after each batch, with their predictions, which are then let go."""
         runner, means, failure = self._runner, MetricAccumulator(), None
         predictions: list[Prediction] = []
         if self._has_loss and source not in self._checks:
@@ -77,6 +82,9 @@ class Inference:
                 batch, error = next_batch(wanted)
                 flags = ControlFlags(stop=should_stop(), error=failure or error)
                 batch_info = sync_batch(runner.world, batch, flags)
+                if take:
+                    take(predictions)
+                    predictions = []
                 if not batch.size:
                     return means, predictions
                 try:
@@ -126,7 +134,7 @@ class Inference:
         micros: list[MicroBatch],
         batch_info: GlobalBatchInfo,
         check: SplitCheck,
-    ) -> list[dict[str, Tensor]]:
+    ) -> list[NamedMeans]:
         """Each micro-batch's means. Where torch's own are over uneven counts, it runs twice."""
         data, own = self._runner.world.data, self._runner.recipe.loss
         rows = GatherCache(data, batch.size, is_one_pass=len(micros) == data.size == 1)
@@ -163,7 +171,7 @@ class Inference:
         if name == "predict":
             return result
         is_counted = micro.weight and result is not COLLECTED
-        return self._runner.means_of(result, micro, name) if is_counted else {}
+        return self._runner.means_of(result, micro, name) if is_counted else NamedMeans()
 
     def _run_on_all_ranks(
         self, name: str, method: Callable[..., Any], start: int, local: MicroBatch

@@ -1,6 +1,6 @@
 """Weighted means over micro-batches and ranks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from launcher.data.sources import MicroBatch
 from launcher.distributed.transfers import read_scalars
 from launcher.distributed.world import World
+from launcher.model.objective import NamedMeans
 
 _MOST_PENDING = 1024
 
@@ -28,26 +29,28 @@ class MetricAccumulator:
 
     def __init__(self) -> None:
         self.reduced: dict[str, float] | None = None  # for a caller to keep what `across` gave
-        self._pending: list[tuple[str, Tensor, float]] = []
+        self._pending: list[tuple[str, Tensor, Tensor | float]] = []
         self._terms: set[str] = set()  # the means whose sum is the loss, if `weight` names them
         self._sums: dict[str, tuple[float, float]] = {}
 
-    def add(self, means: Mapping[str, Tensor], micro: MicroBatch) -> None:
+    def add(self, means: NamedMeans, micro: MicroBatch) -> None:
         """Count each mean by its weight. Where `weight` has several, the rest go by the samples."""
         counts = micro.counts or {}
         self._terms.update(counts)
         for name, mean in means.items() if micro.weight else ():
-            # The mean of nothing may be NaN, which a weight of 0 would not remove.
-            if weight := counts.get(name, micro.samples if counts else micro.weight):
-                self._pending.append((name, mean.detach(), weight))
+            weight = counts.get(name, micro.samples if counts else micro.weight)
+            self._pending.append((name, mean.detach(), means.counts.get(name, weight)))
         if len(self._pending) >= _MOST_PENDING:
             self._read()
 
     def _read(self) -> None:
-        values = read_scalars([mean for _, mean, _ in self._pending])
-        for (name, _, weight), value in zip(self._pending, values, strict=True):
-            total, weights = self._sums.get(name, (0.0, 0.0))
-            self._sums[name] = (total + value * weight, weights + weight)
+        tensors = [x for _, *pair in self._pending for x in pair if isinstance(x, Tensor)]
+        numbers = iter(read_scalars(tensors))
+        for name, _, count in self._pending:
+            value, weight = next(numbers), next(numbers) if isinstance(count, Tensor) else count
+            if weight:  # the mean of nothing may be NaN, which a weight of 0 would not remove
+                total, weights = self._sums.get(name, (0.0, 0.0))
+                self._sums[name] = (total + value * weight, weights + weight)
         self._pending.clear()
 
     def across(

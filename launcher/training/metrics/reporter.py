@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.data.sources import Cursor
 from launcher.loggers.lifecycle import RunLoggers
 from launcher.records.metrics import Row, finite_or_none
 from launcher.records.plan import Plan
@@ -38,7 +39,7 @@ class Reporter:
 
     Every rank has one, since a row's means are over all ranks. Only rank 0 writes, but all keep
     the `recent_rows`, in case it is lost before it has. `seconds_waited` gives the time that has
-    been spent waiting for data so far.
+    been spent waiting for data so far, and `data_metrics` is `Source.metrics`.
     """
 
     def __init__(
@@ -50,11 +51,12 @@ class Reporter:
         loggers: RunLoggers,
         reducer: MetricReducer,
         seconds_waited: Callable[[], float] = float,
+        data_metrics: Callable[[Cursor], Row] = lambda _: {},
     ) -> None:
         self._runner, self._state, self._seconds_waited = runner, state, seconds_waited
         self.has_failed = False  # on another rank, so that this one has no error to raise
         self.recent_rows: deque[Row] = deque(maxlen=_RECENT_ROWS)
-        self._settings, self._reducer = plan.train, reducer
+        self._settings, self._reducer, self._data_metrics = plan.train, reducer, data_metrics
         self._window = _Window(time.perf_counter())
         self._samples, self._seconds = 0, 0.0
         self._result: StepResult | None = None  # of the latest step, until its row is written
@@ -98,7 +100,11 @@ class Reporter:
         if self._metrics is None:
             updates = self._result.updates.items()
             means = {name: self._reducer.means(name, each.metrics) for name, each in updates}
-            self._metrics = _step_row(self._state.step, self._result, means)
+            state = self._state
+            counts = {} if state.items is None else {"items_seen": state.items}
+            more = counts | self._data_metrics(state.cursor) | self._result.norms
+            row = _step_row(state.step, self._result, means)
+            self._metrics = row | {name: more[name] for name in more if name not in row}
         return self._metrics
 
     def log_step(self) -> None:
@@ -137,7 +143,12 @@ class Reporter:
         }
         if (peak := runner.peak_flops) and window.flops:
             row |= {"tflops": window.flops / seconds / 1e12, "mfu": window.flops / seconds / peak}
-        for name, value in (*metrics.items(), *added.items()):
+        # A value of the user's own takes the place of the count, whose name is not reserved.
+        taken = added.keys() & {"items_seen"}
+        for name, value in (
+            *((n, v) for n, v in metrics.items() if n not in taken),
+            *added.items(),
+        ):
             if name not in STEP_COLUMNS:
                 row[f"train_{name}" if name in row else name] = value
         fields: dict[str, Any] = {

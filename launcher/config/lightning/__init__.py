@@ -1,0 +1,1 @@
+"""Turn a Lightning project's config into the launcher's settings, without importing Lightning."""

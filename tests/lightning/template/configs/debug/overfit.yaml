@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - default
+
+trainer:
+  max_epochs: 4
+  overfit_batches: 2
