@@ -21,6 +21,7 @@ from launcher.base.errors import Exit, labelled, suggest
 
 BENCHMARKS = {
     "mlp": steps.mlp,
+    "callbacks": steps.callbacks,
     "gpt": steps.gpt,
     "engines": steps.engines,
     "fine_tuning": fine_tuning.beside_trainer,
@@ -42,6 +43,7 @@ BENCHMARKS = {
     "pack": studies.packed_jobs,
     "runs": studies.listing,
     "samples": scale.many_samples,
+    "shards": scale.token_shards,
     "text": scale.large_text,
     "long_run": scale.long_run,
 }

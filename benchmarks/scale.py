@@ -1,5 +1,6 @@
 """What must not grow with the data or with the length of a run."""
 
+import itertools
 import shutil
 from functools import partial
 from pathlib import Path
@@ -30,14 +31,34 @@ def many_samples(bench: Bench) -> None:
         "resume, small": partial(resume, _SMALL, 10, _checkpoint(bench, _SMALL, 10)),
         "resume, 100 M": partial(resume, _LARGE, _FAR, _checkpoint(bench, _LARGE, _FAR)),
     }
-    usages = interleave(bench.rounds, contenders)
-    ratios = [Ratio(f"{what}, 100 M", f"{what}, small", 1.2) for what in ("start", "resume")]
+    title = "100 M samples, resumed at step 1,000,000"
+    _show_starts(title, interleave(bench.rounds, contenders), "100 M", "small")
+
+
+def token_shards(bench: Bench) -> None:
+    """The files are sparse, so they take no room. A terabyte is 1,024 of them, and a gigabyte 2."""
+    contenders = {}
+    for name, files, size in (("1 GB", 1, 1 << 29), ("1 TB", 512, 1 << 30)):
+        (folder := bench.folder / f"shards-{files}").mkdir()
+        for source, number in itertools.product("ab", range(files)):
+            with (folder / f"{source}-{number}.bin").open("wb") as file:
+                file.truncate(size)
+        job = partial(bench.launcher, "recipe=shards", f"recipe.folder={folder}", "train.steps=12")
+        bench.run(job("train.steps=10", f"hydra.run.dir={folder}/run"))
+        contenders[f"start, {name}"] = partial(until_first_step, bench, job())
+        resume = job(f"checkpoint.load={folder}/run")
+        contenders[f"resume, {name}"] = partial(until_first_step, bench, resume)
+    _show_starts("a mixture of token shards", interleave(bench.rounds, contenders), "1 TB", "1 GB")
+
+
+def _show_starts(case: str, usages: dict[str, list[Usage]], large: str, small: str) -> None:
+    ratios = [Ratio(f"{what}, {large}", f"{what}, {small}", 1.2) for what in ("start", "resume")]
     for title, unit, field in (
         ("Time to first step", "s", "seconds"),
         ("Peak host memory", "MB", "peak_memory"),
     ):
         figures = {name: [getattr(one, field) for one in each] for name, each in usages.items()}
-        show(f"{title}: 100 M samples, resumed at step 1,000,000", unit, figures, ratios)
+        show(f"{title}: {case}", unit, figures, ratios)
 
 
 def _samples(size: int) -> tuple[str, ...]:

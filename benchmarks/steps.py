@@ -20,6 +20,24 @@ def mlp(bench: Bench) -> None:
     show("Step, tiny MLP", "ms", seconds, ratios)
 
 
+def callbacks(bench: Bench) -> None:
+    counter = "+callbacks.count._target_=benchmarks.{}.CountingSteps"
+    module = ("recipe=lightning", "recipe.module._target_=benchmarks.lightning_mlp.Module")
+
+    def commands(steps: int) -> dict[str, Command]:
+        ours = partial(bench.launcher, f"train.steps={steps}")
+        return {
+            "recipe": ours("recipe=mlp"),
+            "recipe with a callback": ours("recipe=mlp", counter.format("workloads")),
+            "module": ours(*module),
+            "module with a callback": ours(*module, counter.format("lightning_mlp")),
+        }
+
+    seconds = time_steps(bench, commands, block=256, turns=30 * bench.rounds)
+    ratios = [Ratio(f"{name} with a callback", name, 1.02) for name in ("recipe", "module")]
+    show("Step, tiny MLP, with a callback that reads nothing", "ms", seconds, ratios)
+
+
 def gpt(bench: Bench) -> None:
     def commands(steps: int) -> dict[str, Command]:
         ours = partial(bench.launcher, "recipe=gpt", f"train.steps={steps}")

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.data import Dataset, TensorDataset
 
 from benchmarks.turns import Stopwatch
-from launcher import Recipe
+from launcher import Callback, Mixture, Recipe, TokenShards
 from recipes.gpt import GPT
 
 LR, CLIP, LOG_EVERY = 1e-3, 1.0, 10  # the launcher's defaults
@@ -170,6 +170,31 @@ class ManySamples(TinyMLP):
 
     def train_data(self) -> Dataset[tuple[Tensor, ...]]:
         return _Computed(self.size)
+
+
+class MixedShards(Workload):
+    """A bigram model on two sources of token shards in `folder`."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__()
+        self.folder = folder
+
+    def model(self) -> nn.Module:
+        return nn.Embedding(_VOCABULARY, _VOCABULARY)
+
+    def train_data(self) -> Any:
+        sources = {n: TokenShards(f"{self.folder}/{n}-*.bin", 257, "uint16") for n in "ab"}
+        return Mixture(sources, {"a": 0.7, "b": 0.3})
+
+    def collate(self, samples: list[Tensor]) -> list[Tensor]:
+        return [(tokens := torch.stack(samples))[:, :-1], tokens[:, 1:]]
+
+
+class CountingSteps(Callback):
+    steps = 0
+
+    def on_step_end(self, metrics: Any) -> None:
+        self.steps += 1
 
 
 WORKLOADS: dict[str, type[TinyMLP | SmallGPT]] = {

@@ -275,8 +275,9 @@ class Pruning(Plain):
 
 
 class Peeking(Plain):
-    def on_train_batch_end(self, outputs, batch, batch_idx):
-        print(outputs["loss"])
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx:
+            self.size = len(batch)
 
 
 class Curious(Plain):

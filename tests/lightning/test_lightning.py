@@ -218,7 +218,7 @@ def test_hook_can_be_ignored_and_the_optimizer_replaced(train):
         ("Growing", "adds parameters to the optimizer", 3),
         ("Forgetting", "optimizer's state", 3),
         ("Sampling", "calls the model", 3),
-        ("Peeking", "uses its outputs", 1),
+        ("Peeking", "uses its batch", 1),
         ("Curious", "trainer.checkpoint_callback", 3),
     ],
 )

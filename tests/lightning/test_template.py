@@ -54,7 +54,7 @@ def test_project_gives_the_weights_and_metrics_of_lightnings_trainer(cli, projec
 
 NO_BEST = "callbacks.model_checkpoint.monitor=null"
 CASES = {
-    "ema": ["experiment=long", EMA],
+    "ema": ["experiment=long", NO_BEST, EMA],
     "late-ema": [
         NO_BEST,
         EMA,

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from hydra.conf import ConfigSourceInfo
 from hydra.core.config_store import ConfigStore
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
@@ -86,9 +87,9 @@ class LightningTree:
                     OmegaConf.update(config, key, value, merge=False, force_add=True)
             list_overrides(config, [parse(_readable(each, mode)) for each in overrides])
             config.hydra.job.config_name = self._primary.stem if self._is_named else "config"
-            source = {"path": str(self._folder), "schema": "file", "provider": "command-line"}
+            source = ConfigSourceInfo(escaped(str(self._folder)), "file", "command-line")
             with read_write(config.hydra.runtime):
-                config.hydra.runtime.config_sources.append(escaped(source))  # for `extend`
+                config.hydra.runtime.config_sources.append(source)  # for `extend`
             notices = escaped(translation.notices)
             OmegaConf.update(config, f"hydra.runtime.choices.{NOTICES}", notices, force_add=True)
         return config
@@ -101,7 +102,7 @@ class LightningTree:
                 each.partition("=")[2].strip("'") for each in overrides if key_of(each) == root
             ]
             names = [n for each in chosen for n in listed_loggers(each) or each.split(",")]
-            return all(n == "null" or (self._folder / root / f"{n}.yaml").exists() for n in names)
+            return all((self._folder / root / f"{n}.yaml").exists() for n in names)
         if root == "debug":
             return value.lower() not in ("true", "false")
         if root in ("train", "hydra"):

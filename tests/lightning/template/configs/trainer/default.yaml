@@ -5,5 +5,6 @@ max_epochs: 3
 accelerator: cpu
 devices: 1
 check_val_every_n_epoch: 1
+log_every_n_steps: 1
 num_sanity_val_steps: 0
 deterministic: false
