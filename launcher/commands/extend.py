@@ -167,7 +167,10 @@ class _NewJobs:
         return tuple(map(first.get, self._keys))
 
     def _values(self, plan: Plan) -> list[Any]:
+        """A key of a Lightning project's tree is not in the config, so what was typed counts."""
         config, choices = redacted(plan).asked, plan.choices
+        if self._jobs.composer.uses_lightning_tree(plan.overrides):
+            return list(self._typed(plan.overrides))
         return [
             choices.get(k) if k in GROUPS else value_at(config, [*k.split(".")]) for k in self._keys
         ]

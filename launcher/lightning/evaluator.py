@@ -24,6 +24,8 @@ T = TypeVar("T")
 class LightningEvaluator(Evaluator):
     """The module keeps its own metrics, and its hooks may call the model at either end."""
 
+    changes_state = True
+
     def __post_init__(self) -> None:
         assert isinstance(self.runner.recipe, FrameworkRecipe)
         self._recipe = self.runner.recipe

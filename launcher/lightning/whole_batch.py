@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-import torch
 from torch import Tensor
 
 from launcher.base.errors import Failure

@@ -73,9 +73,15 @@ class CallbackList:
         self._syncs_steps = bool(callbacks.keys() - {FRAMEWORK_CALLBACK} or runner.hooks)
         self._epoch_has_steps = saved.is_restored  # and has not been ended yet
         self._stop: StopTraining | None = None
+        self._logs_at = runner.settings.train.logs_at
         self._hook, self._last_chances = "", last_chances
         self.may_change_data = any(self._hooks[hook] for hook in _DATA_HOOKS)
         bindings.process = os.getpid()
+
+    @property
+    def has_seen_evaluation(self) -> bool:
+        """Whether the state is from after this step's evaluation."""
+        return self._saved.has_seen_evaluation
 
     def on_train_start(self) -> None:
         # A resume repeats this hook, which must not reset what the checkpoint has restored.
@@ -143,7 +149,9 @@ class CallbackList:
             self._reporter.log_added_values()
 
     def _call_in_step(self, hook: str, *arguments: Any) -> None:
-        if self._syncs_steps or self._world.size == 1:
+        # What a framework's hooks log for a step must be known before its row is written.
+        is_logged = hook == "on_step_end" and self._logs_at(self._state.step, self._state.last_step)
+        if self._syncs_steps or self._world.size == 1 or is_logged:
             self._call_and_wait(hook, arguments)
         else:
             self._call_each(hook, arguments)

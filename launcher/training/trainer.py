@@ -134,11 +134,13 @@ class Trainer:
     ) -> None:
         """`known` has the metrics, if an earlier process has already evaluated this step."""
         self.callbacks.on_evaluation_start()
-        if not (metrics := known):
+        # A checkpoint from before the evaluation lacks what that has changed, if it changes any.
+        has_effects = self.evaluator and self.evaluator.changes_state
+        if not (metrics := known) or (has_effects and not self.callbacks.has_seen_evaluation):
             assert self.evaluator
             with self.clock.during(Activity.EVALUATING), self.reporter.off_the_clock():
                 metrics = self.evaluator(is_saved=is_final)
-            self.reporter.log_results(metrics)
+            self.reporter.log_results({} if known else metrics)
         self.monitor.update(metrics, ends_epoch)
         self.callbacks.on_evaluation_end(metrics)
         if self.pruner and not self._is_done():

@@ -172,6 +172,9 @@ def test_init_from_maps_a_prefix_of_a_torch_file_and_runs_none_of_its_code(train
     run = train(*job, "checkpoint.strip_prefix=net", "checkpoint.add_prefix=encoder.", ranks=2)
     assert_identical({name: run.weights[f"encoder.{name}"] for name in weights}, weights)
     assert not (tmp_path / "ran").exists()
-    for more, phrase in (([], "strip_prefix"), (["checkpoint.strip_prefix=nte"], "from: net, other")):
+    for more, phrase in (
+        ([], "strip_prefix"),
+        (["checkpoint.strip_prefix=nte"], "from: net, other"),
+    ):
         with pytest.raises(Refusal, match=phrase):
             train(*job, *more)

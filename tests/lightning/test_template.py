@@ -93,11 +93,12 @@ def test_resume_restores_the_callbacks_on_other_ranks(cli, project, runs_itself)
     job = [*project, "experiment=long", NO_BEST, "checkpoint.keep_every=4"]
     job += ["+callbacks.early_stopping.min_delta=0.3"] * runs_itself
     whole = cli.train("whole", *job)
+    later = whole.column("right")
     for step in (8, 12):
         start = f"checkpoint.load=whole/checkpoints/step-{step:06d}"
         resumed = cli.train(f"from-{step}", *job, start, f"hardware.devices={1 + (step == 8)}")
         assert resumed.record["step"] == whole.record["step"]
-        assert resumed.column("right")[-1] == whole.column("right")[-1]
+        assert [row.get("right") for row in resumed.rows if "loss" in row] == later[step:]
         torch.testing.assert_close(resumed.weights, whole.weights, atol=1e-4, rtol=1e-4)
     assert_identical(resumed.weights, whole.weights)
 

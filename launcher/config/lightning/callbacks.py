@@ -66,7 +66,9 @@ def _is_of_training(metric: Any) -> bool:
 
 def _is_patience(node: Node, config: Config, values: Config, typed: Collection[str]) -> bool:
     """Whether `train.patience` does just what an `EarlyStopping` does. If not, that runs itself."""
-    if _is_of_training(node.get("monitor")) or "train.patience" in values:
+    metric = str(node.get("monitor"))
+    is_of_validation = "val" in metric.lower() or values.get("train.monitor") == f"eval_{metric}"
+    if not is_of_validation or _is_of_training(metric) or "train.patience" in values:
         return False
     chosen = values | {f"train.{k}": v for k, v in config["train"].items() if f"train.{k}" in typed}
     trainer = config["recipe"].get("trainer") or {}

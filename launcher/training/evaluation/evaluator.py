@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 from launcher.base.errors import Failure, Refusal
 from launcher.data.sources import Source
@@ -37,6 +38,7 @@ class Evaluator:
     rank_zero_group: RankZeroGroup
     should_stop: Callable[[], bool]  # whether this rank has had a signal
     most_batches: int | None  # of each set
+    changes_state: ClassVar[bool] = False  # whether the training may depend on what it sets
 
     def __post_init__(self) -> None:
         recipe = self.runner.recipe
