@@ -252,7 +252,7 @@ def test_changed_sources_are_refused_unless_meant(train):
         train(*MIXED, start, "recipe.size=12")
     with pytest.raises(Refusal, match="its sources were web, code"):
         train(*MIXED, start, "recipe.extra=true")
-    with pytest.raises(Refusal, match="train.steps"):
+    with pytest.raises(Refusal, match="epochs of its own"):
         train(*MIXED, "train.epochs=1")
     grown = train(*MIXED, start, "recipe.extra=true", "checkpoint.check_data=false")
     assert grown.rows[-1]["epochs/new"] == pytest.approx(21 * 3, abs=1)

@@ -146,7 +146,7 @@ def test_project_is_swept_extended_resumed_and_verified(cli, project):
     cli("extend", "sweep", "model.optimizer.lr=0.2").expect(0)
     assert [cli.run(f"sweep/{n}").column("lr")[0] for n in range(3)] == [0.01, 0.1, 0.2]
     cli("resume", "sweep/0", "train.epochs=2").expect(0)
-    assert launcher.Run(cli.folder / "sweep/0").metrics["step"] == 12
+    assert cli.run("sweep/0").step() == 12
     cli("verify", *project, "strategy=fsdp", "precision=32").expect(0)
     old = [
         "+model@recipe.module=classifier",
