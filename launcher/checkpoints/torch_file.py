@@ -13,6 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,9 +39,35 @@ class Unread:
     __init__ = __call__ = __setstate__ = __setitem__ = append = extend = add = _ignore
 
 
+def has_unread(value: Any) -> bool:
+    members = value.values() if isinstance(value, dict) else value
+    if isinstance(value, dict | list | tuple):
+        return any(map(has_unread, members))
+    return isinstance(value, Unread)
+
+
+class _NumpyType(Unread):
+    def __init__(self, code: str, *_: Any) -> None:
+        self.code = code
+
+
+def _numpy_scalar(kind: _NumpyType, data: bytes) -> Any:
+    """A Python number, for the likes of `np.mean`'s results."""
+    return np.frombuffer(data, kind.code).item() if kind.code[0] in "biuf" else Unread()
+
+
+_BUILDERS: dict[tuple[str, str], Any] = {
+    **TENSOR_BUILDERS,
+    ("numpy", "dtype"): _NumpyType,
+    ("numpy.core.multiarray", "scalar"): _numpy_scalar,
+    ("numpy._core.multiarray", "scalar"): _numpy_scalar,
+    ("_codecs", "encode"): lambda text, _: text.encode("latin1"),  # as `bytes` are pickled
+}
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if builder := TENSOR_BUILDERS.get((module, name)):
+        if builder := _BUILDERS.get((module, name)):
             return lambda *arguments: builder(*arguments)  # a file may set its attributes
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype

@@ -159,9 +159,10 @@ def _become_rank(plan: Plan, place: Place, shared: RankStatus, descriptor: int) 
     try:
         os.setpgid(0, 0)  # the terminal's Ctrl-C then goes only to the parent, which forwards it
         signals.die_with_parent()
+        is_restart = plan.run.log(place.rank).exists()
         log = os.open(plan.run.log(place.rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         with suppress(OSError):  # a full log harms no run
-            os.write(log, _NEW_ATTEMPT.encode() * bool(os.fstat(log).st_size))
+            os.write(log, _NEW_ATTEMPT.encode() * is_restart)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(log, 1)
         os.dup2(log, 2)

@@ -56,6 +56,14 @@ def is_same_memory(first: Tensor, second: Tensor) -> bool:
         return is_alike and first.is_set_to(second)
 
 
+def shares_storage(tensor: Tensor) -> bool:
+    """Whether another tensor that is alive has the same memory."""
+    storage = getattr(
+        tensor, "_local_tensor", tensor
+    ).untyped_storage()  # which counts as a user too
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
+
+
 def storage_id(tensor: Tensor) -> int:
     """The same for tensors that share memory. Asking for its address would count as a write."""
     is_dense = tensor.layout == torch.strided and not is_wrapper(type(tensor))
@@ -209,6 +217,16 @@ def without_torch_function() -> AbstractContextManager[Any]:
 def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's own, live dictionary of buffers."""
     return module._buffers
+
+
+@contextmanager
+def keeping_slots(model: nn.Module) -> Iterator[None]:
+    """Puts back the submodules, parameters and buffers that are replaced meanwhile."""
+    held = (each for m in model.modules() for each in (m._modules, m._parameters, m._buffers))
+    kept: list[tuple[dict[str, Any], dict[str, Any]]] = [(slots, dict(slots)) for slots in held]
+    yield
+    for slots, before in kept:
+        slots.update({name: value for name, value in before.items() if value is not None})
 
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:

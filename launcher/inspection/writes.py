@@ -23,6 +23,7 @@ from launcher.distributed.torch_internals import (
 )
 from launcher.strategies import Strategy
 
+_GRID_COLUMNS = 1024
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -145,9 +146,17 @@ def checksum(tensor: Tensor) -> str:
 
 
 def bit_checksum(values: Tensor) -> Tensor:
-    """The sum of the bit patterns, on the device. No rounding can hide a change from it."""
-    bits = values.view(_INTEGERS[values.dtype.itemsize])
-    return bits.sum(dtype=bits.dtype)
+    """A sum of the bit patterns, on the device. No rounding can hide a change from it.
+
+    Changes in opposite directions must not cancel, so the rows and columns of a grid are summed,
+    and each sum has a factor of its own. That needs no temporary of the tensor's size.
+    """
+    bits = values.view(_INTEGERS[values.dtype.itemsize]).reshape(-1)
+    if whole := len(bits) - len(bits) % _GRID_COLUMNS:
+        grid = bits[:whole].view(-1, _GRID_COLUMNS)
+        bits = torch.cat([*(grid.sum(axis, dtype=bits.dtype) for axis in (0, 1)), bits[whole:]])
+    odd = torch.arange(1, 2 * len(bits) + 1, 2, device=bits.device)
+    return (odd * odd * bits).sum()
 
 
 class WeightBackup:

@@ -35,8 +35,14 @@ class LightningCallback(Callback):
     """
 
     def __init__(
-        self, project: LightningProject, optimization: Optimization, steps: ModuleSteps
+        self,
+        project: LightningProject,
+        optimization: Optimization,
+        steps: ModuleSteps,
+        new_data_after: str | None,
     ) -> None:
+        """`new_data_after` is the run's `checkpoint.load`, if it has `checkpoint.new_data`."""
+        self._new_data_after = new_data_after
         self._project, self._module, self._trainer = project, project.module, project.trainer
         self._optimization, self._steps = optimization, steps
         self._state: dict[str, Any] = {"epochs": []}
@@ -80,12 +86,16 @@ class LightningCallback(Callback):
     def on_train_start(self) -> None:
         done = self._first_step = context.step
         rates, in_eval_mode = self._state.get("rates"), self._state.get("resting", [])
+        has_new_data = self._new_data_after not in (None, self._state.get("new_data_after"))
+        if has_new_data:  # which begins with an epoch of its own
+            self._state["new_data_after"] = self._new_data_after
+            self._state["epochs"] += [[done, {}]] * (done > self._epoch_start)
         self._replay_schedulers(done)
         # Lightning's own checkpoint comes before the start of the epoch that is to follow it.
         is_imported = bool(done and "imported" in self._state and "resting" not in self._state)
+        begins_epoch = has_new_data or (is_imported and not self.batch_index)
         for name in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
-            is_new_epoch = name == "on_train_epoch_start" and is_imported and not self.batch_index
-            is_repeat = done and not is_new_epoch
+            is_repeat = done and not (name == "on_train_epoch_start" and begins_epoch)
             self._call(name, around=self._hooks.replaying if is_repeat else None)
             if is_repeat:  # which must not count twice
                 self._project.callbacks.load_states(copy.deepcopy(self._state.get("callbacks", {})))

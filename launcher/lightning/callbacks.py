@@ -1,8 +1,9 @@
 """A project's Lightning callbacks: which of them run, and the calls of their hooks."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -48,9 +49,10 @@ _OF_TRAINER = {
 _OF_MODULE = {"log", "log_dict", "print", "global_step", "current_epoch", "device", "logger"}
 
 
-def runs_callback(key: str, kind: Any, ignored: Collection[str]) -> bool:
-    """False for a class that is passed over. Refuses one that cannot be honoured."""
-    bases = lightning_names(kind) if isinstance(kind, type) else []
+def runs_callback(key: str, callback: Any, ignored: Collection[str]) -> bool:
+    """False for a callback, or its class, that is passed over. Refuses one that cannot run."""
+    kind = callback if isinstance(callback, type) else type(callback)
+    bases = lightning_names(kind)
     if "Callback" not in bases:
         raise Refusal(
             f"{key} is neither a launcher.Callback nor one of Lightning's callbacks.\n"
@@ -63,7 +65,7 @@ def runs_callback(key: str, kind: Any, ignored: Collection[str]) -> bool:
             f"{key} is a {kind.__name__}, which the launcher cannot honour.\n{_REFUSED[base]}."
         )
     for name, instead in _NOT_CALLED.items():
-        if _has_own(kind, name) and name not in ignored:
+        if _has_own(callback, name) and name not in ignored:
             raise Unsupported(
                 f"{key}: {kind.__name__} defines {name}(), which the launcher would not call.\n"
                 f"{instead}. If the training does not need it, add it to recipe.ignore=[{name}]."
@@ -114,6 +116,13 @@ class Callbacks:
             holds_model or not (trainer.is_only(_OF_TRAINER) and module.is_only(_OF_MODULE)),
             frozenset(n for n, usage in enumerate(others) if not usage.is_only()),
         )
+
+    def modules(self) -> Iterator[nn.Module]:
+        """Those that the callbacks hold, such as torchmetrics objects, alone or in a collection."""
+        for value in (value for each in self.by_name.values() for value in vars(each).values()):
+            members = value.values() if isinstance(value, dict) else value
+            members = members if isinstance(value, dict | list | tuple) else [value]
+            yield from takewhile(lambda member: isinstance(member, nn.Module), members)
 
     def look_again(self) -> None:
         """A callback may since have kept a part of the model in an attribute."""

@@ -11,7 +11,7 @@ from launcher.base.errors import Refusal
 from launcher.base.notices import notice
 from launcher.checkpoints import trees
 from launcher.checkpoints.reader import Reader
-from launcher.checkpoints.torch_file import TensorReader, Unread, load_torch_file, weights_in
+from launcher.checkpoints.torch_file import TensorReader, has_unread, load_torch_file, weights_in
 from launcher.data.sources import Cursor, Source
 from launcher.framework import FRAMEWORK_CALLBACK, ModuleOptimizer
 from launcher.lightning.optimization import OFTEN_SCHEDULED, Optimization
@@ -111,13 +111,15 @@ class ImportedCheckpoint:
     def _position(self, source: Source) -> tuple[Cursor, list[int]]:
         """Where the data goes on, and the step at which each earlier epoch has ended."""
         step, length = self._step, self._project.trainer.num_training_batches
-        epoch = self._saved["epoch"]
+        epoch, loop = self._saved["epoch"], self._saved["loops"]["fit_loop"]
         if self._plan.checkpoint.new_data or length == float("inf"):
             if not self._plan.checkpoint.new_data:
                 notice("the training data has no length, so it goes on with a new epoch.")
-            return source.start_of_epoch(epoch + 1), [0] * epoch + [step]
+            begun = loop["epoch_progress"]["current"]["started"]
+            return source.start_of_epoch(begun), [0] * (begun - 1) + [step]
         whole, done = divmod(step, int(length))
-        if whole != epoch and (whole, done) != (epoch + 1, 0):
+        has_ended = loop["epoch_loop.batch_progress"]["is_last_batch"]
+        if (whole != epoch and (whole, done) != (epoch + 1, 0)) or (has_ended and done):
             raise self._misfit(
                 f"it is at step {step} in epoch {epoch}, and an epoch here has {length} steps. A "
                 "loader's batch is the global batch, so multiply its size by the devices that the "
@@ -132,6 +134,8 @@ class ImportedCheckpoint:
         """What `LightningCallback.load_state_dict` takes."""
         saved, callbacks = self._saved.get("callbacks", {}), self._project.callbacks.by_name
         states = {n: saved[c.state_key] for n, c in callbacks.items() if c.state_key in saved}
+        for name in filter(lambda name: has_unread(states[name]), states):
+            raise self._misfit(f"the state of the callback {name} holds a pickled object")
         groups = self._saved["optimizer_states"][0]["param_groups"]
         rates = [{k: _plain(g[k]) for k in OFTEN_SCHEDULED if k in g} for g in groups]
         plateaus = [
@@ -161,4 +165,4 @@ def _plain(value: Any) -> Any:
 
 
 def _without_unread(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if not isinstance(value, Unread)}
+    return {key: value for key, value in values.items() if not has_unread(value)}

@@ -6,8 +6,8 @@ would on one device.
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,15 +32,16 @@ def _never() -> bool:
 class ModuleState:
     """Joins those across the ranks, and undoes the passes that do not count."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        self._defaults = [(metric, internals.defaults_of(metric)) for metric in self._metrics()]
+    def __init__(self, module: nn.Module, of_callbacks: Callable[[], Iterable[nn.Module]]) -> None:
+        self._module, self._of_callbacks = module, of_callbacks
+        own = set(module.modules())  # a callback's metrics stay on the device that it gives them
+        self._defaults = [(m, internals.defaults_of(m)) for m in self._metrics() if m in own]
         self._added: dict[_Path, list[tuple[int, Any]]] = defaultdict(list)  # each with its order
         self._is_joined = False
 
     @property
     def has_metrics(self) -> bool:
-        return bool(self._defaults)
+        return bool(self._metrics())
 
     def place(self, world: World) -> None:
         self._world = world
@@ -49,7 +50,8 @@ class ModuleState:
 
     def _metrics(self) -> list[Any]:
         metrics = []
-        for module in self._module.modules():
+        holders = (self._module, *self._of_callbacks())
+        for module in dict.fromkeys(each for holder in holders for each in holder.modules()):
             if is_metric(module) or type(module).__module__.startswith("torchmetrics."):
                 vars(module)[HANDLED_ELSEWHERE] = True
             if is_metric(module):
@@ -131,12 +133,21 @@ class ModuleState:
     def joined_metrics(self, *, on_rank_zero: bool = False) -> Iterator[None]:
         """Meanwhile, each metric has what all ranks have gathered. All use it alike, or one."""
         world = self._world
-        if world.size == 1 or self._is_joined or not (metrics := self._metrics()):
+        if world.size == 1 or self._is_joined:
             yield
             return
+        metrics = self._metrics()
+        with self._joined(metrics, on_rank_zero) if metrics else nullcontext():
+            yield
+        for made in set(self._metrics()).difference(metrics) if world.rank else ():
+            made.reset()
+
+    @contextmanager
+    def _joined(self, metrics: list[Any], on_rank_zero: bool) -> Iterator[None]:
+        world = self._world
         local = list(map(internals.state_of, metrics))
         for metric, *states in zip(metrics, *world.gather(_on("cpu", local)), strict=True):
-            if used := [_on(world.device, state) for state in states if state.updates]:
+            if used := [_on(metric.device, state) for state in states if state.updates]:
                 internals.set_state(metric, internals.merged_state(metric, used))
         updates = list(map(internals.updates_of, metrics))
         self._is_joined = True

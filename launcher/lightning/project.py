@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from launcher.base.errors import Refusal, Unsupported
+from launcher.distributed.torch_internals import keeping_slots
 from launcher.framework import is_launchers
 from launcher.lightning.callbacks import Callbacks, runs_callback
 from launcher.lightning.hooks import check_hooks, manual_optimization, overrides
@@ -42,6 +43,12 @@ class LightningProject:
         ignored: Sequence[str],
     ) -> None:
         self._options, self._train = options, plan.train
+        if plan.checkpoint.new_data and plan.train.epochs is not None:
+            raise Refusal(
+                "with checkpoint.new_data, a LightningModule cannot be told its run's length in "
+                "epochs.\nGive the last step, counted from the start of the earlier run: "
+                "train.steps=N, or in a project's tree trainer.max_steps=N trainer.max_epochs=-1."
+            )
         seed = plan.settings.seed
         random.seed(seed)
         np.random.seed(seed % 2**32)
@@ -78,13 +85,15 @@ class LightningProject:
             for name, target in targets
             if not is_launchers(target) and runs_callback(target.key, target.locate(), ignored)
         }
+        for name, each in listed.items():  # a `LambdaCallback` has hooks that its class lacks
+            runs_callback(f"callbacks.{name}", each, ignored)
         if "configure_callbacks" in ignored or plan.trial:
             return listed
         given = self.module.configure_callbacks() or []
         own = {
             f"@{each.state_key}": each
             for each in (given if isinstance(given, Sequence) else [given])
-            if runs_callback("one of configure_callbacks()", type(each), ignored)
+            if runs_callback("one of configure_callbacks()", each, ignored)
         }
         replaced = set(map(type, own.values()))
         return {name: each for name, each in listed.items() if type(each) not in replaced} | own
@@ -101,10 +110,15 @@ class LightningProject:
         self.module.teardown(stage)
 
     def set_up_for(self, stage: str) -> None:
-        """For "test" or "predict". The module keeps the layers that `set_up` has given it."""
+        """For "test" or "predict". The module keeps the layers that it has been trained with."""
         if self.datamodule is not None:
             self.datamodule.setup(stage)
         self.callbacks.call("setup", stage)
+        layers = set(self.module.modules())
+        with keeping_slots(self.module):
+            self.module.setup(stage)
+        for added in set(self.module.modules()) - layers:
+            added.to(self.module.device)
 
     def logs_step(self) -> bool:
         return self._train.logs_at(context.step, context.total_steps or 0)

@@ -167,7 +167,8 @@ class Lightning(FrameworkRecipe):
         groups = optimization.optimizer.param_groups
         self._optimized = [[names.get(each, "") for each in group["params"]] for group in groups]
         torch.set_anomaly_enabled(self._options.detect_anomaly or torch.is_anomaly_enabled())
-        self._callback = LightningCallback(project, optimization, self._steps)
+        new_data_after = self.plan.checkpoint.load if self.plan.checkpoint.new_data else None
+        self._callback = LightningCallback(project, optimization, self._steps, new_data_after)
         return module
 
     def parameter_groups(self, model: nn.Module) -> Iterable[dict[str, Any]]:

@@ -41,11 +41,14 @@ class ModuleSteps:
         self.kept_arguments: frozenset[int] = frozenset()  # that `on_train_batch_end` uses
         self.parts: list[Part] = []  # of the current step, if it uses any
         self.shows_averages = False  # whether `callback_metrics` has the metrics of `train.ema`
-        self.module_state = ModuleState(project.module)
+        self.module_state = ModuleState(project.module, project.callbacks.modules)
         self.training = Logs(project.package, True, project.batch_size)
         self._held_out = Logs(project.package, False, None)
         self._logs = self.training
-        vars(self._module)["log"] = self._log
+        for logger in (self._module, *self._trainer.callbacks):
+            vars(logger)["log"] = self._log
+        for callback in self._trainer.callbacks:
+            callback.log_dict = self._module.log_dict
         hooks = map(project.data_hook, ("on_before_batch_transfer", "on_after_batch_transfer"))
         self._transforms = list(filter(None, hooks))
         self._world = World(0, 1, torch.device("cpu"))

@@ -6,8 +6,8 @@ are simply recomputed. Compiled code has neither problem, and uses torch's.
 """
 
 from collections import deque
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from launcher.distributed.torch_internals import (
     TorchDispatchMode,
     argument_of,
     local_part,
+    shares_storage,
     storage_id,
     written_arguments,
 )
@@ -45,7 +46,7 @@ def compiled_contexts() -> Any:
 
 @dataclass
 class _Product:
-    """One call of the forward pass. Its result is None once something has written to it."""
+    """One call of the forward pass. Its result is None if it may have been written to."""
 
     call: tuple[Any, ...]
     result: Any
@@ -58,8 +59,14 @@ class KeptProducts:
     def __init__(self) -> None:
         self._products: deque[_Product] = deque()
 
-    def recording(self) -> AbstractContextManager[Any]:
-        return _Recording(self._products)
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """A product that leaves the block is not kept, since anyone may write to it afterwards."""
+        with _Recording(self._products):
+            yield
+        for product in self._products:
+            if any(map(shares_storage, flat_tensors(product.result))):
+                product.result = None
 
     def replaying(self) -> AbstractContextManager[Any]:
         """Each product is given once and then freed. A second recomputation computes them all."""

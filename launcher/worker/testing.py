@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from launcher.base.notices import notice
 from launcher.checkpoints.store import Store
 from launcher.data.sources import Source
 from launcher.framework import FrameworkRecipe
@@ -24,13 +25,20 @@ def score_test_set(
     recipe = runner.recipe
     if plan.trial or not isinstance(recipe, FrameworkRecipe):
         return {}
-    if (data := recipe.test_data()) is None:
-        return {}
-    evaluator = build_evaluator({"": open_held_out(plan, recipe, data, runner.world.data)})
-    evaluator.phases, evaluator.ema = [], None  # the checkpoint gives the weights to evaluate
-    runner.strategy.settle()
-    load_weights(runner, exported_checkpoint(plan, store))
-    names = finite_or_none(evaluator(is_saved=True)).items()
+    try:
+        if (data := recipe.test_data()) is None:
+            return {}
+        evaluator = build_evaluator({"": open_held_out(plan, recipe, data, runner.world.data)})
+        evaluator.phases, evaluator.ema = [], None  # the checkpoint gives the weights to evaluate
+        runner.strategy.settle()
+        load_weights(runner, exported_checkpoint(plan, store))
+        names = finite_or_none(evaluator(is_saved=True)).items()
+    except Exception:
+        notice(
+            "the training is complete and saved, and only its test is not. `resume` tests again "
+            "and exports, and with recipe.test=false it only exports."
+        )
+        raise
     return {_of_test(name.removeprefix("eval_")): value for name, value in names}
 
 

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -10,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 import launcher
 from launcher import Recipe, Refusal, after_step
+from launcher.checkpoints.torch_file import has_unread, load_torch_file
 from tests.recipes import randomise
 from tests.support.cells import engines, over
 from tests.support.results import assert_identical, update_error
@@ -178,3 +180,10 @@ def test_init_from_maps_a_prefix_of_a_torch_file_and_runs_none_of_its_code(train
     ):
         with pytest.raises(Refusal, match=phrase):
             train(*job, *more)
+
+
+def test_numpys_numbers_are_read_from_a_torch_file(tmp_path):
+    numbers = [np.float64(0.1), np.float32(2.5), np.int64(-3), np.True_]
+    torch.save({"numbers": numbers, "text": [np.str_("a")]}, tmp_path / "a.ckpt")
+    read = load_torch_file(tmp_path / "a.ckpt")
+    assert read["numbers"] == numbers and has_unread(read["text"])

@@ -6,8 +6,11 @@ import warnings
 import lightning
 import pytest
 import torch
+import torchmetrics
 
 from launcher import context
+from launcher.base.errors import Unsupported
+from launcher.lightning.callbacks import runs_callback
 from launcher.lightning.usage import usage_of
 from launcher.training.full_weights import FullWeights
 from tests.lightning import modules
@@ -129,3 +132,63 @@ class Saving(lightning.pytorch.callbacks.ModelCheckpoint): ...
 def test_callback_that_cannot_be_honoured_is_refused_by_name(cli, target, phrases):
     done = cli("recipe=lightning", *using("Plain"), f"+callbacks.odd._target_={target}")
     done.refused("callbacks.odd", *phrases)
+
+
+def test_hooks_of_an_instance_are_refused_too():
+    callback = lightning.pytorch.callbacks.LambdaCallback(on_after_backward=print)
+    with pytest.raises(Unsupported, match="on_after_backward"):
+        runs_callback("callbacks.odd", callback, [])
+
+
+class Summing(lightning.Callback):
+    def __init__(self):
+        self.early, self.late = torchmetrics.SumMetric(), {}
+
+    def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
+        for metric in (self.early, self.late.setdefault("late", torchmetrics.SumMetric())):
+            metric.update(len(batch[0]))
+
+    def on_train_epoch_end(self, trainer, pl_module):
+        self.log("early", self.early.compute())
+        self.log_dict({"late": self.late["late"].compute()})
+
+
+def test_callback_logs_by_itself_and_its_metrics_count_each_sample_once(train):
+    own = [f"callbacks.sum._target_={__name__}.Summing", "train.epochs=2"]
+    run = train(*job("Plain"), *own, ranks=2)
+    assert run.column("early") == run.column("late") == [17, 34]
+
+
+class Staged(modules.Plain):
+    def setup(self, stage):
+        self.net, self.stage = modules.network(), stage
+
+    def training_step(self, batch, batch_idx):
+        trainer = self.trainer
+        self.log_dict({"place": 10.0 * self.current_epoch + batch_idx}, on_step=True)
+        self.log("length", float(trainer.estimated_stepping_batches))
+        return super().training_step(batch)
+
+    def test_step(self, batch):
+        self.log_dict({"is_set_up": float(self.stage == "test"), "bias": self.net[0].bias[0]})
+
+
+EVERY_STEP = "train.log_every=1"
+STAGED = [*job("Plain"), f"recipe.module._target_={__name__}.Staged"]
+
+
+def test_module_is_set_up_for_its_test_and_keeps_its_trained_layers(train):
+    run = train(*STAGED, "recipe.test=true", "train.epochs=1")
+    assert run.column("eval_test_is_set_up") == [1]
+    assert run.column("eval_test_bias") == [pytest.approx(run.weights["net.0.bias"][0].item())]
+
+
+@pytest.mark.cpu_only
+def test_new_data_begins_an_epoch_and_the_module_knows_the_whole_length(cli):
+    cli.train("first", *STAGED, "train.epochs=2", "checkpoint.keep_every=4", EVERY_STEP)
+    branch = ["checkpoint.load=first/checkpoints/step-000004", "checkpoint.new_data=true"]
+    cli(*branch).refused("train.steps=N")
+    run = cli.train("branch", *branch, "train.epochs=null", "train.steps=9")
+    assert run.column("place") == [20, 21, 22, 30, 31] and set(run.column("length")) == {9}
+    later = cli.train("later", "checkpoint.load=branch/checkpoints/step-000008")
+    assert later.column("place") == [31]

@@ -122,6 +122,13 @@ def test_run_goes_on_from_a_ckpt_as_lightning_does(cli, project, averages, cell,
     cli(*project, *job, "data.batch_size=8", "model.net.width=4").refused("global batch")
 
 
+@pytest.mark.cpu_only
+def test_ckpt_of_one_epoch_needs_the_same_batches_or_new_data(cli, project):
+    on_lightning(cli.folder / "first", NO_BEST, "trainer.max_epochs=1")
+    job = [*project, NO_BEST, f"ckpt_path='{cli.folder}/first/checkpoints/last.ckpt'"]
+    cli(*job, "data.batch_size=2").refused("global batch")
+
+
 @pytest.mark.matrix(but=["cpu-False"])
 @pytest.mark.parametrize("splits", [False, True])
 def test_ckpt_is_tested_and_predict_step_serves_predict(cli, project, splits):

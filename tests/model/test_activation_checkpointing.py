@@ -51,3 +51,27 @@ def test_selective_survives_a_second_backward_pass():
 def test_interval_that_takes_no_block_is_refused():
     with pytest.raises(Refusal, match="the model has only 4"):
         checkpoint_activations(list(blocks()), 5, nullcontext)
+
+
+class Leaking(nn.Module):
+    def __init__(self, bias):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4, bias), nn.Linear(4, 4, bias)
+
+    def forward(self, x):
+        hidden = self.first(x)
+        return hidden, self.second((2 * hidden).sin())
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_selective_recomputes_a_product_that_the_caller_writes_to(bias):
+    def gradient(setting):
+        torch.manual_seed(0)
+        block = Leaking(bias)
+        if setting:
+            checkpoint_activations([block], setting, nullcontext)
+        hidden, skip = block(torch.randn(2, 3, 4))
+        hidden += skip
+        return torch.autograd.grad(hidden.square().sum(), block.first.weight)[0]
+
+    assert torch.equal(gradient("selective"), gradient(False))
