@@ -9,7 +9,7 @@ from launcher.base.shipped import SHIPPED as SHIPPED
 from launcher.base.shipped import VERSION, adopt_shipped_folders
 from launcher.callback import Callback
 from launcher.gathering import gather
-from launcher.marks import after_step, phase
+from launcher.marks import after_step, frozen, phase, rollout
 from launcher.means import Mean
 from launcher.mixture import Mixture
 from launcher.recipe import Recipe
@@ -32,9 +32,11 @@ __all__ = [
     "Unsupported",
     "after_step",
     "context",
+    "frozen",
     "gather",
     "notice",
     "phase",
+    "rollout",
     "run",
     "runs",
 ]

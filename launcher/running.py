@@ -38,6 +38,8 @@ class Bindings:
     process: int | None = None  # the rank's own, while it trains
     is_between_updates: bool = False  # whether a callback or an `@after_step` method is running
     whole_model: Callable[[], AbstractContextManager[Any]] | None = None  # set for callbacks
+    sample_seeds: Callable[[], list[int]] | None = None  # set during a pass
+    has_read_sample_seeds: bool = False
 
 
 bindings = Bindings()
@@ -60,6 +62,9 @@ class Context:
         self.is_filler = False
         """In `loss` and `predict`: whether this pass only keeps the ranks in step, and so must
         not be counted."""
+        self.is_estimate = False
+        """Whether `estimate` is tracing a step, on weights that have no values. A `@rollout` that
+        needs values can then return its largest result without computing it."""
 
     def __reduce__(self) -> str:
         return "context"  # a pickled recipe must find its own process's, and not a copy
@@ -68,6 +73,21 @@ class Context:
     def step(self) -> int:
         """The current step, counted from 1."""
         return 0 if bindings.recipe is None else int(bindings.recipe.step)
+
+    @property
+    def sample_seeds(self) -> list[int]:
+        """In a rollout, a loss or `predict`: a 32-bit seed for each sample of the micro-batch.
+
+        In training it follows from the run's seed, the step and the sample's place in the global
+        batch. In an evaluation, it follows from the run's seed and the place in the data set.
+        """
+        if bindings.sample_seeds is None:
+            raise Failure(
+                "context.sample_seeds is for a @rollout, a loss and predict(), during a run.\n"
+                "A data set or collate() can draw from the global generators, which are seeded."
+            )
+        bindings.has_read_sample_seeds = True
+        return bindings.sample_seeds()
 
     def log(self, name: str, value: float) -> None:
         """Add a number to this step's metrics, from a callback or an `@after_step` method.

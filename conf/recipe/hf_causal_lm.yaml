@@ -6,7 +6,7 @@ recipe:
   sources: {}  # in place of data: NAME: {data: FILES, weight: 0.5}
   token_dtype: null
   from_scratch: false
-  revisions: ${hub_revisions:${.model},${.data},${.eval_data},${.sources}}
+  revisions: ${hub_revisions:[${.model},${.teacher}],${.data},${.eval_data},${.sources}}
   context: 128
   held_out: 0.1
   held_out_by_file: true
@@ -29,6 +29,12 @@ recipe:
   long: refuse
   packing: false
   freeze: null
+  teacher: null
+  distillation:
+    _target_: launcher.recipes.hf.teacher.Distillation
+    weight: 1.0
+    temperature: 1.0
+    dtype: float32
   lora:
     _target_: launcher.recipes.hf.lora.Lora
     rank: null

@@ -25,7 +25,7 @@ _DEPTH, _WIDTH = 6, 64  # how far into objects and containers the walk goes
 _CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType)
 _MACHINERY = (
     *("deepspeed", "colossalai", "logging", "threading", "torch.distributed", "datasets."),
-    *("launcher.lightning", "launcher.records", "launcher.running"),
+    *("launcher.lightning", "launcher.marks", "launcher.records", "launcher.running"),
 )
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 

@@ -24,6 +24,11 @@ def derive(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "big") >> 1
 
 
+def sample_seeds(seed: int, when: object, rows: range) -> list[int]:
+    """`when` is the step, or "evaluation". NumPy takes no more than 32 bits."""
+    return [derive(seed, "sample seed", when, row) >> 31 for row in rows]
+
+
 def seed_host(seed: int) -> None:
     """Seed torch's CPU generator, Python's, NumPy's and the adopted ones."""
     # torch.manual_seed would also visit every kind of device, at several times the cost.

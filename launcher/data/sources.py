@@ -19,6 +19,7 @@ from launcher.data.data_fingerprint import DataFingerprint, changed_data, lost_p
 from launcher.data.generators import OwnGenerators
 from launcher.data.order import Split
 from launcher.data.seeding import derive, seed_host
+from launcher.marks import rollout_of
 from launcher.recipe import Recipe, defines
 from launcher.running import context
 
@@ -40,6 +41,18 @@ class MicroBatch(NamedTuple):
     offset: int  # of its first sample, in the global batch
     samples: int
     counts: Mapping[str, float] | None = None  # a weight for each loss term; `weight` is their sum
+    copied: int = 0  # in a filler, which has no samples of its own: those of its original
+
+    def rows(self, start: int = 0) -> range:
+        """Its samples' places, if the global batch's first sample is at `start`."""
+        return range(start + self.offset, start + self.offset + (self.samples or self.copied))
+
+    def weighed(self, recipe: Recipe) -> "MicroBatch":
+        """With the recipe's `weight` of its batch."""
+        if not isinstance(given := recipe.weight(self.batch), Mapping):
+            return self._replace(weight=_as_count(given))
+        counts = {name: _as_count(count) for name, count in given.items()}
+        return self._replace(weight=sum(counts.values()), counts=counts)
 
 
 class LocalBatch(NamedTuple):
@@ -71,7 +84,8 @@ class Source(ABC):
         self.split = split
         self.seed = seed
         self.collate: Callable[[list[Any]], Any] = recipe.collate
-        self.weighs = defines(recipe, "weight")
+        # A rollout's results are weighed, and not the batches that it gets.
+        self.weighs = defines(recipe, "weight") and not rollout_of(recipe)
         self._kept_samples: list[bytes] | None = None  # of the batch that is being loaded
         self._worker_emulation: WorkerEmulation | None = None
         self._checks_data = False
@@ -235,13 +249,8 @@ class Source(ABC):
 
     def micro_batch(self, batch: Any, part: range) -> MicroBatch:
         """Weigh a collated batch with the recipe's `weight`, or else by its number of samples."""
-        if not self.weighs:
-            return MicroBatch(batch, float(len(part)), part.start, len(part))
-        given = self.recipe.weight(batch)
-        if not isinstance(given, Mapping):
-            return MicroBatch(batch, _as_count(given), part.start, len(part))
-        counts = {name: _as_count(count) for name, count in given.items()}
-        return MicroBatch(batch, sum(counts.values()), part.start, len(part), counts)
+        micro = MicroBatch(batch, float(len(part)), part.start, len(part))
+        return micro.weighed(self.recipe) if self.weighs else micro
 
 
 class SequenceSource(Source):

@@ -15,6 +15,7 @@ from launcher.estimation.formulas import (
     ADAM_STATE,
     ParameterCounts,
     estimate_pass,
+    frozen_memory,
     with_after_step,
     with_engine_buffers,
     zero_memory,
@@ -22,6 +23,7 @@ from launcher.estimation.formulas import (
 from launcher.estimation.inputs import TraceInputs, Workload
 from launcher.estimation.tracing import MemoryTrace, trace
 from launcher.hardware import CPU
+from launcher.marks import rollout_of
 from launcher.records.plan import Plan
 from launcher.strategies import Strategy
 from launcher.strategies.assembly import assemble
@@ -63,6 +65,7 @@ class Estimator:
             # A rank on a CPU has the interpreter, torch and the data in the same memory.
             self._process_memory = 0 if on_gpu else psutil.Process().memory_info().rss
             self.counts = ParameterCounts.of(inputs, plan.settings.seed)
+            self._has_rollout = bool(rollout_of(inputs.recipe))
             self.batch_size = inputs.workload.batch_size
 
     def memory_lower_bound(self, plan: Plan) -> int:
@@ -128,6 +131,10 @@ class Estimator:
             else:
                 notes.append("the peak is a lower bound: the engine's buffers are left out.")
         maxima, at_peak = with_after_step(traced.most, traced.at_peak, counts, strategy)
+        if frozen := frozen_memory(counts, plan, strategy):
+            maxima, at_peak = (parts | {"frozen": frozen} for parts in (maxima, at_peak))
+        if self._has_rollout and "weights" in strategy.capabilities.shards:
+            notes.append("the rollout also gathers all weights at once, if there is room for them.")
         traced = traced._replace(most=maxima, at_peak=at_peak)
         splits = 1 if is_unsharded else plan.world_size // plan.data_ranks
         notes += [f"a branch on a value{place} is taken as false." for place in traced.guesses]

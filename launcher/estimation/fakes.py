@@ -65,12 +65,17 @@ class UnshardedStrategy(Strategy):
     def __init__(self, real: Strategy, has_buckets: bool) -> None:
         super().__init__(real.hardware, real.precision)
         self._dtype, self._has_buckets = real.working_dtype, has_buckets
+        self._shards_frozen_models = real.shards_frozen_models
         self._buckets: dict[Tensor, Tensor] = {}
         self._is_last = False
 
     @property
     def working_dtype(self) -> torch.dtype:
         return self._dtype
+
+    @property
+    def shards_frozen_models(self) -> bool:
+        return self._shards_frozen_models
 
     def wrap(self, job: Setup) -> tuple[nn.Module, Optimizer]:
         for parameter in job.parameters.values() if self._has_buckets else ():

@@ -10,10 +10,12 @@ from launcher.data.sources import MicroBatch
 from launcher.estimation.inputs import TraceInputs
 from launcher.estimation.tracker import MemoryTracker
 from launcher.model.building import build_model
+from launcher.model.weights import named_tensors
 from launcher.optim.assignment import marked_hooks
 from launcher.records.plan import Plan
 from launcher.strategies import Strategy
 from launcher.strategies.footprint import Footprint, ModelSizes
+from launcher.training.frozen_models import build_frozen, frozen_blocks
 
 ADAM_STATE = 2.0  # values for each parameter: the two moments
 
@@ -26,6 +28,8 @@ class ParameterCounts:
     widths: int  # input width plus output width, summed over all weight matrices
     built_bytes: int  # what the recipe's `model()` allocates, in bytes
     after_step: int  # the most elements that are gathered for one `@after_step` method
+    frozen_bytes: int  # of the `@frozen` models
+    frozen_block_bytes: int  # the part of those that can be sharded
 
     @property
     def parameters(self) -> int:
@@ -43,7 +47,7 @@ class ParameterCounts:
 
     @classmethod
     def of(cls, inputs: TraceInputs, seed: int) -> "ParameterCounts":
-        inputs.use_fake_weights()
+        inputs.use_fake_weights(seed)
         with MemoryTracker().tracing():
             model = build_model(inputs.recipe, seed)
             sizes = ModelSizes.of(model, inputs.recipe.blocks(model))
@@ -54,7 +58,11 @@ class ParameterCounts:
         after_step = max(
             (sum(model.get_parameter(n).numel() for n in names) for names in given), default=0
         )
-        return cls(sizes, widths, inputs.built_bytes, after_step)
+        frozen = build_frozen(inputs.recipe, seed).values()
+        blocks = [block for each in frozen for block in frozen_blocks(inputs.recipe, each)]
+        whole = sum(tensor.nbytes for each in frozen for tensor in named_tensors(each).values())
+        in_blocks = sum(weight.nbytes for block in blocks for weight in block.parameters())
+        return cls(sizes, widths, inputs.built_bytes, after_step, whole, in_blocks)
 
 
 def zero_memory(
@@ -122,6 +130,12 @@ def with_after_step(
     after_step = {part: most[part] for part in ("weights", "optimizer")} | {"after_step": gathered}
     peak = max(at_peak, after_step, key=lambda moment: sum(moment.values()))
     return most | {"after_step": gathered}, dict.fromkeys([*most, "after_step"], 0) | peak
+
+
+def frozen_memory(counts: ParameterCounts, plan: Plan, strategy: Strategy) -> int:
+    """What a rank holds of the `@frozen` models between passes."""
+    ranks = plan.world_size if strategy.shards_frozen_models else 1
+    return counts.frozen_bytes - counts.frozen_block_bytes * (ranks - 1) // ranks
 
 
 def estimate_pass(

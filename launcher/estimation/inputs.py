@@ -17,6 +17,7 @@ from launcher.distributed.torch_internals import swap_in_place
 from launcher.distributed.world import World
 from launcher.recipe import Recipe
 from launcher.records.plan import Plan
+from launcher.training.frozen_models import build_frozen
 from launcher.worker.recipes import begin_recipe, open_sources
 
 _STEPS_READ = 16
@@ -64,15 +65,16 @@ class TraceInputs:
         has_larger_eval_batch = max(map(_size, evaluated), default=0) > _size(largest)
         return cls(recipe, Workload(largest, passes, per_step, batch_size, has_larger_eval_batch))
 
-    def use_fake_weights(self) -> None:
-        """Patch `recipe.model` to recreate its weights, which makes them fake while tracing."""
+    def use_fake_weights(self, seed: int) -> None:
+        """Patch `recipe.model` to recreate all models' weights, which are fake while tracing."""
         build = self.recipe.model
 
         def model() -> nn.Module:
             built = build()
             if isinstance(built, nn.Module):
                 self.built_bytes = sum(p.nbytes for p in built.parameters() if not p.is_meta)
-                _replace_with_fake_weights(built)
+                for each in (built, *build_frozen(self.recipe, seed).values()):
+                    _replace_with_fake_weights(each)
             return built
 
         vars(self.recipe)["model"] = model

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from launcher.base.nested import flat_tensors
 from launcher.callback import Callback
+from launcher.data.sources import MicroBatch
 from launcher.distributed.world import World
 from launcher.estimation.inputs import TraceInputs
 from launcher.estimation.tracker import MemoryTracker
@@ -20,13 +21,15 @@ from launcher.model.dropout import attention_without_dropout
 from launcher.optim.ema import MovingAverage
 from launcher.optim.phase import Phase
 from launcher.records.plan import Plan
-from launcher.running import set_position
+from launcher.running import context, set_position
 from launcher.strategies import Strategy
 from launcher.training.accumulation import PassPlanner
 from launcher.training.checks import StepChecks
 from launcher.training.metrics.flops import FlopsCounter
 from launcher.training.recovery import Recovery
 from launcher.training.results import StepResult
+from launcher.training.rollouts import with_result
+from launcher.training.runner import Position
 from launcher.training.step import TrainStep
 from launcher.training.sync import GlobalBatchInfo
 from launcher.worker.callbacks import framework_callbacks
@@ -48,7 +51,8 @@ def trace(
     """Run two steps: the first creates the optimizer's state, and the second is measured."""
     tracker = MemoryTracker()
     plan = plan.with_values({"train.compile": False})
-    inputs.use_fake_weights()
+    inputs.use_fake_weights(plan.settings.seed)
+    context.is_estimate = True
     with ExitStack() as stack:
         if on_gpu:  # dropout costs a GPU's attention no memory, but the CPU's keeps every score
             name = "scaled_dot_product_attention"
@@ -84,7 +88,7 @@ def trace(
         tracker.guesses.clear()
         runner.flops = FlopsCounter(is_due=lambda: True)
         # A third pass would need no more memory than the second.
-        _run_step(step, callbacks, inputs, passes=min(2, inputs.workload.passes))
+        micro = _run_step(step, callbacks, inputs, passes=min(2, inputs.workload.passes))
         per_item = sum(runner.flops.per_item([phase.name]) / phase.every for phase in phases)
 
         states = [list(each.state.values()) for phase in phases for each in phase.optimizers]
@@ -92,19 +96,28 @@ def trace(
         averages = [shard.storage for each in collections for shard in each.shards]
         tracker.label([*flat_tensors(states), *averages], "optimizer")
         tracker.label([*strategy.parameters.values(), *runner.model.buffers()], "weights")
-        flops = per_item * inputs.workload.largest.weight
+        tracker.label(runner.frozen.tensors(), "frozen")
+        flops = per_item * micro.weight * runner.updates_per_step
         return MemoryTrace(*tracker.peaks(), flops, list(dict.fromkeys(tracker.guesses)))
 
 
-def _run_step(step: TrainStep, callbacks: list[Callback], inputs: TraceInputs, passes: int) -> None:
-    """Run a step in which every rank has `passes` copies of the largest micro-batch."""
-    micro, total = inputs.workload.largest, passes * step.runner.world.data.size
+def _run_step(
+    step: TrainStep, callbacks: list[Callback], inputs: TraceInputs, passes: int
+) -> MicroBatch:
+    """Run a step on `passes` copies of the largest micro-batch. Returns what the loss has got."""
+    runner, micro = step.runner, inputs.workload.largest
+    if rollout := runner.rollout:
+        with runner.evaluation_mode([], is_saved=True):
+            result = runner.infer(rollout.method, micro, Position(runner.step + 1), is_first=False)
+        micro = with_result(runner.recipe, rollout, micro, result)
+    total = passes * runner.world.data.size
     counts = {name: count * total for name, count in (micro.counts or {}).items()}
     micros = [micro._replace(offset=number * micro.samples) for number in range(passes)]
-    set_position(step.runner.step + 1, 0)
+    set_position(runner.step + 1, 0)
     for callback in callbacks:
         callback.on_step_start()
     step(micros, GlobalBatchInfo(micro.weight * total, micro.samples * total, counts, passes))
+    return micro
 
 
 class _NoChecks(StepChecks):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from launcher.base.errors import Refusal
-from launcher.base.memory import peak_host_memory
+from launcher.base.memory import free_host_memory, peak_host_memory
 from launcher.base.nested import map_tensors
 from launcher.distributed.place import Place
 from launcher.records.plan import Plan
@@ -223,6 +223,14 @@ class Hardware:
         It is called for the logged metrics, and on every rank at the end of the run.
         """
         return peak_host_memory()
+
+    def free_memory(self) -> float:
+        """The bytes that this rank can still allocate on its device, or 0 if that is not known.
+
+        It is called before a `@rollout` on sharded weights, which are gathered once if they fit.
+        """
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return free_host_memory(ranks, at_peak=False) if self.device == _HOST else 0
 
 
 def _export(variables: dict[str, str | None]) -> None:

@@ -131,6 +131,10 @@ class CUDA(Hardware):
     def peak_memory(self) -> int:
         return torch.cuda.max_memory_allocated(self.device)
 
+    def free_memory(self) -> float:
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + cached
+
 
 def _has_one_gpu_per_task() -> bool:
     """`srun --gpus-per-task=1` shows each task one GPU, as number 0."""

@@ -64,8 +64,11 @@ class Inspector:
         promotion: Promotion,
         views: KeptViews,
         synchronised: Mapping[str, nn.Module],
+        frozen_blocks: Mapping[str, nn.Module],
     ) -> None:
-        """`synchronised` has the BatchNorm layers whose statistics are over all ranks."""
+        """`synchronised` has the BatchNorm layers whose statistics are over all ranks, and
+        `frozen_blocks` the sharded blocks of the frozen models.
+        """
         self.explain = Explanations(plan.choice("strategy"), strategy, shapes, synchronised.keys())
         self.state = RecipeState(recipe, model)
         self.warnings = RecipeWarnings(recipe, model, buffers, self.state, strategy)
@@ -89,7 +92,7 @@ class Inspector:
         only_in_training = {id(synchronised[name]) for name in synchronised.keys() - gathering}
         self.collective_order = CollectiveOrderCheck(
             self._world,
-            {**synchronised, **gathering},
+            {**synchronised, **gathering, **frozen_blocks},
             lambda module: id(module) not in only_in_training or uses_batch_statistics(module),
         )
         if self._shards_weights:
@@ -365,15 +368,19 @@ class Inspector:
             self._unrecoverable |= {name for name in written if name not in self._backup}
 
     @contextmanager
-    def local_pass(self) -> Iterator[None]:
-        """The same for a pass of this rank alone, on whole weights or on stand-ins for them."""
+    def local_pass(self, is_watched: bool) -> Iterator[None]:
+        """The same for a pass of this rank alone, on whole weights or on stand-ins for them.
+
+        Watching each operation is slow, so code that has had a watched pass can go without.
+        """
         with ExitStack() as modes:
             if not self._shards_weights:
-                modes.enter_context(BeforeWrites(self._strategy, self.keep))
+                if is_watched:
+                    modes.enter_context(BeforeWrites(self._strategy, self.keep))
                 modes.callback(self._writes.stop)
                 self._writes.start(lambda name: self.keep([name]))
             if self._strategy.computes_on_half_weights:
-                modes.enter_context(self._promotion)
+                modes.enter_context(self._promotion if is_watched else self._promotion.if_needed())
             try:
                 yield
             except Exception as error:

@@ -16,6 +16,7 @@ from launcher.training.evaluation.evaluator import Evaluator, Write
 from launcher.training.evaluation.inference import Inference, Prediction
 from launcher.training.evaluation.predictions import on_host
 from launcher.training.full_weights import FullWeights
+from launcher.training.runner import Position
 from launcher.training.sync import StopTraining, on_all_ranks
 
 T = TypeVar("T")
@@ -102,7 +103,6 @@ class LightningEvaluator(Evaluator):
     def _as_pass(self, function: Callable[[], T]) -> T:
         """Call a hook inside the engine's forward pass, where it can call a sharded model."""
         runner, nothing = self.runner, MicroBatch(None, 1.0, 0, 1)
-        result: T = on_all_ranks(
-            runner.world, lambda: runner.infer(lambda *_: function(), nothing, -1, is_first=False)
-        )
+        call = partial(runner.infer, lambda *_: function(), nothing, Position(start=-1), False)
+        result: T = on_all_ranks(runner.world, call)
         return result

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from launcher.distributed.torch_internals import TorchDispatchMode, without_torch_function
+from launcher.running import bindings
 
 
 def _shape_of(argument: Any) -> Any:
@@ -29,6 +30,8 @@ class DrawsByRow(TorchDispatchMode):
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         is_draw = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in str(func)
+        if bindings.has_read_sample_seeds and kwargs.get("generator") is not None:
+            is_draw = False  # it is one sample's own
         whole = list(map(self._for_whole_batch, args)) if is_draw else args
         if is_draw:
             self.history.append((func, list(map(_shape_of, whole))))

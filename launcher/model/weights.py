@@ -1,7 +1,7 @@
 """Produce a model's initial weights apart from the model, so that no engine rounds them first."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -12,19 +12,26 @@ from launcher.distributed.torch_internals import version, without_weak_reference
 from launcher.model.blocks import children_first, inner_first
 from launcher.recipe import Recipe
 
+BlocksOf = Callable[[nn.Module], Iterable[nn.Module]]
+
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
 def take_initial_values(
-    recipe: Recipe, model: nn.Module, seed: int, dtype: torch.dtype
+    recipe: Recipe,
+    model: nn.Module,
+    seed: int,
+    dtype: torch.dtype | None,
+    blocks_of: BlocksOf | None = None,
 ) -> Iterator[tuple[str, Tensor]]:
     """Return an iterator over initial values, to load once the strategy has wrapped the model.
 
     Parameters on the meta device get uninitialised memory of `dtype`, which costs nothing until it
     is written. Their values are produced lazily by the recipe's `init_weights`, one block at a
-    time.
+    time. Without a `dtype` they keep their own, and without `blocks_of` the blocks are the
+    recipe's.
     """
     tensors = named_tensors(model)
     ready = {name: tensor.detach() for name, tensor in tensors.items() if not tensor.is_meta}
@@ -32,25 +39,26 @@ def take_initial_values(
     with without_weak_references(model):
         for tensor in (tensor for tensor in tensors.values() if tensor.is_meta):
             is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
-            _swap_data(
-                tensor, torch.empty(tensor.shape, dtype=dtype if is_weight else tensor.dtype)
-            )
+            own = dtype if dtype and is_weight else tensor.dtype
+            _swap_data(tensor, torch.empty(tensor.shape, dtype=own))
 
     def values() -> Iterator[tuple[str, Tensor]]:
         while ready:
             yield ready.popitem()
         if skeleton is not None:
-            yield from _initialise(recipe, skeleton, seed)
+            yield from _initialise(recipe, skeleton, seed, blocks_of or recipe.blocks)
 
     return values()
 
 
-def _initialise(recipe: Recipe, skeleton: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
+def _initialise(
+    recipe: Recipe, skeleton: nn.Module, seed: int, blocks_of: BlocksOf
+) -> Iterator[tuple[str, Tensor]]:
     """Materialise, initialise, yield and free a meta-device copy of the model, block by block."""
     pending = {name: t for name, t in named_tensors(skeleton).items() if t.is_meta}
     everything = dict(pending)
     modules = children_first(skeleton)
-    for unit in [*inner_first(skeleton, recipe.blocks(skeleton)), skeleton]:
+    for unit in [*inner_first(skeleton, blocks_of(skeleton)), skeleton]:
         inside, held = set(unit.modules()), {id(t) for t in named_tensors(unit).values()}
         tensors = {name: pending.pop(name) for name in list(pending) if id(pending[name]) in held}
         with without_weak_references(unit):

@@ -9,7 +9,7 @@ _EXECUTION = frozenset(
         *("dry_run", "debug", "skip_unsupported"),
         *("train.micro_batch_size", "train.workers", "train.compile"),
         *("train.activation_checkpointing", "train.log_every", "train.profile"),
-        *("train.log_norms", "checkpoint.keep_every"),
+        *("train.log_norms", "train.gather_for_rollout", "checkpoint.keep_every"),
         *("train.timeout", "train.max_skipped", "train.allow_split_dependence"),
         *("checkpoint.every", "checkpoint.every_minutes", "checkpoint.keep"),
         *("checkpoint.keep_best", "checkpoint.check_data", "checkpoint.background"),

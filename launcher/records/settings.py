@@ -58,6 +58,7 @@ class TrainSettings:
     workers: Natural = 0
     compile: bool = False
     activation_checkpointing: bool | Count | Literal["selective"] = False
+    gather_for_rollout: bool | Literal["auto"] = "auto"
     timeout: Positive | None = 1800
     profile: list[Count] | Count | None = None
 

@@ -146,6 +146,11 @@ class Strategy:
         return Capabilities()
 
     @property
+    def shards_frozen_models(self) -> bool:
+        """Whether the launcher shards a recipe's `@frozen` models. By default, as the weights."""
+        return "weights" in self.capabilities.shards
+
+    @property
     def needs_warmup_pass(self) -> bool:
         """Whether each process runs one discarded training pass before its first real one.
 

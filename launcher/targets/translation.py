@@ -21,7 +21,10 @@ from launcher.targets.conversion import convert
 from launcher.targets.introspection import locate, parameters
 
 Factory = Callable[..., Any]
-"""A constructor argument of this type gets its `_target_` uncalled, with the arguments bound."""
+"""A constructor argument of this type gets its `_target_` uncalled, with the arguments bound.
+
+So does each member of a `Mapping[str, Factory]`.
+"""
 
 Node = Mapping[str, Any]
 _FLAGS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
@@ -100,6 +103,11 @@ def _argument(
     """Check and convert one argument. A mapping or a list is wrapped in an `as_argument` node."""
     annotation = parameter.annotation if parameter else Any
     options = (annotation, *typing.get_args(annotation))
+    if recursive and isinstance(value, dict) and typing.get_args(annotation) == (str, Factory):
+        named = {name: _factory(f"{key}.{name}", each, None, mode) for name, each in value.items()}
+        members = {name: each for name, each in named.items() if each}
+        wrapper = {"as_tuple": False, "_recursive_": True, "_convert_": "all"}
+        return {"_target_": f"{__name__}.{as_argument.__name__}", "value": members, **wrapper}
     if parameter and Factory in options and (recursive or not isinstance(value, dict)):
         return _factory(key, value, parameter.default, mode)
     if value is None and parameter and parameter.default is None:

@@ -1,7 +1,8 @@
 """Give users' code a model with unsharded weights, wherever the strategy keeps them."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -94,18 +95,39 @@ class FullWeights:
         with self._without_engine(on_this_rank=self._runner.world.rank == 0):
             yield
 
+    def for_calling(self) -> AbstractContextManager[None]:
+        """Meanwhile, each rank can call the model by itself, on the weights that a pass gets."""
+        return self._without_engine(on_this_rank=True, dtype=self._dtype_in_passes)
+
+    @property
+    def gathered_bytes(self) -> int:
+        """What `for_calling` takes."""
+        elements = sum(map(math.prod, self._runner.layout.shapes.values()))
+        frozen = sum(block.nbytes for block in self._runner.frozen.blocks)
+        return elements * self._dtype_in_passes.itemsize + frozen
+
+    @property
+    def _dtype_in_passes(self) -> torch.dtype:
+        strategy, precision = self._runner.strategy, self._runner.strategy.precision
+        is_half = strategy.computes_on_half_weights
+        return precision.compute_dtype if is_half else precision.weight_dtype
+
     @contextmanager
-    def _without_engine(self, on_this_rank: bool) -> Iterator[None]:
+    def _without_engine(
+        self, on_this_rank: bool, dtype: torch.dtype | None = None
+    ) -> Iterator[None]:
         """Every rank joins the all-gathers, and some or all then get a plain model."""
         runner, strategy = self._runner, self._runner.strategy
         masters, stand_ins = by_name(strategy.shards()), {}
+        dtype = dtype or strategy.precision.weight_dtype
         for name, shape in runner.layout.shapes.items():
             whole = gather_full_tensor(masters[name], shape, strategy)
             if on_this_rank:
-                dtype = strategy.precision.weight_dtype if whole.is_floating_point() else None
+                whole = whole.to(dtype) if whole.is_floating_point() else whole
                 is_trainable = strategy.parameters[name].requires_grad
-                stand_ins[name] = nn.Parameter(whole.to(dtype=dtype), is_trainable)
+                stand_ins[name] = nn.Parameter(whole, is_trainable)
         with ExitStack() as stack:
+            stack.enter_context(runner.frozen.gathered())
             if on_this_rank:
                 stack.enter_context(self._swapped_in(stand_ins))
                 stack.enter_context(runner.engine_hooks.suspended())

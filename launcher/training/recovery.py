@@ -44,11 +44,17 @@ class Recovery:
     def is_armed(self) -> bool:
         return self._point is not None
 
-    def arm_between_steps(self, step: int, *, allows_saving_alone: bool = True) -> None:
-        """Arm it for loading a batch or for a callback, in which a rank may fail or hang."""
+    def arm_between_steps(
+        self,
+        step: int,
+        *,
+        allows_saving_alone: bool = True,
+        restore_recipe: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Arm it for loading a batch, a rollout or a callback, in which a rank may fail or hang."""
         self.step = step
         stream = self._runner.hardware.side_context()
-        self._point = RecoveryPoint(None, lambda: None, stream, allows_saving_alone)
+        self._point = RecoveryPoint(None, restore_recipe, stream, allows_saving_alone)
 
     def begin_step(self) -> BufferSnapshot:
         """Arm it before a step's first pass. Returns the snapshot of the buffers."""

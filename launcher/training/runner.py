@@ -12,11 +12,12 @@ from torch.optim import Optimizer
 
 from launcher.base.errors import Failure, some
 from launcher.base.nested import map_tensors
-from launcher.data.seeding import derive, seed_host
+from launcher.data.seeding import derive, sample_seeds, seed_host
 from launcher.data.sources import MicroBatch
 from launcher.distributed.collective_order import CollectiveMismatch
 from launcher.distributed.world import World
 from launcher.inspection.inspector import Inspector
+from launcher.marks import rollout_of
 from launcher.model.batch_norm import global_statistics
 from launcher.model.buffers import Buffers
 from launcher.model.engine_hooks import EngineHooks
@@ -26,11 +27,12 @@ from launcher.optim.phase import Phase
 from launcher.optim.schedule_free import evaluation_weights
 from launcher.recipe import Recipe
 from launcher.records.settings import Settings
-from launcher.running import context
+from launcher.running import bindings, context
 from launcher.strategies import Strategy
 from launcher.strategies.base import Clip
 from launcher.strategies.full_tensors import copies_by_name
 from launcher.training.exact_means import Loss
+from launcher.training.frozen_models import FrozenModels
 from launcher.training.gather import GatherCache, GatherCacheMiss
 from launcher.training.loss_terms import check_sum, weighted_sum
 from launcher.training.metrics.flops import FlopsCounter
@@ -51,6 +53,13 @@ class ParameterLayout:
     def trainable_shapes(self) -> dict[str, list[int]]:
         frozen = set(self.frozen)
         return {name: shape for name, shape in self.shapes.items() if name not in frozen}
+
+
+class Position(NamedTuple):
+    """Where a global batch is in the run, from which its samples' seeds follow."""
+
+    when: int | str = "evaluation"  # in training, the step
+    start: int = 0  # in an evaluation, the place of its first sample in the data set
 
 
 class TrainingPass(NamedTuple):
@@ -85,11 +94,15 @@ class ModelRunner:
     may_split: bool  # whether a batch can ever be more than one micro-batch
     syncs_batch_norm: bool  # whether the model has BatchNorm whose statistics are over all ranks
     chained_batch_norms: dict[str, nn.Module]  # those that each rank's micro-batches update in turn
+    frozen: FrozenModels
     compute_dtype: torch.dtype | None = None  # as seen in the first loss's autograd graph
 
     def __post_init__(self) -> None:
         self.hardware = self.strategy.hardware
         self.needs_proof = self.strategy.needs_proof
+        self.rollout = rollout_of(self.recipe)
+        self.updates_per_step = self.rollout.updates if self.rollout else 1
+        self.update = 0  # which of those is being made
         self.peak_flops = self.hardware.peak_flops(self.strategy.precision.compute_dtype)
         self.flops = FlopsCounter(self._counts_flops)
         # Compiled code would be compiled again for other hooks.
@@ -114,7 +127,7 @@ class ModelRunner:
             self.strategy.micro_batch_context(each.is_last),
         ):
             yield
-        context.is_filler = False
+        context.is_filler, bindings.sample_seeds = False, None
         self.hardware.mark_step()
         if buffers:
             self.buffers.restore(buffers)
@@ -199,9 +212,10 @@ class ModelRunner:
 
     def _begin_pass(self, phase: Phase, micro: MicroBatch, may_repeat: bool) -> Any:
         """Seed a training pass, and return its batch on the device."""
-        self.reseed(self.step, micro.offset, *filter(None, [phase.name]))
+        self.reseed(self.step, micro.offset, *filter(None, [phase.name, self.update]))
         context.is_filler = not micro.samples
-        if may_repeat or phase.name:
+        bindings.sample_seeds = partial(sample_seeds, self.settings.seed, self.step, micro.rows())
+        if may_repeat or phase.name or self.updates_per_step > 1:
             return self.copy_to_device(micro.batch)
         return self.hardware.to_device(micro.batch)
 
@@ -244,12 +258,19 @@ class ModelRunner:
             self.freeze_temporarily(frozen)
 
     @torch.no_grad()
-    def infer(self, method: Loss, micro: MicroBatch, offset: int, is_first: bool) -> Any:
-        """Call the recipe's `loss` or `predict` on the micro-batch that starts at sample `offset`.
+    def infer(
+        self,
+        method: Loss,
+        micro: MicroBatch,
+        at: Position,
+        is_first: bool,
+        seed_parts: Sequence[object] = (),
+    ) -> Any:
+        """Call one of the recipe's methods on a micro-batch, through the engine.
 
         Raises `CollectiveMismatch` on all ranks if they do not call the same sharded modules.
         """
-        self.reseed("evaluation", offset)
+        self.reseed(*seed_parts or (at.when, at.start + micro.offset))
         batch = self.copy_to_device(micro.batch)
         results: list[Any] = []
         errors: list[BaseException] = []
@@ -262,7 +283,11 @@ class ModelRunner:
                 errors.append(error)  # the engine must still finish its forward pass
 
         try:
-            with self._kernels(), self._statistics(is_filler=not micro.samples):
+            with (
+                self._kernels(),
+                self._statistics(is_filler=not micro.samples),
+                self.with_sample_seeds(micro, at),
+            ):
                 self.strategy.evaluate(call)
         finally:
             if errors:
@@ -272,11 +297,11 @@ class ModelRunner:
         return results[0]
 
     @contextmanager
-    def local_inference(self, *seed_parts: object) -> Iterator[None]:
+    def local_inference(self, *seed_parts: object, is_watched: bool = True) -> Iterator[None]:
         """For code that calls the model without the engine. The weights must be unsharded."""
         self.reseed(*seed_parts)
         autocast = self.strategy.precision.forward_context(self.hardware.device_type)
-        with torch.no_grad(), self._kernels(), autocast, self.inspector.local_pass():
+        with torch.no_grad(), self._kernels(), autocast, self.inspector.local_pass(is_watched):
             yield
         self.hardware.mark_step()
 
@@ -294,9 +319,9 @@ class ModelRunner:
 
         def run() -> Any:
             try:
-                return self.infer(method, micro, 0, is_first=False)
+                return self.infer(method, micro, Position(), is_first=False)
             except Failure:  # a loss that takes gradients of its own
-                return self.infer(differentiable, micro, 0, is_first=False)
+                return self.infer(differentiable, micro, Position(), is_first=False)
 
         self.inspector.keep(list(self.layout.shapes))
         self.strategy.prove(run)
@@ -308,6 +333,20 @@ class ModelRunner:
         seed = derive(self.settings.seed, *parts)
         seed_host(seed)
         self.hardware.seed(seed)
+
+    @contextmanager
+    def with_sample_seeds(self, micro: MicroBatch, at: Position) -> Iterator[None]:
+        rows = micro.rows(at.start)
+        bindings.sample_seeds = partial(sample_seeds, self.settings.seed, at.when, rows)
+        try:
+            yield
+        finally:
+            bindings.sample_seeds = None
+
+    def uncompiled(self) -> AbstractContextManager[Any]:
+        """Other shapes would have compiled blocks compiled again. torch 2.5 cannot avoid it."""
+        stance = getattr(torch.compiler, "set_stance", None)
+        return stance("force_eager") if self.settings.train.compile and stance else nullcontext()
 
     def copy_to_device(self, batch: Any) -> Any:
         """For a pass that may change its batch in place, while another pass gets the same one."""

@@ -10,6 +10,7 @@ from launcher.base.notices import notice
 from launcher.data.sources import KEPT_SAMPLES, Source
 from launcher.model.dropout import without_dropout
 from launcher.optim.phase import Phase
+from launcher.recipe import defines
 from launcher.training.exact_means import ClassLosses, Loss
 from launcher.training.runner import ModelRunner
 from launcher.training.split_trial import SplitTrial, Verdict
@@ -29,6 +30,8 @@ class SplitCheck:
         self._known: dict[str, ClassLosses] = {}  # by the name of the loss
         self._uses: Counter[str] = Counter()  # of each loss since its first trial
         is_needed = train.exact_means or not train.allow_split_dependence
+        # A trial would have to repeat a rollout many times, to learn the weights of its parts.
+        is_needed &= not (runner.rollout and defines(runner.recipe, "weight"))
         source.keeps_samples = self._is_needed = is_needed and runner.may_split
 
     def offer(self, samples: Sequence[bytes]) -> None:

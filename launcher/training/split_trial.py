@@ -10,7 +10,7 @@ import math
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ from launcher.model.upcasting import UpcastMode
 from launcher.running import context
 from launcher.training.exact_means import ClassLosses, Counted, Denominators, Loss
 from launcher.training.metrics.accumulator import MetricAccumulator
-from launcher.training.runner import ModelRunner
+from launcher.training.runner import ModelRunner, Position
 
 # Relative to the loss, by the narrowest type in it: another batch size may take other kernels.
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
@@ -75,7 +75,8 @@ class SplitTrial:
     is_training: bool  # whether the model is in training mode, with dropout off
 
     def __post_init__(self) -> None:
-        self._dtype = self.runner.strategy.precision.narrowest_dtype
+        dtypes = [self.runner.strategy.precision.narrowest_dtype, *self.runner.frozen.dtypes]
+        self._dtype = min(dtypes, key=lambda dtype: dtype.itemsize)
         self._alone = World(0, 1, self.runner.world.device)
         self._roll_back: Callable[[], None] = lambda: None  # undoes what a pass has changed
         self._upcasts = self._takes_gradients = False
@@ -97,7 +98,7 @@ class SplitTrial:
 
         context.is_filler, self._roll_back = True, roll_back
         try:
-            with no_statistics(), _uncompiled(runner.settings.train.compile):
+            with no_statistics(), runner.uncompiled():
                 yield
         finally:
             context.is_filler = was_filler
@@ -187,12 +188,15 @@ class SplitTrial:
                 answering(gather),
                 torch.set_grad_enabled(self._takes_gradients),
             ):
+                if runner.rollout:
+                    with torch.no_grad():
+                        batch = runner.rollout.method(model, batch)
                 result = loss(model, batch)
             self._loss_draws.append((draws.history, state_outside_torch()))
             return result
 
         try:
-            result = runner.infer(call, micro, offset=int(seed), is_first=True)
+            result = runner.infer(call, micro, Position(), True, ("evaluation", int(seed)))
         finally:
             self._roll_back()
         return named_means(result, micro.counts or (), self.name)
@@ -210,9 +214,3 @@ def _find_loops_over_samples(
     for site, count in Counter(call.site for each in whole for call in each.counts).items():
         most = max(sum(call.site == site for call in part.counts) for part in parts)
         known.per_sample[site] = known.per_sample.get(site, False) or count > most
-
-
-def _uncompiled(compiles: bool) -> AbstractContextManager[Any]:
-    """Other shapes would have compiled blocks compiled again. torch 2.5 has no way to avoid it."""
-    stance = getattr(torch.compiler, "set_stance", None)
-    return stance("force_eager") if compiles and stance else nullcontext()

@@ -30,7 +30,8 @@ from launcher.training.sync import GlobalBatchInfo
 class TrainStep:
     """Takes the model from one step to the next, given this rank's micro-batches.
 
-    A step makes one update for each `Phase` that is due. Most recipes have one phase.
+    A step makes one update for each `Phase` that is due. Most recipes have one phase. After a
+    `@rollout(updates=N)` it makes N such rounds, and its result is that of the last.
     """
 
     runner: ModelRunner
@@ -48,7 +49,10 @@ class TrainStep:
         due = [phase for phase in self.phases if self.runner.step % phase.every == 0]
         self.checks.before_step(due)
         buffers_before = self.recovery.begin_step()
-        result = StepResult({p.name: self._update(p, micro_batches, batch_info) for p in due})
+        result = self._round(0, due, micro_batches, batch_info)
+        for number in range(1, self.runner.updates_per_step):
+            later = self._round(number, due, micro_batches, batch_info)
+            result = result if later.skipped and not result.skipped else later
         self.recovery.disarm()  # the step can no longer be undone, even if no update was made
         self.checks.after_updates(result, batch_info, buffers_before)
         if not result.skipped:
@@ -61,6 +65,12 @@ class TrainStep:
             result.norms = self.norms.finish(due, result)
         self.checks.after_step()
         return result
+
+    def _round(
+        self, number: int, due: list[Phase], micros: list[MicroBatch], batch_info: GlobalBatchInfo
+    ) -> StepResult:
+        self.runner.update = number
+        return StepResult({phase.name: self._update(phase, micros, batch_info) for phase in due})
 
     def _update(
         self, phase: Phase, micro_batches: list[MicroBatch], batch_info: GlobalBatchInfo

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
+from torch import Tensor
+
 from launcher.base.errors import Failure
 from launcher.base.nested import map_tensors
 from launcher.data.order import Split
@@ -132,12 +134,8 @@ def filler_micro_batches(
     if not count:
         return []
     assert original is not None
-    return [
-        original._replace(
-            batch=map_tensors(lambda t: t.clone(), original.batch), weight=0.0, samples=0
-        )
-        for _ in range(count)
-    ]
+    filler = original._replace(weight=0.0, samples=0, copied=original.samples)
+    return [filler._replace(batch=map_tensors(Tensor.clone, filler.batch)) for _ in range(count)]
 
 
 def _total(counts: Iterable[Mapping[str, float] | None]) -> dict[str, float]:

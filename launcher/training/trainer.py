@@ -17,6 +17,7 @@ from launcher.training.evaluation.evaluator import Evaluator
 from launcher.training.evaluation.monitor import Monitor
 from launcher.training.evaluation.pruner import Pruner
 from launcher.training.metrics.reporter import Reporter
+from launcher.training.rollouts import Rollouts
 from launcher.training.state import TrainerState
 from launcher.training.step import TrainStep
 from launcher.training.step_sync import StepSync
@@ -36,6 +37,7 @@ class Trainer:
     state: TrainerState
     batches: BatchIterator
     sync: StepSync
+    rollouts: Rollouts | None  # if the recipe has a `@rollout`
     train_step: TrainStep
     callbacks: CallbackList
     evaluator: Evaluator | None  # None if the recipe has no held-out data
@@ -81,6 +83,8 @@ class Trainer:
         set_position(self.state.step + 1, batch.epoch)
         self.callbacks.on_step_start()
         with self.clock:
+            if self.rollouts:
+                batch, batch_info = self.rollouts.for_step(batch, self.train_step.recovery)
             result = self.train_step(batch.micro_batches, batch_info)
         self.state.advance(batch, batch_info.weight, result.skipped)
         self.clock.finish_step()

@@ -16,19 +16,19 @@ from torch import Tensor, nn
 
 from launcher.base.nested import map_tensors
 from launcher.callback import Callback, overrides
-from launcher.data.seeding import derive, host_state, seed_host
+from launcher.data.seeding import derive, host_state, sample_seeds, seed_host
 from launcher.data.sources import MicroBatch, Source
 from launcher.distributed.torch_internals import has_running_statistics, is_batch_norm
 from launcher.distributed.world import World
 from launcher.framework import FrameworkRecipe, Runtime
 from launcher.gathering import answering
 from launcher.hardware import Hardware
-from launcher.marks import AFTER_STEP, marked
+from launcher.marks import AFTER_STEP, marked, rollout_of
 from launcher.model.buffers import Buffers
 from launcher.model.building import build_model
 from launcher.model.draws import DrawsByRow
 from launcher.model.dropout import turn_dropout_off
-from launcher.model.modes import start_training
+from launcher.model.modes import modes_of, return_to, start_training
 from launcher.model.objective import named_means
 from launcher.model.weights import named_tensors, take_initial_values
 from launcher.optim.assignment import Assignment, assign
@@ -36,7 +36,9 @@ from launcher.precision import Float8Precision
 from launcher.records.plan import Plan
 from launcher.running import bindings, context, set_position
 from launcher.training.exact_means import ClassLosses, Denominators
+from launcher.training.frozen_models import FrozenModels
 from launcher.training.gather import GatherCache
+from launcher.training.rollouts import with_result
 from launcher.verification.batches import (
     UNDIVIDED,
     Batch,
@@ -79,6 +81,8 @@ class PlainTraining:
         )
         model = build_model(self.recipe, self.seed)
         start_training(model)
+        FrozenModels(self.recipe, model, self.seed, World(0, 1, self.hardware.device), shards=False)
+        self.rollout = rollout_of(self.recipe)
         values = take_initial_values(self.recipe, model, self.seed, torch.float32)
         tensors = named_tensors(model)
         for name, value in values:
@@ -153,11 +157,13 @@ class PlainTraining:
             epoch = batch.epoch
             set_position(step, epoch)
             callback.on_step_start()
-            own = [
-                self._update(phase, optimizer, batch, tuning)
-                for phase, optimizer in zip(self.phases, optimizers, strict=True)
-                if step % phase.every == 0
-            ]
+            batch = self.rolled_out(batch, step)
+            for _ in range(self.rollout.updates if self.rollout else 1):
+                own = [
+                    self._update(phase, optimizer, batch, tuning)
+                    for phase, optimizer in zip(self.phases, optimizers, strict=True)
+                    if step % phase.every == 0
+                ]
             norms += own
             if not own or any(map(math.isfinite, own)):
                 self._after_step()
@@ -170,6 +176,23 @@ class PlainTraining:
             if p.is_floating_point()
         }
         return TrainingResult(state, norms, {})
+
+    @torch.no_grad()
+    def rolled_out(self, batch: Batch, when: int | str, start: int = 0) -> Batch:
+        """The batch that the loss gets. `when` is the step, or "evaluation"."""
+        if not (rollout := self.rollout):
+            return batch
+
+        def result(micro: MicroBatch) -> MicroBatch:
+            with self.pass_context(micro, batch.samples, (when, "rollout"), start):
+                return with_result(self.recipe, rollout, micro, self.call(rollout.method, micro))
+
+        self._round(self.precision[1])
+        modes = modes_of(self.model)
+        self.model.eval()
+        ranks = [list(map(result, rank)) for rank in batch.ranks]
+        return_to(self.model, modes)
+        return batch._replace(ranks=ranks)
 
     def _update(
         self, phase: Assignment, optimizer: torch.optim.Optimizer, batch: Batch, tuning: Tuning
@@ -291,7 +314,7 @@ class PlainTraining:
 
     def first_gradients(self, phase: Assignment) -> list[Tensor]:
         """Return each micro-batch's own gradient in the first step, flattened and subsampled."""
-        gradients, (batch,) = [], self.batches(1)
+        gradients, batch = [], self.rolled_out(self.batches(1)[0], self.recipe.step)
         for micro in (micro for micro in batch.micros if micro.weight):
             self.backward(phase, Batch([[micro]]), size=batch.samples)
             grads = [p.grad if p.grad is not None else 0 * p for p in self.parameters_of(phase)]
@@ -313,6 +336,7 @@ class PlainTraining:
         """Seed a forward pass as a run does, and note whether it draws random numbers."""
         self.seed_pass(when[0], start + (0 if self.is_split_invariant else micro.offset), *when[1:])
         rows, before = range(micro.offset, micro.offset + micro.samples), self._generators()
+        bindings.sample_seeds = partial(sample_seeds, self.seed, when[0], micro.rows(start))
         with (
             self.hardware.compute_context(self.precision[0]),
             DrawsByRow(rows, size) if self.is_split_invariant else nullcontext(),

@@ -54,6 +54,7 @@ def _evaluate_set(training: PlainTraining, source: Source) -> dict[str, float]:
     rows, samples, start, terms = [], [], 0, set[str]()
     for batch in training.load(source, training.plan.trial.eval_batches):
         size, when = batch.samples, ("evaluation",)
+        batch = training.rolled_out(batch, "evaluation", start)
         call, _ = training.make_loss_caller(training.recipe.loss, batch, size, when, start)
         for micro in sorted(batch.micros, key=lambda micro: micro.offset):
             counts, means = micro.counts or {}, NamedMeans()

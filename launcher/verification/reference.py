@@ -176,7 +176,8 @@ class _PlainRuns:
 
 def _tune(training: PlainTraining) -> Tuning:
     """Choose steps that are all clipped, long enough to measure and too short to turn chaotic."""
-    loss = training.backward(training.phases[0], training.batches(1)[0])
+    batch = training.rolled_out(training.batches(1)[0], training.recipe.step)
+    loss = training.backward(training.phases[0], batch)
     norm = float(nn.utils.clip_grad_norm_(training.parameters_of(training.phases[0]), math.inf))
     if not 0 < norm < math.inf:
         raise Failure(

@@ -30,6 +30,7 @@ from launcher.precision.promotion import Promotion
 from launcher.recipe import Recipe
 from launcher.records.plan import Plan
 from launcher.strategies import Setup, Strategy
+from launcher.training.frozen_models import FrozenModels
 from launcher.training.runner import ModelRunner, ParameterLayout
 
 
@@ -49,8 +50,9 @@ def prepare_runner(
         turn_dropout_off(model)
     aliases, views = aliases_of(model), KeptViews(recipe, model)
 
-    # 2. Copy the initial values before anything rounds or shards them.
+    # 2. Place the frozen models, and copy the initial values before anything rounds or shards them.
     with allocating_with_mmap():
+        others = FrozenModels(recipe, model, settings.seed, world, strategy.shards_frozen_models)
         initial = take_initial_values(recipe, model, settings.seed, strategy.working_dtype)
     optimizers = OptimizerBuilder(plan, assign(recipe, model, settings), strategy)
     hooks = marked_hooks(recipe, model)
@@ -95,7 +97,8 @@ def prepare_runner(
     check_hooks()
 
     # 5. Write the initial values into the engine's shards, and compile last of all.
-    parts = (buffers, strategy, promotion, views, synchronised)
+    frozen_blocks = {block.name: block.module for block in others.blocks}
+    parts = (buffers, strategy, promotion, views, synchronised, frozen_blocks)
     inspector = Inspector(plan, recipe, model, layout.shapes, *parts)
     runner = ModelRunner(
         *(recipe, model, layout, buffers, strategy, inspector, world, settings, hooks),
@@ -103,6 +106,7 @@ def prepare_runner(
         may_split=may_split,
         syncs_batch_norm=bool(synchronised),
         chained_batch_norms=chained,
+        frozen=others,
     )
     with allocating_with_mmap():
         runner.write(initial)

@@ -51,6 +51,7 @@ from launcher.training.metrics.reducer import MetricReducer
 from launcher.training.metrics.reporter import Reporter
 from launcher.training.metrics.stragglers import StragglerDetector
 from launcher.training.recovery import Recovery
+from launcher.training.rollouts import Rollouts
 from launcher.training.split_check import SplitCheck
 from launcher.training.step import TrainStep
 from launcher.training.step_sync import StepSync
@@ -120,7 +121,9 @@ class Session:
         sources = [self.source, *self.held_out.values()]
         generators = adopt_generators(recipe, self.runner.model, sources)
         files |= named_files("recipe", plan.config["recipe"])
-        self.data_check = DataCheck(world, self.held_out, files, generators)
+        self.data_check = DataCheck(
+            world, self.held_out, files, generators, self.runner.frozen.digests
+        )
         self.data_check.agree_on_generators({})
         for source in sources:
             for part in source.parts():
@@ -283,6 +286,7 @@ class Session:
             sync=StepSync(
                 runner, batches, train_step.recovery, read_flags, self._is_followed_directly
             ),
+            rollouts=runner.rollout and Rollouts(runner, runner.rollout),
             train_step=train_step,
             callbacks=CallbackList(self.callbacks, train_step, state, reporter, patient_steps),
             evaluator=self.evaluator,

@@ -22,11 +22,17 @@ def train_last_rows(tables: Iterable[Any], count: int) -> None:
 
 def _forward(table: Any, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     # An instance attribute hides the parameter without touching `_parameters`, which engines own.
-    vars(table)["weight"] = _changed(table.weight, getattr(table, CHANGE))
+    vars(table)["weight"] = weight_of(table)
     try:
         return forward(*args, **kwargs)
     finally:
         del vars(table)["weight"]
+
+
+def weight_of(table: Any) -> Tensor:
+    """The weight that a table computes with. It must be read inside the table's call."""
+    change = getattr(table, CHANGE, None)
+    return table.weight[:] if change is None else _changed(table.weight, change)
 
 
 def _changed(weight: Tensor, change: Tensor) -> Tensor:

@@ -47,6 +47,10 @@ class RenderedChat:
                 "Give a template that has them, with recipe.chat_template=FILE."
             )
 
+    def as_prompt(self) -> str:
+        """The text from which the model writes the next turn."""
+        return self._render(self._chat.messages, prompting=True)
+
     def _show_reasoning(self) -> None:
         """Make sure that the last exchange's reasoning is rendered.
 

@@ -38,6 +38,26 @@ class DataStats:
     files: list[int] = field(default_factory=list)  # the examples of each file or data set
     turn_ends: list[str] = field(default_factory=list)  # the tokens that end the learnt turns
 
+    def finish(self, folder: Path, context: int, long: Long) -> None:
+        """Write them to the cache, unless examples that are too long are to be refused."""
+        if self.first_long and long == "refuse":
+            raise Refusal(
+                f"{self.first_long}, and recipe.context is {context}. In all, "
+                f"{self.dropped:,} of {self.examples + self.dropped:,} examples are too long.\n"
+                f"Use recipe.context={self.longest}, recipe.long=drop or recipe.long=cut."
+            )
+        (folder / "tally.json").write_text(json.dumps(asdict(self)))
+
+    def emit_notices(self, name: str) -> None:
+        """Give notices of the examples that were cut or dropped, and of the data's warnings."""
+        for warning in self.warnings:
+            notice(f"{name} {warning}")
+        if self.first_long:
+            notice(
+                f"of the examples in {name} that are longer than recipe.context, {self.cut:,} "
+                f"were cut and {self.dropped:,} dropped. The longest has {self.longest:,} tokens."
+            )
+
 
 @dataclass
 class TokenCacheWriter:
@@ -76,13 +96,7 @@ class TokenCacheWriter:
                 f"recipe.columns.{meaning}={name}, and no record of {self.data.name} has that "
                 "column.\nCheck its spelling, and that the file's name ends in its format."
             )
-        if stats.first_long and self.long == "refuse":
-            raise Refusal(
-                f"{stats.first_long}, and recipe.context is {self.context}. In all, "
-                f"{stats.dropped:,} of {stats.examples + stats.dropped:,} examples are too long.\n"
-                f"Use recipe.context={stats.longest}, recipe.long=drop or recipe.long=cut."
-            )
-        (folder / "tally.json").write_text(json.dumps(asdict(stats)))
+        stats.finish(folder, self.context, self.long)
 
     def _examples(self, item: Record | PlainText) -> Iterator[Example]:
         encoder = self.encoder
@@ -141,18 +155,8 @@ class Examples(Dataset[Sample]):
 
     def divided(self, share: float, by_file: bool) -> tuple["Examples", "Examples"]:
         """Split into training and held-out examples: the last `share` of each file, or of all."""
-        sizes = self.stats.files if by_file else [len(self)]
-        counts = [
-            min(round(size * share), max(0, size - 1)) if by_file else round(size * share)
-            for size in sizes
-        ]
-        if share and not any(counts) and len(self) > 1:
-            counts[max(range(len(sizes)), key=lambda n: (sizes[n], n))] = 1
-        is_held_out = np.zeros(len(self), bool)
-        for end, count in zip(itertools.accumulate(sizes), counts, strict=True):
-            is_held_out[end - count : end] = len(self) > 1
-        numbers: list[Any] = [np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)]
-        return self.only(numbers[0]), self.only(numbers[1])
+        train, held_out = divided_numbers(self.stats.files, share, by_file)
+        return self.only(train), self.only(held_out)
 
     def only(self, numbers: Sequence[int]) -> "Examples":
         return Examples(self.folder, numbers)
@@ -169,16 +173,21 @@ class Examples(Dataset[Sample]):
             learnt += int(np.count_nonzero(own) - np.count_nonzero(firsts))
         return f"{len(self):,} examples with {tokens:,} tokens, of which {learnt:,} are learnt"
 
-    def emit_notices(self, name: str) -> None:
-        """Give notices of the examples that were cut or dropped, and of the data's warnings."""
-        stats = self.stats
-        for warning in stats.warnings:
-            notice(f"{name} {warning}")
-        if stats.first_long:
-            notice(
-                f"of the examples in {name} that are longer than recipe.context, {stats.cut:,} "
-                f"were cut and {stats.dropped:,} dropped. The longest has {stats.longest:,} tokens."
-            )
+
+def divided_numbers(files: list[int], share: float, by_file: bool) -> tuple[Any, Any]:
+    """The numbers of the examples to train on and to hold out, given how many each file has."""
+    total = sum(files)
+    sizes = files if by_file else [total]
+    counts = [
+        min(round(size * share), max(0, size - 1)) if by_file else round(size * share)
+        for size in sizes
+    ]
+    if share and not any(counts) and total > 1:
+        counts[max(range(len(sizes)), key=lambda n: (sizes[n], n))] = 1
+    is_held_out = np.zeros(total, bool)
+    for end, count in zip(itertools.accumulate(sizes), counts, strict=True):
+        is_held_out[end - count : end] = total > 1
+    return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
 
 
 def shown(example: Sample, tokenizer: Any) -> str:

@@ -21,11 +21,15 @@ MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 _TIMEOUT_SECONDS = 5  # for looking up the latest commit
 
 
-def pin(model: Any, *data: Any) -> list[str]:
-    """`${hub_revisions:...}`: `NAME@COMMIT` for each of these that is on the hub."""
+def pin(models: Any, *data: Any) -> list[str]:
+    """`${hub_revisions:...}`: `NAME@COMMIT` for each of these that is on the hub.
+
+    `models` is one, or a list in which some may be null.
+    """
     wanted = [("dataset", name) for name in _names(data) if is_on_hub(name)]
-    is_path = str(model).startswith((".", "/", "~")) or Path(str(model)).exists()
-    wanted += [] if is_path else [("model", str(model))]
+    for model in map(str, filter(None, [models] if isinstance(models, str) else models or [])):
+        is_path = model.startswith((".", "/", "~")) or Path(model).exists()
+        wanted += [] if is_path else [("model", model)]
     return [f"{name}@{commit}" for kind, name in wanted if (commit := _latest(kind, name))]
 
 
@@ -60,7 +64,7 @@ def _latest(kind: str, name: str) -> str | None:
     return note.read_text() if note.is_file() else None
 
 
-def fetch_model(name: str, revision: str | None, with_weights: bool = True) -> Path:
+def fetch_model(key: str, name: str, revision: str | None, with_weights: bool = True) -> Path:
     """The model's folder in the hub's cache. Once it is downloaded, no network is needed."""
     from huggingface_hub import list_repo_files, snapshot_download
 
@@ -86,9 +90,9 @@ def fetch_model(name: str, revision: str | None, with_weights: bool = True) -> P
             download(marker)
     except Exception as error:
         if not ((folder := local()) and is_whole(folder)):  # which another program fetched
-            raise _not_fetched(name, error) from None
+            raise _not_fetched(key, name, error) from None
     if not ((folder := local()) and is_whole(folder)):
-        raise Refusal(f"recipe.model={name} has no safetensors weights.\nUse a model that has.")
+        raise Refusal(f"{key}={name} has no safetensors weights.\nUse a model that has.")
     return folder
 
 
@@ -104,14 +108,14 @@ def _has_all_weights(folder: Path) -> bool:
     return all((folder / part).exists() for part in parts or ["model.safetensors"])
 
 
-def _not_fetched(name: str, error: Exception) -> Refusal:
+def _not_fetched(key: str, name: str, error: Exception) -> Refusal:
     if type(error).__name__ == "GatedRepoError":
         return Refusal(
-            f"recipe.model={name} is gated.\nAccept its terms on its page on the hub, and log in "
+            f"{key}={name} is gated.\nAccept its terms on its page on the hub, and log in "
             "with `hf auth login` or HF_TOKEN."
         )
     cause = str(error).strip().partition("\n")[0]
     return Refusal(
-        f"recipe.model={name} could not be fetched: {cause}\nCheck the name. For nodes without a "
+        f"{key}={name} could not be fetched: {cause}\nCheck the name. For nodes without a "
         "network, first run `python -m launcher prepare` with the same overrides."
     )

@@ -69,7 +69,7 @@ class RecordParser:
                     f"recipe.columns.{meaning} is not a kind of column.\n"
                     + suggest(meaning, _COLUMNS, "recipe.columns.")
                 )
-        self.renamed = {meaning: _normalised(n) for meaning, n in renamed.items() if n is not None}
+        self.renamed = {meaning: normalised(n) for meaning, n in renamed.items() if n is not None}
         chosen = [layout for layout in _LAYOUTS if self.renamed.keys() & layout]
         self._layouts = chosen or _LAYOUTS
         self.warnings: list[str] = []  # on the records so far
@@ -77,7 +77,7 @@ class RecordParser:
 
     def is_header(self, names: Iterable[str]) -> bool:
         """Whether a row of a table has the names of all the columns of a layout."""
-        plain = set(map(_normalised, names))
+        plain = set(map(normalised, names))
         return self.renamed.get("input_ids", "input_ids") in plain or self._has_layout(plain)
 
     def _has_layout(self, names: set[str]) -> bool:
@@ -91,7 +91,7 @@ class RecordParser:
 
         With them comes which are learnt, or None if all are. Padding is taken out.
         """
-        given = {_normalised(name): value for name, value in record.items() if value is not None}
+        given = {normalised(name): value for name, value in record.items() if value is not None}
         if (name := self.renamed.get("input_ids", "input_ids")) not in given:
             return None
         if "input_ids" not in self.renamed and self._has_layout(set(given)):
@@ -127,7 +127,7 @@ class RecordParser:
         return [ids[n] for n in kept], None if all(learnt) else learnt
 
     def __call__(self, record: Mapping[str, Any], has_template: bool) -> str | Pair | Chat:
-        given = {_normalised(name): value for name, value in record.items() if value is not None}
+        given = {normalised(name): value for name, value in record.items() if value is not None}
         usual = {"messages": given["conversations"]} if "conversations" in given else {}
         taken = {*self.renamed, *self.renamed.values()}
         columns = {name: value for name, value in (usual | given).items() if name not in taken}
@@ -143,25 +143,25 @@ class RecordParser:
                 f"set recipe.columns.{found[1][0]} to its column."
             )
         for name in _PREFERENCE_LABELS if found[0] != ("text",) else ():
-            if _NEGATIVE.fullmatch(label := _normalised(columns.get(name))):
+            if _NEGATIVE.fullmatch(label := normalised(columns.get(name))):
                 raise BadRecord(
                     f"its {name} is {label}, which marks an answer that is not wanted, and it "
                     "would be learnt.\nKeep only the good records, or remove that column."
                 )
-        if "conversations" in given and (tools := _parsed(columns.get("tools"))):
+        if "conversations" in given and (tools := from_cell(columns.get("tools"))):
             columns["tools"] = [_as_function(tool) for tool in tools]
         match found[0][0]:
             case "text":
-                return _text(columns, "text")
-            case "prompt" if all(_is_chat(columns[name]) for name in found[0]):
-                prompt, completion = (_messages(_parsed(columns[name])) for name in found[0])
+                return text_in(columns, "text")
+            case "prompt" if all(is_chat(columns[name]) for name in found[0]):
+                prompt, completion = (messages_in(from_cell(columns[name])) for name in found[0])
                 return _chat([*({**turn, "weight": 0} for turn in prompt), *completion], columns)
             case "prompt":
                 if columns.get("system"):
                     self._warn("has a system column, which only a chat uses.")
-                return Pair(_text(columns, "prompt"), _text(columns, "completion"))
+                return Pair(text_in(columns, "prompt"), text_in(columns, "completion"))
             case "messages":
-                return _chat(_messages(_parsed(columns["messages"])), columns)
+                return _chat(messages_in(from_cell(columns["messages"])), columns)
         return _alpaca(columns, has_template)
 
     def _warn(self, warning: str) -> None:
@@ -177,18 +177,18 @@ class RecordParser:
         )
 
 
-def _normalised(name: object) -> str:
+def normalised(name: object) -> str:
     return str(name).strip().lower()
 
 
-def _text(columns: Mapping[str, Any], name: str) -> str:
+def text_in(columns: Mapping[str, Any], name: str) -> str:
     if not isinstance(value := columns.get(name, ""), str):
         raise BadRecord(f"its {name} is {value!r:.60}, which is not text.\nSave it as a string.")
     return value
 
 
 def _integers(columns: Mapping[str, Any], name: str, length: int | None = None) -> list[int]:
-    values = _parsed(columns[name])
+    values = from_cell(columns[name])
     is_list = isinstance(values, list) and all(isinstance(each, int) for each in values)
     if not is_list or length not in (None, len(values)):
         wanted = (
@@ -198,14 +198,14 @@ def _integers(columns: Mapping[str, Any], name: str, length: int | None = None) 
     return list(values)
 
 
-def _is_chat(value: Any) -> bool:
+def is_chat(value: Any) -> bool:
     is_in_cell = isinstance(value, str) and re.match(
         r"""\[\s*\{\s*["'](role|content|from)["']""", value
     )
     return isinstance(value, list) or bool(is_in_cell)
 
 
-def _parsed(value: Any) -> Any:
+def from_cell(value: Any) -> Any:
     """A table has a list or a mapping in one cell: as JSON, or as pandas prints it."""
     try:
         return json.loads(value) if isinstance(value, str) and value else value
@@ -217,7 +217,7 @@ def _parsed(value: Any) -> Any:
         ) from None
 
 
-def _messages(turns: Any) -> list[Message]:
+def messages_in(turns: Any) -> list[Message]:
     if not (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
         raise BadRecord(
             f"{turns!r:.60} is not a list of messages.\n"
@@ -231,14 +231,14 @@ def _message(turn: Mapping[str, Any]) -> Message:
     role = message.pop("role", message.pop("from", None))
     content = message.pop("content", message.pop("value", "" if "tool_calls" in message else None))
     if role == "function_call":
-        calls = _parsed(content)
+        calls = from_cell(content)
         message["tool_calls"] = list(
             map(_as_function, calls if isinstance(calls, list) else [calls])
         )
         role, content = "assistant", ""
     if not _is_learnt(message):
         message["weight"] = 0
-    if _normalised(role) not in _ROLES:
+    if normalised(role) not in _ROLES:
         raise BadRecord(f"a message has the role {role!r}.\n{suggest(role, _ROLES)}")
     if isinstance(content, list) and all(map(_is_text_part, content)):
         ends = itertools.pairwise([0, *itertools.accumulate(len(part["text"]) for part in content)])
@@ -247,7 +247,7 @@ def _message(turn: Mapping[str, Any]) -> Message:
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise BadRecord(f"a message of the {role} has {content!r:.60} as its content.\nGive text.")
-    return {**message, "role": _ROLES[_normalised(role)], "content": content}
+    return {**message, "role": _ROLES[normalised(role)], "content": content}
 
 
 def _is_learnt(message: Mapping[str, Any]) -> bool:
@@ -277,21 +277,28 @@ def _is_text_part(part: Any) -> bool:
 def _chat(messages: list[Message], columns: Mapping[str, Any]) -> Chat:
     if not any(turn["role"] == "assistant" and turn.get("weight") != 0 for turn in messages):
         raise BadRecord("the assistant never speaks, or only with weight 0.\nRemove it.")
-    if (system := _text(columns, "system")) and messages[0]["role"] != "system":
+    return with_settings(messages, columns)
+
+
+def with_settings(messages: list[Message], columns: Mapping[str, Any]) -> Chat:
+    """The chat with its record's system prompt, tools, and variables for the template."""
+    if (system := text_in(columns, "system")) and not (
+        messages and messages[0]["role"] == "system"
+    ):
         messages = [{"role": "system", "content": system}, *messages]
-    if not isinstance(options := _parsed(columns.get("chat_template_kwargs")) or {}, dict):
+    if not isinstance(options := from_cell(columns.get("chat_template_kwargs")) or {}, dict):
         raise BadRecord(f"its chat_template_kwargs are {options!r:.60}.\nGive an object.")
-    return Chat(messages, _parsed(columns.get("tools")) or None, options)
+    return Chat(messages, from_cell(columns.get("tools")) or None, options)
 
 
 def _alpaca(columns: Mapping[str, Any], has_template: bool) -> Pair | Chat:
-    instruction, extra, output = (_text(columns, n) for n in ("instruction", "input", "output"))
+    instruction, extra, output = (text_in(columns, n) for n in ("instruction", "input", "output"))
     if columns.get("history"):
         raise BadRecord("it has a history, which is not read.\nWrite the whole chat as messages.")
     if has_template:
         asked = "\n\n".join(filter(None, [instruction, extra]))
         turns = [{"role": "user", "content": asked}, {"role": "assistant", "content": output}]
         return _chat(turns, columns)
-    sections = [_text(columns, "system"), f"### Instruction:\n{instruction}"]
+    sections = [text_in(columns, "system"), f"### Instruction:\n{instruction}"]
     sections += [extra and f"### Input:\n{extra}", "### Response:\n"]
     return Pair("\n\n".join(filter(None, sections)), output)

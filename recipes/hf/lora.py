@@ -1,7 +1,8 @@
 """LoRA through PEFT: add the adapters, and write them out alone or merged into the weights."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -102,6 +103,20 @@ class Lora:
                     + suggest(target, dict.fromkeys(name.rpartition(".")[2] for name in layers))
                 )
         return targets
+
+
+@contextmanager
+def without_adapters(model: Any) -> Iterator[None]:
+    """PEFT's `disable_adapter` would also freeze the adapters, which engines take for a change."""
+    scalings = [layer.scaling for layer in _layers(model).values()]
+    kept = [dict(each) for each in scalings]
+    for each in scalings:
+        each.update(dict.fromkeys(each, 0.0))
+    try:
+        yield
+    finally:
+        for each, values in zip(scalings, kept, strict=True):
+            each.update(values)
 
 
 def save_adapter(model: Any, weights: Mapping[str, Tensor], folder: Path, is_resized: bool) -> None:

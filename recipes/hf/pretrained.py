@@ -23,6 +23,7 @@ from launcher.text import read_chunks
 from launcher.weights import WeightFiles, write_weights
 
 from .hub import MORE_TEMPLATES, NOT_WEIGHTS, fetch_model
+from .logits import Logits
 from .probe import ModelTraits, probe_model
 
 _KEYS = "pretrained_keys"  # on a module: the name in the files of each of its own parameters
@@ -41,14 +42,25 @@ class Pretrained:
         chat_template: Path | None,
         revision: str | None = None,
         from_scratch: bool = False,
+        key: str = "recipe.model",
     ) -> None:
         self.name, self._chat_template, self.revision = name, chat_template, revision
-        self.from_scratch = from_scratch
+        self.from_scratch, self.key = from_scratch, key
 
     @cached_property
     def folder(self) -> Path:
         own = Path(self.name).expanduser()
-        return own if own.is_dir() else fetch_model(self.name, self.revision, not self.from_scratch)
+        if own.is_dir():
+            return own
+        return fetch_model(self.key, self.name, self.revision, not self.from_scratch)
+
+    def check_folder(self) -> None:
+        is_path = self.name.startswith((".", "/", "~")) or Path(self.name).exists()
+        if is_path and not Path(self.name, "config.json").expanduser().is_file():
+            raise Refusal(
+                f"{self.key}={self.name} is not a folder with a config.json.\n"
+                "Give one that save_pretrained wrote, or a name on the Hugging Face hub."
+            )
 
     @property
     def address(self) -> str:
@@ -74,7 +86,7 @@ class Pretrained:
         tokenizer: Any = AutoTokenizer.from_pretrained(self.folder) if self.has_tokenizer else None
         if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
             raise Refusal(
-                f"recipe.model={self.name} has no tokenizer.\n"
+                f"{self.key}={self.name} has no tokenizer.\n"
                 "Save the model's tokenizer in the same folder, with save_pretrained."
             )
         if self._chat_template:
@@ -88,23 +100,27 @@ class Pretrained:
         try:
             config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except (ValueError, OSError) as error:
-            raise Refusal(f"transformers cannot read recipe.model={self.name}: {error}") from None
+            raise Refusal(f"transformers cannot read {self.key}={self.name}: {error}") from None
         is_translator = getattr(config, "is_encoder_decoder", False)
         if is_translator or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise self._not_causal(f"it is a {config.model_type} model")
         if getattr(config, "quantization_config", None):
-            raise Refusal(f"recipe.model={self.name} is quantised.\nUse its original weights.")
+            raise Refusal(f"{self.key}={self.name} is quantised.\nUse its original weights.")
         return config
 
     def _not_causal(self, cause: str) -> Refusal:
         return Refusal(
-            f"recipe.model={self.name} is not a causal language model: {cause}.\n"
+            f"{self.key}={self.name} is not a causal language model: {cause}.\n"
             "Use a decoder such as GPT-2 or Llama, or write a recipe for this one."
         )
 
     @property
     def traits(self) -> ModelTraits:
         return ModelTraits(*self._probe_results["behaviour"])
+
+    @cached_property
+    def logits(self) -> Logits:
+        return Logits(self.traits, self.config)
 
     @property
     def is_direct(self) -> bool:
@@ -125,7 +141,7 @@ class Pretrained:
         has_weights = any(self.folder.glob("*.safetensors")) or any(self.folder.glob("*.bin"))
         if not (has_weights or self.from_scratch):
             raise Refusal(
-                f"recipe.model={self.name} has no weights.\n"
+                f"{self.key}={self.name} has no weights.\n"
                 "To train its architecture from new ones, add recipe.from_scratch=true."
             )
         if not self.traits.is_causal:
@@ -283,7 +299,7 @@ class Pretrained:
         import transformers
 
         files = sorted(path for path in self.folder.iterdir() if path.is_file())
-        inputs = [transformers.__version__, *files, *["from scratch"] * self.from_scratch]
+        inputs = [transformers.__version__, *files, ModelTraits._fields, self.from_scratch]
         folder = cached("hf_model", inputs, self._probe)
         findings: dict[str, Any] = json.loads((folder / "findings.json").read_text())
         return findings

@@ -16,6 +16,16 @@ class ModelTraits(NamedTuple):
     has_plain_loss: bool  # its own loss is the cross-entropy, with no other term
     can_select: bool  # `logits_only_at` works
     can_pack: bool  # restarting the positions keeps the examples of one row apart
+    can_chunk: bool  # its logits are those of a linear head, `adjusted`
+
+
+def adjusted(logits: Tensor, config: Any) -> Tensor:
+    """What a config says is done to the head's output, as in Cohere, Granite and Gemma 2."""
+    config = config.get_text_config()
+    scale, divisor = (getattr(config, key, None) or 1 for key in ("logit_scale", "logits_scaling"))
+    logits = logits if scale == divisor else logits * (scale / divisor)
+    cap = getattr(config, "final_logit_softcapping", None)
+    return torch.tanh(logits / cap) * cap if cap else logits
 
 
 def logits_only_at(model: Any, places: Tensor) -> AbstractContextManager[Any]:
@@ -53,6 +63,20 @@ def probe_model(model: Any) -> ModelTraits:
             selected = logits(ab)
         return _agree(selected, logits(ab)[places], 1e-3)
 
+    def chunks() -> bool:
+        head, calls = model.get_output_embeddings(), []
+        large = torch.linspace(-50, 50, 16 * head.out_features).view(1, 16, -1)
+
+        def replace(*call: Any) -> Tensor:
+            calls.append(call)
+            return large.clone()
+
+        with head.register_forward_hook(replace):
+            is_known = _agree(logits(ab), adjusted(large[0], model.config))
+        with head.register_forward_hook(lambda *call: call[2][..., :2]):
+            logits(ab)  # the model must bear a result that is not the vocabulary's width
+        return is_known and len(calls) == 1
+
     def adds_terms() -> bool:
         output = model.train()(input_ids=ab, labels=ab, use_cache=False)
         scores, labels = output.logits[0].float(), ab[0]
@@ -63,7 +87,8 @@ def probe_model(model: Any) -> ModelTraits:
     model.eval()
     is_causal = _agree(logits(ab)[:8], logits(ac)[:8])
     can_select, can_pack = _holds(selects), _holds(packs)
-    return ModelTraits(is_causal, not _holds(adds_terms), can_select, can_pack)
+    can_chunk = can_select and _holds(chunks)
+    return ModelTraits(is_causal, not _holds(adds_terms), can_select, can_pack, can_chunk)
 
 
 def _agree(first: Tensor, second: Tensor, tolerance: float = 1e-5) -> bool:

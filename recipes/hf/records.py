@@ -47,7 +47,7 @@ class Data:
     def __init__(
         self, key: str, given: str | Path | Sequence[str] | None, subset: str | None, split: str
     ) -> None:
-        self._key, self._subset, self._split = key, subset, split
+        self._key, self._subset, self.split = key, subset, split
         names = [given] if isinstance(given, str | Path) else given or []
         self.revisions: Mapping[str, str] = {}  # of the data sets on the hub
         self._places = [place for name in names for place in _places(key, str(name))]
@@ -56,6 +56,20 @@ class Data:
     @property
     def has_splits(self) -> bool:
         return any(isinstance(place, str) or place.is_dir() for place in self._places)
+
+    def check_parts(self) -> None:
+        if (self._subset or self.split != "train") and not self.has_splits:
+            raise Refusal(
+                "recipe.subset and recipe.split choose a part of a data set, and recipe.data "
+                "names files.\nLeave them out."
+            )
+
+    def check_apart_from(self, evaluated: "Data") -> None:
+        if evaluated.identity == self.identity:
+            raise Refusal(
+                f"recipe.eval_split={evaluated.split} is the training data.\n"
+                "Name another split of a data set, or a file with recipe.eval_data."
+            )
 
     @property
     def token_shards(self) -> list[Path]:
@@ -74,10 +88,10 @@ class Data:
         found = [] if self._places else [identity(None)]
         for place in self._places:
             if isinstance(place, str):
-                found += [place, self._subset, self._split, self.revisions.get(place)]
+                found += [place, self._subset, self.split, self.revisions.get(place)]
             elif place.is_dir():
                 has_splits = (place / "dataset_dict.json").exists()
-                found += [has_splits and self._split, *sorted(place.rglob("*.arrow"))]
+                found += [has_splits and self.split, *sorted(place.rglob("*.arrow"))]
             else:
                 found.append(place)
         return found
@@ -96,13 +110,13 @@ class Data:
             if isinstance(place, str):
                 revision = self.revisions.get(place)
                 loaded = datasets.load_dataset(
-                    place, self._subset, split=self._split, revision=revision
+                    place, self._subset, split=self.split, revision=revision
                 )
             elif isinstance(loaded := datasets.load_from_disk(str(place)), dict):
-                loaded = loaded[self._split]
+                loaded = loaded[self.split]
         except Exception as error:  # the hub's client has no common class for its errors
             raise Refusal(
-                f"{self._key}={place} is no file, and its split {self._split} could not be loaded "
+                f"{self._key}={place} is no file, and its split {self.split} could not be loaded "
                 f"as a data set: {_cause(error)}\nCheck the name, recipe.subset and the split. For "
                 "nodes without a network, first run `python -m launcher prepare`."
             ) from None

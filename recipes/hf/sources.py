@@ -77,7 +77,7 @@ class Source:
     def check(self) -> None:
         """Tokenise, give the data's notices, and refuse data that has nothing to learn from."""
         if isinstance(examples := self.examples(), Examples):
-            examples.emit_notices(self.data.name)
+            examples.stats.emit_notices(self.data.name)
         if not len(examples):
             raise Refusal(
                 f"{self.data.name} has no example that fits.\nAdd data, or raise recipe.context."

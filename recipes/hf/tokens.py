@@ -53,13 +53,23 @@ class Encoder:
             opening + ids + closing, [False] * len(opening) + learnt + [True] * len(closing)
         )
 
-    def chat(self, chat: Chat) -> Example:
+    def prompt(self, prompt: str | Chat) -> list[int]:
+        """The tokens from which the model is to go on."""
+        if isinstance(prompt, Chat):
+            return self._marked(self._rendered(prompt).as_prompt(), []).ids
+        ids = self._marked(prompt, []).ids
+        return self._opening_for(ids) + ids
+
+    def _rendered(self, chat: Chat) -> RenderedChat:
         if not self.tokenizer.chat_template:
             raise BadRecord(
                 "it is a chat, and the model has no chat template.\n"
                 "Use an instruction model, or give a Jinja file with recipe.chat_template=FILE."
             )
-        rendering = RenderedChat(self.tokenizer, self._stops, chat)
+        return RenderedChat(self.tokenizer, self._stops, chat)
+
+    def chat(self, chat: Chat) -> Example:
+        rendering = self._rendered(chat)
         spans = rendering.spans()
         self.warnings |= dict.fromkeys(rendering.warnings())
         self.turn_ends |= dict.fromkeys(filter(None, rendering.turn_ends))

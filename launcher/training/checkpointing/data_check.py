@@ -15,6 +15,8 @@ from launcher.inspection.state import DATA
 from launcher.training.checkpointing.recipe_state import KEY as RECIPE_STATE
 from launcher.training.state import TrainerState
 
+_FROZEN = "the @frozen "
+
 
 @dataclass
 class DataCheck:
@@ -27,6 +29,7 @@ class DataCheck:
     held_out: Mapping[str, Source]
     files: Files
     generators: list[OwnGenerators]
+    frozen: Mapping[str, str]  # the digests of the recipe's frozen models, which count as data
 
     def agree_on_generators(self, saved: Mapping[str, Any]) -> None:
         """An unseeded one begins elsewhere in each process, so all take over the first salts."""
@@ -40,7 +43,8 @@ class DataCheck:
     @cached_property
     def _digests(self) -> dict[str, str]:
         own = self.files if self.world.rank == 0 else {}
-        return self.world.broadcast({name: digest_of(paths) for name, paths in own.items()})
+        of_files = self.world.broadcast({name: digest_of(paths) for name, paths in own.items()})
+        return of_files | {f"{_FROZEN}{name}": digest for name, digest in self.frozen.items()}
 
     def changed_files(self, saved: Mapping[str, Any]) -> list[str]:
         known = saved.get("data_files", {})
@@ -58,6 +62,11 @@ class DataCheck:
     def compare(self, source: Source, saved: Mapping[str, Any]) -> None:
         """Refuse data that is not that of a checkpoint. A stream is compared as it is read."""
         if changed := self.changed_files(saved):
+            if changed[0].startswith(_FROZEN):
+                raise Refusal(
+                    f"{changed[0]} has other weights than at the checkpoint.\nPut them back. If "
+                    "the change is meant, add checkpoint.check_data=false."
+                )
             raise changed_data(f"{some(changed)} has other contents")
         # Release 0.2 did not reseed generators, and a stream is read with its state restored.
         is_comparable = "generator_salts" in saved or not self._salts()

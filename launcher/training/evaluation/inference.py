@@ -20,7 +20,8 @@ from launcher.training.evaluation.predictions import Ambiguous, join, on_host
 from launcher.training.exact_means import Denominators, Loss
 from launcher.training.gather import COLLECTED, GatherCache, GatherCacheMiss
 from launcher.training.metrics.accumulator import MetricAccumulator
-from launcher.training.runner import ModelRunner
+from launcher.training.rollouts import Rollouts
+from launcher.training.runner import ModelRunner, Position
 from launcher.training.split_check import SplitCheck
 from launcher.training.sync import (
     ControlFlags,
@@ -47,6 +48,7 @@ class Inference:
     ) -> None:
         self._runner, self._predicts, self._most_batches = runner, predicts, most_batches
         self._has_loss = has_loss
+        self._rollouts = runner.rollout and Rollouts(runner, runner.rollout)
         self._gathers = False  # whether the loss has been seen to need the whole batch's rows
         self._tried: set[tuple[object, ...]] = set()  # the code that has had a watched pass
         self._checks: dict[Source, SplitCheck] = {}
@@ -87,6 +89,8 @@ class Inference:
                     predictions = []
                 if not batch.size:
                     return means, predictions
+                if self._rollouts:
+                    batch, batch_info = self._rollouts.for_evaluation(batch)
                 try:
                     try:
                         self._batch(batch, batch_info, check, means, predictions)
@@ -182,7 +186,7 @@ class Inference:
 
         def infer(micro: MicroBatch, is_local: bool = True) -> Any:
             context.is_filler = not (is_local and micro.samples)
-            return runner.infer(partial(method, micro), micro, start + micro.offset, is_first)
+            return runner.infer(partial(method, micro), micro, Position(start=start), is_first)
 
         try:
             if name not in self._uneven:

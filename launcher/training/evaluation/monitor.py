@@ -35,7 +35,10 @@ def settings_using_monitor(plan: Plan) -> list[str]:
 def refuse_without_evaluation(plan: Plan) -> None:
     """Call this for a recipe that has no held-out data."""
     for key in settings_using_monitor(plan):
-        raise Refusal(f"{key} follows the evaluation, and the recipe has no eval_data().")
+        found = f"{key} follows the evaluation, and the recipe has no eval_data()."
+        if key != "train.monitor":  # which decides nothing by itself, and may be a recipe's default
+            raise Refusal(found)
+        notice(found)
 
 
 @dataclass

@@ -25,6 +25,7 @@ class BlockNorms:
         self._runner, layout = runner, runner.layout
         self._block_of = {name: _block_of(name, layout.blocks) for name in layout.shapes}
         self._squares: list[tuple[str, Tensor]] = []  # this rank's parts, by metric
+        self._update = 0  # of the step, which those are from
 
     @property
     def _is_due(self) -> bool:
@@ -34,6 +35,8 @@ class BlockNorms:
         """Call it before they are unscaled. An engine may bring them a few parameters at a time."""
         if not self._is_due:
             return
+        if self._update != self._runner.update:  # only a step's last update is reported
+            self._update, self._squares = self._runner.update, []
         trained = set(phase.parameters)
         shards = [shard for shard in self._runner.strategy.shards() if shard.name in trained]
         gradients = (

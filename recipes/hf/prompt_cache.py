@@ -1,0 +1,113 @@
+"""Tokenise prompts or preferences into the cache, and read them back one at a time."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import Dataset
+
+import launcher
+from launcher import Refusal
+from launcher.cache import cached
+
+from ..corpus import TokenFile
+from .examples import DataStats, Long, divided_numbers
+from .layouts import BadRecord
+from .pretrained import Pretrained
+from .prompts import PromptParser
+from .records import Data, PlainText
+from .tokens import Encoder
+
+Item = dict[str, Any]
+"""A record as it is trained on. Its "ids" has one or several lists of tokens."""
+Convert = Callable[[Mapping[str, Any], PromptParser, Encoder], Item]
+
+
+class Items(Dataset[Item]):
+    """Some of the items in a cache folder; by default, all of them."""
+
+    def __init__(self, folder: Path, numbers: Sequence[int] | None = None) -> None:
+        self.folder, self._ends = folder, TokenFile(folder / "ends", "<i8")
+        self.numbers = range(len(self._ends)) if numbers is None else numbers
+        self.stats = DataStats(**json.loads((folder / "tally.json").read_text()))
+        self._columns = json.loads((folder / "columns.json").read_text())
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: int) -> Item:
+        number = int(self.numbers[index])
+        *_, start, end = 0, *self._ends.read(max(number - 1, 0), number + 1).tolist()
+        with (self.folder / "items").open("rb") as file:
+            file.seek(start)
+            item: Item = json.loads(file.read(end - start))
+        if self._columns:  # a record may lack a column that others have
+            item["columns"] = dict.fromkeys(self._columns) | item["columns"]
+        return item
+
+    def only(self, numbers: Sequence[int]) -> "Items":
+        return Items(self.folder, numbers)
+
+    def divided(self, share: float) -> tuple["Items", "Items"]:
+        """Those to train on, and the last `share` of each file."""
+        train, held_out = divided_numbers(self.stats.files, share, by_file=True)
+        return self.only(train), self.only(held_out)
+
+
+@dataclass
+class ItemSource:
+    """Turns what one config key names into `Items` of at most `context - reserved` tokens."""
+
+    data: Data
+    pretrained: Pretrained
+    parser: PromptParser
+    convert: Convert
+    context: int
+    reserved: int  # for the completions that are to be generated
+    long: Long
+
+    def items(self) -> Items:
+        settings = [self.convert.__name__, self.parser.renamed, self.context, self.reserved]
+        inputs = [*self.data.identity, launcher.__version__, *settings, self.long]
+        return Items(cached("hf_prompts", [*inputs, *self.pretrained.tokenizer_files], self._write))
+
+    def _write(self, folder: Path) -> None:
+        stats, columns = DataStats(), dict[str, None]()
+        encoder = Encoder(lambda: self.pretrained.tokenizer, self.context)
+        with (folder / "items").open("wb") as items, (folder / "ends").open("wb") as ends:
+            for records in self.data.by_file(self.parser.is_header):
+                for record in records:
+                    if isinstance(record, PlainText):
+                        raise Refusal(
+                            f"{self.data.name} has running text, and this recipe needs records.\n"
+                            "Save them as JSON Lines, CSV or Parquet, with that ending."
+                        )
+                    try:
+                        item = self.convert(record.columns, self.parser, encoder)
+                    except BadRecord as error:
+                        raise Refusal(f"{record.where}: {error}") from None
+                    if self._fits(item, record.where, stats):
+                        stats.examples += 1
+                        columns |= dict.fromkeys(item.get("columns", ()))
+                        items.write(json.dumps(item, default=str).encode() + b"\n")
+                        ends.write(items.tell().to_bytes(8, "little"))
+                stats.files.append(stats.examples - sum(stats.files))
+        stats.warnings, stats.turn_ends = list(encoder.warnings), list(encoder.turn_ends)
+        stats.finish(folder, self.context, self.long)
+        (folder / "columns.json").write_text(json.dumps(list(columns)))
+
+    def _fits(self, item: Item, where: str, stats: DataStats) -> bool:
+        """It may cut an item's answers, but never its prompt."""
+        length = max(map(len, item["ids"])) + self.reserved
+        stats.longest = max(stats.longest, length)
+        if length <= self.context:
+            return True
+        more = " with its completion" * bool(self.reserved)
+        stats.first_long = stats.first_long or f"{where}: it has {length} tokens{more}"
+        is_cut = self.long == "cut" and item.get("start", self.context) < self.context
+        item["ids"] = [ids[: self.context] for ids in item["ids"]]
+        stats.cut += is_cut
+        stats.dropped += not is_cut
+        return is_cut
