@@ -32,7 +32,7 @@ from colossalai.accelerator import CpuAccelerator, CudaAccelerator, set_accelera
 from colossalai.amp.naive_amp.mixed_precision_mixin import BF16MixedPrecisionMixin  # noqa: E402
 from colossalai.booster import Booster  # noqa: E402
 from colossalai.booster.plugin import GeminiPlugin, LowLevelZeroPlugin  # noqa: E402
-from colossalai.tensor import colo_parameter  # noqa: E402
+from colossalai.tensor import colo_parameter, colo_tensor, param_op_hook  # noqa: E402
 from colossalai.tensor.param_op_hook import ColoParamOpHook, ColoParamOpHookManager  # noqa: E402
 from colossalai.zero.gemini import gemini_optimizer  # noqa: E402
 from colossalai.zero.gemini.chunk import Chunk  # noqa: E402
@@ -169,6 +169,19 @@ class _GeminiOptimizerAdapter:
 gemini_optimizer._AVAIL_OPTIM_LIST.add(_GeminiOptimizerAdapter)
 # The engine fetches no weight for `weight.T` or `1 - weight`, which then read freed memory.
 colo_parameter.is_no_hook_op = lambda func: not reads_values(func) or operation_name(func) == "data"
+
+
+def _mark_results(ctx: Any, parameters: list[Tensor], *results: Tensor) -> tuple[Tensor, ...]:
+    """The engine's own returns its arguments, which autograd then forbids writing to."""
+    ctx.params = parameters
+    return tuple(result.detach() for result in results)
+
+
+# For that reason the engine gives every activation a class that runs `h.mul_(2)` as `h.mul(2)`, so
+# that the write is lost without a word. Here, activations are plain tensors.
+param_op_hook.PostFwdPreBwd.forward = staticmethod(_mark_results)
+colo_tensor._convert_output = colo_parameter._convert_output = lambda output, _: output
+colo_tensor.INPALCE_MAPPING.clear()
 
 
 class _WeightGuard(ColoParamOpHook):  # type: ignore[misc]
