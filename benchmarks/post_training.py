@@ -93,7 +93,7 @@ def _make(folder: Path) -> None:
         length = min(500, max(4, round(typical * draw.lognormvariate(0, spread))))
         return "".join(f" {word}" for word in draw.choices(words[1:], k=length))
 
-    makers = {
+    makers: dict[str, Any] = {
         "long": lambda: {"text": text(500, 0)},
         "sft": lambda: {"prompt": text(27), "completion": text(54)},
         "dpo": lambda: {"prompt": text(27), "chosen": text(54), "rejected": text(54)},
