@@ -45,6 +45,7 @@ class StepChecks:
         inspector.after_updates(updated, buffers_before, batch.source_rank, is_split)
 
     def after_step(self) -> None:
+        self._runner.frozen.check_unchanged(by_values=self._inspector.runs_full_checks)
         self._inspector.after_step(bool(self._runner.hooks))
 
     def check_progress(

@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from torch import Tensor
-
 from launcher.base.errors import Failure
 from launcher.base.memory import is_out_of_memory
 from launcher.base.nested import map_tensors
@@ -32,8 +30,13 @@ def with_result(recipe: Recipe, rollout: Rollout, micro: MicroBatch, result: Any
     """The micro-batch that a rollout's result makes. It waits for its pass on the host."""
     if result is None:
         raise Failure(f"{rollout.name}() gave None.\nReturn the batch that the loss is to get.")
-    micro = micro._replace(batch=map_tensors(Tensor.cpu, map_tensors(Tensor.detach, result)))
+    micro = micro._replace(batch=_copied_to_host(result))
     return micro.weighed(recipe) if defines(recipe, "weight") else micro
+
+
+def _copied_to_host(result: Any) -> Any:
+    """Also on a CPU, since it may be a view of a weight, or of memory that the next call reuses."""
+    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), result)
 
 
 class Rollouts:
@@ -110,7 +113,7 @@ class Rollouts:
             for micro in theirs:
                 with _as_filler(rank != data.rank):
                     result = runner.infer(method, micro, at, self._is_new, self._seed(micro, at))
-                results += [map_tensors(Tensor.cpu, result)] * (rank == data.rank)
+                results += [_copied_to_host(result)] if rank == data.rank else []
         return results
 
     def _seed(self, micro: MicroBatch, at: Position) -> tuple[object, ...]:

@@ -1,5 +1,6 @@
 """What `hf_dpo` and `hf_grpo` share: their records, and the reference that holds the model back."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -17,6 +18,8 @@ from .lora import without_adapters
 from .prompt_cache import Convert, Items, ItemSource
 from .prompts import PromptParser
 from .records import Data
+
+_DROPOUT = re.compile("dropout|pdrop|layerdrop")
 
 
 class PostTraining(PretrainedRecipe):
@@ -92,9 +95,10 @@ class PostTraining(PretrainedRecipe):
         for module in base.modules():
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
-            for name, value in vars(module).items():
-                if "dropout" in name and isinstance(value, float):
-                    vars(module)[name] = 0.0
+            for holder in (module, getattr(module, "config", module)):  # where its code looks
+                values = vars(holder)
+                rates = (n for n, value in values.items() if isinstance(value, float))
+                values.update({name: 0.0 for name in rates if _DROPOUT.search(name)})
         return super()._adapted(base)
 
     @frozen

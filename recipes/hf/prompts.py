@@ -1,5 +1,6 @@
 """Interpret a record as a prompt, or as a prompt with a chosen and a rejected answer."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -60,8 +61,10 @@ class PromptParser:
         return others | {meaning: given[n] for meaning, n in self.renamed.items() if n in given}
 
     def prompt(self, columns: Mapping[str, Any], has_template: bool) -> str | list[Message] | None:
-        if (name := next((name for name in _PROMPTS if name in columns), None)) is None:
+        if (name := next((name for name in _PROMPTS if columns.get(name)), None)) is None:
             return None
+        if columns.get("history"):
+            raise BadRecord("it has a history, which is not read.\nWrite the prompt as messages.")
         if is_chat(columns[name]):
             return messages_in(from_cell(columns[name]))
         parts = (name, "input") if name == "instruction" else (name,)
@@ -76,8 +79,8 @@ def prompt_of(record: Mapping[str, Any], parser: PromptParser, encoder: Encoder)
     """The prompt's tokens, and what the reward functions are told of it."""
     columns = parser.columns(record)
     prompt = parser.prompt(columns, bool(encoder.tokenizer.chat_template)) or ""
-    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-        raise BadRecord("its prompt ends with the assistant's turn.\nMove that to another column.")
+    if isinstance(prompt, list):
+        _check_awaits_answer(prompt)
     whole = with_settings(prompt, columns) if isinstance(prompt, list) else prompt
     if not prompt or not (ids := encoder.prompt(whole)):
         raise BadRecord("its prompt is empty.\nRemove it.")
@@ -98,9 +101,8 @@ def preference_of(
         asked = encoder.prompt(with_settings(turns, columns))
         ids = [encoder.chat(with_settings(chat, columns)).ids for chat in chats]
     else:
-        texts = [(prompt or "") + str(answer) for answer in answers]
-        shared = texts[0][: shared_length(*texts)].removesuffix(" ")
-        asked = encoder.prompt(shared if prompt is None else str(prompt))
+        text, *texts = _as_texts(prompt, list(map(str, answers)), text_in(columns, "system"))
+        asked = encoder.prompt(text)
         ids = [encoder.pair(Pair("", text)).ids for text in texts]
     # A prompt's last token may merge with an answer's first. Nothing predicts the very first.
     start = max(1, min(shared_length(asked, each) for each in ids))
@@ -115,6 +117,29 @@ def _answer(columns: Mapping[str, Any], name: str) -> str | list[Message]:
     return messages_in(from_cell(value)) if is_chat(value) else text_in(columns, name)
 
 
+def _check_awaits_answer(turns: list[Message]) -> None:
+    if turns and turns[-1]["role"] == "assistant":
+        raise BadRecord(
+            "its prompt ends with the assistant's turn.\n"
+            "Take that out, or name another column with recipe.columns.prompt."
+        )
+
+
+def _as_texts(prompt: str | None, answers: list[str], system: str) -> list[str]:
+    """The prompt, and the whole text with each answer. Answers may repeat the prompt."""
+    if prompt is not None:
+        is_repeated = len(prompt.split()) > 1 and all(each.startswith(prompt) for each in answers)
+        return [prompt, *(each if is_repeated else prompt + each for each in answers)]
+    shared = answers[0][: shared_length(*answers)]
+    if not re.search(r"\w\W", shared):
+        raise BadRecord(
+            "it has no prompt, and its answers do not begin with one.\n"
+            "Name its column, as in recipe.columns.prompt=query."
+        )
+    opening = system and f"{system}\n\n"
+    return [opening + text for text in (shared.removesuffix(" "), *answers)]
+
+
 def _as_chats(
     prompt: str | list[Message] | None, answers: list[str | list[Message]]
 ) -> list[list[Message]]:
@@ -124,6 +149,7 @@ def _as_chats(
         raise BadRecord("an answer does not end with the assistant's turn.\nRemove it.")
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt or []
     if all(chat[0]["role"] == "assistant" for chat in chats):
+        _check_awaits_answer(turns)
         chats = [[*turns, *chat] for chat in chats]
     else:
         turns = chats[0][: min(shared_length(*chats), *(len(chat) - 1 for chat in chats))]

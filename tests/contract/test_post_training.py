@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from launcher import Recipe, Refusal, context, frozen, rollout
+from launcher import Recipe, Refusal, after_step, context, frozen, rollout
 from launcher.base.errors import Failure
 from launcher.data.seeding import sample_seeds
 from launcher.distributed.torch_internals import storage_id
@@ -208,10 +208,31 @@ class Peeking(Walking):
         return super().loss(model, batch) * self.teacher[0].weight.sum()
 
 
+class Moving(Walking):
+    @after_step
+    def follow(self, model):
+        self.teacher[0].bias.data.add_(0.1)
+
+
+class Remembering(Walking):
+    def walk(self, model, batch, seeds):
+        return model[0].bias[:4].expand(len(batch), 4)
+
+    def loss(self, model, batch):
+        return {"loss": super().loss(model, batch), "remembered": batch[0, 0]}
+
+
+def test_result_that_is_a_view_of_a_weight_stays_as_it_was(train):
+    run = train(*using(Remembering), *SETTINGS)
+    assert run.column("remembered")[0] == network()[0].bias[0].item()
+
+
 @pytest.mark.cpu_only
 def test_misused_teacher_is_an_error(train):
     with pytest.raises(Refusal, match=r"shares 0.weight"):
         train(*using(Sharing), *SETTINGS)
+    with pytest.raises(Failure, match=r"has changed teacher.0.bias"):
+        train(*using(Moving), *SETTINGS)
     with pytest.raises(Failure, match=r"teacher.0.weight is used outside the call of its block"):
         train(*using(Peeking), *SETTINGS, "strategy=fsdp", ranks=2)
 

@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import torch
 from launcher.recipes.hf_dpo import DPO
 
 from launcher import Refusal
@@ -67,6 +68,7 @@ LAYOUTS = {
     "answers as turns": {"prompt": "Sky?", "chosen": GOOD, "rejected": BAD},
     "answers as text": {"prompt": ASKED, "chosen": "blue", "rejected": "red"},
     "orca": {"system": "", "question": "Sky?", "chosen": "blue", "rejected": "red"},
+    "empty prompt": {"prompt": "", "question": "Sky?", "chosen": "blue", "rejected": "red"},
     "alpaca": {"Instruction": "Sky?", "input": "", "chosen": "blue", "rejected": "red"},
     "sharegpt": {
         "conversations": [{"from": "human", "value": "Sky?"}],
@@ -90,8 +92,12 @@ def test_common_layouts_give_the_same_tokens(model, tmp_path):
     assert dict(zip(LAYOUTS, others, strict=True)) == dict.fromkeys(LAYOUTS, first)
     texts = [{"prompt": "Sky is", "chosen": " blue", "rejected": " red"}]
     texts += [{"chosen": "Sky is blue", "rejected": "Sky is red"}]
-    explicit, implicit = items(model, tmp_path, *texts)
-    assert explicit == implicit and explicit["ids"][0][-1] == models.tokenizer().eos_token_id
+    texts += [{"prompt": "Sky is", **texts[1]}]
+    explicit, implicit, repeated = items(model, tmp_path, *texts)
+    assert (
+        explicit == implicit == repeated
+        and explicit["ids"][0][-1] == models.tokenizer().eos_token_id
+    )
 
 
 @pytest.mark.cpu_only
@@ -100,6 +106,9 @@ def test_bad_records_are_refused_by_their_line(model, tmp_path):
     bad = {
         "needs rejected": {"prompt": "a", "chosen": "b"},
         "no prompt that both": {"chosen": ASKED + GOOD, "rejected": turn("user", "Sea?") + BAD},
+        "no prompt, and its answers": {"query": "Capital?", "chosen": "Paris", "rejected": "Porto"},
+        "a history": {"instruction": "a", "history": [["b", "c"]], "chosen": "d", "rejected": "e"},
+        "ends with the assistant": {"messages": ASKED + GOOD, "chosen": "blue", "rejected": "red"},
         "it has 74 tokens": long,
     }
     for message, record in bad.items():
@@ -109,7 +118,9 @@ def test_bad_records_are_refused_by_their_line(model, tmp_path):
 
 
 @pytest.mark.cpu_only
-def test_dropout_is_off(tmp_path):
-    model = models.save(tmp_path / "model", attention_dropout=0.5)
+@pytest.mark.parametrize("kind", ["llama", "falcon"])
+def test_dropout_is_off(tmp_path, kind):
+    model = models.save(tmp_path / "model", kind, attention_dropout=0.5, hidden_dropout=0.5)
     recipe = DPO(model=str(model), data=str(written(tmp_path, TEXTS)), context=64)
-    assert {each.self_attn.attention_dropout for each in recipe.model().model.layers} == {0}
+    built, ids = recipe._adapted(recipe.pretrained.whole()), torch.arange(9)[None]
+    assert torch.equal(built.train()(ids).logits, built(ids).logits)
