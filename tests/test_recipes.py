@@ -114,7 +114,7 @@ def test_recipes_and_starter_import_only_the_public_api(path):
         "weights",
     )
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("launcher"):
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("launcher"):
             assert node.module.removeprefix("launcher").lstrip(".") in public
             names = {alias.name for alias in node.names}
             assert names <= set(importlib.import_module(node.module).__all__)

@@ -16,8 +16,8 @@ Score = Callable[[Tensor, slice], Tensor]
 """Takes the logits of a slice of the tokens, and that slice. It gives a row of numbers for each
 token, from that token's logits alone. Only the first column is differentiated."""
 
-ELEMENTS = {"cpu": 1 << 23, "accelerator": 1 << 26}  # of a chunk's logits
-_FEWEST_TOKENS = 32  # in a chunk, since each chunk reads the whole weight
+ELEMENTS = {"cpu": 1 << 21, "accelerator": 1 << 26}  # of a chunk's logits
+_FEWEST_TOKENS = 32
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
@@ -89,14 +89,18 @@ def _run(
     hidden, weight = hidden.detach().to(dtype), weight.detach().to(dtype)
     bias = None if bias is None else bias.detach().to(dtype)
     elements = ELEMENTS["cpu" if hidden.device.type == "cpu" else "accelerator"]
-    size, tables = max(_FEWEST_TOKENS, elements // len(weight)), []
+    # Each chunk reads the whole weight, so it must not be much smaller than that.
+    size = max(_FEWEST_TOKENS, elements // len(weight), weight.shape[1] // 4)
+    scores = None  # one tensor, since small ones between the chunks would fragment the heap
     for start in range(0, max(1, len(hidden)), size):
         rows = slice(start, start + size)
         logits = functional.linear(hidden[rows], weight, bias)
         with torch.set_grad_enabled(any(wanted)):
             table = score(logits.requires_grad_(any(wanted)), rows)
             total = (table[:, 0] if factors is None else table[:, 0] * factors[rows]).sum()
-        tables.append(table.detach())
+        if scores is None:
+            scores = table.new_empty(len(hidden), table.shape[1])
+        scores[rows] = table.detach()
         if not any(wanted):
             continue
         (slope,) = torch.autograd.grad(total, logits)
@@ -109,4 +113,5 @@ def _run(
             of_weight += slope.T @ hidden[rows]
         if of_bias is not None:
             of_bias += slope.sum(0, dtype=torch.float32)
-    return torch.cat(tables), gradients
+    assert scores is not None
+    return scores, gradients

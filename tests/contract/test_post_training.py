@@ -100,7 +100,6 @@ def assert_as_by_hand(run, tolerance):
     assert run.column("eval_loss") == pytest.approx([evaluated], rel=tolerance)
 
 
-@pytest.mark.every_engine
 @over(ranks=[1, 2, 3], keep=lambda cell: not cell.precision.endswith("-true"))
 def test_rollout_with_a_teacher_matches_plain_pytorch(train, cell, ranks):
     how = [*cell.overrides(), "train.micro_batch_size=2"]

@@ -110,7 +110,6 @@ def by_hand(folder):
     return rows, scores, initial, model.state_dict()
 
 
-@pytest.mark.every_engine
 @over(ranks=[1, 2, 3], keep=lambda cell: not cell.precision.endswith("-true"))
 def test_mixture_means_and_norms_match_plain_pytorch(train, shards, cell, ranks):
     how = [

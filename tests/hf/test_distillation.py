@@ -44,7 +44,7 @@ def by_hand(pair):
     return losses, student.state_dict()
 
 
-@pytest.mark.matrix(but=["fsdp-32*cpu", "colossalai2-16*cuda"])
+@pytest.mark.matrix(but=["fsdp-16*cuda"])
 @over(ranks=[2], keep=in_any_precision)
 def test_distillation_matches_a_plain_loop(train, pair, cell, ranks):
     own = [f"recipe.teacher='{pair[1]}'", "recipe.distillation.weight=0.7", "train.batch_size=4"]

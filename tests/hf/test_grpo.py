@@ -84,7 +84,7 @@ def test_losses_and_update_are_trls_on_the_same_completions(train, model, tmp_pa
     assert "[reward " in next(run.path.rglob("completions/*")).read_text()
 
 
-@pytest.mark.matrix(but=["fsdp*2*cuda-False", "deepspeed3*3*cpu-True", "colossalai2*2*cpu-False"])
+@pytest.mark.matrix(but=["fsdp*x2-cuda-False", "deepspeed3*x3-cpu-True"])
 @pytest.mark.parametrize("adapts", [False, True])
 @over(ranks=[1, 2, 3], keep=engines("32"))
 def test_same_completions_and_weights_however_it_is_run(
