@@ -222,7 +222,7 @@ def public_names():
         found |= {f"{owner}.{name}": getattr(module, name) for name in module.__all__}
     for owner in ("Recipe", "Callback", "context", "Run"):
         names = [name for name in dir(found[owner]) if not name.startswith("_")]
-        found |= {f"{owner}.{name}": getattr(found[owner], name) for name in names}
+        found |= {f"{owner}.{name}": inspect.getattr_static(found[owner], name) for name in names}
     return found | {"Run.folder": None}  # only an instance has it
 
 
