@@ -1,4 +1,5 @@
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -38,7 +39,8 @@ class Signalled(Line):
         assert self.step < 7
         if self.step == 4:
             for process in (*psutil.Process().children(recursive=True), psutil.Process()):
-                process.terminate()
+                with suppress(psutil.NoSuchProcess):  # wandb's short-lived helpers
+                    process.terminate()
             time.sleep(1)
         return super().loss(model, batch)
 
