@@ -32,6 +32,12 @@ class _Halt(Exception):
     """Leaves a cluster's loop while submitted jobs are still running."""
 
 
+def _has_not_accepted(plan: Plan) -> bool:
+    """A refusal clears the overrides too, and may be on disk before the cluster reports it."""
+    record = plan.run.load()
+    return bool(record.pending_overrides or record.refused)
+
+
 class SearchDriver(JobEvents):
     """The cluster calls it as jobs end, and asks it for more. `first` is any of the search's plans.
 
@@ -133,7 +139,7 @@ class SearchDriver(JobEvents):
         room = self._width - len(trials.unfinished)
         if self._is_stopped or self._error or trials.are_all_proposed or room <= 0:
             return False
-        self._on_probation = [p for p in self._on_probation if p.run.load().pending_overrides]
+        self._on_probation = list(filter(_has_not_accepted, self._on_probation))
         if self._on_probation:
             return False
         if self._cluster.runs_here:  # it asks when a slot is free, and later trials know more
