@@ -144,8 +144,7 @@ class Examples(Dataset[Sample]):
         return len(self.numbers)
 
     def __getitem__(self, index: int) -> Sample:
-        number = int(self.numbers[index])
-        *_, start, end = 0, *self._ends.read(max(number - 1, 0), number + 1).tolist()
+        start, end = span_of(self._ends, self.numbers[index])
         return self._tokens.read(start, end), self._learnt.read(start, end).bool()
 
     @cached_property
@@ -172,6 +171,12 @@ class Examples(Dataset[Sample]):
             firsts = marks[starts[run]]  # which nothing predicts
             learnt += int(np.count_nonzero(own) - np.count_nonzero(firsts))
         return f"{len(self):,} examples with {tokens:,} tokens, of which {learnt:,} are learnt"
+
+
+def span_of(ends: TokenFile, number: int) -> tuple[int, int]:
+    """Where a record starts and ends, given the file that has each record's end."""
+    *_, start, end = 0, *ends.read(max(int(number) - 1, 0), int(number) + 1).tolist()
+    return start, end
 
 
 def divided_numbers(files: list[int], share: float, by_file: bool) -> tuple[Any, Any]:

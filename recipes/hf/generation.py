@@ -33,8 +33,7 @@ class Generator:
     """Generates from the models of one `Pretrained`, until any of its end tokens."""
 
     def __init__(self, pretrained: Pretrained, sampling: Sampling) -> None:
-        known = pretrained.skeleton().generation_config.eos_token_id
-        ends = [*(known if isinstance(known, list) else [known]), pretrained.tokenizer.eos_token_id]
+        ends = [*pretrained.stops(), pretrained.tokenizer.eos_token_id]
         self.ends = [each for each in dict.fromkeys(ends) if each is not None]
         self._padding, self._sampling = (self.ends or [0])[0], sampling
         self._vocabulary = pretrained.vocabulary

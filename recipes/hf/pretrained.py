@@ -251,15 +251,21 @@ class Pretrained:
         for path in self.folder.glob("generation_config.json"):
             shutil.copyfile(path, folder / path.name)
 
+    def stops(self) -> list[int]:
+        """The tokens at which the model's own settings end a generation."""
+        known = self.skeleton().generation_config.eos_token_id
+        return [
+            each for each in (known if isinstance(known, list) else [known]) if each is not None
+        ]
+
     def save_stops(self, folder: Path, tokens: list[str]) -> list[str]:
         """Have generation from an export also end at these tokens. Returns those that are new."""
         if not tokens:
             return []
-        own = self.skeleton().generation_config
-        known = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
+        own, known = self.skeleton().generation_config, self.stops()
         ids = dict(zip(tokens, self.tokenizer.convert_tokens_to_ids(tokens), strict=True))
         if new := [token for token in tokens if ids[token] not in known]:
-            own.eos_token_id = [*(each for each in known if each is not None), *map(ids.get, new)]
+            own.eos_token_id = [*known, *map(ids.get, new)]
             # Not `save_pretrained`, which refuses the inconsistent settings that many models have.
             values = own.to_diff_dict() | {"_from_model_config": False}
             (folder / "generation_config.json").write_text(json.dumps(values, indent=2) + "\n")

@@ -13,7 +13,8 @@ from launcher import Refusal
 from launcher.cache import cached
 
 from ..corpus import TokenFile
-from .examples import DataStats, Long, divided_numbers
+from . import typed_json
+from .examples import DataStats, Long, divided_numbers, span_of
 from .layouts import BadRecord
 from .pretrained import Pretrained
 from .prompts import PromptParser
@@ -38,11 +39,10 @@ class Items(Dataset[Item]):
         return len(self.numbers)
 
     def __getitem__(self, index: int) -> Item:
-        number = int(self.numbers[index])
-        *_, start, end = 0, *self._ends.read(max(number - 1, 0), number + 1).tolist()
+        start, end = span_of(self._ends, self.numbers[index])
         with (self.folder / "items").open("rb") as file:
             file.seek(start)
-            item: Item = json.loads(file.read(end - start))
+            item: Item = typed_json.loads(file.read(end - start))
         if self._columns:  # a record may lack a column that others have
             item["columns"] = dict.fromkeys(self._columns) | item["columns"]
         return item
@@ -91,7 +91,7 @@ class ItemSource:
                     if self._fits(item, record.where, stats):
                         stats.examples += 1
                         columns |= dict.fromkeys(item.get("columns", ()))
-                        items.write(json.dumps(item, default=str).encode() + b"\n")
+                        items.write(_stored(item, record.where))
                         ends.write(items.tell().to_bytes(8, "little"))
                 stats.files.append(stats.examples - sum(stats.files))
         stats.warnings, stats.turn_ends = list(encoder.warnings), list(encoder.turn_ends)
@@ -111,3 +111,10 @@ class ItemSource:
         stats.cut += is_cut
         stats.dropped += not is_cut
         return is_cut
+
+
+def _stored(item: Item, where: str) -> bytes:
+    try:
+        return typed_json.dumps(item) + b"\n"
+    except TypeError as error:
+        raise Refusal(f"{where}: {error}.\nRemove that column, or convert it to text.") from None

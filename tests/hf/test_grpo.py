@@ -1,8 +1,12 @@
 """`recipe=hf_grpo`, against TRL's `GRPOTrainer` on the same completions."""
 
 import json
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
 from functools import partial
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from launcher.recipes.hf.generation import SeededDraw
@@ -84,7 +88,7 @@ def test_losses_and_update_are_trls_on_the_same_completions(train, model, tmp_pa
     assert "[reward " in next(run.path.rglob("completions/*")).read_text()
 
 
-@pytest.mark.matrix(but=["fsdp*x2-cuda-False", "deepspeed3*x3-cpu-True"])
+@pytest.mark.matrix(but=["fsdp*x2-cuda-False", "colossalai2*x3-cpu-True"])
 @pytest.mark.parametrize("adapts", [False, True])
 @over(ranks=[1, 2, 3], keep=engines("32"))
 def test_same_completions_and_weights_however_it_is_run(
@@ -120,6 +124,31 @@ def test_ranks_that_generate_together_draw_the_same(train, model, tmp_path, how)
     assert together.column("eval_reward") == pytest.approx(plain.column("eval_reward"))
     final = (weights_in(each.path / "pretrained") for each in (together, plain))
     assert update_error(*final, weights_in(model)) < 1e-4
+
+
+TYPED = {
+    "day": date(2024, 2, 29),
+    "moment": datetime(2024, 2, 29, 1, 2, 3, 4, tzinfo=UTC),
+    "clock": time(23, 59),
+    "span": timedelta(days=-2, microseconds=7),
+    "raw": b"\x00\xff",
+    "price": Decimal("0.10"),
+    "nested": {"days": [date(1999, 1, 1)], "$type": "date"},
+}
+
+
+def sees_types(completions, **others):
+    return [float(all(others[name][0] == value for name, value in TYPED.items()))] * len(
+        completions
+    )
+
+
+@pytest.mark.cpu_only
+def test_reward_function_gets_parquet_columns_with_their_types(train, model, tmp_path):
+    pq.write_table(pa.Table.from_pylist([{"prompt": "blue?"} | TYPED] * 2), tmp_path / "p.parquet")
+    own = [f"recipe.rewards.types._target_={__name__}.sees_types", "recipe.generations=2"]
+    own += ["recipe.sampling.max_tokens=2", "train.batch_size=2", "train.steps=1"]
+    assert train(*job("hf_grpo", model, tmp_path / "p.parquet", *own)).column("reward") == [1]
 
 
 @pytest.mark.cpu_only
