@@ -33,7 +33,7 @@ from launcher.distributed import world
 from launcher.distributed.place import Place
 from launcher.distributed.shard import Shard
 from launcher.distributed.state import Collection, TrainState
-from launcher.distributed.torch_internals import init_fake_process_group
+from launcher.distributed.torch_internals.tracing import init_fake_process_group
 from launcher.distributed.world import World
 from launcher.estimation.fakes import FakeWorld
 from launcher.hardware import CPU

@@ -20,7 +20,7 @@ from torch import Tensor
 from launcher.base.errors import Refusal, some
 from launcher.checkpoints.manifest import Manifest
 from launcher.checkpoints.reader import Reader
-from launcher.distributed.torch_internals import TENSOR_BUILDERS
+from launcher.distributed.torch_internals.tensors import TENSOR_BUILDERS
 
 
 def is_named(name: str) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.base.attributes import GENERATORS
-from launcher.distributed.torch_internals import as_only_worker
+from launcher.distributed.torch_internals.loading import as_only_worker
 
 
 @dataclass

@@ -15,7 +15,11 @@ import torch.distributed as dist
 from launcher.base.files import wait_for, write_json
 from launcher.distributed import addresses
 from launcher.distributed.place import Place
-from launcher.distributed.torch_internals import HashStore, TCPStore, set_default_timeout
+from launcher.distributed.torch_internals.collectives import (
+    HashStore,
+    TCPStore,
+    set_default_timeout,
+)
 
 # Ranks wait in a collective for as long as `prepare` takes. The watchdog is what times a run out.
 _TIMEOUT = datetime.timedelta(days=7)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from launcher.distributed.faults import PeerLost
-from launcher.distributed.torch_internals import default_store
+from launcher.distributed.torch_internals.collectives import default_store
 from launcher.distributed.world import World
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from launcher.base.nested import map_tensors
 from launcher.distributed.place import Place
-from launcher.distributed.torch_internals import all_gather_into
+from launcher.distributed.torch_internals.collectives import all_gather_into
 
 T = TypeVar("T")
 _CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from launcher.distributed.torch_internals import init_fake_process_group
+from launcher.distributed.torch_internals.tracing import init_fake_process_group
 from launcher.distributed.world import World
 from launcher.strategies import Setup, Strategy
 

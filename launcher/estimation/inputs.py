@@ -13,7 +13,7 @@ from launcher.base.errors import Refusal
 from launcher.base.nested import flat_tensors
 from launcher.data.loader import load
 from launcher.data.sources import MicroBatch, Source
-from launcher.distributed.torch_internals import swap_in_place
+from launcher.distributed.torch_internals.tracing import swap_in_place
 from launcher.distributed.world import World
 from launcher.recipe import Recipe
 from launcher.records.plan import Plan

@@ -14,8 +14,16 @@ from torch import Tensor
 
 from launcher.base.callers import users_line
 from launcher.base.nested import flat_tensors
-from launcher.distributed import torch_internals
-from launcher.distributed.torch_internals import is_dtensor, is_fake, local_part
+from launcher.distributed.torch_internals.dispatch import TorchDispatchMode
+from launcher.distributed.torch_internals.tensors import is_dtensor, local_part
+from launcher.distributed.torch_internals.tracing import (
+    READ_SCALAR,
+    converting_fake_modules,
+    fake_tensors,
+    is_fake,
+    is_inferring_shapes,
+    outside_tracing,
+)
 
 _INDEXING = (torch.ops.aten.index, torch.ops.aten.index_put, torch.ops.aten.index_put_)
 
@@ -28,7 +36,7 @@ class _Allocation:
     part: str = "activations"
 
 
-class MemoryTracker(torch_internals.TorchDispatchMode):
+class MemoryTracker(TorchDispatchMode):
     """A dispatch mode that records every allocation and release, for `tracing.trace`.
 
     Inside `tracing()`, new floating-point tensors are fake, and so is everything computed from
@@ -41,7 +49,7 @@ class MemoryTracker(torch_internals.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.guesses: list[str] = []  # the user's lines that branched on a fake value
-        self._fake = torch_internals.fake_tensors()
+        self._fake = fake_tensors()
         self._live: dict[int, _Allocation] = {}
         self._changes: list[tuple[_Allocation, int]] = []
 
@@ -57,7 +65,7 @@ class MemoryTracker(torch_internals.TorchDispatchMode):
 
         with (
             patch.object(torch.UntypedStorage, "resize_", resized),
-            torch_internals.converting_fake_modules(),
+            converting_fake_modules(),
             warnings.catch_warnings(),
             self._fake,
             self,
@@ -69,19 +77,19 @@ class MemoryTracker(torch_internals.TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is torch.ops.prim.device.default or torch_internals.is_inferring_shapes(self._fake):
+        if func is torch.ops.prim.device.default or is_inferring_shapes(self._fake):
             return func(*args, **kwargs)
         inputs = flat_tensors([args, kwargs])
         if any(map(is_dtensor, inputs)):
             return NotImplemented  # DTensor then dispatches again, with its local tensors
-        if func is torch_internals.READ_SCALAR and is_fake(args[0]):
+        if func is READ_SCALAR and is_fake(args[0]):
             if args[0].dtype == torch.bool:
                 self.guesses += filter(None, [users_line()])
                 return False
             if args[0].is_floating_point():
                 return 1.0
         if _can_run_for_real(func, inputs, kwargs):
-            with torch_internals.outside_tracing():
+            with outside_tracing():
                 result = func(*args, **kwargs)
         else:
             result = func(*_without_masks(func, args), **kwargs)
@@ -143,6 +151,6 @@ def _without_masks(func: Any, args: Any) -> Any:
     indices: list[Tensor | None] = []
     for index in args[1]:
         is_mask = index is not None and index.dtype == torch.bool and not is_fake(index)
-        with torch_internals.outside_tracing():
+        with outside_tracing():
             indices += index.nonzero().unbind(1) if is_mask else [index]
     return (args[0], indices, *args[2:])

@@ -12,18 +12,27 @@ from typing import Any
 
 import torch
 
-from launcher.distributed import torch_internals
+from launcher.distributed.torch_internals.dispatch import (
+    CPU_ATTENTION,
+    CPU_ATTENTION_BACKWARD,
+    TorchDispatchMode,
+    cpu_has_amx,
+    mkldnn_supports,
+    temporary_kernels,
+    without_torch_function,
+)
+from launcher.distributed.torch_internals.tensors import is_wrapper
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
-_ATTENTION_BACKWARD = torch_internals.CPU_ATTENTION_BACKWARD
+_ATTENTION_BACKWARD = CPU_ATTENTION_BACKWARD
 
 # Operation -> the position of a result that it returns in fp32 whatever its inputs.
 _UPCAST_OPERATIONS = {
     **dict.fromkeys(_PRODUCTS),
     aten.convolution.default: None,
     aten.convolution_backward.default: None,
-    torch_internals.CPU_ATTENTION: 1,  # the log-sum-exp
+    CPU_ATTENTION: 1,  # the log-sum-exp
     _ATTENTION_BACKWARD: None,
     aten.mkldnn_rnn_layer.default: None,  # an LSTM, which torch cannot run at all otherwise
     aten.mkldnn_rnn_layer_backward.default: None,
@@ -36,10 +45,10 @@ _are_replaced = False
 def has_fast_kernels(dtype: torch.dtype) -> bool:
     if dtype == torch.float32:
         return True
-    return bool(torch.backends.mkldnn.is_available()) and torch_internals.mkldnn_supports(dtype)
+    return bool(torch.backends.mkldnn.is_available()) and mkldnn_supports(dtype)
 
 
-class UpcastKernels(torch_internals.TorchDispatchMode):
+class UpcastKernels(TorchDispatchMode):
     """A dispatch mode that computes eager code's `dtype` products in fp32, and rounds them back."""
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -50,8 +59,8 @@ class UpcastKernels(torch_internals.TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         # Gemini's parameters would take each call made here for a new use of themselves.
-        with torch_internals.without_torch_function():
-            if func in _UPCAST_OPERATIONS and any(map(torch_internals.is_wrapper, types)):
+        with without_torch_function():
+            if func in _UPCAST_OPERATIONS and any(map(is_wrapper, types)):
                 return NotImplemented  # the products of its inner tensors come back here
             if func in _UPCAST_OPERATIONS and args[0].dtype == self.dtype:
                 return _call_in_fp32(func, args, kwargs or {}, _UPCAST_OPERATIONS[func])
@@ -68,9 +77,9 @@ def replaced_kernels() -> Iterator[None]:
         return
     slow = {dtype for dtype in (torch.float16, torch.bfloat16) if not has_fast_kernels(dtype)}
     dtypes = dict.fromkeys(_UPCAST_OPERATIONS, slow)
-    if not torch_internals.cpu_has_amx():  # then this is slow even where products are fast
+    if not cpu_has_amx():  # then this is slow even where products are fast
         dtypes[_ATTENTION_BACKWARD] = slow | {torch.bfloat16}
-    with torch_internals.temporary_kernels("aten") as library:
+    with temporary_kernels("aten") as library:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that a kernel is being replaced
             for operation in filter(dtypes.get, dtypes):

@@ -6,7 +6,11 @@ from torch import nn
 
 from launcher.base.errors import Unsupported, some
 from launcher.base.notices import notice
-from launcher.distributed.torch_internals import accumulation_hooks, gradient_hooks, node_hooks
+from launcher.distributed.torch_internals.autograd import (
+    accumulation_hooks,
+    gradient_hooks,
+    node_hooks,
+)
 from launcher.records.plan import Plan
 from launcher.strategies import Strategy
 

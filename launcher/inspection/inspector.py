@@ -15,12 +15,10 @@ from torch import Tensor, nn
 from launcher.base.attributes import Attribute
 from launcher.base.errors import Failure, some
 from launcher.distributed.collective_order import CollectiveMismatch, CollectiveOrderCheck
-from launcher.distributed.torch_internals import (
-    gradient_hook_tables,
-    hook_tables,
-    is_dtensor,
-    without_torch_function,
-)
+from launcher.distributed.torch_internals.autograd import gradient_hook_tables
+from launcher.distributed.torch_internals.dispatch import without_torch_function
+from launcher.distributed.torch_internals.modules import hook_tables
+from launcher.distributed.torch_internals.tensors import is_dtensor
 from launcher.distributed.world import World
 from launcher.inspection.explanations import Explanations
 from launcher.inspection.late_hooks import HookTable, LateHooks

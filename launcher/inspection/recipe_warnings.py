@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from launcher.base.errors import Failure, some
 from launcher.base.notices import notice
-from launcher.distributed.torch_internals import has_running_statistics
+from launcher.distributed.torch_internals.modules import has_running_statistics
 from launcher.inspection.holders import holders_of
 from launcher.inspection.state import RecipeState
 from launcher.model.buffers import Buffers, BufferSnapshot

@@ -19,15 +19,9 @@ import torch
 from torch import Tensor, nn
 
 from launcher.base.attributes import CONTAINERS, MODULE_BOOKKEEPING, Attribute, is_library, walk
-from launcher.distributed.torch_internals import (
-    buffer_slots,
-    is_freed,
-    is_persistent,
-    is_wrapper,
-    storage_id,
-    version,
-    without_torch_function,
-)
+from launcher.distributed.torch_internals.dispatch import without_torch_function
+from launcher.distributed.torch_internals.modules import buffer_slots, is_persistent
+from launcher.distributed.torch_internals.tensors import is_freed, is_wrapper, storage_id, version
 from launcher.recipe import Recipe
 
 HANDLED_ELSEWHERE = "launcher_looks_after"

@@ -9,7 +9,8 @@ from torch.overrides import TorchFunctionMode
 from launcher.base.callers import is_caller_mentioning, is_engine_calling, users_line
 from launcher.base.errors import Failure
 from launcher.base.nested import flat_tensors
-from launcher.distributed.torch_internals import is_dtensor, without_torch_function
+from launcher.distributed.torch_internals.dispatch import without_torch_function
+from launcher.distributed.torch_internals.tensors import is_dtensor
 from launcher.model.operations import makes_alias, read_tensors, reads_shape
 from launcher.strategies import Strategy
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from launcher.base.errors import Failure, some
 from launcher.base.notices import notice
-from launcher.distributed.torch_internals import is_dtensor, without_torch_function
+from launcher.distributed.torch_internals.dispatch import without_torch_function
+from launcher.distributed.torch_internals.tensors import is_dtensor
 from launcher.inspection.holders import held_tensors, holders_of
 from launcher.inspection.writes import checksum
 from launcher.recipe import Recipe

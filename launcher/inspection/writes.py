@@ -10,16 +10,18 @@ from torch import Tensor, nn
 from launcher.base.callers import is_engine_calling
 from launcher.base.nested import flat_tensors
 from launcher.distributed.shard import Shard
-from launcher.distributed.torch_internals import (
-    RAW_DATA,
+from launcher.distributed.torch_internals.dispatch import (
     TorchDispatchMode,
+    without_torch_function,
+    written_arguments,
+)
+from launcher.distributed.torch_internals.tensors import (
+    RAW_DATA,
     is_freed,
     is_same_memory,
     local_part,
     storage_id,
     version,
-    without_torch_function,
-    written_arguments,
 )
 from launcher.strategies import Strategy
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from launcher.base.errors import Refusal, Unsupported
-from launcher.distributed.torch_internals import keeping_slots
+from launcher.distributed.torch_internals.modules import keeping_slots
 from launcher.framework import is_launchers
 from launcher.lightning.callbacks import Callbacks, runs_callback
 from launcher.lightning.hooks import check_hooks, manual_optimization, overrides

@@ -18,7 +18,8 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from launcher.base.errors import Refusal
 from launcher.base.nested import flat_tensors
-from launcher.distributed.torch_internals import buffer_slots, is_dtensor, parameter_slots
+from launcher.distributed.torch_internals.modules import buffer_slots, parameter_slots
+from launcher.distributed.torch_internals.tensors import is_dtensor
 from launcher.model.kept_products import KeptProducts, compiled_contexts
 
 ContextFactory = Callable[[], AbstractContextManager[Any]]

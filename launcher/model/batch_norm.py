@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from launcher.distributed.torch_internals import is_batch_norm, local_batch_norm
+from launcher.distributed.torch_internals.modules import is_batch_norm, local_batch_norm
 from launcher.distributed.world import World
 
 _current = SimpleNamespace(batch_norm=None)

@@ -7,12 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from launcher.distributed.torch_internals import (
-    buffer_slots,
-    is_persistent,
-    is_unwritten,
-    lazy_clone,
-)
+from launcher.distributed.torch_internals.modules import buffer_slots, is_persistent
+from launcher.distributed.torch_internals.tensors import is_unwritten, lazy_clone
 from launcher.distributed.world import World
 
 BufferSnapshot = dict[str, Tensor | None]

@@ -6,7 +6,11 @@ from torch import nn
 from launcher.base.errors import Refusal, some
 from launcher.base.notices import notice
 from launcher.data.seeding import derive, seed_host
-from launcher.distributed.torch_internals import buffer_slots, is_persistent, parameter_slots
+from launcher.distributed.torch_internals.modules import (
+    buffer_slots,
+    is_persistent,
+    parameter_slots,
+)
 from launcher.recipe import Recipe
 
 

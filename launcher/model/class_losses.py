@@ -19,7 +19,9 @@ from torch import Tensor
 
 from launcher.base.callers import DRIVERS, users_line
 from launcher.base.errors import Failure
-from launcher.distributed.torch_internals import LOSS_KERNELS, is_being_traced, is_dtensor
+from launcher.distributed.torch_internals.dispatch import LOSS_KERNELS
+from launcher.distributed.torch_internals.tensors import is_dtensor
+from launcher.distributed.torch_internals.tracing import is_being_traced
 
 _KERNELS = {name: LOSS_KERNELS[name] for name in ("cross_entropy_loss", "nll_loss_nd")}
 _MEAN = 1  # torch's number for reduction="mean"

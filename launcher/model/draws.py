@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.distributed.torch_internals import TorchDispatchMode, without_torch_function
+from launcher.distributed.torch_internals.dispatch import TorchDispatchMode, without_torch_function
 from launcher.running import bindings
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from launcher.distributed.torch_internals import hook_tables
+from launcher.distributed.torch_internals.modules import hook_tables
 
 
 class EngineHooks(list[tuple[dict[int, Any], int]]):

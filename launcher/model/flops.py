@@ -5,10 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from launcher.distributed import torch_internals
+from launcher.distributed.torch_internals.autograd import is_recomputing
+from launcher.distributed.torch_internals.dispatch import TorchDispatchMode, without_torch_function
+from launcher.distributed.torch_internals.tensors import is_dtensor
+from launcher.distributed.torch_internals.tracing import is_being_traced
 
 
-class FlopCounterMode(torch_internals.TorchDispatchMode):
+class FlopCounterMode(TorchDispatchMode):
     """Counts this rank's matmuls, convolutions, RNNs and attention, without changing any of them.
 
     These are model FLOPs, as MFU defines them: recomputation by activation checkpointing is left
@@ -17,7 +20,7 @@ class FlopCounterMode(torch_internals.TorchDispatchMode):
     """
 
     supports_higher_order_operators = True
-    sees_compiled_code = hasattr(torch_internals.TorchDispatchMode, "ignore_compile_internals")
+    sees_compiled_code = hasattr(TorchDispatchMode, "ignore_compile_internals")
 
     def __init__(self) -> None:
         from torch.utils.flop_counter import flop_registry
@@ -34,9 +37,9 @@ class FlopCounterMode(torch_internals.TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         # Gemini's parameters would treat each call made here as a new use of the parameter.
-        with torch_internals.without_torch_function():
+        with without_torch_function():
             result = func(*args, **kwargs or {})
-            if not (torch_internals.is_recomputing() or torch_internals.is_being_traced()):
+            if not (is_recomputing() or is_being_traced()):
                 self.total += self._count(func, args, kwargs or {}, result)
         return result
 
@@ -57,7 +60,7 @@ class FlopCounterMode(torch_internals.TorchDispatchMode):
         given = {key: value for key, value in kwargs.items() if key != "out"}
         count: float = self._formulas[packet](*args, **given, out_val=result)
         # A DTensor has the global shape, and this rank computes only its shard.
-        return count / result.device_mesh.size() if torch_internals.is_dtensor(result) else count
+        return count / result.device_mesh.size() if is_dtensor(result) else count
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor) -> float:

@@ -3,7 +3,7 @@
 A frozen model has no gradients and no optimizer, so this needs no engine and works beside any.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,15 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from launcher.base.callers import users_line
-from launcher.base.errors import Failure
-from launcher.distributed.torch_internals import (
-    all_gather_into,
-    parameter_slots,
-    without_torch_function,
-)
+from launcher.distributed.torch_internals.collectives import all_gather_into
+from launcher.distributed.torch_internals.modules import parameter_slots
 from launcher.distributed.world import World
 from launcher.model.building import slots_of
-from launcher.model.operations import read_tensors
+from launcher.model.placeholder import Placeholder
 
 _ALIGNMENT = 256  # of each weight, in bytes, as a GPU's fastest kernels want it
 
@@ -28,10 +24,19 @@ class FrozenBlock:
     """This rank's share of a block's parameters, which lie end to end in one array of bytes.
 
     Once `keep` has had each parameter's value, `begin` takes the parameters out of the block.
+    `on_release` gets the gathered weights by name before they are dropped, with any write to them.
     """
 
-    def __init__(self, name: str, module: nn.Module, world: World) -> None:
+    def __init__(
+        self,
+        name: str,
+        module: nn.Module,
+        world: World,
+        on_release: Callable[[dict[str, Tensor]], None],
+    ) -> None:
         self.name, self.module, self._world = name, module, world
+        self._on_release = on_release
+        self._gathered: dict[str, Tensor] = {}
         self._slots = slots_of(module)
         self._places: dict[str, slice] = {}
         self._at_rest: dict[str, Tensor] = {}
@@ -72,48 +77,41 @@ class FrozenBlock:
         self._users += 1
         if self._users > 1:
             return
-        whole = self.shard.new_empty(len(self.shard) * self._world.size)
-        all_gather_into(whole, self.shard, self._world.group)
-        self._install(
-            {
-                key: whole[self._places[key]].view(like.dtype).view(like.shape)
+        with torch.inference_mode(False):  # in which a tensor would not count its writes
+            whole = self.shard.new_empty(len(self.shard) * self._world.size)
+            all_gather_into(whole, self.shard, self._world.group)
+            # `data` gives each weight a version counter of its own, which starts at 0.
+            self._gathered = {
+                key: whole[self._places[key]].view(like.dtype).view(like.shape).data
                 for key, like in self._at_rest.items()
             }
-        )
+        self._install(self._gathered)
 
     def _release(self, *_: Any) -> None:
         self._users = max(0, self._users - 1)  # an earlier hook may have raised before `_gather`
         if not self._users:
+            gathered, self._gathered = self._gathered, {}
             self._install(self._at_rest)
+            self._on_release({f"{self.name}.{key}": each for key, each in gathered.items()})
 
     def _install(self, tensors: dict[str, Tensor]) -> None:
         for key, module, attribute in self._slots:
             parameter_slots(module)[attribute] = tensors[key]
 
 
-class _AtRest(nn.Parameter):
-    """Has a sharded weight's shape, dtype and device, and refuses to be read."""
-
-    name_in_recipe: str
+class _AtRest(Placeholder):
+    """Stands for a sharded weight, on its device."""
 
     @classmethod
-    def like(cls, weight: Tensor, name: str, device: torch.device) -> Tensor:
+    def like(cls, weight: Tensor, path: str, device: torch.device) -> Tensor:
         empty = torch.empty((), dtype=weight.dtype, device=device).expand(weight.shape)
         if type(empty) is not Tensor:  # it is being traced
             return empty
-        (made := cls(empty, requires_grad=False)).name_in_recipe = name
+        (made := cls(empty, requires_grad=False)).path = path
         return made
 
-    @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        for tensor in read_tensors(func, args, kwargs or {}):
-            if isinstance(tensor, cls):
-                raise Failure(
-                    f"{tensor.name_in_recipe} is used outside the call of its block{users_line()}, "
-                    "and this strategy shards it.\nCall the block, or use a strategy that keeps "
-                    "the weights whole."
-                )
-        with without_torch_function():
-            return func(*args, **kwargs or {})
+    def complaint(self) -> str:
+        return (
+            f"{self.path} is used outside the call of its block{users_line()}, and this strategy "
+            "shards it.\nCall the block, or use a strategy that keeps the weights whole."
+        )

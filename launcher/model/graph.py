@@ -6,7 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.distributed.torch_internals import AccumulateGrad, is_sparse_lookup, output_dtypes
+from launcher.distributed.torch_internals.autograd import (
+    AccumulateGrad,
+    is_sparse_lookup,
+    output_dtypes,
+)
 
 
 def graph_nodes(loss: Tensor) -> Iterator[Any]:

@@ -16,14 +16,12 @@ from torch import Tensor
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from launcher.base.nested import flat_tensors, map_tensors
-from launcher.distributed.torch_internals import (
+from launcher.distributed.torch_internals.dispatch import (
     TorchDispatchMode,
     argument_of,
-    local_part,
-    shares_storage,
-    storage_id,
     written_arguments,
 )
+from launcher.distributed.torch_internals.tensors import local_part, shares_storage, storage_id
 
 # Batched products are left out: in attention they give the scores, which are the largest tensors.
 _PRODUCTS = ("mm", "addmm", "_scaled_mm", "convolution")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from launcher.base.callers import is_engine_calling
 from launcher.base.nested import map_tensors
-from launcher.distributed.torch_internals import (
+from launcher.distributed.torch_internals.dispatch import (
     TorchDispatchMode,
     without_torch_function,
     written_arguments,

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from launcher.base.errors import Refusal, some
 from launcher.data.seeding import derive, seed_host
-from launcher.distributed.torch_internals import version, without_weak_references
+from launcher.distributed.torch_internals.modules import without_weak_references
+from launcher.distributed.torch_internals.tensors import version
 from launcher.model.blocks import children_first, inner_first
 from launcher.recipe import Recipe
 

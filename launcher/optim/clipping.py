@@ -3,7 +3,7 @@
 import torch
 from torch.optim import Optimizer
 
-from launcher.distributed.torch_internals import foreach_clamp_, foreach_mul_
+from launcher.distributed.torch_internals.tensors import foreach_clamp_, foreach_mul_
 from launcher.optim.factory import FUSABLE
 
 

@@ -10,7 +10,7 @@ from launcher.base.notices import notice
 from launcher.checkpoints.reader import Reader
 from launcher.distributed.shard import Shard
 from launcher.distributed.state import Collection
-from launcher.distributed.torch_internals import foreach_lerp_
+from launcher.distributed.torch_internals.tensors import foreach_lerp_
 from launcher.inspection.writes import WeightBackup
 from launcher.model.buffers import Buffers
 from launcher.records.settings import TrainSettings

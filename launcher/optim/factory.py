@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from launcher.base.callers import users_line
 from launcher.base.errors import Refusal, Unsupported, some
 from launcher.base.notices import notice
-from launcher.distributed.torch_internals import has_own_state_dict
+from launcher.distributed.torch_internals.optimizers import has_own_state_dict
 from launcher.optim.assignment import Group
 from launcher.records.settings import OptimizerSettings
 from launcher.targets import Target, convert, parameters

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from launcher.distributed.torch_internals import has_own_state_dict
+from launcher.distributed.torch_internals.optimizers import has_own_state_dict
 
 
 @dataclass

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from launcher.base.notices import collecting, notice
 from launcher.distributed.shard import Shard, balance_over_ranks
-from launcher.distributed.torch_internals import has_own_state_dict
+from launcher.distributed.torch_internals.optimizers import has_own_state_dict
 from launcher.optim.factory import OptimizerFactory
 from launcher.strategies import Strategy
 

@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from launcher.distributed.torch_internals import convert_own_state
+from launcher.distributed.torch_internals.modules import convert_own_state
 
 
 def move_unregistered_state(model: nn.Module, device: torch.device) -> None:

@@ -54,7 +54,7 @@ from torch.optim import Optimizer
 
 from launcher.distributed.coalescing import CoalescedAllReduce
 from launcher.distributed.shard import Shard
-from launcher.distributed.torch_internals import step_optimizer
+from launcher.distributed.torch_internals.optimizers import step_optimizer
 from launcher.distributed.world import World
 from launcher.hardware import Hardware
 from launcher.precision import Precision

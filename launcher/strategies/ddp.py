@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from launcher.base.errors import Failure, Refusal, some
 from launcher.base.notices import notice
-from launcher.distributed.torch_internals import GradBucket
+from launcher.distributed.torch_internals.collectives import GradBucket
 from launcher.model.graph import unused
 from launcher.records.plan import Plan
 from launcher.strategies.base import Clip, Setup, Strategy

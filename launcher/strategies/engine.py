@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from launcher.base.notices import notice
 from launcher.distributed.shard import Shard, padded_slice
-from launcher.distributed.torch_internals import accumulation_hooks
+from launcher.distributed.torch_internals.autograd import accumulation_hooks
 from launcher.precision import Precision
 from launcher.records.plan import Plan
 from launcher.strategies.adaptation import keep_recurrent_weights_in_place, move_unregistered_state

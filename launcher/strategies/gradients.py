@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from launcher.base.errors import Failure, some
-from launcher.distributed.torch_internals import foreach_norm
+from launcher.distributed.torch_internals.tensors import foreach_norm
 
 _ROW_LENGTH = 1 << 12
 _SPLIT_ABOVE = 1 << 16

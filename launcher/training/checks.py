@@ -26,6 +26,7 @@ class StepChecks:
 
     def before_step(self, due: Sequence[Phase]) -> None:
         self._inspector.before_step(self._runner.step, (phase.name for phase in due))
+        self._runner.frozen.writes.by_values = self._inspector.runs_full_checks
 
     def before_optimizer(self, phase: Phase, scaled_norm: float) -> None:
         if self._inspector.runs_full_checks:
@@ -45,7 +46,7 @@ class StepChecks:
         inspector.after_updates(updated, buffers_before, batch.source_rank, is_split)
 
     def after_step(self) -> None:
-        self._runner.frozen.check_unchanged(by_values=self._inspector.runs_full_checks)
+        self._runner.frozen.writes.check()
         self._inspector.after_step(bool(self._runner.hooks))
 
     def check_progress(

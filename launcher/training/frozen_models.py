@@ -8,11 +8,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from launcher.base.errors import Failure, Refusal, some
+from launcher.base.errors import Refusal, some
 from launcher.data.seeding import derive, seed_host
-from launcher.distributed.torch_internals import is_fake, version
-from launcher.distributed.transfers import read_scalars
+from launcher.distributed.torch_internals.tracing import is_fake
 from launcher.distributed.world import World
+from launcher.inspection.frozen_weights import FrozenWeightCheck
 from launcher.inspection.writes import bit_checksum
 from launcher.marks import frozen_names
 from launcher.model.blocks import separable
@@ -54,7 +54,7 @@ class FrozenModels:
         self.blocks: list[FrozenBlock] = []
         self.digests: dict[str, str] = {}  # of each model's weights
         self._recipe, self._world = recipe, world
-        self._whole: dict[str, Tensor] = {}  # the weights that are not sharded, so can be written
+        self.writes = FrozenWeightCheck()
         taken = set(named_tensors(trained).values()) if self.models else set()
         for name, model in self.models.items():
             if shared := [key for key, tensor in named_tensors(model).items() if tensor in taken]:
@@ -65,8 +65,6 @@ class FrozenModels:
             taken |= set(named_tensors(model).values())
         for name, model in self.models.items():
             self._place(name, model, derive(seed, "frozen", name), shards and world.size > 1)
-        self._versions = [version(tensor) for tensor in self._whole.values()]
-        self._checksums = [bit_checksum(tensor) for tensor in self._whole.values()]
         for theirs in world.gather(self.digests) if self.models else ():
             for name in (name for name, digest in self.digests.items() if theirs[name] != digest):
                 raise Refusal(
@@ -79,39 +77,27 @@ class FrozenModels:
         values = take_initial_values(recipe, model, seed, None, partial(frozen_blocks, recipe))
         paths = {module: path for path, module in model.named_modules()}
         chosen = frozen_blocks(recipe, model) if shards else []
-        blocks = [FrozenBlock(f"{name}.{paths[each]}", each, self._world) for each in chosen]
+        blocks = [
+            FrozenBlock(f"{name}.{paths[each]}", each, self._world, self.writes.inspect_gathered)
+            for each in chosen
+        ]
         holders = {id(p): (b, key) for b in blocks for key, p in b.module.named_parameters()}
         tensors, stored, checksums = named_tensors(model), set(model.state_dict()), []
         for key, value in values:
             if key in stored and not is_fake(value):
-                checksums.append((key, value.shape, value.dtype, int(bit_checksum(value))))
+                self.writes.remember(f"{name}.{key}", checksum := int(bit_checksum(value)))
+                checksums.append((key, value.shape, value.dtype, checksum))
             if holder := holders.get(id(tensors[key])):
                 holder[0].keep(holder[1], value)
-            elif key in stored:
-                self._whole[f"{name}.{key}"] = tensors[key]
             tensors[key].data = value.new_empty(0) if holder else value.to(device)
         model.to(device)  # for the modules that keep more than their tensors, as an RNN does
+        for key, tensor in tensors.items():
+            if key in stored and id(tensor) not in holders:
+                self.writes.watch(f"{name}.{key}", tensor)
         for block in blocks:
             block.begin()
         self.blocks += blocks
         self.digests[name] = hashlib.sha256(repr(sorted(checksums)).encode()).hexdigest()
-
-    def check_unchanged(self, *, by_values: bool) -> None:
-        """No checkpoint would hold a change. One through `.data` shows only in the values."""
-        if not (tensors := self._whole.values()):
-            return
-        same = [version(t) == old for t, old in zip(tensors, self._versions, strict=True)]
-        if by_values or not all(same):
-            pairs = zip(tensors, self._checksums, strict=True)
-            same = list(map(bool, read_scalars([bit_checksum(t) == old for t, old in pairs])))
-        if changed := [
-            name for name, is_same in zip(self._whole, same, strict=True) if not is_same
-        ]:
-            raise Failure(
-                f"the recipe has changed {some(changed)}, of a @frozen model, which no checkpoint "
-                "holds.\nMake a moving teacher a part of model(), with requires_grad_(False), and "
-                "update it in an @after_step method."
-            )
 
     @property
     def dtypes(self) -> set[torch.dtype]:

@@ -12,14 +12,13 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from launcher.base.callers import users_line
 from launcher.base.errors import Failure, some
-from launcher.distributed.torch_internals import (
+from launcher.distributed.torch_internals.modules import (
     parameter_slots,
     without_sharding_load_hooks,
-    without_torch_function,
 )
 from launcher.distributed.transfers import read_scalars
 from launcher.inspection.writes import bit_checksum
-from launcher.model.operations import read_tensors
+from launcher.model.placeholder import Placeholder
 from launcher.optim.phase import Phase
 from launcher.running import bindings
 from launcher.strategies.full_tensors import by_name, copies_by_name, gather_full_tensor
@@ -165,7 +164,7 @@ class FullWeights:
                 )
             else:
                 stand_ins[name] = _NotGathered(torch.empty(shape, device="meta"), learns)
-                vars(stand_ins[name])["name_in_model"] = name
+                vars(stand_ins[name])["path"] = name
         with self._swapped_in(stand_ins) as replaced:
             yield
         if replaced:
@@ -205,20 +204,11 @@ def _refuse_call(own: set[nn.Module], module: nn.Module, arguments: Any) -> None
         )
 
 
-class _NotGathered(nn.Parameter):
+class _NotGathered(Placeholder):
     """Stands for a parameter that the method has not asked for, and that is not gathered."""
 
-    name_in_model: str
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        for tensor in read_tensors(func, args, kwargs or {}):
-            if isinstance(tensor, cls):
-                raise Failure(
-                    f"an @after_step method uses {tensor.name_in_model}{users_line()}, and does "
-                    "not name it.\nAdd it to the names, or give none, which gathers every weight."
-                )
-        with without_torch_function():
-            return func(*args, **kwargs or {})
+    def complaint(self) -> str:
+        return (
+            f"an @after_step method uses {self.path}{users_line()}, and does not name it.\n"
+            "Add it to the names, or give none, which gathers every weight."
+        )

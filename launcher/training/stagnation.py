@@ -8,7 +8,7 @@ from torch import Tensor
 from launcher.base.errors import some
 from launcher.base.notices import notice
 from launcher.distributed.shard import Shard
-from launcher.distributed.torch_internals import local_part
+from launcher.distributed.torch_internals.tensors import local_part
 from launcher.distributed.transfers import read_scalars
 from launcher.inspection.writes import bit_checksum
 from launcher.optim.phase import Phase

@@ -18,7 +18,7 @@ from launcher.base.nested import map_tensors
 from launcher.callback import Callback, overrides
 from launcher.data.seeding import derive, host_state, sample_seeds, seed_host
 from launcher.data.sources import MicroBatch, Source
-from launcher.distributed.torch_internals import has_running_statistics, is_batch_norm
+from launcher.distributed.torch_internals.modules import has_running_statistics, is_batch_norm
 from launcher.distributed.world import World
 from launcher.framework import FrameworkRecipe, Runtime
 from launcher.gathering import answering

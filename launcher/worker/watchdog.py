@@ -120,11 +120,11 @@ class Watchdog:
     def _find_mismatch(self, quiet: float) -> str | None:
         """Compare pending collectives with the next rank, through files, since both are stuck."""
         rank, size = self._place.rank, self._place.size
-        has_torch = "launcher.distributed.torch_internals" in sys.modules
+        has_torch = "launcher.distributed.torch_internals.collectives" in sys.modules
         if size == 1 or quiet < _QUIET_SECONDS or not has_torch:
             self._next_look = _QUIET_SECONDS
             return None
-        from launcher.distributed.torch_internals import unfinished_collectives
+        from launcher.distributed.torch_internals.collectives import unfinished_collectives
 
         with suppress(OSError, ValueError):
             if quiet >= self._next_look:  # ever more rarely, since a look holds the GIL for a while

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from launcher import Recipe, Refusal, after_step, context, frozen, rollout
+from launcher import Recipe, Refusal, after_step, context, frozen, phase, rollout
 from launcher.base.errors import Failure
 from launcher.data.seeding import sample_seeds
-from launcher.distributed.torch_internals import storage_id
+from launcher.distributed.torch_internals.tensors import storage_id
 from tests.contract.test_pretraining import using
 from tests.recipes import randomise
 from tests.support.cells import engines, over
@@ -104,6 +104,36 @@ def assert_as_by_hand(run, tolerance):
 def test_rollout_with_a_teacher_matches_plain_pytorch(train, cell, ranks):
     how = [*cell.overrides(), "train.micro_batch_size=2"]
     assert_as_by_hand(train(*using(Walking), *SETTINGS, *how, ranks=ranks), 3 * cell.tolerance)
+
+
+class InTurns(Walking):
+    """Its two phases train one layer each, on the same rollout."""
+
+    @phase("0")
+    def first(self, model, batch):
+        return self.loss(model, batch)
+
+    @phase("3", every=2)
+    def last(self, model, batch):
+        return 2 * self.loss(model, batch)
+
+
+@pytest.mark.matrix(but=["fsdp*cpu"])
+@over(ranks=[2], keep=lambda cell: engines("32")(cell) and cell.strategy != "colossalai_gemini")
+def test_each_update_on_a_rollout_runs_the_phases_that_are_due(train, cell, ranks):
+    how = [*cell.overrides(), "train.micro_batch_size=2"]
+    run, recipe = train(*using(InTurns), *SETTINGS, *how, ranks=ranks), InTurns()
+    model = recipe.model()
+    initial = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    for step, batch in enumerate(recipe.train_data().split(5), start=1):
+        with torch.no_grad():
+            places = recipe.walk(model, batch, sample_seeds(3, step, range(5)))
+        due = [(recipe.first, model[0]), (recipe.last, model[3])][: 2 - step % 2]
+        for loss, layer in due * 2:
+            model.zero_grad()
+            loss(model, places).backward()
+            torch.optim.SGD(layer.parameters(), 0.1).step()
+    assert update_error(run.weights, model.state_dict(), initial) < 3 * cell.tolerance
 
 
 SHARDED = ("fsdp", "deepspeed3", "colossalai_gemini")
@@ -211,6 +241,48 @@ class Moving(Walking):
     @after_step
     def follow(self, model):
         self.teacher[0].bias.data.add_(0.1)
+
+
+class Drifting(nn.Linear):
+    def __init__(self, write):
+        super().__init__(4, 4)
+        self.write = write
+
+    def forward(self, x):
+        if self.write == "data":
+            self.bias.data.add_(0.1)
+        elif self.write == "same values":
+            self.bias.clamp_(-100, 100)
+        elif context.step == 3 and (self.write == "late" or not torch.is_grad_enabled()):
+            self.bias.add_(0.1)
+        return super().forward(x)
+
+
+class SelfChanging(Walking):
+    """A block of its teacher writes to its own weight, which a sharded block would forget."""
+
+    def __init__(self, write):
+        super().__init__(updates=1)
+        self.write = write
+
+    @frozen
+    def teacher(self):
+        return nn.Sequential(nn.Linear(4, 4), Drifting(self.write))
+
+    def loss(self, model, batch):
+        with torch.inference_mode(self.write == "same values"):
+            wanted = self.teacher(batch)
+        return functional.mse_loss(model(batch), wanted.clone())
+
+
+@pytest.mark.matrix(but=["cpu-fsdp"])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_write_inside_a_frozen_block_stops_the_run(train, strategy):
+    job = [*using(SelfChanging), *SETTINGS, f"strategy={strategy}"]
+    train(*job, "+recipe.write=same values", ranks=2)
+    for write in ("data", "late", "in the rollout"):
+        with pytest.raises(Failure, match=r"has changed teacher.1.bias"):
+            train(*job, f"+recipe.write={write}", ranks=2)
 
 
 class Remembering(Walking):

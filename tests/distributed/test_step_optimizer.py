@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.distributed.torch_internals import step_optimizer
+from launcher.distributed.torch_internals.optimizers import step_optimizer
 
 OPTIONS = st.fixed_dictionaries(
     {

@@ -12,7 +12,9 @@ from launcher.base.errors import Failure
 from launcher.base.nested import flat_tensors
 from launcher.distributed.coalescing import CoalescedAllReduce
 from launcher.distributed.shard import Shard, padded_slice
-from launcher.distributed.torch_internals import all_gather_into, is_freed, next_node_number
+from launcher.distributed.torch_internals.autograd import next_node_number
+from launcher.distributed.torch_internals.collectives import all_gather_into
+from launcher.distributed.torch_internals.tensors import is_freed
 from launcher.strategies.base import Setup
 
 

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from launcher.base.errors import Failure
 from launcher.distributed.shard import Shard, padded_slice
-from launcher.distributed.torch_internals import is_freed
+from launcher.distributed.torch_internals.tensors import is_freed
 from launcher.model.operations import operation_name, reads_values
 from launcher.strategies.base import Setup
 from launcher.strategies.colossalai.frozen import FrozenShards

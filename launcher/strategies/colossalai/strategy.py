@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from launcher.base.errors import Refusal
 from launcher.base.libraries import installed_version
 from launcher.distributed.shard import Shard
-from launcher.distributed.torch_internals import accumulation_hooks, gradient_hooks
+from launcher.distributed.torch_internals.autograd import accumulation_hooks, gradient_hooks
 from launcher.records.plan import Plan
 from launcher.strategies.base import Clip, Setup
 from launcher.strategies.capabilities import ZERO_STAGES, Capabilities, Feature, untraceable_hooks

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from launcher.base.nested import flat_tensors
-from launcher.distributed.torch_internals import next_node_number, saved_since
+from launcher.distributed.torch_internals.autograd import next_node_number, saved_since
 
 
 class SavedViews:

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from launcher.distributed.shard import Shard, padded_slice
-from launcher.distributed.torch_internals import local_part, outside_tracing
+from launcher.distributed.torch_internals.tensors import local_part
+from launcher.distributed.torch_internals.tracing import outside_tracing
 from launcher.strategies.base import Setup
 from launcher.strategies.tensor_parallel.group import TensorParallelGroup, notice_dropout
 from launcher.strategies.tensor_parallel.plan import resolve_plan

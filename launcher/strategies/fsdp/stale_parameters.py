@@ -13,11 +13,8 @@ from torch import Tensor, nn
 from launcher.base.callers import users_line
 from launcher.base.errors import Failure
 from launcher.base.nested import flat_tensors
-from launcher.distributed.torch_internals import (
-    accumulation_hooks,
-    gradient_hooks,
-    without_torch_function,
-)
+from launcher.distributed.torch_internals.autograd import accumulation_hooks, gradient_hooks
+from launcher.distributed.torch_internals.dispatch import without_torch_function
 from launcher.model.operations import reads_values
 
 

@@ -16,13 +16,8 @@ from launcher.base.libraries import require
 from launcher.base.nested import flat_tensors, map_tensors
 from launcher.base.notices import notice
 from launcher.distributed.shard import Shard
-from launcher.distributed.torch_internals import (
-    is_dtensor,
-    is_freed,
-    is_view,
-    local_part,
-    parameter_slots,
-)
+from launcher.distributed.torch_internals.modules import parameter_slots
+from launcher.distributed.torch_internals.tensors import is_dtensor, is_freed, is_view, local_part
 from launcher.distributed.world import World
 from launcher.model.blocks import separable
 from launcher.records.plan import Plan
