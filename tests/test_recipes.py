@@ -127,6 +127,7 @@ def test_gan_draws_the_digit_that_it_is_asked_for(cli):
     assert (run.path / "media/ema%2Fsamples/step-001600.png").exists()
 
 
+@pytest.mark.matrix
 def test_contrastive_training_reaches_90_percent_under_a_sharded_strategy(cli):
     sharded = ["strategy=colossalai", "hardware.devices=2", "train.steps=150"]
     untrained = cli("evaluate", "recipe=contrastive", "--json").expect(0).out

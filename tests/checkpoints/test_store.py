@@ -94,7 +94,7 @@ def test_large_export_is_sharded_into_files_with_an_index(train, tmp_path):
     assert_identical(weights, run.weights)
 
 
-@pytest.mark.matrix(but=["one-bit", "edited"])
+@pytest.mark.matrix(but=["one-bit"])
 @pytest.mark.parametrize(
     ("name", "damage"),
     [

@@ -279,7 +279,7 @@ CHAOS = ["train.steps=33", "train.batch_size=8", "train.eval_every=5", "checkpoi
 
 @pytest.mark.draws(1)
 @over(ranks=[2], keep=engines("16"))
-@pytest.mark.matrix(but=["fsdp*cpu"])
+@pytest.mark.matrix(but=["ddp*cpu"])
 def test_run_completes_through_random_faults_with_the_undisturbed_result(cli, cell, ranks, seed):
     arguments = [*using(Unlucky), *RUN, *CHAOS, *cell.overrides()]
     print(drawn := drawn_faults(f"{seed} {cell}", 30))
@@ -303,7 +303,7 @@ class Straggling(recipes.Stack):
         return super().loss(model, batch)
 
 
-@pytest.mark.matrix(but=["forward-fsdp"])
+@pytest.mark.matrix(but=["forward-ddp"])
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed strategy.stage=3", "colossalai"])
 @pytest.mark.parametrize("where", ["data", "forward"])
 @pytest.mark.cpu_only  # a simulated device has no clock

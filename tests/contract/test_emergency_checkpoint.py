@@ -49,7 +49,7 @@ def assert_saves_last_step(train, arguments, ranks, *how):
     assert resumed.column("step") == [*range(1, 10), 9]
 
 
-@pytest.mark.matrix(but=["fsdp*cpu", "deepspeed3*cpu", "colossalai2*cpu"])
+@pytest.mark.matrix(but=["fsdp*cpu", "colossalai2*cpu"])
 @over(ranks=[2], keep=engines("32", "16"))
 def test_error_on_one_rank_saves_the_last_completed_step(train, cell, ranks):
     arguments = [*using(FailingMidStep), *ARGUMENTS, *cell.overrides()]

@@ -139,14 +139,7 @@ def test_write_in_compiled_code_gets_a_notice(train):
     assert run.weights["teacher"].abs().min() > 0
 
 
-@pytest.mark.matrix(
-    but=[
-        "fsdp*cpu-Routed",
-        "deepspeed3*cpu-Spectral",
-        "gemini*cpu-Encoder",
-        "colossalai2*cpu-Routed",
-    ]
-)
+@pytest.mark.matrix(but=["fsdp*cpu-Routed", "deepspeed3*cpu-Spectral", "colossalai2*cpu-Routed"])
 @pytest.mark.parametrize("recipe", [hazards.Spectral, hazards.Routed, hazards.Encoder])
 @over(ranks=[2], keep=engines("bf16"))
 def test_weights_can_be_used_with_fp32_inputs_outside_autocast(train, cell, ranks, recipe):
@@ -167,14 +160,14 @@ def test_ranks_that_all_gather_different_weights_raise(train, cell, ranks):
         )
 
 
-@pytest.mark.matrix(but=["fsdp*cpu", "deepspeed3*cpu", "gemini*cpu"])
+@pytest.mark.matrix(but=["fsdp*cpu", "gemini*cpu"])
 @over(ranks=[3], keep=engines("32", "16"))
 def test_ranks_may_call_the_model_unequally_often_in_evaluation(train, cell, ranks):
     arguments = [*using(hazards.Generating), *ARGUMENTS, *cell.overrides(), "train.eval_every=4"]
     assert_matches_plain(train(*arguments, ranks=ranks), hazards.Generating, cell.tolerance)
 
 
-@pytest.mark.matrix(but=["fsdp*cpu", "deepspeed3*cpu"])
+@pytest.mark.matrix(but=["fsdp*cpu"])
 @over(ranks=[2], keep=engines("32", "16"))
 def test_activation_checkpointing_of_a_stateful_block_is_bit_identical(train, cell, ranks):
     arguments = [*using(hazards.Recomputed), *ARGUMENTS, *cell.overrides()]

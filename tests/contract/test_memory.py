@@ -136,7 +136,7 @@ def assert_sharded_from_start_to_export(train, cell, ranks):
     assert stages == ["start", "step", "host", "export"]
 
 
-@pytest.mark.matrix(but=["fsdp-32-x4-cuda-False"])
+@pytest.mark.matrix
 @pytest.mark.parametrize("lora", [False, True])
 @only_on_gpus(ranks=[4], keep=shards_weights)
 def test_rank_holds_only_its_shard_of_a_pretrained_model(train, tmp_path, cell, ranks, lora):

@@ -78,7 +78,7 @@ def test_forward_pass_does_not_keep_all_weights_gathered(train, cell, ranks):
     assert max(run.column("gathered")) < 0.6 * run.record["parameters"]
 
 
-@pytest.mark.matrix(but=["fsdp*cpu", "deepspeed3*cpu"])
+@pytest.mark.matrix(but=["fsdp*cpu"])
 @over(ranks=[2], keep=one_of_each("32", "16"))
 def test_meta_device_model_is_initialised_identically_under_every_strategy(train, cell, ranks):
     arguments = ["recipe=stack", "+recipe.meta=true", *Setting().overrides()]

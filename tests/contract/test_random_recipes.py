@@ -126,7 +126,7 @@ def random_case(seed):
     return patterns, cell, ranks, None if "batch_norm" in patterns else micro, draw.random() < 0.25
 
 
-@pytest.mark.matrix(but=["0", "1"])
+@pytest.mark.matrix(but=["1"])
 @pytest.mark.draws(6)
 def test_random_recipe_matches_plain_pytorch_or_raises(train, seed):
     patterns, cell, ranks, micro, recomputes = random_case(seed)

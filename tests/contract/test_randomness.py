@@ -13,7 +13,7 @@ INITIAL = plain_run(recipes.Tangle, Setting()).initial
 
 
 # On a GPU, dropout's masks depend on the dtype.
-@pytest.mark.matrix(but=["ddp*x2-cuda", "fsdp*x3-cpu"])
+@pytest.mark.matrix(but=["fsdp*x2-cuda"])
 @over(ranks=[2, 3], keep=one_of_each("32", "16"), on_gpus=one_of_each("32"))
 def test_shuffling_augmentation_and_dropout_match_a_single_process(train, cell, ranks):
     alone = train(*RANDOM, "strategy=single")

@@ -27,7 +27,7 @@ def assert_resumes_exactly(train, arguments, ranks):
 
 
 @pytest.mark.matrix(
-    but=["ddp*x2-cpu", "fsdp*x1-cuda", "deepspeed3*x1-cpu", "colossalai2*x3-cpu", "gemini*x1-cpu"]
+    but=["ddp*x2-cpu", "fsdp*x1-cuda", "deepspeed3*x1-cpu", "colossalai2*x2-cpu", "gemini*x1-cpu"]
 )
 @pytest.mark.slow
 @over(ranks=[1, 2, 3], keep=one_of_each("16"))
@@ -84,7 +84,7 @@ def test_checkpoint_resumes_under_every_strategy(train, writer, optimizer):
         assert (run.weights["frozen.weight"] == expected.weights["frozen.weight"]).all()
 
 
-@pytest.mark.matrix(but=["NAdam"])
+@pytest.mark.matrix
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["ASGD", "Adadelta", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop"]

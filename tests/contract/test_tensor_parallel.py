@@ -41,7 +41,7 @@ def test_update_matches_plain_pytorch_and_weights_are_split(train, cell, ranks):
     assert held["first.weight"] == 4 * 16 * 2 // ranks
 
 
-@pytest.mark.matrix(but=["hybrid"])
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("more", "nodes"),
     [("train.activation_checkpointing=true", 1), ("strategy.hybrid=true", 2)],
@@ -62,7 +62,7 @@ def test_compile_matches_plain_pytorch(train):
     assert_matches(run, plain_run(wide.Gpt, ADAMW), 1e-5)
 
 
-@pytest.mark.matrix(but=["llama"])
+@pytest.mark.matrix(but=["llama-False"])
 @pytest.mark.parametrize(
     ("kind", "lora"),
     [
@@ -80,7 +80,7 @@ def test_transformers_model_is_split_by_its_own_plan(train, kind, lora):
     assert run.measured[0][0][name] * 4 == run.weights[name].numel()
 
 
-@pytest.mark.matrix(but=["deepspeed3*cpu", "ddp*cpu"])
+@pytest.mark.matrix(but=["ddp*cpu"])
 @over(ranks=[2], keep=engines("32", "16"))
 def test_checkpoints_move_to_and_from_every_other_strategy(train, cell, ranks):
     run = train(*GPT, *SPLIT, ranks=4, stop_after=3)

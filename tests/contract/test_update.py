@@ -76,7 +76,7 @@ def test_adamw_update_matches_plain_pytorch(train, cell, ranks):
     assert_matches(*tangle(train, cell, ranks, Setting("adamw")), cell.tolerance)
 
 
-@pytest.mark.matrix(but=["colossalai2*cpu-value", "deepspeed3*cpu-norm", "fsdp*cpu-value"])
+@pytest.mark.matrix(but=["colossalai2*cpu-value", "fsdp*cpu-norm"])
 @pytest.mark.parametrize(
     "setting",
     [Setting("adamw", clip_value=0.02), Setting(clip_norm=None, clip_value=0.05)],
@@ -87,7 +87,7 @@ def test_clipping_by_value_matches_plain_pytorch(train, cell, ranks, setting):
     assert_matches(*tangle(train, cell, ranks, setting), cell.tolerance)
 
 
-@pytest.mark.matrix(but=["ddp-32*cpu", "deepspeed3-bf16*cpu", "gemini*cpu"])
+@pytest.mark.matrix(but=["ddp-32*cpu", "gemini*cpu"])
 @over(ranks=[2], keep=lambda cell: not cell.offload and cell.precision in ("32", "bf16"))
 def test_batch_norm_with_micro_batches_matches_plain_pytorch(train, cell, ranks):
     # Three micro-batches on two ranks: one runs a filler. Step 2 is skipped.
@@ -113,7 +113,7 @@ def test_buffers_match_plain_pytorch_after_a_skipped_step_and_recomputation(trai
         torch.testing.assert_close(got, wanted, rtol=0, atol=cell.tolerance)
 
 
-@pytest.mark.matrix(but=["gemini*cpu", "deepspeed2*cpu"])
+@pytest.mark.matrix(but=["deepspeed2*cpu"])
 @over(ranks=[2], keep=one_of_each("16"))
 def test_activation_checkpointing_recomputes_blocks_and_keeps_the_update(train, cell, ranks):
     run, expected = tangle(train, cell, ranks, Setting(), "train.activation_checkpointing=true")

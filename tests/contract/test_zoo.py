@@ -38,7 +38,7 @@ def cases():
 
 # Of the sample, `make test` runs each model and each of the main engines.
 IN_MAKE_TEST = [
-    *("Encoder-colossalai1", "Decoder-deepspeed3-32", "EncoderDecoder-colossalai2", "Vision"),
+    *("Encoder-colossalai1", "Decoder-deepspeed3-32", "Vision-fsdp"),
     *("Experts-ddp", "UNet-deepspeed0", "Lora-deepspeed1", "Transformer", "Lstm-deepspeed2"),
 ]
 

@@ -50,7 +50,7 @@ def test_losses_and_update_are_trls(train, model, tmp_path, records, adapts):
     assert update_error(final, {name: expected[name] for name in final}, initial) < 1e-4
 
 
-@pytest.mark.matrix(but=["fsdp-32*cpu-True", "gemini-bf16*cpu-False"])
+@pytest.mark.matrix(but=["gemini-bf16*cpu-False"])
 @pytest.mark.parametrize("adapts", [False, True])
 @over(ranks=[3], keep=in_any_precision)
 def test_every_engine_gives_the_same_update(train, model, tmp_path, cell, ranks, adapts):

@@ -241,7 +241,7 @@ def test_a_model_that_is_loaded_whole_has_its_constants_in_fp32(tmp_path):
     assert torch.equal(embedding(torch.arange(4)), expected.get_input_embeddings()(torch.arange(4)))
 
 
-@pytest.mark.matrix(but=["ddp-32-x2-cpu"])
+@pytest.mark.matrix(but=["ddp-32-x2-cpu-True"])
 @pytest.mark.parametrize("tied", [False, True])
 @over(ranks=[2], keep=engines("32", "16"))
 def test_added_tokens_train_under_lora(train, tmp_path, cell, ranks, tied):

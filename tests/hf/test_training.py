@@ -80,7 +80,7 @@ def logits(model):
     return model.eval()(torch.arange(5, 25)[None]).logits.detach()
 
 
-@pytest.mark.matrix(but=["fsdp*cpu", "deepspeed3*cpu"])
+@pytest.mark.matrix(but=["fsdp*cpu"])
 @over(ranks=[2], keep=one_of_each("32", "bf16"))
 def test_lora_with_packing_is_the_same_under_every_strategy(train, llama, cell, ranks):
     alone = train(*tuning(llama, "recipe.lora.rank=2", "strategy=single"))

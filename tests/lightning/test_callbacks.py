@@ -192,3 +192,18 @@ def test_new_data_begins_an_epoch_and_the_module_knows_the_whole_length(cli):
     assert run.column("place") == [20, 21, 22, 30, 31] and set(run.column("length")) == {9}
     later = cli.train("later", "checkpoint.load=branch/checkpoints/step-000008")
     assert later.column("place") == [31]
+
+
+class FailingTest(Staged):
+    def test_step(self, batch):
+        raise ValueError("the test set is broken")
+
+
+@pytest.mark.cpu_only
+def test_failed_test_set_keeps_the_training_and_says_how_to_export(cli):
+    own = [f"recipe.module._target_={__name__}.FailingTest", "recipe.test=true", "train.epochs=1"]
+    failed = cli(*job("Plain"), *own, "hydra.run.dir=run").expect(1)
+    assert "the test set is broken" in failed.err and "recipe.test=false" in failed.text
+    rows = cli.run("run").column("loss")
+    cli("resume", "run", "recipe.test=false").expect(0)
+    assert cli.run("run").column("loss") == rows and "net.0.bias" in cli.run("run").weights

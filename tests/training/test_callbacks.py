@@ -222,7 +222,7 @@ class Reading(Callback):
             context.log("output", model(torch.ones(1, 4, device=weight.device)).float().sum())
 
 
-@pytest.mark.matrix(but=["fsdp*cuda", "deepspeed3*cpu", "colossalai2*cpu", "gemini*cpu"])
+@pytest.mark.matrix(but=["fsdp*cuda", "colossalai2*cpu", "gemini*cpu"])
 @over(ranks=[2], keep=engines("32", "16"))
 def test_the_whole_model_has_the_master_weights_and_can_be_called(train, cell, ranks):
     arguments = [*SHORT, "train.steps=3", *cell.overrides()]

@@ -72,9 +72,7 @@ TUNING = {
 }
 
 
-@pytest.mark.matrix(
-    but=["cpu-overlap-deepspeed2", "cpu-frugal-deepspeed3", "cpu-aligned-deepspeed1"]
-)
+@pytest.mark.matrix(but=["cpu-overlap-deepspeed2", "cpu-aligned-deepspeed1"])
 @pytest.mark.slow
 @pytest.mark.parametrize("cell", [Cell("deepspeed", "32", stage) for stage in range(4)], ids=str)
 @pytest.mark.parametrize("tuning", TUNING)
