@@ -35,7 +35,12 @@ class _Halt(Exception):
 def _has_not_accepted(plan: Plan) -> bool:
     """A refusal clears the overrides too, and may be on disk before the cluster reports it."""
     record = plan.run.load()
-    return bool(record.pending_overrides or record.refused)
+    return bool(record.pending_overrides) or _has_refused_overrides(plan, record)
+
+
+def _has_refused_overrides(plan: Plan, record: Record) -> bool:
+    """The record gets them as training begins. A later refusal is about something else."""
+    return bool(record.refused) and record.overrides != plan.overrides
 
 
 class SearchDriver(JobEvents):
@@ -153,7 +158,8 @@ class SearchDriver(JobEvents):
 
     def ended(self, plan: Plan, record: Record) -> None:
         self._callbacks.ended(plan, record)
-        if record.refused and any(each.folder == plan.folder for each in self._on_probation):
+        is_on_probation = any(each.folder == plan.folder for each in self._on_probation)
+        if is_on_probation and _has_refused_overrides(plan, record):
             assert plan.resumed
             self._trials.record.later = self.later_before
             own = " ".join(plan.resumed.overrides)

@@ -2,29 +2,33 @@
 
 from collections.abc import Mapping
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from launcher.base.errors import Failure, some
 from launcher.distributed.torch_internals.tensors import version
 from launcher.distributed.torch_internals.tracing import is_fake
 from launcher.distributed.transfers import read_scalars
 from launcher.inspection.writes import bit_checksum
+from launcher.model.weights import named_tensors
 
 
 class FrozenWeightCheck:
     """Compares a weight with its first checksum once its version counter has moved.
 
-    A write through `.data` moves no counter, so with `by_values` every weight is compared.
+    A write through `.data` moves no counter, and nor does putting another tensor in a weight's
+    place. So with `by_values`, every weight is looked up again and compared.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, models: Mapping[str, nn.Module]) -> None:
         self.by_values = False
-        self._checksums: dict[str, int] = {}
+        self._models = models
+        self._checksums: dict[str, Tensor] = {}
         self._resident: dict[str, tuple[Tensor, int]] = {}  # with the version that was last seen
         self._is_same: dict[str, Tensor] = {}  # on the device, until `check` reads them together
 
-    def remember(self, name: str, checksum: int) -> None:
-        self._checksums[name] = checksum
+    def remember(self, name: str, weight: Tensor) -> None:
+        """`weight` must be on the device, whose integers may be narrower than the host's."""
+        self._checksums[name] = bit_checksum(weight)
 
     def watch(self, name: str, weight: Tensor) -> None:
         """For a weight that stays on the device."""
@@ -37,9 +41,10 @@ class FrozenWeightCheck:
                 self._compare(name, weight)
 
     def check(self) -> None:
+        current = self._look_up() if self.by_values else {}
         for name, (weight, seen) in self._resident.items():
             if self.by_values or version(weight) != seen:
-                self._compare(name, weight)
+                self._compare(name, current.get(name, weight))
                 self.watch(name, weight)
         if not self._is_same:
             return
@@ -48,11 +53,19 @@ class FrozenWeightCheck:
         if changed := [name for name, is_same in results if not is_same]:
             raise Failure(
                 f"the recipe has changed {some(changed)}, of a @frozen model, which no checkpoint "
-                "holds.\nMake a moving teacher a part of model(), with requires_grad_(False), and "
-                "update it in an @after_step method."
+                "holds.\nMake a change that is needed only once in the @frozen method. Make a "
+                "moving teacher a part of model(), with requires_grad_(False), and update it in "
+                "an @after_step method."
             )
 
+    def _look_up(self) -> dict[str, Tensor]:
+        return {
+            f"{name}.{key}": tensor
+            for name, model in self._models.items()
+            for key, tensor in named_tensors(model).items()
+        }
+
     def _compare(self, name: str, weight: Tensor) -> None:
-        if name in self._checksums and not is_fake(weight):
-            is_same = bit_checksum(weight.detach()) == self._checksums[name]
+        if (first := self._checksums.get(name)) is not None and not is_fake(weight):
+            is_same = bit_checksum(weight.detach().to(first.device)) == first
             self._is_same[name] = is_same & self._is_same.get(name, is_same)

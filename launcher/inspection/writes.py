@@ -25,7 +25,7 @@ from launcher.distributed.torch_internals.tensors import (
 )
 from launcher.strategies import Strategy
 
-_GRID_COLUMNS = 1024
+_GRID_COLUMNS = 1021  # a prime: over an even number, equal changes of a high bit would cancel
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

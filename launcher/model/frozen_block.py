@@ -36,7 +36,7 @@ class FrozenBlock:
     ) -> None:
         self.name, self.module, self._world = name, module, world
         self._on_release = on_release
-        self._gathered: dict[str, Tensor] = {}
+        self._is_whole = False
         self._slots = slots_of(module)
         self._places: dict[str, slice] = {}
         self._at_rest: dict[str, Tensor] = {}
@@ -81,18 +81,21 @@ class FrozenBlock:
             whole = self.shard.new_empty(len(self.shard) * self._world.size)
             all_gather_into(whole, self.shard, self._world.group)
             # `data` gives each weight a version counter of its own, which starts at 0.
-            self._gathered = {
+            gathered = {
                 key: whole[self._places[key]].view(like.dtype).view(like.shape).data
                 for key, like in self._at_rest.items()
             }
-        self._install(self._gathered)
+        self._install(gathered)
+        self._is_whole = True
 
     def _release(self, *_: Any) -> None:
         self._users = max(0, self._users - 1)  # an earlier hook may have raised before `_gather`
-        if not self._users:
-            gathered, self._gathered = self._gathered, {}
-            self._install(self._at_rest)
-            self._on_release({f"{self.name}.{key}": each for key, each in gathered.items()})
+        if self._users or not self._is_whole:
+            return
+        used = {key: parameter_slots(module).get(name) for key, module, name in self._slots}
+        self._install(self._at_rest)
+        self._is_whole = False
+        self._on_release({f"{self.name}.{key}": t for key, t in used.items() if t is not None})
 
     def _install(self, tensors: dict[str, Tensor]) -> None:
         for key, module, attribute in self._slots:

@@ -54,7 +54,7 @@ class FrozenModels:
         self.blocks: list[FrozenBlock] = []
         self.digests: dict[str, str] = {}  # of each model's weights
         self._recipe, self._world = recipe, world
-        self.writes = FrozenWeightCheck()
+        self.writes = FrozenWeightCheck(self.models)
         taken = set(named_tensors(trained).values()) if self.models else set()
         for name, model in self.models.items():
             if shared := [key for key, tensor in named_tensors(model).items() if tensor in taken]:
@@ -84,12 +84,13 @@ class FrozenModels:
         holders = {id(p): (b, key) for b in blocks for key, p in b.module.named_parameters()}
         tensors, stored, checksums = named_tensors(model), set(model.state_dict()), []
         for key, value in values:
-            if key in stored and not is_fake(value):
-                self.writes.remember(f"{name}.{key}", checksum := int(bit_checksum(value)))
-                checksums.append((key, value.shape, value.dtype, checksum))
             if holder := holders.get(id(tensors[key])):
                 holder[0].keep(holder[1], value)
             tensors[key].data = value.new_empty(0) if holder else value.to(device)
+            if key in stored and not is_fake(value):
+                checksums.append((key, value.shape, value.dtype, int(bit_checksum(value))))
+                placed = value.to(device) if holder else tensors[key].detach()
+                self.writes.remember(f"{name}.{key}", placed)
         model.to(device)  # for the modules that keep more than their tensors, as an RNN does
         for key, tensor in tensors.items():
             if key in stored and id(tensor) not in holders:

@@ -74,7 +74,7 @@ class ItemSource:
         return Items(cached("hf_prompts", [*inputs, *self.pretrained.tokenizer_files], self._write))
 
     def _write(self, folder: Path) -> None:
-        stats, columns = DataStats(), dict[str, None]()
+        stats, columns, objects = DataStats(), dict[str, None](), set[str]()
         encoder = Encoder(lambda: self.pretrained.tokenizer, self.context)
         with (folder / "items").open("wb") as items, (folder / "ends").open("wb") as ends:
             for records in self.data.by_file(self.parser.is_header):
@@ -90,13 +90,18 @@ class ItemSource:
                         raise Refusal(f"{record.where}: {error}") from None
                     if self._fits(item, record.where, stats):
                         stats.examples += 1
+                        objects.update(_take_out_objects(item.get("columns", {})))
                         columns |= dict.fromkeys(item.get("columns", ()))
-                        items.write(_stored(item, record.where))
+                        items.write(typed_json.dumps(item) + b"\n")
                         ends.write(items.tell().to_bytes(8, "little"))
                 stats.files.append(stats.examples - sum(stats.files))
         stats.warnings, stats.turn_ends = list(encoder.warnings), list(encoder.turn_ends)
+        stats.warnings += [
+            f"the column {name} holds objects, such as images, so no reward function gets it."
+            for name in sorted(objects)
+        ]
         stats.finish(folder, self.context, self.long)
-        (folder / "columns.json").write_text(json.dumps(list(columns)))
+        (folder / "columns.json").write_text(json.dumps([n for n in columns if n not in objects]))
 
     def _fits(self, item: Item, where: str, stats: DataStats) -> bool:
         """It may cut an item's answers, but never its prompt."""
@@ -113,8 +118,9 @@ class ItemSource:
         return is_cut
 
 
-def _stored(item: Item, where: str) -> bytes:
-    try:
-        return typed_json.dumps(item) + b"\n"
-    except TypeError as error:
-        raise Refusal(f"{where}: {error}.\nRemove that column, or convert it to text.") from None
+def _take_out_objects(columns: dict[str, Any]) -> list[str]:
+    """Remove the columns that the cache cannot hold, such as images. Returns their names."""
+    names = [name for name, value in columns.items() if not typed_json.can_store(value)]
+    for name in names:
+        del columns[name]
+    return names

@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-_TAG = "$type"
+_TAG = "$launcher.typed_json"
 _MICROSECOND = timedelta(microseconds=1)
 # How each type is written and read. A datetime is also a date, so it comes first.
 _CODECS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
@@ -30,12 +30,23 @@ def loads(data: bytes) -> Any:
     return json.loads(data, object_hook=_untagged)
 
 
+def can_store(value: Any) -> bool:
+    try:
+        dumps(value)
+    except TypeError:
+        return False
+    return True
+
+
 def _tagged(value: Any) -> dict[str, Any]:
     for kind, (write, _) in _CODECS.items():
         if isinstance(value, kind):
-            return {_TAG: kind.__name__, "$value": write(value)}
-    raise TypeError(f"it holds a {type(value).__name__}, which cannot be stored")
+            return {_TAG: [kind.__name__, write(value)]}
+    raise TypeError(f"a {type(value).__name__} cannot be stored")
 
 
 def _untagged(found: dict[str, Any]) -> Any:
-    return _READERS[found[_TAG]](found["$value"]) if found.keys() == {_TAG, "$value"} else found
+    if _TAG not in found:
+        return found
+    kind, value = found[_TAG]
+    return _READERS[kind](value)

@@ -247,9 +247,14 @@ class Drifting(nn.Linear):
     def __init__(self, write):
         super().__init__(4, 4)
         self.write = write
+        self.register_buffer("center", torch.zeros(4))
 
     def forward(self, x):
-        if self.write == "data":
+        if self.write == "new buffer":
+            self.center = self.center + 0.1
+        elif self.write == "new weight":
+            self.bias = nn.Parameter(self.bias + 0.1, requires_grad=False)
+        elif self.write == "data":
             self.bias.data.add_(0.1)
         elif self.write == "same values":
             self.bias.clamp_(-100, 100)
@@ -280,8 +285,8 @@ class SelfChanging(Walking):
 def test_write_inside_a_frozen_block_stops_the_run(train, strategy):
     job = [*using(SelfChanging), *SETTINGS, f"strategy={strategy}"]
     train(*job, "+recipe.write=same values", ranks=2)
-    for write in ("data", "late", "in the rollout"):
-        with pytest.raises(Failure, match=r"has changed teacher.1.bias"):
+    for write in ("data", "late", "in the rollout", "new buffer", "new weight"):
+        with pytest.raises(Failure, match=r"has changed teacher.1.(bias|center)"):
             train(*job, f"+recipe.write={write}", ranks=2)
 
 

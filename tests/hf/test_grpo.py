@@ -1,16 +1,20 @@
 """`recipe=hf_grpo`, against TRL's `GRPOTrainer` on the same completions."""
 
 import json
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from functools import partial
+from unittest.mock import Mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 from launcher.recipes.hf.generation import SeededDraw
+from launcher.recipes.hf.prompt_cache import ItemSource
+from launcher.recipes.hf.prompts import PromptParser, prompt_of
 from launcher.recipes.hf.rewards import Rewards
+from transformers import AutoTokenizer
 
 from launcher import Refusal
 from launcher.data.seeding import sample_seeds
@@ -128,7 +132,7 @@ def test_ranks_that_generate_together_draw_the_same(train, model, tmp_path, how)
 
 TYPED = {
     "day": date(2024, 2, 29),
-    "moment": datetime(2024, 2, 29, 1, 2, 3, 4, tzinfo=UTC),
+    "moment": datetime(2024, 2, 29, 1, 2, 3, 4, tzinfo=timezone.utc),
     "clock": time(23, 59),
     "span": timedelta(days=-2, microseconds=7),
     "raw": b"\x00\xff",
@@ -149,6 +153,16 @@ def test_reward_function_gets_parquet_columns_with_their_types(train, model, tmp
     own = [f"recipe.rewards.types._target_={__name__}.sees_types", "recipe.generations=2"]
     own += ["recipe.sampling.max_tokens=2", "train.batch_size=2", "train.steps=1"]
     assert train(*job("hf_grpo", model, tmp_path / "p.parquet", *own)).column("reward") == [1]
+
+
+@pytest.mark.cpu_only
+def test_column_of_objects_is_left_out_with_a_warning(model, tmp_path):
+    records = [Mock(columns={"prompt": "blue?", "picture": object(), "answer": 4})]
+    data = Mock(identity=[str(tmp_path)], by_file=lambda _: [records])
+    pretrained = Mock(tokenizer=AutoTokenizer.from_pretrained(model), tokenizer_files=[])
+    items = ItemSource(data, pretrained, PromptParser({}, ()), prompt_of, 64, 8, "drop").items()
+    assert items[0]["columns"] == {"answer": 4}
+    assert "the column picture holds objects" in items.stats.warnings[0]
 
 
 @pytest.mark.cpu_only
