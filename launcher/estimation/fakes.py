@@ -1,9 +1,11 @@
 """Stand-ins for the other ranks and for untraceable engines, so that one process can estimate."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -50,7 +52,8 @@ class FakeWorld(World):
 def fake_world(ranks: int) -> Iterator[World]:
     init_fake_process_group(0, ranks)
     try:
-        yield FakeWorld(0, ranks, torch.device("cpu"))
+        with patch.dict(os.environ, RANK="0", WORLD_SIZE=str(ranks)):  # which a recipe may read
+            yield FakeWorld(0, ranks, torch.device("cpu"))
     finally:
         dist.destroy_process_group()
 

@@ -47,6 +47,7 @@ class Reference:
 def make_reference(plan: Plan, precisions: set[DtypePair], layouts: set[BatchSplit]) -> bytes:
     """Return a pickled `Reference`. Unpickled, its tensors would go through shared memory."""
     enter(plan)
+    plan.run.path.mkdir(parents=True, exist_ok=True)  # a recipe may write to `context.folder`
     hardware = assemble(plan)[1].hardware
     with hardware.activate(Place("verify")):
         runs = _PlainRuns(

@@ -261,13 +261,12 @@ def test_changed_sources_are_refused_unless_meant(train):
 @pytest.mark.slow
 @pytest.mark.matrix
 def test_stream_that_fails_on_one_rank_fails_the_run_after_a_save(train):
-    with pytest.raises(ValueError, match="a bad line"):
+    with pytest.raises(RuntimeError, match="ValueError: a bad line"):
         train(*MIXED, "recipe.fails=true", ranks=2)
     assert train.last.checkpoints == [f"step-{train.last.column('step')[-1]:06d}"]
 
 
 @pytest.mark.slow
-@pytest.mark.matrix
 @pytest.mark.cpu_only
 def test_verify_and_estimate_take_a_mixture(cli):
     own = [*MIXED[:1], f"recipe._target_={__name__}.Mixed", "hardware.devices=2", "strategy=fsdp"]
