@@ -1,15 +1,15 @@
 """Build a recipe's model and hand it to a strategy. The order of these steps matters."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from launcher.base.errors import Refusal
 from launcher.distributed.world import World
-from launcher.hardware.heap import allocating_with_mmap
+from launcher.hardware.heap import allocating_with_mmap, release_freed_memory
 from launcher.inspection.hooks import watching_hooks
 from launcher.inspection.inspector import Inspector
 from launcher.inspection.views import KeptViews
@@ -32,6 +32,8 @@ from launcher.records.plan import Plan
 from launcher.strategies import Setup, Strategy
 from launcher.training.frozen_models import FrozenModels
 from launcher.training.runner import ModelRunner, ParameterLayout
+
+_LARGE_TENSOR = 1 << 18  # elements
 
 
 def prepare_runner(
@@ -109,10 +111,21 @@ def prepare_runner(
         frozen=others,
     )
     with allocating_with_mmap():
-        runner.write(initial)
+        runner.write(_trimming_heap(initial))
     views.find_left_behind(strategy)
     phases = optimizers.phases(layout.shapes)
     return runner, _compiled(runner, blocks, phases) if settings.train.compile else phases
+
+
+def _trimming_heap(values: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """malloc prefers a hole in the heap to mmap, and a tensor that is freed there stays resident.
+
+    A recipe's `prepare` can leave holes that hold many blocks of the model.
+    """
+    for name, value in values:
+        yield name, value
+        if value.numel() >= _LARGE_TENSOR:
+            release_freed_memory()
 
 
 def _compiled(runner: ModelRunner, blocks: Sequence[nn.Module], phases: list[Phase]) -> list[Phase]:
