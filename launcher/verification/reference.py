@@ -4,6 +4,7 @@ import math
 import pickle
 from dataclasses import dataclass, replace
 from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Literal
 
 import torch
@@ -47,9 +48,9 @@ class Reference:
 def make_reference(plan: Plan, precisions: set[DtypePair], layouts: set[BatchSplit]) -> bytes:
     """Return a pickled `Reference`. Unpickled, its tensors would go through shared memory."""
     enter(plan)
-    plan.run.path.mkdir(parents=True, exist_ok=True)  # a recipe may write to `context.folder`
     hardware = assemble(plan)[1].hardware
-    with hardware.activate(Place("verify")):
+    with hardware.activate(Place("verify")), TemporaryDirectory() as folder:
+        plan = replace(plan, folder=folder)  # a recipe may write to `context.folder`
         runs = _PlainRuns(
             partial(PlainTraining, plan, hardware, gathering=set()), precisions - {FP32}
         )
