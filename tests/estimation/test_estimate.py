@@ -53,7 +53,7 @@ def estimate(cli, *arguments):
     return json.loads(cli("estimate", "--json", *arguments).expect(0).out)
 
 
-@pytest.mark.matrix(but=["fsdp-bf16-x2*1"])
+@pytest.mark.matrix(but=["micro_batch_size"])
 @pytest.mark.parametrize(
     "how",
     [
