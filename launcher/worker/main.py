@@ -77,7 +77,8 @@ def work(plan: Plan, place: Place, status: RankStatus | None = None) -> Exit:
         has_stopped = watchdog.status.is_stopping and place.rank
         if has_stopped and plan.run.load().state in ("stopped", "cancelled"):
             return Exit.STOPPED  # rank 0 has been stopped in work of its own
-        return _record_error(plan, place, error, prints=bool(status))
+        is_refused = isinstance(error, Refusal) and not watchdog.status.steps_taken
+        return _record_error(plan, place, error, is_refused, prints=bool(status))
     # The run is recorded as ended, so a process group that hangs as it closes is not waited for.
     with watchdog.with_timeout(_TEARDOWN_SECONDS * bool(status)):
         held.close()
@@ -169,8 +170,10 @@ def _describe(error: BaseException, plan: Plan) -> tuple[str, str | None]:
     return redact(message), trace and redact(trace)
 
 
-def _record_error(plan: Plan, place: Place, error: BaseException, prints: bool) -> Exit:
-    (message, trace), refused = _describe(error, plan), isinstance(error, Refusal)
+def _record_error(
+    plan: Plan, place: Place, error: BaseException, refused: bool, prints: bool
+) -> Exit:
+    message, trace = _describe(error, plan)
     try:
         plan.fail(refused=refused, error=message, traceback=trace, failed_rank=place.rank)
     finally:

@@ -11,6 +11,8 @@ from functools import partial
 
 import pytest
 
+from launcher import Refusal
+from tests import recipes
 from tests.support.command import wait_until
 
 pytestmark = pytest.mark.slow
@@ -192,3 +194,22 @@ def test_failure_to_write_metrics_saves_the_last_step(cli):
     long = ["recipe=line", "train.steps=400", "train.log_every=1"]
     run = cli.train("run", *long, status=1, prepare=limit)
     assert run.record["step"] > 50 and run.checkpoints == [f"step-{run.record['step']:06d}"]
+
+
+class Refusing(recipes.Line):
+    def __init__(self, at):
+        super().__init__()
+        self.at = at
+
+    def loss(self, model, batch):
+        if self.step == self.at:
+            raise Refusal("this record is bad.")
+        return super().loss(model, batch)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("step", "status"), [(1, 2), (2, 1)])
+def test_bad_input_counts_as_refused_only_before_any_training(cli, step, status):
+    recipe = [f"recipe._target_={__name__}.Refusing", f"+recipe.at={step}"]
+    record = cli.train("run", *LINE, *recipe, status=status).record
+    assert (record["error"], record["refused"]) == ("this record is bad.", status == 2)
