@@ -25,7 +25,6 @@ from launcher.distributed.torch_internals.tensors import is_wrapper
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
-_ATTENTION_BACKWARD = CPU_ATTENTION_BACKWARD
 
 # Operation -> the position of a result that it returns in fp32 whatever its inputs.
 _UPCAST_OPERATIONS = {
@@ -33,7 +32,7 @@ _UPCAST_OPERATIONS = {
     aten.convolution.default: None,
     aten.convolution_backward.default: None,
     CPU_ATTENTION: 1,  # the log-sum-exp
-    _ATTENTION_BACKWARD: None,
+    CPU_ATTENTION_BACKWARD: None,
     aten.mkldnn_rnn_layer.default: None,  # an LSTM, which torch cannot run at all otherwise
     aten.mkldnn_rnn_layer_backward.default: None,
 }
@@ -78,7 +77,7 @@ def replaced_kernels() -> Iterator[None]:
     slow = {dtype for dtype in (torch.float16, torch.bfloat16) if not has_fast_kernels(dtype)}
     dtypes = dict.fromkeys(_UPCAST_OPERATIONS, slow)
     if not cpu_has_amx():  # then this is slow even where products are fast
-        dtypes[_ATTENTION_BACKWARD] = slow | {torch.bfloat16}
+        dtypes[CPU_ATTENTION_BACKWARD] = slow | {torch.bfloat16}
     with temporary_kernels("aten") as library:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that a kernel is being replaced

@@ -253,16 +253,13 @@ class Pretrained:
 
     def stops(self) -> list[int]:
         """The tokens at which the model's own settings end a generation."""
-        known = self.skeleton().generation_config.eos_token_id
-        return [
-            each for each in (known if isinstance(known, list) else [known]) if each is not None
-        ]
+        return _stops_of(self.skeleton().generation_config)
 
     def save_stops(self, folder: Path, tokens: list[str]) -> list[str]:
         """Have generation from an export also end at these tokens. Returns those that are new."""
         if not tokens:
             return []
-        own, known = self.skeleton().generation_config, self.stops()
+        known = _stops_of(own := self.skeleton().generation_config)
         ids = dict(zip(tokens, self.tokenizer.convert_tokens_to_ids(tokens), strict=True))
         if new := [token for token in tokens if ids[token] not in known]:
             own.eos_token_id = [*known, *map(ids.get, new)]
@@ -402,3 +399,8 @@ def _quietly() -> Iterator[None]:
         logging.set_verbosity(level)
         if has_bar:
             logging.enable_progress_bar()
+
+
+def _stops_of(generation_config: Any) -> list[int]:
+    known = generation_config.eos_token_id
+    return [each for each in (known if isinstance(known, list) else [known]) if each is not None]

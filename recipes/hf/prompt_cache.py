@@ -90,9 +90,8 @@ class ItemSource:
                         raise Refusal(f"{record.where}: {error}") from None
                     if self._fits(item, record.where, stats):
                         stats.examples += 1
-                        objects.update(_take_out_objects(item.get("columns", {})))
+                        items.write(_encode(item, objects) + b"\n")
                         columns |= dict.fromkeys(item.get("columns", ()))
-                        items.write(typed_json.dumps(item) + b"\n")
                         ends.write(items.tell().to_bytes(8, "little"))
                 stats.files.append(stats.examples - sum(stats.files))
         stats.warnings, stats.turn_ends = list(encoder.warnings), list(encoder.turn_ends)
@@ -118,9 +117,12 @@ class ItemSource:
         return is_cut
 
 
-def _take_out_objects(columns: dict[str, Any]) -> list[str]:
-    """Remove the columns that the cache cannot hold, such as images. Returns their names."""
-    names = [name for name, value in columns.items() if not typed_json.can_store(value)]
-    for name in names:
-        del columns[name]
-    return names
+def _encode(item: Item, objects: set[str]) -> bytes:
+    """Columns that the cache cannot hold, such as images, leave the item and join `objects`."""
+    try:
+        return typed_json.dumps(item)
+    except TypeError:
+        columns = item["columns"]
+        objects.update(name for name in columns if not typed_json.can_store(columns[name]))
+        item["columns"] = {name: columns[name] for name in columns if name not in objects}
+        return typed_json.dumps(item)
