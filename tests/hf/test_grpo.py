@@ -111,23 +111,26 @@ def test_same_completions_and_weights_however_it_is_run(
         assert update_error(*final, weights_in(model)) < 3 * cell.tolerance
 
 
-@pytest.mark.matrix
-@pytest.mark.parametrize(
-    "how",
-    [
-        ["strategy=fsdp", "train.gather_for_rollout=false"],
-        ["strategy=deepspeed", "strategy.stage=3", "train.gather_for_rollout=false"],
-        ["strategy=fsdp", "strategy.tensor_parallel=2"],
-    ],
-    ids=["fsdp", "deepspeed3", "tensor_parallel"],
-)
-def test_ranks_that_generate_together_draw_the_same(train, model, tmp_path, how):
+def assert_two_ranks_draw_the_same(train, model, tmp_path, *how):
     own = playing(model, tmp_path, "recipe.held_out=0.25", "train.steps=2")
     plain, together = train(*own), train(*own, *how, ranks=2)
     assert drawn(together) == drawn(plain)
     assert together.column("eval_reward") == pytest.approx(plain.column("eval_reward"))
     final = (weights_in(each.path / "pretrained") for each in (together, plain))
     assert update_error(*final, weights_in(model)) < 1e-4
+
+
+@pytest.mark.matrix
+@over(ranks=[2], keep=lambda cell: engines("32")(cell) and cell.engine in ("fsdp", "deepspeed3"))
+def test_ranks_that_generate_on_sharded_weights_draw_the_same(train, model, tmp_path, cell, ranks):
+    how = [*cell.overrides(), "train.gather_for_rollout=false"]
+    assert_two_ranks_draw_the_same(train, model, tmp_path, *how)
+
+
+@pytest.mark.matrix
+def test_ranks_that_generate_with_tensor_parallelism_draw_the_same(train, model, tmp_path):
+    how = ["strategy=fsdp", "strategy.tensor_parallel=2"]
+    assert_two_ranks_draw_the_same(train, model, tmp_path, *how)
 
 
 TYPED = {

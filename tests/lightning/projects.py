@@ -1,9 +1,11 @@
 """The code of the project in template/, and its own training script, which runs on Lightning."""
 
 import json
+import os
 import warnings
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import hydra
 import lightning
@@ -162,6 +164,7 @@ def on_lightning(folder, *overrides):
         torch.random.fork_rng(),
         warnings.catch_warnings(),
         torch.autograd.set_detect_anomaly(False),
+        patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"),  # a .ckpt holds the config
     ):
         warnings.simplefilter("ignore")
         torch.manual_seed(config.seed)
@@ -171,9 +174,9 @@ def on_lightning(folder, *overrides):
         trainer = hydra.utils.instantiate(config.trainer, _partial_=True)(
             callbacks=[*callbacks, epochs := Epochs()], logger=False
         )
-        trainer.fit(module, data, ckpt_path=config.ckpt_path, weights_only=False)
+        trainer.fit(module, data, ckpt_path=config.ckpt_path)
         steps, saver = trainer.global_step, trainer.checkpoint_callback
         best = saver and saver.monitor and saver.best_model_path
-        (tested,) = trainer.test(module, data, best or None, verbose=False, weights_only=False)
+        (tested,) = trainer.test(module, data, best or None, verbose=False)
     weights = module.state_dict()
     return Reference(initial, weights, steps, epochs.validations, epochs.last, tested, module)

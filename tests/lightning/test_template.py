@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import lightning
 import pytest
 import torch
 
@@ -18,6 +19,10 @@ pytestmark = pytest.mark.slow
 
 PROJECT = ["--config-dir", "configs", "recipe=lightning"]
 EMA = "+callbacks.ema={_target_:lightning.pytorch.callbacks.EMAWeightAveraging,decay:0.8}"
+needs_ema = pytest.mark.skipif(
+    not hasattr(lightning.pytorch.callbacks, "EMAWeightAveraging"),
+    reason="it uses EMAWeightAveraging, which came with Lightning 2.6",
+)
 
 
 @pytest.fixture
@@ -81,7 +86,9 @@ CASES = {
 
 
 @pytest.mark.matrix(but=["cpu-ema", "min-epochs*cpu", "cpu-min-epochs", "cpu-limit"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(n, marks=[needs_ema] * (EMA in CASES[n])) for n in CASES]
+)
 def test_trainers_options_and_callbacks_mean_what_they_mean_there(cli, project, case):
     run = cli.train("run", *project, *CASES[case])
     assert_matches(run, on_lightning(cli.folder / "theirs", *CASES[case]))
@@ -104,7 +111,7 @@ def test_resume_restores_the_callbacks_on_other_ranks(cli, project, runs_itself)
 
 
 @pytest.mark.matrix(but=["fsdp*cpu-False"])
-@pytest.mark.parametrize("averages", [False, True])
+@pytest.mark.parametrize("averages", [False, pytest.param(True, marks=needs_ema)])
 @over(ranks=[2], keep=engines("32"))
 def test_run_goes_on_from_a_ckpt_as_lightning_does(cli, project, averages, cell, ranks):
     job = [NO_BEST, "callbacks.smoothing=null", "model.optimizer.lr=0.1", *[EMA] * averages]
