@@ -101,7 +101,7 @@ class Bench:
 
     def start(self, command: Command, **variables: str) -> Process:
         shared = {
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
             "LAUNCHER_CACHE": str(self.folder / "cache"),
