@@ -2,6 +2,6 @@
 
 Data flows from `records.py` (files) through `layouts.py` (columns) and `tokens.py` to `examples.py`
 (the cache) and `batches.py`. Prompts and preferences go through `prompts.py` and `prompt_cache.py`
-instead. `base.py` loads and exports the model, with `pretrained.py` and `lora.py`, and `logits.py`
-runs it.
+instead. `base.py` loads and exports the model, with `pretrained.py`, `exporting.py` and `lora.py`,
+and `logits.py` runs it.
 """

@@ -17,6 +17,7 @@ from ..gpt import decay_matrices_only
 from . import batches
 from .batches import Batch
 from .examples import Sample
+from .exporting import first_difference, save_model, save_stops, save_tokenizer
 from .hub import by_name
 from .lora import Lora, merging, plain_name, save_adapter
 from .pretrained import Pretrained
@@ -126,21 +127,21 @@ class PretrainedRecipe(Recipe):
         if self.lora.rank:
             adapted = self._adapted(pretrained.skeleton())
             save_adapter(adapted, weights, folder / "adapter", bool(pretrained.added_tokens))
-            pretrained.save_tokenizer(folder / "adapter")
-            if new := pretrained.save_stops(folder / "adapter", stops):
+            save_tokenizer(pretrained, folder / "adapter")
+            if new := save_stops(pretrained, folder / "adapter", stops):
                 notice(
                     f"the model has learnt to stop at {', '.join(new)}, and PEFT takes the end "
                     f"tokens from {self.name}. Give `generate` the generation_config of adapter/."
                 )
             read = merging(adapted, weights)
             names = {plain_name(name): name for name in weights}
-            if other := pretrained.first_difference(lambda name: weights[names[name]]):
+            if other := first_difference(pretrained, lambda name: weights[names[name]]):
                 notice(
                     f"warning: the run's {other} is not that of {self.name}, so adapter/ does not "
                     "fit that model. Use pretrained/, which has the merged weights."
                 )
             elif not self.lora.merge:
                 return
-        pretrained.save(folder / "pretrained", read)
-        pretrained.save_stops(folder / "pretrained", stops)
-        pretrained.save_tokenizer(folder / "pretrained")
+        save_model(pretrained, folder / "pretrained", read)
+        save_stops(pretrained, folder / "pretrained", stops)
+        save_tokenizer(pretrained, folder / "pretrained")

@@ -1,4 +1,4 @@
-"""Load a pretrained Hugging Face model into a run, and export the trained one in its format.
+"""Load a pretrained Hugging Face model into a run.
 
 The model is built on the meta device, and each block is read as the launcher asks for it, so no
 rank holds it whole. That needs files that have each weight as the model has it.
@@ -6,9 +6,7 @@ rank holds it whole. That needs files that have each weight as the model has it.
 
 import copy
 import json
-import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -20,11 +18,12 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from launcher import Refusal, notice
 from launcher.cache import cached
 from launcher.text import read_chunks
-from launcher.weights import WeightFiles, write_weights
+from launcher.weights import WeightFiles
 
 from .hub import MORE_TEMPLATES, NOT_WEIGHTS, fetch_model
 from .logits import Logits
-from .probe import ModelTraits, probe_model
+from .probe import ModelTraits
+from .trial_load import try_loading
 
 _KEYS = "pretrained_keys"  # on a module: the name in the files of each of its own parameters
 
@@ -190,13 +189,13 @@ class Pretrained:
         model = self.skeleton()
         if self.from_scratch:
             return model
-        keys = self._keys(model)
+        keys = self.keys(model)
         for prefix, module in model.named_modules():
             own = module.named_parameters(prefix, recurse=False, remove_duplicate=False)
             vars(module)[_KEYS] = {name.rpartition(".")[2]: keys[name] for name, _ in own}
         for name, buffer in model.named_buffers():
             if name in keys:
-                buffer.copy_(self._files[keys[name]])
+                buffer.copy_(self.files[keys[name]])
         return model
 
     def fill(self, module: nn.Module) -> None:
@@ -206,7 +205,7 @@ class Pretrained:
         for name, key in vars(module).get(_KEYS, {}).items():
             weight = getattr(module, name)
             if weight.numel() and not weight.is_meta:  # or it is tied, and another block's
-                _copy_rows(self._files[key], weight)
+                _copy_rows(self.files[key], weight)
 
     @cached_property
     def _initialise(self) -> Callable[[nn.Module], None]:
@@ -238,62 +237,22 @@ class Pretrained:
             model.generation_config = GenerationConfig.from_pretrained(self.folder)
         return model
 
-    def save(self, folder: Path, read: Callable[[str], Tensor]) -> None:
-        """Write what `from_pretrained` loads, asking `read` for one weight at a time."""
-        model = self.skeleton()
-        if not self.is_direct:
-            _save_converted(model, folder, read)
-            return
-        distinct = {*dict(model.named_parameters()), *dict(model.named_buffers())}
-        write_weights(folder, {n: t for n, t in model.state_dict().items() if n in distinct}, read)
-        model.config.architectures, model.config.dtype = [type(model).__name__], torch.float32
-        model.config.save_pretrained(folder)
-        for path in self.folder.glob("generation_config.json"):
-            shutil.copyfile(path, folder / path.name)
-
     def stops(self) -> list[int]:
         """The tokens at which the model's own settings end a generation."""
-        return _stops_of(self.skeleton().generation_config)
-
-    def save_stops(self, folder: Path, tokens: list[str]) -> list[str]:
-        """Have generation from an export also end at these tokens. Returns those that are new."""
-        if not tokens:
-            return []
-        known = _stops_of(own := self.skeleton().generation_config)
-        ids = dict(zip(tokens, self.tokenizer.convert_tokens_to_ids(tokens), strict=True))
-        if new := [token for token in tokens if ids[token] not in known]:
-            own.eos_token_id = [*known, *map(ids.get, new)]
-            # Not `save_pretrained`, which refuses the inconsistent settings that many models have.
-            values = own.to_diff_dict() | {"_from_model_config": False}
-            (folder / "generation_config.json").write_text(json.dumps(values, indent=2) + "\n")
-        return new
-
-    def save_tokenizer(self, folder: Path) -> None:
-        if self.has_tokenizer:
-            self.tokenizer.save_pretrained(folder)
-
-    def first_difference(self, read: Callable[[str], Tensor]) -> str | None:
-        """The first weight in which the files differ from `read` by more than rounding."""
-        model = self.skeleton()
-        keys = self._keys(model) if any(self.folder.glob("model.safetensors*")) else {}
-        for name, weight in model.named_parameters():
-            if name in keys and (self.is_direct or weight is model.get_input_embeddings().weight):
-                theirs = self._files[keys[name]]
-                ours = read(name)[: len(theirs)] if theirs.ndim else read(name)
-                if not torch.allclose(ours.float(), theirs.float(), rtol=2**-8, atol=1e-7):
-                    return str(name)
-        return None
+        return stops_of(self.skeleton().generation_config)
 
     @cached_property
-    def _files(self) -> WeightFiles:
+    def files(self) -> WeightFiles:
         return WeightFiles(self.folder)
 
-    def _keys(self, model: Any) -> dict[str, str]:
+    def keys(self, model: Any) -> dict[str, str]:
         """For the names in a model's `state_dict`, those in the files, where there are any."""
+        if not any(self.folder.glob("model.safetensors*")):
+            return {}
         tensors, found = model.state_dict(keep_vars=True), dict[int, str]()
         for name, tensor in tensors.items():
             for key in (name, name.removeprefix(f"{model.base_model_prefix}.")):
-                if key in self._files:
+                if key in self.files:
                     found.setdefault(id(tensor), key)
         return {name: found[id(tensor)] for name, tensor in tensors.items() if id(tensor) in found}
 
@@ -308,68 +267,10 @@ class Pretrained:
         return findings
 
     def _probe(self, folder: Path) -> None:
-        """Have transformers load a few layers, and see what they do and how they were stored."""
-        has_files = any(self.folder.glob("model.safetensors*")) and not self.from_scratch
         skeleton = self.skeleton(is_resized=False)
-        keys = self._keys(skeleton) if has_files else {}
-        with _quietly():
-            try:
-                model, loading = self._first_layers(_layers_of_each_kind(skeleton))
-                traits = probe_model(model)
-            except Exception:  # some models do not work without their later layers
-                model, loading = self._first_layers(None)
-                traits = probe_model(model)
-        loaded = model.state_dict()
-        unlike = [name for name in skeleton.state_dict() if name not in keys] or [
-            name
-            for name, key in keys.items()
-            if name in loaded and not torch.equal(loaded[name].float(), self._files[key].float())
-        ]
-        obstacle = unlike and f"transformers makes {unlike[0]} from other tensors of its files"
-        obstacle = obstacle if has_files else "it has no safetensors files"
-        findings = {
-            "behaviour": traits,
-            "obstacle": "" if self.from_scratch else obstacle,
-            "missing": sorted(loading["missing_keys"]),
-        }
+        source, keys = (None, {}) if self.from_scratch else (self.folder, self.keys(skeleton))
+        findings = try_loading(skeleton, self.config, source, keys)
         (folder / "findings.json").write_text(json.dumps(findings))
-
-    def _first_layers(self, count: int | None) -> tuple[Any, dict[str, Any]]:
-        from transformers import AutoModelForCausalLM
-
-        config = copy.deepcopy(self.config)
-        if count:
-            text = config.get_text_config()
-            text.num_hidden_layers = min(count, text.num_hidden_layers)
-        if self.from_scratch:
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-            return model.eval(), {"missing_keys": []}
-        model, loading = AutoModelForCausalLM.from_pretrained(
-            self.folder, config=config, dtype=torch.float32, output_loading_info=True
-        )
-        return model, loading
-
-
-def _save_converted(model: Any, folder: Path, read: Callable[[str], Tensor]) -> None:
-    """transformers has to hold the whole model, to turn its weights into those of the files."""
-    model.load_state_dict({name: read(name).float() for name in model.state_dict()}, assign=True)
-    # It leaves a head untied, whatever the config says, if the files have one that differs.
-    if torch.equal(model.get_input_embeddings().weight, model.get_output_embeddings().weight):
-        model.tie_weights()
-    else:
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = (
-            False
-        )
-    model.save_pretrained(folder)
-
-
-def _layers_of_each_kind(model: Any) -> int:
-    """How many of its first layers a model needs to have every kind, and at least two."""
-    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
-    layers = max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()))
-    types = getattr(model.config.get_text_config(), "layer_types", None) or [None] * len(layers)
-    kinds = [(name, *layer.state_dict()) for name, layer in zip(types, layers, strict=False)]
-    return max(2, *(kinds.index(kind) + 1 for kind in kinds))
 
 
 def _on_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
@@ -385,22 +286,6 @@ def _copy_rows(source: Tensor, target: Tensor) -> None:
         target[len(source) :] = target[: len(source)].float().mean(0)
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Without the warning and the progress bar that the layers which are left out would cause."""
-    from transformers.utils import logging
-
-    level, has_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if has_bar:
-            logging.enable_progress_bar()
-
-
-def _stops_of(generation_config: Any) -> list[int]:
+def stops_of(generation_config: Any) -> list[int]:
     known = generation_config.eos_token_id
     return [each for each in (known if isinstance(known, list) else [known]) if each is not None]
