@@ -83,7 +83,7 @@ class Accumulation:
             self.transaction.roll_back_passes()
             metrics = self._run_rounds(accumulate)
         self.needs.warmup = False
-        self.runner.check_still_frozen()
+        self.runner.layout.check_still_frozen(self.runner.strategy)
         if self.denominators and (mismatch := self.denominators.mismatch()) is not None:
             self.runner.strategy.coalesced.veto_if(mismatch)
         return metrics

@@ -1,6 +1,6 @@
 """`ModelRunner`: every call of the recipe on the model, in training and in evaluation."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from launcher.base.errors import Failure, some
+from launcher.base.errors import Failure
 from launcher.base.nested import map_tensors
 from launcher.data.seeding import derive, sample_seeds, seed_host
 from launcher.data.sources import MicroBatch
@@ -30,29 +30,14 @@ from launcher.records.settings import Settings
 from launcher.running import bindings, context
 from launcher.strategies import Strategy
 from launcher.strategies.base import Clip
-from launcher.strategies.full_tensors import copies_by_name
 from launcher.training.exact_means import Loss
 from launcher.training.frozen_models import FrozenModels
 from launcher.training.gather import GatherCache, GatherCacheMiss
 from launcher.training.loss_terms import check_sum, weighted_sum
 from launcher.training.metrics.flops import FlopsCounter
 from launcher.training.metrics.stopwatch import ForwardStopwatch, is_sampled_step
+from launcher.training.parameters import ParameterLayout
 from launcher.training.sync import GlobalBatchInfo
-
-
-@dataclass(frozen=True)
-class ParameterLayout:
-    """The model's parameters as the recipe built them, before any engine changed their shapes."""
-
-    shapes: dict[str, list[int]]
-    aliases: dict[str, str]  # for each further name of a tied tensor, its first name
-    slots: list[tuple[str, nn.Module, str]]  # each parameter's name, its module, and its key there
-    frozen: list[str]
-    blocks: list[str]  # the names of the recipe's blocks, inner ones first
-
-    def trainable_shapes(self) -> dict[str, list[int]]:
-        frozen = set(self.frozen)
-        return {name: shape for name, shape in self.shapes.items() if name not in frozen}
 
 
 class Position(NamedTuple):
@@ -247,7 +232,7 @@ class ModelRunner:
         `phases` has the optimizers that may keep other weights for evaluation. `is_saved` says
         that training has ended and is saved, so that a change to the model can do no harm.
         """
-        frozen = self.temporarily_frozen()
+        frozen = self.layout.temporarily_frozen(self.strategy)
         try:
             with (
                 self.inspector.evaluating(is_saved=is_saved),
@@ -255,7 +240,7 @@ class ModelRunner:
             ):
                 yield
         finally:
-            self.freeze_temporarily(frozen)
+            self.layout.freeze_temporarily(self.strategy, frozen)
 
     @torch.no_grad()
     def infer(
@@ -372,39 +357,3 @@ class ModelRunner:
         if self.settings.train.compile:
             return nullcontext()
         return self.hardware.compute_context(self.strategy.precision.compute_dtype)
-
-    # The weights
-
-    def write(self, values: Iterable[tuple[str, Tensor]]) -> None:
-        """Give the named parameters and buffers rank 0's values. All ranks must call it."""
-        shards, buffers = copies_by_name(self.strategy), dict(self.model.named_buffers())
-        for name, value in values:
-            self.world.overwrite([value])  # the recipe may have drawn it without the seed
-            if name in buffers:
-                buffers[name].copy_(value)
-            for shard in shards[name]:
-                shard.copy_from(value)
-
-    def check_still_frozen(self) -> None:
-        """Stop if the recipe has unfrozen a parameter that no optimizer holds."""
-        if not self.layout.frozen:
-            return
-        trainable = {name for name, p in self.strategy.visible_parameters() if p.requires_grad}
-        if unfrozen := [name for name in self.layout.frozen if name in trainable]:
-            raise Failure(
-                f"{some(unfrozen)} were frozen when the run began, so the optimizer lacks them.\n"
-                "Leave them trainable in model(), and freeze them for a time in the loss."
-            )
-
-    def temporarily_frozen(self) -> list[str]:
-        """The parameters that began trainable, and that the recipe has frozen for now."""
-        frozen = set(self.layout.frozen)
-        return [
-            n for n, p in self.strategy.parameters.items() if not (p.requires_grad or n in frozen)
-        ]
-
-    def freeze_temporarily(self, names: Iterable[str]) -> None:
-        """Freeze these, and unfreeze the other parameters that began trainable."""
-        names = set(names)
-        for name in names.symmetric_difference(self.temporarily_frozen()):
-            self.strategy.parameters[name].requires_grad = name not in names

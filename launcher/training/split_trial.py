@@ -88,12 +88,13 @@ class SplitTrial:
         """Entered around all calls of `run`."""
         runner, was_filler = self.runner, context.is_filler
         restore_recipe = runner.inspector.snapshot_recipe(everything=True)
-        buffers, frozen = runner.buffers.snapshot(), runner.temporarily_frozen()
+        buffers = runner.buffers.snapshot()
+        frozen = runner.layout.temporarily_frozen(runner.strategy)
 
         def roll_back() -> None:
             runner.buffers.forget_new()
             runner.buffers.restore(buffers)
-            runner.freeze_temporarily(frozen)
+            runner.layout.freeze_temporarily(runner.strategy, frozen)
             restore_recipe()
 
         context.is_filler, self._roll_back = True, roll_back

@@ -30,8 +30,10 @@ from launcher.precision.promotion import Promotion
 from launcher.recipe import Recipe
 from launcher.records.plan import Plan
 from launcher.strategies import Setup, Strategy
+from launcher.strategies.full_tensors import copies_by_name
 from launcher.training.frozen_models import FrozenModels
-from launcher.training.runner import ModelRunner, ParameterLayout
+from launcher.training.parameters import ParameterLayout
+from launcher.training.runner import ModelRunner
 
 _LARGE_TENSOR = 1 << 18  # elements
 
@@ -111,10 +113,21 @@ def prepare_runner(
         frozen=others,
     )
     with allocating_with_mmap():
-        runner.write(_trimming_heap(initial))
+        _write(runner, _trimming_heap(initial))
     views.find_left_behind(strategy)
     phases = optimizers.phases(layout.shapes)
     return runner, _compiled(runner, blocks, phases) if settings.train.compile else phases
+
+
+def _write(runner: ModelRunner, values: Iterable[tuple[str, Tensor]]) -> None:
+    """Give the named parameters and buffers rank 0's values. All ranks must call it."""
+    shards, buffers = copies_by_name(runner.strategy), dict(runner.model.named_buffers())
+    for name, value in values:
+        runner.world.overwrite([value])  # the recipe may have drawn it without the seed
+        if name in buffers:
+            buffers[name].copy_(value)
+        for shard in shards[name]:
+            shard.copy_from(value)
 
 
 def _trimming_heap(values: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

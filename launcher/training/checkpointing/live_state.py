@@ -145,7 +145,7 @@ class LiveState:
         }
         if late := world.broadcast(runner.buffers.late(buffers)):
             values["late_buffers"] = late
-        if paused := runner.temporarily_frozen():
+        if paused := runner.layout.temporarily_frozen(runner.strategy):
             values["paused"] = paused
         if state.unlogged:
             values["unlogged"] = state.unlogged
@@ -192,7 +192,7 @@ class LiveState:
                     + f"or take only the weights with checkpoint.init_from={reader.folder}"
                 )
         load_weights(self._runner, reader, to_train_on=True)
-        self._runner.freeze_temporarily(saved.get("paused", []))
+        self._runner.layout.freeze_temporarily(self._runner.strategy, saved.get("paused", []))
         for phase, optimizers in zip(self._phases, self._optimizers, strict=True):
             own = saved["phases"][phase.name] if phase.name else saved
             optimizers.restore(reader, own)
