@@ -74,8 +74,10 @@ class CoalescedAllReduce:
         """The scalar and then the numbers in one device tensor, without waiting for the device."""
         device = self._world.device
         dtype = torch.float32 if device.type == "hpu" else torch.float64
-        on_host = scalar.item() if scalar is not None and scalar.is_cpu else 0
-        message = upload(torch.tensor([on_host, *numbers], dtype=dtype), device)
+        message = torch.tensor([0, *numbers], dtype=dtype)
+        if scalar is not None and scalar.is_cpu:
+            message[0] = scalar
+        message = upload(message, device)
         if scalar is not None and not scalar.is_cpu:
             message[0] = scalar
         return message
