@@ -100,7 +100,8 @@ class Commands:
         self.hardware = hardware  # which `hardware=auto` comes to
         self.folder = folder / "project"
         shutil.copytree(CONF, self.folder / "conf")
-        self.environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        self.environment = {**os.environ, "PYTHONPATH": path}
         self.outputs = (folder / f"command-{number}" for number in itertools.count())
         self.started = []
 
