@@ -1,5 +1,7 @@
 """Run a half-precision model in fp32 for one pass, without an fp32 copy of its weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +19,19 @@ _HALF = (torch.float16, torch.bfloat16)
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution")
 
 
-class UpcastMode(TorchDispatchMode):
+@contextmanager
+def upcasting() -> Iterator[None]:
+    """Without autocast's cache, which would keep each weight's copy until the end of the pass."""
+    was_caching = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with _UpcastMode():
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(was_caching)
+
+
+class _UpcastMode(TorchDispatchMode):
     """Gives each operation fp32 copies of its half-precision inputs, and undoes casts to half.
 
     Views, writes in place and an engine's own work on its shards are left as they are.

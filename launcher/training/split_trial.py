@@ -28,7 +28,7 @@ from launcher.inspection.writes import BeforeWrites
 from launcher.model.batch_norm import no_statistics
 from launcher.model.draws import DrawsByRow
 from launcher.model.objective import NamedMeans, named_means
-from launcher.model.upcasting import UpcastMode
+from launcher.model.upcasting import upcasting
 from launcher.running import context
 from launcher.training.exact_means import ClassLosses, Counted, Denominators, Loss
 from launcher.training.metrics.accumulator import MetricAccumulator
@@ -184,7 +184,7 @@ class SplitTrial:
         def call(model: nn.Module, batch: Any) -> Any:
             with (
                 BeforeWrites(runner.strategy, runner.inspector.keep),
-                UpcastMode() if self._upcasts else nullcontext(),
+                upcasting() if self._upcasts else nullcontext(),
                 draws,
                 answering(gather),
                 torch.set_grad_enabled(self._takes_gradients),

@@ -141,3 +141,12 @@ def test_running_statistics_follow_every_micro_batch_on_any_number_of_ranks(trai
     run = train(*using(Normalised), *setting.overrides(), f"strategy={strategy}", ranks=ranks)
     expected = plain_run(Normalised, setting).weights
     torch.testing.assert_close(run.weights, dict(expected), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.gpu_only(simulated=True)
+def test_check_under_autocast_holds_no_second_copy_of_the_weights(cli):
+    job = ["recipe=stack", "+recipe.width=256", "precision=bf16", "hardware.devices=2"]
+    job += ["train.steps=2", "train.batch_size=4"]
+    off = ["train.exact_means=false", "train.allow_split_dependence=true"]
+    checked, unchecked = cli.train("checked", *job), cli.train("unchecked", *job, *off)
+    assert checked.record["peak_memory"] <= 1.01 * unchecked.record["peak_memory"]
