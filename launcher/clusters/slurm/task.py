@@ -121,7 +121,7 @@ class _Task:
             supervisor.ask_to_stop()
         if reads_record:
             self._follow_record(attempt)
-        if (status := supervisor.poll()) is None:
+        if attempt not in self._running or (status := supervisor.poll()) is None:
             return
         del self._running[attempt]
         self._exits[attempt], record = status, run.load()
