@@ -43,8 +43,8 @@ class Items(Dataset[Item]):
         with (self.folder / "items").open("rb") as file:
             file.seek(start)
             item: Item = typed_json.loads(file.read(end - start))
-        if self._columns:  # a record may lack a column that others have
-            item["columns"] = dict.fromkeys(self._columns) | item["columns"]
+        if "columns" in item:  # it may lack a column, or have one that is left out for the others
+            item["columns"] = {name: item["columns"].get(name) for name in self._columns}
         return item
 
     def only(self, numbers: Sequence[int]) -> "Items":

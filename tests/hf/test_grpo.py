@@ -160,11 +160,12 @@ def test_reward_function_gets_parquet_columns_with_their_types(train, model, tmp
 
 @pytest.mark.cpu_only
 def test_column_of_objects_is_left_out_with_a_warning(model, tmp_path):
-    records = [Mock(columns={"prompt": "blue?", "picture": object(), "answer": 4})]
+    pictures = (None, object(), None)
+    records = [Mock(columns={"prompt": "blue?", "picture": p, "answer": 4}) for p in pictures]
     data = Mock(identity=[str(tmp_path)], by_file=lambda _: [records])
     pretrained = Mock(tokenizer=AutoTokenizer.from_pretrained(model), tokenizer_files=[])
     items = ItemSource(data, pretrained, PromptParser({}, ()), prompt_of, 64, 8, "drop").items()
-    assert items[0]["columns"] == {"answer": 4}
+    assert [items[number]["columns"] for number in range(3)] == [{"answer": 4}] * 3
     assert "the column picture holds objects" in items.stats.warnings[0]
 
 
