@@ -77,7 +77,7 @@ def work(plan: Plan, place: Place, status: RankStatus | None = None) -> Exit:
         has_stopped = watchdog.status.is_stopping and place.rank
         if has_stopped and plan.run.load().state in ("stopped", "cancelled"):
             return Exit.STOPPED  # rank 0 has been stopped in work of its own
-        is_refused = isinstance(error, Refusal) and not watchdog.status.steps_taken
+        is_refused = isinstance(error, Refusal) and not _has_trained(plan, watchdog.status)
         return _record_error(plan, place, error, is_refused, prints=bool(status))
     # The run is recorded as ended, so a process group that hangs as it closes is not waited for.
     with watchdog.with_timeout(_TEARDOWN_SECONDS * bool(status)):
@@ -155,6 +155,15 @@ def _run(plan: Plan, place: Place, held: ExitStack, watchdog: Watchdog) -> State
         plan.run.end(state)
     world.barrier()  # srun and torchrun end every rank once one has left with status 75
     return state
+
+
+def _has_trained(plan: Plan, status: RankStatus) -> bool:
+    """Whether the command has trained the run: in this process, or before a restart or requeue."""
+    if status.steps_taken:
+        return True
+    record = plan.run.load()
+    is_later_attempt = record.restarts > (plan.resumed.restarts + 1 if plan.resumed else 0)
+    return is_later_attempt and record.step > 0 and record.pending_overrides is None
 
 
 def _describe(error: BaseException, plan: Plan) -> tuple[str, str | None]:

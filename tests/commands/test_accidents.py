@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 
 from launcher import Refusal
-from tests import recipes
+from tests.faults import UnluckyLine, faults
 from tests.support.command import wait_until
 
 pytestmark = pytest.mark.slow
@@ -196,15 +196,16 @@ def test_failure_to_write_metrics_saves_the_last_step(cli):
     assert run.record["step"] > 50 and run.checkpoints == [f"step-{run.record['step']:06d}"]
 
 
-class Refusing(recipes.Line):
+class Refusing(UnluckyLine):
     def __init__(self, at):
         super().__init__()
         self.at = at
 
     def loss(self, model, batch):
+        means = super().loss(model, batch)
         if self.step == self.at:
             raise Refusal("this record is bad.")
-        return super().loss(model, batch)
+        return means
 
 
 @pytest.mark.cpu_only
@@ -213,3 +214,13 @@ def test_bad_input_counts_as_refused_only_before_any_training(cli, step, status)
     recipe = [f"recipe._target_={__name__}.Refusing", f"+recipe.at={step}"]
     record = cli.train("run", *LINE, *recipe, status=status).record
     assert (record["error"], record["refused"]) == ("this record is bad.", status == 2)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("step", "status"), [(1, 2), (3, 1)])
+def test_steps_before_a_restart_count_as_training(cli, step, status):
+    job = [f"recipe._target_={__name__}.Refusing", f"+recipe.at={step}", "checkpoint.every=1"]
+    job += ["checkpoint.background=false"]
+    run = cli.train("run", *LINE, *job, status=status, **faults(f"SIGKILL forward {step} 0"))
+    assert (run.record["restarts"], run.record["refused"]) == (1, status == 2)
+    cli("resume", "run").refused("this record is bad.")
