@@ -150,3 +150,32 @@ def test_check_under_autocast_holds_no_second_copy_of_the_weights(cli):
     off = ["train.exact_means=false", "train.allow_split_dependence=true"]
     checked, unchecked = cli.train("checked", *job), cli.train("unchecked", *job, *off)
     assert checked.record["peak_memory"] <= 1.01 * unchecked.record["peak_memory"]
+
+
+class OnTheEdge(Padded):
+    """Its activations lie halfway between two bf16 values, and the batch's size tips them over.
+
+    Kernels do the same by chance, since they sum in another order for another size.
+    """
+
+    def __init__(self):
+        super().__init__("on_the_edge")
+
+    def model(self):
+        return randomise(TippedOver(nn.Embedding(20, 8), nn.Linear(8, 20)))
+
+    def loss(self, model, batch):
+        return {"loss": model(batch[0]).float().square().mean()}
+
+
+class TippedOver(nn.Sequential):
+    def forward(self, tokens):
+        edge = 1 + 2**-8 + 1e-6 * (-1) ** len(tokens)
+        return self[1](0 * self[0](tokens).float() + edge)
+
+
+@pytest.mark.matrix(but=["gemini*cpu"])
+@over(ranks=[2], keep=engines("bf16"))
+def test_rounding_inside_an_engine_is_not_taken_for_a_dependence(train, cell, ranks):
+    run = train(*using(OnTheEdge), *SETTING.overrides(), *cell.overrides(), ranks=ranks)
+    assert run.record["state"] == "completed"
