@@ -42,7 +42,7 @@ class _UpcastMode(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._activations = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._activations = WeakIdKeyDictionary()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
