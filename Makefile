@@ -42,8 +42,8 @@ test-floor: .venv-floor/installed
 		tests/contract/test_update.py tests/contract/test_whole_batch.py tests/contract/test_resume.py \
 		tests/config tests/targets tests/hf tests/lightning tests/loggers
 
-# Takes settings such as `make bench hardware=cuda only=mlp,gpt`. Without bytecode, each start of the
-# launcher would be timed with its compilation, which the installed libraries are spared.
+# Takes settings such as `make bench hardware=cuda only=mlp,gpt`. Without bytecode, each start of
+# the launcher would be timed with its compilation, which the installed libraries are spared.
 bench: .venv/bench-installed
 	.venv/bin/python -m compileall -q launcher recipes benchmarks
 	.venv/bin/python -m benchmarks $(MAKEOVERRIDES)
