@@ -128,7 +128,7 @@ def useful_share(
 
 def month(bench: Bench) -> None:
     """The costs are those of docs/benchmarks.md, and then far higher ones, as of a real cluster."""
-    save, start, hang = 3.2, 0.55, 60.0
+    save, start, hang = 3.3, 0.6, 60.0
     cases = {
         "measured, ddp": (save, hang + save + start, True, None),
         "measured, sharded": (save, hang + start, False, None),
