@@ -17,6 +17,7 @@ _NO_VALUES = {
     *("stride", "storage_offset", "data_ptr", "untyped_storage", "requires_grad_", "__hash__"),
     *("register_hook", "register_post_accumulate_grad_hook", "new", "__dir__"),
 }
+_IN_PLACE_OPERATORS = {"__setitem__", "__idiv__", "__ipow__", "__imod__", "__ifloordiv__"}
 _TAKE_ONLY_A_TYPE = {"to", "type_as"}  # from their second argument
 
 
@@ -32,6 +33,12 @@ def reads_shape(func: Any) -> bool:
 
 def makes_alias(func: Any) -> bool:
     return operation_name(func) in ("data", "detach")
+
+
+def is_in_place(func: Any) -> bool:
+    """Whether it writes to its first argument. `+=` and its like mostly arrive as `add_`."""
+    name = operation_name(func)
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
 def reads_values(func: Any) -> bool:

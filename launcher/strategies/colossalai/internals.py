@@ -16,9 +16,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from launcher.base.errors import Failure
+from launcher.base.nested import map_tensors
 from launcher.distributed.shard import Shard, padded_slice
 from launcher.distributed.torch_internals.tensors import is_freed
-from launcher.model.operations import operation_name, reads_values
+from launcher.model.operations import is_in_place, operation_name, reads_values
 from launcher.strategies.base import Setup
 from launcher.strategies.colossalai.frozen import FrozenShards
 from launcher.strategies.colossalai.loading import import_booster
@@ -183,6 +184,25 @@ param_op_hook.PostFwdPreBwd.forward = staticmethod(_mark_results)
 colo_tensor._convert_output = colo_parameter._convert_output = lambda output, _: output
 colo_tensor.INPALCE_MAPPING.clear()
 
+_engine_dispatch = colo_parameter.ColoParameter.__torch_function__.__func__
+
+
+def _dispatch(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """Give a write to an activation, such as `h += weight`, copies of the weights that it reads.
+
+    The engine would hand the operation an alias of `h`, whose history autograd cannot change.
+    """
+    target = args[0] if args and is_in_place(func) else None
+    if ColoParamOpHookManager.has_hook() and type(target) is Tensor:
+        args, kwargs = map_tensors(
+            lambda each: each.clone() if isinstance(each, cls) else each, (args, kwargs or {})
+        )
+        return func(*args, **kwargs)
+    return _engine_dispatch(cls, func, types, args, kwargs)
+
+
+colo_parameter.ColoParameter.__torch_function__ = classmethod(_dispatch)
+
 
 class _WeightGuard(ColoParamOpHook):  # type: ignore[misc]
     """Keeps the recipe from reading freed memory: Gemini frees a weight after each operation on it.
@@ -211,8 +231,7 @@ class _WeightGuard(ColoParamOpHook):  # type: ignore[misc]
                 self.copies.append((name, value := value.clone()))
             return value
 
-        is_in_place = operation_name(func).endswith("_") and not operation_name(func).endswith("__")
-        return func if is_in_place else lambda *args, **kwargs: copied(func(*args, **kwargs))
+        return func if is_in_place(func) else lambda *args, **kwargs: copied(func(*args, **kwargs))
 
     def post_forward(self, params: list[Tensor]) -> None:
         pass
