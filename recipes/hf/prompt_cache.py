@@ -96,7 +96,7 @@ class ItemSource:
                 stats.files.append(stats.examples - sum(stats.files))
         stats.warnings, stats.turn_ends = list(encoder.warnings), list(encoder.turn_ends)
         stats.warnings += [
-            f"the column {name} holds objects, such as images, so no reward function gets it."
+            f"has objects, such as images, in the column {name}, so its prompts come without it."
             for name in sorted(objects)
         ]
         stats.finish(folder, self.context, self.long)

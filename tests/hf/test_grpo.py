@@ -166,7 +166,7 @@ def test_column_of_objects_is_left_out_with_a_warning(model, tmp_path):
     pretrained = Mock(tokenizer=AutoTokenizer.from_pretrained(model), tokenizer_files=[])
     items = ItemSource(data, pretrained, PromptParser({}, ()), prompt_of, 64, 8, "drop").items()
     assert [items[number]["columns"] for number in range(3)] == [{"answer": 4}] * 3
-    assert "the column picture holds objects" in items.stats.warnings[0]
+    assert items.stats.warnings[0].startswith("has objects, such as images, in the column picture")
 
 
 @pytest.mark.cpu_only
