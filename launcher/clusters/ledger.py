@@ -38,6 +38,7 @@ class Ledger:
         with suppress(OSError), self._run.editing(patience=10 if at_once else 0) as record:
             record.allocated_seconds = round(record.allocated_seconds + seconds, 3)
             record.step_seconds = round(record.step_seconds + stepped, 3)
+            record.has_trained |= first.steps_taken > 0
             if self._is_recovering and record.incidents:
                 last = record.incidents[-1]
                 last["lost_seconds"] = round(last["lost_seconds"] + seconds - stepped, 3)

@@ -174,6 +174,7 @@ def _queue(plan: Plan, owner: Path) -> None:
         record.job_id = record.slurm_cluster = record.submission = record.attempt = None
         record.pending_overrides, record.pack = plan.resumed.overrides, []
         record.state, record.restarts = "queued", record.restarts + 1
+        record.has_trained = False
         vars(record).update(fields)
         save_plan(plan)
 

@@ -67,6 +67,7 @@ class Record(Headline):
     stacks: str | None = None  # of all ranks, after a crash or a stall
     failed_rank: int | None = None
     refused: bool | None = None  # whether the error came before any training
+    has_trained: bool = False  # whether the latest command has finished a step, in any attempt
 
     owner: str | None = None  # the lock that a local launcher holds while it lives
     submission: str | None = None  # identifies the sbatch call whose job may run it

@@ -159,11 +159,7 @@ def _run(plan: Plan, place: Place, held: ExitStack, watchdog: Watchdog) -> State
 
 def _has_trained(plan: Plan, status: RankStatus) -> bool:
     """Whether the command has trained the run: in this process, or before a restart or requeue."""
-    if status.steps_taken:
-        return True
-    record = plan.run.load()
-    is_later_attempt = record.restarts > (plan.resumed.restarts + 1 if plan.resumed else 0)
-    return is_later_attempt and record.step > 0 and record.pending_overrides is None
+    return status.steps_taken > 0 or plan.run.load().has_trained
 
 
 def _describe(error: BaseException, plan: Plan) -> tuple[str, str | None]:

@@ -8,10 +8,12 @@ import resource
 import shutil
 import signal
 from functools import partial
+from pathlib import Path
 
 import pytest
+import torch
 
-from launcher import Refusal
+from launcher import Refusal, context
 from tests.faults import UnluckyLine, faults
 from tests.support.command import wait_until
 
@@ -224,3 +226,28 @@ def test_steps_before_a_restart_count_as_training(cli, step, status):
     run = cli.train("run", *LINE, *job, status=status, **faults(f"SIGKILL forward {step} 0"))
     assert (run.record["restarts"], run.record["refused"]) == (1, status == 2)
     cli("resume", "run").refused("this record is bad.")
+
+
+@pytest.mark.cpu_only
+def test_steps_of_an_earlier_command_do_not_count_as_training(cli):
+    job = [f"recipe._target_={__name__}.Refusing", "+recipe.at=3", "train.steps=2"]
+    run = cli.train("run", *LINE, *job)
+    cli("resume", "run", "train.steps=4", **faults("SIGKILL forward 3 0")).refused("is bad.")
+    assert (run.record["restarts"], run.record["refused"]) == (2, True)
+
+
+class RefusingInSmallerParts(UnluckyLine):
+    def loss(self, model, batch):
+        if self.step == 3 and not (mark := Path(context.folder, "full")).exists():
+            mark.touch()
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        if Path(context.folder, "full").exists():
+            raise Refusal("this record is bad.")
+        return super().loss(model, batch)
+
+
+@pytest.mark.cpu_only
+def test_unsaved_steps_before_a_smaller_micro_batch_count_as_training(cli):
+    job = [f"recipe._target_={__name__}.RefusingInSmallerParts", "train.micro_batch_size=auto"]
+    record = cli.train("run", *LINE, *job, "hardware.devices=2", status=1).record
+    assert (record["error"], record["refused"]) == ("this record is bad.", False)
