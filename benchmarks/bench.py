@@ -52,6 +52,7 @@ class Process:
     def stop(self) -> None:
         if self._process.returncode is None:
             self._process.terminate()
+            self._process.wait()
 
 
 @dataclass

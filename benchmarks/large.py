@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.bench import ROOT, Bench, Command, interleave, python
 from benchmarks.figures import Ratio, show
 from benchmarks.steps import gpt_block
-from benchmarks.turns import time_steps
+from benchmarks.turns import patient_launcher, time_steps
 from launcher.records.folder import RunFolder
 
 SAVE_EVERY = 16
@@ -47,12 +47,12 @@ def _alone(command: Callable[[int], Command]) -> Callable[[int], dict[str, Comma
 
 def two_ranks(bench: Bench) -> None:
     def commands(steps: int) -> dict[str, Command]:
-        ours = ("hardware.devices=2", f"train.steps={steps}")
+        ours = partial(patient_launcher, bench, "hardware.devices=2", f"train.steps={steps}")
         split = ("strategy=fsdp", "strategy.tensor_parallel=2")
         return {
-            "no buffers": bench.launcher("recipe=gpt", *ours),
-            "48 MB of buffers": bench.launcher("recipe=masked", *ours),
-            "tensor parallel": bench.launcher("recipe=gpt", *ours, *split),
+            "no buffers": ours("recipe=gpt"),
+            "48 MB of buffers": ours("recipe=masked"),
+            "tensor parallel": ours("recipe=gpt", *split),
             "by hand": bench.by_hand("tensorparallel", "gpt", steps),
         }
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks.bench import Bench, Command
 from benchmarks.figures import Ratio, show
-from benchmarks.turns import time_steps
+from benchmarks.turns import patient_launcher, time_steps
 
 ENGINES = ("ddp", "fsdp", "deepspeed", "colossalai")
 _PEERS = ("plain", "trainer", "fabric", "accelerate")
@@ -12,7 +12,7 @@ _PEERS = ("plain", "trainer", "fabric", "accelerate")
 
 def mlp(bench: Bench) -> None:
     def commands(steps: int) -> dict[str, Command]:
-        ours = bench.launcher("recipe=mlp", f"train.steps={steps}")
+        ours = patient_launcher(bench, "recipe=mlp", f"train.steps={steps}")
         return {"launcher": ours, **{name: bench.peer(name, "mlp", steps) for name in _PEERS}}
 
     seconds = time_steps(bench, commands, block=200, turns=10 * bench.rounds)
@@ -25,7 +25,7 @@ def callbacks(bench: Bench) -> None:
     module = ("recipe=lightning", "recipe.module._target_=benchmarks.lightning_mlp.Module")
 
     def commands(steps: int) -> dict[str, Command]:
-        ours = partial(bench.launcher, f"train.steps={steps}")
+        ours = partial(patient_launcher, bench, f"train.steps={steps}")
         return {
             "recipe": ours("recipe=mlp"),
             "recipe with a callback": ours("recipe=mlp", counter.format("workloads")),
@@ -40,7 +40,7 @@ def callbacks(bench: Bench) -> None:
 
 def gpt(bench: Bench) -> None:
     def commands(steps: int) -> dict[str, Command]:
-        ours = partial(bench.launcher, "recipe=gpt", f"train.steps={steps}")
+        ours = partial(patient_launcher, bench, "recipe=gpt", f"train.steps={steps}")
         found = {f"{name} 32": bench.peer(name, "gpt", steps) for name in _PEERS}
         for precision in ("32", "bf16", "16"):
             found[f"plain {precision}"] = bench.peer("plain", "gpt", steps, precision)
@@ -65,10 +65,10 @@ def gpt(bench: Bench) -> None:
 
 def engines(bench: Bench) -> None:
     def commands(steps: int) -> dict[str, Command]:
-        ours = partial(bench.launcher, "recipe=gpt", f"train.steps={steps}", "hardware.devices=2")
+        ours = partial(patient_launcher, bench, "recipe=gpt", f"train.steps={steps}")
         found = {}
         for engine in ENGINES:
-            found[engine] = ours(f"strategy={engine}")
+            found[engine] = ours(f"strategy={engine}", "hardware.devices=2")
             found[f"{engine} by hand"] = bench.by_hand(engine, "gpt", steps)
         return found
 

@@ -10,7 +10,7 @@ import socket
 import struct
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from benchmarks.bench import Bench, Command, Usage, interleave
 
@@ -69,13 +69,26 @@ class _Contender:
 
     def take_turn(self) -> float:
         for each in self._sockets:
-            each.sendall(b".")
+            with suppress(BrokenPipeError):  # `_read` reports it, with the process's output
+                each.sendall(b".")
         return self._read()
 
     def finish(self) -> Usage:
+        self._release()
+        return self.process.finish()
+
+    def stop(self) -> None:
+        self._release()
+        self.process.stop()
+
+    def _release(self) -> None:
         for each in self._sockets:
             each.close()
-        return self.process.finish()
+
+
+def patient_launcher(bench: Bench, *overrides: str) -> Command:
+    """A run that does not take the wait for its turn for a hang. Its steps do the same work."""
+    return bench.launcher(*overrides, "train.timeout=null")
 
 
 def time_steps(
@@ -91,7 +104,7 @@ def time_steps(
         contenders = {}
         for name, command in commands(block * (_WARM_UP_BLOCKS + turns) + 1).items():
             contender = contenders[name] = _Contender(bench, command, block, ranks)
-            stack.callback(contender.process.stop)
+            stack.callback(contender.stop)
             for _ in range(_WARM_UP_BLOCKS - 1):
                 contender.take_turn()
         seconds = interleave(turns, {name: c.take_turn for name, c in contenders.items()})
