@@ -50,9 +50,14 @@ class Process:
         return Usage(seconds, resources.ru_maxrss * 1024, output)
 
     def stop(self) -> None:
+        """Ask it to end, and leave its exit status for `finish`."""
         if self._process.returncode is None:
             self._process.terminate()
-            self._process.wait()
+
+    def discard(self) -> None:
+        """Stop it and wait for its end, whatever its exit status."""
+        self.stop()
+        self._process.wait()
 
 
 @dataclass

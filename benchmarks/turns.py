@@ -77,9 +77,9 @@ class _Contender:
         self._release()
         return self.process.finish()
 
-    def stop(self) -> None:
+    def discard(self) -> None:
         self._release()
-        self.process.stop()
+        self.process.discard()
 
     def _release(self) -> None:
         for each in self._sockets:
@@ -104,7 +104,7 @@ def time_steps(
         contenders = {}
         for name, command in commands(block * (_WARM_UP_BLOCKS + turns) + 1).items():
             contender = contenders[name] = _Contender(bench, command, block, ranks)
-            stack.callback(contender.stop)
+            stack.callback(contender.discard)
             for _ in range(_WARM_UP_BLOCKS - 1):
                 contender.take_turn()
         seconds = interleave(turns, {name: c.take_turn for name, c in contenders.items()})
